@@ -1,0 +1,7 @@
+"""Publish dns-01 challenges in FreeNS. Only the names listed here are public."""
+
+from .errors import FreensError
+from .settings import Settings, load_settings
+from .solver import Challenge, Solver
+
+__all__ = ["Challenge", "FreensError", "Settings", "Solver", "load_settings"]

@@ -1,0 +1,160 @@
+"""The credentials file and the environment, as one frozen and validated object."""
+
+from __future__ import annotations
+
+import ipaddress
+import logging
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Callable, NamedTuple
+from urllib.parse import urlsplit
+
+from dns.name import Name
+
+from .credentials import RawValue, parse_credentials, read_secret_file
+from .errors import Diagnosis, FreensError, MissingKey, printable
+from .names import parse_name, show
+
+logger = logging.getLogger(__name__)
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int = 53
+
+    def __str__(self) -> str:
+        if self.port == 53:
+            return self.host
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Made by `load_settings`, and passed to `Solver`. The fields are not public."""
+
+    api_key: str = field(repr=False)
+    api_url: str = "https://freens.ru/api/v1"
+    zone: Name | None = None
+    ttl: int = 60
+    propagation_timeout: int = 180
+    http_timeout: int = 30
+    nameservers: tuple[Endpoint, ...] = ()
+    resolvers: tuple[Endpoint, ...] = ()
+    files: tuple[str, ...] = ()
+    exposed_files: tuple[str, ...] = ()
+
+
+def load_settings(
+    credentials: str | os.PathLike[str] | None = None, environ: Mapping[str, str] | None = None
+) -> Settings:
+    """Read `credentials` (by default `FREENS_CREDENTIALS`), and let `environ` override it."""
+    environ = os.environ if environ is None else environ
+    raw: dict[str, RawValue] = {}
+    exposed: dict[str, bool] = {}
+
+    path = os.path.expanduser(credentials or environ.get("FREENS_CREDENTIALS", ""))
+    if path:
+        text, exposed[path] = read_secret_file(path, path)
+        raw = parse_credentials(text, path, RULES)
+    key_path = os.path.expanduser(environ.get("FREENS_API_KEY_FILE", ""))
+    if key_path and not environ.get("FREENS_API_KEY", "").strip():
+        # Not named by its path, which may be the key itself, put in the wrong variable.
+        label = "the file in FREENS_API_KEY_FILE"
+        text, exposed[key_path] = read_secret_file(key_path, label)
+        raw["api_key"] = RawValue(text.strip(), f"The content of {label}")
+    for name in RULES:
+        variable = f"FREENS_{name.upper()}"
+        if text := environ.get(variable, "").strip():
+            raw[name] = RawValue(text, variable)
+
+    if "api_key" not in raw:
+        raise MissingKey(
+            f"No FreeNS API key in {path}." if path else "No FreeNS API key.",
+            f"Put `dns_freens_api_key = KEY` in {'it' if path else 'a credentials file'}"
+            f"{'' if path else ' and name that in FREENS_CREDENTIALS'}, or set FREENS_API_KEY.",
+        )
+    settings = Settings(
+        **{name: parse_setting(name, value) for name, value in raw.items()},
+        files=tuple(exposed),
+        exposed_files=tuple(filter(exposed.get, exposed)),
+    )
+    for exposed_path in settings.exposed_files:
+        logger.warning("%s", exposure(exposed_path))
+    return settings
+
+
+def exposure(path: str) -> Diagnosis:
+    path = printable(shlex.quote(path))
+    return Diagnosis(f"Other users can read or change {path}.", f"Run `chmod 600 {path}`.")
+
+
+def parse_setting(name: str, value: RawValue) -> Any:
+    parse, expected = RULES[name]
+    try:
+        return parse(value.text)
+    except (ValueError, FreensError):
+        # The value is never shown: it may be the key, on the wrong line.
+        raise FreensError(f"{value.source} must be {expected}.") from None
+
+
+def is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _matching(pattern: str, text: str) -> str:
+    if not re.fullmatch(pattern, text, re.ASCII):
+        raise ValueError
+    return text
+
+
+def _url(text: str) -> str:
+    url = urlsplit(_matching(r"(?i)https://[\w.:\[\]-]+(/[\w./~%-]*)?", text))
+    if not url.hostname or url.port == 0:
+        raise ValueError
+    return text.rstrip("/")
+
+
+def _seconds(low: int, high: int) -> tuple[Callable[[str], int], str]:
+    def parse(text: str) -> int:
+        if not low <= int(text) <= high:
+            raise ValueError
+        return int(text)
+
+    return parse, f"a whole number of seconds from {low} to {high}"
+
+
+def _endpoint(text: str, *, names: bool) -> Endpoint:
+    if is_address(text):
+        return Endpoint(text)
+    url = urlsplit("//" + _matching(r"[^/@?#]+", text))
+    host = url.hostname or ""
+    if url.port == 0 or not (names or is_address(host)):
+        raise ValueError
+    return Endpoint(host if is_address(host) else show(parse_name(host)), url.port or 53)
+
+
+def _endpoints(text: str, *, names: bool) -> tuple[Endpoint, ...]:
+    return tuple(_endpoint(item, names=names) for item in text.replace(",", " ").split())
+
+
+RULES: dict[str, tuple[Callable[[str], Any], str]] = {
+    "api_key": (
+        partial(_matching, "[!-~]{1,1024}"),
+        "the key alone: up to 1024 ASCII characters, with no white space inside",
+    ),
+    "api_url": (_url, "an https:// URL with no user name or query"),
+    "zone": (parse_name, "a domain name, in ASCII or UTF-8"),
+    "ttl": _seconds(60, 86400),
+    "propagation_timeout": _seconds(0, 86400),
+    "http_timeout": _seconds(1, 600),
+    "nameservers": (partial(_endpoints, names=True), "a comma-separated list of host[:port]"),
+    "resolvers": (partial(_endpoints, names=False), "a comma-separated list of ip[:port]"),
+}
