@@ -1,0 +1,163 @@
+"""The certbot plugin. The only file that imports certbot or acme."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+from contextlib import suppress
+from typing import Any, Callable
+
+from acme import challenges
+from certbot import achallenges, errors, interfaces
+from certbot.display import ops
+from certbot.display import util as display
+from certbot.plugins import common
+
+from .freens import Challenge, FreensError, Settings, Solver, load_settings
+from .freens.credentials import RawValue
+from .freens.errors import MissingKey
+from .freens.settings import parse_setting
+
+logger = logging.getLogger(__name__)
+
+
+class Authenticator(common.Plugin):
+    """Answers dns-01 challenges through FreeNS.
+
+    Not a `DNSAuthenticator`: that class adds records one by one, always sleeps, and has a
+    credentials reader that prints a malformed line, key and all.
+    """
+
+    description = "Obtain certificates using a DNS TXT record (if you are using FreeNS for DNS)."
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._solver: Solver | None = None
+        self._seen: dict[str, float | None] = {}
+
+    @classmethod
+    def add_parser_arguments(cls, add: Callable[..., None]) -> None:
+        # certbot stores the parsed value for renewal, which runs from another directory.
+        add("credentials", type=_absolute, metavar="FILE", help="FreeNS credentials INI file.")
+        add(
+            "propagation-seconds",
+            type=int,
+            metavar="N",
+            help="The longest wait for the name servers to show the records; 0 skips the wait. "
+            "Overrides the credentials file. Without either, 180.",
+        )
+
+    def prepare(self) -> None:
+        """Nothing yet: certbot also prepares plugins that it is only listing."""
+
+    def more_info(self) -> str:
+        return "Adds TXT records through the FreeNS API, and waits until its servers show them."
+
+    def get_chall_pref(self, identifier: object) -> list[type[challenges.Challenge]]:
+        return [challenges.DNS01]
+
+    def perform(
+        self, achalls: list[achallenges.AnnotatedChallenge]
+    ) -> list[challenges.ChallengeResponse]:
+        try:
+            self._solver = Solver(self._settings(), progress=_notify)
+            self._seen = self._solver.present(map(_challenge, achalls))
+        except FreensError as error:
+            self._close()  # present has removed its records already
+            raise errors.PluginError(str(error)) from None
+        return [achall.response(achall.account_key) for achall in achalls]
+
+    def cleanup(self, achalls: list[achallenges.AnnotatedChallenge]) -> None:
+        try:
+            if self._solver:
+                self._solver.cleanup(map(_challenge, achalls))
+        except FreensError as error:
+            logger.error("%s", error)  # not worth the certificate, but loud enough for --quiet
+        finally:
+            self._close()
+
+    def auth_hint(self, failed_achalls: list[achallenges.AnnotatedChallenge]) -> str:
+        check = f"Run `freens-acme check {_domain(failed_achalls[0])}`."
+        if not self._seen:
+            return f"The wait for the TXT records was off: the propagation timeout is 0. {check}"
+        if unheard := [server for server, seconds in self._seen.items() if seconds is None]:
+            return f"This host could not confirm the TXT records on {', '.join(unheard)}. {check}"
+        return (
+            f"The TXT records were on {', '.join(self._seen)} before the CA was asked, so a longer "
+            "wait will not help. Look at CAA, DNSSEC and the delegation, or allow an hour for the "
+            f"CA's cache to forget an earlier answer. {check}"
+        )
+
+    def _close(self) -> None:
+        if self._solver:
+            self._solver.close()
+        self._solver = None
+
+    def _settings(self) -> Settings:
+        path = self.conf("credentials") or os.environ.get("FREENS_CREDENTIALS")
+        try:
+            settings = load_settings(path)
+        except MissingKey:
+            if path:
+                raise
+            path = self._ask_for_credentials()
+            settings = load_settings(path)
+        if path:
+            setattr(self.config, self.dest("credentials"), _absolute(path))
+        else:
+            _notify("The FreeNS key came from the environment: `certbot renew` will need it too")
+        seconds = self.conf("propagation-seconds")
+        if seconds is None:
+            return settings
+        flag = RawValue(str(seconds), f"--{self.option_name('propagation-seconds')}")
+        limit = parse_setting("propagation_timeout", flag)
+        return dataclasses.replace(settings, propagation_timeout=limit)
+
+    def _ask_for_credentials(self) -> str:
+        question = "Input the path to your FreeNS credentials INI file"
+        with suppress(EOFError):
+            while not self.config.noninteractive_mode:
+                # Checked here: certbot's validator would log a refused answer, maybe the key.
+                code, path = ops.validated_directory(
+                    lambda _: None, question, force_interactive=True
+                )
+                if code != display.OK:
+                    break
+                if os.path.isfile(_absolute(path.strip())):
+                    return path.strip()
+                _notify("There is no such file. Enter a path, not the key.")
+        raise MissingKey(
+            "No FreeNS API key.",
+            "Put `dns_freens_api_key = KEY` in a file and name that with "
+            f"--{self.option_name('credentials')}, or set FREENS_API_KEY.",
+        )
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _notify(line: str) -> None:
+    with suppress(OSError):  # a closed terminal must not stop clean-up
+        display.notify(line)
+
+
+def _domain(achall: achallenges.AnnotatedChallenge) -> str:
+    # `identifier` came with certbot 5.3, which warns about `domain`.
+    return str(achall.identifier.value if hasattr(achall, "identifier") else achall.domain)
+
+
+def _challenge(achall: achallenges.AnnotatedChallenge) -> Challenge:
+    name = achall.validation_domain_name(_domain(achall))
+    return Challenge(name, achall.validation(achall.account_key))
+
+
+if hasattr(interfaces, "Authenticator"):
+    interfaces.Authenticator.register(Authenticator)
+else:
+    # Older certbots find plugins by these declarations. 1.21 warns of them, and 2.0 crashes.
+    import zope.interface
+
+    zope.interface.classImplements(Authenticator, vars(interfaces)["IAuthenticator"])
+    zope.interface.directlyProvides(Authenticator, vars(interfaces)["IPluginFactory"])

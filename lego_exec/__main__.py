@@ -1,0 +1,5 @@
+import sys
+
+from lego_exec import main
+
+sys.exit(main())
