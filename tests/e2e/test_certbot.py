@@ -1,0 +1,142 @@
+"""The plugin under the real certbot. `make compat` runs this file on every version."""
+
+import os
+import pty
+import signal
+
+import pytest
+
+from ..lab import network
+from ..lab.account import NEVER
+from ..lab.api import KEY
+from ..lab.world import ZONE
+from .common import APEX_AND_WILDCARD, NAME, challenge_questions, names_written
+
+
+def test_issues_for_apex_and_wildcard_then_renews_as_cron_would(lab, host):
+    lab.account.lag.update(a=0.2, b=2)
+    before = lab.account.contents()
+    output = host.issue(APEX_AND_WILDCARD).ends(0, "2 records on a.freens.ru, b.freens.ru")
+    assert output.count("Waiting up to 180 s") == 1
+    assert host.names() == set(APEX_AND_WILDCARD)
+    first = host.certificate.read_bytes()
+
+    lab.resolver.restart()
+    assert host.renew().ends(0) == ""
+    assert host.certificate.read_bytes() != first
+    assert lab.ca.validations() == 4
+    assert lab.account.contents() == before
+    assert "com." in lab.resolver.questions()
+    assert challenge_questions(lab) == []
+
+
+def test_no_warning_from_our_code_and_no_key_at_the_highest_verbosity(lab, host):
+    lab.api.fail("POST", 500, times=1, body={"error": f"key {KEY} is overloaded"})
+    output = host.issue([ZONE], "-vvvv", "--debug", env={"PYTHONWARNINGS": "always"}).ends(0)
+    ours = ("freens", "zope.interface.", "iauthenticator", "ipluginfactory", "domain attribute")
+    warnings = [line.lower() for line in output.splitlines() if "Warning:" in line]
+    assert [line for line in warnings if any(word in line for word in ours)] == []
+    assert "deprecated" not in "".join(line for line in output.splitlines() if "dns-freens" in line)
+
+
+def test_follows_an_alias_from_the_registrars_zone(lab, host):
+    lab.registrar["example.com."] += [f"_acme-challenge CNAME main.{ZONE}."]
+    lab.publish()
+    host.issue(["example.com", "*.example.com"]).ends(0)
+    assert names_written(lab) == ["main", "main"]
+    assert host.names() == {"example.com", "*.example.com"}
+    assert lab.account.txt() == []
+
+
+def test_runs_on_the_environment_alone(lab, host):
+    run = host.certonly([ZONE], "-n", "-a", "dns-freens", env={"FREENS_API_KEY": KEY})
+    run.ends(0, "`certbot renew` will need it too")
+    lab.resolver.restart()
+    host.renew().ends(1, "No FreeNS API key")
+    host.renew(env={"FREENS_API_KEY": KEY}).ends(0)
+
+
+def test_prompts_for_the_file_and_remembers_it(lab, host):
+    keyboard, terminal = pty.openpty()
+    run = host.certonly([ZONE], "-a", "dns-freens", stdin=terminal)
+    run.await_output("path to your FreeNS credentials")
+    os.write(keyboard, f"{KEY}\n".encode())
+    run.await_output("Enter a path, not the key")
+    os.write(keyboard, b"freens.ini\n")
+    run.ends(0)
+    lab.resolver.restart()
+    assert host.renew().ends(0) == ""
+
+
+def test_the_flag_overrides_the_limit_and_is_kept_for_renewal(lab, host):
+    env = {"FREENS_PROPAGATION_TIMEOUT": 99}
+    host.issue([ZONE], "--dns-freens-propagation-seconds", "3", env=env).ends(0, "up to 3 s")
+    first = host.certificate.read_bytes()
+    lab.account.lag["b"] = NEVER
+    host.renew().ends(1, "After 3 s", "b.freens.ru")
+    assert host.certificate.read_bytes() == first
+    stored = (host.directory / "etc/renewal/lab.conf").read_text().splitlines()
+    assert sorted(line for line in stored if "freens_" in line.partition("=")[0]) == [
+        f"dns_freens_credentials = {host.credentials}",
+        "dns_freens_propagation_seconds = 3",
+    ]
+
+
+def test_refuses_a_negative_wait(lab, host):
+    host.issue([ZONE], "--dns-freens-propagation-seconds=-1").ends(1, "seconds must be a whole")
+    assert lab.api.requests == []
+
+
+def test_a_malformed_line_reaches_no_log(host):
+    host.write_secret("freens.ini", f"# FreeNS\n{KEY[:-1]}\n")
+    host.issue([ZONE]).ends(1, "freens.ini, line 2")
+
+
+def test_a_failed_delete_keeps_the_certificate_and_is_named_even_when_quiet(lab, host):
+    lab.api.fail("DELETE", 400, times=1)
+    output = host.issue([*APEX_AND_WILDCARD, f"www.{ZONE}"], "-q").ends(0, "Clean-up failed")
+    [left] = lab.account.txt()
+    assert left.split()[-1] in output
+    assert len(host.names()) == 3
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_during_the_wait_removes_the_records(lab, host, number):
+    lab.account.lag["b"] = NEVER
+    run = host.issue(APEX_AND_WILDCARD)
+    run.await_output("a.freens.ru is ready")
+    assert len(lab.account.txt()) == 2
+    run.send_signal(number)
+    assert run.wait(30) != 0
+    assert lab.account.txt() == []
+    assert lab.ca.validations() == 0
+
+
+@pytest.fixture
+def _hints(host):
+    if host.certbot("--version").ends(0).split()[-1] == "1.12.0":
+        pytest.skip("this certbot shows no hints")
+
+
+@pytest.mark.usefixtures("_hints")
+@pytest.mark.parametrize(
+    ("limit", "lag", "hint"),
+    [
+        ("180", 0, "a longer wait will not help"),
+        ("0", NEVER, "The wait for the TXT records was off"),
+    ],
+)
+def test_the_hint_after_a_failed_validation_says_what_we_saw(lab, host, limit, lag, hint):
+    network.ask(network.RESOLVER, NAME, port=53)  # the CA's cache learns that it is missing
+    lab.account.lag.update(a=lag, b=lag)
+    host.issue([ZONE], "--dns-freens-propagation-seconds", limit).ends(1, hint, "freens-acme check")
+    assert lab.account.txt() == []
+
+
+@pytest.mark.usefixtures("_hints")
+def test_the_hint_names_servers_that_could_not_be_asked(lab, host):
+    lab.account.lag.update(a=NEVER, b=NEVER)
+    run = host.issue(
+        [ZONE], "--dns-freens-propagation-seconds=1", env={"FREENS_NAMESERVERS": "127.0.9.9"}
+    )
+    run.ends(1, "could not confirm the TXT records on 127.0.9.9")

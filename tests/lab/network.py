@@ -1,0 +1,115 @@
+"""The sealed network: its addresses, its view of /etc, and its faults."""
+
+import os
+import socketserver
+import subprocess
+import threading
+from pathlib import Path
+
+import dns.message
+import dns.query
+
+ROOT, TLD, REGISTRAR, OLD_PROVIDER = "127.0.1.1", "127.0.1.2", "127.0.1.3", "127.0.1.4"
+SERVER_A, SERVER_B = "127.0.2.1", "127.0.2.2"
+API, CA = "127.0.3.1", "127.0.3.2"
+RESOLVER = "127.0.0.53"
+RESOLVER_FOR_CA = "127.0.0.54"  # the same cache, at an address that tells the CA's questions apart
+ROUTER = "127.0.4.1"
+SPARE = "127.0.5.1"
+BACK_DOOR = 5353  # each authoritative server also listens here, past any firewall rule
+
+SEAL = Path(__file__).with_name("seal")
+
+
+def is_sealed():
+    outer = os.environ.get("LAB_OUTER_NETWORK")
+    return bool(outer) and outer != os.readlink("/proc/self/ns/net")
+
+
+def why_unavailable():
+    """The reason that the lab cannot run on this machine, or None."""
+    script = "for name in nsd unbound pebble lego nft; do command -v $name || exit; done"
+    try:
+        trial = subprocess.run([SEAL, "sh", "-c", script], capture_output=True, text=True)
+    except OSError as error:
+        return str(error)
+    if trial.returncode:
+        return trial.stderr.strip() or "its programs are missing: run `make lab`"
+    return None
+
+
+def run(*command, **options):
+    subprocess.run([str(part) for part in command], check=True, text=True, **options)
+
+
+class Network:
+    def __init__(self, directory):
+        assert is_sealed(), "start this through tests/lab/seal"
+        self._responders = []
+        self.resolv_conf = directory / "resolv.conf"
+        # Sockets under /run, such as systemd-resolved's and nscd's, lead out of the namespace.
+        run("mount", "-t", "tmpfs", "lab", "/run")
+        target = Path("/etc/resolv.conf").resolve()
+        if target.is_relative_to("/run"):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.touch()
+        for name, text in [("resolv.conf", ""), ("hosts", ""), ("nsswitch.conf", "hosts: dns\n")]:
+            (directory / name).write_text(text)
+            run("mount", "--bind", directory / name, f"/etc/{name}")
+        run("ip", "address", "add", f"{RESOLVER_FOR_CA}/32", "dev", "lo")
+        self.reset()
+
+    def reset(self):
+        while self._responders:
+            server = self._responders.pop()
+            server.shutdown()
+            server.server_close()
+        self.resolv_conf.write_text(f"nameserver {RESOLVER}\n")
+        # Chains come with their first rule, so that an undisturbed lab needs no NAT support.
+        run("nft", "flush ruleset; add table ip lab")
+
+    def drop(self, match):
+        """Silently lose the DNS queries that this host sends and that fit an nftables match."""
+        self._rule("filter hook input priority 0", match, "drop")
+
+    def redirect(self, match, destination):
+        self._rule("nat hook output priority -100", match, f"dnat to {destination}")
+
+    def _rule(self, kind, match, verdict):
+        chain = kind.split()[0] + "s"
+        # The resolver stands for the rest of the internet, which this host's faults leave alone.
+        outsiders = f"{{ {RESOLVER}, {RESOLVER_FOR_CA} }}"
+        queries = f"ip saddr != {outsiders} meta l4proto {{ tcp, udp }} th dport 53"
+        run("nft", f"add chain ip lab {chain} {{ type {kind}; }}")
+        run("nft", f"add rule ip lab {chain} {queries} {match} {verdict}")
+
+    def respond(self, address, answer):
+        """Serve DNS at an address with `answer(query)`, which may return None for silence."""
+
+        class Udp(socketserver.BaseRequestHandler):
+            def handle(self):
+                wire, sock = self.request
+                if response := answer(dns.message.from_wire(wire)):
+                    sock.sendto(response.to_wire(), self.client_address)
+
+        class Tcp(socketserver.BaseRequestHandler):
+            def handle(self):
+                if response := answer(dns.query.receive_tcp(self.request)[0]):
+                    dns.query.send_tcp(self.request, response.to_wire())
+
+        for base, handler in [(socketserver.UDPServer, Udp), (socketserver.TCPServer, Tcp)]:
+
+            class Server(socketserver.ThreadingMixIn, base):
+                allow_reuse_address = daemon_threads = True
+
+            server = Server((address, 53), handler)
+            threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+            self._responders.append(server)
+
+
+def ask(address, name, kind="TXT", port=BACK_DOOR):
+    return forward(dns.message.make_query(name, kind), address, port)
+
+
+def forward(query, address, port=BACK_DOOR):
+    return dns.query.tcp(query, address, timeout=5, port=port)

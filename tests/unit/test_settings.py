@@ -1,0 +1,179 @@
+import os
+import string
+import traceback
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from certbot_dns_freens.freens import FreensError, load_settings
+from certbot_dns_freens.freens.settings import Endpoint
+
+KEY = "Secret%(x)s-key=="
+CLEAN = f"dns_freens_api_key = {KEY}\ndns_freens_zone = dev.example.com\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content=CLEAN, mode=0o600, **environ):
+        path = tmp_path / "freens.ini"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        path.chmod(mode)
+        return load_settings(path, environ)
+
+    return load
+
+
+def refusal(call, *arguments, **options):
+    with pytest.raises(FreensError) as caught:
+        call(*arguments, **options)
+    # With no frames, this is the chain of messages that certbot would log.
+    logged = "".join(traceback.format_exception(caught.type, caught.value, None))
+    assert "secret" not in logged.lower()
+    return str(caught.value)
+
+
+def test_defaults():
+    settings = load_settings(environ={"FREENS_API_KEY": KEY})
+    assert (settings.api_key, settings.api_url) == (KEY, "https://freens.ru/api/v1")
+    assert (settings.ttl, settings.propagation_timeout, settings.http_timeout) == (60, 180, 30)
+    assert KEY not in repr(settings)
+
+
+def test_every_setting_of_the_file_format(load):
+    settings = load(
+        f"""{CLEAN}
+        dns_freens_api_url = https://api.example.net:8443/v1/
+        dns_freens_ttl = 86400
+        dns_freens_propagation_timeout = 0
+        dns_freens_http_timeout = 5
+        dns_freens_nameservers = A.freens.ru., 192.0.2.1:5353,[2001:db8::1]:54
+        dns_freens_resolvers = 2001:db8::2, 192.0.2.2
+        """
+    )
+    assert (settings.api_key, str(settings.zone)) == (KEY, "dev.example.com.")
+    assert settings.api_url == "https://api.example.net:8443/v1"
+    assert (settings.ttl, settings.propagation_timeout, settings.http_timeout) == (86400, 0, 5)
+    assert settings.nameservers == (("a.freens.ru", 53), ("192.0.2.1", 5353), ("2001:db8::1", 54))
+    assert settings.resolvers == (Endpoint("2001:db8::2"), Endpoint("192.0.2.2"))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        pytest.param(CLEAN.replace("\n", "\r\n"), id="crlf"),
+        pytest.param(CLEAN.replace("\n", "\r"), id="cr"),
+        pytest.param(CLEAN.encode("utf-8-sig"), id="bom"),
+        pytest.param(CLEAN.replace(KEY, f'"{KEY}"'), id="double quotes"),
+        pytest.param(CLEAN.replace(KEY, f"'{KEY}'# note"), id="single quotes, then a comment"),
+        pytest.param(CLEAN.replace("dns_freens_api_key", "DNS_FREENS_API_KEY"), id="upper case"),
+        pytest.param(CLEAN.replace("dns_freens_api_key", "dns-freens-api-key"), id="hyphens"),
+        pytest.param(CLEAN.replace("\n", "  # it's mine\n"), id="trailing comment"),
+        pytest.param(f"; ключ\n{CLEAN}", id="russian comment"),
+        pytest.param(CLEAN.replace("\n", " # ключ…\n").encode("cp1251"), id="cp1251 comment"),
+        pytest.param(CLEAN.replace(".com", ".COM."), id="final dot"),
+        pytest.param(CLEAN.replace(" =", ":"), id="colon"),
+        pytest.param(CLEAN.replace(" ", "\xa0"), id="no-break spaces"),
+        pytest.param(CLEAN.replace("\n", "\n\t "), id="indented"),
+        pytest.param(CLEAN.replace("dns_freens", "export FREENS").replace(" = ", "="), id="export"),
+        pytest.param(f"[default]\n{CLEAN}", id="header"),
+        pytest.param(f"[DEFAULT]\n{CLEAN}dns_freens_ttl =\n", id="empty value"),
+        pytest.param(CLEAN * 2, id="pasted twice"),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(load, content):
+    assert load(content) == load(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("Secret\n", "line 1: this is not a `name = value` line"),
+        (f"\n{KEY}\n", "line 2: unknown setting name. Did you mean `dns_freens_api_key"),
+        ("[Secret\n", "line 1: this is not a"),
+        ("= Secret\n", "line 1: this is not a"),
+        (CLEAN.encode("utf-16"), "line 1: it is UTF-16"),
+        (CLEAN.encode("utf-16-be"), "line 1: it is UTF-16"),
+        (
+            f"dns_freens_apikey = {KEY}",
+            "line 1: unknown setting name. Did you mean `dns_freens_api_key",
+        ),
+        (
+            f"{CLEAN}dns_freens_tll = 60",
+            "line 3: unknown setting name. Did you mean `dns_freens_ttl",
+        ),
+        (f"{CLEAN}dns_freens_api_key = Secret2", "line 3: dns_freens_api_key is set a second time"),
+        ('dns_freens_api_key = "Secret', "line 1: the value has a stray quote"),
+        ("dns_freens_api_key = Secret#note", "line 1: the value has a stray quote or #"),
+        ("dns_freens_api_key = Secret key", "line 1: dns_freens_api_key must be the key alone"),
+        ("dns_freens_api_key = Secretс", "line 1: dns_freens_api_key must be the key alone"),
+        ("dns_freens_api_key = “Secret”", "line 1: dns_freens_api_key must be the key alone"),
+        (f"{CLEAN}dns_freens_ttl = {KEY}", "line 3: dns_freens_ttl must be a whole number"),
+        ("dns_freens_api_key = Secret\ndns_freens_zone = пример.рф".encode("cp1251"), "line 2"),
+        ("dns_freens_api_key =\n", "No FreeNS API key"),
+        (CLEAN + "#" * 65536, "over 64 KiB"),
+    ],
+    ids=lambda value: repr(value)[-30:],
+)
+def test_a_bad_file_is_explained_without_its_text(load, content, message):
+    text = refusal(load, content)
+    assert message in text
+    assert "freens.ini" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("API_KEY", "Secret\nX-Other: 1"),
+        ("API_URL", "http://freens.ru/api/v1"),
+        ("API_URL", "https://Secret@freens.ru"),
+        ("API_URL", "https://freens.ru/?Secret"),
+        ("API_URL", "https://freens.ru:99999"),
+        ("API_URL", "https://:443"),
+        ("ZONE", "Secret..example.com"),
+        ("TTL", "59"),
+        ("TTL", "86401"),
+        ("PROPAGATION_TIMEOUT", "-1"),
+        ("PROPAGATION_TIMEOUT", "nan"),
+        ("HTTP_TIMEOUT", "0"),
+        ("NAMESERVERS", "a.freens.ru:Secret"),
+        ("NAMESERVERS", "a.freens.ru:0"),
+        ("RESOLVERS", "dns.example.com"),
+    ],
+)
+def test_a_bad_variable_is_named(load, name, value):
+    assert refusal(load, **{f"FREENS_{name}": value}).startswith(f"FREENS_{name} must be")
+
+
+def test_the_environment_overrides_the_file_unless_it_is_empty(load):
+    settings = load(FREENS_API_KEY="other", FREENS_ZONE="")
+    assert (settings.api_key, str(settings.zone)) == ("other", "dev.example.com.")
+
+
+def test_a_key_file_may_end_in_a_newline_and_yields_to_the_variable(load, tmp_path):
+    path = tmp_path / "key"
+    path.write_bytes(b"from-file\r\n")
+    assert load(FREENS_API_KEY_FILE=str(path)).api_key == "from-file"
+    assert load(FREENS_API_KEY_FILE=str(path), FREENS_API_KEY="direct").api_key == "direct"
+    path.write_text("Secret\nSecret\n")
+    assert "must be the key alone" in refusal(load, FREENS_API_KEY_FILE=str(path))
+    assert "No such file" in refusal(load, FREENS_API_KEY_FILE=KEY)
+
+
+def test_a_path_that_is_no_readable_file_is_explained(tmp_path):
+    assert "No such file" in refusal(load_settings, tmp_path / "none", {})
+    assert "Is a directory" in refusal(load_settings, tmp_path, {})
+    assert "over 64 KiB" in refusal(load_settings, "/dev/zero", {})
+    os.mkfifo(tmp_path / "pipe")
+    assert "nothing came in 10 s" in refusal(load_settings, tmp_path / "pipe", {})
+
+
+@pytest.mark.parametrize(("mode", "warns"), [(0o600, False), (0o640, False), (0o644, True)])
+def test_warns_of_a_file_that_anyone_can_read(load, caplog, mode, warns):
+    load(mode=mode)
+    assert ("chmod 600" in caplog.text) == warns
+
+
+@given(key=st.text(sorted(set(string.printable) - set(string.whitespace + "\"")), min_size=1))
+def test_any_quoted_key_comes_back_whole(load, key):
+    assert load(f'dns_freens_api_key = "{key}"').api_key == key
