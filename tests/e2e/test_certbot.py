@@ -127,7 +127,7 @@ def _hints(host):
     ],
 )
 def test_the_hint_after_a_failed_validation_says_what_we_saw(lab, host, limit, lag, hint):
-    network.ask(network.RESOLVER, NAME, port=53)  # the CA's cache learns that it is missing
+    network.ask(network.RESOLVER, NAME)  # the CA's cache learns that it is missing
     lab.account.lag.update(a=lag, b=lag)
     host.issue([ZONE], "--dns-freens-propagation-seconds", limit).ends(1, hint, "freens-acme check")
     assert lab.account.txt() == []

@@ -34,7 +34,7 @@ def start_router(lab, *, claims_authority=False):
     def answer(query):
         asked.append(query.question[0].name.to_text())
         query.flags |= dns.flags.RD
-        response = network.forward(query, network.RESOLVER, 53)
+        response = network.forward(query, network.RESOLVER)
         if claims_authority:
             response.flags |= dns.flags.AA
         return response
@@ -124,7 +124,7 @@ def test_a_private_copy_of_the_zone_and_search_domains_change_nothing(lab, host)
         name = query.question[0].name.to_text()
         asked.append(name)
         if not name.endswith("example.com."):
-            return network.forward(query, network.RESOLVER, 53)
+            return network.forward(query, network.RESOLVER)
         response = dns.message.make_response(query)
         response.flags |= dns.flags.AA
         response.answer.append(

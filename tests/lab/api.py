@@ -147,7 +147,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_GET(self):
-        if self.headers["Host"] == "acme-v02.api.letsencrypt.org":
+        if self.headers["Host"].endswith(".letsencrypt.org"):
             # So that the manual's recipes reach Pebble as they are written.
             self._send(307, b"", {"Location": Pebble.DIRECTORY})
             return

@@ -127,6 +127,7 @@ class Unbound(Daemon):
         (self.directory / "unbound.conf").write_text(f"""
             server:
                 interface: {network.RESOLVER}
+                interface: {network.RESOLVER}@{network.BACK_DOOR}
                 interface: {network.RESOLVER_FOR_CA}
                 outgoing-interface: {network.RESOLVER}
                 access-control: 127.0.0.0/8 allow_snoop

@@ -16,7 +16,7 @@ RESOLVER = "127.0.0.53"
 RESOLVER_FOR_CA = "127.0.0.54"  # the same cache, at an address that tells the CA's questions apart
 ROUTER = "127.0.4.1"
 SPARE = "127.0.5.1"
-BACK_DOOR = 5353  # each authoritative server also listens here, past any firewall rule
+BACK_DOOR = 5353  # each DNS server also listens here, past any firewall rule
 
 SEAL = Path(__file__).with_name("seal")
 
@@ -107,9 +107,10 @@ class Network:
             self._responders.append(server)
 
 
-def ask(address, name, kind="TXT", port=BACK_DOOR):
-    return forward(dns.message.make_query(name, kind), address, port)
+def ask(address, name, kind="TXT"):
+    return forward(dns.message.make_query(name, kind), address)
 
 
-def forward(query, address, port=BACK_DOOR):
-    return dns.query.tcp(query, address, timeout=5, port=port)
+def forward(query, address):
+    # UDP first, because NSD resets its TCP connections whenever it reloads.
+    return dns.query.udp_with_fallback(query, address, timeout=5, port=BACK_DOOR)[0]

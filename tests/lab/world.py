@@ -10,7 +10,7 @@ from .daemons import Nsd, Pebble, Unbound
 ZONE = "dev.example.com"
 IDN_ZONE = "xn--e1afmkfd.xn--p1ai"
 FREENS = ("a.freens.ru.", "b.freens.ru.")
-HTTPS_NAMES = ["freens.ru", "ca.example.net", "acme-v02.api.letsencrypt.org"]
+HTTPS_NAMES = ["freens.ru", "ca.example.net", "*.api.letsencrypt.org"]
 
 
 class Lab:
@@ -61,7 +61,7 @@ class Lab:
                 f"ca A {network.CA}",
                 f"old A {network.OLD_PROVIDER}",
             ],
-            "letsencrypt.org.": [f"acme-v02.api A {network.API}"],
+            "letsencrypt.org.": [f"*.api A {network.API}"],
             "freens.ru.": [
                 f"@ A {network.API}",
                 f"a A {network.SERVER_A}",

@@ -174,6 +174,6 @@ def test_warns_of_a_file_that_anyone_can_read(load, caplog, mode, warns):
     assert ("chmod 600" in caplog.text) == warns
 
 
-@given(key=st.text(sorted(set(string.printable) - set(string.whitespace + "\"")), min_size=1))
+@given(key=st.text(sorted(set(string.printable) - set(string.whitespace + '"')), min_size=1))
 def test_any_quoted_key_comes_back_whole(load, key):
     assert load(f'dns_freens_api_key = "{key}"').api_key == key

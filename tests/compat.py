@@ -1,0 +1,106 @@
+"""`make compat`: the end-to-end tests on each certbot and lego in use. Arguments pick rows."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+TOOLS = Path(".tools/compat").absolute()
+OLD = "josepy==1.15.0 pyOpenSSL==23.1.1 cryptography==40.0.2"
+OLDER = f"{OLD} setuptools==80.8.0"
+CERTBOT_TESTS = ["tests/e2e/test_certbot.py", "tests/e2e/test_hooks.py"]
+LEGO_TESTS = ["tests/e2e/test_lego.py", "tests/e2e/test_refusals.py", "-k", "lego"]
+# These run in pytest's own Python, so another installation would change nothing.
+ALL_TESTS = ["tests/e2e", "tests/unit/test_usage.py", "--ignore", "tests/e2e/test_library.py"]
+
+CERTBOTS = {
+    "1.12.0": ("3.9", f"dnspython==2.0.0 requests==2.25.1 {OLDER}", ALL_TESTS),
+    "1.21.0": ("3.10", f"dnspython==2.1.0 requests==2.25.1 {OLDER}", CERTBOT_TESTS),
+    "2.1.0": ("3.11", f"dnspython==2.3.0 requests==2.28.1 {OLDER}", CERTBOT_TESTS),
+    "2.9.0": ("3.12", f"dnspython==2.6.1 requests==2.31.0 {OLD}", CERTBOT_TESTS),
+    "newest": ("3.13", "", CERTBOT_TESTS),
+}
+
+
+class NotRun(Exception):
+    pass
+
+
+def output_of(*command):
+    run = subprocess.run(command, capture_output=True, text=True)
+    if run.returncode:
+        raise NotRun(run.stderr.strip().rpartition("\n")[2])
+    return run.stdout.strip()
+
+
+def find_python(version):
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    for python in [
+        *pyenv.glob(f"versions/{version}.*/bin/python"),
+        shutil.which(f"python{version}"),
+    ]:
+        if python and subprocess.run([python, "-V"], capture_output=True).returncode == 0:
+            return python
+    raise NotRun(f"no Python {version} in pyenv or on PATH")
+
+
+def certbot_row(version):
+    python, pins, tests = CERTBOTS[version]
+    venv = TOOLS / f"certbot-{version}"
+    output_of(find_python(python), "-m", "venv", "--clear", venv)
+    wanted = "certbot" if version == "newest" else f"certbot=={version} acme=={version}"
+    output_of(venv / "bin/pip", "install", *wanted.split(), *pins.split())
+    # A failure from here on is ours. The pins are repeated so that our floors cannot lift them.
+    subprocess.run(
+        [venv / "bin/pip", "install", "-q", ".", *wanted.split(), *pins.split()], check=True
+    )
+    found = output_of(venv / "bin/certbot", "--version")
+    return f"{found} on Python {python}", {"PRODUCT_BIN": str(venv / "bin")}, tests
+
+
+def lego_row(version):
+    if version == "5":
+        lego = os.environ.get("LEGO")
+        if not lego or "version 5" not in output_of(lego, "--version").replace("v5", "5"):
+            raise NotRun("Debian does not have it; set LEGO=/path/to/lego")
+        return lego, {}, LEGO_TESTS
+    target = TOOLS / f"lego-{version}"
+    suite = {"4.9": "bookworm", "4.35": "trixie-backports"}[version]
+    output_of("tests/lab/unpack-debs", target, "--suite", suite, "lego")
+    # Some builds call themselves "dev", so the package says which one this is.
+    found = (
+        output_of("zcat", target / "usr/share/doc/lego/changelog.Debian.gz").split()[1].strip("()")
+    )
+    if not found.startswith(f"{version}."):
+        raise NotRun(f"{suite} now has {found}")
+    return f"lego {found}", {"LEGO": str(target / "usr/bin/lego")}, LEGO_TESTS
+
+
+def main(chosen):
+    rows = {f"certbot-{version}": (certbot_row, version) for version in CERTBOTS}
+    rows |= {f"lego-{version}": (lego_row, version) for version in ("4.9", "4.35", "5")}
+    if unknown := set(chosen) - rows.keys():
+        sys.exit(f"No such row: {', '.join(unknown)}. The rows are {', '.join(rows)}.")
+    results = {}
+    for row in chosen or rows:
+        print(f"\n== {row}", flush=True)
+        prepare, version = rows[row]
+        try:
+            found, environment, tests = prepare(version)
+        except NotRun as reason:
+            results[row] = f"not run  {reason}"
+            continue
+        # CI=true: a row whose tests all skipped must not count as passed.
+        environment = {**os.environ, **environment, "CI": "true"}
+        failed = subprocess.run(
+            [sys.executable, "-m", "pytest", "-q", *tests], env=environment
+        ).returncode
+        results[row] = f"{'FAILED' if failed else 'passed':9}{found}"
+    print("".join(f"\n{row:16}{result}" for row, result in results.items()))
+    verdicts = {result.split()[0] for result in results.values()}
+    return int("FAILED" in verdicts or "passed" not in verdicts)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,60 @@
+"""`make demo`: real certbot and lego get certificates in the lab."""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from .lab import pki
+from .lab.daemons import wait_until
+from .lab.host import Host
+from .lab.world import ZONE, Lab
+
+
+def follow(title, process):
+    print(f"\n$ {title}", flush=True)
+    shown = 0
+    while True:
+        finished = process.poll() is not None
+        lines = process.output.split("\n")[:-1]
+        for line in filter(None, lines[shown:]):
+            print(f"  {line}", flush=True)
+        shown = len(lines)
+        if finished:
+            return process.ends(0)
+        time.sleep(0.1)
+
+
+def main(directory):
+    print("Starting the sealed lab: NSD, Unbound, Pebble and a stand-in for the FreeNS API.")
+    print(
+        "a.freens.ru lags by 1 s and b.freens.ru by 3 s. Nothing leaves this machine.", flush=True
+    )
+    lab = Lab(directory)
+    lab.trust_in(sys.executable)
+    lab.account.lag.update(a=1, b=3)
+    host = Host(directory)
+
+    title = "certbot certonly -a dns-freens --dns-freens-credentials freens.ini"
+    follow(f"{title} -d {ZONE} -d '*.{ZONE}'", host.issue([ZONE, f"*.{ZONE}"]))
+    follow(
+        f"EXEC_PATH=lego-freens lego --dns exec -d '*.www.{ZONE}' run", host.lego(f"*.www.{ZONE}")
+    )
+
+    print(f"\ncertbot's certificate: {', '.join(sorted(host.names()))}")
+    print(f"lego's certificate:    {', '.join(pki.names_in(host.lego_certificate))}")
+    print(f"Validations at the CA: {lab.ca.validations()}")
+    print(
+        f"TXT records: {len(lab.api.calls('POST'))} created, {len(lab.account.txt())} left. The zone:"
+    )
+    print("".join(f"  {line}\n" for line in lab.account.contents()), end="", flush=True)
+    names = [f"_acme-challenge.{ZONE}", f"_acme-challenge.www.{ZONE}"]
+    wait_until(
+        lambda: not any(lab.served(s, name) for s in "ab" for name in names), "clean servers"
+    )
+    print("Neither name server shows a challenge record any more.")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
