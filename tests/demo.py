@@ -44,9 +44,8 @@ def main(directory):
     print(f"\ncertbot's certificate: {', '.join(sorted(host.names()))}")
     print(f"lego's certificate:    {', '.join(pki.names_in(host.lego_certificate))}")
     print(f"Validations at the CA: {lab.ca.validations()}")
-    print(
-        f"TXT records: {len(lab.api.calls('POST'))} created, {len(lab.account.txt())} left. The zone:"
-    )
+    created, left = len(lab.api.calls("POST")), len(lab.account.txt())
+    print(f"TXT records: {created} created, {left} left. The zone:")
     print("".join(f"  {line}\n" for line in lab.account.contents()), end="", flush=True)
     names = [f"_acme-challenge.{ZONE}", f"_acme-challenge.www.{ZONE}"]
     wait_until(

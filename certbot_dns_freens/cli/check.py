@@ -102,8 +102,6 @@ class _Rehearsal:
         harmless = f"{CHALLENGE_LABEL}.probe-{secrets.token_hex(4)}.{show(zone.name)}"
         if placement.route.servers and not placement.route.foreign:
             self._probe_names[placement] = harmless if hiding else show(placement.name)
-        else:
-            self._probe_names[placement] = ""
 
     def _check_delegation(self, placement: Placement) -> None:
         route, cut = placement.route, placement.route.cut
@@ -175,17 +173,16 @@ class _Rehearsal:
             self._add("failure", "caa", error.diagnosis)
 
     def probe(self) -> None:
-        names = dict.fromkeys(self._probe_names.values())
-        if not names:
+        if not self._zones_seen:
             return
         self._checklist.section(None)
+        if not self._probe_names:
+            self._add("warning", "probe", "Skipped, because of the delegation finding above.")
+            return
         # Seeing the record is the point, so the wait stays on even where issuance skips it.
         limit = self._settings.propagation_timeout or Settings.propagation_timeout
         settings = dataclasses.replace(self._settings, propagation_timeout=limit)
-        probes = [Challenge(name, secrets.token_urlsafe(32)) for name in names if name]
-        if not probes:
-            self._add("warning", "probe", "Skipped, because of the delegation finding above.")
-            return
+        probes = [Challenge(name, secrets.token_urlsafe(32)) for name in self._probe_names.values()]
         with Solver(settings, progress=self._checklist.progress) as solver:
             try:
                 seconds = solver.present(probes)

@@ -46,7 +46,12 @@ class Checklist:
                 **figures,
             }
         )
-        first, *rest = self._wrap(finding.problem) + self._wrap(finding.remedy)
+        first, *rest = textwrap.wrap(
+            f"{finding.problem} {finding.remedy}",
+            self._width - len(INDENT),
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
         mark = f"\033[{COLOURS[status]}m{status:8}\033[0m" if self._colour else f"{status:8}"
         # Records are never wrapped, so that they can be pasted.
         lines = [INDENT + line for line in rest] + [f"  {record}" for record in finding.records]
@@ -65,10 +70,6 @@ class Checklist:
             say(json.dumps({"status": status, "findings": self._findings}, indent=2))
         self._print(f"\n{counted(failures, 'failure')}, {counted(warnings, 'warning')}")
         return 1 if failures else 0
-
-    def _wrap(self, text: str) -> list[str]:
-        width = self._width - len(INDENT)
-        return textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
 
     def _print(self, text: str) -> None:
         self.progress("")

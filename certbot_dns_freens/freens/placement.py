@@ -140,10 +140,13 @@ class Placer:
             return False
         if self._authority.foreign(cut.servers) == cut.servers:
             return False
+        return self._subzone(zone, name) is None
+
+    def _subzone(self, zone: Zone, name: Name) -> Name | None:
+        """Where the zone's own NS records hand the name on, perhaps to another FreeNS account."""
         listing = self._account.listing(zone)
-        return not any(
-            listing.at(above, "NS") for above in ancestors(name) if len(above) > len(zone.name)
-        )
+        below_apex = (above for above in ancestors(name) if len(above) > len(zone.name))
+        return next((above for above in below_apex if listing.at(above, "NS")), None)
 
     def _is_elsewhere(self, cut: Cut) -> bool:
         try:
@@ -162,7 +165,8 @@ class Placer:
 
     def _misplaced(self, chain: list[Name], cut: Cut | None) -> Misplaced:
         name, zone = chain[-1], self._account.zone_for(chain[-1])
-        if zone and cut and zone.name.is_subdomain(cut.name):
+        subzone = zone and self._subzone(zone, name)
+        if zone and cut and not subzone and zone.name.is_subdomain(cut.name):
             return self._undelegated(zone, cut)
         first_zone = self._account.zone_for(chain[0])
         if first_zone and len(chain) > 1 and not self._configured.servers:
@@ -173,7 +177,8 @@ class Placer:
 
         subject = show(name) if len(chain) == 1 else f"{show(name)} (CNAME of {show(chain[0])})"
         if zone and cut:
-            problem = f"{subject} is in {show(cut.name)}, which is delegated away from the account."
+            elsewhere = show(subzone or cut.name)
+            problem = f"{subject} is in {elsewhere}, which is delegated away from the account."
         else:
             problem = f"{subject} is in no zone of {self._account.describe()}."
         home = min(self._account.zones, default=None)
@@ -182,7 +187,7 @@ class Placer:
         domain = show(chain[0]).removeprefix(f"{CHALLENGE_LABEL}.")
         return Misplaced(
             problem,
-            "Add its zone to FreeNS and delegate it, or set this alias:",
+            "Add its zone to this account and delegate it, or set this alias:",
             [f"{chain[0]} CNAME {CHALLENGE_LABEL}.{domain}.{home}"],
         )
 

@@ -106,9 +106,8 @@ def bench_library(lab, host):
     for count in (1, 250, 500, 1000):
         _, output = timed(lab, lambda n=count: measured(host, HERE / "library.py", n, ZONE))
         wall, cpu = map(float, output.split()[:2])
-        print(
-            f"library, {count:4} challenges: {wall:.1f} s, CPU {cpu:.2f} s, {megabytes(output):.1f} MB"
-        )
+        memory = megabytes(output)
+        print(f"library, {count:4} challenges: {wall:.1f} s, CPU {cpu:.2f} s, {memory:.1f} MB")
 
 
 def main(directory):

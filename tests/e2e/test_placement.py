@@ -141,9 +141,12 @@ def test_an_undelegated_zone_is_named_although_a_wildcard_cname_leads_away(lab, 
     refused(lab, host, NAME, "is not delegated", f"{ZONE}. NS b.freens.ru.")
 
 
-def test_a_subzone_delegated_out_of_the_account_is_refused(lab, host):
-    lab.account.add(ZONE, "sub NS old.example.net.")
+@pytest.mark.parametrize("server", ["old.example.net.", "a.freens.ru."])
+def test_a_subzone_delegated_out_of_the_account_is_refused(lab, host, server):
+    lab.account.add(ZONE, f"sub NS {server}")
     lab.old_provider.serve({f"sub.{ZONE}.": []})
+    if server in FREENS:
+        lab.account.add_zone(f"sub.{ZONE}", listed=False)
     lab.publish()
     refused(lab, host, f"_acme-challenge.sub.{ZONE}", f"is in sub.{ZONE}, which is delegated away")
 
