@@ -1,0 +1,64 @@
+name: Checks
+
+on:
+  push:
+    branches: ["**"]
+  pull_request:
+  workflow_call:
+
+permissions:
+  contents: read
+
+jobs:
+  make:
+    runs-on: ubuntu-24.04
+    # The lab's programs and the package are Debian's. Privileged, for the lab's namespaces.
+    container:
+      image: debian:12
+      options: --privileged
+    timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        targets: [lint test, test-dist, compat ONLY="lego-4.9 lego-4.35"]
+    steps:
+      - run: apt-get update && apt-get install --yes ca-certificates git make python3-venv
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - run: git config --global --add safe.directory "$PWD"
+      - run: make ${{ matrix.targets }}
+      - if: matrix.targets == 'test-dist'
+        uses: actions/upload-artifact@v4
+        with:
+          name: dist
+          path: dist/
+
+  certbots:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: |
+            3.9
+            3.10
+            3.11
+            3.12
+            3.13
+      - name: Allow the lab its user namespace
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - run: make compat ONLY="certbot-1.12.0 certbot-1.21.0 certbot-2.1.0 certbot-2.9.0 certbot-newest"
+
+  image:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - run: docker build -f packaging/Dockerfile -t certbot-dns-freens .
+      - run: docker run --rm certbot-dns-freens plugins | grep dns-freens

@@ -1,0 +1,40 @@
+name: Weekly
+
+on:
+  schedule:
+    - cron: "23 4 * * 1"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  newest-certbot:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - name: Allow the lab its user namespace
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - run: make compat ONLY=certbot-newest
+
+  live:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    concurrency: live
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - name: Install, out of sight of the key
+        run: make .venv/installed
+      - name: Run the conformance suite, which skips without the secret
+        run: make test-live
+        env:
+          FREENS_API_KEY: ${{ secrets.FREENS_API_KEY }}
+          FREENS_TEST_ZONE: ${{ vars.FREENS_TEST_ZONE }}
