@@ -28,7 +28,7 @@ def unknown_zone(lab, host):
 def zone_not_delegated(lab, host):
     lab.delegate(ZONE, [])
     lab.publish()
-    return ZONE, ["is not delegated", f"{ZONE}. NS a.freens.ru. {ZONE}. NS b.freens.ru."]
+    return ZONE, ["is not delegated", f"{ZONE}. NS a.freens.ru.", f"{ZONE}. NS b.freens.ru."]
 
 
 def server_never_updates(lab, host):
