@@ -10,7 +10,6 @@ from .lab import network
 from .lab.host import BIN, Host
 from .lab.world import Lab
 
-pytest.register_assert_rewrite("tests.e2e.common")
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -58,7 +58,7 @@ class Api:
         return [
             Zone(item["id"], name, item.get("is_active") not in (False, 0))
             for item in self._list("/domains", "domains", "name")
-            if (name := read_name(str(item["name"] or "")))
+            if (name := read_name(str(item["name"] or ""))) and len(name) > 1
         ]
 
     def records(self, zone: Zone) -> list[Record]:

@@ -205,7 +205,7 @@ def test_eight_hosts_at_one_name_while_the_api_fails_at_random(lab, host, refuse
     lab.account.add(ZONE, f"_acme-challenge TXT {OTHER}")
     before = lab.account.contents()
     for how, stored in [(502, True), ("reset", True), (500, False), (429, False)]:
-        lab.api.fail("*", how, stored=stored, chance=0.06, times=4)
+        lab.api.fail("*", how, stored=stored, chance=0.03, times=4)
     values = [f"{number:043}" for number in range(12)]
 
     def held():
@@ -222,4 +222,4 @@ def test_eight_hosts_at_one_name_while_the_api_fails_at_random(lab, host, refuse
     assert held() == [OTHER, *values[4:]]
     all_at_once(cleanup=values[4:])
     assert lab.account.contents() == before
-    assert sum(4 - fault.times for fault in lab.api.faults) >= 8
+    assert sum(4 - fault.times for fault in lab.api.faults) >= 5

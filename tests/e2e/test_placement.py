@@ -47,7 +47,7 @@ def test_the_challenge_name_can_be_the_zone(lab, host, apex_is_empty):
 
 @pytest.mark.parametrize("listed_as", ["пример.рф", IDN_ZONE, "ПРИМЕР.РФ"])
 def test_an_idn_zone_works_in_either_spelling_beside_unreadable_ones(lab, host, listed_as):
-    for name in ["bad..name", "x" * 99, "\\999", listed_as]:
+    for name in ["", "bad..name", "x" * 99, "\\999", listed_as]:
         lab.account.add_zone(name, served=name == listed_as)
     lab.delegate(IDN_ZONE)
     lab.publish()
