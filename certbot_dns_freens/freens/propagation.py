@@ -142,13 +142,7 @@ class Wait:
             if out_of_time and (lagging := [p for p in awaited if p.answered_at]):
                 raise self._timeout(lagging)
             if out_of_time or not awaited:
-                seen = {
-                    p
-                    for group in self._pollers.values()
-                    for each in group
-                    for p in set(each.confirmed)
-                }
-                if len(seen) == len(self._expected):
+                if self._each_was_seen():
                     self._warn_of_silence(behind, "Going on: the other servers have the records.")
                     return
                 if not blind:
@@ -178,6 +172,10 @@ class Wait:
                 self._seconds[server] = self._elapsed
                 self._progress(f"{server} is ready after {self._elapsed:.1f} s")
         return behind
+
+    def _each_was_seen(self) -> bool:
+        confirmed = (poller.confirmed for group in self._pollers.values() for poller in group)
+        return set().union(*confirmed) == self._expected.keys()
 
     def _is_silent(self, poller: _Poller) -> bool:
         return time.monotonic() - (poller.answered_at or self._started) >= SILENCE_SECONDS

@@ -28,7 +28,7 @@ def is_sealed():
 
 def why_unavailable():
     """The reason that the lab cannot run on this machine, or None."""
-    script = "for name in nsd unbound pebble lego nft; do command -v $name || exit; done"
+    script = "for name in mount nsd unbound pebble lego nft; do command -v $name || exit; done"
     try:
         trial = subprocess.run([SEAL, "sh", "-c", script], capture_output=True, text=True)
     except OSError as error:
