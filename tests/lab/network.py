@@ -55,7 +55,8 @@ class Network:
             target.touch()
         for name, text in [("resolv.conf", ""), ("hosts", ""), ("nsswitch.conf", "hosts: dns\n")]:
             (directory / name).write_text(text)
-            run("mount", "--bind", directory / name, f"/etc/{name}")
+            if name == "resolv.conf" or Path("/etc", name).exists():
+                run("mount", "--bind", directory / name, f"/etc/{name}")
         run("ip", "address", "add", f"{RESOLVER_FOR_CA}/32", "dev", "lo")
         self.reset()
 
