@@ -72,10 +72,10 @@ def load_settings(
             raw[name] = RawValue(text, variable)
 
     if "api_key" not in raw:
+        where = path or "a file and name that in FREENS_CREDENTIALS"
         raise MissingKey(
-            f"No FreeNS API key in {path}." if path else "No FreeNS API key.",
-            f"Put `dns_freens_api_key = KEY` in {'it' if path else 'a credentials file'}"
-            f"{'' if path else ' and name that in FREENS_CREDENTIALS'}, or set FREENS_API_KEY.",
+            "No FreeNS API key.",
+            f"Put `dns_freens_api_key = KEY` in {where}, or set FREENS_API_KEY.",
         )
     settings = Settings(
         **{name: parse_setting(name, value) for name, value in raw.items()},
