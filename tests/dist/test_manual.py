@@ -49,11 +49,15 @@ def test_debians_certbot_issues_and_renews(lab, machine, recipe):
     assert lab.ca.validations() == 4
     assert lab.account.txt() == []
     if recipe == "Debian package":
-        assert machine.shell("freens-acme --version && lego-freens --version").count(__version__) == 2
+        assert (
+            machine.shell("freens-acme --version && lego-freens --version").count(__version__) == 2
+        )
 
 
 def test_lego_issues_through_the_pyz_on_a_bare_python(lab, machine):
-    machine.shell("! python3 -c 'import requests' 2>/dev/null && ! python3 -c 'import dns' 2>/dev/null")
+    machine.shell(
+        "! python3 -c 'import requests' 2>/dev/null && ! python3 -c 'import dns' 2>/dev/null"
+    )
     machine.follow(CERTBOT, "Store the key")
     machine.follow(LEGO, "Install", "Run lego by hand")
     assert pki.names_in(machine.root / "checkout/.lego" / LEGO_CERTIFICATE) == {f"*.{ZONE}"}
@@ -113,7 +117,8 @@ def bring_near_expiry(machine, client, certificate, scratch):
 
 @pytest.mark.parametrize("scheduler", ["cron", "systemd"])
 @pytest.mark.parametrize(
-    ("client", "lock"), [("certbot", "/run/certbot-freens.lock"), ("lego", "/var/lib/lego/renew.lock")]
+    ("client", "lock"),
+    [("certbot", "/run/certbot-freens.lock"), ("lego", "/var/lib/lego/renew.lock")],
 )
 def test_a_schedule_is_silent_renews_when_due_and_fails_aloud(
     lab, machine, tmp_path, client, lock, scheduler
