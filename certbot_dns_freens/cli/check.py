@@ -11,11 +11,11 @@ from .. import command
 from ..freens import Challenge, FreensError, Settings, Solver, load_settings
 from ..freens.account import Account, is_digest
 from ..freens.api import Api, Zone
-from ..freens.authority import FREENS_SERVERS, Authority, Server, Unreachable
+from ..freens.authority import FREENS_SERVERS, Authority, Unreachable
 from ..freens.errors import Diagnosis, Undelegated, counted
 from ..freens.names import CHALLENGE_LABEL, challenge_name, parse_name, show
 from ..freens.placement import INACTIVE, Placement, Placer, delegation_records
-from ..freens.queries import Lame, NoAnswer, race
+from ..freens.queries import Lame, NoAnswer
 from ..freens.settings import exposure
 from ..freens.threads import spawn
 from ..freens.wildcards import hidden_hosts
@@ -126,13 +126,11 @@ class _Rehearsal:
 
     def _check_servers(self, placement: Placement) -> None:
         zone = placement.zone.name
-
-        def ask(server: Server) -> None:
-            endpoints = self._authority.endpoints(server)
-            race(lambda endpoint: self._authority.ask(endpoint, zone, zone, "SOA"), endpoints)
-
         self._checklist.progress("Asking the name servers")
-        answers = {server: spawn(ask, server) for server in placement.route.servers}
+        answers = {
+            server: spawn(self._authority.ask_server, server, zone, zone, "SOA")
+            for server in placement.route.servers
+        }
         for server, answer in answers.items():
             try:
                 answer.result()

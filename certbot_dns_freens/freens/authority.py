@@ -94,19 +94,22 @@ class Authority:
         return next((self._cuts[above] for above in ancestors(name) if above in self._cuts), None)
 
     def ask_any(self, cut: Cut, name: Name, kind: str) -> Message:
-        def ask_server(server: Server) -> tuple[Server, Message]:
-            endpoints = self.endpoints(server)
-            return server, race(lambda at: self.ask(at, cut.name, name, kind), endpoints)
+        def ask_one(server: Server) -> tuple[Server, Message]:
+            return server, self.ask_server(server, cut.name, name, kind)
 
         if cut.name not in self._unreachable:
             favourite = self._last_to_answer.get(cut.name)
             servers = sorted(cut.servers, key=lambda server: server != favourite)
             try:
-                self._last_to_answer[cut.name], response = race(ask_server, servers)
+                self._last_to_answer[cut.name], response = race(ask_one, servers)
                 return response
             except NoAnswer as cause:
                 self._unreachable[cut.name] = Unreachable(cut, cause)
         raise self._unreachable[cut.name]
+
+    def ask_server(self, server: Server, zone: Name, name: Name, kind: str) -> Message:
+        """Ask a server at whichever of its addresses answers first."""
+        return race(lambda at: self.ask(at, zone, name, kind), self.endpoints(server))
 
     def ask(self, endpoint: Endpoint, zone: Name, name: Name, kind: str) -> Message:
         """Get an authoritative answer or a referral from one address."""

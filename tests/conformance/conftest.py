@@ -10,7 +10,7 @@ import requests
 
 from certbot_dns_freens.freens import Solver, load_settings
 from certbot_dns_freens.freens.authority import FREENS_SERVERS, Authority
-from certbot_dns_freens.freens.queries import race, rdata
+from certbot_dns_freens.freens.queries import rdata
 
 from ..lab.api import KEY
 from ..lab.world import ZONE
@@ -66,11 +66,11 @@ class Service:
         """The TXT values at a name, as a set for each server."""
         name = dns.name.from_text(name)
 
-        def ask(endpoint):
-            answer = self._authority.ask(endpoint, self.zone, name, "TXT").answer
+        def values(server):
+            answer = self._authority.ask_server(server, self.zone, name, "TXT").answer
             return {item.strings[0].decode() for item in rdata(answer, name, "TXT")}
 
-        return [race(ask, self._authority.endpoints(server)) for server in FREENS_SERVERS]
+        return [values(server) for server in FREENS_SERVERS]
 
     def await_values(self, name, values):
         deadline = time.monotonic() + 180
