@@ -146,13 +146,14 @@ class _Rehearsal:
     def _check_leftovers(self, placement: Placement) -> None:
         zone = placement.zone
         listing = self._account.listing(zone)
-        left = {*listing.challenges(), *filter(is_digest, listing.at(placement.name))}
+        sweepable = listing.challenges()
+        left = {*sweepable, *filter(is_digest, listing.at(placement.name))}
         if not left:
             self._add("ok", "leftovers", "none")
             return
         problem = f"{show(zone.name)} holds {counted(len(left), 'challenge record')}."
         remedy = f"Unless in use, run `freens-acme sweep --delete {show(zone.name)}`."
-        if len(left) > len(listing.challenges()):
+        if len(left) > len(sweepable):
             remedy += f" Delete those at {show(placement.name)} by hand."
         self._add("warning", "leftovers", Diagnosis(problem, remedy))
 

@@ -10,7 +10,7 @@ from ..freens import FreensError, load_settings
 from ..freens.account import Account
 from ..freens.api import Api, Record
 from ..freens.errors import counted
-from ..freens.names import parse_name
+from ..freens.names import parse_name, show
 from ..freens.solver import describe_txt, left_behind
 
 
@@ -18,12 +18,13 @@ def run(credentials: str | None, names: list[str], *, delete: bool, grace: int) 
     settings = load_settings(credentials)
     with closing(Api(settings)) as api:
         account = Account(api, None if names else settings.zone)
-        for name in names:
-            if parse_name(name) not in account.zones:
+        zones = []
+        for name in dict.fromkeys(map(parse_name, names)):
+            if name not in account.zones:
                 raise FreensError(
-                    f"{name} is not a zone of {account.describe()}.", "Name a zone, or none."
+                    f"{show(name)} is not a zone of {account.describe()}.", "Name a zone, or none."
                 )
-        zones = [account.zones[name] for name in dict.fromkeys(map(parse_name, names))]
+            zones.append(account.zones[name])
 
         def challenges() -> list[Record]:
             account.forget_listings()
