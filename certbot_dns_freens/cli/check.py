@@ -9,17 +9,17 @@ from contextlib import closing
 
 from .. import command
 from ..freens import Challenge, FreensError, Settings, Solver, load_settings
-from ..freens.account import Account, is_digest
-from ..freens.api import Api, Zone
-from ..freens.authority import FREENS_SERVERS, Authority, Unreachable
+from ..freens.diagnosis.caa import check_caa
+from ..freens.diagnosis.wildcards import hidden_hosts
 from ..freens.errors import Diagnosis, Undelegated, counted
+from ..freens.lookup.authority import FREENS_SERVERS, Authority, Unreachable
+from ..freens.lookup.queries import Lame, NoAnswer
 from ..freens.names import CHALLENGE_LABEL, challenge_name, parse_name, show
 from ..freens.placement import INACTIVE, Placement, Placer, delegation_records
-from ..freens.queries import Lame, NoAnswer
+from ..freens.service.account import Account, is_digest
+from ..freens.service.api import Api, Zone
 from ..freens.settings import exposure
 from ..freens.threads import spawn
-from ..freens.wildcards import hidden_hosts
-from .caa import check_caa
 from .checklist import Checklist, Status
 
 OPEN_PORT = "Allow outgoing UDP and TCP to port 53, if it is closed or intercepted here."

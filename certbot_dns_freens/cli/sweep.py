@@ -7,10 +7,10 @@ from contextlib import closing
 
 from ..command import say
 from ..freens import FreensError, load_settings
-from ..freens.account import Account
-from ..freens.api import Api, Record
 from ..freens.errors import counted
 from ..freens.names import parse_name, show
+from ..freens.service.account import Account
+from ..freens.service.api import Api, Record
 from ..freens.solver import describe_txt, left_behind
 
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import dns.name
 from dns.name import Name
 
-from .account import Account
-from .api import Txt, Zone
-from .authority import FREENS_SERVERS, Authority, Cut, Server, Unreachable, extend_chain
 from .errors import Diagnosis, FreensError, Misplaced, Undelegated
+from .lookup.authority import FREENS_SERVERS, Authority, Cut, Server, Unreachable, extend_chain
+from .lookup.queries import NoAnswer, rdata
 from .names import CHALLENGE_LABEL, ancestors, read_name, show
-from .queries import NoAnswer, rdata
+from .service.account import Account
+from .service.api import Txt, Zone
 from .settings import Endpoint
 
 INACTIVE = "FreeNS marks the zone inactive (is_active is false)."

@@ -10,15 +10,15 @@ from typing import Callable, NamedTuple
 
 from dns.name import Name
 
-from .account import Account, is_digest
-from .api import Api, Record, Txt
-from .authority import Authority
+from .diagnosis.wildcards import hidden_hosts
 from .errors import FreensError, Misplaced, counted
+from .lookup.authority import Authority
+from .lookup.propagation import Wait
 from .names import parse_name, show
 from .placement import Placement, Placer
-from .propagation import Wait
+from .service.account import Account, is_digest
+from .service.api import Api, Record, Txt
 from .settings import Settings
-from .wildcards import hidden_hosts
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ import pytest
 import requests
 
 from certbot_dns_freens.freens import Solver, load_settings
-from certbot_dns_freens.freens.authority import FREENS_SERVERS, Authority
-from certbot_dns_freens.freens.queries import rdata
+from certbot_dns_freens.freens.lookup.authority import FREENS_SERVERS, Authority
+from certbot_dns_freens.freens.lookup.queries import rdata
 
 from ..lab.api import KEY
 from ..lab.world import ZONE

@@ -1,9 +1,9 @@
 import dns.name
 import pytest
 
-from certbot_dns_freens.freens.account import Listing
-from certbot_dns_freens.freens.api import Record, Zone
-from certbot_dns_freens.freens.wildcards import hidden_hosts
+from certbot_dns_freens.freens.diagnosis.wildcards import hidden_hosts
+from certbot_dns_freens.freens.service.account import Listing
+from certbot_dns_freens.freens.service.api import Record, Zone
 
 ZONE = Zone(1, dns.name.from_text("z.test"), True)
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dns.name import Name
 
-from .account import Listing
-from .errors import Diagnosis, printable
-from .names import ancestors, show
+from ..errors import Diagnosis, printable
+from ..names import ancestors, show
+from ..service.account import Listing
 
 
 def hidden_hosts(listing: Listing, zone: Name, name: Name) -> Diagnosis | None:

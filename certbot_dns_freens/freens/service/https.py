@@ -15,10 +15,10 @@ import requests
 from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
-from .. import __version__
-from .errors import FreensError
-from .settings import Settings
-from .threads import spawn
+from ... import __version__
+from ..errors import FreensError
+from ..settings import Settings
+from ..threads import spawn
 
 MAX_ATTEMPTS = 5
 FIRST_BACKOFF_SECONDS = 0.5

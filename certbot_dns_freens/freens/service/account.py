@@ -7,9 +7,9 @@ from functools import cached_property
 
 from dns.name import Name
 
+from ..errors import FreensError
+from ..names import CHALLENGE_LABEL, ancestors, show
 from .api import Api, Record, Txt, Zone
-from .errors import FreensError
-from .names import CHALLENGE_LABEL, ancestors, show
 
 
 class Listing:

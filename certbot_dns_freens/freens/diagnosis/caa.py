@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from dns.name import Name
 
-from ..freens.authority import Authority, extend_chain
-from ..freens.errors import Diagnosis
-from ..freens.names import ancestors, parse_name, show
-from ..freens.queries import rdata
-from .checklist import Status
+from ..errors import Diagnosis
+from ..lookup.authority import Authority, extend_chain
+from ..lookup.queries import rdata
+from ..names import ancestors, parse_name, show
+
+Status = Literal["ok", "warning", "failure"]
 
 CRITICAL = 128
 KNOWN_TAGS = {b"issue", b"issuewild", b"iodef", b"issuemail", b"issuevmc"}

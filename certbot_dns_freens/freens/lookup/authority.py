@@ -11,8 +11,10 @@ import dns.rcode
 from dns.message import Message
 from dns.name import Name
 
-from .errors import Misplaced
-from .names import ancestors, show
+from ..errors import Misplaced
+from ..names import ancestors, show
+from ..settings import Endpoint, is_address
+from ..threads import spawn
 from .queries import (
     TCP_ONLY,
     UDP_FIRST,
@@ -25,8 +27,6 @@ from .queries import (
     rdata,
     responses,
 )
-from .settings import Endpoint, is_address
-from .threads import spawn
 
 MAX_REFERRALS = 16
 MAX_ALIASES = 10

@@ -12,11 +12,11 @@ from typing import Any, Callable, NamedTuple, TypeVar
 
 from dns.name import Name
 
-from .errors import FreensError
+from ..errors import FreensError
+from ..names import read_name, show
+from ..settings import Settings
+from ..threads import spawn
 from .https import CHECK_URL, ApiError, Https
-from .names import read_name, show
-from .settings import Settings
-from .threads import spawn
 
 MAX_PARALLEL_CALLS = 4
 SETTLE_SECONDS = 5

@@ -10,13 +10,13 @@ from collections.abc import Iterable, Mapping, Set
 from concurrent.futures import Future
 from typing import Callable
 
+from ..errors import FreensError, counted
+from ..names import show
+from ..placement import INACTIVE, Placement
+from ..settings import Endpoint
+from ..threads import spawn
 from .authority import FREENS_SERVERS, Authority, Server
-from .errors import FreensError, counted
-from .names import show
-from .placement import INACTIVE, Placement
 from .queries import NoAnswer, rdata
-from .settings import Endpoint
-from .threads import spawn
 
 logger = logging.getLogger(__name__)
 

@@ -18,10 +18,10 @@ import dns.resolver
 from dns.message import Message
 from dns.name import Name
 
-from .errors import FreensError
-from .names import show
-from .settings import Endpoint
-from .threads import spawn
+from ..errors import FreensError
+from ..names import show
+from ..settings import Endpoint
+from ..threads import spawn
 
 HEAD_START_SECONDS = 0.25
 RACE_SECONDS = 7

@@ -1,0 +1,1 @@
+"""Facts in, findings with remedies out. No network."""

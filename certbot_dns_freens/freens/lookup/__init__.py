@@ -1,0 +1,1 @@
+"""The public DNS: one question, the walk, the wait. Knows no key."""

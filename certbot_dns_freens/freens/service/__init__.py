@@ -1,0 +1,1 @@
+"""The FreeNS API: one call, the endpoints, listings. Asks the DNS nothing."""
