@@ -15,11 +15,21 @@ from certbot.display import util as display
 from certbot.plugins import common
 
 from .freens import Challenge, FreensError, Settings, Solver, load_settings
-from .freens.credentials import RawValue
-from .freens.errors import MissingKey
-from .freens.settings import parse_setting
+from .freens.face import DEFAULT_CREDENTIALS, MissingKey, RawValue, credentials_path, parse_setting
 
 logger = logging.getLogger(__name__)
+
+
+class _Louder(logging.Handler):
+    """--quiet shows errors alone, but a host that is about to go offline must reach cron's mail."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "outage", False):
+            # certbot's own handlers, higher up, see the record after this one.
+            record.levelno, record.levelname = logging.ERROR, "ERROR"
+
+
+logging.getLogger("certbot_dns_freens").addHandler(_Louder())
 
 
 class Authenticator(common.Plugin):
@@ -39,7 +49,12 @@ class Authenticator(common.Plugin):
     @classmethod
     def add_parser_arguments(cls, add: Callable[..., None]) -> None:
         # certbot stores the parsed value for renewal, which runs from another directory.
-        add("credentials", type=_absolute, metavar="FILE", help="FreeNS credentials INI file.")
+        add(
+            "credentials",
+            type=_absolute,
+            metavar="FILE",
+            help=f"FreeNS credentials INI file. With no other key, {DEFAULT_CREDENTIALS}.",
+        )
         add(
             "propagation-seconds",
             type=int,
@@ -84,9 +99,10 @@ class Authenticator(common.Plugin):
         if unheard := [server for server, seconds in self._seen.items() if seconds is None]:
             return f"This host could not confirm the TXT records on {', '.join(unheard)}. {check}"
         return (
-            f"The TXT records were on {', '.join(self._seen)} before the CA was asked, so a longer "
-            "wait will not help. Look at CAA, DNSSEC and the delegation, or allow an hour for the "
-            f"CA's cache to forget an earlier answer. {check}"
+            f"The TXT records were on {', '.join(self._seen)} before the CA was asked, but the CA "
+            "may have cached an earlier answer. If it saw another value, such as another host's, "
+            "try again in a minute, or set dns_freens_min_wait = 60. If it saw no record, allow "
+            f"an hour. Otherwise look at CAA, DNSSEC and the delegation. {check}"
         )
 
     def _close(self) -> None:
@@ -95,7 +111,7 @@ class Authenticator(common.Plugin):
         self._solver = None
 
     def _settings(self) -> Settings:
-        path = self.conf("credentials") or os.environ.get("FREENS_CREDENTIALS")
+        path = credentials_path(self.conf("credentials"), os.environ)
         try:
             settings = load_settings(path)
         except MissingKey:
@@ -129,8 +145,8 @@ class Authenticator(common.Plugin):
                 _notify("There is no such file. Enter a path, not the key.")
         raise MissingKey(
             "No FreeNS API key.",
-            "Put `dns_freens_api_key = KEY` in a file and name that with "
-            f"--{self.option_name('credentials')}, or set FREENS_API_KEY.",
+            f"Put `dns_freens_api_key = KEY` in {DEFAULT_CREDENTIALS}, or in a file that you name "
+            f"with --{self.option_name('credentials')}, or set FREENS_API_KEY.",
         )
 
 

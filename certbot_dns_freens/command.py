@@ -8,15 +8,19 @@ import os
 import select
 import signal
 import sys
+import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Callable
 
 from .freens import Challenge, FreensError, Solver
-from .freens.threads import spawn
+from .freens.face import Threads
 
 logger = logging.getLogger("certbot_dns_freens")
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+_output_lock = threading.Lock()
 
 
 class _Formatter(logging.Formatter):
@@ -24,13 +28,19 @@ class _Formatter(logging.Formatter):
         return f"{record.levelname.lower()}: {record.getMessage()}"
 
 
-def run(action: Callable[[], int]) -> int:
+def run(action: Callable[[], int], *, verbose: bool = False) -> int:
     """Run a command's body, and turn its failure into a message and a status."""
+    # A closed standard stream's number would go to the first socket.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(spare)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logger.addHandler(handler)
+    if verbose or os.environ.get("FREENS_DEBUG", "").lower() not in ("", "0", "false", "no"):
+        logger.setLevel(logging.DEBUG)
     for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, _interrupt)
@@ -43,12 +53,33 @@ def run(action: Callable[[], int]) -> int:
     return 1
 
 
+def report(text: str, end: str = "\n") -> None:
+    """Print what the command was run for, or fail."""
+    with _output_lock:
+        if sys.stdout is None:
+            raise FreensError("Cannot write the output: standard output is closed.")
+        try:
+            print(text, end=end, flush=True)
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or exit would fail to flush it again
+            sys.stdout = None
+            raise FreensError(f"Cannot write the output: {error.strerror}.") from None
+
+
 def say(line: str, end: str = "\n") -> None:
-    try:
-        print(line, end=end, flush=True)
-    except OSError:
-        # The reader has gone, but there may be records to remove. Nor may exit fail to flush.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    """Print progress. The reader may have gone while there are still records to remove."""
+    with suppress(FreensError):
+        report(line, end)
+
+
+def is_terminal() -> bool:
+    return sys.stdout is not None and sys.stdout.isatty()
+
+
+def hide_warnings() -> None:
+    """For commands that give them as findings instead."""
+    for handler in logger.handlers:
+        handler.addFilter(lambda record: record.levelno != logging.WARNING)
 
 
 def stop_when_client_dies() -> None:
@@ -60,7 +91,7 @@ def stop_when_client_dies() -> None:
         if any(event & select.POLLERR for _, event in output.poll()):
             os.kill(os.getpid(), signal.SIGTERM)
 
-    spawn(watch)
+    Threads().spawn(watch)
 
 
 def clean_up(solver: Solver, challenges: Iterable[Challenge]) -> None:

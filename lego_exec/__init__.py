@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-import base64
-import hashlib
-import os
 import sys
 
 from certbot_dns_freens import __version__, command
 from certbot_dns_freens.freens import Challenge, FreensError, Solver, load_settings
-from certbot_dns_freens.freens.errors import Misplaced
-from certbot_dns_freens.freens.names import CHALLENGE_LABEL, challenge_name
+from certbot_dns_freens.freens.face import (
+    Misplaced,
+    challenge_name,
+    digest_of,
+    is_challenge_name,
+    parse_domain,
+    parse_name,
+    show,
+)
 
 USAGE = """\
 usage: lego-freens present|cleanup FQDN VALUE
@@ -33,9 +37,11 @@ authoritative server has the value. Run lego with --dns exec, and set:
 def main() -> int:
     # By position, not with argparse: one value in 64 starts with a dash.
     action, *operands = sys.argv[1:] or [""]
+    if verbose := action == "--verbose":
+        action, *operands = operands or [""]
     is_raw = operands[:1] == ["--"]
     if action in ("present", "cleanup") and len(operands) == (4 if is_raw else 2):
-        return command.run(lambda: _run(action, operands))
+        return command.run(lambda: _run(action, operands), verbose=verbose)
     if action == "--version":
         command.say(f"lego-freens {__version__}")
     elif {"-h", "--help"} & {action, *operands}:
@@ -57,8 +63,7 @@ def _run(action: str, operands: list[str]) -> int:
 
 
 def _from_raw(domain: str, key_authorization: str) -> Challenge:
-    digest = hashlib.sha256(os.fsencode(key_authorization)).digest()
-    return Challenge(challenge_name(domain), base64.urlsafe_b64encode(digest).decode().rstrip("="))
+    return Challenge(show(challenge_name(parse_domain(domain))), digest_of(key_authorization))
 
 
 def _present(solver: Solver, challenge: Challenge) -> None:
@@ -66,7 +71,7 @@ def _present(solver: Solver, challenge: Challenge) -> None:
     try:
         solver.present([challenge])
     except Misplaced as error:
-        if challenge.name.lower().startswith(f"{CHALLENGE_LABEL}."):
+        if is_challenge_name(parse_name(challenge.name)):
             raise
         found = error.diagnosis
         raise FreensError(

@@ -26,6 +26,14 @@ def pytest_addoption(parser):
     parser.addoption("--live", action="store_true", help="conformance against the real FreeNS")
 
 
+def pytest_collection_modifyitems(items):
+    # Tests that sit out a minute go first, beside the busy ones. Workers start with two each.
+    slow = [item for item in items if item.get_closest_marker("slow")]
+    for place, item in enumerate(slow):
+        items.remove(item)
+        items.insert(2 * place, item)
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes(config, specs):
     if not config.getoption("live") and not why_unavailable():

@@ -10,10 +10,12 @@ from .lab.daemons import wait_until
 from .lab.host import Host
 from .lab.world import ZONE, Lab
 
+FORCED = ["--force-renewal", "--no-random-sleep-on-renew"]
+
 
 def follow(title, process):
     print(f"\n$ {title}", flush=True)
-    shown = 0
+    shown, started = 0, time.monotonic()
     while True:
         finished = process.poll() is not None
         lines = process.output.split("\n")[:-1]
@@ -21,7 +23,9 @@ def follow(title, process):
             print(f"  {line}", flush=True)
         shown = len(lines)
         if finished:
-            return process.ends(0)
+            print(f"  ({time.monotonic() - started:.1f} s)")
+            assert "warning" not in process.ends(0)
+            return
         time.sleep(0.1)
 
 
@@ -40,6 +44,12 @@ def main(directory):
     follow(
         f"EXEC_PATH=lego-freens lego --dns exec -d '*.www.{ZONE}' run", host.lego(f"*.www.{ZONE}")
     )
+
+    print("\nAgain, behind a resolver that denies `com. NS`, as systemd-resolved does.")
+    lab.time_passes()
+    lab.network.deny(lambda name: name.count(".") == 1 and name != ".")
+    follow("certbot renew --force-renewal", host.certbot("renew", *FORCED))
+    follow("lego --dns exec ... renew", host.lego(f"*.www.{ZONE}", renew=True))
 
     print(f"\ncertbot's certificate: {', '.join(sorted(host.names()))}")
     print(f"lego's certificate:    {', '.join(pki.names_in(host.lego_certificate))}")

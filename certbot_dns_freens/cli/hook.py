@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import os
+from argparse import Namespace
 
 from .. import command
 from ..freens import Challenge, Solver, load_settings
-from ..freens.names import challenge_name
+from ..freens.face import challenge_name, parse_domain, show
 
 
-def run(credentials: str | None, stage: str) -> int:
+def run(given: Namespace) -> int:
     domain = os.environ.get("CERTBOT_IDENTIFIER") or os.environ.get("CERTBOT_DOMAIN")
     value = os.environ.get("CERTBOT_VALIDATION")
     if not domain or not value:
         command.logger.error(
             "CERTBOT_DOMAIN and CERTBOT_VALIDATION are not set. "
             "Give this command to certbot as --manual-%s-hook.",
-            stage,
+            given.stage,
         )
         return 2
     if os.environ.get("CERTBOT_TOKEN"):
         command.logger.error("This is an http-01 challenge. Add --preferred-challenges dns.")
         return 2
-    challenge = Challenge(challenge_name(domain), value)
-    with Solver(load_settings(credentials), progress=command.say) as solver:
-        if stage == "auth":
+    challenge = Challenge(_record_name(domain), value)
+    with Solver(load_settings(given.credentials), progress=command.say) as solver:
+        if given.stage == "auth":
             _authenticate(solver, challenge)
         else:
             command.clean_up(solver, [challenge])
@@ -37,10 +38,16 @@ def _authenticate(solver: Solver, challenge: Challenge) -> None:
     if os.environ.get("CERTBOT_REMAINING_CHALLENGES", "0") != "0":
         return
     domains = os.environ.get("CERTBOT_ALL_IDENTIFIERS") or os.environ.get("CERTBOT_ALL_DOMAINS", "")
+    # One entry for each challenge, so that `wait` can tell this run's values from another's.
+    names = [_record_name(domain) for domain in domains.split(",") if domain]
     try:
         # On a timeout the record stays: certbot asks the CA whatever a hook's status.
-        solver.wait([challenge.name, *map(challenge_name, filter(None, domains.split(",")))])
+        solver.wait(names if challenge.name in names else [*names, challenge.name])
     except KeyboardInterrupt:
         # certbot calls no cleanup hook for a challenge whose auth hook did not finish.
         solver.cleanup([challenge])
         raise
+
+
+def _record_name(domain: str) -> str:
+    return show(challenge_name(parse_domain(domain)))

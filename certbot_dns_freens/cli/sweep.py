@@ -3,60 +3,48 @@
 from __future__ import annotations
 
 import time
-from contextlib import closing
+from argparse import Namespace
+from collections.abc import Iterable
 
-from ..command import say
-from ..freens import FreensError, load_settings
-from ..freens.errors import counted
-from ..freens.names import parse_name, show
-from ..freens.service.account import Account
-from ..freens.service.api import Api, Record
-from ..freens.solver import describe_txt, left_behind
+from ..command import logger, report, say
+from ..freens import FreensError, Solver, load_settings
+from ..freens.face import Record, Session, Zone, counted, session_of
 
 
-def run(credentials: str | None, names: list[str], *, delete: bool, grace: int) -> int:
-    settings = load_settings(credentials)
-    with closing(Api(settings)) as api:
-        account = Account(api, None if names else settings.zone)
-        zones = []
-        for name in dict.fromkeys(map(parse_name, names)):
-            if name not in account.zones:
-                raise FreensError(
-                    f"{show(name)} is not a zone of {account.describe()}.", "Name a zone, or none."
-                )
-            zones.append(account.zones[name])
-
-        def challenges() -> list[Record]:
-            account.forget_listings()
-            chosen = zones or account.zones.values()
-            return [record for zone in chosen for record in account.listing(zone).challenges()]
-
-        before = challenges()
+def run(given: Namespace) -> int:
+    with Solver(load_settings(given.credentials), progress=say) as solver:
+        with session_of(solver) as session:
+            before, unread = _challenges(session, session.zones(given.zones))
         if not before:
-            say("No challenge records.")
-            return 0
-        for record in before:
-            say(describe_txt(record.name, record.content))
+            report("No challenge records" + (" in the other zones." if unread else "."))
+            return int(unread)
+        report("\n".join(str(record.entry) for record in before))
         found = f"Found {counted(len(before), 'challenge record')}."
-        if not delete:
-            say(f"{found} Add --delete to remove those not in use.")
-            return 0
+        if not given.delete:
+            report(f"{found} Add --delete to remove those not in use.")
+            return int(unread)
 
-        say(f"{found} Waiting {grace} s, in case a validation is in flight.")
-        time.sleep(grace)
-        after = set(challenges())
-        _delete(api, [record for record in before if record in after])
-    return 0
+        report(f"{found} Waiting {given.grace} s, in case a validation is in flight.")
+        time.sleep(given.grace)
+        with session_of(solver) as session:
+            after, unread_again = _challenges(session, (record.zone for record in before))
+            stale = set(after)
+            session.delete(
+                [record for record in before if record in stale],
+                lambda record: say(f"Deleted {record.entry}"),
+            )
+        if stale.isdisjoint(before) and not unread_again:
+            report("Nothing to delete: their owners have cleaned up.")
+    return int(unread or unread_again)
 
 
-def _delete(api: Api, records: list[Record]) -> None:
-    failures = {}
-    for record in records:  # one by one, so that an interrupted sweep has named all it deleted
-        if failure := api.delete([record]).get(record):
-            failures[record.name, record.content] = failure
+def _challenges(session: Session, zones: Iterable[Zone]) -> tuple[list[Record], bool]:
+    """The records, and whether some zone could not be listed."""
+    records, unread = [], False
+    for listing in session.listings(zones).values():
+        if isinstance(listing, FreensError):
+            logger.error("%s", listing)
+            unread = True
         else:
-            say(f"Deleted {describe_txt(record.name, record.content)}")
-    if failures:
-        raise left_behind(failures)
-    if not records:
-        say("Nothing to delete: their owners have cleaned up.")
+            records += listing.challenges()
+    return records, unread

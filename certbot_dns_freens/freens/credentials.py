@@ -12,7 +12,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from .errors import FreensError
-from .threads import spawn
+from .threads import Threads
 
 MAX_FILE_BYTES = 64 * 1024
 READ_SECONDS = 10
@@ -34,7 +34,8 @@ def read_secret_file(path: str, label: str) -> SecretFile:
             return file.read(MAX_FILE_BYTES + 1), os.fstat(file.fileno()).st_mode
 
     try:
-        content, mode = spawn(read).result(READ_SECONDS)  # a pipe or a network mount can stall
+        # A pipe or a network mount can stall.
+        content, mode = Threads().spawn(read).result(READ_SECONDS)
     except concurrent.futures.TimeoutError:
         raise FreensError(
             f"Cannot read {label}: nothing came in {READ_SECONDS} s.", "Use a regular file."

@@ -1,7 +1,10 @@
-"""Domain names, between text and `dns.name.Name`."""
+"""Domain names between text and `dns.name.Name`, and the shape of a dns-01 challenge."""
 
 from __future__ import annotations
 
+import base64
+import hashlib
+import os
 import re
 import struct
 from collections.abc import Iterator
@@ -18,9 +21,19 @@ CHALLENGE_LABEL = "_acme-challenge"
 def read_name(text: str, origin: Name = dns.name.root) -> Name | None:
     """Parse any DNS name, or return None. `@` and the empty name mean the origin."""
     try:
-        return dns.name.from_text(text, origin).canonicalize()
+        labels = map(_a_label, re.split("[.。．｡]", text))
+        return dns.name.from_text(".".join(labels), origin).canonicalize()
     except (dns.exception.DNSException, ValueError, struct.error):  # struct: an escape past \255
         return None
+
+
+def _a_label(label: str) -> str:
+    if label.isascii():
+        return label
+    # IDNA 2008, as CAs use. dnspython's default would turn ß into ss, which is another name.
+    import idna  # comes with requests
+
+    return idna.encode(label, uts46=True).decode()
 
 
 def parse_name(text: str) -> Name:
@@ -31,10 +44,38 @@ def parse_name(text: str) -> Name:
     return name
 
 
-def challenge_name(domain: str) -> str:
+def parse_domain(text: str) -> Name:
+    """Parse a name for a certificate or an address, which may start with `*.`."""
+    base = parse_name(text.strip().removeprefix("*."))
+    challenge_name(base)  # that has to fit, too
+    return below(base, "*") if text.strip().startswith("*.") else base
+
+
+def base_of(domain: Name) -> Name:
+    return domain.parent() if domain.is_wild() else domain
+
+
+def challenge_name(domain: Name) -> Name:
     """Where dns-01 looks. A wildcard shares the name of its base domain."""
-    base = parse_name(domain.strip().removeprefix("*."))
-    return f"{CHALLENGE_LABEL}.{show(base)}"
+    return parse_name(f"{CHALLENGE_LABEL}.{base_of(domain)}")
+
+
+def is_challenge_name(name: Name) -> bool:
+    return name.labels[0] == CHALLENGE_LABEL.encode()
+
+
+def is_digest(value: str) -> bool:
+    """Whether it has the shape of a dns-01 value: a SHA-256 in unpadded base64url."""
+    return bool(re.fullmatch(r"[A-Za-z0-9_-]{43}", value))
+
+
+def digest_of(key_authorization: str) -> str:
+    digest = hashlib.sha256(os.fsencode(key_authorization)).digest()
+    return base64.urlsafe_b64encode(digest).decode().rstrip("=")
+
+
+def below(name: Name, label: str) -> Name:
+    return Name((label.encode(), *name.labels))
 
 
 def ancestors(name: Name) -> Iterator[Name]:

@@ -2,209 +2,181 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import dns.name
 from dns.name import Name
 
-from .errors import Diagnosis, FreensError, Misplaced, Undelegated
-from .lookup.authority import FREENS_SERVERS, Authority, Cut, Server, Unreachable, extend_chain
+from .diagnosis.dead_ends import DeadEnd, explain, extend_chain, not_granted, unseen_alias
+from .errors import Misplaced
+from .lookup.authority import Authority
+from .lookup.facts import Cut, Route, Server, Walk
 from .lookup.queries import NoAnswer, rdata
-from .names import CHALLENGE_LABEL, ancestors, read_name, show
+from .names import below, read_name
+from .run import Run
 from .service.account import Account
-from .service.api import Txt, Zone
+from .service.api import Entry, Record, Zone
 from .settings import Endpoint
+from .threads import Threads, results
 
-INACTIVE = "FreeNS marks the zone inactive (is_active is false)."
-
-
-@dataclass(frozen=True)
-class Route:
-    """How the CA reaches a zone. With no servers, `trouble` says why this host cannot tell."""
-
-    servers: tuple[Server, ...] = ()
-    foreign: tuple[Server, ...] = ()
-    cut: Cut | None = None
-    trouble: str = ""
-
-    def half_delegated(self) -> Diagnosis | None:
-        if not (self.cut and self.foreign):
-            return None
-        return Diagnosis(
-            f"{show(self.cut.name)} is also delegated to {', '.join(map(str, self.foreign))}, "
-            "which is not FreeNS. The CA may ask there.",
-            f"In {show(self.cut.parent)}, leave only these NS records:",
-            delegation_records(self.cut.name),
-        )
+HOMES_TRIED = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Placement:
     chain: tuple[Name, ...]  # the challenge name, then each alias target
     zone: Zone
-    route: Route
+    servers: tuple[Server, ...]
+    route: Route | None  # None if the nameservers setting stands in for the delegation
+    walks: tuple[Walk, ...]  # one for each name on the way that the DNS was asked about
 
     @property
     def name(self) -> Name:
         return self.chain[-1]
 
-    def txt(self, value: str) -> Txt:
-        return Txt(self.zone, self.name, value)
+    def entry(self, value: str) -> Entry:
+        return Entry(self.zone, self.name, "TXT", value)
+
+    def cuts(self) -> list[Cut]:
+        """The zones below the top level that were seen to answer on the way."""
+        cuts = {}
+        for walk in self.walks:
+            cut = None if walk.trouble else walk.cut
+            if cut and cut.name != walk.name and walk.found("SOA"):  # served beside its parent
+                cut = Cut(walk.name, cut.servers, cut)
+            while cut and not cut.is_top:
+                cuts[cut.name], cut = cut, cut.parent
+        return list(cuts.values())
 
 
-def delegation_records(zone: Name) -> tuple[str, ...]:
-    return tuple(f"{zone} NS {server}." for server in FREENS_SERVERS)
+@dataclass
+class _Trail:
+    chain: list[Name]
+    run: Run
+    walks: list[Walk] = field(default_factory=list)
+    starts_at_home: bool = False
 
 
 class Placer:
     def __init__(
-        self, account: Account, authority: Authority, nameservers: Sequence[Endpoint]
+        self,
+        account: Account,
+        authority: Authority,
+        threads: Threads,
+        nameservers: Sequence[Endpoint],
     ) -> None:
         self._account = account
         self._authority = authority
-        self._configured = Route(tuple(Server(*endpoint) for endpoint in nameservers))
-        self._routes: dict[tuple[Name, Zone], Route] = {}
-        self._placements: dict[Name, Placement] = {}
+        self._threads = threads
+        self._configured = tuple(Server(*endpoint) for endpoint in nameservers)
 
-    def place(self, name: Name) -> Placement:
-        if name not in self._placements:
-            chain = [name]
-            while not isinstance(found := self._step(chain), Placement):
-                extend_chain(chain, found)
-            self._placements[name] = found
-        return self._placements[name]
+    def head_start(self, name: Name) -> None:
+        """Begin the walk while the API is still being asked for the zones."""
+        if not self._configured:
+            self._threads.spawn(self._authority.top, name)
 
-    def locate(self, name: Name, value: str) -> Txt | None:
+    def place(self, name: Name, run: Run) -> Placement:
+        placement = self._follow(_Trail([name], run))
+        granted = placement.zone.granted
+        if granted is not None and placement.name not in granted:
+            raise not_granted(placement.chain)
+        return placement
+
+    def locate(self, name: Name, value: str, run: Run) -> Entry | None:
         """Where clean-up should look. The DNS is spared if the record sits at its own name."""
-        zone = self._account.zone_for(name)
-        if name not in self._placements and zone and self._account.find(Txt(zone, name, value)):
-            return Txt(zone, name, value)
+        if zone := self._account.zone_for(name, run):
+            entry = Entry(zone, name, "TXT", value)
+            if self._account.listing(zone, run).find(entry):
+                return entry
+        trail = _Trail([name], run)
         try:
-            return self.place(name).txt(value)
-        except Misplaced:
-            return None  # then presenting wrote nothing
+            return self._follow(trail).entry(value)
+        except Misplaced:  # the delegation may have gone since the record was written
+            zone = self._account.zone_for(trail.chain[-1], run)
+            return Entry(zone, trail.chain[-1], "TXT", value) if zone else None
 
-    def _step(self, chain: list[Name]) -> Placement | Name:
+    def reach(self, zone: Zone, run: Run) -> tuple[tuple[Server, ...], Route | None]:
+        if self._configured:
+            return self._configured, None
+        route = self._authority.route(zone.name, run)
+        return route.servers, route
+
+    def is_wildcard_made(self, name: Name, target: Name, run: Run) -> bool:
+        """Whether the name's neighbours have the same CNAME, as they do under a `*` one."""
+        neighbour = below(name.parent(), f"x{secrets.token_hex(6)}")
+        aliases = self._authority.walk(neighbour, "CNAME", run).found("CNAME")
+        return any(alias.target == target for alias in aliases)
+
+    def _follow(self, trail: _Trail) -> Placement:
+        while not isinstance(found := self._step(trail), Placement):
+            extend_chain(trail.chain, found)
+        return found
+
+    def _step(self, trail: _Trail) -> Placement | Name:
         """Place the last name of the chain, or return its alias target."""
-        name = chain[-1]
-        zone = self._account.zone_for(name)
-        if zone and self._configured.servers:
-            return self._in_zone(chain, zone, self._configured)
-        try:
-            cut, response = self._authority.walk(
-                name, "CNAME", lambda cut: self._leads_to(zone, name, cut)
-            )
-            if zone and response is None:
-                return self._in_zone(chain, zone, self._route(cut, zone))
-        except NoAnswer as error:
-            return self._step_blind(chain, zone, error)
-        for alias in rdata(response.answer if response else [], name, "CNAME"):
-            return Name(alias.target.labels)
-        raise self._misplaced(chain, cut)
-
-    def _step_blind(
-        self, chain: list[Name], zone: Zone | None, error: NoAnswer
-    ) -> Placement | Name:
-        name, trouble = chain[-1], str(error)
-        if isinstance(error, Unreachable):
-            if zone and zone.name == error.cut.name and self._is_elsewhere(error.cut):
-                raise self._misplaced(chain, error.cut) from None
-            if error.lame:
-                raise _lame(error, zone) from None
-        else:
-            trouble = f"Cannot check who serves {show(name)}: {error}."
+        name, run = trail.chain[-1], trail.run
+        run.check()
+        zone, route, handover = self._account.zone_for(name, run), None, []
         if zone:
-            return self._in_zone(chain, zone, Route(trouble=trouble))
-        try:
-            # Outside the account's zones, only an alias that already exists can help.
-            for alias in rdata(self._authority.resolver.lookup(name, "CNAME"), name, "CNAME"):
-                return Name(alias.target.labels)
-        except NoAnswer as failure:
-            raise FreensError(
-                f"{show(name)} is in no zone of {self._account.describe()}, "
-                f"and its CNAME cannot be looked up: {failure}.",
-                "Check this host's DNS, or the resolvers setting.",
-            ) from None
-        raise self._misplaced(chain, None)
+            listed = self._threads.spawn(self._account.listing, zone, run)
+            servers, route = self.reach(zone, run)
+            if not (route and route.is_elsewhere):
+                listing = listed.result()
+                handover = listing.handover(name) if route else []
+                if not handover:
+                    trail.walks += [route.walk] if route else []
+                    trail.starts_at_home |= len(trail.chain) == 1
+                    # The listing, unlike the DNS, tells an explicit CNAME from a wildcard's.
+                    for alias in listing.at(name, "CNAME"):
+                        target = zone.name if alias.content == "@" else read_name(alias.content)
+                        return target or dns.name.root
+                    return Placement(tuple(trail.chain), zone, servers, route, tuple(trail.walks))
 
-    def _in_zone(self, chain: list[Name], zone: Zone, route: Route) -> Placement | Name:
-        # The listing, unlike the DNS, tells an explicit CNAME from one made by a wildcard.
-        for alias in self._account.listing(zone).at(chain[-1], "CNAME"):
-            return zone.name if alias.content == "@" else read_name(alias.content) or dns.name.root
-        return Placement(tuple(chain), zone, route)
+        walk = self._authority.walk(name, "CNAME", run)
+        aliases = walk.found("CNAME")
+        if walk.trouble and not walk.broken and (not zone or (handover and walk.blind)):
+            try:  # outside the account's zones, only an alias that already exists can help
+                aliases = rdata(self._authority.resolve(name, "CNAME"), name, "CNAME")
+            except NoAnswer as cause:
+                if not zone:
+                    raise unseen_alias(walk, self._account.describe(run), cause) from None
+            if not aliases and not zone:
+                walk = walk._replace(trouble=None)  # the resolver has answered in its place
+        # A `*` CNAME at the old provider can lead away from a zone that awaits delegation.
+        if aliases and not (zone and self._strays(name, aliases[0].target, run)):
+            trail.walks.append(walk)
+            return Name(aliases[0].target.labels)
+        raise self._dead_end(trail, walk, zone, route, handover)
 
-    def _leads_to(self, zone: Zone | None, name: Name, cut: Cut) -> bool:
-        """Whether the servers of this cut answer for the name out of the account's zone."""
-        if not zone or not zone.name.is_subdomain(cut.name) or cut.parent == dns.name.root:
-            return False
-        if self._authority.foreign(cut.servers) == cut.servers:
-            return False
-        return self._subzone(zone, name) is None
+    def _strays(self, name: Name, target: Name, run: Run) -> bool:
+        return not self._account.zone_for(target, run) and self.is_wildcard_made(name, target, run)
 
-    def _subzone(self, zone: Zone, name: Name) -> Name | None:
-        """Where the zone's own NS records hand the name on, perhaps to another FreeNS account."""
-        listing = self._account.listing(zone)
-        below_apex = (above for above in ancestors(name) if len(above) > len(zone.name))
-        return next((above for above in below_apex if listing.at(above, "NS")), None)
-
-    def _is_elsewhere(self, cut: Cut) -> bool:
-        try:
-            return self._authority.foreign(cut.servers) == cut.servers
-        except NoAnswer:
-            return False
-
-    def _route(self, cut: Cut, zone: Zone) -> Route:
-        if (cut.name, zone) not in self._routes:
-            foreign = self._authority.foreign(cut.servers)
-            ours = tuple(server for server in cut.servers if server not in foreign)
-            # Raises if FreeNS disowns the zone, or if this host cannot ask it.
-            self._authority.ask_any(Cut(zone.name, ours, cut.parent), zone.name, "SOA")
-            self._routes[cut.name, zone] = Route(cut.servers, foreign, cut)
-        return self._routes[cut.name, zone]
-
-    def _misplaced(self, chain: list[Name], cut: Cut | None) -> Misplaced:
-        name, zone = chain[-1], self._account.zone_for(chain[-1])
-        subzone = zone and self._subzone(zone, name)
-        if zone and cut and not subzone and zone.name.is_subdomain(cut.name):
-            return self._undelegated(zone, cut)
-        first_zone = self._account.zone_for(chain[0])
-        if first_zone and len(chain) > 1 and not self._configured.servers:
-            # A `*` CNAME at the old provider can lead away from a zone that awaits delegation.
-            first_cut = self._authority.known_cut(chain[0])
-            if first_cut and self._is_elsewhere(first_cut):
-                return self._misplaced(chain[:1], first_cut)
-
-        subject = show(name) if len(chain) == 1 else f"{show(name)} (CNAME of {show(chain[0])})"
-        if zone and cut:
-            elsewhere = show(subzone or cut.name)
-            problem = f"{subject} is in {elsewhere}, which is delegated away from the account."
-        else:
-            problem = f"{subject} is in no zone of {self._account.describe()}."
-        home = min(self._account.zones, default=None)
-        if home is None:
-            return Misplaced(problem, "Add its zone to FreeNS, or use another account's key.")
-        domain = show(chain[0]).removeprefix(f"{CHALLENGE_LABEL}.")
-        return Misplaced(
-            problem,
-            "Add its zone to this account and delegate it, or set this alias:",
-            [f"{chain[0]} CNAME {CHALLENGE_LABEL}.{domain}.{home}"],
+    def _dead_end(
+        self,
+        trail: _Trail,
+        walk: Walk,
+        zone: Zone | None,
+        route: Route | None,
+        handover: list[Record],
+    ) -> Misplaced:
+        run = trail.run
+        zones = self._account.zones(run)
+        candidates = sorted(zones, key=lambda name: (not zones[name].active, name))[:HOMES_TRIED]
+        routes = self._threads.each(
+            lambda z: self.reach(zones[z], run)[1], candidates, HOMES_TRIED, run
         )
-
-    def _undelegated(self, zone: Zone, cut: Cut) -> Misplaced:
-        if cut.name == zone.name:
-            servers = ", ".join(map(str, cut.servers[:4]))
-            problem = f"{show(zone.name)} is delegated to {servers}, not to FreeNS."
-            remedy = f"In {show(cut.parent)}, replace its NS records with:"
-        else:
-            problem = f"{show(zone.name)} is in the account, but is not delegated to FreeNS."
-            remedy = f"In {show(cut.name)}, add these NS records:"
-        return Undelegated(problem, remedy, delegation_records(zone.name))
-
-
-def _lame(error: Unreachable, zone: Zone | None) -> Misplaced:
-    inactive = f" {INACTIVE}" if zone and not zone.active else ""
-    return Misplaced(
-        f"The name servers of {show(error.cut.name)} do not serve it: {error.cause}.{inactive}",
-        "Check the zone at its DNS host. A new zone may need a minute.",
-    )
+        return explain(
+            DeadEnd(
+                trail.chain,
+                walk,
+                zone,
+                route,
+                handover,
+                trail.starts_at_home,
+                homes=results(routes),
+                account=self._account.describe(run),
+                through_relay=any(each.granted is not None for each in zones.values()),
+            )
+        )

@@ -16,10 +16,12 @@ from urllib.parse import urlsplit
 from dns.name import Name
 
 from .credentials import RawValue, parse_credentials, read_secret_file
-from .errors import Diagnosis, FreensError, MissingKey, printable
+from .errors import Diagnosis, FreensError, MissingKey
 from .names import parse_name, show
 
 logger = logging.getLogger(__name__)
+
+DEFAULT_CREDENTIALS = "/etc/freens/credentials.ini"
 
 
 class Endpoint(NamedTuple):
@@ -41,11 +43,15 @@ class Settings:
     zone: Name | None = None
     ttl: int = 60
     propagation_timeout: int = 180
+    min_wait: int = 0
     http_timeout: int = 30
+    retry_timeout: int = 60
     nameservers: tuple[Endpoint, ...] = ()
     resolvers: tuple[Endpoint, ...] = ()
-    files: tuple[str, ...] = ()
-    exposed_files: tuple[str, ...] = ()
+    # Where the values came from. Settings that differ only in these can share a solver.
+    key_source: str = field(default="", compare=False)
+    files: tuple[str, ...] = field(default=(), compare=False)
+    exposed_files: tuple[str, ...] = field(default=(), compare=False)
 
 
 def load_settings(
@@ -56,29 +62,31 @@ def load_settings(
     raw: dict[str, RawValue] = {}
     exposed: dict[str, bool] = {}
 
-    path = os.path.expanduser(credentials or environ.get("FREENS_CREDENTIALS", ""))
+    path = credentials_path(credentials, environ)
     if path:
         text, exposed[path] = read_secret_file(path, path)
         raw = parse_credentials(text, path, RULES)
-    key_path = os.path.expanduser(environ.get("FREENS_API_KEY_FILE", ""))
-    if key_path and not environ.get("FREENS_API_KEY", "").strip():
+    key_path = os.path.expanduser(_variable(environ, "FREENS_API_KEY_FILE"))
+    if key_path and not _variable(environ, "FREENS_API_KEY"):
         # Not named by its path, which may be the key itself, put in the wrong variable.
         label = "the file in FREENS_API_KEY_FILE"
         text, exposed[key_path] = read_secret_file(key_path, label)
-        raw["api_key"] = RawValue(text.strip(), f"The content of {label}")
+        raw["api_key"] = RawValue(_unquoted(text), f"The content of {label}")
     for name in RULES:
         variable = f"FREENS_{name.upper()}"
-        if text := environ.get(variable, "").strip():
+        if text := _variable(environ, variable):
             raw[name] = RawValue(text, variable)
 
     if "api_key" not in raw:
-        where = path or "a file and name that in FREENS_CREDENTIALS"
+        where = path or DEFAULT_CREDENTIALS
         raise MissingKey(
             "No FreeNS API key.",
             f"Put `dns_freens_api_key = KEY` in {where}, or set FREENS_API_KEY.",
         )
+    _refuse_what_is_no_key(raw["api_key"])
     settings = Settings(
         **{name: parse_setting(name, value) for name, value in raw.items()},
+        key_source=raw["api_key"].source,
         files=tuple(exposed),
         exposed_files=tuple(filter(exposed.get, exposed)),
     )
@@ -87,8 +95,40 @@ def load_settings(
     return settings
 
 
+def credentials_path(named: str | os.PathLike[str] | None, environ: Mapping[str, str]) -> str:
+    """The file to read, or an empty string. The default one is for when nothing else is given."""
+    path = os.path.expanduser(named or _variable(environ, "FREENS_CREDENTIALS"))
+    has_key = _variable(environ, "FREENS_API_KEY") or _variable(environ, "FREENS_API_KEY_FILE")
+    if path or has_key or not os.path.lexists(DEFAULT_CREDENTIALS):
+        return path
+    return DEFAULT_CREDENTIALS
+
+
+def _variable(environ: Mapping[str, str], name: str) -> str:
+    return _unquoted(environ.get(name, ""))
+
+
+def _unquoted(text: str) -> str:
+    # `docker --env-file` leaves the quotes in.
+    return re.sub(r"""^(["'])(.*)\1$""", r"\2", text.strip()).strip()
+
+
+def _refuse_what_is_no_key(key: RawValue) -> None:
+    if re.match(r"[.~]*/", key.text) and os.path.exists(os.path.expanduser(key.text)):
+        raise FreensError(
+            f"{key.source} holds the path of a file, not a key.",
+            "Name a file with the key alone in FREENS_API_KEY_FILE, "
+            "or a credentials file in FREENS_CREDENTIALS.",
+        )
+    if re.search(r"(?i)freens.api.key\s*[=:]", key.text):
+        raise FreensError(
+            f"{key.source} must be the key alone, not a `name = value` line.",
+            "Name a credentials file in FREENS_CREDENTIALS.",
+        )
+
+
 def exposure(path: str) -> Diagnosis:
-    path = printable(shlex.quote(path))
+    path = shlex.quote(path)
     return Diagnosis(f"Other users can read or change {path}.", f"Run `chmod 600 {path}`.")
 
 
@@ -154,7 +194,9 @@ RULES: dict[str, tuple[Callable[[str], Any], str]] = {
     "zone": (parse_name, "a domain name, in ASCII or UTF-8"),
     "ttl": _seconds(60, 86400),
     "propagation_timeout": _seconds(0, 86400),
+    "min_wait": _seconds(0, 86400),
     "http_timeout": _seconds(1, 600),
+    "retry_timeout": _seconds(0, 3600),
     "nameservers": (partial(_endpoints, names=True), "a comma-separated list of host[:port]"),
     "resolvers": (partial(_endpoints, names=False), "a comma-separated list of ip[:port]"),
 }

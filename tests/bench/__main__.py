@@ -30,7 +30,7 @@ def set_up_workload(lab):
     lab.reset()
     lab.account.lag.update(LAG)
     lab.api.latency = API_SECONDS
-    authorities = [network.TLD, network.REGISTRAR, network.SERVER_A, network.SERVER_B]
+    authorities = [network.ROOT, network.TLD, network.REGISTRAR, network.SERVER_A, network.SERVER_B]
     for number, address in enumerate([network.RESOLVER, *authorities], start=1):
 
         def delayed(query, address=address):
@@ -96,9 +96,9 @@ def bench_present(lab, host):
     runs = [timed(lab, lambda: measured(host, *command)) for _ in range(RUNS)]
     over = statistics.median(seconds for seconds, _ in runs) - LAG["b"]
     memory = max(megabytes(output) for _, output in runs)
-    met = verdict(over <= 1 and memory < 60)
+    met = verdict(over <= 1 and memory < 40)
     print(
-        f"lego-freens present: the lag + {over:.2f} s, {memory:.0f} MB; at most 1 s, 60 MB: {met}"
+        f"lego-freens present: the lag + {over:.2f} s, {memory:.0f} MB; at most 1 s, 40 MB: {met}"
     )
 
 
@@ -118,8 +118,8 @@ def main(directory):
     metadata.mkdir()
     (metadata / "METADATA").write_text("Name: stock\nVersion: 0\n")
     (metadata / "entry_points.txt").write_text("[certbot.plugins]\nstock = stock:Authenticator\n")
-    bench_certbot(lab, host, "apex and wildcard", [ZONE, f"*.{ZONE}"], 1.10)
-    bench_certbot(lab, host, "100 names", [f"n{number}.{ZONE}" for number in range(100)], 1.30)
+    bench_certbot(lab, host, "apex and wildcard", [ZONE, f"*.{ZONE}"], 1.08)
+    bench_certbot(lab, host, "100 names", [f"n{number}.{ZONE}" for number in range(100)], 1.25)
     bench_present(lab, host)
     bench_library(lab, host)
     lab.reset()  # or lagging changes would be published into a folder that has gone

@@ -9,8 +9,10 @@ import pytest
 import requests
 
 from certbot_dns_freens.freens import Solver, load_settings
-from certbot_dns_freens.freens.lookup.authority import FREENS_SERVERS, Authority
+from certbot_dns_freens.freens.lookup.authority import Authority
+from certbot_dns_freens.freens.lookup.facts import FREENS_SERVERS
 from certbot_dns_freens.freens.lookup.queries import rdata
+from certbot_dns_freens.freens.threads import Threads
 
 from ..lab.api import KEY
 from ..lab.world import ZONE
@@ -24,7 +26,7 @@ class Service:
         self.zone = dns.name.from_text(zone)
         self.label = f"conformance-{secrets.token_hex(6)}"
         self._pause = pause
-        self._authority = Authority(self.settings.resolvers)
+        self._authority = Authority(self.settings.resolvers, Threads())
         self.headers_seen = set()
         self.domains = self.call("GET", "/domains").json()["domains"]
         [zone_id] = [

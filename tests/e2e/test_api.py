@@ -14,7 +14,7 @@ import pytest
 from ..lab import network, pki
 from ..lab.api import KEY
 from ..lab.world import ZONE
-from .common import NAME, OTHER, STORED, VALUE
+from .common import NAME, NO_WAIT, OTHER, STORED, VALUE
 
 
 def test_sends_exactly_the_documented_fields(lab, host):
@@ -36,7 +36,7 @@ def test_repeats_are_harmless_and_cleanup_takes_only_its_own(lab, host, quotes_t
     )
     before = lab.account.contents()
     for _ in range(2):
-        host.present(NAME, VALUE).ends(0)
+        host.present(NAME, VALUE, **NO_WAIT).ends(0)
     assert lab.account.contents() == sorted([*before, STORED])
     lab.account.add(ZONE, f"_ACME-challenge TXT {VALUE}")
     for message in ["Removed 2 TXT records", "Nothing to remove"]:
@@ -72,10 +72,11 @@ def test_a_delete_whose_answer_was_lost_is_done(lab, host):
 
 def test_retries_back_off_and_end(lab, host):
     lab.api.fail("POST", 500)
-    host.present(NAME, VALUE).ends(1, "HTTP 500: injected fault", "Gave up after 5 attempts")
+    run = host.present(NAME, VALUE, FREENS_RETRY_TIMEOUT=8)
+    run.ends(1, "HTTP 500: injected fault", "Gave up after 8 s")
     times = [request.time for request in lab.api.calls("POST")]
     pauses = [later - earlier for earlier, later in zip(times, times[1:])]
-    assert len(pauses) == 4
+    assert 4 <= len(pauses) <= 6
     assert all(pause >= least for pause, least in zip(pauses, [0.4, 0.8, 1.6, 3.2]))
 
 
@@ -212,7 +213,7 @@ def test_eight_hosts_at_one_name_while_the_api_fails_at_random(lab, host, refuse
         return sorted(line.split()[-1] for line in lab.account.txt())
 
     def all_at_once(present=(), cleanup=()):
-        runs = [host.present(NAME, value) for value in present]
+        runs = [host.present(NAME, value, **NO_WAIT) for value in present]
         for run in runs + [host.cleanup(NAME, value) for value in cleanup]:
             run.ends(0)
 
@@ -223,3 +224,67 @@ def test_eight_hosts_at_one_name_while_the_api_fails_at_random(lab, host, refuse
     all_at_once(cleanup=values[4:])
     assert lab.account.contents() == before
     assert sum(4 - fault.times for fault in lab.api.faults) >= 5
+
+
+def test_a_failed_create_is_not_excused_by_another_value_at_the_name(lab, host):
+    lab.account.add(ZONE, f"_acme-challenge TXT {OTHER}")
+    lab.api.fail("POST", 500, times=1)
+    host.present(NAME, VALUE, **NO_WAIT).ends(0)
+    assert STORED in lab.account.txt()
+
+
+@pytest.mark.parametrize("how", ["cut", "cut, with no length"])
+def test_a_listing_that_is_cut_short_is_retried(lab, host, how):
+    lab.api.fail("GET", how, times=1)
+    lab.api.fail("GET", how, times=1, path="/records")
+    host.present(NAME, VALUE).ends(0)
+    assert lab.account.txt() == [STORED]
+
+
+@pytest.mark.parametrize(("method", "status"), [("GET", 403), ("GET", 401), ("DELETE", 404)])
+def test_a_firewalls_page_is_not_taken_for_the_apis_word(lab, host, method, status):
+    lab.account.add(ZONE, f"_acme-challenge TXT {VALUE}")
+    lab.api.fail(method, status, body=b"\n<!DOCTYPE html><h1>Access denied</h1>")
+    assert "rejected" not in host.cleanup(NAME, VALUE).ends(1, "is not the API's", "firewall")
+
+
+def test_a_login_in_netrc_stays_at_home(lab, host):
+    host.write_secret(".netrc", "default login me password hunter2\n")
+    host.present(NAME, VALUE, HOME=host.directory).ends(0)
+    assert [request for request in lab.api.requests if "Authorization" in request.headers] == []
+
+
+def test_an_ipv6_address_that_swallows_packets_gives_way_to_ipv4(lab, host):
+    lab.registrar["freens.ru."] += ["@ AAAA ::1"]
+    lab.publish()
+    lab.network.swallow_ipv6()
+    assert socket.getaddrinfo("freens.ru", 443)[0][0] == socket.AF_INET6
+    assert "retrying" not in host.present(NAME, VALUE).ends(0)
+
+
+def test_a_flood_of_tiny_items_is_refused_unparsed(lab, host):
+    lab.api.fail("GET", 200, body=b'{"domains": [' + b"{}," * 5_000_000 + b"{}]}")
+    host.present(NAME, VALUE).ends(1, "over the limit of 120,000 items")
+
+
+def test_a_huge_record_is_shown_clipped(lab, host):
+    huge = {"id": 1, "name": "*", "type": "TXT", "content": "x" * 1_000_000}
+    lab.api.fail("GET", 200, path="/records", body={"records": [huge]})
+    output = host.present(f"_acme-challenge.app.{ZONE}", VALUE, **NO_WAIT).ends(0, "hides app")
+    assert len(output) < 1500
+
+
+@pytest.mark.parametrize("way", ["flag", "variable", "certbot"])
+def test_the_debug_trail_has_each_call_and_question(lab, host, way):
+    lab.api.fail("POST", 500, times=1, body={"error": KEY})
+    if way == "certbot":
+        assert "API GET" not in host.issue([ZONE]).ends(0)
+        trail = (host.directory / "logs/letsencrypt.log").read_text()
+    elif way == "flag":
+        trail = host.command("freens-acme", "check", ZONE, "--verbose").ends(0)
+    else:
+        trail = host.present(NAME, VALUE, FREENS_DEBUG=1).ends(0)
+    calls = re.findall(r"API (GET|POST|DELETE) (/\S*?)[, ].* ms: HTTP", trail)
+    assert calls == [(r.method, r.path.removeprefix("/api/v1")) for r in lab.api.requests]
+    assert f"DNS {NAME}. TXT at {network.SERVER_B} over UDP: NOERROR" in trail
+    assert f"DNS . NS at {network.RESOLVER}" in trail

@@ -21,12 +21,12 @@ def test_issues_for_apex_and_wildcard_then_renews_as_cron_would(lab, host):
     assert host.names() == set(APEX_AND_WILDCARD)
     first = host.certificate.read_bytes()
 
-    lab.resolver.restart()
+    lab.time_passes()
     assert host.renew().ends(0) == ""
     assert host.certificate.read_bytes() != first
     assert lab.ca.validations() == 4
     assert lab.account.contents() == before
-    assert "com." in lab.resolver.questions()
+    assert "." in lab.resolver.questions()
     assert challenge_questions(lab) == []
 
 
@@ -51,7 +51,7 @@ def test_follows_an_alias_from_the_registrars_zone(lab, host):
 def test_runs_on_the_environment_alone(lab, host):
     run = host.certonly([ZONE], "-n", "-a", "dns-freens", env={"FREENS_API_KEY": KEY})
     run.ends(0, "`certbot renew` will need it too")
-    lab.resolver.restart()
+    lab.time_passes()
     host.renew().ends(1, "No FreeNS API key")
     host.renew(env={"FREENS_API_KEY": KEY}).ends(0)
 
@@ -64,7 +64,7 @@ def test_prompts_for_the_file_and_remembers_it(lab, host):
     run.await_output("Enter a path, not the key")
     os.write(keyboard, b"freens.ini\n")
     run.ends(0)
-    lab.resolver.restart()
+    lab.time_passes()
     assert host.renew().ends(0) == ""
 
 
@@ -80,6 +80,12 @@ def test_the_flag_overrides_the_limit_and_is_kept_for_renewal(lab, host):
         f"dns_freens_credentials = {host.credentials}",
         "dns_freens_propagation_seconds = 3",
     ]
+
+
+def test_a_host_that_would_go_offline_is_heard_of_even_when_quiet(lab, host):
+    lab.account.add(ZONE, "* A 192.0.2.7")
+    lab.publish()
+    host.issue([f"app.{ZONE}"], "-q").ends(0, f"hides app.{ZONE}")
 
 
 def test_refuses_a_negative_wait(lab, host):
@@ -122,7 +128,7 @@ def _hints(host):
 @pytest.mark.parametrize(
     ("limit", "lag", "hint"),
     [
-        ("180", 0, "a longer wait will not help"),
+        ("180", 0, "try again in a minute, or set dns_freens_min_wait"),
         ("0", NEVER, "The wait for the TXT records was off"),
     ],
 )

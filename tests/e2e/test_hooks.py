@@ -5,18 +5,8 @@ import signal
 
 from ..lab.account import NEVER
 from ..lab.daemons import wait_until
-from ..lab.host import BIN
 from ..lab.world import ZONE
 from .common import APEX_AND_WILDCARD, NAME, OTHER, STORED, VALUE, challenge_questions
-
-
-def issue(host, domains):
-    hook = f"{BIN}/freens-acme --credentials {host.credentials} certbot-hook"
-    return host.certonly(
-        domains,
-        *["-n", "--manual", "--preferred-challenges", "dns"],
-        *["--manual-auth-hook", f"{hook} auth", "--manual-cleanup-hook", f"{hook} cleanup"],
-    )
 
 
 def last_auth_hook(host, domains=ZONE, **env):
@@ -32,13 +22,15 @@ def test_certbot_issues_and_renews_five_names_with_one_wait(lab, host):
     lab.publish()
     lab.account.lag["b"] = 2
     domains = [*APEX_AND_WILDCARD, f"www.{ZONE}", "other.example.com", "example.com"]
-    issue(host, domains).ends(0)
+    host.issue_by_hooks(domains).ends(0)
     assert host.names() == set(domains)
     log = (host.directory / "logs/letsencrypt.log").read_text()
     assert log.count("Waiting up to") == log.count("Waiting up to 180 s for 5 records") == 1
 
+    assert "Another run" not in log
+
     first = host.certificate.read_bytes()
-    lab.resolver.restart()
+    lab.time_passes()
     assert host.renew().ends(0) == ""
     assert host.certificate.read_bytes() != first
     assert lab.account.txt() == []
@@ -69,7 +61,7 @@ def test_a_value_that_another_host_withdraws_is_not_waited_for(lab, host):
 
 def test_stopping_certbot_and_its_hook_leaves_nothing(lab, host):
     lab.account.lag["b"] = NEVER
-    run = issue(host, APEX_AND_WILDCARD)
+    run = host.issue_by_hooks(APEX_AND_WILDCARD)
     wait_until(lambda: len(lab.served("a", NAME)) == 2, "both records")
     os.killpg(run.pid, signal.SIGTERM)
     assert run.wait(30) != 0

@@ -19,7 +19,7 @@ def test_lego_issues_and_renews_a_wildcard(lab, host, mode):
     host.lego(f"*.{ZONE}", env={"EXEC_MODE": mode}).ends(0, "b.freens.ru is ready")
     assert pki.names_in(host.lego_certificate) == {f"*.{ZONE}"}
     first = host.lego_certificate.read_bytes()
-    lab.resolver.restart()
+    lab.time_passes()
     host.lego(f"*.{ZONE}", renew=True, env={"EXEC_MODE": mode}).ends(0)
     assert host.lego_certificate.read_bytes() != first
     assert lab.ca.validations() == 2
@@ -40,7 +40,7 @@ def test_a_wildcard_cname_that_lego_followed_names_the_variable(lab, host):
     run = host.lego(ZONE, env={"LEGO_DISABLE_CNAME_SUPPORT": "false"})
     run.ends(1, "lb.example.net", "Set LEGO_DISABLE_CNAME_SUPPORT=true")
     assert lab.ca.validations() == 0
-    lab.resolver.restart()
+    lab.time_passes()
     host.lego(ZONE).ends(0)
 
 

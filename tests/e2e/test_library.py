@@ -4,22 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from certbot_dns_freens.freens import Challenge, FreensError, Solver, load_settings
+from certbot_dns_freens.freens import Challenge, FreensError
 
 from ..lab.account import NEVER
-from ..lab.api import KEY
 from ..lab.world import ZONE
-from .common import NAME, OTHER, STORED, VALUE
+from .common import NAME, OTHER, STORED, VALUE, many, solver
 
 NO_DNS = {"FREENS_NAMESERVERS": "a.freens.ru", "FREENS_PROPAGATION_TIMEOUT": "0"}
-
-
-def solver(**env):
-    return Solver(load_settings(environ={"FREENS_API_KEY": KEY, **env}))
-
-
-def many(count):
-    return [Challenge(f"_acme-challenge.n{number}.{ZONE}", VALUE) for number in range(count)]
 
 
 def test_a_hundred_names_take_few_calls_on_few_connections(lab):
@@ -36,7 +27,7 @@ def test_a_hundred_names_take_few_calls_on_few_connections(lab):
     assert lab.account.txt() == []
     assert len(lab.api.requests) == 203
     assert lab.api.most_at_once == len({request.connection for request in lab.api.requests}) == 4
-    assert lab.resolver.questions().count("com.") == 1
+    assert lab.resolver.questions().count(".") == 1
 
 
 def test_a_strict_rate_limit_starves_no_call(lab):

@@ -206,20 +206,51 @@ def test_the_nameservers_setting_replaces_the_delegation(lab, host):
     assert lab.account.txt() == [STORED]
 
 
-def test_warns_before_hiding_a_host_and_the_printed_records_prevent_it(lab, host):
-    def resolves(name):
-        return bool(network.ask(network.SERVER_A, f"{name}.{ZONE}", "A").answer)
-
+def test_warns_before_hiding_a_host(lab, host):
     lab.account.add(ZONE, "* A 192.0.2.7")
     lab.publish()
     name = f"_acme-challenge.app.{ZONE}"
     output = host.present(name, VALUE).ends(0, f"hides app.{ZONE}", f"wildcard *.{ZONE}")
     assert output.index("warning") < output.index("Adding")
     assert names_written(lab) == ["_acme-challenge.app"]
-    assert not resolves("app")
+    assert not network.ask(network.SERVER_A, f"app.{ZONE}", "A").answer
 
-    lab.account.add(ZONE, *(line.strip() for line in output.splitlines() if line.startswith("  ")))
+
+def test_a_lookalike_of_freens_is_not_freens(lab, host):
+    lab.old_provider.serve({f"{ZONE}.": []})
+    lab.tlds["ru."] += ["evilfreens NS ns.example.net."]
+    lab.registrar["evilfreens.ru."] = [f"a A {network.OLD_PROVIDER}"]
+    lab.delegate(ZONE, ["a.evilfreens.ru."])
     lab.publish()
-    assert resolves("app")
-    assert resolves("below.app")
-    assert "warning" not in host.present(name, VALUE).ends(0)
+    refused(lab, host, NAME, "delegated to a.evilfreens.ru, not to FreeNS")
+
+
+def test_glue_from_outside_the_parents_zone_is_ignored(lab, host):
+    def with_false_glue(query):
+        response = network.forward(query, network.REGISTRAR)
+        response.additional = [
+            dns.rrset.from_text(server, 60, "IN", "A", network.OLD_PROVIDER) for server in FREENS
+        ]
+        return dns.message.from_wire(response.to_wire())
+
+    lab.old_provider.serve({f"{ZONE}.": []})
+    lab.network.impersonate(network.REGISTRAR, with_false_glue)
+    round_trip(lab, host, NAME, f"{ZONE}: _acme-challenge", FREENS_PROPAGATION_TIMEOUT=5)
+
+
+@pytest.mark.parametrize("listed_as", ["straße.example.com", "xn--strae-oqa.example.com"])
+def test_a_sharp_s_is_not_taken_for_ss(lab, host, listed_as):
+    lab.account.add_zone("strasse.example.com")
+    lab.account.add_zone(listed_as)
+    for zone in ("strasse.example.com", "xn--strae-oqa.example.com"):
+        lab.delegate(zone)
+    lab.publish()
+    round_trip(lab, host, "_acme-challenge.Straße.example.com", f"{listed_as}: _acme-challenge")
+
+
+def test_cleanup_follows_an_alias_after_its_targets_delegation_has_gone(lab, host):
+    lab.registrar["example.com."] += [f"_acme-challenge CNAME main.{ZONE}."]
+    lab.account.add(ZONE, f"main TXT {VALUE}")
+    lab.delegate(ZONE, [])
+    lab.publish()
+    host.cleanup("_acme-challenge.example.com", VALUE).ends(0, "Removed 1")

@@ -55,3 +55,19 @@ def test_a_failed_delete_is_named_and_the_rest_go(lab, host):
     lab.api.fail("DELETE", 400, times=1)
     sweep(host, "--delete", "--grace=0").ends(1, "Deleted _acme-challenge.www", "Clean-up failed")
     assert lab.account.txt() == [STORED]
+
+
+def test_keeps_to_the_zone_setting_unless_zones_are_named(lab, host):
+    lab.account.add(ZONE, LEFTOVERS[0])
+    lab.account.add_zone("other.example.com", *LEFTOVERS)
+    env = {"FREENS_ZONE": "other.example.com"}
+    host.command("freens-acme", "sweep", "--delete", "--grace=0", env=env).ends(0)
+    assert lab.account.txt() == [STORED]
+    host.command("freens-acme", "sweep", ZONE, env=env).ends(0, "Found 1")
+
+
+def test_a_zone_that_cannot_be_listed_is_named_and_the_rest_are_swept(lab, host):
+    lab.account.add_zone("other.example.com", *LEFTOVERS)
+    lab.api.fail("GET", 404, path=f"/{lab.account.zones[ZONE].id}/records")
+    sweep(host, "--delete", "--grace=0").ends(1, f"Cannot list {ZONE}", "Deleted")
+    assert lab.account.txt() == []

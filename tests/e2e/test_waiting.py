@@ -1,5 +1,6 @@
 """The wait, on networks that misbehave."""
 
+import itertools
 import re
 import time
 
@@ -10,10 +11,12 @@ import dns.rdatatype
 import dns.rrset
 import pytest
 
+from certbot_dns_freens.freens import Challenge
+
 from ..lab import network
 from ..lab.account import NEVER
 from ..lab.world import ZONE
-from .common import NAME, STORED, VALUE, challenge_questions
+from .common import NAME, OTHER, STORED, VALUE, challenge_questions, many, solver
 
 NOT_THE_RESOLVER = f"ip daddr != {network.RESOLVER}"
 BOTH_SERVERS = f"ip daddr {{ {network.SERVER_A}, {network.SERVER_B} }}"
@@ -43,6 +46,7 @@ def start_router(lab, *, claims_authority=False):
     return asked
 
 
+@pytest.mark.slow
 def test_with_port_53_closed_it_warns_waits_a_minute_and_lets_the_ca_decide(lab, host):
     lab.network.drop(NOT_THE_RESOLVER)
     lab.account.lag["b"] = 55
@@ -138,9 +142,10 @@ def test_a_private_copy_of_the_zone_and_search_domains_change_nothing(lab, host)
     )
     waits_for_the_slower_server(lab, host)
     the_apis_address = {"freens.ru.", "freens.ru.svc.cluster.local."}  # the C library's doing
-    assert set(asked) - the_apis_address == {
-        "com.",
-        "tld.root.",
+    by_way_of_the_resolver = {"com.", "tld.root."}  # tried too, if the root is slow
+    assert set(asked) - the_apis_address - by_way_of_the_resolver == {
+        ".",
+        "ns.root.",
         "ns.example.net.",
         "a.freens.ru.",
         "b.freens.ru.",
@@ -201,15 +206,16 @@ def test_an_answer_without_authority_is_no_evidence(lab, host):
     assert "is ready" not in host.present(NAME, VALUE, **env).ends(0, "without authority")
 
 
-def test_sixty_old_values_too_big_for_udp(lab, host):
-    old = {f"{number:043}" for number in range(60)}
+def test_ninety_old_values_too_big_for_udp(lab, host):
+    old = {f"{number:043}" for number in range(90)}
     lab.account.add(ZONE, *(f"_acme-challenge TXT {value}" for value in old))
     lab.publish()
     lab.account.lag["b"] = 1
-    host.present(NAME, VALUE).ends(0, "b.freens.ru is ready")
+    run = host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=6)
+    run.ends(0, "b.freens.ru is ready", "already holds 90 values", f"sweep --delete {ZONE}")
     assert lab.served("b", NAME) == old | {VALUE}
     host.cleanup(NAME, VALUE).ends(0)
-    assert len(lab.account.txt()) == 60
+    assert len(lab.account.txt()) == 90
 
 
 def test_a_timeout_of_zero_skips_the_wait(lab, host):
@@ -223,3 +229,69 @@ def test_names_from_the_dns_are_shown_without_control_characters(lab, host):
     lab.publish()
     output = host.present("_acme-challenge.example.com", VALUE).ends(1, r"\027[2j\010x.example.net")
     assert not re.search(r"[\x00-\x09\x0b-\x1f]", output)
+
+
+def test_every_value_at_a_name_must_show(lab):
+    lab.account.add(ZONE, f"_acme-challenge TXT {VALUE}")
+    lab.publish()
+    lab.account.lag.update(a=1, b=1)
+    with solver() as freens:
+        freens.present([Challenge(NAME, VALUE), Challenge(NAME, OTHER)])
+    assert lab.served("a", NAME) == lab.served("b", NAME) == {VALUE, OTHER}
+
+
+def test_a_record_that_no_server_confirms_is_waited_for_although_another_is_confirmed(lab):
+    def silent_on_one_name(query):
+        return None if b"n1" in query.question[0].name else network.forward(query, network.SERVER_A)
+
+    lab.network.respond(network.SPARE, silent_on_one_name)
+    lines = []
+    env = {"FREENS_NAMESERVERS": network.SPARE, "FREENS_PROPAGATION_TIMEOUT": "14"}
+    with solver(progress=lines.append, **env) as freens:
+        assert freens.present(many(2)) == {network.SPARE: None}
+    assert "Waiting a fixed 14 s; then the CA decides" in lines
+
+
+@pytest.mark.parametrize(("count", "stale_one_in"), [(1, 2), (1, 5), (30, 2)])
+def test_a_stale_replica_behind_the_same_address_is_waited_for(lab, count, stale_one_in):
+    turns = itertools.cycle([network.SERVER_B, *[network.SERVER_A] * (stale_one_in - 1)])
+    lab.network.respond(network.SPARE, lambda query: network.forward(query, next(turns)))
+    lab.account.lag["b"] = 4
+    with solver(FREENS_NAMESERVERS=network.SPARE) as freens:
+        freens.present(many(count))
+    assert all(lab.served("b", name) == {value} for name, value in many(count))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("client", ["plugin", "hooks"])
+def test_a_second_host_outwaits_the_value_that_the_ca_has_cached(lab, host, client):
+    lab.account.add(ZONE, f"_acme-challenge TXT {OTHER}")
+    lab.publish()
+    assert network.ask(network.RESOLVER, NAME).answer  # the first host's validation
+    run = (host.issue if client == "plugin" else host.issue_by_hooks)([ZONE, f"*.{ZONE}"])
+    run.ends(0, f"Another run's value was at {NAME}")
+    assert lab.account.txt() == [f"{ZONE}: _acme-challenge TXT {OTHER}"]
+
+
+def test_a_value_that_only_a_lagging_server_still_shows_is_outwaited_within_the_timeout(lab, host):
+    lab.account.add(ZONE, f"_acme-challenge TXT {OTHER}")
+    lab.publish()
+    lab.account.lag["b"] = 4
+    lab.account.delete(lab.account.zones[ZONE].records()[-1])
+    host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=8).ends(0, "Another run's value")
+    assert time.monotonic() - lab.api.calls("POST")[0].time >= 8
+
+
+def test_the_probe_of_a_check_just_before_slows_no_run(lab, host):
+    lab.account.lag["b"] = 3
+    host.command("freens-acme", "check", ZONE).ends(0)
+    assert "more" not in host.present(NAME, VALUE).ends(0)
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_the_least_wait_holds_whatever_is_seen(lab, host, closed):
+    if closed:
+        lab.network.drop(NOT_THE_RESOLVER)
+    run = host.present(NAME, VALUE, FREENS_MIN_WAIT=4, FREENS_PROPAGATION_TIMEOUT=2)
+    run.ends(0, "the least wait of 4 s")
+    assert time.monotonic() - lab.api.calls("POST")[0].time >= 4

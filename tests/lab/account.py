@@ -4,11 +4,12 @@ import itertools
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import dns.exception
 import dns.name
 
+IDNA = dns.name.IDNA_2008_Practical
 NEVER = 1e9
 LONG_AGO = -2 * NEVER
 
@@ -91,6 +92,12 @@ class Account:
     def txt(self):
         return self.contents("TXT")
 
+    def catch_up(self):
+        with self.lock:
+            for zone in self.zones.values():
+                zone.history = [replace(record, created=LONG_AGO) for record in zone.records()]
+        self.publish()
+
     def publish(self, *labels):
         for label in labels or self._servers:
             with self._publishing[label]:
@@ -101,7 +108,7 @@ class Account:
     def _zone_files(self, moment):
         for zone in self.zones.values():
             with suppress(dns.exception.DNSException):  # tests list zones with unreadable names
-                origin = dns.name.from_text(zone.name).canonicalize()
+                origin = dns.name.from_text(zone.name, idna_codec=IDNA).canonicalize()
                 lines = [record.zone_file_line(origin) for record in zone.records(moment)]
                 if zone.served:
                     yield origin.to_text(), ["@ NS a.freens.ru.", "@ NS b.freens.ru.", *lines]

@@ -25,11 +25,12 @@ class Request(NamedTuple):
     body: object
     connection: int
     time: float
+    headers: dict
 
 
 @dataclass
 class Fault:
-    """`how` is a status, or `reset`, `hang`, `trickle` or `late`."""
+    """`how` is a status, or `reset`, `hang`, `trickle`, `cut` or `late`."""
 
     method: str
     how: object
@@ -39,6 +40,9 @@ class Fault:
     headers: dict = field(default_factory=dict)
     stored: bool = False  # the call takes effect before it fails
     chance: float = 1
+    seconds: float = 2  # how late
+    lasts: float = float("inf")  # seconds from its first call
+    ends: float = float("inf")
 
 
 class Api:
@@ -52,6 +56,7 @@ class Api:
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
     def reset(self):
+        self.key = KEY
         self.requests = []
         self.faults = []
         self.in_flight = set()
@@ -81,13 +86,15 @@ class Api:
                 self._last_served = request.time
             for fault in self.faults:
                 fits = fault.method in ("*", request.method) and request.path.endswith(fault.path)
-                if fits and fault.times and self.random.random() < fault.chance:
+                is_on = fault.times and request.time < fault.ends
+                if fits and is_on and self.random.random() < fault.chance:
+                    fault.ends = min(fault.ends, request.time + fault.lasts)
                     fault.times -= 1
                     return fault
         return None
 
     def answer(self, request, key):
-        if key != KEY:
+        if key != self.key:
             return 401, {"error": f"invalid API key {key}"}
         with self._account.lock:
             zones = {zone.id: zone for zone in self._account.zones.values() if zone.listed}
@@ -153,9 +160,16 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return
         api = self.server.api
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
-        request = Request(self.command, self.path, body, self.client_address[1], time.monotonic())
+        request = Request(
+            self.command,
+            self.path,
+            body,
+            self.client_address[1],
+            time.monotonic(),
+            dict(self.headers),
+        )
         fault = api.begin(request)
-        time.sleep(2 if fault and fault.how == "late" else api.latency)
+        time.sleep(fault.seconds if fault and fault.how == "late" else api.latency)
         if not fault or fault.stored or fault.how == "late":
             answer = api.answer(request, self.headers["X-API-Key"])
         api.in_flight.discard(request.connection)
@@ -180,6 +194,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.close_connection = True
         if how == "reset":
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        elif how == "cut":
+            self.wfile.write(b'HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n["domains')
+        elif how == "cut, with no length":
+            self.wfile.write(b'HTTP/1.1 200 OK\r\n\r\n{"domains": [')
         elif how == "hang":
             self.connection.recv(1)
         else:

@@ -101,6 +101,14 @@ class Host:
         plugin = ["--authenticator", "dns-freens", "--dns-freens-credentials", "freens.ini"]
         return self.certonly(domains, "-n", *plugin, *arguments, **options)
 
+    def issue_by_hooks(self, domains):
+        hook = f"{BIN}/freens-acme --credentials {self.credentials} certbot-hook"
+        return self.certonly(
+            domains,
+            *["-n", "--manual", "--preferred-challenges", "dns"],
+            *["--manual-auth-hook", f"{hook} auth", "--manual-cleanup-hook", f"{hook} cleanup"],
+        )
+
     def renew(self, **options):
         arguments = ["renew", "-q", "--force-renewal", "--no-random-sleep-on-renew"]
         return self.certbot(*arguments, cwd="/", **options)

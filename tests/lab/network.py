@@ -8,6 +8,7 @@ from pathlib import Path
 
 import dns.message
 import dns.query
+import dns.rcode
 
 ROOT, TLD, REGISTRAR, OLD_PROVIDER = "127.0.1.1", "127.0.1.2", "127.0.1.3", "127.0.1.4"
 SERVER_A, SERVER_B = "127.0.2.1", "127.0.2.2"
@@ -73,6 +74,23 @@ class Network:
         """Silently lose the DNS queries that this host sends and that fit an nftables match."""
         self._rule("filter hook input priority 0", match, "drop")
 
+    def swallow_ipv6(self):
+        chain = "chain input { type filter hook input priority 0; tcp dport 443 drop; }"
+        run("nft", f"add table ip6 lab {{ {chain}; }}")
+
+    def deny(self, is_denied):
+        """Give this host a resolver that says of some names that they do not exist."""
+
+        def answer(query):
+            if not is_denied(query.question[0].name.to_text()):
+                return forward(query, RESOLVER)
+            response = dns.message.make_response(query, recursion_available=True)
+            response.set_rcode(dns.rcode.NXDOMAIN)
+            return response
+
+        self.respond(ROUTER, answer)
+        self.resolv_conf.write_text(f"nameserver {ROUTER}\n")
+
     def redirect(self, match, destination):
         self._rule("nat hook output priority -100", match, f"dnat to {destination}")
 
@@ -84,6 +102,12 @@ class Network:
         run("nft", f"add chain ip lab {chain} {{ type {kind}; }}")
         run("nft", f"add rule ip lab {chain} {queries} {match} {verdict}")
 
+    def impersonate(self, address, answer):
+        """Have `answer` reply to what this host asks of an address."""
+        stand_in = f"127.0.7.{len(self._responders) + 1}"
+        self.respond(stand_in, answer)
+        self.redirect(f"ip daddr {address}", stand_in)
+
     def respond(self, address, answer):
         """Serve DNS at an address with `answer(query)`, which may return None for silence."""
 
@@ -91,7 +115,7 @@ class Network:
             def handle(self):
                 wire, sock = self.request
                 if response := answer(dns.message.from_wire(wire)):
-                    sock.sendto(response.to_wire(), self.client_address)
+                    sock.sendto(response.to_wire(max_size=65535), self.client_address)
 
         class Tcp(socketserver.BaseRequestHandler):
             def handle(self):

@@ -1,5 +1,6 @@
 """The lab as a whole. It starts from the usual set-up: dev.example.com, delegated to FreeNS."""
 
+import signal
 import subprocess
 
 from . import network, pki
@@ -15,6 +16,10 @@ HTTPS_NAMES = ["freens.ru", "ca.example.net", "*.api.letsencrypt.org"]
 
 class Lab:
     def __init__(self, directory):
+        # Under `nohup make test &` these arrive ignored, and every child would inherit that.
+        for number in (signal.SIGHUP, signal.SIGINT):
+            if signal.getsignal(number) == signal.SIG_IGN:
+                signal.signal(number, lambda *_: None)
         self.network = network.Network(directory)
         self.authority_pem, certificate = pki.write_certificates(directory, HTTPS_NAMES)
         self.trust("/etc/ssl/certs/ca-certificates.crt")
@@ -98,6 +103,11 @@ class Lab:
             {name: ["@ NS ns.example.net.", *lines] for name, lines in self.registrar.items()}
         )
         self.account.publish()
+        self.resolver.restart()
+
+    def time_passes(self):
+        """The servers catch up, and the cache forgets."""
+        self.account.catch_up()
         self.resolver.restart()
 
     def served(self, label, name):

@@ -28,5 +28,47 @@ from certbot_dns_freens.freens.diagnosis.caa import judge
 def test_verdicts_for_a_plain_name_and_a_wildcard(records, plain, wildcard):
     parsed = [dns.rdata.from_text("IN", "CAA", record) for record in records]
     owner = dns.name.from_text("example.com")
-    verdicts = [judge(owner, parsed, "ca.test", wildcard=flag)[0] for flag in (False, True)]
+    verdicts = [judge(owner, parsed, "ca.test", wildcard=flag).status for flag in (False, True)]
     assert verdicts == [plain, wildcard]
+
+
+def lets_encrypt(*records):
+    parsed = [dns.rdata.from_text("IN", "CAA", record) for record in records]
+    return judge(dns.name.from_text("example.com"), parsed, "letsencrypt.org", wildcard=False)
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ("LetsEncrypt.org", "lower case"),
+        ("letsencrypt.org; validationmethods=DNS-01", "lower case"),
+        ("letsencrypt.org; validationmethods=dns-01; validationmethods=dns-01", "twice"),
+        ("letsencrypt.org; validationmethods=dns-01, http-01", "no space"),
+        ("letsencrypt.org; validationmethods=,dns-01", "only names of methods"),
+        ("letsencrypt.org; dns-01", "has no ="),
+        ("letsencrypt.org; validation-methods=dns-01", "only letters and digits"),
+        ("letsencrypt.org; validationmethods=dns-01;", "no parameter after it"),
+    ],
+)
+def test_what_boulder_refuses_and_the_record_that_mends_it(value, cause):
+    found = lets_encrypt(f'0 issue "{value}"')
+    assert found.status == "failure"
+    assert cause in found.diagnosis.problem
+    [fix] = found.diagnosis.records
+    assert lets_encrypt(fix.partition(" CAA ")[2]).status == "ok"
+
+
+def test_what_boulder_takes():
+    for value in ["letsencrypt.org;", " letsencrypt.org ; validationmethods = http-01,dns-01 "]:
+        assert lets_encrypt(f'0 issue "{value}"').status == "ok"
+    assert lets_encrypt('0 issue "LetsEncrypt.org"', '1 issue "letsencrypt.org"').status == "ok"
+
+
+def test_flag_one_is_critical_to_boulder():
+    assert "flag 1" in lets_encrypt('1 novel "x"').diagnosis.problem
+    assert lets_encrypt('0 novel "x"').status == "ok"
+
+
+def test_the_remedy_keeps_a_limit_to_one_account():
+    found = lets_encrypt('0 issue "letsencrypt.org; accounturi=https://ca.test/1;"')
+    assert found.diagnosis.records[0].endswith('"letsencrypt.org; accounturi=https://ca.test/1"')

@@ -177,3 +177,18 @@ def test_warns_of_a_file_that_anyone_can_read(load, caplog, mode, warns):
 @given(key=st.text(sorted(set(string.printable) - set(string.whitespace + '"')), min_size=1))
 def test_any_quoted_key_comes_back_whole(load, key):
     assert load(f'dns_freens_api_key = "{key}"').api_key == key
+
+
+@pytest.mark.parametrize("quote", ['"', "'"])
+def test_variables_may_keep_their_quotes(quote, tmp_path):
+    (tmp_path / "key").write_text(f"{quote}{KEY}{quote}\n")
+    plain = {"FREENS_API_KEY": KEY, "FREENS_TTL": "90"}
+    quoted = {name: f"{quote}{value}{quote}" for name, value in plain.items()}
+    by_file = {"FREENS_API_KEY_FILE": f"{quote}{tmp_path}/key{quote}", "FREENS_TTL": "90"}
+    assert load_settings(None, quoted) == load_settings(None, by_file) == load_settings(None, plain)
+
+
+def test_a_path_or_a_whole_line_in_place_of_the_key_is_named(load, tmp_path):
+    assert "holds the path of a file" in refusal(load, FREENS_API_KEY=str(tmp_path / "freens.ini"))
+    assert "not a `name = value` line" in refusal(load, FREENS_API_KEY=f"FREENS_API_KEY={KEY}")
+    assert load(FREENS_API_KEY="/base64+secret=").api_key == "/base64+secret="

@@ -1,69 +1,109 @@
-"""Whether CAA records let a CA issue for a name (RFC 8659, and RFC 8657's parameters)."""
+"""Whether CAA records let a CA issue for a name (RFC 8659, and RFC 8657's parameters).
+
+Let's Encrypt reads them more strictly than the RFCs ask; its rules are in Boulder's va/caa.go.
+"""
 
 from __future__ import annotations
 
-from typing import Any, Literal
+import re
+from typing import Any
 
 from dns.name import Name
 
-from ..errors import Diagnosis
-from ..lookup.authority import Authority, extend_chain
-from ..lookup.queries import rdata
-from ..names import ancestors, parse_name, show
+from ..lookup.facts import Walk, names_of
+from ..names import show
+from .delegation import unanswered
+from .findings import Finding, failure, ok, warning
 
-Status = Literal["ok", "warning", "failure"]
-
+LETS_ENCRYPT = "letsencrypt.org"
 CRITICAL = 128
+TAKEN_FOR_CRITICAL = 1  # by Boulder, since so many people mean it that way
 KNOWN_TAGS = {b"issue", b"issuewild", b"iodef", b"issuemail", b"issuevmc"}
 
 
-def check_caa(authority: Authority, domain: str, ca: str) -> tuple[Status, Diagnosis]:
-    for name in ancestors(parse_name(domain.removeprefix("*."))):
-        owner, records = _lookup(authority, name)
-        if records:
-            return judge(owner, records, ca, wildcard=domain.startswith("*."))
-    return "ok", Diagnosis("no CAA records, so any CA may issue")
-
-
-def judge(owner: Name, records: list[Any], ca: str, *, wildcard: bool) -> tuple[Status, Diagnosis]:
+def judge(owner: Name, records: list[Any], ca: str, *, wildcard: bool) -> Finding:
     where = f"CAA at {show(owner)}"
+    critical = CRITICAL | (TAKEN_FOR_CRITICAL if ca == LETS_ENCRYPT else 0)
     for record in records:
-        if record.flags & CRITICAL and record.tag.lower() not in KNOWN_TAGS:
-            return "failure", Diagnosis(
-                f"{where} has a critical tag that a CA may not know, which forbids issuance.",
-                "Remove this record, or set its flag to 0:",
-                (f"{owner} CAA {record.to_text()}",),
+        if record.flags & critical and record.tag.lower() not in KNOWN_TAGS:
+            return failure(
+                "caa",
+                f"{where} has an unknown tag with flag {record.flags}, which counts as critical "
+                f"and forbids issuance: `{owner} CAA {record.to_text()}`.",
+                "Remove that record, or set its flag to 0.",
             )
     has_issuewild = any(record.tag.lower() == b"issuewild" for record in records)
     tag = "issuewild" if wildcard and has_issuewild else "issue"
-    values = [record.value for record in records if record.tag.lower() == tag.encode()]
+    values = [r.value.decode("latin-1") for r in records if r.tag.lower() == tag.encode()]
     if not values:
-        return "ok", Diagnosis(f"{where} does not restrict this name")
+        return ok("caa", f"{where} does not restrict this name")
 
-    grants = [parameters for issuer, parameters in map(_parse, values) if issuer == ca]
-    usable = [g for g in grants if "dns-01" in g.get("validationmethods", "dns-01").split(",")]
+    grants = [value for value in values if value.partition(";")[0].strip(" \t").lower() == ca]
+    usable = [grant for grant in grants if "dns-01" in _methods(grant.lower())]
+    sound = [grant for grant in usable if not _flaw(grant, ca)]
+    accounts = [dict(_parameters(grant)).get("accounturi") for grant in sound or usable]
+    # The remedy must not quietly lift a limit to one account.
+    limit = f"; accounturi={accounts[0]}" if accounts and all(accounts) else ""
+    fix = [f'{owner} CAA 0 {tag} "{ca}{limit}"']
     if not usable:
         problem = f"{where} does not let {ca} {'use dns-01' if grants else 'issue'} for this name."
-        return "failure", Diagnosis(problem, "Add:", (f'{owner} CAA 0 {tag} "{ca}"',))
-    if all("accounturi" in grant for grant in usable):
-        return "warning", Diagnosis(
-            f"{where} admits only certain {ca} accounts.", "Check that accounturi names yours."
+        return failure("caa", problem, "Where that name's records are kept, add:", fix)
+    if not sound:
+        strict = ca == LETS_ENCRYPT
+        return (failure if strict else warning)(
+            "caa",
+            f'{where} has "{usable[0]}", which {ca} {"refuses" if strict else "may refuse"}: '
+            f"{_flaw(usable[0], ca)}.",
+            "Where that name's records are kept, replace it with:",
+            fix,
         )
-    return "ok", Diagnosis(f"{where} allows {ca}")
+    if limit:
+        problem = f"{where} admits only certain {ca} accounts."
+        return warning("caa", problem, "Check that accounturi names yours.")
+    return ok("caa", f"{where} allows {ca}")
 
 
-def _parse(value: bytes) -> tuple[str, dict[str, str]]:
-    issuer, *parameters = value.decode("ascii", errors="replace").lower().split(";")
-    pairs = (parameter.partition("=") for parameter in parameters)
-    return issuer.strip(), {key.strip(): text.strip() for key, _, text in pairs}
+def judge_no_answer(walk: Walk) -> Finding:
+    if walk.blind:
+        return unanswered(walk, "caa", "CAA was not checked.")
+    return failure(
+        "caa",
+        f"The name servers of {show(walk.cut.name)} ({names_of(walk.cut.servers[:4])}) gave no "
+        f"usable answer for the CAA records of {show(walk.name)}: {walk.trouble}. "
+        "The CA will refuse to issue if it sees the same.",
+        "They must answer, if only that there are none. If it lasts, tell their operator.",
+    )
 
 
-def _lookup(authority: Authority, name: Name) -> tuple[Name, list[Any]]:
-    chain = [name]
-    while True:
-        _, response = authority.walk(chain[-1], "CAA")
-        answer = response.answer if response else []
-        aliases = rdata(answer, chain[-1], "CNAME")
-        if not aliases:
-            return chain[-1], rdata(answer, chain[-1], "CAA")
-        extend_chain(chain, aliases[0].target)
+def _parameters(value: str) -> list[tuple[str, str]]:
+    pairs = (part.partition("=") for part in value.split(";")[1:])
+    return [(tag.strip(" \t").lower(), text.strip(" \t")) for tag, _, text in pairs]
+
+
+def _methods(value: str) -> list[str]:
+    lists = [text for tag, text in _parameters(value) if tag == "validationmethods"]
+    return [method.strip() for method in ",".join(lists or ["dns-01"]).split(",")]
+
+
+def _flaw(value: str, ca: str) -> str:
+    issuer, *parts = (part.strip(" \t") for part in value.split(";"))
+    if issuer != ca and ca == LETS_ENCRYPT:
+        return "the issuer must be in lower case"
+    if parts == [""]:
+        return ""
+    if "" in parts:
+        return "a ; has no parameter after it"
+    if not all("=" in part for part in parts):
+        return "a parameter has no ="
+    tags = [tag for tag, _ in _parameters(value)]
+    if not all(re.fullmatch("[a-z0-9]*", tag) for tag in tags):
+        return "a parameter's tag may hold only letters and digits"
+    if not all(re.fullmatch("[!-~]*", text) for _, text in _parameters(value)):
+        return "a parameter's value may hold no space"
+    if tags.count("validationmethods") > 1 or tags.count("accounturi") > 1:
+        return "a parameter is given twice"
+    methods = _methods(value)
+    before = methods[: methods.index("dns-01")] if "dns-01" in methods else None
+    if before is None or not all(re.fullmatch("[A-Za-z0-9-]+", method) for method in before):
+        return "validationmethods must list dns-01, in lower case, and only names of methods"
+    return ""

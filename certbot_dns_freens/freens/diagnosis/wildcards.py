@@ -1,39 +1,66 @@
-"""The outage that a challenge record can cause beneath a wildcard (RFC 4592)."""
+"""The outage that a new record can cause beneath a wildcard (RFC 4592)."""
 
 from __future__ import annotations
 
+import shlex
+from collections.abc import Sequence
+
 from dns.name import Name
 
-from ..errors import Diagnosis, printable
-from ..names import ancestors, show
+from ..errors import Diagnosis
+from ..names import ancestors, below, show
 from ..service.account import Listing
+from ..service.api import Record, record_line
+from ..settings import is_address
 
 
-def hidden_hosts(listing: Listing, zone: Name, name: Name) -> Diagnosis | None:
-    """Tell whether a record at `name` would stop a wildcard from answering for a host.
-
-    A record makes every name above it exist, and a wildcard answers only for names that do not.
+def shadow(listing: Listing, zone: Name, name: Name) -> tuple[list[Name], list[Record]]:
+    """The names that a record at `name` would bring into being, from the top down, and the
+    wildcard's records that answer for them now. A wildcard answers only for names that do not
+    exist, and a record makes every name above it exist.
     """
-    new_names = []
+    new_names: list[Name] = []
     for encloser in ancestors(name):
         if encloser == zone or encloser in listing.lasting_names:
             break
-        new_names.append(encloser)
-    hosts = [host for host in reversed(new_names) if not host[0].startswith(b"_")]
-    if not hosts:
+        new_names.insert(0, encloser)
+    return new_names, listing.at(below(encloser, "*")) if new_names else []
+
+
+def hidden_hosts(listing: Listing, zone: Name, name: Name, kind: str = "") -> Diagnosis | None:
+    """What a challenge record at `name` would hide, or with `kind`, an address record."""
+    new_names, served = shadow(listing, zone, name)
+    hosts = [host for host in new_names if not host[0].startswith((b"_", b"*"))]
+    owners = [owner for host in hosts for owner in (host, below(host, "*"))]
+    # The name itself is being given addresses, beside which no CNAME can stand.
+    replaced = (kind, "CNAME") if kind else ()
+    needed = {
+        owner: records
+        for owner in owners
+        if (records := [r for r in served if owner != name or r.type not in replaced])
+    }
+    if not needed:
         return None
-    wildcard = Name((b"*", *encloser.labels))
-    served = listing.at(wildcard)
-    if not served:
-        return None
+    commands = [line for owner, records in needed.items() for line in _commands(owner, records)]
+    has_commands = any(not line.startswith("#") for line in commands)
     return Diagnosis(
         f"A record at {show(name)} hides {show(hosts[0])} and the names below it from the "
-        f"wildcard {show(wildcard)}, for up to an hour.",
-        "To prevent that, add:",
-        tuple(
-            printable(f"{prefix}{host} {record.type} {record.content}")
-            for host in hosts
-            for prefix in ("", "*.")
-            for record in served
-        ),
+        f"wildcard {show(served[0].name)}{'' if kind else ', for up to an hour'}.",
+        f"To prevent that, {'run' if has_commands else 'add in FreeNS'}:",
+        [record_line(owner, r.type, r.data) for owner, records in needed.items() for r in records],
+        commands if has_commands else (),
     )
+
+
+def _commands(owner: Name, records: Sequence[Record]) -> list[str]:
+    addresses: dict[str, list[str]] = {}
+    others = []
+    for record in records:
+        if record.type in ("A", "AAAA") and is_address(record.content):
+            addresses.setdefault(record.type, []).append(record.content)
+        else:
+            others.append(f"# and add in FreeNS: {record_line(owner, record.type, record.data)}")
+    return [
+        shlex.join(["freens-acme", "set", show(owner), kind, *contents])
+        for kind, contents in addresses.items()
+    ] + others

@@ -2,80 +2,119 @@
 
 from __future__ import annotations
 
+import ipaddress
+import itertools
 import logging
 import threading
 import time
-from collections import deque
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Callable
 
-from ..errors import FreensError, counted
-from ..names import show
-from ..placement import INACTIVE, Placement
+from dns.name import Name
+
+from ..errors import FreensError
+from ..run import TICK_SECONDS, Run
 from ..settings import Endpoint
-from ..threads import spawn
-from .authority import FREENS_SERVERS, Authority, Server
-from .queries import NoAnswer, rdata
+from ..threads import Threads
+from .authority import Authority
+from .facts import Server, names_of
+from .queries import NoAddress, NoAnswer, rdata
 
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
 PARALLEL_QUERIES = 16
+STREAK = 8
 SILENCE_SECONDS = 10
 BLIND_SECONDS = 60  # FreeNS is reported to publish within a minute
 REPORT_SECONDS = 10
 
 
-class _Poller:
-    """Asks one address until it has served every value."""
+@dataclass(eq=False)
+class Target:
+    """What the servers should show at one name."""
 
-    def __init__(self, server: Server, placements: list[Placement]) -> None:
+    zone: Name
+    name: Name
+    kind: str
+    servers: tuple[Server, ...]
+    accepts: Callable[[set[str]], bool]
+    wary: bool = False  # the walk to it was blind, so a cache may be answering for the servers
+    seen: set[str] = field(default_factory=set)
+
+
+class Behind(FreensError):
+    """The time is up, and these servers answer but do not show the target."""
+
+    def __init__(self, target: Target, servers: list[Server]) -> None:
+        super().__init__(f"{names_of(servers)} did not catch up.")
+        self.target = target
+        self.servers = servers
+
+
+class _Poller:
+    """Asks one address until it has shown every target.
+
+    An address may front a fresh replica and a stale one. So each zone's newest record has to
+    show in a streak of answers, and so has every record once any has come and gone.
+    """
+
+    def __init__(self, server: Server, targets: list[Target]) -> None:
         self.server = server
-        self.placements = placements
-        self.confirmed: set[Placement] = set()
+        self.targets = targets
+        self.confirmed: set[Target] = set()
         self.answered_at: float | None = None
-        self.trouble = ""
+        self.trouble: NoAnswer | None = None
 
     @property
     def done(self) -> bool:
-        return len(self.confirmed) == len(self.placements)
+        return len(self.confirmed) == len(self.targets)
 
-    def run(self, serves: Callable[[Placement], bool], stop: threading.Event) -> None:
-        pending = deque(self.placements)
+    def run(self, ask: Callable[[Target], Future[bool]], stop: threading.Event) -> None:
+        strict = set({target.zone: target for target in self.targets}.values())
+        owed = {target: STREAK if target in strict else 1 for target in self.targets}
+        sighted: set[Target] = set()
         width = 1
-        while pending and not stop.is_set():
-            batch = [pending.popleft() for _ in range(min(width, len(pending)))]
-            answers = [(placement, spawn(serves, placement)) for placement in batch]
-            for placement, answer in reversed(answers):
+        while owed and not stop.is_set():
+            questions = (target for target, count in owed.items() for _ in range(count))
+            batch = list(itertools.islice(questions, width))
+            missed: set[Target] = set()
+            width = PARALLEL_QUERIES
+            for target, answer in [(target, ask(target)) for target in batch]:
                 try:
-                    if answer.result():
-                        self.confirmed.add(placement)
-                    else:
-                        pending.appendleft(placement)
-                    self.answered_at = time.monotonic()
+                    shows = answer.result()
                 except NoAnswer as error:
-                    self.trouble = str(error)
-                    pending.append(placement)  # so that one bad name does not block the rest
+                    self.trouble, width = error, 1
+                    owed[target] = owed.pop(target)  # so that one bad name does not block the rest
+                    continue
+                self.answered_at = time.monotonic()
+                owed[target] -= shows
+                (sighted if shows else missed).add(target)
+            if missed & sighted and len(strict) < len(self.targets):
+                strict = set(self.targets)
+                owed = dict.fromkeys(self.targets, STREAK)
+                self.confirmed = set()
+            for target in set(batch):
+                if target in missed:
+                    owed[target], width = STREAK if target in strict else 1, 1
+                elif not owed[target]:
+                    del owed[target]
+                    self.confirmed.add(target)
             # Records appear about in order: watch the oldest, and fan out once it is there.
-            width = PARALLEL_QUERIES if self.confirmed.issuperset(batch) else 1
             if width == 1:
                 stop.wait(POLL_SECONDS)
 
 
 class Wait:
     def __init__(
-        self,
-        authority: Authority,
-        expected: Mapping[Placement, Set[str]],
-        limit: int,
-        progress: Callable[[str], None],
+        self, authority: Authority, threads: Threads, targets: Sequence[Target], run: Run
     ) -> None:
         self._authority = authority
-        self._expected = expected
-        self._limit = limit
-        self._blind_limit = min(BLIND_SECONDS, limit)
-        self._progress = progress
+        self._threads = threads
+        self._targets = targets
+        self._run = run
         self._started = time.monotonic()
         self._pollers: dict[Server, list[_Poller]] = {}
         self._running: list[Future[None]] = []
@@ -83,81 +122,92 @@ class Wait:
         self._changed = threading.Event()
         self._stop = threading.Event()
 
-    def run(self, while_waiting: Callable[[], None] = lambda: None) -> dict[str, float | None]:
+    def run(
+        self,
+        limit: int,
+        *,
+        blind_seconds: int = BLIND_SECONDS,
+        while_waiting: Callable[[], None] = lambda: None,
+    ) -> dict[str, float | None]:
         """Return the seconds that each server took, or None for one that could not be asked."""
         try:
             self._start()
-            self._supervise(while_waiting)
+            self._supervise(limit, min(blind_seconds, limit), while_waiting)
         finally:
             self._stop.set()
-        seen = {str(server): self._seconds.get(server) for server in self._pollers}
-        if not all(placement.route.servers for placement in self._expected):
-            seen.update(dict.fromkeys(map(str, FREENS_SERVERS)))
-        return seen
+        return {str(server): self._seconds.get(server) for server in self._pollers}
 
     @property
     def _elapsed(self) -> float:
         return time.monotonic() - self._started
 
     def _start(self) -> None:
-        served: dict[Server, list[Placement]] = {}
-        for placement in self._expected:
-            for server in placement.route.servers:
-                served.setdefault(server, []).append(placement)
-        if served:
-            records = counted(sum(map(len, self._expected.values())), "record")
-            self._progress(f"Waiting up to {self._limit} s for {records} on {_names(served)}")
-        lookups = {server: spawn(self._authority.endpoints, server) for server in served}
-        for server, placements in served.items():
+        served: dict[Server, list[Target]] = {}
+        for target in self._targets:
+            for server in target.servers:
+                served.setdefault(server, []).append(target)
+        lookups = {s: self._threads.spawn(self._authority.endpoints, s) for s in served}
+        for server, targets in served.items():
             try:
                 endpoints = lookups[server].result()
             except NoAnswer as error:
-                self._pollers[server] = [_Poller(server, placements)]
-                self._pollers[server][0].trouble = str(error)
+                self._pollers[server] = [_Poller(server, targets)]
+                self._pollers[server][0].trouble = error
                 continue
-            self._pollers[server] = [_Poller(server, placements) for _ in endpoints]
+            self._pollers[server] = [_Poller(server, targets) for _ in endpoints]
             for poller, endpoint in zip(self._pollers[server], endpoints):
-                self._running.append(spawn(self._poll, poller, endpoint))
+                self._running.append(self._threads.spawn(self._poll, poller, endpoint))
 
     def _poll(self, poller: _Poller, endpoint: Endpoint) -> None:
-        def serves(placement: Placement) -> bool:
-            name = placement.name
-            response = self._authority.ask(endpoint, placement.zone.name, name, "TXT")
-            values = {b"".join(item.strings) for item in rdata(response.answer, name, "TXT")}
-            return all(value.encode() in values for value in self._expected[placement])
+        def shows(target: Target) -> bool:
+            response = self._authority.ask(
+                endpoint, target.zone, target.name, target.kind, wary=target.wary
+            )
+            values = {
+                b"".join(item.strings).decode(errors="replace")
+                if target.kind == "TXT"
+                else str(ipaddress.ip_address(item.address))
+                for item in rdata(response.answer, target.name, target.kind)
+            }
+            target.seen |= values
+            return target.accepts(values)
 
-        poller.run(serves, self._stop)
+        poller.run(lambda target: self._threads.spawn(shows, target), self._stop)
         self._changed.set()
 
-    def _supervise(self, while_waiting: Callable[[], None]) -> None:
+    def _supervise(self, limit: int, blind_limit: int, while_waiting: Callable[[], None]) -> None:
         next_report = REPORT_SECONDS
         blind = False
         while True:
+            self._run.check()
             for future in self._running:
                 if future.done():
                     future.result()  # a fault of ours must not pass for a silent server
             behind = self._behind()
-            out_of_time = self._elapsed >= self._limit
+            out_of_time = self._elapsed >= limit
             awaited = [poller for poller in behind if not self._is_silent(poller)]
             if out_of_time and (lagging := [p for p in awaited if p.answered_at]):
-                raise self._timeout(lagging)
+                first = lagging[0]
+                missing = (target for target in first.targets if target not in first.confirmed)
+                raise Behind(next(missing, first.targets[0]), [p.server for p in lagging])
             if out_of_time or not awaited:
                 if self._each_was_seen():
-                    self._warn_of_silence(behind, "Going on: the other servers have the records.")
+                    _warn_of_silence(behind, "Going on: the other servers have the records.")
                     return
                 if not blind:
                     blind = True
-                    self._warn_of_silence(behind, "Cannot confirm the records.")
-                    self._progress(f"Waiting a fixed {self._blind_limit} s; then the CA decides")
-                if self._elapsed >= self._blind_limit:
+                    _warn_of_silence(behind, "Cannot confirm the records.")
+                    if blind_limit:
+                        self._run.progress(f"Waiting a fixed {blind_limit} s; then the CA decides")
+                if self._elapsed >= blind_limit:
                     return
             if self._elapsed >= next_report:
                 next_report += REPORT_SECONDS
                 if awaited:
-                    servers = _names(poller.server for poller in awaited)
-                    self._progress(f"Still waiting for {servers} after {self._elapsed:.0f} s")
+                    servers = names_of(poller.server for poller in awaited)
+                    self._run.progress(f"Still waiting for {servers} after {self._elapsed:.0f} s")
                     while_waiting()
-            self._changed.wait(POLL_SECONDS)
+            self._changed.wait(TICK_SECONDS)
             self._changed.clear()
 
     def _behind(self) -> list[_Poller]:
@@ -170,39 +220,19 @@ class Wait:
             behind += unfinished
             if not unfinished and server not in self._seconds:
                 self._seconds[server] = self._elapsed
-                self._progress(f"{server} is ready after {self._elapsed:.1f} s")
+                self._run.progress(f"{server} is ready after {self._elapsed:.1f} s")
         return behind
 
     def _each_was_seen(self) -> bool:
         confirmed = (poller.confirmed for group in self._pollers.values() for poller in group)
-        return set().union(*confirmed) == self._expected.keys()
+        return set().union(*confirmed) == set(self._targets)
 
     def _is_silent(self, poller: _Poller) -> bool:
-        return time.monotonic() - (poller.answered_at or self._started) >= SILENCE_SECONDS
-
-    def _warn_of_silence(self, pollers: list[_Poller], consequence: str) -> None:
-        reasons = {p.server: p.trouble or "no answer" for p in pollers}
-        if reasons:
-            servers = ", ".join(f"{server} ({reason})" for server, reason in reasons.items())
-            logger.warning("No authoritative answer from %s. %s", servers, consequence)
-
-    def _timeout(self, lagging: list[_Poller]) -> FreensError:
-        first = lagging[0]
-        placement = next(
-            (p for p in first.placements if p not in first.confirmed), first.placements[0]
-        )
-        problem = (
-            f"After {self._limit} s, the TXT record at {show(placement.name)} is still missing on "
-            f"{_names(poller.server for poller in lagging)}."
-        )
-        mixed = placement.route.half_delegated()
-        if mixed and any(poller.server in placement.route.foreign for poller in lagging):
-            return FreensError(f"{problem} {mixed.problem}", mixed.remedy, mixed.records)
-        return FreensError(
-            problem if placement.zone.active else f"{problem} {INACTIVE}",
-            "Try again later, or raise the propagation timeout.",
-        )
+        quiet_for = time.monotonic() - (poller.answered_at or self._started)
+        return quiet_for >= SILENCE_SECONDS or isinstance(poller.trouble, NoAddress)
 
 
-def _names(servers: Iterable[Server]) -> str:
-    return ", ".join(dict.fromkeys(map(str, servers)))
+def _warn_of_silence(pollers: list[_Poller], consequence: str) -> None:
+    if reasons := {poller.server: poller.trouble or "no answer" for poller in pollers}:
+        servers = ", ".join(f"{server} ({reason})" for server, reason in reasons.items())
+        logger.warning("No authoritative answer from %s. %s", servers, consequence)

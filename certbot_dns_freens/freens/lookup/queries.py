@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import logging
+import socket
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from functools import cached_property
+from contextlib import suppress
 from typing import Any, Callable, NamedTuple, TypeVar
 
 import dns.exception
 import dns.flags
+import dns.inet
 import dns.message
 import dns.query
 import dns.rcode
@@ -19,9 +22,13 @@ from dns.message import Message
 from dns.name import Name
 
 from ..errors import FreensError
+from ..memory import Memory
 from ..names import show
+from ..run import TICK_SECONDS
 from ..settings import Endpoint
-from ..threads import spawn
+from ..threads import Threads
+
+logger = logging.getLogger(__name__)
 
 HEAD_START_SECONDS = 0.25
 RACE_SECONDS = 7
@@ -31,11 +38,27 @@ R = TypeVar("R")
 
 
 class NoAnswer(FreensError):
-    """This host could not get a usable answer. That says nothing of what the CA would get."""
+    """This host got no usable answer. Of several such failures, the least certain one stands."""
+
+    certainty = 1
+
+
+class Intercepted(NoAnswer):
+    """A cache answered in the server's place, which says nothing of the server."""
+
+    certainty = 0
 
 
 class Lame(NoAnswer):
     """The server itself answered, and does not serve the zone."""
+
+    certainty = 2
+
+
+class NoAddress(Lame):
+    """The server's name has no address, by the word of that name's own zone."""
+
+    certainty = 3
 
 
 class Attempt(NamedTuple):
@@ -45,31 +68,6 @@ class Attempt(NamedTuple):
 
 UDP_FIRST = (Attempt(False, 1), Attempt(True, 2), Attempt(False, 2))
 TCP_ONLY = (Attempt(True, 2), Attempt(True, 3))
-
-
-def responses(
-    endpoint: Endpoint,
-    name: Name,
-    kind: str,
-    attempts: Sequence[Attempt] = UDP_FIRST,
-    *,
-    recursive: bool = False,
-) -> Iterator[tuple[Message, Attempt]]:
-    """Yield a whole response for each attempt that gets one."""
-    query = dns.message.make_query(name, kind, use_edns=0, payload=1232)
-    if not recursive:
-        query.flags &= ~dns.flags.RD
-    host, port = endpoint
-    for attempt in attempts:
-        try:
-            if attempt.tcp:
-                response = dns.query.tcp(query, host, attempt.seconds, port)
-            else:
-                response = dns.query.udp(query, host, attempt.seconds, port, ignore_unexpected=True)
-        except (dns.exception.DNSException, OSError, EOFError, ValueError):
-            continue
-        if not response.flags & dns.flags.TC:
-            yield response, attempt
 
 
 def is_definite(response: Message) -> bool:
@@ -86,62 +84,108 @@ def rdata(section: Sequence[Any], name: Name | None, *kinds: str) -> list[Any]:
     ]
 
 
-def race(ask: Callable[[T], R], candidates: Sequence[T]) -> R:
-    """Return the first answer. Each candidate has a head start, so one is usually enough."""
-    deadline = time.monotonic() + RACE_SECONDS
-    waiting = list(candidates)
-    running: set[Future[R]] = set()
-    failures: list[NoAnswer] = []
-    while (waiting or running) and time.monotonic() < deadline:
-        if waiting:
-            running.add(spawn(ask, waiting.pop(0)))
-        finished, running = wait(running, HEAD_START_SECONDS, FIRST_COMPLETED)
-        for future in finished:
-            try:
-                return future.result()
-            except NoAnswer as failure:
-                failures.append(failure)
-    if waiting or running or not failures:
-        raise NoAnswer("no answer")
-    # Lame is a verdict, which takes the word of every candidate.
-    raise min(failures, key=lambda failure: isinstance(failure, Lame))
+class Queries:
+    def __init__(self, resolvers: Sequence[Endpoint], threads: Threads, memory: Memory) -> None:
+        self._resolvers = resolvers
+        self._threads = threads
+        self._memory = memory
 
+    def responses(
+        self,
+        endpoint: Endpoint,
+        name: Name,
+        kind: str,
+        attempts: Sequence[Attempt] = UDP_FIRST,
+        *,
+        recursive: bool = False,
+    ) -> Iterator[tuple[Message, Attempt]]:
+        """Yield a whole response for each attempt that gets one."""
+        query = dns.message.make_query(
+            name, kind, use_edns=0, payload=1232, want_dnssec=kind == "DNSKEY"
+        )
+        if not recursive:
+            query.flags &= ~dns.flags.RD
+        for attempt in attempts:
+            response = None
+            with suppress(dns.exception.DNSException, OSError, EOFError, ValueError):
+                response = self._exchange(query, endpoint, attempt)
+            self._threads.check()
+            if logger.isEnabledFor(logging.DEBUG):
+                way = f"{endpoint} over {'TCP' if attempt.tcp else 'UDP'}"
+                logger.debug("DNS %s %s at %s: %s", name, kind, way, _summary(response))
+            if response is not None and not response.flags & dns.flags.TC:
+                yield response, attempt
 
-class Resolver:
-    """The caching resolver. Names are absolute, so `search` and `ndots` never apply."""
+    def _exchange(self, query: Message, endpoint: Endpoint, attempt: Attempt) -> Message | None:
+        end = time.time() + attempt.seconds
+        kind = socket.SOCK_STREAM if attempt.tcp else socket.SOCK_DGRAM
+        with socket.socket(dns.inet.af_for_address(endpoint.host), kind) as sock:
+            if attempt.tcp:
+                with self._threads.watching(sock):
+                    sock.settimeout(attempt.seconds)
+                    sock.connect(endpoint)
+                    sock.setblocking(False)
+                    return dns.query.tcp(query, endpoint.host, end - time.time(), sock=sock)
+            sock.settimeout(TICK_SECONDS)
+            sock.connect(endpoint)  # so the kernel drops what anyone else sends
+            sock.send(query.to_wire())
+            while time.time() < end:
+                self._threads.check()
+                with suppress(socket.timeout):
+                    response = dns.message.from_wire(sock.recv(65535), raise_on_truncation=True)
+                    if query.is_response(response):
+                        return response
+        return None
 
-    def __init__(self, endpoints: Sequence[Endpoint]) -> None:
-        self._configured = endpoints
-        self._addresses: dict[Name, list[str]] = {}
+    def race(self, ask: Callable[[T], R], candidates: Sequence[T]) -> R:
+        """Return the first answer. Each candidate has a head start, so one is usually enough."""
+        deadline = time.monotonic() + RACE_SECONDS
+        waiting = list(candidates)
+        running: set[Future[R]] = set()
+        failures: list[NoAnswer] = []
+        while (waiting or running) and time.monotonic() < deadline:
+            if waiting:
+                running.add(self._threads.spawn(ask, waiting.pop(0)))
+            finished, running = wait(running, HEAD_START_SECONDS, FIRST_COMPLETED)
+            for future in finished:
+                try:
+                    return future.result()
+                except NoAnswer as failure:
+                    failures.append(failure)
+        if waiting or running or not failures:
+            failures.append(NoAnswer("no answer"))
+        raise min(failures, key=lambda failure: failure.certainty)
 
-    @cached_property
-    def _endpoints(self) -> Sequence[Endpoint]:
-        try:
-            return self._configured or [
-                Endpoint(str(address)) for address in dns.resolver.Resolver().nameservers
-            ]
-        except (dns.exception.DNSException, ValueError):
-            raise NoAnswer("this host has no resolver configured") from None
-
-    def lookup(self, name: Name, kind: str) -> Sequence[Any]:
-        """Return the answer section, which is empty if there are no such records."""
+    def resolve(self, name: Name, kind: str) -> Sequence[Any]:
+        """The caching resolver's answer section. Names are absolute: `search` never applies."""
 
         def ask(endpoint: Endpoint) -> Sequence[Any]:
-            for response, _ in responses(endpoint, name, kind, recursive=True):
+            for response, _ in self.responses(endpoint, name, kind, recursive=True):
                 if is_definite(response):
                     return response.answer
             raise NoAnswer(f"the resolver gave no answer for {show(name)}")
 
-        return race(ask, self._endpoints)
+        return self.race(ask, self._resolvers or self._memory.get("resolvers", _system_resolvers))
 
     def addresses(self, host: Name) -> list[str]:
-        if host not in self._addresses:
-            lookups = [spawn(self.lookup, host, kind) for kind in ("A", "AAAA")]
+        def look_up() -> list[str]:
+            lookups = [self._threads.spawn(self.resolve, host, kind) for kind in ("A", "AAAA")]
             # Some resolvers fail on one family alone.
             usable = [lookup for lookup in lookups if not lookup.exception()] or lookups
-            self._addresses[host] = [
-                item.address
-                for lookup in usable
-                for item in rdata(lookup.result(), None, "A", "AAAA")
-            ]
-        return self._addresses[host]
+            return [i.address for each in usable for i in rdata(each.result(), None, "A", "AAAA")]
+
+        return self._memory.get(("addresses", host), look_up)
+
+
+def _system_resolvers() -> Sequence[Endpoint]:
+    try:
+        return [Endpoint(str(address)) for address in dns.resolver.Resolver().nameservers]
+    except (dns.exception.DNSException, ValueError):
+        raise NoAnswer("this host has no resolver configured") from None
+
+
+def _summary(response: Message | None) -> str:
+    if response is None:
+        return "no whole answer"
+    code, flags = dns.rcode.to_text(response.rcode()), dns.flags.to_text(response.flags)
+    return f"{code} [{flags}], {sum(map(len, response.answer))} in the answer"

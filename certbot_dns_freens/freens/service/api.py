@@ -1,33 +1,43 @@
-"""The four FreeNS endpoints. Asks the DNS nothing."""
+"""The four FreeNS endpoints."""
 
 from __future__ import annotations
 
-import concurrent.futures
+import ipaddress
 import json
-import threading
-from collections import deque
-from collections.abc import Collection
 from contextlib import suppress
-from typing import Any, Callable, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from dns.name import Name
 
-from ..errors import FreensError
+from ..errors import FreensError, printable
 from ..names import read_name, show
-from ..settings import Settings
-from ..threads import spawn
+from ..run import Run
 from .https import CHECK_URL, ApiError, Https
 
-MAX_PARALLEL_CALLS = 4
-SETTLE_SECONDS = 5
-
-T = TypeVar("T")
+MAX_LISTED_ITEMS = 120_000
+MAX_SHOWN_CONTENT = 300
 
 
-class Zone(NamedTuple):
+@dataclass(frozen=True)
+class Zone:
     id: int
+    name: Name = field(compare=False)
+    active: bool = field(compare=False)
+    # The only names that may be written. A relay says which; FreeNS itself has no such limit.
+    granted: frozenset[Name | None] | None = field(default=None, compare=False)
+
+
+class Entry(NamedTuple):
+    """A record that should exist, or should not."""
+
+    zone: Zone
     name: Name
-    active: bool
+    type: str
+    content: str
+
+    def __str__(self) -> str:
+        return record_line(self.name, self.type, self.content)
 
 
 class Record(NamedTuple):
@@ -36,73 +46,68 @@ class Record(NamedTuple):
     name: Name
     type: str
     content: str
+    ttl: int = 60
+    priority: int | None = None
+
+    @property
+    def entry(self) -> Entry:
+        return Entry(self.zone, self.name, self.type, self.content)
+
+    @property
+    def data(self) -> str:
+        """The content as a zone file has it, for the types that keep a priority apart."""
+        has_priority = self.priority is not None and self.type in ("MX", "SRV")
+        return f"{self.priority} {self.content}" if has_priority else self.content
 
 
-class Txt(NamedTuple):
-    """A TXT record that should exist, or should not."""
-
-    zone: Zone
-    name: Name
-    value: str
+def record_line(name: Name, kind: str, content: str) -> str:
+    content = printable(content, MAX_SHOWN_CONTENT)
+    return f'{name} TXT "{content}"' if kind == "TXT" else f"{name} {printable(kind)} {content}"
 
 
 class Api:
-    def __init__(self, settings: Settings) -> None:
-        self._ttl = settings.ttl
-        self._https = Https(settings)
+    def __init__(self, https: Https) -> None:
+        self._https = https
 
-    def close(self) -> None:
-        self._https.close()
-
-    def zones(self) -> list[Zone]:
+    def zones(self, run: Run) -> list[Zone]:
         return [
-            Zone(item["id"], name, item.get("is_active") not in (False, 0))
-            for item in self._list("/domains", "domains", "name")
+            Zone(item["id"], name, item.get("is_active") not in (False, 0), _granted(item))
+            for item in self._list("/domains", run, "domains", "name")
             if (name := read_name(str(item["name"] or ""))) and len(name) > 1
         ]
 
-    def records(self, zone: Zone) -> list[Record]:
-        records = []
-        for item in self._list(f"/domains/{zone.id}/records", "records", "name", "type", "content"):
-            kind, content = str(item["type"]).upper(), str(item["content"])
-            if kind == "TXT" and len(content) > 1 and content[0] == content[-1] == '"':
-                content = content[1:-1]
-            if name := read_name(str(item["name"] or "@"), zone.name):
-                records.append(Record(zone, item["id"], name, kind, content))
-        return records
-
-    def create(self, records: Collection[Txt]) -> None:
-        """Create them all, or raise the first failure."""
-        for failure in _each(self._create, records, stop_on_failure=True).values():
-            raise failure
-
-    def delete(self, records: Collection[Record]) -> dict[Record, FreensError]:
-        """Try every record, and return the failures."""
-        return _each(self._delete, records, stop_on_failure=False)
-
-    def _create(self, txt: Txt, stop: threading.Event) -> None:
-        def is_there() -> bool:
-            wanted = (txt.name, "TXT", txt.value)
-            return any((r.name, r.type, r.content) == wanted for r in self.records(txt.zone))
-
-        path, name = f"/domains/{txt.zone.id}/records", show(txt.name.relativize(txt.zone.name))
-        body = {"name": name, "type": "TXT", "content": txt.value, "ttl": self._ttl}
+    def records(self, zone: Zone, run: Run) -> list[Record]:
+        path = f"/domains/{zone.id}/records"
         try:
-            self._https.call("POST", path, body, stop=stop, took_effect=is_there)
-        except ApiError as error:
-            # Another host may have just made the same record, and FreeNS may refuse a twin.
-            if error.status not in (400, 409, 422) or not is_there():
-                raise
+            items = self._list(path, run, "records", "name", "type", "content")
+        except FreensError as error:
+            problem = f"Cannot list {show(zone.name)}. {error.diagnosis.problem}"
+            run.check()
+            raise FreensError(problem, error.diagnosis.remedy) from None
+        return [
+            _record(zone, name, item)
+            for item in items
+            if (name := read_name(str(item["name"] or "@"), zone.name))
+        ]
 
-    def _delete(self, record: Record, stop: threading.Event) -> None:
+    def create(self, entry: Entry, ttl: int, run: Run) -> None:
+        name = show(entry.name.relativize(entry.zone.name))
+        body = {"name": name, "type": entry.type, "content": entry.content, "ttl": ttl}
+        self._https.call("POST", f"/domains/{entry.zone.id}/records", run, body)
+
+    def delete(self, record: Record, run: Run) -> None:
         try:
-            self._https.call("DELETE", f"/domains/{record.zone.id}/records/{record.id}", stop=stop)
+            self._https.call("DELETE", f"/domains/{record.zone.id}/records/{record.id}", run)
         except ApiError as error:
             if error.status != 404:
                 raise
 
-    def _list(self, path: str, key: str, *fields: str) -> list[dict[str, Any]]:
-        content = self._https.call("GET", path)
+    def _list(self, path: str, run: Run, key: str, *fields: str) -> list[dict[str, Any]]:
+        content = self._https.call("GET", path, run)
+        # Counted before parsing, since a parsed item takes thirty times the room of a short one.
+        if max(sum(map(content.count, b"{[")), content.count(b",") / 10) > MAX_LISTED_ITEMS:
+            problem = f"The answer to GET {path} is over the limit of {MAX_LISTED_ITEMS:,} items."
+            raise FreensError(problem, CHECK_URL)
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             items = json.loads(content)[key]
             if items is None:  # how some servers write an empty list
@@ -115,34 +120,17 @@ class Api:
         raise FreensError(f"The answer to GET {path} is not a JSON list of {key}.", CHECK_URL)
 
 
-def _each(
-    action: Callable[[T, threading.Event], None], items: Collection[T], *, stop_on_failure: bool
-) -> dict[T, FreensError]:
-    queue = deque(items)
-    failures: dict[T, FreensError] = {}
-    stop = threading.Event()
+def _granted(item: dict[str, Any]) -> frozenset[Name | None] | None:
+    names = item.get("relay_grants")
+    return frozenset(read_name(str(name)) for name in names) if isinstance(names, list) else None
 
-    def work() -> None:
-        while not stop.is_set():
-            try:
-                item = queue.popleft()
-            except IndexError:
-                return
-            try:
-                action(item, stop)
-            except FreensError as error:
-                failures[item] = error
-                if stop_on_failure:
-                    stop.set()
 
-    workers = []
-    try:
-        for _ in range(min(MAX_PARALLEL_CALLS, len(items))):
-            workers.append(spawn(work))
-        for worker in workers:
-            worker.result()
-    finally:
-        # After a signal, let calls in flight land, or clean-up's listing would miss them.
-        stop.set()
-        concurrent.futures.wait(workers, SETTLE_SECONDS)
-    return failures
+def _record(zone: Zone, name: Name, item: dict[str, Any]) -> Record:
+    kind, content = str(item["type"]).upper(), str(item["content"])
+    if kind == "TXT" and len(content) > 1 and content[0] == content[-1] == '"':
+        content = content[1:-1]
+    if kind == "AAAA":  # one address has many spellings
+        with suppress(ValueError):
+            content = str(ipaddress.IPv6Address(content))
+    ttl, priority = (item[f] if type(item.get(f)) is int else None for f in ("ttl", "priority"))
+    return Record(zone, item["id"], name, kind, content, ttl or 60, priority)

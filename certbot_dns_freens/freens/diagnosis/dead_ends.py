@@ -1,0 +1,184 @@
+"""Why a name does not lead to the account, and the safest change that would make it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from dns.name import Name
+
+from ..errors import Diagnosis, FreensError, Misplaced, Undelegated
+from ..lookup.facts import FREENS_SERVERS, Route, Walk, names_of
+from ..lookup.queries import NoAddress
+from ..names import CHALLENGE_LABEL, ancestors, below, is_challenge_name, show
+from ..service.api import Record, Zone, record_line
+from .delegation import INACTIVE, delegation_records, is_registry, unanswered, where_to_change
+
+MAX_ALIASES = 10
+
+
+class DeadEnd(NamedTuple):
+    chain: Sequence[Name]  # the challenge name, then each alias target
+    walk: Walk  # to the last of them
+    zone: Zone | None  # the account's zone for it
+    route: Route | None  # to that zone
+    handover: Sequence[Record]  # NS records in that zone which send it elsewhere
+    starts_at_home: bool  # the first name is in a zone that FreeNS serves for the account
+    homes: Mapping[Name, Route | None]  # some zones of the account that an alias could point to
+    account: str
+    through_relay: bool
+
+
+def explain(end: DeadEnd) -> Misplaced:
+    name, cut, zone = end.chain[-1], end.walk.cut, end.zone
+    kind = Misplaced
+    if end.handover:
+        found = _handed_over(end)
+    elif zone and end.route and zone.name.is_subdomain(cut.name):
+        kind, found = Undelegated, undelegated(zone, end.route, _alias(end))
+    elif end.through_relay:
+        found = not_granted(end.chain[-1:]).diagnosis
+    else:
+        found = _outside(end)
+    lead = f"{show(end.chain[0])} is an alias (CNAME) of {show(name)}. " * (len(end.chain) > 1)
+    return kind(lead + found.problem, found.remedy, found.records)
+
+
+def undelegated(zone: Zone, route: Route, alias: Diagnosis | None = None) -> Diagnosis:
+    walk, cut, name = route.walk, route.walk.cut, show(zone.name)
+    servers, records = names_of(cut.servers[:4]), delegation_records(zone.name)
+    if unregistered := _unregistered(walk):
+        return unregistered
+    if cut.name == zone.name and isinstance(walk.trouble, NoAddress):
+        problem = f"{name} is delegated to {servers}, not to FreeNS: no such servers exist."
+        return Diagnosis(problem, f"{where_to_change(cut)}, replace its NS records with:", records)
+    if cut.name == zone.name and route.foreign == cut.servers:
+        problem = f"{name} is delegated to {servers}, not to FreeNS."
+        if alias and is_registry(cut.parent_name) and not walk.trouble:
+            move = (
+                "To move the whole domain instead, first copy all its records to FreeNS, or its "
+                f"site and mail go down, and then set {names_of(FREENS_SERVERS)} at the registrar."
+            )
+            remedy = f"An alias is the safe way. {alias.remedy[:-1]} (below). {move}"
+            return Diagnosis(problem, remedy, alias.records)
+        remedy = f"First copy its records to FreeNS. {where_to_change(cut)}, replace its NS records"
+        return Diagnosis(problem, f"{remedy} with:", records)
+    at_freens = route.foreign != cut.servers and not isinstance(walk.trouble, NoAddress)
+    if at_freens and not cut.is_top and (walk.trouble or cut.name == zone.name):
+        inactive = "" if zone.active else f" {INACTIVE}"
+        return Diagnosis(
+            f"The name servers of {name} do not serve it: {walk.trouble or 'no SOA'}.{inactive}",
+            "Check the zone in your FreeNS account. A new zone may need a minute.",
+        )
+    if walk.trouble:
+        return _broken(walk)
+    copy = f", delete that host's own zone {name} and" if walk.found("SOA") else ","
+    return Diagnosis(
+        f"{name} is in the account, but is not delegated to FreeNS.",
+        f"First copy to FreeNS any records at or below {name}. In {show(cut.name)}{copy} "
+        "add these NS records:",
+        records,
+    )
+
+
+def not_granted(chain: Sequence[Name]) -> Misplaced:
+    subject = " -> ".join(map(show, chain))
+    return Misplaced(
+        f"The relay does not let this host write at {subject}.",
+        "If the name is new, or its alias has moved, run `freens-acme grant` again on the relay.",
+    )
+
+
+def extend_chain(chain: list[Name], target: Name) -> None:
+    """Add a CNAME's target, unless it is unusable, closes a loop or passes the limit."""
+    if len(target) < 2:
+        raise Misplaced(f"The CNAME at {show(chain[-1])} has no usable target.", "Correct it.")
+    if target in chain:
+        loop = " -> ".join(map(show, [*chain, target]))
+        raise Misplaced(f"CNAME loop: {loop}.", "Remove one of these CNAME records.")
+    if len(chain) > MAX_ALIASES:
+        raise Misplaced(
+            f"{show(chain[0])} starts a chain of more than {MAX_ALIASES} CNAME records.",
+            "Point it straight at the last name.",
+        )
+    chain.append(target.canonicalize())
+
+
+def unseen_alias(walk: Walk, account: str, cause: FreensError) -> FreensError:
+    """Not `Misplaced`, since there may well be an alias, and a record behind it."""
+    found = unanswered(walk, "record", "").diagnosis
+    return FreensError(
+        f"{show(walk.name)} is in no zone of {account}, and its CNAME cannot be looked up: "
+        f"{cause}. {found.problem}",
+        found.remedy,
+    )
+
+
+def _handed_over(end: DeadEnd) -> Diagnosis:
+    name, first = end.chain[-1], end.handover[0]
+    records = "; ".join(record_line(r.name, r.type, r.content) for r in end.handover[:4])
+    problem = (
+        f"{show(name)} is in {show(first.name)}, which is delegated away from the account "
+        f"by this in {show(first.zone.name)}: `{records}`."
+    )
+    if end.walk.trouble and not end.walk.blind:
+        problem += f" That leads nowhere: {end.walk.trouble}."
+    elif not is_challenge_name(first.name):  # deleting it would take a working subzone down
+        alias = _alias(end)
+        return Diagnosis(problem, alias.remedy, alias.records)
+    return Diagnosis(problem, "Unless something else needs it, delete that NS record in FreeNS.")
+
+
+def _outside(end: DeadEnd) -> Diagnosis:
+    name, alias = end.chain[-1], _alias(end)
+    fault = _unregistered(end.walk) or (_broken(end.walk) if end.walk.trouble else None)
+    if fault and len(end.chain) == 1:
+        return fault
+    problem = fault.problem if fault else f"{show(name)} is in no zone of {end.account}."
+    if len(end.chain) > 1 and end.starts_at_home:
+        return Diagnosis(problem, "Unless something else needs it, delete that CNAME in FreeNS.")
+    return Diagnosis(problem, alias.remedy, alias.records)
+
+
+def _alias(end: DeadEnd) -> Diagnosis:
+    source = end.chain[0]
+    domain = show(source).removeprefix(f"{CHALLENGE_LABEL}.")
+    verb = "set this alias" if len(end.chain) == 1 else "replace the alias with this one"
+    steps, records = f"At the DNS host of {domain}, {verb}", []
+    ready = [zone for zone, route in end.homes.items() if not (route and route.is_elsewhere)]
+    # Delegating a name that does not exist yet can take nothing down.
+    unused = [
+        zone
+        for zone, route in end.homes.items()
+        if route and route.walk.denied and not is_registry(route.walk.cut.name)
+    ]
+    home = [*ready, *unused, below(source.parent(), "acme")][0]
+    if not ready:
+        adding = "Delegate" if unused else "Add to FreeNS, and then delegate,"
+        steps = f"{adding} the zone {show(home)} with the NS records. {steps}"
+        records = delegation_records(home)
+    return Diagnosis(
+        "", f"{steps}:", [*records, f"{source} CNAME {CHALLENGE_LABEL}.{domain}.{home}"]
+    )
+
+
+def _unregistered(walk: Walk) -> Diagnosis | None:
+    if not (walk.denied and is_registry(walk.cut.name)):
+        return None
+    if len(walk.cut.name) == 1:
+        return Diagnosis(f"There is no top-level domain {walk.name.split(2)[1]}", "Check the name.")
+    domain = [name for name in ancestors(walk.name) if not is_registry(name)] or [walk.name]
+    return Diagnosis(
+        f"{show(domain[-1])} is not registered, or is suspended: {show(walk.cut.name)} says that "
+        "it does not exist.",
+        "Check the spelling. If it has expired or is on hold, renew it at its registrar.",
+    )
+
+
+def _broken(walk: Walk) -> Diagnosis:
+    cut = walk.cut
+    return Diagnosis(
+        f"The name servers of {show(cut.name)} ({names_of(cut.servers[:4])}) do not serve it: "
+        f"{walk.trouble}.",
+        f"Check the zone at its DNS host. {where_to_change(cut)}, check its NS records.",
+    )

@@ -1,0 +1,111 @@
+"""How sound a delegation is that may lead to the account, and its servers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dns.name import Name
+
+from ..errors import FreensError
+from ..lookup.facts import FREENS_DOMAIN, FREENS_SERVERS, Cut, Route, Server, Walk, names_of
+from ..lookup.queries import Intercepted, Lame, NoAddress, NoAnswer
+from ..names import show
+from ..service.api import Zone
+from .findings import Finding, failure, ok, warning
+
+INACTIVE = "FreeNS marks the zone inactive (is_active is false)."
+OPEN_PORT = "Is port 53 closed or intercepted here? Allow outgoing UDP and TCP to it."
+# Under a country's domain, these are registries too: com.au, co.uk, net.ru.
+REGISTRY_LABELS = {b"ac", b"co", b"com", b"edu", b"gov", b"net", b"org"}
+
+
+def is_registry(zone: Name) -> bool:
+    return len(zone) <= 2 or (len(zone) == 3 and len(zone[1]) == 2 and zone[0] in REGISTRY_LABELS)
+
+
+def where_to_change(cut: Cut) -> str:
+    """Who keeps the NS and DS records of this zone."""
+    if is_registry(cut.parent_name):
+        return f"At the registrar of {show(cut.name)}"
+    return f"In {show(cut.parent_name)}"
+
+
+def delegation_records(zone: Name) -> list[str]:
+    return [f"{zone} NS {server}." for server in FREENS_SERVERS]
+
+
+def unanswered(walk: Walk, step: str, consequence: str) -> Finding:
+    """Tell "this host cannot ask" from "nobody answers there"."""
+    cut = walk.cut
+    if walk.blind:
+        subject = show(cut.name if len(cut.name) > 1 else walk.name)
+        problem = f"Cannot ask the name servers of {subject}: {walk.trouble}. {consequence}"
+        if "resolver" in str(walk.trouble):
+            return warning(step, problem, "Check this host's DNS, or the resolvers setting.")
+        return warning(step, problem, OPEN_PORT)
+    is_freens = all(f".{s.host}".endswith(f".{show(FREENS_DOMAIN)}") for s in cut.servers)
+    return failure(
+        step,
+        f"The name servers of {show(cut.name)} ({names_of(cut.servers[:4])}) are silent, although "
+        f"those of {show(cut.parent_name)} answer. The CA will fail if it sees the same.",
+        "FreeNS may be down, or out of this host's reach: try again later."
+        if is_freens
+        else f"Try again later. If it lasts, tell their operator. {where_to_change(cut)}, "
+        "check that they are the right ones.",
+    )
+
+
+def judge_route(route: Route) -> Finding:
+    cut = route.walk.cut
+    if route.walk.trouble:
+        consequence = "Issuance will wait a fixed time, unless FreeNS answers."
+        return unanswered(route.walk, "delegation", consequence)
+    if route.foreign:
+        return failure(
+            "delegation",
+            f"{show(cut.name)} is also delegated to {names_of(route.foreign)}, "
+            "which is not FreeNS. The CA may ask there.",
+            f"Copy to FreeNS any records that it lacks. {where_to_change(cut)}, "
+            "leave only these NS records:",
+            delegation_records(cut.name),
+        )
+    if len(cut.servers) < len(FREENS_SERVERS):
+        return warning(
+            "delegation",
+            f"{show(cut.name)} is delegated to {names_of(cut.servers)} alone.",
+            f"{where_to_change(cut)}, list both servers:",
+            delegation_records(cut.name),
+        )
+    return ok("delegation", f"from {show(cut.parent_name)} to {names_of(cut.servers)}")
+
+
+def judge_server(server: Server, zone: Name, cut: Cut | None, trouble: NoAnswer | None) -> Finding:
+    if trouble is None:
+        return ok("server", f"{server} is authoritative")
+    if isinstance(trouble, NoAddress) and cut:
+        return warning(
+            "server",
+            f"{show(cut.name)} is also delegated to {server}, which does not exist.",
+            f"{where_to_change(cut)}, leave only these NS records:",
+            delegation_records(cut.name),
+        )
+    if isinstance(trouble, Lame):
+        problem = f"{server} does not serve {show(zone)}: {trouble}."
+        return failure("server", problem, "If that lasts, tell its operator, or stop listing it.")
+    problem = f"Cannot ask {server}: {trouble}. Issuance will go on without it."
+    if isinstance(trouble, Intercepted):
+        return warning("server", problem, OPEN_PORT)
+    return warning("server", problem, "It may be down, or out of this host's reach.")
+
+
+def still_missing(
+    what: str, limit: int, lagging: Sequence[Server], zone: Zone, route: Route | None
+) -> FreensError:
+    problem = f"After {limit} s, {what} on {names_of(lagging)}."
+    if route and not route.walk.trouble and not set(route.foreign).isdisjoint(lagging):
+        mixed = judge_route(route).diagnosis
+        return FreensError(f"{problem} {mixed.problem}", mixed.remedy, mixed.records)
+    return FreensError(
+        problem if zone.active else f"{problem} {INACTIVE}",
+        "Try again later, or raise the propagation timeout.",
+    )

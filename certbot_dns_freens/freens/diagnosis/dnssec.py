@@ -1,0 +1,63 @@
+"""Whether a zone is signed with a key that its parent's DS records name (RFC 4034).
+
+Signatures are checked for their key and their dates, not verified.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from dns.name import Name
+
+from ..lookup.facts import Signing
+from ..names import show
+from .delegation import where_to_change
+from .findings import Finding, failure, ok, warning
+
+DIGESTS = {1: "sha1", 2: "sha256", 4: "sha384"}
+
+
+def judge_signing(signing: Signing) -> Finding | None:
+    """None if the parent has no DS record that a resolver would use."""
+    cut, keys = signing.cut, signing.keys
+    zone = show(cut.name)
+    if trouble := signing.trouble or (keys and keys.trouble):
+        return warning(
+            "dnssec",
+            f"Cannot tell whether the DNSSEC of {zone} is sound: {trouble}.",
+            "A CA that validates will fail if it gets no answer either.",
+        )
+    usable = [ds for ds in signing.ds if ds.digest_type in DIGESTS]
+    if not (usable and keys):
+        return None
+    named = [ds for ds in usable if any(_names(ds, cut.name, key) for key in keys.found("DNSKEY"))]
+    tags = {ds.key_tag for ds in named}
+    expiries = [each.expiration for each in keys.found("RRSIG") if each.key_tag in tags]
+    if expiries and max(expiries) > time.time():
+        return ok("dnssec", f"{zone} is signed with the key in its DS record")
+    fault = "the zone's signature has expired" if expiries else "it is not signed with that key"
+    records = "; ".join(f"{cut.name} DS {ds.to_text()}" for ds in usable[:4])
+    return failure(
+        "dnssec",
+        f"{show(cut.parent_name)} has a DS record for {zone}, but {fault}. A CA that validates "
+        f"DNSSEC gets SERVFAIL. The record: `{records}`.",
+        f"{where_to_change(cut)}, delete that DS record, or have the zone signed with its key.",
+    )
+
+
+def is_certain(signing: Signing, others: Sequence[Signing]) -> bool:
+    """Resolvers heed a DS record only if each zone above has one too."""
+    signed = {other.cut.name for other in others if other.ds}
+    cut = signing.cut.parent
+    while cut and not cut.is_top and cut.name in signed:
+        cut = cut.parent
+    return cut is None or cut.is_top
+
+
+def _names(ds: Any, zone: Name, key: Any) -> bool:
+    # dns.dnssec would load cryptography, and refuses SHA-1 in some versions.
+    owner_and_key = zone.to_digestable() + key.to_digestable(zone)
+    return bool(hashlib.new(DIGESTS[ds.digest_type], owner_and_key).digest() == ds.digest)

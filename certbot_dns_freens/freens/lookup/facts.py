@@ -1,0 +1,109 @@
+"""What the DNS was seen to say. No verdicts here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import dns.name
+import dns.rcode
+from dns.message import Message
+from dns.name import Name
+
+from ..settings import Endpoint
+from .queries import Intercepted, Lame, NoAnswer, rdata
+
+
+class Server(NamedTuple):
+    host: str
+    port: int = 53
+    glue: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return str(Endpoint(self.host, self.port))
+
+
+def names_of(servers: Iterable[Server]) -> str:
+    return ", ".join(dict.fromkeys(map(str, servers)))
+
+
+FREENS_DOMAIN = dns.name.from_text("freens.ru")
+FREENS_SERVERS = (Server("a.freens.ru"), Server("b.freens.ru"))
+
+
+class Cut(NamedTuple):
+    """A zone, and the servers that its parent delegates it to."""
+
+    name: Name
+    servers: tuple[Server, ...]
+    parent: Cut | None = None
+
+    @property
+    def parent_name(self) -> Name:
+        return self.parent.name if self.parent else dns.name.root
+
+    @property
+    def is_top(self) -> bool:
+        """The root or a top-level domain. Those are never down: what fails us sits in between."""
+        return len(self.name) <= 2
+
+
+ROOT = Cut(dns.name.root, ())
+
+
+class Walk(NamedTuple):
+    """The last zone that referrals led to, and its answer or why there was none."""
+
+    name: Name
+    cut: Cut
+    response: Message | None = None
+    trouble: NoAnswer | None = None
+
+    def found(self, *kinds: str) -> list[Any]:
+        return rdata(self.response.answer, self.name, *kinds) if self.response else []
+
+    @property
+    def denied(self) -> bool:
+        return self.response is not None and self.response.rcode() == dns.rcode.NXDOMAIN
+
+    @property
+    def blind(self) -> bool:
+        """The trouble is this host's, and says nothing of what a CA would see."""
+        return bool(self.trouble and (self.cut.is_top or isinstance(self.trouble, Intercepted)))
+
+    @property
+    def broken(self) -> bool:
+        """The servers do not exist, or disown the zone."""
+        return isinstance(self.trouble, Lame) and not self.blind
+
+
+class Route(NamedTuple):
+    """The walk to a zone's SOA record, and which of its last servers are not FreeNS's."""
+
+    walk: Walk
+    foreign: tuple[Server, ...] = ()
+
+    @property
+    def is_elsewhere(self) -> bool:
+        """The DNS is seen to lead to something other than a FreeNS that serves the zone."""
+        walk, cut = self.walk, self.walk.cut
+        all_foreign = bool(self.foreign) and self.foreign == cut.servers
+        if walk.trouble:
+            return walk.broken or (all_foreign and cut.name == walk.name)
+        return all_foreign or cut.is_top or not walk.found("SOA")
+
+    @property
+    def servers(self) -> tuple[Server, ...]:
+        """Those to wait for. If the walk fell short, FreeNS itself may still be in reach."""
+        walk = self.walk
+        arrived = not walk.trouble or walk.cut.name == walk.name
+        return walk.cut.servers if arrived and not self.is_elsewhere else FREENS_SERVERS
+
+
+class Signing(NamedTuple):
+    """A zone's DS records in its parent, and its own answer for DNSKEY if there are any."""
+
+    cut: Cut
+    ds: list[Any]
+    keys: Walk | None = None
+    trouble: NoAnswer | None = None
