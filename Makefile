@@ -52,8 +52,9 @@ $(VENV): setup.cfg
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	@touch $@
 
-$(LAB): tests/lab/unpack-debs
+$(LAB): tests/lab/unpack-debs Makefile
 	@if command -v apt-get >/dev/null; then \
 		echo "Unpacking the lab's programs into $(@D)"; \
-		$< $(@D) iproute2 lego nftables nsd pebble unbound && touch $@; \
-	else echo "No apt-get: put ip, lego, nft, nsd, pebble and unbound on PATH for the lab"; fi
+		$< $(@D) curl iproute2 lego nftables nsd openssl pebble unbound && \
+		$< $(@D) --suite trixie acme.sh promtool && touch $@; \
+	else echo "No apt-get: put the programs that docs/contributing.md lists on PATH"; fi

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from importlib import import_module
+from pathlib import Path
 from typing import Callable, TypeVar
 
 from dns.name import Name
@@ -60,6 +61,35 @@ def _parser() -> argparse.ArgumentParser:
     )
     check.add_argument("--no-probe", action="store_true", help="write no test record")
     check.add_argument("--json", action="store_true", help="print the findings as JSON")
+
+    status = add("status", "tell whether this host's certificates will renew")
+    status.add_argument(
+        "--certbot-dir",
+        metavar="DIR",
+        type=Path,
+        help="certbot's folder (default: /etc/letsencrypt)",
+    )
+    status.add_argument(
+        "--lego-conf",
+        metavar="FILE",
+        type=Path,
+        action="append",
+        default=[],
+        help="a file of lego-renew; may be repeated (default: /etc/freens/lego*.conf)",
+    )
+    status.add_argument(
+        "--ca",
+        metavar="DOMAIN",
+        type=_ca,
+        default=LETS_ENCRYPT,
+        help="the name in CAA records of a CA that is not Let's Encrypt",
+    )
+    formats = status.add_mutually_exclusive_group()
+    formats.add_argument("--json", action="store_true", help="print the findings as JSON")
+    formats.add_argument(
+        "--prometheus", action="store_true", help="print metrics for node_exporter"
+    )
+    status.add_argument("-q", "--quiet", action="store_true", help="print only what needs a person")
 
     sweep = add("sweep", "list or delete the records that killed runs left behind")
     sweep.add_argument("zones", metavar="ZONE", nargs="*", type=_name, help="default: all")

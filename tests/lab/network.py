@@ -50,6 +50,8 @@ class Network:
         self.resolv_conf = directory / "resolv.conf"
         # Sockets under /run, such as systemd-resolved's and nscd's, lead out of the namespace.
         run("mount", "-t", "tmpfs", "lab", "/run")
+        for folder in filter(os.path.isdir, ["/etc/freens", "/var/lib/freens"]):
+            run("mount", "-t", "tmpfs", "lab", folder)  # the developer's own key and certificates
         target = Path("/etc/resolv.conf").resolve()
         if target.is_relative_to("/run"):
             target.parent.mkdir(parents=True, exist_ok=True)

@@ -9,8 +9,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 PEM = serialization.Encoding.PEM
 
 
-def write_certificates(directory, names):
-    """Return the paths of an authority, and of a key with its five-day certificate for `names`."""
+def write_certificates(directory, names, lifetime=90, left=5):
+    """Return the paths of an authority, and of a key with its certificate. Times are in days."""
     authority_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
     now = datetime.datetime.now(datetime.timezone.utc)
 
@@ -20,8 +20,8 @@ def write_certificates(directory, names):
             subject_name=x509.Name.from_rfc4514_string(f"CN={subject}"),
             public_key=subject_key.public_key(),
             serial_number=x509.random_serial_number(),
-            not_valid_before=now - datetime.timedelta(days=85),
-            not_valid_after=now + datetime.timedelta(days=5),
+            not_valid_before=now - datetime.timedelta(days=lifetime - left),
+            not_valid_after=now + datetime.timedelta(days=left),
         )
         for extension in [
             x509.SubjectKeyIdentifier.from_public_key(subject_key.public_key()),

@@ -1,0 +1,1 @@
+"""What certbot and lego keep on this host, read without running either."""

@@ -1,0 +1,103 @@
+"""Whether each certificate will renew: its dates, and the read-only part of `check`."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from ..freens import FreensError, Settings, Solver, load_settings
+from ..freens.face import (
+    LETS_ENCRYPT,
+    Finding,
+    Inspector,
+    MissingKey,
+    failure,
+    inspect_files,
+    ok,
+    session_of,
+    without_repeats,
+)
+from .certificate import Certificate
+from .job import Job
+
+# requests takes these from the process's environment, and a job may set them.
+TRANSPORT = ("REQUESTS_CA_BUNDLE", "HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy")
+KEY_VARIABLES = ("FREENS_API_KEY", "FREENS_API_KEY_FILE")
+
+
+def assess(jobs: Sequence[Job], other_ca: str) -> None:
+    """Add the findings to each job. Jobs with the same settings share their API calls."""
+    groups: dict[tuple[Settings, tuple[tuple[str, str], ...]], list[Job]] = {}
+    for job in jobs:
+        if job.certificate:
+            job.findings.append(_judge_dates(job.certificate, job.renew_command))
+        if job.names:
+            try:
+                settings = _settings(job)
+            except FreensError as error:
+                job.findings.append(Finding("failure", "settings", error.diagnosis))
+                continue
+            job.findings += inspect_files(settings)
+            transport = tuple((n, job.environ[n]) for n in TRANSPORT if n in job.environ)
+            groups.setdefault((settings, transport), []).append(job)
+    for (settings, transport), members in groups.items():
+        with _environment(dict(transport)), Solver(settings) as solver, session_of(solver) as run:
+            _inspect(Inspector(run), members, other_ca)
+
+
+def moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def _judge_dates(certificate: Certificate, renew_command: str) -> Finding:
+    now = time.time()
+    expiry, due = (moment(t)[:16].replace("T", " ") for t in (certificate.expires, certificate.due))
+    if now < certificate.overdue:
+        return ok("expiry", f"expires {expiry} UTC; renewal is due from {due} UTC")
+    verb = "expires" if now < certificate.expires else "expired"
+    return failure(
+        "expiry",
+        f"Renewal is overdue: it was due on {due} UTC, and the certificate {verb} on {expiry} UTC.",
+        f"Run `{renew_command}`, and check that its timer or cron entry runs.",
+    )
+
+
+def _settings(job: Job) -> Settings:
+    """A key in this shell must not hide that the one in the job's own file has been revoked."""
+    if job.credentials or "FREENS_CREDENTIALS" in job.environ:
+        inherited = {name: text for name, text in os.environ.items() if name not in KEY_VARIABLES}
+        try:
+            return load_settings(job.credentials, {**inherited, **job.environ})
+        except MissingKey:
+            pass
+    return load_settings(job.credentials, {**os.environ, **job.environ})
+
+
+def _inspect(inspector: Inspector, jobs: Sequence[Job], other_ca: str) -> None:
+    def ca_of(job: Job) -> str:
+        return LETS_ENCRYPT if not job.server or f".{LETS_ENCRYPT}/" in job.server else other_ca
+
+    key = inspector.key()
+    for job in jobs:
+        job.findings.append(key)
+    if key.status == "failure":
+        return
+    inspections = inspector.domains((name, ca_of(job)) for job in jobs for name in job.names)
+    for job in jobs:
+        own = without_repeats(inspections[name, ca_of(job)] for name in job.names)
+        # A few challenge records are no fault: some renewal may be using them right now.
+        found = (each for findings in own for each in findings if each.step != "leftovers")
+        job.findings += {(each.step, str(each.diagnosis)): each for each in found}.values()
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

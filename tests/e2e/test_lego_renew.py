@@ -1,0 +1,144 @@
+"""`lego-renew`, with the real lego."""
+
+import fcntl
+import json
+
+import pytest
+from cryptography import x509
+
+from ..lab import network, pki
+from ..lab.daemons import Pebble
+from ..lab.host import BIN, LEGO
+from ..lab.world import IDN_ZONE, ZONE
+
+
+def configure(host, domains, extra="", lego=LEGO):
+    hook = host.write_secret("hook", f"#!/bin/sh\necho >>{host.directory}/reloads\n")
+    hook.chmod(0o700)
+    settings = f"""EMAIL=lab@example.com\nDOMAINS="{domains}"\nLEGO={lego}\nRELOAD_HOOK={hook}
+        LEGO_PATH={host.directory}/lego\nFREENS_CREDENTIALS={host.credentials}
+        LEGO_SERVER={Pebble.DIRECTORY}\n{extra}\n"""
+    return host.write_secret("lego.conf", settings)
+
+
+def renew(host, *flags):
+    return host.start(BIN / "lego-renew", *flags, "lego.conf")
+
+
+def status(host, *flags):
+    return host.start(BIN / "freens-acme", "status", "--lego-conf", "lego.conf", *flags)
+
+
+def reloads(host):
+    return len((host.directory / "reloads").read_text())
+
+
+def test_a_changed_name_and_a_revocation_each_bring_a_new_certificate(lab, host):
+    configure(host, f"*.{ZONE}")
+    status(host, "-q").ends(1, "Run `lego-renew lego.conf`")
+    assert renew(host).ends(0) == renew(host).ends(0) == status(host, "-q").ends(0) == ""
+    assert reloads(host) == 1
+
+    configure(host, f"*.{ZONE} www.{ZONE}")
+    status(host, "-q").ends(0, "differ from DOMAINS")
+    lab.time_passes()
+    assert renew(host).ends(0) == ""
+    assert pki.names_in(host.lego_certificate) == {f"*.{ZONE}", f"www.{ZONE}"}
+
+    configure(host, f"*.{ZONE}")
+    flags = ["--server", Pebble.DIRECTORY, "--email", "lab@example.com", "--path", "lego"]
+    host.start(LEGO, *flags, "-d", f"*.{ZONE}", "revoke").ends(0)
+    lab.time_passes()
+    assert renew(host).ends(0) == ""
+    assert pki.names_in(host.lego_certificate) == {f"*.{ZONE}"}
+    assert reloads(host) == 3
+
+
+def test_a_six_day_certificate_is_renewed_by_its_lifetime_with_the_further_flags(lab, host):
+    configure(host, ZONE, 'LEGO_FLAGS="--reuse-key --key-type rsa2048 --no-bundle"')
+    renew(host).ends(0)
+    pem = host.lego_certificate.read_bytes()
+    assert x509.load_pem_x509_certificate(pem).public_key().key_size == 2048
+    assert pem.count(b"BEGIN CERTIFICATE") == 1
+    key = host.lego_certificate.with_suffix(".key").read_bytes()
+    for left, times in [(3.2, 1), (2.8, 2)]:
+        lab.time_passes()
+        pki.write_certificates(host.directory, [ZONE], 6, left)[1].rename(host.lego_certificate)
+        assert renew(host).ends(0) == ""
+        assert reloads(host) == times
+    assert host.lego_certificate.with_suffix(".key").read_bytes() == key
+
+
+@pytest.mark.slow
+def test_only_names_that_share_a_record_take_a_pause(lab, host):
+    lab.registrar["example.com."] += [f"_acme-challenge CNAME _acme-challenge.{ZONE}."]
+    lab.publish()
+    configure(host, f"example.com a.{ZONE} b.{ZONE} *.{ZONE}", "FREENS_DEBUG=1\nRELOAD_HOOK=false")
+    output = renew(host).ends(1)  # the failing hook makes it show the output
+    assert len(pki.names_in(host.lego_certificate)) == 4
+    assert output.count("may have cached this certificate's earlier value") == 1
+    assert "sequence: wait for 0s" in output
+
+
+@pytest.mark.slow
+def test_a_silent_server_and_an_alias_of_two_hops_stop_nothing(lab, host):
+    lab.registrar["example.com."] += ["_acme-challenge CNAME hop.example.net."]
+    lab.registrar["example.net."] += [f"hop CNAME main.{ZONE}."]
+    lab.publish()
+    lab.network.drop(f"ip daddr {network.SERVER_B}")
+    configure(host, "example.com")
+    renew(host).ends(0, "No authoritative answer from b.freens.ru")
+    assert pki.names_in(host.lego_certificate) == {"example.com"}
+
+
+def test_a_host_that_would_go_offline_is_heard_of(lab, host):
+    lab.account.add(ZONE, "* A 192.0.2.7")
+    configure(host, f"app.{ZONE}")
+    renew(host).ends(0, f"hides app.{ZONE}")
+
+
+def test_lego_5_gets_a_labels_and_is_not_run_on_the_files_of_lego_4(host):
+    """No build of lego 5 is to be had, so this sees only the command line that it would get."""
+    script = '#!/bin/sh\n[ "$2" = --help ] && exec echo --deploy-hook\necho "$*" >asked\n'
+    host.write_secret("lego5", script).chmod(0o700)
+    configure(host, "*.Пример.рф", lego="./lego5")
+    renew(host, "--force").ends(0)
+    asked = (host.directory / "asked").read_text()
+    assert asked.startswith("run ")
+    assert f"--domains *.{IDN_ZONE} --no-random-sleep --force-cert-domains --renew-force" in asked
+    keys = host.directory / "lego/accounts/ca.example.net/lab@example.com/keys"
+    keys.mkdir(parents=True)
+    (keys / "lab@example.com.key").touch()
+    renew(host).ends(1, f"run `./lego5 migrate --path {host.directory}/lego`")
+    assert (host.directory / "asked").read_text() == asked
+
+
+def test_it_never_overlaps_itself(lab, host):
+    configure(host, ZONE)
+    (host.directory / "lego").mkdir()
+    with (host.directory / "lego/renew.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        renew(host).ends(1, "another run is using")
+
+
+def test_lego_conf_as_windows_saves_it(host):
+    conf = configure(host, f"{ZONE}, *.{ZONE}", "# имена")
+    conf.write_bytes(conf.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    [certificate] = json.loads(status(host, "--json").ends(1))["certificates"]
+    assert certificate["names"] == [ZONE, f"*.{ZONE}"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("FREENS_API_KEY= hunter2", "perhaps at line 8"),
+        ("DOMAINS=a.example.com b.example.com", "with the quotes"),
+        ("DOMAINS=https://example.com", "is not a domain name"),
+        ("EMAIL=", "does not set EMAIL"),
+        ('LEGO_FLAGS="--filename x"', "may not hold --filename"),
+        ("LEGO=/none", "Cannot use /none"),
+    ],
+)
+def test_a_mistake_in_lego_conf_is_named(host, line, cause):
+    configure(host, ZONE, line)
+    assert "hunter2" not in renew(host).ends(1, cause)
