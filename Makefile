@@ -30,7 +30,7 @@ test-live: $(VENV) ## conformance against the real FreeNS (FREENS_API_KEY, FREEN
 	$(BIN)/pytest tests/conformance --live -n 0 -s --tb=short
 
 bench: lab ## the figures in docs/performance.md
-	@$(SEAL) $(BIN)/python -m tests.bench
+	@$(SEAL) $(BIN)/python -m tests.bench $(ONLY)
 
 dist: $(VENV) ## wheel, sdist, Debian package and lego-freens.pyz in dist/
 	packaging/build $(BIN)

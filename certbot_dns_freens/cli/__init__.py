@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import ipaddress
+import re
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Callable, TypeVar
@@ -11,9 +14,17 @@ from dns.name import Name
 
 from .. import __version__, command
 from ..freens import FreensError
-from ..freens.face import DEFAULT_CREDENTIALS, LETS_ENCRYPT, parse_domain, parse_name, show
+from ..freens.face import (
+    DEFAULT_CREDENTIALS,
+    LETS_ENCRYPT,
+    Endpoint,
+    parse_domain,
+    parse_name,
+    show,
+)
 
 T = TypeVar("T")
+Add = Callable[..., argparse.ArgumentParser]
 
 
 def main() -> int:
@@ -48,6 +59,12 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(module=module or name, refuse=subparser.error)
         return subparser
 
+    for add_commands in (_certificate_commands, _relay_commands, _address_commands):
+        add_commands(add)
+    return parser
+
+
+def _certificate_commands(add: Add) -> None:
     check = add("check", "rehearse issuance, with no CA involved")
     check.add_argument(
         "names", metavar="NAME", nargs="+", type=_domains, help="as you would give it to certbot"
@@ -104,7 +121,53 @@ def _parser() -> argparse.ArgumentParser:
 
     hook = add("certbot-hook", "act as certbot's manual auth or cleanup hook", "hook")
     hook.add_argument("stage", choices=["auth", "cleanup"], help="which of the two")
-    return parser
+
+
+def _relay_commands(add: Add) -> None:
+    grant = add("grant", "print a new relay secret, good only for a host's own names")
+    revoke = add("revoke", "end a host's use of the relay", "grant")
+    serve = add("serve", "run the relay, which keeps the account's key from the hosts")
+    for each in (grant, revoke):
+        each.add_argument("host", metavar="HOST", help="a name of your choice, such as web1")
+    grant.add_argument(
+        "names", metavar="NAME", nargs="+", type=_domains, help="all that the host may have"
+    )
+    for each in (grant, revoke, serve):
+        each.add_argument(
+            "--hosts",
+            metavar="FILE",
+            type=Path,
+            default=Path("/etc/freens/hosts.ini"),
+            help="the hosts file (default: %(default)s)",
+        )
+    for flag, purpose in {
+        "--https": "serve the FreeNS API and httpreq",
+        "--http": "the same on loopback, for a proxy in front",
+        "--dns": "serve RFC 2136 updates, over UDP and TCP",
+    }.items():
+        serve.add_argument(flag, metavar="ADDR:PORT", type=_listener, help=purpose)
+    for flag, purpose in {
+        "--cert": "the certificate chain for --https, read again when it changes",
+        "--key": "its private key",
+        "--state": "where to note which host made which record (default: the hosts file + .state)",
+    }.items():
+        serve.add_argument(flag, metavar="FILE", type=Path, help=purpose)
+
+
+def _address_commands(add: Add) -> None:
+    records = add("records", "list the records of the account's zones")
+    records.add_argument("zones", metavar="ZONE", nargs="*", type=_name, help="default: all")
+    records.add_argument("--json", action="store_true", help="print them as JSON")
+    setting = add("set", "switch a name to these addresses, never leaving it without", "addresses")
+    unsetting = add("unset", "remove a name's addresses of one type", "addresses")
+    for each in (setting, unsetting):
+        each.add_argument("name", metavar="NAME", type=_domain, help="in full; may start with *.")
+        each.add_argument("type", type=str.upper, choices=["A", "AAAA"], help="IPv4 or IPv6")
+        each.add_argument("--dry-run", action="store_true", help="only say what would change")
+    setting.add_argument("addresses", metavar="ADDRESS", nargs="+", help="all that it should have")
+    setting.add_argument(
+        "--ttl", metavar="N", type=_seconds(60), help="for new records (default: the ttl setting)"
+    )
 
 
 def _argument(parse: Callable[[str], T]) -> Callable[[str], T]:
@@ -136,3 +199,11 @@ def _seconds(least: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def _listener(text: str) -> Endpoint:
+    with suppress(ValueError):
+        if (parts := re.fullmatch(r"\[?(.*?)\]?:([0-9]{1,5})", text)) and 0 < int(parts[2]) < 65536:
+            host = {"": "0.0.0.0", "localhost": "127.0.0.1"}.get(parts[1], parts[1])
+            return Endpoint(str(ipaddress.ip_address(host)), int(parts[2]))
+    raise argparse.ArgumentTypeError("give an address and a port, like 0.0.0.0:8443 or [::]:8443")

@@ -28,10 +28,10 @@ class RawValue(NamedTuple):
     source: str  # where it was set, for messages
 
 
-def read_secret_file(path: str, label: str) -> SecretFile:
+def read_secret_file(path: str, label: str, limit: int = MAX_FILE_BYTES) -> SecretFile:
     def read() -> tuple[bytes, int]:
         with open(path, "rb") as file:
-            return file.read(MAX_FILE_BYTES + 1), os.fstat(file.fileno()).st_mode
+            return file.read(limit + 1), os.fstat(file.fileno()).st_mode
 
     try:
         # A pipe or a network mount can stall.
@@ -44,9 +44,9 @@ def read_secret_file(path: str, label: str) -> SecretFile:
         raise FreensError(
             f"Cannot read {label}: {error.strerror}.", "Check its path and its permissions."
         ) from None
-    if len(content) > MAX_FILE_BYTES:
+    if len(content) > limit:
         raise FreensError(
-            f"Cannot read {label}: it is over {MAX_FILE_BYTES // 1024} KiB.",
+            f"Cannot read {label}: it is over {limit // 1024} KiB.",
             "Check that it is the right file.",
         )
     # Every valid value is ASCII or UTF-8, so a comment in another encoding can be let go.

@@ -3,11 +3,12 @@
 from .credentials import RawValue, read_secret_file
 from .diagnosis.caa import LETS_ENCRYPT
 from .diagnosis.findings import Finding, failure, ok, warning, worst
-from .diagnosis.wildcards import shadow
+from .diagnosis.wildcards import hidden_hosts
 from .errors import Diagnosis, Misplaced, MissingKey, counted, printable
 from .inspection import Inspector, inspect_files, without_repeats
 from .names import (
     ancestors,
+    below,
     challenge_name,
     digest_of,
     is_challenge_name,
@@ -17,9 +18,9 @@ from .names import (
     read_name,
     show,
 )
-from .service.account import Listing
-from .service.api import Entry, Record, Zone
+from .service.api import MAX_SHOWN_CONTENT, Entry, Record, Zone
 from .session import Session
-from .settings import DEFAULT_CREDENTIALS, Endpoint, credentials_path, parse_setting
+from .settings import DEFAULT_CREDENTIALS, Endpoint, credentials_path, exposure, parse_setting
 from .solver import session_of
+from .switch import Switch
 from .threads import Threads, hang_up

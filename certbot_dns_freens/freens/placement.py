@@ -12,7 +12,7 @@ from dns.name import Name
 from .diagnosis.dead_ends import DeadEnd, explain, extend_chain, not_granted, unseen_alias
 from .errors import Misplaced
 from .lookup.authority import Authority
-from .lookup.facts import Cut, Route, Server, Walk
+from .lookup.facts import FREENS_SERVERS, Cut, Route, Server, Walk
 from .lookup.queries import NoAnswer, rdata
 from .names import below, read_name
 from .run import Run
@@ -76,6 +76,8 @@ class Placer:
         """Begin the walk while the API is still being asked for the zones."""
         if not self._configured:
             self._threads.spawn(self._authority.top, name)
+            for server in FREENS_SERVERS:
+                self._threads.spawn(self._authority.endpoints, server)
 
     def place(self, name: Name, run: Run) -> Placement:
         placement = self._follow(_Trail([name], run))
@@ -106,7 +108,10 @@ class Placer:
     def is_wildcard_made(self, name: Name, target: Name, run: Run) -> bool:
         """Whether the name's neighbours have the same CNAME, as they do under a `*` one."""
         neighbour = below(name.parent(), f"x{secrets.token_hex(6)}")
-        aliases = self._authority.walk(neighbour, "CNAME", run).found("CNAME")
+        walk = self._authority.walk(neighbour, "CNAME", run)
+        aliases = walk.found("CNAME")
+        if walk.trouble:
+            aliases = rdata(self._authority.resolve(neighbour, "CNAME"), neighbour, "CNAME")
         return any(alias.target == target for alias in aliases)
 
     def _follow(self, trail: _Trail) -> Placement:

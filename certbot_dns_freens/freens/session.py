@@ -173,10 +173,10 @@ class Session:
                 raise still_missing(what, limit, behind.servers, late.zone, late.route) from None
         return seconds, {placement: target.seen for target, placement in targets.items()}
 
-    def add(self, entries: Collection[Entry]) -> None:
-        """Create these TXT records, where they are missing, with no wait."""
-        with self.core.ledger.adding({entry: entry.name for entry in entries}, self.run):
-            pass
+    def add(self, entries: Collection[Entry]) -> list[Entry]:
+        """Create those of these TXT records that are missing, with no wait, and return them."""
+        with self.core.ledger.adding({entry: entry.name for entry in entries}, self.run) as created:
+            return created
 
     def remove(self, entries: Collection[Entry]) -> None:
         self.core.ledger.remove(entries, self.run)

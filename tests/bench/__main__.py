@@ -1,6 +1,5 @@
-"""`make bench`. The method is in docs/performance.md."""
+"""`make bench`. Arguments pick parts. The method is in docs/performance.md."""
 
-import re
 import shutil
 import statistics
 import sys
@@ -8,66 +7,23 @@ import tempfile
 import time
 from pathlib import Path
 
-from ..lab import network
 from ..lab.api import KEY
-from ..lab.host import BIN, Host
+from ..lab.host import BIN, LEGO, Host
 from ..lab.world import ZONE, Lab
+from . import relay
+from .workload import LAG, measured, megabytes, timed, verdict
 
-LAG = {"a": 4, "b": 8}
-API_SECONDS, DNS_SECONDS = 0.05, 0.02
 RUNS = 3
 HERE = Path(__file__).parent
-# The kernel's own figure for a child includes the parent that it was forked from.
-WITH_PEAK_MEMORY = """
-import atexit, runpy, sys
-atexit.register(lambda: print(open("/proc/self/status").read()))
-del sys.argv[0]
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
-
-
-def set_up_workload(lab):
-    lab.reset()
-    lab.account.lag.update(LAG)
-    lab.api.latency = API_SECONDS
-    authorities = [network.ROOT, network.TLD, network.REGISTRAR, network.SERVER_A, network.SERVER_B]
-    for number, address in enumerate([network.RESOLVER, *authorities], start=1):
-
-        def delayed(query, address=address):
-            time.sleep(DNS_SECONDS)
-            return network.forward(query, address)
-
-        lab.network.respond(f"127.0.6.{number}", delayed)
-        lab.network.redirect(f"ip daddr {address}", f"127.0.6.{number}")
-
-
-def timed(lab, start):
-    set_up_workload(lab)
-    started = time.monotonic()
-    process = start()
-    process.wait()  # with no timeout, which would poll
-    return time.monotonic() - started, process.ends(0)
-
-
-def measured(host, *command):
-    return host.command("python", "-c", WITH_PEAK_MEMORY, *command)
-
-
-def megabytes(output):
-    return int(re.search(r"VmHWM:\s+(\d+)", output)[1]) * 1024 / 1e6
-
-
-def verdict(met):
-    return "met" if met else "MISSED"
 
 
 def bench_certbot(lab, host, title, domains, target):
-    def seconds(start, runs=RUNS):
+    def seconds(start, runs=RUNS, denied=()):
         def afresh():
             shutil.rmtree(host.directory / "etc", ignore_errors=True)
             return start()
 
-        return statistics.median(timed(lab, afresh)[0] for _ in range(runs))
+        return statistics.median(timed(lab, afresh, denied)[0] for _ in range(runs))
 
     empty_hook = ["-n", "--manual", "--preferred-challenges=dns", "--manual-auth-hook=/bin/true"]
     stock_way = ["-n", "-a", "stock", "--stock-propagation-seconds=60"]
@@ -76,6 +32,9 @@ def bench_certbot(lab, host, title, domains, target):
     floor = seconds(lambda: host.certonly(domains, *empty_hook)) + LAG["b"]
     lab.ca.restart()
     stock = seconds(lambda: host.certonly(domains, *stock_way, env=stock_env), runs=1)
+    if len(domains) == 2:
+        denied = seconds(lambda: host.issue(domains), denied=["com."])
+        print(f"certbot, {title}, behind a resolver that denies com. NS: {denied:.2f} s")
     ours = seconds(lambda: host.issue(domains))
     assert host.names() == set(domains)
     assert lab.account.txt() == []
@@ -108,9 +67,21 @@ def bench_library(lab, host):
         wall, cpu = map(float, output.split()[:2])
         memory = megabytes(output)
         print(f"library, {count:4} challenges: {wall:.1f} s, CPU {cpu:.2f} s, {memory:.1f} MB")
+    print(f"  at most 40 MB: {verdict(memory <= 40)}")
 
 
-def main(directory):
+def bench_lego_renew(lab, host):
+    lab.reset()
+    names = " ".join(f"n{number}.{ZONE}" for number in range(5))
+    settings = f'EMAIL=a@example.com DOMAINS="{names}" LEGO={LEGO} LEGO_PATH=renewed'
+    host.write_secret("lego.conf", settings)
+    started = time.monotonic()
+    host.command("lego-renew", "lego.conf").ends(0)
+    took = time.monotonic() - started
+    print(f"lego-renew, five names, no lag: {took:.1f} s; under 60 s: {verdict(took < 60)}")
+
+
+def main(directory, chosen):
     sys.stdout.reconfigure(line_buffering=True)
     lab, host = Lab(directory), Host(directory)
     lab.trust_in(sys.executable)
@@ -118,12 +89,19 @@ def main(directory):
     metadata.mkdir()
     (metadata / "METADATA").write_text("Name: stock\nVersion: 0\n")
     (metadata / "entry_points.txt").write_text("[certbot.plugins]\nstock = stock:Authenticator\n")
-    bench_certbot(lab, host, "apex and wildcard", [ZONE, f"*.{ZONE}"], 1.08)
-    bench_certbot(lab, host, "100 names", [f"n{number}.{ZONE}" for number in range(100)], 1.25)
-    bench_present(lab, host)
-    bench_library(lab, host)
+    hundred = [f"n{number}.{ZONE}" for number in range(100)]
+    parts = {
+        "two": lambda *on: bench_certbot(*on, "apex and wildcard", [ZONE, f"*.{ZONE}"], 1.08),
+        "hundred": lambda *on: bench_certbot(*on, "100 names", hundred, 1.25),
+        "present": bench_present,
+        "library": bench_library,
+        "lego-renew": bench_lego_renew,
+        "relay": relay.bench,
+    }
+    for part in chosen or parts:
+        parts[part](lab, host)
     lab.reset()  # or lagging changes would be published into a folder that has gone
 
 
 with tempfile.TemporaryDirectory() as scratch:
-    main(Path(scratch))
+    main(Path(scratch), sys.argv[1:])

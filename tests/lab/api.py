@@ -40,6 +40,7 @@ class Fault:
     headers: dict = field(default_factory=dict)
     stored: bool = False  # the call takes effect before it fails
     chance: float = 1
+    after: int = 0  # calls of any kind that pass first
     seconds: float = 2  # how late
     lasts: float = float("inf")  # seconds from its first call
     ends: float = float("inf")
@@ -86,7 +87,9 @@ class Api:
                 self._last_served = request.time
             for fault in self.faults:
                 fits = fault.method in ("*", request.method) and request.path.endswith(fault.path)
-                is_on = fault.times and request.time < fault.ends
+                is_on = (
+                    fault.times and request.time < fault.ends and len(self.requests) > fault.after
+                )
                 if fits and is_on and self.random.random() < fault.chance:
                     fault.ends = min(fault.ends, request.time + fault.lasts)
                     fault.times -= 1

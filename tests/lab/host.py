@@ -55,6 +55,7 @@ class Host:
         self.directory = directory
         self.processes = []
         self._secret_files = set()
+        self.secrets = [KEY[4:16]]
         self.credentials = self.write_secret("freens.ini", f"dns_freens_api_key = {KEY}\n")
         self.certificate = directory / "etc/live/lab/cert.pem"
 
@@ -113,9 +114,10 @@ class Host:
         arguments = ["renew", "-q", "--force-renewal", "--no-random-sleep-on-renew"]
         return self.certbot(*arguments, cwd="/", **options)
 
-    def lego(self, domain, *, renew=False, env=None):
+    def lego(self, *domains, renew=False, env=None, provider="exec"):
         flags = ["--server", Pebble.DIRECTORY, "--email", "lab@example.com", "--accept-tos"]
-        flags += ["--path", self.directory / "lego", "--dns", "exec", "--domains", domain]
+        flags += ["--path", self.directory / "lego", "--dns", provider]
+        flags += [f"--domains={domain}" for domain in domains]
         if _is_lego_5():
             arguments = ["run", *flags, *["--renew-force", "--no-random-sleep"] * renew]
         elif renew:
@@ -137,13 +139,13 @@ class Host:
         return pki.names_in(self.certificate)
 
     def leaks(self):
-        """Every output, log or stored file that holds even a part of the key."""
+        """Every output, log or stored file that holds even a part of the key, or of a secret."""
         return [
             path
             for path in self.directory.rglob("*")
             if path.is_file()
             and path not in self._secret_files
-            and KEY[4:16].lower().encode() in path.read_bytes().lower()
+            and any(secret.lower().encode() in path.read_bytes().lower() for secret in self.secrets)
         ]
 
     def stop(self):

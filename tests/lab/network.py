@@ -12,7 +12,7 @@ import dns.rcode
 
 ROOT, TLD, REGISTRAR, OLD_PROVIDER = "127.0.1.1", "127.0.1.2", "127.0.1.3", "127.0.1.4"
 SERVER_A, SERVER_B = "127.0.2.1", "127.0.2.2"
-API, CA = "127.0.3.1", "127.0.3.2"
+API, CA, RELAY = "127.0.3.1", "127.0.3.2", "127.0.3.3"
 RESOLVER = "127.0.0.53"
 RESOLVER_FOR_CA = "127.0.0.54"  # the same cache, at an address that tells the CA's questions apart
 ROUTER = "127.0.4.1"
@@ -84,11 +84,8 @@ class Network:
         """Give this host a resolver that says of some names that they do not exist."""
 
         def answer(query):
-            if not is_denied(query.question[0].name.to_text()):
-                return forward(query, RESOLVER)
-            response = dns.message.make_response(query, recursion_available=True)
-            response.set_rcode(dns.rcode.NXDOMAIN)
-            return response
+            is_known = not is_denied(query.question[0].name.to_text())
+            return forward(query, RESOLVER) if is_known else denial(query)
 
         self.respond(ROUTER, answer)
         self.resolv_conf.write_text(f"nameserver {ROUTER}\n")
@@ -132,6 +129,12 @@ class Network:
             server = Server((address, 53), handler)
             threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
             self._responders.append(server)
+
+
+def denial(query):
+    response = dns.message.make_response(query, recursion_available=True)
+    response.set_rcode(dns.rcode.NXDOMAIN)
+    return response
 
 
 def ask(address, name, kind="TXT"):

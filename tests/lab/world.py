@@ -11,7 +11,7 @@ from .daemons import Nsd, Pebble, Unbound
 ZONE = "dev.example.com"
 IDN_ZONE = "xn--e1afmkfd.xn--p1ai"
 FREENS = ("a.freens.ru.", "b.freens.ru.")
-HTTPS_NAMES = ["freens.ru", "ca.example.net", "*.api.letsencrypt.org"]
+HTTPS_NAMES = ["freens.ru", "*.example.net", "*.api.letsencrypt.org"]
 
 
 class Lab:
@@ -22,6 +22,7 @@ class Lab:
                 signal.signal(number, lambda *_: None)
         self.network = network.Network(directory)
         self.authority_pem, certificate = pki.write_certificates(directory, HTTPS_NAMES)
+        self.certificate = certificate
         self.trust("/etc/ssl/certs/ca-certificates.crt")
         self._root = Nsd(directory / "root", network.ROOT)
         self._tld = Nsd(directory / "tld", network.TLD)
@@ -64,6 +65,7 @@ class Lab:
             "example.net.": [
                 f"ns A {network.REGISTRAR}",
                 f"ca A {network.CA}",
+                f"relay A {network.RELAY}",
                 f"old A {network.OLD_PROVIDER}",
             ],
             "letsencrypt.org.": [f"*.api A {network.API}"],

@@ -96,6 +96,7 @@ class _Poller:
                 strict = set(self.targets)
                 owed = dict.fromkeys(self.targets, STREAK)
                 self.confirmed = set()
+            waiting = len(owed)
             for target in set(batch):
                 if target in missed:
                     owed[target], width = STREAK if target in strict else 1, 1
@@ -104,7 +105,7 @@ class _Poller:
                     self.confirmed.add(target)
             # Records appear about in order: watch the oldest, and fan out once it is there.
             if width == 1:
-                stop.wait(POLL_SECONDS)
+                stop.wait(POLL_SECONDS / (4 if len(owed) < waiting else 1))
 
 
 class Wait:

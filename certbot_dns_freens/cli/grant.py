@@ -1,0 +1,66 @@
+"""`freens-acme grant` and `revoke`: give a host a secret for its own names, or take it away."""
+
+from __future__ import annotations
+
+import logging
+from argparse import Namespace
+
+from dns.name import Name
+
+from ..command import logger, report
+from ..freens import FreensError, Solver, load_settings
+from ..freens.face import Session, challenge_name, hidden_hosts, session_of, show
+from ..relay.grants import Chain, Grant, changing, describe, new_secret, parse_host
+
+
+def run(given: Namespace) -> int:
+    logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
+    try:
+        host = parse_host(given.host)
+    except FreensError as error:
+        given.refuse(str(error))
+    if given.command == "revoke":
+        with changing(given.hosts, host, None) as before:
+            if host not in before:
+                raise FreensError(f"{given.hosts} has no host {host}.", "Nothing was revoked.")
+        logger.info("Revoked %s.", host)
+        return 0
+
+    sources = dict.fromkeys(challenge_name(name) for names in given.names for name in names)
+    with Solver(load_settings(given.credentials)) as solver, session_of(solver) as session:
+        grant = Grant(host, new_secret(), tuple(_follow(session, name) for name in sources))
+    with changing(given.hosts, host, grant) as before:
+        report(grant.secret)  # if nobody gets it, the old grant stands
+    if before.pop(host, None):
+        logger.info("This replaces the earlier secret and names of %s.", host)
+    for chain in grant.chains:
+        logger.info(
+            "%s may write TXT records at %s, for %s.",
+            host,
+            show(chain[-1]),
+            show(chain[0].parent()),
+        )
+        for other in before.values():
+            for theirs in other.chains:
+                if theirs[-1] == chain[-1] and theirs[0] != chain[0]:
+                    logger.warning(
+                        "%s writes there too (%s), so each can get the other's certificate.",
+                        other.host,
+                        describe(theirs),
+                    )
+    return 0
+
+
+def _follow(session: Session, name: Name) -> Chain:
+    placement = session.place(name)
+    for source, target in zip(placement.chain, placement.chain[1:]):
+        if session.is_wildcard_made(source, target):
+            raise FreensError(
+                f"{show(source)} leads to {show(target)} through a * CNAME, which is no alias: "
+                "a host that could write there could get a certificate for every name under it.",
+                f"Add a CNAME at {show(source)} itself, with a target of its own.",
+            )
+    zone = placement.zone
+    if hiding := hidden_hosts(session.listing(zone), zone.name, placement.name):
+        logger.warning("%s", hiding)
+    return placement.chain

@@ -1,0 +1,1 @@
+"""The relay. Each protocol only translates; `decision` decides."""

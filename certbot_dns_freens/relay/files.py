@@ -1,0 +1,44 @@
+"""Private files that change all at once, or not at all."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ..freens import FreensError
+
+
+@contextmanager
+def replacing(path: Path, text: str) -> Iterator[None]:
+    """The new text takes effect only if the block succeeds."""
+    path = path.resolve()
+    try:
+        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+        try:
+            with open(descriptor, "w", encoding="utf-8") as file:
+                with suppress(FileNotFoundError):  # so that the relay's user can still read it
+                    old = path.stat()
+                    os.fchown(descriptor, old.st_uid, old.st_gid)
+                    os.fchmod(descriptor, 0o600 if old.st_mode & 0o007 else old.st_mode & 0o660)
+                file.write(text)
+                file.flush()
+                os.fsync(descriptor)
+            yield
+            os.replace(draft, path)
+        except BaseException:
+            os.unlink(draft)
+            raise
+    except OSError as error:
+        raise FreensError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def stamp(path: Path) -> object:
+    """Something that changes whenever the file does."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,0 +1,198 @@
+"""DNS updates (RFC 2136) signed with TSIG (RFC 8945), and the SOA queries that go before them."""
+
+from __future__ import annotations
+
+import base64
+import time
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+import dns.exception
+import dns.flags
+import dns.message
+import dns.name
+import dns.opcode
+import dns.rcode
+import dns.rdata
+import dns.rdatatype
+import dns.rrset
+import dns.tsig
+import dns.wire
+from dns.message import Message
+from dns.name import Name
+from dns.rcode import Rcode
+from dns.rdataclass import ANY, IN, NONE
+
+from ..freens.face import printable, show
+from .decision import STRANGER, Change, Refusal, Relay
+from .grants import Grant
+
+ALGORITHMS = (dns.tsig.HMAC_SHA256, dns.tsig.HMAC_SHA512)
+HEADER_BYTES = 12
+SOA = "a.freens.ru. hostmaster.invalid. 1 3600 600 86400 60"
+RCODES = {
+    HTTPStatus.BAD_REQUEST: Rcode.FORMERR,
+    HTTPStatus.CONFLICT: Rcode.NOTZONE,
+    HTTPStatus.NOT_IMPLEMENTED: Rcode.NOTIMP,
+    HTTPStatus.INTERNAL_SERVER_ERROR: Rcode.SERVFAIL,
+    HTTPStatus.BAD_GATEWAY: Rcode.SERVFAIL,
+}
+UNREADABLE = (dns.exception.DNSException, ValueError, LookupError, NotImplementedError)
+
+
+class _Signature(NamedTuple):
+    start: int
+    key_name: Name
+    rdata: Any
+
+
+class _BadSignature(Refusal):
+    def __init__(self, code: Rcode, reason: str) -> None:
+        super().__init__(HTTPStatus.UNAUTHORIZED, reason)
+        self.code = code
+
+
+class Exchange:
+    """One message, and its reply."""
+
+    def __init__(self, relay: Relay, wire: bytes, peer: str) -> None:
+        self._relay = relay
+        self._wire = wire
+        self._peer = peer
+        self._host = STRANGER
+        self._signature: _Signature | None = None
+        self._key: dns.tsig.Key | None = None  # once the signature has been found good
+
+    def reply(self, *, is_busy: bool = False) -> bytes | None:
+        flags = int.from_bytes(self._wire[2:4], "big")
+        if len(self._wire) < HEADER_BYTES or flags & dns.flags.QR:
+            return None  # to answer an answer could start a loop
+        response = Message(int.from_bytes(self._wire[:2], "big"))
+        response.flags = dns.flags.Flag(dns.flags.QR | flags & dns.flags.RD)
+        response.set_opcode(dns.opcode.from_flags(flags))
+        tsig_error = Rcode.NOERROR
+        try:
+            message, grant = self._read(response)
+            if is_busy:
+                raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, "Too many messages are in progress.")
+            if message.opcode() == dns.opcode.UPDATE:
+                self._update(message, grant)
+            else:
+                self._query(message, response)
+        except _BadSignature as fault:
+            fault.log(self._host, self._peer)
+            response.set_rcode(Rcode.NOTAUTH)
+            tsig_error = fault.code
+        except Exception as error:  # noqa: BLE001 (every refusal is answered)
+            refusal = Refusal.of(error)
+            refusal.log(self._host, self._peer)
+            response.set_rcode(RCODES.get(refusal.status, Rcode.REFUSED))
+        self._sign(response, tsig_error)
+        return response.to_wire(max_size=65535)
+
+    def _read(self, response: Message) -> tuple[Message, Grant | None]:
+        try:
+            response.question = dns.message.from_wire(self._wire, question_only=True).question[:1]
+            self._signature = _find_signature(self._wire)
+            grant = self._verify(self._signature) if self._signature else None
+            return dns.message.from_wire(
+                self._wire, keyring=self._key, one_rr_per_rrset=True
+            ), grant
+        except UNREADABLE:
+            raise Refusal(HTTPStatus.BAD_REQUEST, "The message is malformed.") from None
+
+    def _verify(self, signature: _Signature) -> Grant:
+        start, name, signed = signature
+        grant = self._relay.hosts.current().grants.get(show(name.canonicalize()))
+        if grant is None:  # its name is not logged: it may be a secret, in the wrong field
+            raise _BadSignature(Rcode.BADKEY, "The TSIG key's name is no host's name.")
+        self._host = grant.host
+        if signed.algorithm not in ALGORITHMS:
+            raise _BadSignature(
+                Rcode.BADKEY,
+                f"The TSIG algorithm is {printable(show(signed.algorithm), 40)}. Set it to "
+                "hmac-sha256: tsigAlgorithm in cert-manager, RFC2136_TSIG_ALGORITHM in lego, "
+                "dns_rfc2136_algorithm in certbot, or `algorithm` in nsupdate's key file.",
+            )
+        key = dns.tsig.Key(name, base64.b64decode(grant.secret), signed.algorithm)
+        try:  # at its own time, so that a wrong clock can be told from a wrong secret
+            dns.tsig.validate(self._wire, key, name, signed, signed.time_signed, b"", start)
+        except dns.exception.DNSException:
+            raise _BadSignature(Rcode.BADSIG, "The TSIG secret is wrong.") from None
+        self._key = key
+        if abs(time.time() - signed.time_signed) > signed.fudge:
+            raise _BadSignature(Rcode.BADTIME, "The clocks of the host and the relay differ.")
+        return grant
+
+    def _sign(self, response: Message, error: Rcode) -> None:
+        if self._signature is None:
+            return
+        _, name, signed = self._signature
+        if self._key:
+            now = int(time.time()).to_bytes(6, "big") if error else b""
+            response.use_tsig(self._key, tsig_error=error, other_data=now)
+            response.request_mac = signed.mac
+        elif error:  # the error alone, since there is no key that both sides have
+            unsigned = signed.replace(mac=b"", error=error, other=b"")
+            response.additional.append(dns.rrset.from_rdata(name, 0, unsigned))
+
+    def _update(self, message: Message, grant: Grant | None) -> None:
+        zones, prerequisites, updates, _ = message.sections
+        first = updates[0].name if updates else None
+        if grant is None:
+            raise Refusal(HTTPStatus.UNAUTHORIZED, "The update is not signed.", first)
+        if prerequisites:
+            raise Refusal(HTTPStatus.NOT_IMPLEMENTED, "Prerequisites are not supported.", first)
+        if len(zones) != 1:
+            raise Refusal(HTTPStatus.BAD_REQUEST, "The update must name one zone.", first)
+        changes = list(map(_change, updates))
+        for change in changes:
+            if not change.name.is_subdomain(zones[0].name):
+                raise Refusal(HTTPStatus.CONFLICT, "It is outside the update's zone.", change.name)
+        with self._relay.visit(grant, self._peer) as visit:
+            visit.apply(changes)
+
+    def _query(self, message: Message, response: Message) -> None:
+        if message.opcode() != dns.opcode.QUERY or len(message.question) != 1:
+            raise Refusal(HTTPStatus.NOT_IMPLEMENTED, "That is no query and no update.")
+        [question] = message.question
+        is_soa = (question.rdclass, question.rdtype) == (IN, dns.rdatatype.SOA)
+        apex = self._relay.apex_of(question.name) if is_soa else None
+        if apex is None:
+            reason = "The relay answers only SOA queries, about granted names."
+            raise Refusal(HTTPStatus.FORBIDDEN, reason, question.name)
+        response.flags |= dns.flags.AA
+        section = response.answer if apex == question.name else response.authority
+        section.append(dns.rrset.from_text(apex, 60, "IN", "SOA", SOA))
+
+
+def _find_signature(wire: bytes) -> _Signature | None:
+    """dnspython checks a signature as it parses, and keeps nothing to word a refusal from."""
+    parser = dns.wire.Parser(wire, 4)
+    questions, *sections = parser.get_struct("!4H")
+
+    def read_name() -> Name:
+        name, size = dns.name.from_wire(wire, parser.current)
+        parser.get_bytes(size)
+        return name
+
+    for _ in range(questions):
+        read_name()
+        parser.get_bytes(4)
+    for _ in range(sum(sections)):
+        start, name = parser.current, read_name()
+        kind, rdclass, _, length = parser.get_struct("!HHIH")
+        if kind == dns.rdatatype.TSIG and rdclass == ANY and parser.remaining() == length:
+            return _Signature(start, name, dns.rdata.from_wire_parser(rdclass, kind, parser))
+        parser.get_bytes(length)
+    return None
+
+
+def _change(update: Any) -> Change:
+    name = update.name.canonicalize()
+    if update.deleting == ANY and update.rdtype in (dns.rdatatype.TXT, dns.rdatatype.ANY):
+        return Change(False, name, None)
+    if update.rdtype != dns.rdatatype.TXT or update.rdclass != IN or len(update) != 1:
+        return Change(not update.deleting, name, "", type="another")
+    value = b" ".join(update[0].strings).decode("latin-1")
+    return Change(update.deleting != NONE, name, value)

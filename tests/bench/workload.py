@@ -1,0 +1,52 @@
+"""The lab as the benchmark sets it up, and its instruments."""
+
+import re
+import time
+
+from ..lab import network
+
+LAG = {"a": 4, "b": 8}
+API_SECONDS, DNS_SECONDS = 0.05, 0.02
+# The kernel's own figure for a child includes the parent that it was forked from.
+WITH_PEAK_MEMORY = """
+import atexit, runpy, sys
+atexit.register(lambda: print(open("/proc/self/status").read()))
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def set_up_workload(lab, denied=()):
+    lab.reset()
+    lab.account.lag.update(LAG)
+    lab.api.latency = API_SECONDS
+    authorities = [network.ROOT, network.TLD, network.REGISTRAR, network.SERVER_A, network.SERVER_B]
+    for address in [network.RESOLVER, *authorities]:
+
+        def delayed(query, address=address):
+            time.sleep(DNS_SECONDS)
+            if address == network.RESOLVER and query.question[0].name.to_text() in denied:
+                return network.denial(query)
+            return network.forward(query, address)
+
+        lab.network.impersonate(address, delayed)
+
+
+def timed(lab, start, denied=()):
+    set_up_workload(lab, denied)
+    started = time.monotonic()
+    process = start()
+    process.wait()  # with no timeout, which would poll
+    return time.monotonic() - started, process.ends(0)
+
+
+def measured(host, *command):
+    return host.command("python", "-c", WITH_PEAK_MEMORY, *command)
+
+
+def megabytes(output):
+    return int(re.search(r"VmHWM:\s+(\d+)", output)[1]) * 1024 / 1e6
+
+
+def verdict(met):
+    return "met" if met else "MISSED"

@@ -1,0 +1,166 @@
+"""`freens-acme records`, `set` and `unset`."""
+
+import contextlib
+import json
+import signal
+import subprocess
+
+import pytest
+
+from ..lab import network
+from ..lab.account import NEVER
+from ..lab.api import KEY
+from ..lab.host import BIN
+from ..lab.world import ZONE
+from .common import VALUE
+
+STAR, OLD, NEW = f"*.{ZONE}", ["192.0.2.1", "192.0.2.2"], ["198.51.100.1", "198.51.100.2"]
+
+
+@pytest.fixture
+def star(lab):
+    lab.account.add(ZONE, *(f"* A {address}" for address in OLD), "* AAAA 2001:DB8:0::1")
+    lab.publish()
+
+
+def acme(host, *arguments, **env):
+    return host.command("freens-acme", *arguments, env=env)
+
+
+def shown(name, kind="A", server=network.SERVER_A):
+    return sorted(
+        item.address for rrset in network.ask(server, name, kind).answer for item in rrset
+    )
+
+
+def writes(lab):
+    return [request.method for request in lab.api.requests if request.method != "GET"]
+
+
+def never_empty_during(run):
+    polls = 0
+    while run.poll() is None or not polls:
+        for server in (network.SERVER_A, network.SERVER_B):
+            assert shown(f"any.{ZONE}", server=server)
+        polls += 1
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            run.wait(0.02)
+    return run
+
+
+def test_a_switch_adds_waits_removes_and_tells(lab, host, star):
+    lab.account.lag.update(a=0.2, b=1.5)
+    others = [line for line in lab.account.contents() if ": * A " not in line]
+    acme(host, "set", STAR, "A", *NEW, "--dry-run").ends(0, "Would add", "Would remove")
+    assert writes(lab) == []
+    output = never_empty_during(acme(host, "set", STAR, "a", *NEW, "--ttl=300")).ends(
+        0, f"Added {STAR}. A {NEW[0]}", f"Removed {STAR}. A {OLD[1]}", "for up to 60 s"
+    )
+    assert shown(STAR) == shown(STAR, server=network.SERVER_B) == NEW
+    assert lab.api.calls("DELETE")[0].time >= lab.api.calls("POST")[-1].time + 1.5
+    assert output.endswith(f"old address:\n  {ZONE}. A {OLD[0]}\n  www.{ZONE}. A {OLD[0]}\n")
+    assert {request.body["ttl"] for request in lab.api.calls("POST")} == {300}
+    assert lab.account.contents() == sorted([*others, *(f"{ZONE}: * A {new}" for new in NEW)])
+
+    lab.api.reset()
+    acme(host, "set", STAR, "A", *NEW[::-1]).ends(0, "Nothing to change")
+    acme(host, "set", STAR, "AAAA", "2001:db8::0:1").ends(0, "Nothing to change")
+    assert writes(lab) == []
+
+
+# Zones, listing, two creates, listing, two deletes, listing.
+@pytest.mark.parametrize("call", range(8))
+@pytest.mark.parametrize("stored", [False, True])
+def test_whichever_call_fails_the_name_is_never_empty_and_a_rerun_finishes(
+    lab, host, star, call, stored
+):
+    lab.account.lag.update(a=0.1, b=0.5)
+    lab.api.fail("*", 500, after=call, stored=stored)
+    never_empty_during(acme(host, "set", STAR, "A", *NEW, FREENS_RETRY_TIMEOUT=0)).ends(1, "500")
+    lab.api.reset()
+    never_empty_during(acme(host, "set", STAR, "A", *NEW)).ends(0)
+    assert shown(STAR) == shown(STAR, server=network.SERVER_B) == NEW
+
+
+@pytest.mark.parametrize("ending", ["signal", "timeout", "silence", "another switch"])
+def test_the_old_address_stays_until_the_new_one_is_certain(lab, host, star, ending):
+    lab.account.lag["b"] = NEVER
+    if ending == "silence":
+        lab.network.drop(f"ip daddr {{ {network.SERVER_A}, {network.SERVER_B} }}")
+    limit = 2 if ending in ("timeout", "silence") else 60
+    run = acme(host, "set", STAR, "A", NEW[0], FREENS_PROPAGATION_TIMEOUT=limit)
+    if limit == 60:
+        run.await_output("a.freens.ru is ready")
+    if ending == "signal":
+        run.send_signal(signal.SIGTERM)
+    if ending == "another switch":
+        lab.api.fail("GET", 200, body={"records": []})
+        lab.account.catch_up()
+    run.ends(1, "Run the same command again")
+    assert writes(lab) == ["POST"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        ([STAR, "A", "192.0.2.256"], 2, "not an IPv4 address"),
+        ([STAR, "A", NEW[0], "::1"], 2, "not an IPv4 address"),
+        ([STAR, "AAAA", "fe80::1%eth0"], 2, "not an IPv6 address"),
+        ([STAR, "MX", NEW[0]], 2, "invalid choice"),
+        ([STAR, "A", NEW[0], "--ttl=59"], 2, "60 to 86400"),
+        (["www.example.com", "A", NEW[0]], 1, "is in no zone of the account"),
+        ([f"shop.{ZONE}", "A", NEW[0]], 1, "has a CNAME"),
+        ([f"x.sub.{ZONE}", "A", NEW[0]], 1, "delegated away"),
+    ],
+)
+def test_what_is_refused_before_any_write(lab, host, arguments, status, cause):
+    lab.account.add(ZONE, "shop CNAME lb.example.net", "sub NS old.example.net.")
+    acme(host, "set", *arguments).ends(status, cause)
+    assert writes(lab) == []
+
+
+def test_unset_removes_one_type_and_may_hand_the_name_back_to_the_wildcard(lab, host, star):
+    lab.account.lag["b"] = 1
+    acme(host, "unset", STAR, "AAAA").ends(0, f"Removed {STAR}. AAAA 2001:db8::1")
+    assert (shown(STAR, "AAAA", network.SERVER_B), shown(STAR)) == ([], OLD)
+    acme(host, "unset", f"www.{ZONE}", "A", FREENS_PROPAGATION_TIMEOUT=20).ends(0, "Removed")
+    acme(host, "unset", f"www.{ZONE}", "A").ends(0, "Nothing to change")
+    assert writes(lab) == ["DELETE", "DELETE"]
+
+
+def test_a_zone_can_be_filled_before_it_is_delegated(lab, host):
+    lab.delegate(ZONE, [])
+    lab.publish()
+    acme(host, "set", ZONE, "A", NEW[0]).ends(0, "is not delegated")
+    assert shown(ZONE) == NEW[:1]
+
+
+def test_a_new_name_that_hides_the_wildcards_other_records_is_warned_of(host, star):
+    run = acme(host, "set", f"app.{ZONE}", "A", NEW[0], "--dry-run")
+    assert f"set app.{ZONE} A " not in run.ends(0, f"freens-acme set app.{ZONE} AAAA 2001:db8::1")
+
+
+def test_the_commands_in_the_wildcard_warning_can_be_pasted_and_prevent_it(lab, host, star):
+    lab.account.add(ZONE, "* TXT $(touch planted); `touch planted`")
+    name = f"_acme-challenge.app.{ZONE}"
+    output = host.present(name, VALUE).ends(0, f"hides app.{ZONE}")
+    pasted = "\n".join(line for line in output.splitlines() if line.startswith("  "))
+    env = {"PATH": f"{BIN}:/usr/bin", "FREENS_CREDENTIALS": host.credentials}
+    host.start("/bin/sh", "-ec", pasted, env=env).ends(0)
+    assert not (host.directory / "planted").exists()
+    for each in (f"app.{ZONE}", f"below.app.{ZONE}"):
+        assert (shown(each), shown(each, "AAAA")) == (OLD, ["2001:db8::1"])
+    assert "warning" not in host.present(name, VALUE).ends(0)
+
+
+def test_records_are_aligned_and_stay_text(lab, host):
+    lab.account.add_zone("other.example.com", f"note TXT \x1b[2J\n{KEY}" + "x" * 9000)
+    assert acme(host, "records", ZONE).ends(0).splitlines() == [
+        "NAME                 TTL  TYPE  CONTENT",
+        "dev.example.com       60  A     192.0.2.1",
+        "www.dev.example.com   60  A     192.0.2.1",
+    ]
+    lines = acme(host, "records").ends(0, "?[2J?[key]").splitlines()
+    assert [line.isprintable() and len(line) < 400 for line in lines] == [True] * 4
+    records = json.loads(acme(host, "records", "--json").ends(0))["records"]
+    assert records[2]["content"] == "\x1b[2J\n[key]" + "x" * 9000

@@ -1,0 +1,95 @@
+"""A running relay, and a small client for each of its protocols."""
+
+import subprocess
+
+import dns.query
+import dns.rcode
+import dns.tsig
+import dns.update
+import requests
+
+from . import network
+
+URL = "https://relay.example.net:8443"
+PLAIN, DNS_PORT = 8080, 5300
+
+
+class Relay:
+    def __init__(self, lab, host):
+        self.lab, self.host = lab, host
+        self.hosts = host.write_secret("hosts.ini", "")
+        self.secrets = {}
+        self.process = None
+
+    def command(self, *arguments, **options):
+        return self.host.command("freens-acme", *arguments, "--hosts", self.hosts, **options)
+
+    def grant(self, name, *domains):
+        run = self.command("grant", name, *domains, stdout=subprocess.PIPE, text=True)
+        [self.secrets[name]] = run.stdout.read().splitlines()
+        self.host.secrets.append(self.secrets[name][:16])
+        return run.ends(0)
+
+    def start(self, certificate=None, **env):
+        pem = certificate or self.lab.certificate
+        flags = ["--https", f"{network.RELAY}:8443", "--cert", pem, "--key", pem]
+        flags += ["--http", f"{network.RELAY}:{PLAIN}", "--dns", f"{network.RELAY}:{DNS_PORT}"]
+        self.process = self.command("serve", *flags, env=env)
+        self.process.await_output("Serving")
+        return self
+
+    def credentials(self, name):
+        """Put a host's secret in place of the account's key."""
+        text = f"dns_freens_api_url = {URL}/api/v1\ndns_freens_api_key = {self.secrets[name]}\n"
+        self.host.write_secret("freens.ini", text)
+
+    def http(self, method, path, **options):
+        return requests.request(
+            method, f"http://{network.RELAY}:{PLAIN}{path}", timeout=60, **options
+        )
+
+    def rest(self, name, method, path, body=None):
+        headers = {"X-API-Key": self.secrets[name]}
+        return self.http(method, f"/api/v1{path}", json=body, headers=headers)
+
+    def httpreq(self, name, action, body):
+        return self.http("POST", f"/{action}", json=body, auth=(name, self.secrets[name]))
+
+    def update(self, name, zone="example.com", algorithm="hmac-sha256"):
+        key = dns.tsig.Key(name, self.secrets[name], algorithm)
+        return dns.update.UpdateMessage(zone, keyring=key)
+
+    def send(self, message, way=dns.query.udp):
+        """The reply's code. dnspython checks the reply's signature."""
+        try:
+            reply = way(message, network.RELAY, 30, DNS_PORT)
+        except dns.tsig.PeerError as error:
+            return type(error).__name__
+        assert reply.had_tsig == message.had_tsig
+        return dns.rcode.to_text(reply.rcode())
+
+    def change(self, protocol, name, adds, fqdn, value, kind="TXT"):
+        """Add or remove one record. Returns whether the relay agreed."""
+        if protocol == "httpreq":
+            body = {"fqdn": f"{fqdn}.", "value": value}
+            reply = self.httpreq(name, "present" if adds else "cleanup", body)
+            assert (f'"{value}"' in reply.text) == reply.ok  # all that acme.sh goes by
+        elif protocol == "rfc2136":
+            update, data = self.update(name, "."), f'"{value}"' if kind == "TXT" else value
+            update.add(f"{fqdn}.", 5, kind, data) if adds else update.delete(f"{fqdn}.", kind, data)
+            code = self.send(update)
+            assert code in ("NOERROR", "REFUSED", "PeerBadKey")
+            return code == "NOERROR"
+        else:
+            zone = next(z for z in self.lab.account.zones.values() if fqdn.endswith(z.name))
+            relative, path = fqdn.removesuffix(f".{zone.name}"), f"/domains/{zone.id}/records"
+            if adds:
+                body = {"name": relative, "type": kind, "content": value, "ttl": 3600}
+                reply = self.rest(name, "POST", path, body)
+            else:
+                ids = [r.id for r in zone.records() if (r.name, r.content) == (relative, value)]
+                if not ids:
+                    return None
+                reply = self.rest(name, "DELETE", f"{path}/{ids[0]}")
+        assert reply.status_code in (200, 401, 403), reply.text
+        return reply.ok

@@ -1,0 +1,18 @@
+import pytest
+
+from ..lab.relay import Relay
+from ..lab.world import ZONE
+
+
+@pytest.fixture
+def idle(lab, host):
+    """A relay that has not been started."""
+    return Relay(lab, host)
+
+
+@pytest.fixture
+def relay(idle):
+    idle.grant("web1", f"*.{ZONE}")
+    yield idle.start()
+    idle.process.terminate()
+    idle.process.ends(0, "Stopped")

@@ -1,0 +1,133 @@
+"""Real clients get certificates through the relay, with no key to the account."""
+
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import dns.query
+import pytest
+
+from ..e2e.common import APEX_AND_WILDCARD, NAME, OTHER, STORED, VALUE
+from ..lab import network, pki
+from ..lab.daemons import Pebble
+from ..lab.host import BIN
+from ..lab.relay import DNS_PORT, URL
+from ..lab.world import ZONE
+
+
+def plugin(relay, host, domains):
+    relay.credentials("web1")
+    host.issue(domains).ends(0)
+    return host.certificate
+
+
+def script(relay, host, domains):
+    relay.credentials("web1")
+    host.lego(*domains).ends(0)
+    return host.lego_certificate
+
+
+def lego_httpreq(relay, host, domains, mode=""):
+    env = {"ENDPOINT": URL, "USERNAME": "web1", "PASSWORD": relay.secrets["web1"], "MODE": mode}
+    env = {f"HTTPREQ_{name}": value for name, value in {**env, "POLLING_INTERVAL": 1}.items()}
+    host.lego(*domains, provider="httpreq", env=env).ends(0)
+    return host.lego_certificate
+
+
+def lego_httpreq_raw(relay, host, domains):
+    return lego_httpreq(relay, host, domains, "RAW")
+
+
+def lego_rfc2136(relay, host, domains):
+    env = {"NAMESERVER": f"{network.RELAY}:{DNS_PORT}", "TSIG_KEY": "web1"}
+    env |= {"TSIG_SECRET": relay.secrets["web1"], "TSIG_ALGORITHM": "hmac-sha256."}
+    host.lego(*domains, provider="rfc2136", env={f"RFC2136_{k}": v for k, v in env.items()}).ends(0)
+    return host.lego_certificate
+
+
+def certbot_rfc2136(relay, host, domains):
+    lines = {"server": network.RELAY, "port": DNS_PORT, "name": "web1", "algorithm": "HMAC-SHA512"}
+    lines["secret"] = relay.secrets["web1"]
+    host.write_secret("rfc.ini", "".join(f"dns_rfc2136_{k} = {v}\n" for k, v in lines.items()))
+    flags = ["--dns-rfc2136-credentials=rfc.ini", "--dns-rfc2136-propagation-seconds=3"]
+    host.certonly(domains, "-n", "-a", "dns-rfc2136", *flags).ends(0)
+    return host.certificate
+
+
+def acme_sh(relay, host, domains):
+    program = os.path.realpath(shutil.which("acme.sh"))
+    env = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH")}
+    env |= {"HOME": host.directory.with_name(f"{host.directory.name}-home")}  # it saves the secret
+    env |= {"ACMEPROXY_ENDPOINT": URL, "ACMEPROXY_USERNAME": "web1"}
+    env |= {"ACMEPROXY_PASSWORD": relay.secrets["web1"]}
+    flags = ["--issue", "--server", Pebble.DIRECTORY, "--dns", "dns_acmeproxy", "--dnssleep", "3"]
+    flags += [word for domain in domains for word in ("-d", domain)]
+    host.start("/bin/sh", program, *flags, "--cert-file", "cert.pem", env=env).ends(0)
+    return host.directory / "cert.pem"
+
+
+@pytest.mark.parametrize(
+    "client",
+    [
+        *[plugin, lego_httpreq, lego_httpreq_raw, certbot_rfc2136, acme_sh],
+        *(pytest.param(client, marks=pytest.mark.slow) for client in (script, lego_rfc2136)),
+    ],
+)
+def test_an_apex_and_its_wildcard(lab, host, relay, client):
+    host.credentials.unlink()
+    assert pki.names_in(client(relay, host, APEX_AND_WILDCARD)) == set(APEX_AND_WILDCARD)
+    assert len(lab.api.calls("POST")) == 2
+    assert lab.account.txt() == []
+
+
+@pytest.mark.parametrize("client", [plugin, certbot_rfc2136])
+def test_a_name_at_another_dns_host_by_its_alias(lab, host, relay, client):
+    lab.registrar["example.com."] += [f"_acme-challenge CNAME hop.{ZONE}."]
+    lab.account.add(ZONE, f"hop CNAME main.{ZONE}")
+    lab.publish()
+    assert f"at main.{ZONE}, for example.com" in relay.grant("web1", "example.com")
+    assert pki.names_in(client(relay, host, ["example.com"])) == {"example.com"}
+    assert lab.account.txt() == []
+
+
+def test_check_and_status_need_only_the_secret(lab, host, relay):
+    lab.account.add(ZONE, "* A 192.0.2.7")
+    lab.publish()
+    relay.grant("web1", ZONE, f"www.{ZONE}", f"app.{ZONE}")
+    plugin(relay, host, [ZONE])
+    host.command("freens-acme", "check", ZONE, f"www.{ZONE}").ends(0, "removed again", "0 warnings")
+    host.command("freens-acme", "check", f"app.{ZONE}").ends(0, f"hides app.{ZONE}")
+    host.command("freens-acme", "check", f"shop.{ZONE}").ends(1, "run `freens-acme grant` again")
+    host.command("freens-acme", "set", ZONE, "A", "192.0.2.9").ends(1, "A relay changes no")
+    status = [BIN / "freens-acme", "status", "-q", "--certbot-dir=etc"]
+    assert host.start(*status).ends(0) == ""
+    lab.account.add(ZONE, f"_acme-challenge CNAME elsewhere.{ZONE}")
+    host.start(*status).ends(1, "its alias has moved")
+    relay.command("revoke", "web1").ends(0)
+    host.start(*status).ends(1, "The relay knows no such secret")
+
+
+@pytest.mark.parametrize("way", [dns.query.udp, dns.query.tcp])
+def test_cert_managers_messages_with_a_retry_that_overlaps(lab, relay, way):
+    def message(value, action):
+        update = relay.update("web1", ZONE)
+        if action == "add":
+            update.add("_acme-challenge", 60, "TXT", value)
+        else:
+            update.delete("_acme-challenge", "TXT", value)
+        return update
+
+    lab.api.latency = 0.25
+    with ThreadPoolExecutor() as pool:
+        for values, action, left in [([VALUE, OTHER], "add", 2), ([OTHER], "remove", 1)]:
+            messages = [message(value, action) for value in values * 3]
+            assert set(pool.map(lambda each: relay.send(each, way), messages)) == {"NOERROR"}
+            assert len(lab.account.txt()) == left
+    assert lab.account.txt() == [STORED]
+
+
+def test_caddys_spelling_gets_both_fields_back(lab, relay):
+    reply = relay.httpreq("web1", "present", {"FQDN": f"{NAME.upper()}.", "Value": VALUE})
+    assert json.loads(reply.text) == {"fqdn": f"{NAME.upper()}.", "value": VALUE}
+    assert lab.account.txt() == [STORED]

@@ -1,0 +1,184 @@
+"""The relay as a server: its limits, bad peers, its certificate and its stop."""
+
+import contextlib
+import shutil
+import socket
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import requests
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ..e2e.common import NAME, STORED, VALUE
+from ..lab import network, pki
+from ..lab.account import NEVER
+from ..lab.daemons import wait_until
+from ..lab.relay import DNS_PORT, PLAIN, URL
+from ..lab.world import ZONE
+
+
+def connect(port):
+    return socket.create_connection((network.RELAY, port), timeout=30)
+
+
+def exchange(port, data):
+    """Send it all, and return what comes back before the relay hangs up."""
+    with connect(port) as sock, sock.makefile("rb") as stream:
+        sock.sendall(data)
+        with contextlib.suppress(OSError):
+            sock.shutdown(socket.SHUT_WR)
+        return stream.read1(65536)
+
+
+@pytest.mark.parametrize(
+    ("head", "status"),
+    [
+        ("Content-Length: 1000000000", 413),
+        (f"X-Long: {'x' * 17000}", 413),
+        ("Transfer-Encoding: chunked", 411),
+        ("Content-Length: -1", 411),
+    ],
+    ids=["body", "header", "chunked", "negative"],
+)
+def test_what_is_too_large_is_refused_unread(relay, head, status):
+    with connect(PLAIN) as sock:
+        sock.sendall(f"POST /present HTTP/1.1\r\nHost: relay\r\n{head}\r\n\r\n".encode())
+        assert sock.recv(100).startswith(f"HTTP/1.1 {status}".encode())
+    assert f"refused: HTTP {status}" in relay.process.output
+
+
+def test_more_silent_peers_than_the_limit_block_nobody_and_are_dropped(lab, relay):
+    with contextlib.ExitStack() as stack:
+        silent = [stack.enter_context(connect(port)) for port in [8443, PLAIN, DNS_PORT] * 180]
+        for sock in silent[-3:]:
+            sock.sendall(b"\x16")
+        assert requests.get(f"{URL}/healthz", timeout=8).ok
+        assert relay.change("httpreq", "web1", True, NAME, VALUE)
+        for sock in silent[:3] + silent[-3:]:
+            with sock.makefile("rb") as stream, contextlib.suppress(ConnectionError):
+                stream.read()  # returns once the relay has hung up
+    assert lab.account.txt() == [STORED]
+
+
+def test_a_trickle_does_not_keep_a_connection_open(relay):
+    with connect(PLAIN) as sock:
+        sock.settimeout(1)
+        for _ in range(25):
+            with contextlib.suppress(TimeoutError, socket.timeout):
+                sock.sendall(b"G")
+                sock.recv(100)
+                return
+    pytest.fail("the relay went on listening")
+
+
+def test_a_busy_host_starves_nobody_and_meets_its_limits(lab, relay):
+    def present(number):
+        return relay.httpreq("web1", "present", {"fqdn": NAME, "value": f"{number:043}"})
+
+    relay.grant("web2", ZONE)
+    lab.account.lag.update(a=NEVER, b=NEVER)
+    lab.api.latency = 0.3
+    with ThreadPoolExecutor(150) as pool:
+        replies = [pool.submit(present, number) for number in range(150)]
+        wait_until(lambda: "128 requests in progress" in relay.process.output, "the refusal")
+        before = len(lab.account.txt())
+        assert relay.change("httpreq", "web2", True, NAME, VALUE)
+        assert len(lab.account.txt()) < before + 30
+        lab.api.latency = 0
+    assert {reply.result().status_code for reply in replies} == {200, 429}
+    assert lab.api.most_at_once <= 4
+
+    room = 251 - len(lab.account.txt())
+    update = relay.update("web1")
+    for number in range(room):
+        update.add(f"{NAME}.", 60, "TXT", f"x{number:042}")
+    assert relay.send(update) == "NOERROR"
+    assert "250 live records" in present(999).text
+    lab.account.delete(lab.account.zones[ZONE].records()[-1])  # as `sweep` would
+    assert present(999).ok
+
+
+def damaged(whole):
+    """Some of its bytes replaced, and perhaps its end cut off."""
+    edits = st.lists(st.tuples(st.integers(0, len(whole) - 1), st.binary(max_size=2)), max_size=3)
+
+    def apply(changes, keep):
+        data = bytearray(whole)
+        for place, new in changes:
+            data[place : place + 1] = new
+        return bytes(data[:keep])
+
+    return st.builds(apply, edits, st.none() | st.integers(12, len(whole)))
+
+
+def test_malformed_requests_are_refused_cleanly_in_each_protocol(lab, relay):
+    path = f"/api/v1/domains/{lab.account.zones[ZONE].id}/records"
+    request = f"POST {path} HTTP/1.1\r\nHost: r\r\nAuthorization: Basic eDp5\r\n"
+    request += 'Content-Length: 7\r\n\r\n{"a":1}'
+    update = relay.update("web1")
+    update.add(f"_acme-challenge.shop.{ZONE}.", 60, "TXT", VALUE)
+    unsigned = relay.update("web1")
+    unsigned.tsig = None
+    unsigned.delete(f"{NAME}.")
+    keys = st.sampled_from(["fqdn", "VALUE", "domain", "keyAuth", "name", "type", "content"])
+    odd = ["TXT", NAME, "_acme-challenge", "\ud800", "\\999", "x" * 300, "a\nwarning: forged"]
+    values = st.sampled_from([None, 7, [], {}, *odd]) | st.text(max_size=5)
+
+    @settings(max_examples=150)
+    @given(
+        damaged(request.encode()),
+        damaged(update.to_wire()) | damaged(unsigned.to_wire()),
+        st.dictionaries(keys, values) | values,
+    )
+    def step(http, wire, body):
+        assert exchange(PLAIN, http)[:10] in (b"HTTP/1.1 4", b"") or b" 505 " in exchange(
+            PLAIN, http
+        )
+        reply = exchange(DNS_PORT, len(wire).to_bytes(2, "big") + wire)
+        assert len(wire) < 12 or wire[2] & 0x80 or (reply[2:4] == wire[:2] and reply[5] & 15)
+        assert relay.httpreq("web1", "cleanup", body).status_code in (200, 400, 403)
+        assert relay.rest("web1", "POST", path.removeprefix("/api/v1"), body).status_code in (
+            400,
+            403,
+        )
+
+    step()
+    assert {request.method for request in lab.api.requests} == {"GET"}
+    lines = relay.process.output.splitlines()
+    assert [line for line in lines if "has a fault" in line or "forged" in line[:16]] == []
+
+
+def test_a_renewed_certificate_is_picked_up_and_a_broken_one_is_not(lab, host, idle):
+    def served():
+        return ssl.get_server_certificate((network.RELAY, 8443))
+
+    pem = host.directory / "relay.pem"
+    shutil.copy(lab.certificate, pem)
+    idle.start(pem)
+    first = served()
+    pem.write_text("half written")
+    assert served() == first
+    pki.write_certificates(host.directory, ["relay.example.net"])[1].rename(pem)
+    assert first != served() in pem.read_text()
+
+
+def test_term_lets_a_change_in_progress_finish(lab, relay):
+    lab.api.fail("POST", "late")
+    with ThreadPoolExecutor() as pool:
+        change = pool.submit(relay.change, "httpreq", "web1", True, NAME, VALUE)
+        wait_until(lambda: lab.api.calls("POST"), "the create")
+        relay.process.terminate()
+    assert change.result()
+    relay.process.ends(0, f'web1 at 127.0.0.1: added {NAME}. TXT "{VALUE}"')
+
+
+def test_what_stops_it_from_starting_is_named(host, relay):
+    relay.command("serve", "--http", "0.0.0.0:8081").ends(2, "only to loopback")
+    relay.command("serve", "--https", ":8444").ends(2, "go together")
+    relay.command("serve", "--dns", f"{network.RELAY}:{DNS_PORT}").ends(1, "Cannot listen")
+    relay.command("serve", "--https=:1", "--cert=/none", "--key=/none").ends(1, "Cannot use /none")
+    (host.directory / "cheroot.py").write_text("raise ImportError")
+    run = relay.command("serve", "--http", "127.0.0.1:8081", env={"PYTHONPATH": host.directory})
+    run.ends(1, "pip install '.[relay]'")
