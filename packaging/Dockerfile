@@ -5,4 +5,4 @@ FROM certbot/certbot:${CERTBOT_TAG}
 COPY LICENSE README.md pyproject.toml setup.cfg /tmp/plugin/
 COPY certbot_dns_freens /tmp/plugin/certbot_dns_freens
 COPY lego_exec /tmp/plugin/lego_exec
-RUN python -m pip install --no-cache-dir /tmp/plugin && rm -r /tmp/plugin
+RUN python -m pip install --no-cache-dir '/tmp/plugin[relay]' && rm -r /tmp/plugin

@@ -41,3 +41,18 @@ jobs:
         env:
           GH_REPO: ${{ github.repository }}
           GH_TOKEN: ${{ github.token }}
+
+  pypi:
+    needs: publish
+    runs-on: ubuntu-24.04
+    # Trusted publishing: PyPI has to list this workflow and this environment. No token is stored.
+    environment: pypi
+    permissions:
+      id-token: write
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          name: dist
+          path: built
+      - run: mkdir dist && cp built/*.whl built/*.tar.gz dist
+      - uses: pypa/gh-action-pypi-publish@release/v1

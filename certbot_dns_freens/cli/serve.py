@@ -27,7 +27,7 @@ RETRY_SECONDS = 20  # so that a failure is told before lego, at 30 s, stops list
 DRAIN_SECONDS = 10
 INSTALL = (
     "Install the extra: `pip install '.[relay]'` in the project's folder, with the pip of this "
-    "installation, or `apt-get install python3-cheroot` for the Debian package."
+    "installation."
 )
 
 

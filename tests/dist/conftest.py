@@ -1,76 +1,140 @@
-"""A fresh Debian system for each test, inside the lab. `tests/dist/run` prepares its base."""
+"""Bare Debian systems, booted with systemd inside the lab. `tests/dist/run` prepares their base."""
 
 import os
-import re
+import secrets
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
+import requests
 
 from ..lab import network
 from ..lab.api import KEY
+from ..lab.daemons import wait_until
+from . import recipes
 
-# The only two programs replaced: nobody is at the keyboard, and no systemd is running.
-EDITOR = '#!/bin/sh\ncase $1 in *.ini) cat /key >"$1" ;; esac\n'
-SYSTEMCTL = '#!/bin/sh\necho "$*" >>/systemctl.log\n'
+BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
+# The only two programs replaced: nobody is at the keyboard, and mail has nowhere to go.
+# The .pyz has a CA list of its own inside, so it has to be told of the lab's.
+EDITOR = f"""#!/bin/sh
+case $1 in *.ini) cat /key >"$1" ;; *.conf) echo REQUESTS_CA_BUNDLE={BUNDLE} >>"$1" ;; esac
+"""
+NEVER = "[Timer]\nOnCalendar=\nOnCalendar=2099-01-01\n"
+SENDMAIL = "#!/bin/sh\ncat >/mail.new && mv /mail.new /mail\n"
+# Each system gets a control group of its own, below the one that the tests run in.
+BOOT = """
+mount -t cgroup2 none /sys/fs/cgroup
+group=/sys/fs/cgroup$(sed -n 's/^0:://p' /proc/self/cgroup)/$1
+mkdir "$group"
+trap 'find "$group" -depth -type d -delete' EXIT
+sh -c 'echo $$ >"$0/cgroup.procs" && exec "$@"' "$group" systemd-nspawn --quiet --boot \\
+    --keep-unit --register=no --resolv-conf=off --link-journal=no --console=passive -M "$1" -D "$2"
+"""
 
 
 class Machine:
     def __init__(self, lab, host, directory):
         self._lab, self._host = lab, host
         self.root = directory / "root"
-        network.run("cp", "-RP", "--preserve=timestamps", os.environ["DEBIAN_ROOT"], self.root)
-        for name in ("dev", "proc"):
-            network.run("mount", "--rbind", f"/{name}", self.root / name)
+        network.run("cp", "-a", os.environ["DEBIAN_ROOT"], self.root)
         self.write("etc/resolv.conf", lab.network.resolv_conf.read_text())
         self.write("key", f"dns_freens_api_key = {KEY}\n")
         self.write("usr/bin/editor", EDITOR)
-        self.write("usr/bin/systemctl", SYSTEMCTL)
-        self.write("systemctl.log", "")
+        self.write("usr/sbin/sendmail", SENDMAIL)
+        # The tests start the services themselves, so no timer may do so in between.
+        self.write("etc/systemd/system/timer.d/never.conf", NEVER)
+        name = "lab-" + secrets.token_hex(4)
+        environment = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "SYSTEMD_NSPAWN_LOCK": 0}
+        self._boot = host.start(
+            "unshare", "-m", "sh", "-ec", BOOT, "boot", name, self.root, env=environment
+        )
+        wait_until(self._find_init, "the system to boot", 90)
+        self.shell(
+            "until systemctl is-system-running --wait | grep -E 'running|degraded'; do sleep 1; done"
+        )
+
+    def _find_init(self):
+        assert self._boot.poll() is None, self._boot.output
+        self._init = self._boot.pid
+        for _ in range(2):  # the shell's child is nspawn, and its child the system's process 1
+            children = Path(f"/proc/{self._init}/task/{self._init}/children").read_text().split()
+            if not children:
+                return False
+            self._init = int(children[-1])
+        return Path(f"/proc/{self._init}/comm").read_text() == "systemd\n"
+
+    def stop(self):
+        os.kill(self._init, signal.SIGKILL)
+        self._boot.wait(30)
 
     def write(self, name, text):
         path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)
         path.write_text(text)
-        path.chmod(0o755)
+        path.chmod(0o755 if text.startswith("#!") else 0o644)
 
     def start(self, *command, env):
+        issuer = requests.get("https://ca.example.net:15000/roots/0", timeout=30).text
         bundles = self.root.glob("opt/*/lib/*/site-packages/certifi/cacert.pem")
-        for bundle in [self.root / "etc/ssl/certs/ca-certificates.crt", *bundles]:
-            shutil.copyfile(self._lab.authority_pem, bundle)
-        self._lab.resolver.restart()  # time has passed
-        return self._host.start(shutil.which("chroot"), self.root, *command, env=env)
+        for bundle in [self.root / BUNDLE[1:], *bundles]:
+            bundle.write_text(self._lab.authority_pem.read_text() + issuer)
+        self._lab.time_passes()
+        enter = [
+            shutil.which("nsenter"),
+            "--target",
+            self._init,
+            "--mount",
+            "--pid",
+            "--uts",
+            "--ipc",
+            "--root",
+            "--wd",
+        ]
+        return self._host.start(*enter, *command, env=env)
 
-    def shell(self, script):
+    def shell(self, script, status=0):
         env = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root"}
-        env |= {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": "/wheels", "DEBIAN_FRONTEND": "noninteractive"}
-        # The .pyz has a CA list of its own inside.
-        env["REQUESTS_CA_BUNDLE"] = "/etc/ssl/certs/ca-certificates.crt"
-        return self.start("/bin/sh", "-ec", f"cd /checkout\n{script}", env=env).ends(0)
+        env |= {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": "/wheels"}
+        env |= {"DEBIAN_FRONTEND": "noninteractive", "REQUESTS_CA_BUNDLE": BUNDLE}
+        return self.start("/bin/sh", "-ec", f"cd /checkout\n{script}", env=env).ends(
+            status, seconds=400
+        )
 
     def follow(self, page, *headings):
-        """Run the shell blocks under these headings of a page, or all of them, as written."""
-        for heading in headings or [None]:
-            for block in code_blocks(page, "sh", heading):
+        """Run the shell blocks under these headings of a page, as they are written."""
+        for heading in headings:
+            assert recipes.blocks(page, heading), f"{page} has no recipe under {heading}"
+            for block in recipes.blocks(page, heading):
                 self.shell(block)
+            recipes.note_followed(page, heading)
 
-    def reloads(self):
-        return (self.root / "systemctl.log").read_text().splitlines().count("reload nginx")
-
-
-def code_blocks(page, language, heading=None):
-    text = Path(page).read_text()
-    if heading:
-        text = re.split(r"\n#+ ", text.partition(f"# {heading}\n")[2])[0]
-    blocks = re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
-    assert blocks, f"{page} has no recipe under {heading}"
-    return blocks
+    def mail(self):
+        """The next message to root."""
+        path = self.root / "mail"
+        wait_until(path.exists, "mail")
+        text = " ".join(path.read_text().split())
+        path.unlink()
+        return text
 
 
 @pytest.fixture
-def machine(lab, host, tmp_path_factory):
-    machine = Machine(lab, host, tmp_path_factory.mktemp("machine"))
-    yield machine
-    places = "/etc /var/log /var/lib/le* /checkout"
-    holders = machine.shell(f'grep -rlsF "$(cut -d" " -f3 /key)" {places} || true')
-    assert holders.split() == ["/etc/freens/credentials.ini"]
+def boot(lab, host, tmp_path_factory):
+    # So that the manual's own addresses lead to these systems, which share the lab's network.
+    network.run("ip", "route", "replace", "local", "192.0.2.0/24", "dev", "lo")
+    machines = []
+
+    def boot():
+        machines.append(Machine(lab, host, tmp_path_factory.mktemp("machine")))
+        return machines[-1]
+
+    yield boot
+    places = "/etc /var/log /var/lib/le* /var/lib/freens* /checkout"
+    search = f'grep -rlsF "$(cut -d" " -f3 /key)" {places} || true'
+    try:
+        holders = {path for machine in machines for path in machine.shell(search).split()}
+    finally:
+        for machine in machines:
+            machine.stop()
+    assert holders <= {"/etc/freens/credentials.ini"}

@@ -158,6 +158,8 @@ class Pebble(Daemon):
         super().__init__(directory, network.CA, 443)
         config = {
             "listenAddress": f"{network.CA}:443",
+            "managementListenAddress": f"{network.CA}:15000",
+            "httpPort": 80,
             "certificate": str(certificate),
             "privateKey": str(certificate),
         }

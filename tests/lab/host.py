@@ -39,9 +39,9 @@ class Process(subprocess.Popen):
         wait_until(lambda: self.poll() is not None or text in self.output, repr(text))
         assert text in self.output, self.output
 
-    def ends(self, status, *phrases):
+    def ends(self, status, *phrases, seconds=150):
         """Wait, and check the status and the message. Returns the output."""
-        self.wait(150)
+        self.wait(seconds)
         assert self.returncode == status, f"status {self.returncode}:\n{self.output}"
         assert "Traceback" not in self.output, self.output
         unwrapped = " ".join(self.output.split())
