@@ -125,10 +125,12 @@ class Placer:
         run.check()
         zone, route, handover = self._account.zone_for(name, run), None, []
         if zone:
-            listed = self._threads.spawn(self._account.listing, zone, run)
+            if zone not in run.prefetched:  # while the walk goes on
+                run.prefetched.add(zone)
+                self._threads.spawn(self._account.listing, zone, run)
             servers, route = self.reach(zone, run)
             if not (route and route.is_elsewhere):
-                listing = listed.result()
+                listing = self._account.listing(zone, run)
                 handover = listing.handover(name) if route else []
                 if not handover:
                     trail.walks += [route.walk] if route else []

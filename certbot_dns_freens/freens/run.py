@@ -26,6 +26,7 @@ class Run:
         self.progress = progress
         self.last_failure: Exception | None = None
         self.writing = False
+        self.prefetched: set[object] = set()
         self._cancel = cancel or threading.Event()
         self._stop = threading.Event()
         self._lock = threading.Lock()

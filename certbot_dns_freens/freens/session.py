@@ -100,11 +100,10 @@ class Session:
                 expected[ends[entry.name]] = values | {entry.content}
             seconds, seen = self.watch(expected, limit)
             others = {
-                placement.name: seen[placement] | {r.content for r in listed[placement.name]}
-                for placement in expected
+                p.name: extra
+                for p, values in expected.items()
+                if (extra := ({record.content for record in listed[p.name]} | seen[p]) - values)
             }
-            for placement, values in expected.items():
-                others[placement.name] -= values
             self._outwait(others, listed, started, limit, least)
             return seconds
 
@@ -130,7 +129,7 @@ class Session:
             with suppress(FreensError):
                 self.run.refresh()
                 for placement, left in values(listed()).items():
-                    expected[placement] = expected[placement] & left
+                    expected[placement] &= left  # in place, where the wait will see it
 
         at_first = listed()
         expected, first = values(at_first), values(at_first)
@@ -149,14 +148,12 @@ class Session:
         expected: Mapping[Placement, set[str]],
         limit: int,
         while_waiting: Callable[[], None] = lambda: None,
-    ) -> tuple[Seconds, dict[Placement, set[str]]]:
-        """Wait for the values. Returns the seconds by server, and every value that was seen."""
+    ) -> tuple[Seconds, dict[Placement, frozenset[str]]]:
+        """Wait for the values. Returns the seconds by server, and the other values that showed."""
 
         def target(p: Placement) -> Target:
             wary = bool(p.route and p.route.walk.blind)
-            return Target(
-                p.zone.name, p.name, "TXT", p.servers, lambda has: expected[p] <= has, wary
-            )
+            return Target(p.zone.name, p.name, "TXT", p.servers, expected[p], wary=wary)
 
         targets = {target(placement): placement for placement in expected}
         seconds: Seconds = {}
@@ -171,7 +168,7 @@ class Session:
                 late = targets[behind.target]
                 what = f"the TXT record at {show(late.name)} is still missing"
                 raise still_missing(what, limit, behind.servers, late.zone, late.route) from None
-        return seconds, {placement: target.seen for target, placement in targets.items()}
+        return seconds, {placement: target.others for target, placement in targets.items()}
 
     def add(self, entries: Collection[Entry]) -> list[Entry]:
         """Create those of these TXT records that are missing, with no wait, and return them."""

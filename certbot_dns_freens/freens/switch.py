@@ -66,7 +66,7 @@ class Switch:
         try:
             self._create(self._new)
             if wanted and self._old:
-                self._await("the new address is still missing", lambda shown: wanted <= shown)
+                self._await("the new address is still missing", wanted)
                 # Someone else may be switching this name too.
                 self._run.refresh()
                 if self._core.writer.missing(self._wanted, self._run):
@@ -78,10 +78,10 @@ class Switch:
                 if self._old:
                     self._run.refresh()
                     self._create(self._core.writer.missing(self._wanted, self._run))
-                self._await("the addresses still differ", lambda shown: shown == wanted)
+                self._await("the addresses still differ", wanted, lambda other: True)
             elif self._old:
                 gone = {record.content for record in self._old} - self._from_a_wildcard()
-                self._await("the old address is still", gone.isdisjoint)
+                self._await("the old address is still", set(), gone.__contains__)
         except FreensError as error:
             found = error.diagnosis
             raise FreensError(
@@ -138,12 +138,16 @@ class Switch:
         for record, error in failures.items():
             raise FreensError(f"Cannot remove {record.entry}. {error}")
 
-    def _await(self, fault: str, accepts: Callable[[set[str]], bool]) -> None:
+    def _await(
+        self, fault: str, wanted: set[str], unwanted: Callable[[str], bool] = lambda other: False
+    ) -> None:
         if not (limit := self._core.settings.propagation_timeout):
             return
         self._run.progress(f"Waiting up to {limit} s for {names_of(self._servers)}")
         wary = bool(self._route and self._route.walk.blind)
-        target = Target(self._zone.name, self._name, self._kind, self._servers, accepts, wary)
+        target = Target(
+            self._zone.name, self._name, self._kind, self._servers, wanted, unwanted, wary
+        )
         wait = Wait(self._core.authority, self._core.threads, [target], self._run)
         try:
             seconds = wait.run(limit, blind_seconds=0)

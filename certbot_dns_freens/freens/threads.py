@@ -16,6 +16,7 @@ from .run import Run
 
 SETTLE_SECONDS = 5  # for a write in flight to land, once its run has been stopped
 JOIN_SECONDS = 4
+PRUNE_EVERY = 32
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -28,7 +29,7 @@ class Threads:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._threads: set[threading.Thread] = set()
+        self._threads: list[threading.Thread] = []
         self._sockets: set[socket.socket] = set()
         self._closing = False
 
@@ -42,15 +43,16 @@ class Threads:
                 future.set_exception(error)
 
         thread = threading.Thread(target=call, daemon=True)
+        self.check()
+        try:
+            thread.start()
+        except RuntimeError:
+            remedy = "Raise this service's limit on tasks or memory."
+            raise FreensError("Cannot start a thread.", remedy) from None
         with self._lock:
-            self.check()
-            try:
-                thread.start()
-            except RuntimeError:
-                raise FreensError(
-                    "Cannot start a thread.", "Raise this service's limit on tasks or memory."
-                ) from None
-            self._threads = {thread, *filter(threading.Thread.is_alive, self._threads)}
+            self._threads.append(thread)
+            if len(self._threads) % PRUNE_EVERY == 0:
+                self._threads = list(filter(threading.Thread.is_alive, self._threads))
         return future
 
     def each(
@@ -109,7 +111,7 @@ class Threads:
             for sock in self._sockets:
                 hang_up(sock)
         deadline = time.monotonic() + JOIN_SECONDS
-        for thread in self._threads - {threading.current_thread()}:
+        for thread in set(self._threads) - {threading.current_thread()}:
             thread.join(max(deadline - time.monotonic(), 0))
         self._closing = False
 

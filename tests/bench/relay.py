@@ -49,7 +49,8 @@ def restart(relay):
 
 def bench_lego(lab, host, relay):
     def seconds(address):
-        set_up_workload(lab)
+        # lego asks its resolver for the record too early, and the lab's CA shares that cache.
+        set_up_workload(lab, denied=[f"{NAME}."])
         restart(relay)
         shutil.rmtree(host.directory / "lego", ignore_errors=True)
         env = {"HTTPREQ_ENDPOINT": f"http://{address}:{PLAIN}", "HTTPREQ_USERNAME": "h0"}

@@ -18,7 +18,8 @@ BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 # The only two programs replaced: nobody is at the keyboard, and mail has nowhere to go.
 # The .pyz has a CA list of its own inside, so it has to be told of the lab's.
 EDITOR = f"""#!/bin/sh
-case $1 in *.ini) cat /key >"$1" ;; *.conf) echo REQUESTS_CA_BUNDLE={BUNDLE} >>"$1" ;; esac
+case $1 in *.ini) cat /key >"$1" ;;
+*.conf) echo REQUESTS_CA_BUNDLE={BUNDLE} >>"$1" ;; esac
 """
 NEVER = "[Timer]\nOnCalendar=\nOnCalendar=2099-01-01\n"
 SENDMAIL = "#!/bin/sh\ncat >/mail.new && mv /mail.new /mail\n"
@@ -51,7 +52,7 @@ class Machine:
         )
         wait_until(self._find_init, "the system to boot", 90)
         self.shell(
-            "until systemctl is-system-running --wait | grep -E 'running|degraded'; do sleep 1; done"
+            "until systemctl is-system-running | grep -E 'running|degraded'; do sleep 1; done"
         )
 
     def _find_init(self):

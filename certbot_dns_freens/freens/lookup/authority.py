@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Callable
 
 import dns.flags
@@ -12,7 +13,7 @@ from dns.message import Message
 from dns.name import Name
 
 from ..memory import Memory
-from ..names import ancestors, show
+from ..names import ancestors, is_challenge_name, show
 from ..run import Run
 from ..settings import Endpoint, is_address
 from ..threads import Threads
@@ -104,17 +105,23 @@ class Authority:
         then no answer counts that offers recursion, as a registry's never does.
         """
         wary |= len(zone) <= 2
-        attempts = self._memory.recall(("vetted", endpoint, zone, wary))
-        if not attempts and zone != ROOT.name:
+        key = ("vetted", endpoint, zone, wary)
+
+        def vet(subject: Name, *, wary: bool) -> Message:
+            response, attempt = self._authoritative(endpoint, zone, subject, "SOA", UDP_FIRST, wary)
+            self._memory.note(key, TCP_ONLY if attempt.tcp else UDP_FIRST)
+            self._memory.note(("alive", zone), True)
+            return response
+
+        if zone != ROOT.name and not self._memory.recall(key):
             # A cache may sit behind any address. It must never learn that a challenge name is
             # missing, so each address first proves its authority on a harmless question.
-            response, attempt = self._authoritative(endpoint, zone, zone, "SOA", UDP_FIRST, wary)
-            attempts = TCP_ONLY if attempt.tcp else UDP_FIRST
-            self._memory.note(("vetted", endpoint, zone, wary), attempts)
-            self._memory.note(("alive", zone), True)
-            if (name, kind) == (zone, "SOA"):
-                return response
-        return self._authoritative(endpoint, zone, name, kind, attempts or UDP_FIRST, wary)[0]
+            if kind == "SOA" and not any(map(is_challenge_name, ancestors(name))):
+                with suppress(Intercepted):  # this one will do, if no recursion is on offer
+                    return vet(name, wary=True)
+            vet(zone, wary=wary)
+        attempts = self._memory.recall(key) or UDP_FIRST
+        return self._authoritative(endpoint, zone, name, kind, attempts, wary)[0]
 
     def endpoints(self, server: Server, addresses: Addresses | None = None) -> list[Endpoint]:
         if is_address(server.host):

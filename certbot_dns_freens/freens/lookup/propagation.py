@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Callable
 
 from dns.name import Name
@@ -25,7 +25,7 @@ from .queries import NoAddress, NoAnswer, rdata
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
-PARALLEL_QUERIES = 16
+PARALLEL_QUERIES = 8
 STREAK = 8
 SILENCE_SECONDS = 10
 BLIND_SECONDS = 60  # FreeNS is reported to publish within a minute
@@ -40,9 +40,10 @@ class Target:
     name: Name
     kind: str
     servers: tuple[Server, ...]
-    accepts: Callable[[set[str]], bool]
+    wanted: set[str]
+    unwanted: Callable[[str], bool] = lambda value: False
     wary: bool = False  # the walk to it was blind, so a cache may be answering for the servers
-    seen: set[str] = field(default_factory=set)
+    others: frozenset[str] = frozenset()  # values that were seen, and are not wanted
 
 
 class Behind(FreensError):
@@ -170,8 +171,9 @@ class Wait:
                 else str(ipaddress.ip_address(item.address))
                 for item in rdata(response.answer, target.name, target.kind)
             }
-            target.seen |= values
-            return target.accepts(values)
+            if others := values - target.wanted:
+                target.others |= others
+            return target.wanted <= values and not any(map(target.unwanted, others))
 
         poller.run(lambda target: self._threads.spawn(shows, target), self._stop)
         self._changed.set()
