@@ -30,7 +30,8 @@ group=/sys/fs/cgroup$(sed -n 's/^0:://p' /proc/self/cgroup)/$1
 mkdir "$group"
 trap 'find "$group" -depth -type d -delete' EXIT
 sh -c 'echo $$ >"$0/cgroup.procs" && exec "$@"' "$group" systemd-nspawn --quiet --boot \\
-    --keep-unit --register=no --resolv-conf=off --link-journal=no --console=passive -M "$1" -D "$2"
+    --keep-unit --register=no --resolv-conf=off --timezone=off --link-journal=no \\
+    --console=passive -M "$1" -D "$2"
 """
 
 
@@ -104,11 +105,11 @@ class Machine:
         )
 
     def follow(self, page, *headings):
-        """Run the shell blocks under these headings of a page, as they are written."""
+        """Run the shell blocks under these headings as they are written. Questions get Enter."""
         for heading in headings:
             assert recipes.blocks(page, heading), f"{page} has no recipe under {heading}"
             for block in recipes.blocks(page, heading):
-                self.shell(block)
+                self.shell(f"echo | {{\n{block}}}")
             recipes.note_followed(page, heading)
 
     def mail(self):

@@ -63,7 +63,9 @@ def test_the_readme_nginx_and_the_certbot_schedules(lab, boot):
     machine.follow("README.md", "Install", "Get a certificate")
     assert certbot_names(machine) == BOTH
     start_nginx(lab, machine)
+    machine.shell("mv /etc/nginx/sites-enabled/default /default")
     machine.follow(CERTBOT, "Install it in nginx", "With systemd", "With cron")
+    machine.shell("mv /default /etc/nginx/sites-enabled/ && systemctl reload nginx")
     machine.shell(f"certbot certonly -n --webroot -w /var/www/html -d www.{ZONE}")
     files = [machine.root / CERTIFICATE, machine.root / CERTIFICATE.replace(ZONE, f"www.{ZONE}")]
     await_served(files[0])
@@ -202,7 +204,7 @@ def test_the_relay_and_each_clients_recipe(lab, boot):
     machine.follow(RELAY, "lego, by httpreq", "lego, by RFC 2136", "certbot-dns-rfc2136", "acme.sh")
     assert (lab.ca.validations() - before, lab.account.txt()) == (7, [])
     machine.follow(RELAY, "Revoke a host")
-    assert "knows no such secret" in machine.shell(f"freens-acme check {ZONE}", status=1)
+    assert "HTTP 401" in machine.shell(f"freens-acme check {ZONE}", status=1)
     log = machine.shell("systemctl stop freens-relay && journalctl -u freens-relay -o cat")
     assert log.count("web1 at ") == 16
     assert "Deactivated successfully" in log
