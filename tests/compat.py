@@ -1,18 +1,23 @@
-"""`make compat`: the end-to-end tests on each certbot and lego in use. Arguments pick rows."""
+"""`make compat`: the end-to-end tests on each certbot and lego in use.
+
+Arguments pick rows, and --full runs all that applies to each.
+"""
 
 import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 TOOLS = Path(".tools/compat").absolute()
 OLD = "josepy==1.15.0 pyOpenSSL==23.1.1 cryptography==40.0.2"
 OLDER = f"{OLD} setuptools==80.8.0"
 CERTBOT_TESTS = ["tests/e2e/test_certbot.py", "tests/e2e/test_hooks.py"]
-LEGO_TESTS = ["tests/e2e/test_lego.py", "tests/e2e/test_refusals.py", "-k", "lego"]
-# These run in pytest's own Python, so another installation would change nothing.
-ALL_TESTS = ["tests/e2e", "tests/unit/test_usage.py", "--ignore", "tests/e2e/test_library.py"]
+LEGO_TESTS = ["tests/e2e/test_lego.py", "tests/e2e/test_lego_renew.py", "tests/relay", "-k", "lego"]
+ALL_TESTS = ["tests/e2e", "tests/unit/test_usage.py"]
+# Without --full, a row runs only the tests that are marked as turning on its versions.
+MARKS = {"certbot-1.12.0": "on_each_certbot or on_old_libraries"}
 
 CERTBOTS = {
     "1.12.0": ("3.9", f"dnspython==2.0.0 requests==2.25.1 {OLDER}", ALL_TESTS),
@@ -50,11 +55,10 @@ def certbot_row(version):
     venv = TOOLS / f"certbot-{version}"
     output_of(find_python(python), "-m", "venv", "--clear", venv)
     wanted = "certbot" if version == "newest" else f"certbot=={version} acme=={version}"
-    output_of(venv / "bin/pip", "install", *wanted.split(), *pins.split())
+    install = [venv / "bin/pip", "install", "-q", "--no-compile", *wanted.split(), *pins.split()]
+    output_of(*install)
     # A failure from here on is ours. The pins are repeated so that our floors cannot lift them.
-    subprocess.run(
-        [venv / "bin/pip", "install", "-q", ".", *wanted.split(), *pins.split()], check=True
-    )
+    subprocess.run([*install, *TOOLS.glob("wheel/*.whl")], check=True, stderr=subprocess.STDOUT)
     found = output_of(venv / "bin/certbot", "--version")
     return f"{found} on Python {python}", {"PRODUCT_BIN": str(venv / "bin")}, tests
 
@@ -66,7 +70,7 @@ def lego_row(version):
             raise NotRun("Debian does not have it; set LEGO=/path/to/lego")
         return lego, {}, LEGO_TESTS
     target = TOOLS / f"lego-{version}"
-    suite = {"4.9": "bookworm", "4.35": "trixie-backports"}[version]
+    suite = "trixie-backports"  # `make test` has Debian 12's own, 4.9
     output_of("tests/lab/unpack-debs", target, "--suite", suite, "lego")
     # Some builds call themselves "dev", so the package says which one this is.
     found = (
@@ -77,26 +81,37 @@ def lego_row(version):
     return f"lego {found}", {"LEGO": str(target / "usr/bin/lego")}, LEGO_TESTS
 
 
-def main(chosen):
+def run_row(row, prepare, version, *, full):
+    try:
+        found, environment, tests = prepare(version)
+    except NotRun as reason:
+        return f"not run  {reason}"
+    marks = MARKS.get(row, f"on_each_{row.partition('-')[0]}")
+    choice = [] if full else ["-n", "2", "-m", marks]
+    # CI=true: a row whose tests all skipped must not count as passed.
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", f"--basetemp={TOOLS}/tmp-{row}", *choice, *tests],
+        env={**os.environ, **environment, "CI": "true"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    print(f"\n== {row}\n{run.stdout}", flush=True)
+    return f"{'FAILED' if run.returncode else 'passed':9}{found}"
+
+
+def main(arguments):
     rows = {f"certbot-{version}": (certbot_row, version) for version in CERTBOTS}
-    rows |= {f"lego-{version}": (lego_row, version) for version in ("4.9", "4.35", "5")}
+    rows |= {f"lego-{version}": (lego_row, version) for version in ("4.35", "5")}
+    full = "--full" in arguments
+    chosen = [each for each in arguments if each != "--full"] or list(rows)
     if unknown := set(chosen) - rows.keys():
         sys.exit(f"No such row: {', '.join(unknown)}. The rows are {', '.join(rows)}.")
-    results = {}
-    for row in chosen or rows:
-        print(f"\n== {row}", flush=True)
-        prepare, version = rows[row]
-        try:
-            found, environment, tests = prepare(version)
-        except NotRun as reason:
-            results[row] = f"not run  {reason}"
-            continue
-        # CI=true: a row whose tests all skipped must not count as passed.
-        environment = {**os.environ, **environment, "CI": "true"}
-        failed = subprocess.run(
-            [sys.executable, "-m", "pytest", "-q", *tests], env=environment
-        ).returncode
-        results[row] = f"{'FAILED' if failed else 'passed':9}{found}"
+    shutil.rmtree(TOOLS / "wheel", ignore_errors=True)
+    output_of(sys.executable, "-m", "build", "--outdir", TOOLS / "wheel")
+    with ThreadPoolExecutor(1 if full else 3) as pool:
+        outcomes = pool.map(lambda row: run_row(row, *rows[row], full=full), chosen)
+        results = dict(zip(chosen, outcomes))
     print("".join(f"\n{row:16}{result}" for row, result in results.items()))
     verdicts = {result.split()[0] for result in results.values()}
     return int("FAILED" in verdicts or "passed" not in verdicts)

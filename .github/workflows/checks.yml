@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint test, test-dist, compat ONLY="lego-4.9 lego-4.35"]
+        targets: [lint test, test-dist, compat ONLY="lego-4.35 --full"]
     steps:
       - run: apt-get update && apt-get install --yes ca-certificates git make python3-venv
       - uses: actions/checkout@v5
@@ -51,7 +51,7 @@ jobs:
             3.13
       - name: Allow the lab its user namespace
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-      - run: make compat ONLY="certbot-1.12.0 certbot-1.21.0 certbot-2.1.0 certbot-2.9.0 certbot-newest"
+      - run: make compat ONLY="certbot-1.12.0 certbot-1.21.0 certbot-2.1.0 certbot-2.9.0 certbot-newest --full"
 
   image:
     runs-on: ubuntu-24.04

@@ -21,7 +21,7 @@ jobs:
           python-version: "3.13"
       - name: Allow the lab its user namespace
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-      - run: make compat ONLY=certbot-newest
+      - run: make compat ONLY="certbot-newest --full"
 
   live:
     runs-on: ubuntu-24.04

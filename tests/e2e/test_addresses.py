@@ -48,6 +48,7 @@ def never_empty_during(run):
     return run
 
 
+@pytest.mark.on_old_libraries
 def test_a_switch_adds_waits_removes_and_tells(lab, host, star):
     lab.account.lag.update(a=0.2, b=1.5)
     others = [line for line in lab.account.contents() if ": * A " not in line]

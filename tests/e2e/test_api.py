@@ -53,6 +53,7 @@ def test_a_create_that_was_stored_despite_its_answer_is_not_repeated(lab, host, 
 
 
 @pytest.mark.parametrize("how", [429, 503, "reset", "hang", "trickle"])
+@pytest.mark.on_old_libraries
 def test_each_kind_of_call_is_retried(lab, host, how):
     for method in ("GET", "POST", "DELETE"):
         lab.api.fail(method, how, times=1)
@@ -161,6 +162,7 @@ def test_an_untrusted_certificate_stops_the_key(lab, host):
     assert lab.api.requests == []
 
 
+@pytest.mark.on_old_libraries
 def test_an_https_proxy_carries_the_calls_and_sees_no_key(lab, host):
     heads = []
 
@@ -234,6 +236,7 @@ def test_a_failed_create_is_not_excused_by_another_value_at_the_name(lab, host):
 
 
 @pytest.mark.parametrize("how", ["cut", "cut, with no length"])
+@pytest.mark.on_old_libraries
 def test_a_listing_that_is_cut_short_is_retried(lab, host, how):
     lab.api.fail("GET", how, times=1)
     lab.api.fail("GET", how, times=1, path="/records")
@@ -248,12 +251,14 @@ def test_a_firewalls_page_is_not_taken_for_the_apis_word(lab, host, method, stat
     assert "rejected" not in host.cleanup(NAME, VALUE).ends(1, "is not the API's", "firewall")
 
 
+@pytest.mark.on_old_libraries
 def test_a_login_in_netrc_stays_at_home(lab, host):
     host.write_secret(".netrc", "default login me password hunter2\n")
     host.present(NAME, VALUE, HOME=host.directory).ends(0)
     assert [request for request in lab.api.requests if "Authorization" in request.headers] == []
 
 
+@pytest.mark.on_old_libraries
 def test_an_ipv6_address_that_swallows_packets_gives_way_to_ipv4(lab, host):
     lab.registrar["freens.ru."] += ["@ AAAA ::1"]
     lab.publish()

@@ -267,6 +267,7 @@ def test_caa_questions_that_go_unanswered(lab, host, server, rcode):
     ("lifetime", "signer", "fault"),
     [(3600, 0, ""), (-60, 0, "has expired"), (3600, 1, "not signed with that key")],
 )
+@pytest.mark.on_old_libraries
 def test_a_signed_zone(lab, host, lifetime, signer, fault):
     keys = [ed25519.Ed25519PrivateKey.from_private_bytes(bytes([n]) * 32) for n in (1, 2)]
     public = [dns.dnssec.make_dnskey(key.public_key(), "ED25519", flags=257) for key in keys]

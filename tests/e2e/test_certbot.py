@@ -1,4 +1,4 @@
-"""The plugin under the real certbot. `make compat` runs this file on every version."""
+"""The plugin under the real certbot. `make compat` runs it on every version."""
 
 import os
 import pty
@@ -13,6 +13,7 @@ from ..lab.world import ZONE
 from .common import APEX_AND_WILDCARD, NAME, challenge_questions, names_written
 
 
+@pytest.mark.on_each_certbot
 def test_issues_for_apex_and_wildcard_then_renews_as_cron_would(lab, host):
     lab.account.lag.update(a=0.2, b=2)
     before = lab.account.contents()
@@ -28,8 +29,10 @@ def test_issues_for_apex_and_wildcard_then_renews_as_cron_would(lab, host):
     assert lab.account.contents() == before
     assert "." in lab.resolver.questions()
     assert challenge_questions(lab) == []
+    host.command("freens-acme", "status", "--certbot-dir=etc").ends(0, "0 failures, 0 warnings")
 
 
+@pytest.mark.on_each_certbot
 def test_no_warning_from_our_code_and_no_key_at_the_highest_verbosity(lab, host):
     lab.api.fail("POST", 500, times=1, body={"error": f"key {KEY} is overloaded"})
     output = host.issue([ZONE], "-vvvv", "--debug", env={"PYTHONWARNINGS": "always"}).ends(0)
@@ -56,6 +59,7 @@ def test_runs_on_the_environment_alone(lab, host):
     host.renew(env={"FREENS_API_KEY": KEY}).ends(0)
 
 
+@pytest.mark.on_each_certbot
 def test_prompts_for_the_file_and_remembers_it(lab, host):
     keyboard, terminal = pty.openpty()
     run = host.certonly([ZONE], "-a", "dns-freens", stdin=terminal)
@@ -82,6 +86,7 @@ def test_the_flag_overrides_the_limit_and_is_kept_for_renewal(lab, host):
     ]
 
 
+@pytest.mark.on_each_certbot
 def test_a_host_that_would_go_offline_is_heard_of_even_when_quiet(lab, host):
     lab.account.add(ZONE, "* A 192.0.2.7")
     lab.publish()
@@ -107,6 +112,7 @@ def test_a_failed_delete_keeps_the_certificate_and_is_named_even_when_quiet(lab,
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.on_each_certbot
 def test_a_signal_during_the_wait_removes_the_records(lab, host, number):
     lab.account.lag["b"] = NEVER
     run = host.issue(APEX_AND_WILDCARD)
@@ -140,6 +146,7 @@ def test_the_hint_after_a_failed_validation_says_what_we_saw(lab, host, limit, l
 
 
 @pytest.mark.usefixtures("_hints")
+@pytest.mark.on_each_certbot
 def test_the_hint_names_servers_that_could_not_be_asked(lab, host):
     lab.account.lag.update(a=NEVER, b=NEVER)
     run = host.issue(

@@ -3,6 +3,8 @@
 import os
 import signal
 
+import pytest
+
 from ..lab.account import NEVER
 from ..lab.daemons import wait_until
 from ..lab.world import ZONE
@@ -59,6 +61,7 @@ def test_a_value_that_another_host_withdraws_is_not_waited_for(lab, host):
     assert lab.account.txt() == [STORED]
 
 
+@pytest.mark.on_each_certbot
 def test_stopping_certbot_and_its_hook_leaves_nothing(lab, host):
     lab.account.lag["b"] = NEVER
     run = host.issue_by_hooks(APEX_AND_WILDCARD)

@@ -34,6 +34,7 @@ def test_lego_issues_through_an_alias(lab, host):
     assert lab.account.txt() == []
 
 
+@pytest.mark.on_each_lego
 def test_a_wildcard_cname_that_lego_followed_names_the_variable(lab, host):
     lab.account.add(ZONE, "* CNAME lb.example.net")
     lab.publish()
@@ -44,6 +45,7 @@ def test_a_wildcard_cname_that_lego_followed_names_the_variable(lab, host):
     host.lego(ZONE).ends(0)
 
 
+@pytest.mark.on_each_lego
 def test_killing_lego_alone_still_removes_the_record(lab, host):
     lab.account.lag["b"] = NEVER
     run = host.lego(ZONE)

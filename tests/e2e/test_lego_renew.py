@@ -33,6 +33,7 @@ def reloads(host):
     return len((host.directory / "reloads").read_text())
 
 
+@pytest.mark.on_each_lego
 def test_a_changed_name_and_a_revocation_each_bring_a_new_certificate(lab, host):
     configure(host, f"*.{ZONE}")
     status(host, "-q").ends(1, "Run `lego-renew lego.conf`")
@@ -54,6 +55,7 @@ def test_a_changed_name_and_a_revocation_each_bring_a_new_certificate(lab, host)
     assert reloads(host) == 3
 
 
+@pytest.mark.on_each_lego
 def test_a_six_day_certificate_is_renewed_by_its_lifetime_with_the_further_flags(lab, host):
     configure(host, ZONE, 'LEGO_FLAGS="--reuse-key --key-type rsa2048 --no-bundle"')
     renew(host).ends(0)
@@ -81,6 +83,7 @@ def test_only_names_that_share_a_record_take_a_pause(lab, host):
 
 
 @pytest.mark.slow
+@pytest.mark.on_each_lego
 def test_a_silent_server_and_an_alias_of_two_hops_stop_nothing(lab, host):
     lab.registrar["example.com."] += ["_acme-challenge CNAME hop.example.net."]
     lab.registrar["example.net."] += [f"hop CNAME main.{ZONE}."]

@@ -60,6 +60,7 @@ def test_any_record_name_works(lab, host):
     round_trip(lab, host, f"_abc234._acme-challenge.{ZONE}", f"{ZONE}: _abc234._acme-challenge")
 
 
+@pytest.mark.on_old_libraries
 def test_follows_a_chain_in_and_out_of_the_account(lab, host):
     lab.registrar["example.com."] += [f"_acme-challenge CNAME first.{ZONE}."]
     lab.account.add(ZONE, "First CNAME hop.example.net")
@@ -239,6 +240,7 @@ def test_glue_from_outside_the_parents_zone_is_ignored(lab, host):
 
 
 @pytest.mark.parametrize("listed_as", ["straße.example.com", "xn--strae-oqa.example.com"])
+@pytest.mark.on_old_libraries
 def test_a_sharp_s_is_not_taken_for_ss(lab, host, listed_as):
     lab.account.add_zone("strasse.example.com")
     lab.account.add_zone(listed_as)

@@ -152,6 +152,7 @@ def test_a_private_copy_of_the_zone_and_search_domains_change_nothing(lab, host)
     }
 
 
+@pytest.mark.on_old_libraries
 def test_udp_blocked_and_tcp_open(lab, host):
     lab.network.drop(f"{NOT_THE_RESOLVER} meta l4proto udp")
     waits_for_the_slower_server(lab, host)
@@ -206,6 +207,7 @@ def test_an_answer_without_authority_is_no_evidence(lab, host):
     assert "is ready" not in host.present(NAME, VALUE, **env).ends(0, "without authority")
 
 
+@pytest.mark.on_old_libraries
 def test_ninety_old_values_too_big_for_udp(lab, host):
     old = {f"{number:043}" for number in range(90)}
     lab.account.add(ZONE, *(f"_acme-challenge TXT {value}" for value in old))

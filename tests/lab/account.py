@@ -46,6 +46,7 @@ class Zone:
 class Account:
     def __init__(self, servers):
         self.lock = threading.RLock()
+        self._written = threading.Condition(self.lock)
         self.zones = {}
         self.lag = dict.fromkeys(servers, 0)
         self._servers = servers
@@ -115,15 +116,19 @@ class Account:
 
     def _changed(self):
         now = time.monotonic()
-        for label, due in self._due.items():
-            due.append(now + self.lag[label])
+        with self.lock:
+            for label, due in self._due.items():
+                if self.lag[label] != NEVER:
+                    due.append(now + self.lag[label])
+                    self._written.notify_all()
         return now
 
     def _follow(self, label):
         while True:
-            time.sleep(0.01)
             with self.lock:
-                due, now = self._due[label], time.monotonic()
+                due = self._due[label]
+                self._written.wait(min([60, *(moment - time.monotonic() for moment in due)]))
+                now = time.monotonic()
                 is_due = any(moment <= now for moment in due)
                 due[:] = [moment for moment in due if moment > now]
             if is_due:

@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 HEAD_START_SECONDS = 0.25
 RACE_SECONDS = 7
+RESEND_SECONDS = 0.6
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -128,9 +129,12 @@ class Queries:
                     return dns.query.tcp(query, endpoint.host, end - time.time(), sock=sock)
             sock.settimeout(TICK_SECONDS)
             sock.connect(endpoint)  # so the kernel drops what anyone else sends
-            sock.send(query.to_wire())
+            next_send = 0.0
             while time.time() < end:
                 self._threads.check()
+                if time.time() >= next_send:
+                    sock.send(query.to_wire())
+                    next_send = time.time() + RESEND_SECONDS
                 with suppress(socket.timeout):
                     response = dns.message.from_wire(sock.recv(65535), raise_on_truncation=True)
                     if query.is_response(response):
