@@ -21,7 +21,8 @@ from .lookup.queries import NoAnswer
 from .memory import Memory
 from .names import CHALLENGE_LABEL, ancestors, base_of, below, challenge_name, show
 from .placement import Placement
-from .session import PARALLEL_NAMES, PROBE_PREFIX, Session
+from .publisher import PROBE_PREFIX, Publisher
+from .session import PARALLEL_NAMES, Session
 from .settings import Settings, exposure
 from .threads import results
 
@@ -178,7 +179,9 @@ class Inspector:
         limit = self._core.settings.propagation_timeout or Settings.propagation_timeout
         try:
             with self._core.ledger.adding({entry: entry.name for entry in spots}, self._run):
-                seconds, _ = self._session.watch({spot: {value} for spot in spots.values()}, limit)
+                seconds, _ = Publisher(self._session).watch(
+                    {spot: {value} for spot in spots.values()}, limit
+                )
             with self._core.running() as run:  # with a budget of its own
                 self._core.ledger.remove(spots, run)
         except FreensError as error:

@@ -24,7 +24,7 @@ class Run:
         self.since = time.monotonic()  # what was fetched before this may be out of date
         self.budget = budget
         self.progress = progress
-        self.last_failure: Exception | None = None
+        self.last_failure: Exception | None = None  # unless a call has succeeded since
         self.writing = False
         self.prefetched: set[object] = set()
         self._cancel = cancel or threading.Event()
@@ -68,6 +68,7 @@ class Run:
 
     def succeeded(self, call: str) -> None:
         with self._lock:
+            self.last_failure = None
             if self._deadline is not None and call not in self._credited:
                 self._credited.add(call)
                 full = time.monotonic() + self.budget

@@ -11,7 +11,8 @@ from typing import Callable, NamedTuple
 from .core import Core
 from .errors import FreensError
 from .names import parse_name, show
-from .session import Pair, Session
+from .publisher import Pair, Publisher
+from .session import Session
 from .settings import Settings
 
 
@@ -66,19 +67,19 @@ class Solver:
         those that another call still needs.
         """
         with session_of(self, cancel) as session:
-            return session.present(_parse(challenges), wait=wait)
+            return Publisher(session).present(_parse(challenges), wait=wait)
 
     def wait(
         self, names: Iterable[str], *, cancel: threading.Event | None = None
     ) -> dict[str, float | None]:
         """Wait for every dns-01 value now listed at these names, whoever presented it."""
         with session_of(self, cancel) as session:
-            return session.wait([parse_name(name) for name in names])
+            return Publisher(session).wait([parse_name(name) for name in names])
 
     def cleanup(self, challenges: Iterable[Challenge]) -> None:
         """Delete the TXT records with these names and values. Tries all before it raises."""
         with session_of(self) as session:
-            session.cleanup(_parse(challenges))
+            Publisher(session).cleanup(_parse(challenges))
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -56,7 +57,8 @@ class Refusal(Exception):
         return Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, reason, detail=type(error).__name__)
 
     def log(self, host: str, peer: str) -> None:
-        name = "" if self.name is None else f" {show(self.name)}"
+        # A label with base64's padding is no host's name, but may be a secret in the wrong field.
+        name = "" if self.name is None else re.sub(r"[^. ]*=", "[hidden]", f" {show(self.name)}")
         line = " ".join(f"{host} at {peer}: refused{name}: {self.reason} {self.detail}".split())
         logger.log(logging.ERROR if self.status >= 500 else logging.WARNING, "%s", printable(line))
 

@@ -83,6 +83,13 @@ def test_whichever_call_fails_the_name_is_never_empty_and_a_rerun_finishes(
     assert shown(STAR) == shown(STAR, server=network.SERVER_B) == NEW
 
 
+def test_an_early_hiccup_is_not_held_against_the_calls_after_a_long_wait(lab, host, star):
+    lab.account.lag["b"] = 8
+    lab.api.fail("GET", 500, times=1)
+    run = acme(host, "set", STAR, "A", NEW[0], FREENS_RETRY_TIMEOUT=1)
+    run.await_output("Removed")
+
+
 @pytest.mark.parametrize("ending", ["signal", "timeout", "silence", "another switch"])
 def test_the_old_address_stays_until_the_new_one_is_certain(lab, host, star, ending):
     lab.account.lag["b"] = NEVER

@@ -124,6 +124,7 @@ def test_only_a_hosts_own_secret_opens_the_relay(lab, relay):
     secret = relay.secrets["web1"]
     for login in (None, ("web1", KEY), ("web2", secret), (secret, "web1")):
         assert relay.http("POST", "/present", auth=login, json={}).status_code == 401
+    assert relay.change("rest", "web1", True, f"{secret}.{ZONE}", VALUE) is False  # and not logged
     assert relay.http("GET", "/healthz").status_code == 200
 
 

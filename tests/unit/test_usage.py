@@ -40,7 +40,8 @@ from ..lab.host import BIN
 )
 def test_status_and_message(line, status, phrase):
     program, *arguments = line.split()
-    run = subprocess.run([BIN / program, *arguments], env={}, capture_output=True, text=True)
+    no_key = {"FREENS_CREDENTIALS": "/dev/null"}  # or the default file would be read
+    run = subprocess.run([BIN / program, *arguments], env=no_key, capture_output=True, text=True)
     assert run.returncode == status
     assert phrase in (run.stderr if status else run.stdout)
     assert "Traceback" not in run.stderr

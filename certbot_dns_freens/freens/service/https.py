@@ -98,8 +98,9 @@ class Https:
         return text.replace(self._settings.api_key, "[key]")
 
     def _attempt(self, method: str, path: str, run: Run, body: dict[str, Any] | None) -> bytes:
-        if isinstance(run.last_failure, ApiError) and run.patience < -LAST_CALL_SECONDS:
-            raise _given_up(run.last_failure, run)
+        failure = run.last_failure
+        if isinstance(failure, ApiError) and run.patience < -LAST_CALL_SECONDS:
+            raise _given_up(failure, run)
         if self._lanes.pause > max(run.patience, 0) + 2:
             raise _too_long(self._lanes.pause, run)
         lane = self._lanes.take(run)

@@ -86,7 +86,7 @@ class Ledger:
                 if not (line.waiting or line.fate):
                     self._lines.pop(entry, None)
             for entry in list(self._lines)[:-MAX_LINES]:
-                if self._lines[entry].handed_over and not self._lines[entry].waiting:
+                if not self._lines[entry].waiting:
                     del self._lines[entry]
 
     def _roll_back(self, lines: Mapping[Entry, _Line], run: Run, first: BaseException) -> None:
