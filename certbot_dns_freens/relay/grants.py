@@ -108,7 +108,7 @@ def _parse_grant(host: str, section: Mapping[str, str]) -> Grant:
     if not is_base64 or len(base64.b64decode(secret)) < SECRET_BYTES:
         raise FreensError(f"The secret must be {SECRET_BYTES} bytes or more, in base64.")
     chains = []
-    for item in re.sub(r"\s*->\s*", "->", section["names"]).replace(",", " ").split():
+    for item in re.sub(r"\s*->\s*", "->", re.sub("[,\"']", " ", section["names"])).split():
         domain, *targets = item.split("->")
         try:
             chains.append((challenge_name(parse_domain(domain)), *map(parse_name, targets)))

@@ -74,7 +74,7 @@ def _evaluate(path: Path) -> dict[str, str]:
     try:
         shell = subprocess.run(
             ["/bin/sh", "-eufac", 'eval "$(cat)" >&2; exec env -0', "sh", path],
-            input=os.fsencode(lines),
+            input=lines.encode(),
             capture_output=True,
             timeout=READ_SECONDS,
         )

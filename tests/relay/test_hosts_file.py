@@ -85,7 +85,7 @@ def test_the_relay_does_not_start_on_a_damaged_file(idle, old, new, cause):
 
 def test_the_file_as_windows_saves_it(lab, idle):
     idle.grant("web1", ZONE)
-    text = idle.hosts.read_text().replace(f"\n    {ZONE}", f" *.{ZONE.upper()}., x.org ; стенд")
+    text = idle.hosts.read_text().replace(f"\n    {ZONE}", f' "*.{ZONE.upper()}., x.org" ; стенд')
     idle.hosts.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     assert idle.start().change("httpreq", "web1", True, NAME, VALUE)
 
