@@ -22,7 +22,7 @@ def test_lego_issues_and_renews_a_wildcard(lab, host, mode):
     lab.time_passes()
     host.lego(f"*.{ZONE}", renew=True, env={"EXEC_MODE": mode}).ends(0)
     assert host.lego_certificate.read_bytes() != first
-    assert lab.ca.validations() == 2
+    assert len(lab.api.calls("POST")) == lab.ca.validations()
     assert lab.account.txt() == []
 
 

@@ -175,4 +175,7 @@ class Pebble(Daemon):
         )
 
     def validations(self):
+        """Not exact once an account orders a name again: whatever its setting, Pebble reuses one
+        valid authorization in a hundred. A test that needs a renewal to validate takes two names.
+        """
         return self.log.read_text().count("Pulled a task from the Tasks queue")
