@@ -4,7 +4,7 @@ from .credentials import RawValue, read_secret_file
 from .diagnosis.caa import LETS_ENCRYPT
 from .diagnosis.findings import Finding, failure, ok, warning, worst
 from .diagnosis.wildcards import hidden_hosts
-from .errors import Diagnosis, Misplaced, MissingKey, counted, printable
+from .errors import Misplaced, MissingKey, counted, printable
 from .inspection import Inspector, inspect_files, without_repeats
 from .names import (
     ancestors,

@@ -8,7 +8,7 @@ import pytest
 
 from ..lab import network
 from ..lab.world import FREENS, IDN_ZONE, ZONE
-from .common import NAME, STORED, VALUE, challenge_questions, names_written
+from .common import NAME, NO_WAIT, STORED, VALUE, challenge_questions, names_written
 
 
 def round_trip(lab, host, name, expected, **env):
@@ -223,7 +223,7 @@ def test_a_lookalike_of_freens_is_not_freens(lab, host):
     lab.registrar["evilfreens.ru."] = [f"a A {network.OLD_PROVIDER}"]
     lab.delegate(ZONE, ["a.evilfreens.ru."])
     lab.publish()
-    refused(lab, host, NAME, "delegated to a.evilfreens.ru, not to FreeNS")
+    refused(lab, host, NAME, "delegated to a.evilfreens.ru, not to FreeNS", **NO_WAIT)
 
 
 def test_glue_from_outside_the_parents_zone_is_ignored(lab, host):

@@ -287,7 +287,7 @@ def test_a_value_that_only_a_lagging_server_still_shows_is_outwaited_within_the_
 def test_the_probe_of_a_check_just_before_slows_no_run(lab, host):
     lab.account.lag["b"] = 3
     host.command("freens-acme", "check", ZONE).ends(0)
-    assert "more" not in host.present(NAME, VALUE).ends(0)
+    assert "more" not in host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=15).ends(0)
 
 
 @pytest.mark.parametrize("closed", [False, True])
