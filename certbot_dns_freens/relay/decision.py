@@ -138,6 +138,7 @@ class Visit:
         self._peer = peer
         self._session = session
         self._claims = claims
+        self._owned_at_first = set(claims.of(grant.host))
 
     def zones(self) -> dict[Zone, set[Name]]:
         """The zones that the grant touches, each with the names in it that may be written."""
@@ -189,8 +190,7 @@ class Visit:
                 wanted[end, change.value] = change.adds
         additions, removals = [], []
         for pair, adds in wanted.items():
-            # The listing first: an overlapping retry claims a record before it creates it.
-            is_foreign = (self._listed(pair) or self._claims.owner(pair)) and not self._owns(pair)
+            is_foreign = self._is_foreign(pair)
             if is_foreign and not adds:
                 raise Refusal(HTTPStatus.FORBIDDEN, "That record is not this host's.", pair[0])
             # To ask for a value that someone else has put there does not make it this host's.
@@ -265,6 +265,14 @@ class Visit:
 
     def _owns(self, pair: Pair) -> bool:
         return self._claims.owner(pair) == self._grant.host
+
+    def _is_foreign(self, pair: Pair) -> bool:
+        # While the listing was on its way, an overlapping retry may have claimed the record and
+        # made it, or removed it and let it go.
+        is_listed, owner = self._listed(pair), self._claims.owner(pair)
+        if owner is None:
+            return is_listed and pair not in self._owned_at_first
+        return owner != self._grant.host
 
     def _listed(self, pair: Pair) -> bool:
         zone = self._session.zone_for(pair[0])

@@ -10,7 +10,7 @@ import pytest
 
 from ..e2e.common import APEX_AND_WILDCARD, NAME, OTHER, STORED, VALUE
 from ..lab import network, pki
-from ..lab.daemons import Pebble
+from ..lab.daemons import Pebble, wait_until
 from ..lab.host import BIN
 from ..lab.relay import DNS_PORT, URL
 from ..lab.world import ZONE
@@ -125,6 +125,19 @@ def test_cert_managers_messages_with_a_retry_that_overlaps(lab, relay, way):
             assert set(pool.map(lambda each: relay.send(each, way), messages)) == {"NOERROR"}
             assert len(lab.account.txt()) == left
     assert lab.account.txt() == [STORED]
+
+
+def test_a_retried_removal_whose_listing_is_already_out_of_date_succeeds(lab, relay):
+    assert relay.change("rfc2136", "web1", True, NAME, VALUE)
+    stale = {"records": [{"id": 1, "name": "_acme-challenge", "type": "TXT", "content": VALUE}]}
+    lab.api.latency = 1
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(relay.change, "rfc2136", "web1", False, NAME, VALUE)
+        wait_until(lambda: lab.api.calls("DELETE"), "the first removal")
+        lab.api.latency = 2
+        lab.api.fail("GET", 200, body=stale, times=1)
+        assert relay.change("rfc2136", "web1", False, NAME, VALUE)
+    assert first.result()
 
 
 def test_caddys_spelling_gets_both_fields_back(lab, relay):
