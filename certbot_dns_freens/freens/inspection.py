@@ -155,9 +155,7 @@ class Inspector:
 
     def probe(self, placements: Sequence[Placement]) -> Finding:
         """Write a record for each, time it on each server, and remove it."""
-        usable = [
-            p for p in placements if not (p.route and (p.route.walk.trouble or p.route.foreign))
-        ]
+        usable = [p for p in placements if not (p.route and p.route.is_doubtful)]
         if not usable:
             return warning("probe", "Skipped, because of the delegation finding above.")
         value = PROBE_PREFIX + secrets.token_urlsafe(32)[len(PROBE_PREFIX) :]

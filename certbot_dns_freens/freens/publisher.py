@@ -168,7 +168,7 @@ class Publisher:
                 doubts.append(finding.diagnosis)
         for placement in placements:
             zone, name, route = placement.zone, placement.name, placement.route
-            if route and (route.walk.trouble or route.foreign):
+            if route and route.is_doubtful:
                 doubts.append(judge_route(route).diagnosis)
             elif unseen := [walk for walk in placement.walks if walk.trouble]:
                 doubts.append(unanswered(unseen[0], "alias", "Going on.").diagnosis)

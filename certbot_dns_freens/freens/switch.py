@@ -112,7 +112,7 @@ class Switch:
     def _warn(self, kept: Sequence[Record]) -> None:
         if self._route and self._route.is_elsewhere:  # filling a zone comes before delegating it
             logger.warning("%s", undelegated(self._zone, self._route).problem)
-        elif self._route and (self._route.walk.trouble or self._route.foreign):
+        elif self._route and self._route.is_doubtful:
             logger.warning("%s", judge_route(self._route).diagnosis.problem)
         if self._new and (
             hiding := hidden_hosts(self._listing, self._zone.name, self._name, self._kind)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dns.name import Name
 
 from ..errors import FreensError
-from ..lookup.facts import FREENS_DOMAIN, FREENS_SERVERS, Cut, Route, Server, Walk, names_of
+from ..lookup.facts import FREENS_SERVERS, Cut, Route, Server, Walk, names_of
 from ..lookup.queries import Intercepted, Lame, NoAddress, NoAnswer
 from ..names import show
 from ..service.api import Zone
@@ -43,7 +43,7 @@ def unanswered(walk: Walk, step: str, consequence: str) -> Finding:
         if "resolver" in str(walk.trouble):
             return warning(step, problem, "Check this host's DNS, or the resolvers setting.")
         return warning(step, problem, OPEN_PORT)
-    is_freens = all(f".{s.host}".endswith(f".{show(FREENS_DOMAIN)}") for s in cut.servers)
+    is_freens = all(server.has_freens_name for server in cut.servers)
     return failure(
         step,
         f"The name servers of {show(cut.name)} ({names_of(cut.servers[:4])}) are silent, although "

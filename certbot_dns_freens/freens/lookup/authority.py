@@ -17,7 +17,7 @@ from ..names import ancestors, is_challenge_name, show
 from ..run import Run
 from ..settings import Endpoint, is_address
 from ..threads import Threads
-from .facts import FREENS_DOMAIN, FREENS_SERVERS, ROOT, Cut, Route, Server, Signing, Walk
+from .facts import FREENS_SERVERS, ROOT, Cut, Route, Server, Signing, Walk
 from .queries import (
     TCP_ONLY,
     UDP_FIRST,
@@ -92,9 +92,12 @@ class Authority:
 
         return self._memory.get(("top", top), find)
 
-    def ask_server(self, server: Server, zone: Name, name: Name, kind: str) -> Message:
+    def ask_server(
+        self, server: Server, zone: Name, name: Name, kind: str, addresses: Addresses | None = None
+    ) -> Message:
         """Ask a server at whichever of its addresses answers first."""
-        return self._queries.race(lambda at: self.ask(at, zone, name, kind), self.endpoints(server))
+        endpoints = self.endpoints(server, addresses)
+        return self._queries.race(lambda at: self.ask(at, zone, name, kind), endpoints)
 
     def ask(
         self, endpoint: Endpoint, zone: Name, name: Name, kind: str, *, wary: bool = False
@@ -149,10 +152,7 @@ class Authority:
 
     def _ask_cut(self, cut: Cut, name: Name, kind: str, addresses: Addresses) -> Walk:
         def ask_one(server: Server) -> tuple[Server, Message]:
-            endpoints = self.endpoints(server, addresses)
-            return server, self._queries.race(
-                lambda e: self.ask(e, cut.name, name, kind), endpoints
-            )
+            return server, self.ask_server(server, cut.name, name, kind, addresses)
 
         key = (cut.name, cut.servers, addresses)
         if trouble := self._memory.recall(("silent", *key)):
@@ -229,7 +229,7 @@ class Authority:
 
     def _foreign(self, servers: Sequence[Server]) -> tuple[Server, ...]:
         """Those that neither are named under freens.ru nor share an address with one that is."""
-        others = [s for s in servers if not dns.name.from_text(s.host).is_subdomain(FREENS_DOMAIN)]
+        others = [server for server in servers if not server.has_freens_name]
         if not others:
             return ()
         found = {s: self._threads.spawn(self.endpoints, s) for s in (*others, *FREENS_SERVERS)}

@@ -22,6 +22,10 @@ class Server(NamedTuple):
     def __str__(self) -> str:
         return str(Endpoint(self.host, self.port))
 
+    @property
+    def has_freens_name(self) -> bool:
+        return dns.name.from_text(self.host).is_subdomain(FREENS_DOMAIN)
+
 
 def names_of(servers: Iterable[Server]) -> str:
     return ", ".join(dict.fromkeys(map(str, servers)))
@@ -82,6 +86,11 @@ class Route(NamedTuple):
 
     walk: Walk
     foreign: tuple[Server, ...] = ()
+
+    @property
+    def is_doubtful(self) -> bool:
+        """The walk fell short, or the CA may ask a server that is not FreeNS's."""
+        return bool(self.walk.trouble or self.foreign)
 
     @property
     def is_elsewhere(self) -> bool:
