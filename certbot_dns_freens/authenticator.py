@@ -14,8 +14,17 @@ from certbot.display import ops
 from certbot.display import util as display
 from certbot.plugins import common
 
-from .freens import Challenge, FreensError, Settings, Solver, load_settings
-from .freens.face import DEFAULT_CREDENTIALS, MissingKey, RawValue, credentials_path, parse_setting
+from .freens.credentials import RawValue
+from .freens.errors import FreensError, MissingKey
+from .freens.records import Challenge
+from .freens.settings import (
+    DEFAULT_CREDENTIALS,
+    Settings,
+    credentials_path,
+    load_settings,
+    parse_setting,
+)
+from .freens.solver import Solver
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +35,8 @@ class _Louder(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(record, "outage", False):
             # certbot's own handlers, higher up, see the record after this one.
-            record.levelno, record.levelname = logging.ERROR, "ERROR"
+            record.levelno = logging.ERROR
+            record.levelname = "ERROR"
 
 
 logging.getLogger("certbot_dns_freens").addHandler(_Louder())

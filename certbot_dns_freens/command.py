@@ -13,8 +13,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Callable
 
-from .freens import Challenge, FreensError, Solver
-from .freens.face import Threads
+from .freens.context import Context
+from .freens.errors import FreensError
+from .freens.records import Challenge
+from .freens.solver import Solver
 
 logger = logging.getLogger("certbot_dns_freens")
 
@@ -42,7 +44,8 @@ def run(action: Callable[[], int], *, verbose: bool = False) -> int:
     if verbose or os.environ.get("FREENS_DEBUG", "").lower() not in ("", "0", "false", "no"):
         logger.setLevel(logging.DEBUG)
     for number in STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+        is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not is_under_nohup:
             signal.signal(number, _interrupt)
     try:
         return action()
@@ -91,7 +94,7 @@ def stop_when_client_dies() -> None:
         if any(event & select.POLLERR for _, event in output.poll()):
             os.kill(os.getpid(), signal.SIGTERM)
 
-    Threads().spawn(watch)
+    Context().spawn(watch)
 
 
 def clean_up(solver: Solver, challenges: Iterable[Challenge]) -> None:

@@ -1,5 +1,5 @@
 """`lego-freens`, the script for lego's exec provider, and `lego-renew`, which runs lego with it."""
 
-from .provider import main
+from .cli import main
 
 __all__ = ["main"]

@@ -16,7 +16,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from certbot_dns_freens import __version__, command
-from certbot_dns_freens.freens import FreensError
+from certbot_dns_freens.freens.errors import FreensError
 from certbot_dns_freens.renewal.certificate import read_certificate
 from certbot_dns_freens.renewal.lego_conf import USUAL_FILE, LegoConf
 

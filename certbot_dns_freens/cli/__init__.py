@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import ipaddress
-import re
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -13,15 +12,10 @@ from typing import Callable, TypeVar
 from dns.name import Name
 
 from .. import __version__, command
-from ..freens import FreensError
-from ..freens.face import (
-    DEFAULT_CREDENTIALS,
-    LETS_ENCRYPT,
-    Endpoint,
-    parse_domain,
-    parse_name,
-    show,
-)
+from ..caa import LETS_ENCRYPT
+from ..freens.errors import FreensError
+from ..freens.names import Endpoint, parse_domain, parse_name, show
+from ..freens.settings import DEFAULT_CREDENTIALS
 
 T = TypeVar("T")
 Add = Callable[..., argparse.ArgumentParser]
@@ -164,6 +158,7 @@ def _address_commands(add: Add) -> None:
         each.add_argument("name", metavar="NAME", type=_domain, help="in full; may start with *.")
         each.add_argument("type", type=str.upper, choices=["A", "AAAA"], help="IPv4 or IPv6")
         each.add_argument("--dry-run", action="store_true", help="only say what would change")
+    unsetting.set_defaults(addresses=[], ttl=None)
     setting.add_argument("addresses", metavar="ADDRESS", nargs="+", help="all that it should have")
     setting.add_argument(
         "--ttl", metavar="N", type=_seconds(60), help="for new records (default: the ttl setting)"
@@ -180,7 +175,8 @@ def _argument(parse: Callable[[str], T]) -> Callable[[str], T]:
     return checked
 
 
-_name, _domain = _argument(parse_name), _argument(parse_domain)
+_name = _argument(parse_name)
+_domain = _argument(parse_domain)
 
 
 def _ca(text: str) -> str:
@@ -202,8 +198,9 @@ def _seconds(least: int) -> Callable[[str], int]:
 
 
 def _listener(text: str) -> Endpoint:
+    host, colon, port = text.rpartition(":")
+    host = {"": "0.0.0.0", "localhost": "127.0.0.1"}.get(host, host.strip("[]"))
     with suppress(ValueError):
-        if (parts := re.fullmatch(r"\[?(.*?)\]?:([0-9]{1,5})", text)) and 0 < int(parts[2]) < 65536:
-            host = {"": "0.0.0.0", "localhost": "127.0.0.1"}.get(parts[1], parts[1])
-            return Endpoint(str(ipaddress.ip_address(host)), int(parts[2]))
+        if colon and port.isdecimal() and 0 < int(port) < 65536:
+            return Endpoint(str(ipaddress.ip_address(host)), int(port))
     raise argparse.ArgumentTypeError("give an address and a port, like 0.0.0.0:8443 or [::]:8443")

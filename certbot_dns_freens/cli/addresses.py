@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import ipaddress
 from argparse import Namespace
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
-from ..command import report, say
-from ..freens import FreensError, Solver, load_settings
-from ..freens.face import Switch, session_of
+from ..addresses.plan import make_plan, summary, warnings_for
+from ..addresses.switch import Switch, taking_turns
+from ..command import logger, report, say
+from ..freens.client import Client
+from ..freens.errors import FreensError
+from ..freens.settings import load_settings
 
 
 def run(given: Namespace) -> int:
-    addresses = [_address(given, text) for text in vars(given).get("addresses", [])]
+    addresses = [_address(given, text) for text in given.addresses]
     settings = load_settings(given.credentials)
     lost: list[FreensError] = []
 
@@ -22,12 +25,19 @@ def run(given: Namespace) -> int:
         except FreensError as error:  # no reason to stop halfway
             lost.append(error)
 
-    with Solver(settings, progress=say) as solver, session_of(solver) as session:
-        switch = Switch(session, given.name, given.type, addresses, vars(given).get("ttl"), tell)
+    with Client(settings, say) as client, client.call() as ctx, ExitStack() as stack:
+        if not given.dry_run:
+            stack.enter_context(taking_turns(ctx, given.name, given.type))
+        plan = make_plan(ctx, client, given.name, given.type, addresses)
+        for warning in warnings_for(plan, given.ttl):
+            logger.warning("%s", warning)
+        switch = Switch(client, plan, given.ttl or settings.ttl, tell)
         if given.dry_run:
             switch.rehearse()
         else:
-            switch.perform()
+            switch.perform(ctx)
+    for line in summary(plan):
+        tell(line)
     if lost:
         raise lost[0]
     return 0
@@ -36,8 +46,8 @@ def run(given: Namespace) -> int:
 def _address(given: Namespace, text: str) -> str:
     version = 4 if given.type == "A" else 6
     with suppress(ValueError):
-        if "%" not in text and (address := ipaddress.ip_address(text)).version == version:
+        address = ipaddress.ip_address(text)
+        if address.version == version and "%" not in text:
             return str(address)
-    return str(
-        given.refuse(f"{text[:100]!r} is not an IPv{version} address, as {given.type} needs")
-    )
+    problem = f"{text[:100]!r} is not an IPv{version} address, as {given.type} needs"
+    return str(given.refuse(problem))

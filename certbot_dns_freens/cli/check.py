@@ -7,16 +7,13 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from .. import command
-from ..freens import FreensError, Solver, load_settings
-from ..freens.face import (
-    Finding,
-    Inspector,
-    inspect_files,
-    session_of,
-    show,
-    without_repeats,
-    worst,
-)
+from ..checks import Inspector, Subject, inspect_files, without_repeats
+from ..freens.client import Client
+from ..freens.diagnosis.findings import Finding, worst
+from ..freens.errors import FreensError
+from ..freens.names import show
+from ..freens.settings import load_settings
+from ..probe import probe
 from .checklist import Checklist, as_json
 
 
@@ -37,7 +34,7 @@ def run(given: Namespace) -> int:
     if given.json:
         listed = [as_json(finding, name) for name, finding in found]
         command.report(json.dumps({"status": worst(findings), "findings": listed}, indent=2))
-    return int(worst(findings) == "failure")
+    return 1 if worst(findings) == "failure" else 0
 
 
 def _rehearse(given: Namespace, checklist: Checklist) -> Iterator[tuple[str | None, Finding]]:
@@ -46,18 +43,21 @@ def _rehearse(given: Namespace, checklist: Checklist) -> Iterator[tuple[str | No
     except FreensError as error:
         yield None, Finding("failure", "settings", error.diagnosis)
         return
-    yield from ((None, finding) for finding in inspect_files(settings))
-    with Solver(settings, progress=checklist.progress) as solver, session_of(solver) as session:
-        inspector = Inspector(session)
+    for finding in inspect_files(settings):
+        yield None, finding
+    with Client(settings, checklist.progress) as client, client.call() as ctx:
+        inspector = Inspector(client)
         checklist.progress("Asking the FreeNS API")
-        key = inspector.key()
+        key = inspector.key(ctx)
         yield None, key
         if key.status == "failure":
             return
         checklist.progress("Asking the DNS")
-        inspections = inspector.domains((name, given.ca) for names in given.names for name in names)
-        for (domain, _), findings in zip(inspections, without_repeats(inspections.values())):
-            yield from ((show(domain), finding) for finding in findings)
+        subjects = [Subject(name, given.ca) for names in given.names for name in names]
+        inspections = inspector.domains(ctx, subjects)
+        for subject, findings in zip(inspections, without_repeats(inspections.values())):
+            for finding in findings:
+                yield show(subject.domain), finding
         placements = [each.placement for each in inspections.values() if each.placement]
         if placements and not given.no_probe:
-            yield None, inspector.probe(placements)
+            yield None, probe(ctx, client, placements)

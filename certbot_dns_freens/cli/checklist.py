@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..command import is_terminal, report, say
-from ..freens.face import Finding, counted, printable
+from ..freens.diagnosis.findings import Finding
+from ..freens.errors import counted, printable
 
 COLOURS = {"ok": 32, "warning": 33, "failure": 31}
 INDENT = " " * 20
@@ -17,16 +18,19 @@ INDENT = " " * 20
 
 def as_json(finding: Finding, name: str | None) -> dict[str, Any]:
     diagnosis = finding.diagnosis
-    return {
+    fields: dict[str, Any] = {
         "name": name,
         "step": finding.step,
         "status": finding.status,
         "message": diagnosis.problem,
         "fix": diagnosis.remedy,
         "records": diagnosis.records,
-        **({"commands": diagnosis.commands} if diagnosis.commands else {}),
-        **({} if finding.seconds is None else {"seconds": finding.seconds}),
     }
+    if diagnosis.commands:
+        fields["commands"] = diagnosis.commands
+    if finding.seconds is not None:
+        fields["seconds"] = finding.seconds
+    return fields
 
 
 class Checklist:
@@ -39,19 +43,20 @@ class Checklist:
         self._width = max(shutil.get_terminal_size().columns, 60) - 1
 
     def add(self, finding: Finding) -> None:
-        status, diagnosis = finding.status, finding.diagnosis
+        status = finding.status
+        diagnosis = finding.diagnosis
         first, *rest = textwrap.wrap(
-            f"{diagnosis.problem} {diagnosis.remedy}",
+            diagnosis.sentences,
             self._width - len(INDENT),
             break_long_words=False,
             break_on_hyphens=False,
         )
         mark = f"\033[{COLOURS[status]}m{status:8}\033[0m" if self._colour else f"{status:8}"
+        lines = [f"{mark}{finding.step:12}{first}"]
+        lines += [INDENT + line for line in rest]
         # These are never wrapped, so that they can be pasted.
-        pastes = [f"  {line}" for line in diagnosis.commands or diagnosis.records]
-        self.print(
-            "\n".join([f"{mark}{finding.step:12}{first}", *(INDENT + r for r in rest), *pastes])
-        )
+        lines += [f"  {line}" for line in diagnosis.commands or diagnosis.records]
+        self.print("\n".join(lines))
 
     def progress(self, line: str) -> None:
         """On a terminal, show a line that the next one replaces."""
@@ -60,7 +65,8 @@ class Checklist:
 
     def total(self, findings: Sequence[Finding]) -> None:
         statuses = [finding.status for finding in findings]
-        failures, warnings = (counted(statuses.count(s), s) for s in ("failure", "warning"))
+        failures = counted(statuses.count("failure"), "failure")
+        warnings = counted(statuses.count("warning"), "warning")
         self.print(f"\n{failures}, {warnings}")
 
     def print(self, text: str) -> None:

@@ -8,8 +8,12 @@ from argparse import Namespace
 from dns.name import Name
 
 from ..command import logger, report
-from ..freens import FreensError, Solver, load_settings
-from ..freens.face import Session, challenge_name, hidden_hosts, session_of, show
+from ..freens.client import Client
+from ..freens.context import Context
+from ..freens.diagnosis.wildcards import hidden_hosts
+from ..freens.errors import FreensError
+from ..freens.names import challenge_name, show
+from ..freens.settings import load_settings
 from ..relay.grants import Chain, Grant, changing, describe, new_secret, parse_host
 
 
@@ -27,8 +31,8 @@ def run(given: Namespace) -> int:
         return 0
 
     sources = dict.fromkeys(challenge_name(name) for names in given.names for name in names)
-    with Solver(load_settings(given.credentials)) as solver, session_of(solver) as session:
-        grant = Grant(host, new_secret(), tuple(_follow(session, name) for name in sources))
+    with Client(load_settings(given.credentials)) as client, client.call() as ctx:
+        grant = Grant(host, new_secret(), tuple(_follow(ctx, client, name) for name in sources))
     with changing(given.hosts, host, grant) as before:
         report(grant.secret)  # if nobody gets it, the old grant stands
     if before.pop(host, None):
@@ -51,16 +55,16 @@ def run(given: Namespace) -> int:
     return 0
 
 
-def _follow(session: Session, name: Name) -> Chain:
-    placement = session.place(name)
+def _follow(ctx: Context, client: Client, name: Name) -> Chain:
+    placement = client.place(ctx, name)
     for source, target in zip(placement.chain, placement.chain[1:]):
-        if session.is_wildcard_made(source, target):
+        if client.is_wildcard_made(ctx, source, target):
             raise FreensError(
                 f"{show(source)} leads to {show(target)} through a * CNAME, which is no alias: "
                 "a host that could write there could get a certificate for every name under it.",
                 f"Add a CNAME at {show(source)} itself, with a target of its own.",
             )
     zone = placement.zone
-    if hiding := hidden_hosts(session.listing(zone), zone.name, placement.name):
+    if hiding := hidden_hosts(client.listing(ctx, zone), zone.name, placement.name):
         logger.warning("%s", hiding)
     return placement.chain

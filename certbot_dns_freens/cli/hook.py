@@ -6,8 +6,10 @@ import os
 from argparse import Namespace
 
 from .. import command
-from ..freens import Challenge, Solver, load_settings
-from ..freens.face import challenge_name, parse_domain, show
+from ..freens.names import challenge_name, parse_domain, show
+from ..freens.records import Challenge
+from ..freens.settings import load_settings
+from ..freens.solver import Solver
 
 
 def run(given: Namespace) -> int:

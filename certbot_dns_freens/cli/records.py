@@ -6,20 +6,26 @@ import json
 from argparse import Namespace
 
 from ..command import logger, report
-from ..freens import FreensError, Solver, load_settings
-from ..freens.face import MAX_SHOWN_CONTENT, Record, printable, session_of, show
+from ..freens.client import Client
+from ..freens.errors import FreensError, printable
+from ..freens.names import show
+from ..freens.records import MAX_SHOWN_CONTENT, Record
+from ..freens.settings import load_settings
 
 
 def run(given: Namespace) -> int:
     records: list[Record] = []
     status = 0
-    with Solver(load_settings(given.credentials)) as solver, session_of(solver) as session:
-        for listing in session.listings(session.zones(given.zones)).values():
-            if isinstance(listing, FreensError):
-                logger.error("%s", listing)
-                status = 1
-            else:
-                records += (r._replace(content=session.redact(r.content)) for r in listing.records)
+    settings = load_settings(given.credentials)
+    with Client(settings) as client, client.call() as ctx:
+        listings = client.listings(ctx, client.zones(ctx, given.zones).values())
+    for listing in listings.values():
+        if isinstance(listing, FreensError):
+            logger.error("%s", listing)
+            status = 1
+            continue
+        for record in listing.records:
+            records.append(record._replace(content=settings.redact(record.content)))
     records.sort(key=lambda record: (record.zone.name, record.name, record.type, record.content))
     report(_as_json(records) if given.json else _as_table(records))
     return status

@@ -13,9 +13,13 @@ from typing import Any, Callable
 
 import dns.version
 
+from ..checks import Inspector
 from ..command import logger
-from ..freens import FreensError, Solver, load_settings
-from ..freens.face import Endpoint, Inspector, Threads, session_of
+from ..freens.client import Client
+from ..freens.context import Context
+from ..freens.errors import FreensError
+from ..freens.names import Endpoint
+from ..freens.settings import load_settings
 from ..relay.claims import Claims
 from ..relay.decision import Relay
 from ..relay.dns_server import DnsServer
@@ -23,7 +27,8 @@ from ..relay.grants import Hosts
 from ..relay.peers import Peers
 from ..relay.web import Application
 
-RETRY_SECONDS = 20  # so that a failure is told before lego, at 30 s, stops listening
+RETRY_SECONDS = 20
+CALL_SECONDS = 9  # so that a call that hangs can be made again within a request's time
 DRAIN_SECONDS = 10
 INSTALL = (
     "Install the extra: `pip install '.[relay]'` in the project's folder, with the pip of this "
@@ -49,14 +54,16 @@ def run(given: Namespace) -> int:
     logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
     settings = load_settings(given.credentials)
     settings = dataclasses.replace(
-        settings, retry_timeout=min(settings.retry_timeout, RETRY_SECONDS)
+        settings,
+        retry_timeout=min(settings.retry_timeout, RETRY_SECONDS),
+        http_timeout=min(settings.http_timeout, CALL_SECONDS),
     )
     hosts = Hosts(given.hosts)
     state = given.state or given.hosts.with_name(f"{given.hosts.name}.state")
     claims, peers = Claims(state, hosts.current().grants), Peers()
     try:
-        with Solver(settings) as solver, ExitStack() as stack:
-            relay = Relay(solver, hosts, claims)
+        with Client(settings) as client, ExitStack() as stack:
+            relay = Relay(client, hosts, claims)
             stack.callback(time.sleep, 0.1)  # for the last replies to be sent
             stack.callback(relay.await_quiet, DRAIN_SECONDS)
             web = Application(relay, peers)
@@ -70,7 +77,7 @@ def run(given: Namespace) -> int:
                 stack.enter_context(_listening(makers[kind], at))
             places = ", ".join(f"{kind} at {at.host} port {at.port}" for kind, at in chosen.items())
             logger.info("Serving %s, for the hosts in %s", places, given.hosts)
-            Threads().spawn(_try_the_key, solver)
+            Context().spawn(_try_the_key, client)
             while True:
                 time.sleep(0.5)
                 peers.drop_idle()
@@ -87,14 +94,14 @@ def _listening(make: Callable[[Endpoint], Any], at: Endpoint) -> Iterator[None]:
     except OSError as error:
         raise FreensError(f"Cannot listen at {at.host} port {at.port}: {error}.") from None
     try:
-        Threads().spawn(server.serve)
+        Context().spawn(server.serve)
         yield
     finally:
         server.stop()
 
 
-def _try_the_key(solver: Solver) -> None:
+def _try_the_key(client: Client) -> None:
     """Only a message: the relay must start while FreeNS is down."""
-    with session_of(solver) as session:
-        if (key := Inspector(session).key()).status != "ok" and not session.run.stopped:
+    with client.call() as ctx:
+        if (key := Inspector(client).key(ctx)).status != "ok" and not ctx.stopped:
             logger.error("%s", key.diagnosis)

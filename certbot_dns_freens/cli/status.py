@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any, Callable
 
 from .. import command
-from ..freens.face import Finding, failure, printable, show, worst
+from ..freens.diagnosis.findings import Finding, failure, worst
+from ..freens.errors import printable
+from ..freens.names import show
 from ..renewal.certbot_files import USUAL_DIRECTORY, certbot_jobs
 from ..renewal.certificate import Certificate
 from ..renewal.job import Job

@@ -1,7 +1,8 @@
 """Publish dns-01 challenges in FreeNS. Only the names listed here are public."""
 
 from .errors import FreensError
+from .records import Challenge
 from .settings import Settings, load_settings
-from .solver import Challenge, Solver
+from .solver import Solver
 
 __all__ = ["Challenge", "FreensError", "Settings", "Solver", "load_settings"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import configparser
 import difflib
 import os
@@ -11,8 +10,8 @@ import stat
 from collections.abc import Collection
 from typing import NamedTuple
 
-from .errors import FreensError
-from .threads import Threads
+from .context import Context
+from .errors import DeadlineExceeded, FreensError
 
 MAX_FILE_BYTES = 64 * 1024
 READ_SECONDS = 10
@@ -35,8 +34,9 @@ def read_secret_file(path: str, label: str, limit: int = MAX_FILE_BYTES) -> Secr
 
     try:
         # A pipe or a network mount can stall.
-        content, mode = Threads().spawn(read).result(READ_SECONDS)
-    except concurrent.futures.TimeoutError:
+        with Context() as ctx:
+            content, mode = ctx.child(READ_SECONDS).result(ctx.spawn(read))
+    except DeadlineExceeded:
         raise FreensError(
             f"Cannot read {label}: nothing came in {READ_SECONDS} s.", "Use a regular file."
         ) from None

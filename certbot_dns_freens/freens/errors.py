@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import TypeVar
 
 MAX_LINE_CHARACTERS = 1000
+
+E = TypeVar("E", bound="FreensError")
 
 
 class Diagnosis:
@@ -22,9 +25,12 @@ class Diagnosis:
         self.records = tuple(map(printable, records))
         self.commands = tuple(map(printable, commands))
 
+    @property
+    def sentences(self) -> str:
+        return f"{self.problem} {self.remedy}".strip()
+
     def __str__(self) -> str:
-        sentences = f"{self.problem} {self.remedy}".strip()
-        return "\n  ".join([sentences, *(self.commands or self.records)])
+        return "\n  ".join([self.sentences, *(self.commands or self.records)])
 
 
 class FreensError(Exception):
@@ -33,6 +39,13 @@ class FreensError(Exception):
     def __init__(self, problem: str, remedy: str = "", records: Iterable[str] = ()) -> None:
         self.diagnosis = Diagnosis(problem, remedy, records)
         super().__init__(str(self.diagnosis))
+
+    def reworded(self: E, problem: str, remedy: str, records: Iterable[str] = ()) -> E:
+        """A copy in other words, which callers can still tell by its type."""
+        error = type(self).__new__(type(self))
+        vars(error).update(vars(self))
+        FreensError.__init__(error, problem, remedy, records)
+        return error
 
 
 class MissingKey(FreensError):
@@ -47,18 +60,52 @@ class Undelegated(Misplaced):
     """The zone is in the account, but its parent does not send anyone to FreeNS."""
 
 
-class Stopped(FreensError):
-    """The run was cancelled, or its solver closed."""
+class GaveUp(FreensError):
+    """A caller has reached a limit of its own, which says nothing to any other caller."""
 
-    def __init__(self) -> None:
-        super().__init__("The run was cancelled.")
+
+class Cancelled(GaveUp):
+    """The call was cancelled, or its solver closed."""
+
+
+class DeadlineExceeded(GaveUp):
+    """The call's time has run out."""
+
+
+class ApiError(FreensError):
+    """`status` is None unless the API itself has answered."""
+
+    def __init__(self, problem: str, remedy: str, status: int | None = None) -> None:
+        super().__init__(problem, remedy)
+        self.status = status
+
+
+class KeyRejected(ApiError):
+    """The API does not accept the key."""
+
+
+class Transient(ApiError):
+    """Worth another attempt."""
+
+    retry_after = 0.0
+
+
+class RateLimited(Transient):
+    """The service says that it has turned the call away, so the call has changed nothing."""
+
+
+class RetriesSpent(ApiError, GaveUp):
+    """The API went on failing for as long as the caller would retry."""
 
 
 def printable(text: str, limit: int = MAX_LINE_CHARACTERS) -> str:
     """Keep outside text from moving the cursor, forging a log line or flooding the screen."""
-    shown = text if len(text) <= limit else f"{text[: limit - 3]}..."
-    return "".join(character if character.isprintable() else "?" for character in shown)
+    if len(text) > limit:
+        text = f"{text[: limit - 3]}..."
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"

@@ -1,13 +1,15 @@
-"""Domain names between text and `dns.name.Name`, and the shape of a dns-01 challenge."""
+"""Domain names and addresses, from text and to it, and the shape of a dns-01 challenge."""
 
 from __future__ import annotations
 
 import base64
 import hashlib
+import ipaddress
 import os
 import re
 import struct
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import dns.exception
 import dns.name
@@ -18,9 +20,31 @@ from .errors import FreensError
 CHALLENGE_LABEL = "_acme-challenge"
 
 
+class Endpoint(NamedTuple):
+    host: str
+    port: int = 53
+
+    def __str__(self) -> str:
+        if self.port == 53:
+            return self.host
+        if ":" in self.host:
+            return f"[{self.host}]:{self.port}"
+        return f"{self.host}:{self.port}"
+
+
+def is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
 def read_name(text: str, origin: Name = dns.name.root) -> Name | None:
     """Parse any DNS name, or return None. `@` and the empty name mean the origin."""
     try:
+        if re.fullmatch(r"[a-z0-9_*-]+(\.[a-z0-9_-]+)*\.?", text):  # dnspython's parser is slow
+            return Name(text.encode().split(b".")).derelativize(origin)
         labels = map(_a_label, re.split("[.。．｡]", text))
         return dns.name.from_text(".".join(labels), origin).canonicalize()
     except (dns.exception.DNSException, ValueError, struct.error):  # struct: an escape past \255
@@ -31,7 +55,7 @@ def _a_label(label: str) -> str:
     if label.isascii():
         return label
     # IDNA 2008, as CAs use. dnspython's default would turn ß into ss, which is another name.
-    import idna  # comes with requests
+    import idna  # only now, since its tables are large
 
     return idna.encode(label, uts46=True).decode()
 
@@ -39,9 +63,13 @@ def _a_label(label: str) -> str:
 def parse_name(text: str) -> Name:
     """Parse a name that a person or a client gave us."""
     name = read_name(text.strip())
-    if name is None or not re.fullmatch(r"([a-z0-9_-]+\.)+", name.to_text()):
+    if name is None or len(name) < 2 or not all(map(_is_plain_label, name.labels[:-1])):
         raise FreensError(f'"{text[:100]}" is not a domain name.', "Give one like dev.example.com.")
     return name
+
+
+def _is_plain_label(label: bytes) -> bool:
+    return bool(re.fullmatch(rb"[a-z0-9_-]+", label))
 
 
 def parse_domain(text: str) -> Name:

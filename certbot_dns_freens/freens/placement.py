@@ -9,18 +9,16 @@ from dataclasses import dataclass, field
 import dns.name
 from dns.name import Name
 
+from .api.account import Account
+from .context import Context, results
 from .diagnosis.dead_ends import DeadEnd, explain, extend_chain, not_granted, unseen_alias
-from .errors import Misplaced
-from .lookup.authority import Authority
-from .lookup.facts import FREENS_SERVERS, Cut, Route, Server, Walk
-from .lookup.queries import NoAnswer, rdata
-from .names import below, read_name
-from .run import Run
-from .service.account import Account
-from .service.api import Entry, Record, Zone
-from .settings import Endpoint
-from .threads import Threads, results
+from .errors import FreensError, Misplaced
+from .lookup.facts import FREENS_SERVERS, Cut, NoAnswer, Route, Server, Walk, rdata
+from .lookup.walk import DnsClient
+from .names import Endpoint, below, read_name
+from .records import Entry, Record, Zone
 
+PARALLEL_NAMES = 8
 HOMES_TRIED = 4
 
 
@@ -34,156 +32,177 @@ class Placement:
 
     @property
     def name(self) -> Name:
+        """Where the CA ends up asking."""
         return self.chain[-1]
 
     def entry(self, value: str) -> Entry:
         return Entry(self.zone, self.name, "TXT", value)
 
-    def cuts(self) -> list[Cut]:
-        """The zones below the top level that were seen to answer on the way."""
-        cuts = {}
-        for walk in self.walks:
-            cut = None if walk.trouble else walk.cut
-            if cut and cut.name != walk.name and walk.found("SOA"):  # served beside its parent
-                cut = Cut(walk.name, cut.servers, cut)
-            while cut and not cut.is_top:
-                cuts[cut.name], cut = cut, cut.parent
-        return list(cuts.values())
-
 
 @dataclass
 class _Trail:
+    """How far a name has been followed."""
+
     chain: list[Name]
-    run: Run
     walks: list[Walk] = field(default_factory=list)
     starts_at_home: bool = False
 
 
 class Placer:
-    def __init__(
-        self,
-        account: Account,
-        authority: Authority,
-        threads: Threads,
-        nameservers: Sequence[Endpoint],
-    ) -> None:
+    def __init__(self, account: Account, dns: DnsClient, nameservers: Sequence[Endpoint]) -> None:
         self._account = account
-        self._authority = authority
-        self._threads = threads
+        self._dns = dns
         self._configured = tuple(Server(*endpoint) for endpoint in nameservers)
 
-    def head_start(self, name: Name) -> None:
-        """Begin the walk while the API is still being asked for the zones."""
-        if not self._configured:
-            self._threads.spawn(self._authority.top, name)
-            for server in FREENS_SERVERS:
-                self._threads.spawn(self._authority.endpoints, server)
+    def place_all(self, ctx: Context, names: Sequence[Name]) -> dict[Name, Placement | FreensError]:
+        if names:
+            self._head_start(ctx, names[0])
+        return ctx.map(lambda name: self.place(ctx, name), names, PARALLEL_NAMES)
 
-    def place(self, name: Name, run: Run) -> Placement:
-        placement = self._follow(_Trail([name], run))
+    def place(self, ctx: Context, name: Name) -> Placement:
+        placement = self._follow(ctx, _Trail([name]))
         granted = placement.zone.granted
         if granted is not None and placement.name not in granted:
             raise not_granted(placement.chain)
         return placement
 
-    def locate(self, name: Name, value: str, run: Run) -> Entry | None:
+    def find(self, ctx: Context, name: Name, value: str) -> list[Entry]:
         """Where clean-up should look. The DNS is spared if the record sits at its own name."""
-        if zone := self._account.zone_for(name, run):
+        if zone := self._account.zone_for(ctx, name):
             entry = Entry(zone, name, "TXT", value)
-            if self._account.listing(zone, run).find(entry):
-                return entry
-        trail = _Trail([name], run)
+            if self._account.listing(ctx, zone).find(entry):
+                return [entry]
+        trail = _Trail([name])
         try:
-            return self._follow(trail).entry(value)
+            return [self._follow(ctx, trail).entry(value)]
         except Misplaced:  # the delegation may have gone since the record was written
-            zone = self._account.zone_for(trail.chain[-1], run)
-            return Entry(zone, trail.chain[-1], "TXT", value) if zone else None
+            zone = self._account.zone_for(ctx, trail.chain[-1])
+            return [Entry(zone, trail.chain[-1], "TXT", value)] if zone else []
 
-    def reach(self, zone: Zone, run: Run) -> tuple[tuple[Server, ...], Route | None]:
+    def servers(self, ctx: Context, zone: Zone) -> tuple[tuple[Server, ...], Route | None]:
+        """The servers to wait for, and the route that led to them."""
         if self._configured:
             return self._configured, None
-        route = self._authority.route(zone.name, run)
+        route = self._dns.route(ctx, zone.name)
         return route.servers, route
 
-    def is_wildcard_made(self, name: Name, target: Name, run: Run) -> bool:
+    def is_wildcard_made(self, ctx: Context, name: Name, target: Name) -> bool:
         """Whether the name's neighbours have the same CNAME, as they do under a `*` one."""
         neighbour = below(name.parent(), f"x{secrets.token_hex(6)}")
-        walk = self._authority.walk(neighbour, "CNAME", run)
+        walk = self._dns.walk(ctx, neighbour, "CNAME")
         aliases = walk.found("CNAME")
         if walk.trouble:
-            aliases = rdata(self._authority.resolve(neighbour, "CNAME"), neighbour, "CNAME")
+            aliases = rdata(self._dns.resolve(ctx, neighbour, "CNAME"), neighbour, "CNAME")
         return any(alias.target == target for alias in aliases)
 
-    def _follow(self, trail: _Trail) -> Placement:
-        while not isinstance(found := self._step(trail), Placement):
+    def _head_start(self, ctx: Context, name: Name) -> None:
+        """Ask the API and the DNS side by side. The answers wait in their caches."""
+        if self._configured:
+            return
+
+        def list_its_zone() -> None:
+            if zone := self._account.zone_for(ctx, name):
+                self._account.listing(ctx, zone)
+
+        ctx.spawn(list_its_zone)
+        ctx.spawn(self._dns.top, ctx, name)
+        for server in FREENS_SERVERS:
+            ctx.spawn(self._dns.endpoints, ctx, server)
+
+    def _follow(self, ctx: Context, trail: _Trail) -> Placement:
+        while True:
+            ctx.check()
+            found = self._step(ctx, trail)
+            if isinstance(found, Placement):
+                return found
             extend_chain(trail.chain, found)
-        return found
 
-    def _step(self, trail: _Trail) -> Placement | Name:
+    def _step(self, ctx: Context, trail: _Trail) -> Placement | Name:
         """Place the last name of the chain, or return its alias target."""
-        name, run = trail.chain[-1], trail.run
-        run.check()
-        zone, route, handover = self._account.zone_for(name, run), None, []
-        if zone:
-            if zone not in run.prefetched:  # while the walk goes on
-                run.prefetched.add(zone)
-                self._threads.spawn(self._account.listing, zone, run)
-            servers, route = self.reach(zone, run)
-            if not (route and route.is_elsewhere):
-                listing = self._account.listing(zone, run)
-                handover = listing.handover(name) if route else []
-                if not handover:
-                    trail.walks += [route.walk] if route else []
-                    trail.starts_at_home |= len(trail.chain) == 1
-                    # The listing, unlike the DNS, tells an explicit CNAME from a wildcard's.
-                    for alias in listing.at(name, "CNAME"):
-                        target = zone.name if alias.content == "@" else read_name(alias.content)
-                        return target or dns.name.root
-                    return Placement(tuple(trail.chain), zone, servers, route, tuple(trail.walks))
+        name = trail.chain[-1]
+        zone = self._account.zone_for(ctx, name)
+        if zone is None:
+            return self._step_outside(ctx, trail, None, None, [])
+        servers, route = self.servers(ctx, zone)
+        if route and route.is_elsewhere:
+            return self._step_outside(ctx, trail, zone, route, [])
+        listing = self._account.listing(ctx, zone)
+        if route and (delegation := listing.delegation(name)):
+            return self._step_outside(ctx, trail, zone, route, delegation)
 
-        walk = self._authority.walk(name, "CNAME", run)
-        aliases = walk.found("CNAME")
-        if walk.trouble and not walk.broken and (not zone or (handover and walk.blind)):
-            try:  # outside the account's zones, only an alias that already exists can help
-                aliases = rdata(self._authority.resolve(name, "CNAME"), name, "CNAME")
-            except NoAnswer as cause:
-                if not zone:
-                    raise unseen_alias(walk, self._account.describe(run), cause) from None
-            if not aliases and not zone:
-                walk = walk._replace(trouble=None)  # the resolver has answered in its place
-        # A `*` CNAME at the old provider can lead away from a zone that awaits delegation.
-        if aliases and not (zone and self._strays(name, aliases[0].target, run)):
-            trail.walks.append(walk)
-            return Name(aliases[0].target.labels)
-        raise self._dead_end(trail, walk, zone, route, handover)
+        if route:
+            trail.walks.append(route.walk)
+        if len(trail.chain) == 1:
+            trail.starts_at_home = True
+        # The listing, unlike the DNS, tells an explicit CNAME from a wildcard's.
+        aliases = listing.at(name, "CNAME")
+        if not aliases:
+            return Placement(tuple(trail.chain), zone, servers, route, tuple(trail.walks))
+        if aliases[0].content == "@":
+            return zone.name
+        return read_name(aliases[0].content) or dns.name.root
 
-    def _strays(self, name: Name, target: Name, run: Run) -> bool:
-        return not self._account.zone_for(target, run) and self.is_wildcard_made(name, target, run)
-
-    def _dead_end(
+    def _step_outside(
         self,
+        ctx: Context,
         trail: _Trail,
-        walk: Walk,
         zone: Zone | None,
         route: Route | None,
-        handover: list[Record],
-    ) -> Misplaced:
-        run = trail.run
-        zones = self._account.zones(run)
-        candidates = sorted(zones, key=lambda name: (not zones[name].active, name))[:HOMES_TRIED]
-        routes = self._threads.each(
-            lambda z: self.reach(zones[z], run)[1], candidates, HOMES_TRIED, run
+        delegation: list[Record],
+    ) -> Name:
+        """FreeNS does not answer for this name, so only an alias can help."""
+        name = trail.chain[-1]
+        walk = self._dns.walk(ctx, name, "CNAME")
+        aliases = walk.found("CNAME")
+        is_unseen = walk.trouble and not walk.broken
+        if is_unseen and (zone is None or (delegation and walk.blind)):
+            try:
+                aliases = rdata(self._dns.resolve(ctx, name, "CNAME"), name, "CNAME")
+            except NoAnswer as cause:
+                if zone is None:
+                    raise unseen_alias(walk, self._account.describe(ctx), cause) from None
+            if not aliases and zone is None:
+                walk = walk._replace(trouble=None)  # the resolver has answered in its place
+        # A `*` CNAME at the old provider can lead away from a zone that awaits delegation.
+        if aliases and not (zone and self._strays(ctx, name, aliases[0].target)):
+            trail.walks.append(walk)
+            return Name(aliases[0].target.labels)
+
+        zones = self._account.zones(ctx).values()
+        dead_end = DeadEnd(
+            trail.chain,
+            walk,
+            zone,
+            route,
+            delegation,
+            trail.starts_at_home,
+            homes=self._possible_homes(ctx),
+            account=self._account.describe(ctx),
+            through_relay=any(each.granted is not None for each in zones),
         )
-        return explain(
-            DeadEnd(
-                trail.chain,
-                walk,
-                zone,
-                route,
-                handover,
-                trail.starts_at_home,
-                homes=results(routes),
-                account=self._account.describe(run),
-                through_relay=any(each.granted is not None for each in zones.values()),
-            )
-        )
+        raise explain(dead_end)
+
+    def _strays(self, ctx: Context, name: Name, target: Name) -> bool:
+        if self._account.zone_for(ctx, target):
+            return False
+        return self.is_wildcard_made(ctx, name, target)
+
+    def _possible_homes(self, ctx: Context) -> dict[Name, Route | None]:
+        """Some zones that an alias could point to, the active ones first."""
+        zones = self._account.zones(ctx)
+        names = sorted(zones, key=lambda name: (not zones[name].active, name))[:HOMES_TRIED]
+        return results(ctx.map(lambda name: self.servers(ctx, zones[name])[1], names, HOMES_TRIED))
+
+
+def cuts_on_the_way(placements: Sequence[Placement]) -> list[Cut]:
+    """The zones below the top level that were seen to answer on the way to these."""
+    walks = {id(walk): walk for placement in placements for walk in placement.walks}
+    cuts = {}
+    for walk in walks.values():
+        cut = None if walk.trouble else walk.cut
+        if cut and cut.name != walk.name and walk.found("SOA"):  # served beside its parent
+            cut = Cut(walk.name, cut.servers, cut)
+        while cut and not cut.is_top:
+            cuts[cut.name] = cut
+            cut = cut.parent
+    return list(cuts.values())

@@ -7,31 +7,23 @@ import logging
 import os
 import re
 import shlex
+import urllib.request
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable
 from urllib.parse import urlsplit
 
 from dns.name import Name
 
 from .credentials import RawValue, parse_credentials, read_secret_file
 from .errors import Diagnosis, FreensError, MissingKey
-from .names import parse_name, show
+from .names import Endpoint, is_address, parse_name, show
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_CREDENTIALS = "/etc/freens/credentials.ini"
-
-
-class Endpoint(NamedTuple):
-    host: str
-    port: int = 53
-
-    def __str__(self) -> str:
-        if self.port == 53:
-            return self.host
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 @dataclass(frozen=True)
@@ -48,10 +40,15 @@ class Settings:
     retry_timeout: int = 60
     nameservers: tuple[Endpoint, ...] = ()
     resolvers: tuple[Endpoint, ...] = ()
+    proxy: str = field(default="", repr=False)  # it may hold a password
+    ca_bundle: str = ""
     # Where the values came from. Settings that differ only in these can share a solver.
     key_source: str = field(default="", compare=False)
     files: tuple[str, ...] = field(default=(), compare=False)
     exposed_files: tuple[str, ...] = field(default=(), compare=False)
+
+    def redact(self, text: str) -> str:
+        return text.replace(self.api_key, "[key]")
 
 
 def load_settings(
@@ -84,11 +81,16 @@ def load_settings(
             f"Put `dns_freens_api_key = KEY` in {where}, or set FREENS_API_KEY.",
         )
     _refuse_what_is_no_key(raw["api_key"])
+    values = {name: parse_setting(name, value) for name, value in raw.items()}
+    # A caller that passes only a key still has to get out through this host's proxy.
+    transport = {**os.environ, **environ}
     settings = Settings(
-        **{name: parse_setting(name, value) for name, value in raw.items()},
+        **values,
+        proxy=_proxy(values.get("api_url", Settings.api_url), transport),
+        ca_bundle=_first_set(transport, "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
         key_source=raw["api_key"].source,
         files=tuple(exposed),
-        exposed_files=tuple(filter(exposed.get, exposed)),
+        exposed_files=tuple(file for file, is_exposed in exposed.items() if is_exposed),
     )
     for exposed_path in settings.exposed_files:
         logger.warning("%s", exposure(exposed_path))
@@ -98,7 +100,7 @@ def load_settings(
 def credentials_path(named: str | os.PathLike[str] | None, environ: Mapping[str, str]) -> str:
     """The file to read, or an empty string. The default one is for when nothing else is given."""
     path = os.path.expanduser(named or _variable(environ, "FREENS_CREDENTIALS"))
-    has_key = _variable(environ, "FREENS_API_KEY") or _variable(environ, "FREENS_API_KEY_FILE")
+    has_key = _first_set(environ, "FREENS_API_KEY", "FREENS_API_KEY_FILE")
     if path or has_key or not os.path.lexists(DEFAULT_CREDENTIALS):
         return path
     return DEFAULT_CREDENTIALS
@@ -141,12 +143,25 @@ def parse_setting(name: str, value: RawValue) -> Any:
         raise FreensError(f"{value.source} must be {expected}.") from None
 
 
-def is_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True
+def _proxy(api_url: str, environ: Mapping[str, str]) -> str:
+    """As requests reads these variables, which it can do only from the process's environment."""
+    url = urlsplit(api_url)
+    exempt = _first_set(environ, "no_proxy", "NO_PROXY")
+    if urllib.request.proxy_bypass_environment(url.netloc, {"no": exempt}):  # type: ignore[attr-defined]
+        return ""
+    for network in exempt.split(","):
+        with suppress(ValueError):
+            address = ipaddress.ip_address(url.hostname or "")
+            if address in ipaddress.ip_network(network.strip(), strict=False):
+                return ""
+    return _first_set(environ, "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY")
+
+
+def _first_set(environ: Mapping[str, str], *names: str) -> str:
+    for name in names:
+        if text := _variable(environ, name):
+            return text
+    return ""
 
 
 def _matching(pattern: str, text: str) -> str:

@@ -9,25 +9,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from http import HTTPStatus
-from typing import NamedTuple
+from typing import Callable, NamedTuple, TypeVar
 
 from dns.name import Name
 
-from ..freens import FreensError, Solver
-from ..freens.face import (
-    Entry,
-    Misplaced,
-    Record,
-    Session,
-    Zone,
-    ancestors,
-    below,
-    is_challenge_name,
-    is_digest,
-    printable,
-    session_of,
-    show,
-)
+from ..freens.client import Client
+from ..freens.context import Context
+from ..freens.errors import FreensError, KeyRejected, Misplaced, printable
+from ..freens.names import ancestors, below, is_challenge_name, is_digest, show
+from ..freens.records import Challenge, Entry, Record, Zone
 from .claims import Claims, Pair
 from .grants import Chain, Grant, Hosts
 
@@ -37,6 +27,11 @@ MAX_LIVE_RECORDS = 250
 MAX_REQUESTS_A_HOST = 128
 AT_ONCE_A_HOST = 4
 STRANGER = "(unknown)"
+# lego stops listening after 30 s. Work stops sooner, so that there is time to say why.
+ANSWER_SECONDS = 24
+WORK_SECONDS = 21
+
+T = TypeVar("T")
 
 
 class Refusal(Exception):
@@ -65,7 +60,7 @@ class Refusal(Exception):
 
 def _failure(error: FreensError, name: Name | None = None) -> Refusal:
     # Never 401, which would make the host blame its own secret.
-    is_key = "rejected the API key" in str(error)
+    is_key = isinstance(error, KeyRejected)
     cause = "FreeNS rejected the relay's own key" if is_key else "The relay's call to FreeNS failed"
     return Refusal(HTTPStatus.BAD_GATEWAY, f"{cause}. The relay's log says more.", name, error)
 
@@ -78,37 +73,55 @@ class Change(NamedTuple):
 
 
 class Relay:
-    def __init__(self, solver: Solver, hosts: Hosts, claims: Claims) -> None:
+    def __init__(self, client: Client, hosts: Hosts, claims: Claims) -> None:
         self.hosts = hosts
-        self._solver = solver
+        self._client = client
         self._claims = claims
         self._turns = threading.Condition()
         self._present: Counter[str] = Counter()
         self._working: Counter[str] = Counter()
 
-    @contextmanager
-    def visit(self, grant: Grant, peer: str) -> Iterator[Visit]:
-        with self._turn(grant.host) as session:
+    def serve(self, grant: Grant, peer: str, action: Callable[[Visit], T]) -> T:
+        def work(ctx: Context) -> T:
             if self.hosts.current().grants.get(grant.host) != grant:  # while it was waiting
                 raise Refusal(HTTPStatus.UNAUTHORIZED, "The grant has changed.")
-            yield Visit(grant, peer, session, self._claims)
+            return action(Visit(grant, peer, ctx, self._client, self._claims))
+
+        return self._in_time(grant.host, work)
 
     def apex_of(self, name: Name) -> Name | None:
         """The zone that an RFC 2136 client should name, if some grant concerns it."""
         roster = self.hosts.current()
         if not any(len(above) > 2 and above in roster.ancestry for above in ancestors(name)):
             return None
-        with self._turn(STRANGER) as session:
-            if (zone := session.zone_for(name)) and zone.name in roster.ancestry:
-                return zone.name
+        zone = self._in_time(STRANGER, lambda ctx: self._client.zone_for(ctx, name))
+        if zone and zone.name in roster.ancestry:
+            return zone.name
         return next((above for above in ancestors(name) if above in roster.domains), None)
 
     def await_quiet(self, seconds: float) -> None:
         with self._turns:
             self._turns.wait_for(lambda: not self._present, seconds)
 
+    def _in_time(self, host: str, work: Callable[[Context], T]) -> T:
+        """The work has a thread of its own, so that its roll-back does not hold up the answer."""
+
+        def take_turn() -> T:
+            with (
+                self._client.call() as call,
+                call.child(WORK_SECONDS) as ctx,
+                self._turn(ctx, host),
+            ):
+                return work(ctx)
+
+        try:
+            with self._client.call() as call:
+                return call.child(ANSWER_SECONDS).result(call.spawn(take_turn))
+        except FreensError as error:
+            raise _failure(error) from None
+
     @contextmanager
-    def _turn(self, host: str) -> Iterator[Session]:
+    def _turn(self, ctx: Context, host: str) -> Iterator[None]:
         """A host has only a few requests in the queue for FreeNS, so it cannot starve the rest."""
         one = Counter([host])
         with self._turns:
@@ -116,13 +129,14 @@ class Relay:
                 reason = f"This host already has {MAX_REQUESTS_A_HOST} requests in progress."
                 raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, reason)
             self._present += one
-            self._turns.wait_for(lambda: self._working[host] < AT_ONCE_A_HOST)
+            try:
+                ctx.wait_for(self._turns, lambda: self._working[host] < AT_ONCE_A_HOST)
+            except FreensError:
+                self._present -= one
+                raise
             self._working += one
         try:
-            with session_of(self._solver) as session:
-                yield session
-        except FreensError as error:
-            raise _failure(error) from None
+            yield
         finally:
             with self._turns:
                 self._present -= one
@@ -133,10 +147,13 @@ class Relay:
 class Visit:
     """One request of a host whose secret has been checked."""
 
-    def __init__(self, grant: Grant, peer: str, session: Session, claims: Claims) -> None:
+    def __init__(
+        self, grant: Grant, peer: str, ctx: Context, client: Client, claims: Claims
+    ) -> None:
         self._grant = grant
         self._peer = peer
-        self._session = session
+        self._ctx = ctx
+        self._client = client
         self._claims = claims
         self._owned_at_first = set(claims.of(grant.host))
 
@@ -145,17 +162,17 @@ class Visit:
         zones: dict[Zone, set[Name]] = {}
         for chain in self._grant.chains:
             for name in chain:
-                if zone := self._session.zone_for(name):
+                if zone := self._client.zone_for(self._ctx, name):
                     zones.setdefault(zone, set()).update([name] if name == chain[-1] else [])
         return zones
 
     def records(self, zone: Zone) -> list[Record]:
         """The host's own challenges, and what it needs to follow an alias or see a wildcard."""
-        listing = self._session.listing(zone)
+        listing = self._client.listing(self._ctx, zone)
         shown: list[Record] = []
         names = {name for chain in self._grant.chains for name in chain}
         for name in (name for name in names if name.is_subdomain(zone.name)):
-            shown += [*listing.at(name, "CNAME"), *listing.handover(name)]
+            shown += [*listing.at(name, "CNAME"), *listing.delegation(name)]
             shown += [r for r in listing.digests(name) if self._owns((name, r.content))]
             lasting = (above for above in ancestors(name) if above in listing.lasting_names)
             encloser = max(next(lasting, zone.name), zone.name, key=len)
@@ -167,7 +184,7 @@ class Visit:
         return list(dict.fromkeys(shown))
 
     def delete(self, zone: Zone, number: int) -> None:
-        for record in self._session.listing(zone).records:
+        for record in self._client.listing(self._ctx, zone).records:
             if record.id == number:
                 return self.apply([Change(False, record.name, record.content, record.type)])
         raise Refusal(HTTPStatus.NOT_FOUND, "There is no such record.")
@@ -206,12 +223,14 @@ class Visit:
     def _write(self, additions: Sequence[Pair], removals: Sequence[Pair]) -> None:
         if additions:
             self._claims.claim(self._grant.host, additions)  # first, in case we are killed
-            self._log("added", self._session.add([self._entry(pair) for pair in additions]))
+            wanted = {self._entry(pair): Challenge(show(pair[0]), pair[1]) for pair in additions}
+            with self._client.adding(self._ctx, wanted) as created:
+                self._log("added", created)
             self._claims.claim(self._grant.host, additions)  # if a removal overlapped
         if removals:
             entries = [self._entry(pair) for pair in removals]
             listed = [self._entry(pair) for pair in removals if self._listed(pair)]
-            self._session.remove(entries)
+            self._client.remove(self._ctx, entries)
             self._claims.release(removals)
             self._log("removed", listed)
 
@@ -244,7 +263,7 @@ class Visit:
 
     def _how_moved(self, chain: Chain) -> str:
         try:
-            end = self._session.place(chain[0]).name
+            end = self._client.place(self._ctx, chain[0]).name
         except Misplaced as error:
             return str(error)
         return "" if end == chain[-1] else f"It leads to {show(end)}."
@@ -275,11 +294,11 @@ class Visit:
         return owner != self._grant.host
 
     def _listed(self, pair: Pair) -> bool:
-        zone = self._session.zone_for(pair[0])
-        return bool(zone and self._session.listing(zone).find(self._entry(pair)))
+        zone = self._client.zone_for(self._ctx, pair[0])
+        return bool(zone and self._client.listing(self._ctx, zone).find(self._entry(pair)))
 
     def _entry(self, pair: Pair) -> Entry:
-        if not (zone := self._session.zone_for(pair[0])):
+        if not (zone := self._client.zone_for(self._ctx, pair[0])):
             raise Refusal(HTTPStatus.FORBIDDEN, "That zone has left the account.", pair[0])
         return Entry(zone, pair[0], "TXT", pair[1])
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ..freens.face import Endpoint
+from ..freens.names import Endpoint
 from .decision import Relay
 from .peers import MAX_CONNECTIONS, Peers
 from .rfc2136 import Exchange

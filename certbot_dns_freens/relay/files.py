@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..freens import FreensError
+from ..freens.errors import FreensError
 
 
 @contextmanager

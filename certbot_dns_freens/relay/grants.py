@@ -17,16 +17,10 @@ from pathlib import Path
 
 from dns.name import Name
 
-from ..freens import FreensError
-from ..freens.face import (
-    ancestors,
-    challenge_name,
-    exposure,
-    parse_domain,
-    parse_name,
-    read_secret_file,
-    show,
-)
+from ..freens.credentials import read_secret_file
+from ..freens.errors import FreensError
+from ..freens.names import ancestors, challenge_name, parse_domain, parse_name, show
+from ..freens.settings import exposure
 from .files import replacing, stamp
 
 logger = logging.getLogger(__name__)
@@ -87,16 +81,18 @@ def parse_hosts(text: str, path: Path) -> dict[str, Grant]:
             f"{path}, line {line}, {fault}.", "Each host has a `[name]`, a secret and its names."
         ) from None
     grants: dict[str, Grant] = {}
+    secrets = set()
     for number, title in enumerate(parser.sections(), start=1):
         where = f"section {number}"
         try:
             where = host = parse_host(title.strip())
             grant = _parse_grant(host, parser[title])
-            if any(host == g.host or grant.secret == g.secret for g in grants.values()):
+            if host in grants or grant.secret in secrets:
                 raise FreensError("An earlier host has the same name, or the same secret.")
         except FreensError as error:
             raise FreensError(f"{path}, {where}: {error}") from None
         grants[host] = grant
+        secrets.add(grant.secret)
     return grants
 
 

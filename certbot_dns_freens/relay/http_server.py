@@ -11,8 +11,8 @@ from typing import Any
 
 from cheroot import server, wsgi
 
-from ..freens import FreensError
-from ..freens.face import Endpoint
+from ..freens.errors import FreensError
+from ..freens.names import Endpoint
 from .decision import STRANGER, Refusal
 from .files import stamp
 from .peers import IDLE_SECONDS, MAX_BODY_BYTES, MAX_CONNECTIONS, Peers

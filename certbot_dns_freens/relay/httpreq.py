@@ -5,8 +5,8 @@ from __future__ import annotations
 from http import HTTPStatus
 from typing import Any
 
-from ..freens import FreensError
-from ..freens.face import challenge_name, digest_of, parse_domain, parse_name, show
+from ..freens.errors import FreensError
+from ..freens.names import challenge_name, digest_of, parse_domain, parse_name, show
 from .decision import Change, Refusal, Visit
 
 PATHS = ("/present", "/cleanup")

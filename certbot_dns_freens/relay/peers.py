@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Callable
 
-from ..freens.face import hang_up
+from ..freens.api.connection import hang_up
 from .decision import STRANGER, Refusal
 
 MAX_CONNECTIONS = 512

@@ -6,7 +6,8 @@ import re
 from http import HTTPStatus
 from typing import Any
 
-from ..freens.face import Record, read_name, show
+from ..freens.names import read_name, show
+from ..freens.records import Record
 from .decision import Change, Refusal, Visit
 
 PREFIX = "/api/v1/"

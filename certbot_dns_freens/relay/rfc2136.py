@@ -23,7 +23,8 @@ from dns.name import Name
 from dns.rcode import Rcode
 from dns.rdataclass import ANY, IN, NONE
 
-from ..freens.face import printable, show
+from ..freens.errors import printable
+from ..freens.names import show
 from .decision import STRANGER, Change, Refusal, Relay
 from .grants import Grant
 
@@ -149,8 +150,7 @@ class Exchange:
         for change in changes:
             if not change.name.is_subdomain(zones[0].name):
                 raise Refusal(HTTPStatus.CONFLICT, "It is outside the update's zone.", change.name)
-        with self._relay.visit(grant, self._peer) as visit:
-            visit.apply(changes)
+        self._relay.serve(grant, self._peer, lambda visit: visit.apply(changes))
 
     def _query(self, message: Message, response: Message) -> None:
         if message.opcode() != dns.opcode.QUERY or len(message.question) != 1:

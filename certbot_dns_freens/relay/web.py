@@ -32,8 +32,11 @@ class Application:
                 is_rest = path.startswith(rest.PREFIX)
                 grant = self._by_key(environ) if is_rest else self._by_password(environ)
                 host, answer = grant.host, rest.answer if is_rest else httpreq.answer
-                with self._peers.working(), self._relay.visit(grant, peer) as visit:
-                    reply = answer(visit, method, path, _object(content))
+                body = _object(content)
+                with self._peers.working():
+                    reply = self._relay.serve(
+                        grant, peer, lambda visit: answer(visit, method, path, body)
+                    )
             else:
                 raise Refusal(HTTPStatus.NOT_FOUND, "There is no such endpoint.")
         except Exception as error:  # noqa: BLE001 (no traceback may reach a log or a reply)
@@ -44,9 +47,9 @@ class Application:
             headers.append(("WWW-Authenticate", 'Basic realm="freens-acme"'))
         if status == HTTPStatus.TOO_MANY_REQUESTS:
             headers.append(("Retry-After", "2"))
-        body = json.dumps(reply).encode()
-        start(f"{status.value} {status.phrase}", [*headers, ("Content-Length", str(len(body)))])
-        return [] if method == "HEAD" else [body]
+        text = json.dumps(reply).encode()
+        start(f"{status.value} {status.phrase}", [*headers, ("Content-Length", str(len(text)))])
+        return [] if method == "HEAD" else [text]
 
     def _by_key(self, environ: dict[str, Any]) -> Grant:
         secret = environ.get("HTTP_X_API_KEY", "").encode("latin-1")

@@ -12,8 +12,9 @@ from typing import Any
 
 import configobj  # certbot's own reader, which comes with it
 
-from ..freens import FreensError
-from ..freens.face import failure, read_secret_file, warning
+from ..freens.credentials import read_secret_file
+from ..freens.diagnosis.findings import failure, warning
+from ..freens.errors import FreensError
 from .certificate import DAY, read_certificate
 from .job import Job
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from dns.name import Name
 
-from ..freens import FreensError
-from ..freens.face import parse_domain
+from ..freens.errors import FreensError
+from ..freens.names import parse_domain
 
 DAY = 86400
 

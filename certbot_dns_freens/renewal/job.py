@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from dns.name import Name
 
-from ..freens.face import Finding
+from ..freens.diagnosis.findings import Finding
 from .certificate import Certificate
 
 

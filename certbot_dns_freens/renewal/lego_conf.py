@@ -8,8 +8,10 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from ..freens import FreensError
-from ..freens.face import failure, parse_domain, read_secret_file, show, warning
+from ..freens.credentials import read_secret_file
+from ..freens.diagnosis.findings import failure, warning
+from ..freens.errors import FreensError
+from ..freens.names import parse_domain, show
 from .certificate import read_certificate
 from .job import Job
 

@@ -4,32 +4,24 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
-from ..freens import FreensError, Settings, Solver, load_settings
-from ..freens.face import (
-    LETS_ENCRYPT,
-    Finding,
-    Inspector,
-    MissingKey,
-    failure,
-    inspect_files,
-    ok,
-    session_of,
-    without_repeats,
-)
+from ..caa import LETS_ENCRYPT
+from ..checks import Inspector, Subject, inspect_files, without_repeats
+from ..freens.client import Client
+from ..freens.context import Context
+from ..freens.diagnosis.findings import Finding, failure, ok
+from ..freens.errors import FreensError, MissingKey
+from ..freens.settings import Settings, load_settings
 from .certificate import Certificate
 from .job import Job
 
-# requests takes these from the process's environment, and a job may set them.
-TRANSPORT = ("REQUESTS_CA_BUNDLE", "HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy")
 KEY_VARIABLES = ("FREENS_API_KEY", "FREENS_API_KEY_FILE")
 
 
 def assess(jobs: Sequence[Job], other_ca: str) -> None:
     """Add the findings to each job. Jobs with the same settings share their API calls."""
-    groups: dict[tuple[Settings, tuple[tuple[str, str], ...]], list[Job]] = {}
+    groups: dict[Settings, list[Job]] = {}
     for job in jobs:
         if job.certificate:
             job.findings.append(_judge_dates(job.certificate, job.renew_command))
@@ -40,11 +32,10 @@ def assess(jobs: Sequence[Job], other_ca: str) -> None:
                 job.findings.append(Finding("failure", "settings", error.diagnosis))
                 continue
             job.findings += inspect_files(settings)
-            transport = tuple((n, job.environ[n]) for n in TRANSPORT if n in job.environ)
-            groups.setdefault((settings, transport), []).append(job)
-    for (settings, transport), members in groups.items():
-        with _environment(dict(transport)), Solver(settings) as solver, session_of(solver) as run:
-            _inspect(Inspector(run), members, other_ca)
+            groups.setdefault(settings, []).append(job)
+    for settings, members in groups.items():
+        with Client(settings) as client, client.call() as ctx:
+            _inspect(ctx, Inspector(client), members, other_ca)
 
 
 def moment(seconds: float) -> str:
@@ -75,29 +66,20 @@ def _settings(job: Job) -> Settings:
     return load_settings(job.credentials, {**os.environ, **job.environ})
 
 
-def _inspect(inspector: Inspector, jobs: Sequence[Job], other_ca: str) -> None:
+def _inspect(ctx: Context, inspector: Inspector, jobs: Sequence[Job], other_ca: str) -> None:
     def ca_of(job: Job) -> str:
         return LETS_ENCRYPT if not job.server or f".{LETS_ENCRYPT}/" in job.server else other_ca
 
-    key = inspector.key()
+    key = inspector.key(ctx)
     for job in jobs:
         job.findings.append(key)
     if key.status == "failure":
         return
-    inspections = inspector.domains((name, ca_of(job)) for job in jobs for name in job.names)
+    inspections = inspector.domains(
+        ctx, [Subject(name, ca_of(job)) for job in jobs for name in job.names]
+    )
     for job in jobs:
-        own = without_repeats(inspections[name, ca_of(job)] for name in job.names)
+        own = without_repeats(inspections[Subject(name, ca_of(job))] for name in job.names)
         # A few challenge records are no fault: some renewal may be using them right now.
         found = (each for findings in own for each in findings if each.step != "leftovers")
         job.findings += {(each.step, str(each.diagnosis)): each for each in found}.values()
-
-
-@contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = dict(os.environ)
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)

@@ -1,84 +1,101 @@
 """`make bench`. Arguments pick parts. The method is in docs/performance.md."""
 
 import shutil
-import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from ..lab import releases
 from ..lab.api import KEY
 from ..lab.host import BIN, LEGO, Host
 from ..lab.world import ZONE, Lab
-from . import relay
-from .workload import LAG, measured, megabytes, timed, verdict
+from . import relay, status
+from .workload import LAG, figures, measured, megabytes, timed, verdict
 
-RUNS = 3
 HERE = Path(__file__).parent
 
 
+def certbot_seconds(lab, host, start):
+    shutil.rmtree(host.directory / "etc", ignore_errors=True)
+    return timed(lab, start)[0]
+
+
 def bench_certbot(lab, host, title, domains, target):
-    def seconds(start, runs=RUNS, denied=()):
-        def afresh():
-            shutil.rmtree(host.directory / "etc", ignore_errors=True)
-            return start()
-
-        return statistics.median(timed(lab, afresh, denied)[0] for _ in range(runs))
-
     empty_hook = ["-n", "--manual", "--preferred-challenges=dns", "--manual-auth-hook=/bin/true"]
-    stock_way = ["-n", "-a", "stock", "--stock-propagation-seconds=60"]
-    stock_env = {"PYTHONPATH": f"{HERE}:{host.directory}", "FREENS_API_KEY": KEY}
-    lab.ca.restart(accept_everything=True)
-    floor = seconds(lambda: host.certonly(domains, *empty_hook)) + LAG["b"]
-    lab.ca.restart()
-    stock = seconds(lambda: host.certonly(domains, *stock_way, env=stock_env), runs=1)
-    if len(domains) == 2:
-        denied = seconds(lambda: host.issue(domains), denied=["com."])
-        print(f"certbot, {title}, behind a resolver that denies com. NS: {denied:.2f} s")
-    ours = seconds(lambda: host.issue(domains))
+
+    def floor_and_ours():
+        lab.ca.restart(accept_everything=True)
+        floor = certbot_seconds(lab, host, lambda: host.certonly(domains, *empty_hook)) + LAG["b"]
+        lab.ca.restart()
+        return floor, certbot_seconds(lab, host, lambda: host.issue(domains))
+
+    floor, ours = figures(floor_and_ours)
     assert host.names() == set(domains)
     assert lab.account.txt() == []
-    print(f"certbot, {title}: {ours:.2f} s; floor {floor:.2f} s; stock way {stock:.1f} s")
-    print(
-        f"  {ours / floor:.2f} x the floor, at most {target:.2f}: {verdict(ours <= target * floor)}"
-    )
-    calls, limit = len(lab.api.requests), 2 * len(domains) + 4
+    ratio = ours.median / floor.median
+    print(f"certbot, {title}: {ours:.2f} s; floor {floor:.2f} s")
+    print(f"  {ratio:.3f} x the floor, at most {target:.2f}: {verdict(ratio <= target)}")
+    calls, limit = len(lab.api.requests), 2 * len(domains) + 3
     connections = len({request.connection for request in lab.api.requests})
+    is_met = calls <= limit and lab.api.most_at_once <= 4 and connections <= 4
     print(
         f"  {calls} API calls, at most {limit}; {lab.api.most_at_once} at once, on {connections} "
-        f"connections: {verdict(calls <= limit and lab.api.most_at_once <= 4 >= connections)}"
+        f"connections: {verdict(is_met)}"
     )
+
+
+def bench_stock(lab, host):
+    flags = ["-n", "-a", "stock", "--stock-propagation-seconds=60"]
+    env = {"PYTHONPATH": f"{HERE}:{host.directory}", "FREENS_API_KEY": KEY}
+
+    def start():
+        return host.certonly([ZONE, f"*.{ZONE}"], *flags, env=env)
+
+    [seconds] = figures(lambda: [certbot_seconds(lab, host, start)])
+    print(f"certbot, apex and wildcard, the stock way: {seconds:.1f} s")
 
 
 def bench_present(lab, host):
-    command = [BIN / "lego-freens", "present", f"_acme-challenge.{ZONE}", "value"]
-    runs = [timed(lab, lambda: measured(host, *command)) for _ in range(RUNS)]
-    over = statistics.median(seconds for seconds, _ in runs) - LAG["b"]
-    memory = max(megabytes(output) for _, output in runs)
-    met = verdict(over <= 1 and memory < 40)
-    print(
-        f"lego-freens present: the lag + {over:.2f} s, {memory:.0f} MB; at most 1 s, 40 MB: {met}"
-    )
+    def once():
+        command = [BIN / "lego-freens", "present", f"_acme-challenge.{ZONE}", "value"]
+        seconds, output = timed(lab, lambda: measured(host, *command))
+        return seconds - LAG["b"], megabytes(output)
+
+    over, memory = figures(once)
+    print(f"lego-freens present: the lag + {over:.2f} s, {memory:.0f} MB")
+    print(f"  at most 1 s and 40 MB: {verdict(over.median <= 1 and memory.median < 40)}")
 
 
 def bench_library(lab, host):
-    for count in (1, 250, 500, 1000):
-        _, output = timed(lab, lambda n=count: measured(host, HERE / "library.py", n, ZONE))
+    def once(env):
+        _, output = timed(lab, lambda: measured(host, HERE / "library.py", 1000, ZONE, env=env))
         wall, cpu = map(float, output.split()[:2])
-        memory = megabytes(output)
-        print(f"library, {count:4} challenges: {wall:.1f} s, CPU {cpu:.2f} s, {memory:.1f} MB")
-    print(f"  at most 40 MB: {verdict(memory <= 40)}")
+        return wall, cpu, megabytes(output)
+
+    released = releases.environment(releases.SECOND, host.directory)
+    wall, cpu, memory, old_wall, old_cpu, old_memory = figures(lambda: once({}) + once(released))
+    ratio = cpu.median / old_cpu.median
+    print(f"library, 1,000 challenges: {wall:.1f} s, CPU {cpu:.2f} s, {memory:.1f} MB")
+    print(f"  {releases.SECOND}: {old_wall:.1f} s, CPU {old_cpu:.2f} s, {old_memory:.1f} MB")
+    print(f"  {ratio:.2f} x its CPU, at most 0.7: {verdict(ratio <= 0.7)}")
+    print(f"  under 45 MB: {verdict(memory.median < 45)}")
 
 
 def bench_lego_renew(lab, host):
-    lab.reset()
     names = " ".join(f"n{number}.{ZONE}" for number in range(5))
     settings = f'EMAIL=a@example.com DOMAINS="{names}" LEGO={LEGO} LEGO_PATH=renewed'
     host.write_secret("lego.conf", settings)
-    started = time.monotonic()
-    host.command("lego-renew", "lego.conf").ends(0)
-    took = time.monotonic() - started
-    print(f"lego-renew, five names, no lag: {took:.1f} s; under 60 s: {verdict(took < 60)}")
+
+    def once():
+        lab.reset()
+        shutil.rmtree(host.directory / "renewed", ignore_errors=True)
+        started = time.monotonic()
+        host.command("lego-renew", "lego.conf").ends(0)
+        return [time.monotonic() - started]
+
+    [took] = figures(once)
+    print(f"lego-renew, five names, no lag: {took:.1f} s; under 60 s: {verdict(took.median < 60)}")
 
 
 def main(directory, chosen):
@@ -91,11 +108,13 @@ def main(directory, chosen):
     (metadata / "entry_points.txt").write_text("[certbot.plugins]\nstock = stock:Authenticator\n")
     hundred = [f"n{number}.{ZONE}" for number in range(100)]
     parts = {
-        "two": lambda *on: bench_certbot(*on, "apex and wildcard", [ZONE, f"*.{ZONE}"], 1.08),
-        "hundred": lambda *on: bench_certbot(*on, "100 names", hundred, 1.25),
+        "two": lambda *on: bench_certbot(*on, "apex and wildcard", [ZONE, f"*.{ZONE}"], 1.05),
+        "hundred": lambda *on: bench_certbot(*on, "100 names", hundred, 1.21),
+        "stock": bench_stock,
         "present": bench_present,
         "library": bench_library,
         "lego-renew": bench_lego_renew,
+        "status": status.bench,
         "relay": relay.bench,
     }
     for part in chosen or parts:

@@ -1,10 +1,12 @@
 """The lab as the benchmark sets it up, and its instruments."""
 
 import re
+import statistics
 import time
 
 from ..lab import network
 
+RUNS = 5
 LAG = {"a": 4, "b": 8}
 API_SECONDS, DNS_SECONDS = 0.05, 0.02
 # The kernel's own figure for a child includes the parent that it was forked from.
@@ -40,12 +42,28 @@ def timed(lab, start, denied=()):
     return time.monotonic() - started, process.ends(0)
 
 
-def measured(host, *command):
-    return host.command("python", "-c", WITH_PEAK_MEMORY, *command)
+def measured(host, *command, env=None):
+    return host.command("python", "-c", WITH_PEAK_MEMORY, *command, env=env)
 
 
 def megabytes(output):
     return int(re.search(r"VmHWM:\s+(\d+)", output)[1]) * 1024 / 1e6
+
+
+class Figure:
+    """Measurements of one thing, shown as their median and their range."""
+
+    def __init__(self, samples):
+        self.samples = list(samples)
+        self.median = statistics.median(self.samples)
+
+    def __format__(self, spec):
+        return f"{self.median:{spec}} ({min(self.samples):{spec}} to {max(self.samples):{spec}})"
+
+
+def figures(measure):
+    """Call it RUNS times, and return a figure for each of the numbers that it returns."""
+    return [Figure(samples) for samples in zip(*(measure() for _ in range(RUNS)))]
 
 
 def verdict(met):

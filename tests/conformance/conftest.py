@@ -9,10 +9,9 @@ import pytest
 import requests
 
 from certbot_dns_freens.freens import Solver, load_settings
-from certbot_dns_freens.freens.lookup.authority import Authority
-from certbot_dns_freens.freens.lookup.facts import FREENS_SERVERS
-from certbot_dns_freens.freens.lookup.queries import rdata
-from certbot_dns_freens.freens.threads import Threads
+from certbot_dns_freens.freens.context import Context
+from certbot_dns_freens.freens.lookup.facts import FREENS_SERVERS, rdata
+from certbot_dns_freens.freens.lookup.walk import DnsClient
 
 from ..lab.api import KEY
 from ..lab.world import ZONE
@@ -26,7 +25,7 @@ class Service:
         self.zone = dns.name.from_text(zone)
         self.label = f"conformance-{secrets.token_hex(6)}"
         self._pause = pause
-        self._authority = Authority(self.settings.resolvers, Threads())
+        self._dns = DnsClient(self.settings.resolvers)
         self.headers_seen = set()
         self.domains = self.call("GET", "/domains").json()["domains"]
         [zone_id] = [
@@ -69,7 +68,8 @@ class Service:
         name = dns.name.from_text(name)
 
         def values(server):
-            answer = self._authority.ask_server(server, self.zone, name, "TXT").answer
+            with Context() as ctx:
+                answer = self._dns.ask_server(ctx, server, self.zone, name, "TXT").answer
             return {item.strings[0].decode() for item in rdata(answer, name, "TXT")}
 
         return [values(server) for server in FREENS_SERVERS]

@@ -161,6 +161,75 @@ def test_the_commands_in_the_wildcard_warning_can_be_pasted_and_prevent_it(lab, 
     assert "warning" not in host.present(name, VALUE).ends(0)
 
 
+def stored(lab):
+    return [line.split()[-1] for line in lab.account.contents() if ": * A " in line]
+
+
+def remove(lab, address):
+    for record in lab.account.zones[ZONE].records():
+        if (record.name, record.content) == ("*", address):
+            lab.account.delete(record)
+
+
+def test_a_failure_before_the_wait_and_one_after_it_are_both_retried(lab, host, star):
+    lab.account.lag["b"] = 5
+    lab.api.fail("GET", 500, times=1)
+    run = acme(host, "set", STAR, "A", NEW[0], FREENS_RETRY_TIMEOUT=2)
+    run.await_output("Waiting up to")
+    lab.api.fail("GET", 500, times=1)
+    run.ends(0, "Removed")
+    assert [fault.times for fault in lab.api.faults] == [0, 0]
+
+
+@pytest.mark.parametrize("wishes", [OLD, NEW[:1] * 2], ids=["each its own", "the same"])
+def test_two_switches_on_one_machine_take_turns(lab, host, star, wishes):
+    lab.api.latency = 0.5
+    runs = [acme(host, "set", STAR, "A", address) for address in wishes]
+    output = "".join(never_empty_during(run).ends(0) for run in runs)
+    assert output.count("Another command on this machine") == 1
+    assert stored(lab) in ([wishes[0]], [wishes[1]])
+
+
+def test_one_more_run_removes_a_second_copy(lab, host, star):
+    lab.account.add(ZONE, f"* A {OLD[0]}")
+    acme(host, "set", STAR, "A", *OLD, "--dry-run").ends(0, "Would remove a second copy")
+    never_empty_during(acme(host, "set", STAR, "A", *OLD)).ends(0, "Removed a second copy")
+    assert stored(lab) == OLD
+
+
+def test_an_address_from_another_machine_stops_the_deletes(lab, host, star):
+    lab.account.lag["b"] = NEVER
+    run = acme(host, "set", STAR, "A", NEW[0])
+    run.await_output("Waiting up to")
+    lab.account.add(ZONE, f"* A {NEW[1]}")
+    lab.account.catch_up()
+    run.ends(1, f"Another writer is changing {STAR}, and has added {NEW[1]}")
+    assert stored(lab) == OLD + NEW
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_an_address_that_is_lost_during_the_delete_is_made_again(lab, host, star, is_refused):
+    def other_writer(request):
+        if request.method == "DELETE":
+            remove(lab, OLD[0])
+
+    lab.api.before_answering = other_writer
+    if is_refused:
+        lab.api.fail("POST", 400)
+    run = acme(host, "set", STAR, "A", OLD[0], FREENS_PROPAGATION_TIMEOUT=10)
+    output = run.ends(int(is_refused), f"Another writer removed {OLD[0]}")
+    assert (f"{STAR} NOW HAS NO A ADDRESS" in output) == is_refused
+    assert stored(lab) == ([] if is_refused else OLD[:1])
+
+
+def test_the_other_type_is_noted_and_a_link_local_address_is_warned_of(host, star):
+    acme(host, "set", STAR, "A", "169.254.0.7").ends(
+        0, "warning: 169.254.0.7 is a link-local address", "also has AAAA 2001:db8::1"
+    )
+    output = acme(host, "set", f"www.{ZONE}", "A", NEW[0]).ends(0)
+    assert ("warning" in output, "also has" in output) == (False, False)
+
+
 def test_records_are_aligned_and_stay_text(lab, host):
     lab.account.add_zone("other.example.com", f"note TXT \x1b[2J\n{KEY}" + "x" * 9000)
     assert acme(host, "records", ZONE).ends(0).splitlines() == [

@@ -1,6 +1,7 @@
 """`lego-freens`, under the real lego and on its own. `LEGO=/path` picks the build."""
 
 import os
+import re
 import signal
 import subprocess
 
@@ -70,6 +71,8 @@ def test_raw_mode_writes_the_digest_and_never_loads_certbot(lab, host):
     modules = {line.split("|")[-1].strip().split(".")[0] for line in imports.splitlines()}
     assert "requests" in modules
     assert not modules & {"certbot", "acme", "zope"}
+    ours = set(re.findall(r"certbot_dns_freens\.(\w+)", imports))
+    assert ours == {"freens", "command"}
     # The SHA-256 of "abc" is the first example in FIPS 180.
     assert lab.served("a", NAME) == {"ungWv48Bz-pBQUDeXa4iI7ADYaOWF3qctBD_YfIAFa0"}
 

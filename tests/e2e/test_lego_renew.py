@@ -25,8 +25,8 @@ def renew(host, *flags):
     return host.start(BIN / "lego-renew", *flags, "lego.conf")
 
 
-def status(host, *flags):
-    return host.start(BIN / "freens-acme", "status", "--lego-conf", "lego.conf", *flags)
+def status(host, *flags, **env):
+    return host.start(BIN / "freens-acme", "status", "--lego-conf", "lego.conf", *flags, env=env)
 
 
 def reloads(host):
@@ -124,10 +124,12 @@ def test_it_never_overlaps_itself(lab, host):
         renew(host).ends(1, "another run is using")
 
 
-def test_lego_conf_as_windows_saves_it(host):
+@pytest.mark.parametrize("locale", ["C.UTF-8", "C"])
+def test_lego_conf_as_windows_saves_it_in_any_locale(host, locale):
     conf = configure(host, f"{ZONE}, *.{ZONE}", "# имена")
     conf.write_bytes(conf.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
-    [certificate] = json.loads(status(host, "--json").ends(1))["certificates"]
+    env = {"LC_ALL": locale, "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
+    [certificate] = json.loads(status(host, "--json", **env).ends(1))["certificates"]
     assert certificate["names"] == [ZONE, f"*.{ZONE}"]
 
 

@@ -133,7 +133,7 @@ sys.exit(lego_exec.main())
 """
 
 
-@pytest.mark.parametrize("allowed", [0, 2, 5, 20, 45])
+@pytest.mark.parametrize("allowed", [0, 2, 3, 5, 7])
 def test_running_out_of_threads_is_a_clear_error(lab, host, allowed):
     lab.account.lag["b"] = NEVER
     run = host.command("python", "-c", FEW_THREADS, allowed, "present", NAME, VALUE)

@@ -1,7 +1,9 @@
 """`freens-acme status`. Certificates are made directly, except where a client has to run."""
 
 import json
+import re
 import subprocess
+import time
 
 import pytest
 
@@ -154,3 +156,17 @@ def test_the_metrics_and_the_alerts_pass_promtool(host):
     samples = [line for line in metrics.splitlines() if line.startswith("freens_certificate_fail")]
     assert [line[-1] for line in samples] == ["1", "0"]
     assert 'certificate="od\\\\d\'é"' in samples[0]
+
+
+def test_every_name_of_a_certificate_is_checked(host):
+    add(host, names=[ZONE, "example.net"])
+    status(host, "-q").ends(1, "_acme-challenge.example.net is in no zone")
+
+
+def test_the_metrics_give_the_expiry_and_the_time_that_renewal_is_due(host):
+    add(host, days=(90, 80))
+    samples = re.findall(
+        r"_(\w+)_timestamp_seconds{.*} (\d+)", status(host, "--prometheus").ends(0)
+    )
+    days = {name.split("_")[-1]: round((int(at) - time.time()) / 86400) for name, at in samples}
+    assert days == {"expiry": 80, "due": 50}

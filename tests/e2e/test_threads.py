@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from certbot_dns_freens.freens import Challenge, FreensError, memory
+from certbot_dns_freens.freens import Challenge, FreensError, cache
 
 from ..lab import network
 from ..lab.account import NEVER
@@ -66,8 +66,8 @@ def test_within_a_minute_it_forgets_zones_delegations_outages_and_rate_limits(la
         lab.delegate("new.example.com")
         lab.delegate(ZONE, [])
         lab.publish()
-        assert memory.LIFETIME_SECONDS < 60
-        time.sleep(memory.LIFETIME_SECONDS)
+        assert cache.LIFETIME_SECONDS < 60
+        time.sleep(cache.LIFETIME_SECONDS)
 
         assert freens.locate(elsewhere) == elsewhere
         with pytest.raises(FreensError, match="is not delegated"):

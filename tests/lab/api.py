@@ -67,6 +67,8 @@ class Api:
         # What is not known about the real service can be set either way.
         self.quotes_txt = self.refuses_twins = self.apex_is_empty = False
         self.page_size = self.calls_per_second = None
+        self.over_the_limit = Fault("*", 429, headers={"Retry-After": "1"})
+        self.before_answering = lambda request: None  # where another writer can get in
         self._last_served = 0
 
     def fail(self, *arguments, **options):
@@ -83,7 +85,7 @@ class Api:
             self.most_at_once = max(self.most_at_once, len(self.in_flight))
             if self.calls_per_second:
                 if request.time - self._last_served < 1 / self.calls_per_second:
-                    return Fault("*", 429, headers={"Retry-After": "1"})
+                    return self.over_the_limit
                 self._last_served = request.time
             for fault in self.faults:
                 fits = fault.method in ("*", request.method) and request.path.endswith(fault.path)
@@ -100,6 +102,7 @@ class Api:
         if key != self.key:
             return 401, {"error": f"invalid API key {key}"}
         with self._account.lock:
+            self.before_answering(request)
             zones = {zone.id: zone for zone in self._account.zones.values() if zone.listed}
             if (request.method, request.path) == ("GET", "/api/v1/domains"):
                 return 200, {"domains": [_listed_zone(zone) for zone in zones.values()]}

@@ -1,6 +1,7 @@
 """What a host may see and change, over every protocol."""
 
 import socket
+import time
 
 import dns.flags
 import dns.message
@@ -8,6 +9,7 @@ import dns.query
 import dns.tsig
 import dns.update
 import pytest
+import requests
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,7 +18,7 @@ from ..lab import network
 from ..lab.account import NEVER
 from ..lab.api import KEY
 from ..lab.daemons import wait_until
-from ..lab.relay import DNS_PORT
+from ..lab.relay import DNS_PORT, PLAIN
 from ..lab.world import ZONE
 
 PROTOCOLS = ["rest", "httpreq", "rfc2136"]
@@ -208,3 +210,37 @@ def test_a_relay_killed_in_mid_issuance_still_knows_whose_records_are_whose(lab,
     assert relay.change("httpreq", "web1", False, NAME, VALUE) is False
     assert relay.change("rest", "web1", False, NAME, OTHER)
     assert lab.account.txt() == [STORED]
+
+
+def test_a_name_that_has_lost_its_delegation_cannot_be_written(lab, relay):
+    lab.delegate(ZONE, [])
+    lab.publish()
+    reply = relay.httpreq("web1", "present", {"fqdn": NAME, "value": VALUE})
+    assert (reply.status_code, "delegation has gone" in reply.text) == (403, True)
+    assert writes(lab) == []
+
+
+def test_deleting_the_rrset_spares_the_hosts_values_at_its_other_names(lab, relay):
+    relay.grant("web1", ZONE, f"shop.{ZONE}")
+    assert relay.change("rfc2136", "web1", True, NAME, VALUE)
+    assert relay.change("rfc2136", "web1", True, SHOP, OTHER)
+    update = relay.update("web1")
+    update.delete(f"{SHOP}.", "TXT")
+    assert relay.send(update) == "NOERROR"
+    assert lab.account.txt() == [STORED]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["GET", "POST"])
+@pytest.mark.parametrize("times", [1, 99])
+def test_a_call_that_hangs_is_answered_before_lego_gives_up(lab, relay, method, times):
+    lab.api.fail(method, "hang", times=times)
+    login = ("web1", relay.secrets["web1"])
+    url = f"http://{network.RELAY}:{PLAIN}/present"
+    reply = requests.post(url, json={"fqdn": NAME, "value": VALUE}, auth=login, timeout=29)
+    assert reply.status_code == (200 if times == 1 else 502)
+    lab.api.faults.clear()
+    relay.httpreq("web1", "cleanup", {"fqdn": NAME, "value": VALUE})
+    creates = len(lab.api.calls("POST"))
+    time.sleep(10)
+    assert (len(lab.api.calls("POST")), lab.account.txt()) == (creates, [])

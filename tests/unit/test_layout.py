@@ -1,41 +1,90 @@
-"""Imports run one way."""
+"""Imports run one way, and each is declared."""
 
 import ast
+import configparser
+import graphlib
+import sys
 from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
 
 SHARED = "certbot_dns_freens.freens"
+# From the bottom up. A module may import from its own layer, and from those before it.
+LAYERS = [
+    ["errors", "names", "records", "lookup.facts"],
+    ["diagnosis"],
+    ["budget", "workers", "context", "cache"],
+    ["credentials", "settings"],
+    ["api", "lookup"],
+    ["placement"],
+    ["client"],
+    ["preflight", "propagation"],
+    ["solver"],
+]
 
 
-def imports_under(folder):
-    for path in Path(folder).rglob("*.py"):
-        package = ".".join(path.parts[:-1])
+def read_imports():
+    """Map each of our modules to the modules that it imports."""
+    paths = [*Path("certbot_dns_freens").rglob("*.py"), *Path("lego_exec").rglob("*.py")]
+    names = {path: ".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in paths}
+    graph = {name: set() for name in names.values()}
+    for path, name in names.items():
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                yield package, resolve_name("." * node.level + (node.module or ""), package)
+            if isinstance(node, ast.Import):
+                graph[name].update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                relative = "." * node.level + (node.module or "")
+                source = resolve_name(relative, ".".join(path.parts[:-1]))
+                for alias in node.names:
+                    submodule = f"{source}.{alias.name}"
+                    graph[name].add(submodule if submodule in graph else source)
+    return graph
 
 
-def test_commands_use_only_the_shared_modules_face():
-    used = {
-        module
-        for folder in ("certbot_dns_freens", "lego_exec")
-        for package, module in imports_under(folder)
-        if module.startswith(SHARED) and not package.startswith(SHARED)
-    }
-    assert used == {SHARED, f"{SHARED}.face"}
+IMPORTS = read_imports()
+
+
+def layer_of(module):
+    for number, layer in enumerate(LAYERS):
+        if any(f"{module}.".startswith(f"{SHARED}.{part}.") for part in layer):
+            return number
+    raise AssertionError(f"{module} is in no layer")
+
+
+def imported_by(part):
+    modules = [name for name in IMPORTS if name.startswith(f"{SHARED}.{part}")]
+    assert modules
+    return {imported for name in modules for imported in IMPORTS[name]}
+
+
+def test_there_is_no_circle():
+    assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) > len(IMPORTS)
+
+
+@pytest.mark.parametrize("module", [name for name in IMPORTS if name.startswith(f"{SHARED}.")])
+def test_the_shared_module_imports_only_downwards(module):
+    ours = IMPORTS[module] & IMPORTS.keys() - {"certbot_dns_freens"}  # that has only the version
+    assert [name for name in ours if layer_of(name) > layer_of(module)] == []
 
 
 @pytest.mark.parametrize(
     ("part", "banned"),
     [
-        ("service", {"lookup", "diagnosis", "placement", "session"}),
-        ("lookup", {"service", "diagnosis", "placement", "session"}),
-        ("diagnosis", {"authority", "propagation", "https", "writer", "placement", "session"}),
+        ("api", (f"{SHARED}.lookup", f"{SHARED}.diagnosis")),
+        ("lookup", (f"{SHARED}.api", f"{SHARED}.diagnosis", f"{SHARED}.settings")),
     ],
 )
 def test_each_side_keeps_to_itself(part, banned):
-    modules = [module for _, module in imports_under(f"certbot_dns_freens/freens/{part}")]
-    assert modules
-    assert [module for module in modules if banned & set(module.split("."))] == []
+    assert [name for name in imported_by(part) if name.startswith(banned)] == []
+
+
+@pytest.mark.skipif(sys.version_info < (3, 10), reason="needs sys.stdlib_module_names")
+def test_each_package_that_is_imported_is_declared():
+    setup = configparser.ConfigParser()
+    setup.read("setup.cfg")
+    lines = setup["options"]["install_requires"] + setup["options.extras_require"]["relay"]
+    declared = {line.split(">")[0].split(".")[0] for line in lines.split()}
+    packages = {name.split(".")[0] for names in IMPORTS.values() for name in names}
+    foreign = packages - sys.stdlib_module_names - IMPORTS.keys()
+    assert {"dnspython" if name == "dns" else name for name in foreign} == declared

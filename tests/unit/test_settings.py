@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from certbot_dns_freens.freens import FreensError, load_settings
-from certbot_dns_freens.freens.settings import Endpoint
+from certbot_dns_freens.freens.names import Endpoint
 
 KEY = "Secret%(x)s-key=="
 CLEAN = f"dns_freens_api_key = {KEY}\ndns_freens_zone = dev.example.com\n"
@@ -192,3 +192,31 @@ def test_a_path_or_a_whole_line_in_place_of_the_key_is_named(load, tmp_path):
     assert "holds the path of a file" in refusal(load, FREENS_API_KEY=str(tmp_path / "freens.ini"))
     assert "not a `name = value` line" in refusal(load, FREENS_API_KEY=f"FREENS_API_KEY={KEY}")
     assert load(FREENS_API_KEY="/base64+secret=").api_key == "/base64+secret="
+
+
+@pytest.mark.parametrize(
+    ("environ", "proxy"),
+    [
+        ({"HTTPS_PROXY": "http://a:1"}, "http://a:1"),
+        ({"HTTPS_PROXY": "http://a:1", "https_proxy": "http://b:1"}, "http://b:1"),
+        ({"ALL_PROXY": "http://a:1", "NO_PROXY": "example.com"}, "http://a:1"),
+        ({"HTTPS_PROXY": "http://a:1", "NO_PROXY": "localhost, .freens.ru"}, ""),
+        ({"HTTPS_PROXY": "http://a:1", "no_proxy": "*"}, ""),
+        (
+            {"HTTPS_PROXY": "h:1", "NO_PROXY": "10.0.0.0/8", "FREENS_API_URL": "https://10.0.0.1"},
+            "",
+        ),
+    ],
+)
+def test_the_proxy_is_a_setting(load, monkeypatch, environ, proxy):
+    monkeypatch.setattr(os, "environ", {})
+    assert load(**environ).proxy == proxy
+
+
+def test_the_proxy_and_the_ca_bundle_of_the_process_serve_unless_others_are_given(
+    load, monkeypatch
+):
+    monkeypatch.setattr(os, "environ", {"HTTPS_PROXY": "http://a:b@c", "REQUESTS_CA_BUNDLE": "/a"})
+    settings = load(REQUESTS_CA_BUNDLE="/b")
+    assert (settings.proxy, settings.ca_bundle) == ("http://a:b@c", "/b")
+    assert "a:b" not in repr(settings)

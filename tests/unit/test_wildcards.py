@@ -2,8 +2,7 @@ import dns.name
 import pytest
 
 from certbot_dns_freens.freens.diagnosis.wildcards import hidden_hosts
-from certbot_dns_freens.freens.service.account import Listing
-from certbot_dns_freens.freens.service.api import Record, Zone
+from certbot_dns_freens.freens.records import Listing, Record, Zone
 
 ZONE = Zone(1, dns.name.from_text("z.test"), True)
 

@@ -8,10 +8,9 @@ from typing import NamedTuple
 from dns.name import Name
 
 from ..errors import Diagnosis, FreensError, Misplaced, Undelegated
-from ..lookup.facts import FREENS_SERVERS, Route, Walk, names_of
-from ..lookup.queries import NoAddress
+from ..lookup.facts import FREENS_SERVERS, NoAddress, Route, Walk, names_of
 from ..names import CHALLENGE_LABEL, ancestors, below, is_challenge_name, show
-from ..service.api import Record, Zone, record_line
+from ..records import Record, Zone, record_line
 from .delegation import INACTIVE, delegation_records, is_registry, unanswered, where_to_change
 
 MAX_ALIASES = 10
@@ -22,7 +21,7 @@ class DeadEnd(NamedTuple):
     walk: Walk  # to the last of them
     zone: Zone | None  # the account's zone for it
     route: Route | None  # to that zone
-    handover: Sequence[Record]  # NS records in that zone which send it elsewhere
+    delegation: Sequence[Record]  # NS records in that zone which send it elsewhere
     starts_at_home: bool  # the first name is in a zone that FreeNS serves for the account
     homes: Mapping[Name, Route | None]  # some zones of the account that an alias could point to
     account: str
@@ -30,23 +29,29 @@ class DeadEnd(NamedTuple):
 
 
 def explain(end: DeadEnd) -> Misplaced:
-    name, cut, zone = end.chain[-1], end.walk.cut, end.zone
+    zone = end.zone
     kind = Misplaced
-    if end.handover:
-        found = _handed_over(end)
-    elif zone and end.route and zone.name.is_subdomain(cut.name):
-        kind, found = Undelegated, undelegated(zone, end.route, _alias(end))
+    if end.delegation:
+        found = _delegated_away(end)
+    elif zone and end.route and zone.name.is_subdomain(end.walk.cut.name):
+        kind = Undelegated
+        found = undelegated(zone, end.route, _alias(end))
     elif end.through_relay:
         found = not_granted(end.chain[-1:]).diagnosis
     else:
         found = _outside(end)
-    lead = f"{show(end.chain[0])} is an alias (CNAME) of {show(name)}. " * (len(end.chain) > 1)
-    return kind(lead + found.problem, found.remedy, found.records)
+    problem = found.problem
+    if len(end.chain) > 1:
+        problem = f"{show(end.chain[0])} is an alias (CNAME) of {show(end.chain[-1])}. {problem}"
+    return kind(problem, found.remedy, found.records)
 
 
 def undelegated(zone: Zone, route: Route, alias: Diagnosis | None = None) -> Diagnosis:
-    walk, cut, name = route.walk, route.walk.cut, show(zone.name)
-    servers, records = names_of(cut.servers[:4]), delegation_records(zone.name)
+    walk = route.walk
+    cut = walk.cut
+    name = show(zone.name)
+    servers = names_of(cut.servers[:4])
+    records = delegation_records(zone.name)
     if unregistered := _unregistered(walk):
         return unregistered
     if cut.name == zone.name and isinstance(walk.trouble, NoAddress):
@@ -114,9 +119,10 @@ def unseen_alias(walk: Walk, account: str, cause: FreensError) -> FreensError:
     )
 
 
-def _handed_over(end: DeadEnd) -> Diagnosis:
-    name, first = end.chain[-1], end.handover[0]
-    records = "; ".join(record_line(r.name, r.type, r.content) for r in end.handover[:4])
+def _delegated_away(end: DeadEnd) -> Diagnosis:
+    name = end.chain[-1]
+    first = end.delegation[0]
+    records = "; ".join(record_line(r.name, r.type, r.content) for r in end.delegation[:4])
     problem = (
         f"{show(name)} is in {show(first.name)}, which is delegated away from the account "
         f"by this in {show(first.zone.name)}: `{records}`."
@@ -130,8 +136,11 @@ def _handed_over(end: DeadEnd) -> Diagnosis:
 
 
 def _outside(end: DeadEnd) -> Diagnosis:
-    name, alias = end.chain[-1], _alias(end)
-    fault = _unregistered(end.walk) or (_broken(end.walk) if end.walk.trouble else None)
+    name = end.chain[-1]
+    alias = _alias(end)
+    fault = _unregistered(end.walk)
+    if not fault and end.walk.trouble:
+        fault = _broken(end.walk)
     if fault and len(end.chain) == 1:
         return fault
     problem = fault.problem if fault else f"{show(name)} is in no zone of {end.account}."
@@ -144,7 +153,8 @@ def _alias(end: DeadEnd) -> Diagnosis:
     source = end.chain[0]
     domain = show(source).removeprefix(f"{CHALLENGE_LABEL}.")
     verb = "set this alias" if len(end.chain) == 1 else "replace the alias with this one"
-    steps, records = f"At the DNS host of {domain}, {verb}", []
+    steps = f"At the DNS host of {domain}, {verb}"
+    records = []
     ready = [zone for zone, route in end.homes.items() if not (route and route.is_elsewhere)]
     # Delegating a name that does not exist yet can take nothing down.
     unused = [
@@ -152,14 +162,14 @@ def _alias(end: DeadEnd) -> Diagnosis:
         for zone, route in end.homes.items()
         if route and route.walk.denied and not is_registry(route.walk.cut.name)
     ]
-    home = [*ready, *unused, below(source.parent(), "acme")][0]
+    candidates = ready or unused
+    home = candidates[0] if candidates else below(source.parent(), "acme")
     if not ready:
         adding = "Delegate" if unused else "Add to FreeNS, and then delegate,"
         steps = f"{adding} the zone {show(home)} with the NS records. {steps}"
         records = delegation_records(home)
-    return Diagnosis(
-        "", f"{steps}:", [*records, f"{source} CNAME {CHALLENGE_LABEL}.{domain}.{home}"]
-    )
+    records.append(f"{source} CNAME {CHALLENGE_LABEL}.{domain}.{home}")
+    return Diagnosis("", f"{steps}:", records)
 
 
 def _unregistered(walk: Walk) -> Diagnosis | None:

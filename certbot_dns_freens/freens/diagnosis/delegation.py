@@ -7,10 +7,17 @@ from collections.abc import Sequence
 from dns.name import Name
 
 from ..errors import FreensError
-from ..lookup.facts import FREENS_SERVERS, Cut, Route, Server, Walk, names_of
-from ..lookup.queries import Intercepted, Lame, NoAddress, NoAnswer
+from ..lookup.facts import (
+    FREENS_SERVERS,
+    Cut,
+    ResolverFailed,
+    Route,
+    Server,
+    Walk,
+    names_of,
+)
 from ..names import show
-from ..service.api import Zone
+from ..records import Zone
 from .findings import Finding, failure, ok, warning
 
 INACTIVE = "FreeNS marks the zone inactive (is_active is false)."
@@ -20,7 +27,10 @@ REGISTRY_LABELS = {b"ac", b"co", b"com", b"edu", b"gov", b"net", b"org"}
 
 
 def is_registry(zone: Name) -> bool:
-    return len(zone) <= 2 or (len(zone) == 3 and len(zone[1]) == 2 and zone[0] in REGISTRY_LABELS)
+    if len(zone) <= 2:
+        return True
+    is_under_a_country = len(zone) == 3 and len(zone[1]) == 2
+    return is_under_a_country and zone[0] in REGISTRY_LABELS
 
 
 def where_to_change(cut: Cut) -> str:
@@ -40,18 +50,21 @@ def unanswered(walk: Walk, step: str, consequence: str) -> Finding:
     if walk.blind:
         subject = show(cut.name if len(cut.name) > 1 else walk.name)
         problem = f"Cannot ask the name servers of {subject}: {walk.trouble}. {consequence}"
-        if "resolver" in str(walk.trouble):
+        if isinstance(walk.trouble, ResolverFailed):
             return warning(step, problem, "Check this host's DNS, or the resolvers setting.")
         return warning(step, problem, OPEN_PORT)
-    is_freens = all(server.has_freens_name for server in cut.servers)
+    if all(server.has_freens_name for server in cut.servers):
+        remedy = "FreeNS may be down, or out of this host's reach: try again later."
+    else:
+        remedy = (
+            f"Try again later. If it lasts, tell their operator. {where_to_change(cut)}, "
+            "check that they are the right ones."
+        )
     return failure(
         step,
         f"The name servers of {show(cut.name)} ({names_of(cut.servers[:4])}) are silent, although "
         f"those of {show(cut.parent_name)} answer. The CA will fail if it sees the same.",
-        "FreeNS may be down, or out of this host's reach: try again later."
-        if is_freens
-        else f"Try again later. If it lasts, tell their operator. {where_to_change(cut)}, "
-        "check that they are the right ones.",
+        remedy,
     )
 
 
@@ -77,25 +90,6 @@ def judge_route(route: Route) -> Finding:
             delegation_records(cut.name),
         )
     return ok("delegation", f"from {show(cut.parent_name)} to {names_of(cut.servers)}")
-
-
-def judge_server(server: Server, zone: Name, cut: Cut | None, trouble: NoAnswer | None) -> Finding:
-    if trouble is None:
-        return ok("server", f"{server} is authoritative")
-    if isinstance(trouble, NoAddress) and cut:
-        return warning(
-            "server",
-            f"{show(cut.name)} is also delegated to {server}, which does not exist.",
-            f"{where_to_change(cut)}, leave only these NS records:",
-            delegation_records(cut.name),
-        )
-    if isinstance(trouble, Lame):
-        problem = f"{server} does not serve {show(zone)}: {trouble}."
-        return failure("server", problem, "If that lasts, tell its operator, or stop listing it.")
-    problem = f"Cannot ask {server}: {trouble}. Issuance will go on without it."
-    if isinstance(trouble, Intercepted):
-        return warning("server", problem, OPEN_PORT)
-    return warning("server", problem, "It may be down, or out of this host's reach.")
 
 
 def still_missing(

@@ -22,7 +22,8 @@ DIGESTS = {1: "sha1", 2: "sha256", 4: "sha384"}
 
 def judge_signing(signing: Signing) -> Finding | None:
     """None if the parent has no DS record that a resolver would use."""
-    cut, keys = signing.cut, signing.keys
+    cut = signing.cut
+    keys = signing.keys
     zone = show(cut.name)
     if trouble := signing.trouble or (keys and keys.trouble):
         return warning(

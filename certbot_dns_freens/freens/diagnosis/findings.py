@@ -31,4 +31,8 @@ def failure(step: str, problem: str, remedy: str = "", records: Iterable[str] = 
 
 def worst(findings: Iterable[Finding]) -> Status:
     statuses = {finding.status for finding in findings}
-    return "failure" if "failure" in statuses else "warning" if "warning" in statuses else "ok"
+    if "failure" in statuses:
+        return "failure"
+    if "warning" in statuses:
+        return "warning"
+    return "ok"

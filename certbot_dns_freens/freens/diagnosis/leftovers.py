@@ -6,17 +6,18 @@ from dns.name import Name
 
 from ..errors import counted
 from ..names import is_challenge_name, show
-from ..service.account import Listing
+from ..records import Listing
 from .findings import Finding, ok, warning
 
 CROWD = 10
 
 
 def judge_leftovers(listing: Listing, zone: Name, name: Name) -> Finding:
-    left = {*listing.challenges(), *listing.digests(name)}
-    if not left:
+    at_an_alias_target = [record for record in listing.digests(name) if not record.is_challenge]
+    count = len(listing.challenges) + len(at_an_alias_target)
+    if not count:
         return ok("leftovers", "none")
-    problem = f"{show(zone)} holds {counted(len(left), 'challenge record')}."
+    problem = f"{show(zone)} holds {counted(count, 'challenge record')}."
     return warning("leftovers", problem, _remedy(listing, zone, name))
 
 

@@ -8,10 +8,8 @@ from collections.abc import Sequence
 from dns.name import Name
 
 from ..errors import Diagnosis
-from ..names import ancestors, below, show
-from ..service.account import Listing
-from ..service.api import Record, record_line
-from ..settings import is_address
+from ..names import ancestors, below, is_address, show
+from ..records import Listing, Record, record_line
 
 
 def shadow(listing: Listing, zone: Name, name: Name) -> tuple[list[Name], list[Record]]:
@@ -24,23 +22,22 @@ def shadow(listing: Listing, zone: Name, name: Name) -> tuple[list[Name], list[R
         if encloser == zone or encloser in listing.lasting_names:
             break
         new_names.insert(0, encloser)
-    return new_names, listing.at(below(encloser, "*")) if new_names else []
+    if not new_names:
+        return [], []
+    return new_names, listing.at(below(encloser, "*"))
 
 
 def hidden_hosts(listing: Listing, zone: Name, name: Name, kind: str = "") -> Diagnosis | None:
     """What a challenge record at `name` would hide, or with `kind`, an address record."""
     new_names, served = shadow(listing, zone, name)
     hosts = [host for host in new_names if not host[0].startswith((b"_", b"*"))]
-    owners = [owner for host in hosts for owner in (host, below(host, "*"))]
-    # The name itself is being given addresses, beside which no CNAME can stand.
-    replaced = (kind, "CNAME") if kind else ()
-    needed = {
-        owner: records
-        for owner in owners
-        if (records := [r for r in served if owner != name or r.type not in replaced])
-    }
-    if not needed:
+    if not (hosts and served):
         return None
+    needed = {}
+    for host in hosts:
+        needed[host] = needed[below(host, "*")] = served
+    if kind and name in needed:  # it is being given addresses, beside which no CNAME can stand
+        needed[name] = [record for record in served if record.type not in (kind, "CNAME")]
     commands = [line for owner, records in needed.items() for line in _commands(owner, records)]
     has_commands = any(not line.startswith("#") for line in commands)
     return Diagnosis(

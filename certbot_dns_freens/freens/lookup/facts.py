@@ -2,16 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import dns.name
 import dns.rcode
+import dns.rdatatype
 from dns.message import Message
 from dns.name import Name
 
-from ..settings import Endpoint
-from .queries import Intercepted, Lame, NoAnswer, rdata
+from ..errors import FreensError
+from ..names import Endpoint
+
+
+class NoAnswer(FreensError):
+    """This host got no usable answer. Of several such failures, the least certain one stands."""
+
+    certainty = 1
+
+
+class ResolverFailed(NoAnswer):
+    """It was this host's own resolver that did not answer."""
+
+
+class Intercepted(NoAnswer):
+    """A cache answered in the server's place, which says nothing of the server."""
+
+    certainty = 0
+
+
+class Lame(NoAnswer):
+    """The server itself answered, and does not serve the zone."""
+
+    certainty = 2
+
+
+class NoAddress(Lame):
+    """The server's name has no address, by the word of that name's own zone."""
+
+    certainty = 3
+
+
+def rdata(section: Sequence[Any], name: Name | None, *kinds: str) -> list[Any]:
+    """The records of these types in a message's section, at `name` or at any name."""
+    found: list[Any] = []
+    for rrset in section:
+        if dns.rdatatype.to_text(rrset.rdtype) in kinds and (name is None or rrset.name == name):
+            found += rrset
+    return found
 
 
 class Server(NamedTuple):
@@ -95,7 +133,8 @@ class Route(NamedTuple):
     @property
     def is_elsewhere(self) -> bool:
         """The DNS is seen to lead to something other than a FreeNS that serves the zone."""
-        walk, cut = self.walk, self.walk.cut
+        walk = self.walk
+        cut = walk.cut
         all_foreign = bool(self.foreign) and self.foreign == cut.servers
         if walk.trouble:
             return walk.broken or (all_foreign and cut.name == walk.name)

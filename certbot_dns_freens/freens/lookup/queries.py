@@ -2,64 +2,37 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import logging
 import socket
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from typing import Any, Callable, NamedTuple, TypeVar
 
 import dns.exception
 import dns.flags
-import dns.inet
 import dns.message
-import dns.query
 import dns.rcode
-import dns.rdatatype
 import dns.resolver
 from dns.message import Message
 from dns.name import Name
 
-from ..errors import FreensError
-from ..memory import Memory
-from ..names import show
-from ..run import TICK_SECONDS
-from ..settings import Endpoint
-from ..threads import Threads
+from ..cache import Cache
+from ..context import TICK_SECONDS, Context
+from ..errors import DeadlineExceeded, FreensError
+from ..names import Endpoint, show
+from .facts import NoAnswer, ResolverFailed, rdata
 
 logger = logging.getLogger(__name__)
 
 HEAD_START_SECONDS = 0.25
 RACE_SECONDS = 7
 RESEND_SECONDS = 0.6
+MAX_MESSAGE_BYTES = 65535
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-class NoAnswer(FreensError):
-    """This host got no usable answer. Of several such failures, the least certain one stands."""
-
-    certainty = 1
-
-
-class Intercepted(NoAnswer):
-    """A cache answered in the server's place, which says nothing of the server."""
-
-    certainty = 0
-
-
-class Lame(NoAnswer):
-    """The server itself answered, and does not serve the zone."""
-
-    certainty = 2
-
-
-class NoAddress(Lame):
-    """The server's name has no address, by the word of that name's own zone."""
-
-    certainty = 3
 
 
 class Attempt(NamedTuple):
@@ -71,125 +44,156 @@ UDP_FIRST = (Attempt(False, 1), Attempt(True, 2), Attempt(False, 2))
 TCP_ONLY = (Attempt(True, 2), Attempt(True, 3))
 
 
-def is_definite(response: Message) -> bool:
-    return response.rcode() in (dns.rcode.NOERROR, dns.rcode.NXDOMAIN)
+class Resolver:
+    """The caching resolver. Names are absolute, so `search` never applies."""
+
+    def __init__(self, endpoints: Sequence[Endpoint], cache: Cache) -> None:
+        self._endpoints = endpoints
+        self._cache = cache
+
+    def resolve(self, ctx: Context, name: Name, kind: str) -> Sequence[Any]:
+        """Returns the answer section."""
+
+        def ask(ctx: Context, endpoint: Endpoint) -> Sequence[Any]:
+            for response, _ in responses(ctx, endpoint, name, kind, recursive=True):
+                if is_definite(response):
+                    return response.answer
+            raise ResolverFailed(f"the resolver gave no answer for {show(name)}")
+
+        endpoints = self._endpoints or self._cache.get(ctx, "resolvers", _system_resolvers)
+        return race(ctx, ask, endpoints)
+
+    def addresses(self, ctx: Context, host: Name) -> list[str]:
+        def look_up() -> list[str]:
+            answers = ctx.map(lambda kind: self.resolve(ctx, host, kind), ["A", "AAAA"], width=2)
+            errors = [answer for answer in answers.values() if isinstance(answer, FreensError)]
+            if len(errors) == len(answers):  # some resolvers fail on one family alone
+                raise errors[0]
+            found = []
+            for kind, answer in answers.items():
+                if not isinstance(answer, FreensError):
+                    found += [item.address for item in rdata(answer, None, kind)]
+            return found
+
+        return self._cache.get(ctx, ("addresses", host), look_up)
 
 
-def rdata(section: Sequence[Any], name: Name | None, *kinds: str) -> list[Any]:
-    """The records of these types in a message's section, at `name` or at any name."""
-    return [
-        item
-        for rrset in section
-        if dns.rdatatype.to_text(rrset.rdtype) in kinds and (name is None or rrset.name == name)
-        for item in rrset
-    ]
-
-
-class Queries:
-    def __init__(self, resolvers: Sequence[Endpoint], threads: Threads, memory: Memory) -> None:
-        self._resolvers = resolvers
-        self._threads = threads
-        self._memory = memory
-
-    def responses(
-        self,
-        endpoint: Endpoint,
-        name: Name,
-        kind: str,
-        attempts: Sequence[Attempt] = UDP_FIRST,
-        *,
-        recursive: bool = False,
-    ) -> Iterator[tuple[Message, Attempt]]:
-        """Yield a whole response for each attempt that gets one."""
-        query = dns.message.make_query(
-            name, kind, use_edns=0, payload=1232, want_dnssec=kind == "DNSKEY"
-        )
-        if not recursive:
-            query.flags &= ~dns.flags.RD
-        for attempt in attempts:
-            response = None
-            with suppress(dns.exception.DNSException, OSError, EOFError, ValueError):
-                response = self._exchange(query, endpoint, attempt)
-            self._threads.check()
-            if logger.isEnabledFor(logging.DEBUG):
-                way = f"{endpoint} over {'TCP' if attempt.tcp else 'UDP'}"
-                logger.debug("DNS %s %s at %s: %s", name, kind, way, _summary(response))
-            if response is not None and not response.flags & dns.flags.TC:
-                yield response, attempt
-
-    def _exchange(self, query: Message, endpoint: Endpoint, attempt: Attempt) -> Message | None:
-        end = time.time() + attempt.seconds
-        kind = socket.SOCK_STREAM if attempt.tcp else socket.SOCK_DGRAM
-        with socket.socket(dns.inet.af_for_address(endpoint.host), kind) as sock:
-            if attempt.tcp:
-                with self._threads.watching(sock):
-                    sock.settimeout(attempt.seconds)
-                    sock.connect(endpoint)
-                    sock.setblocking(False)
-                    return dns.query.tcp(query, endpoint.host, end - time.time(), sock=sock)
-            sock.settimeout(TICK_SECONDS)
-            sock.connect(endpoint)  # so the kernel drops what anyone else sends
-            next_send = 0.0
-            while time.time() < end:
-                self._threads.check()
-                if time.time() >= next_send:
-                    sock.send(query.to_wire())
-                    next_send = time.time() + RESEND_SECONDS
-                with suppress(socket.timeout):
-                    response = dns.message.from_wire(sock.recv(65535), raise_on_truncation=True)
-                    if query.is_response(response):
-                        return response
-        return None
-
-    def race(self, ask: Callable[[T], R], candidates: Sequence[T]) -> R:
-        """Return the first answer. Each candidate has a head start, so one is usually enough."""
-        deadline = time.monotonic() + RACE_SECONDS
-        waiting = list(candidates)
-        running: set[Future[R]] = set()
-        failures: list[NoAnswer] = []
-        while (waiting or running) and time.monotonic() < deadline:
+def race(ctx: Context, ask: Callable[[Context, T], R], candidates: Sequence[T]) -> R:
+    """Return the first answer. Each candidate has a head start, so one is usually enough."""
+    failures: list[NoAnswer] = []
+    waiting = list(candidates)
+    running: set[concurrent.futures.Future[R]] = set()
+    with ctx.child(RACE_SECONDS) as racing, suppress(DeadlineExceeded):
+        if len(waiting) == 1:
+            return ask(racing, waiting[0])
+        while waiting or running:
+            racing.check()
             if waiting:
-                running.add(self._threads.spawn(ask, waiting.pop(0)))
-            finished, running = wait(running, HEAD_START_SECONDS, FIRST_COMPLETED)
+                running.add(racing.spawn(ask, racing, waiting.pop(0)))
+            finished, running = concurrent.futures.wait(
+                running, HEAD_START_SECONDS, concurrent.futures.FIRST_COMPLETED
+            )
             for future in finished:
                 try:
                     return future.result()
                 except NoAnswer as failure:
                     failures.append(failure)
-        if waiting or running or not failures:
-            failures.append(NoAnswer("no answer"))
-        raise min(failures, key=lambda failure: failure.certainty)
+    ctx.check()
+    if not failures or len(failures) < len(candidates):
+        failures.append(NoAnswer("no answer"))
+    raise min(failures, key=lambda failure: failure.certainty)
 
-    def resolve(self, name: Name, kind: str) -> Sequence[Any]:
-        """The caching resolver's answer section. Names are absolute: `search` never applies."""
 
-        def ask(endpoint: Endpoint) -> Sequence[Any]:
-            for response, _ in self.responses(endpoint, name, kind, recursive=True):
-                if is_definite(response):
-                    return response.answer
-            raise NoAnswer(f"the resolver gave no answer for {show(name)}")
+def responses(
+    ctx: Context,
+    endpoint: Endpoint,
+    name: Name,
+    kind: str,
+    attempts: Sequence[Attempt] = UDP_FIRST,
+    *,
+    recursive: bool = False,
+) -> Iterator[tuple[Message, Attempt]]:
+    """Yield a whole response for each attempt that gets one."""
+    wants_signatures = kind == "DNSKEY"
+    query = dns.message.make_query(
+        name, kind, use_edns=0, payload=1232, want_dnssec=wants_signatures
+    )
+    if not recursive:
+        query.flags &= ~dns.flags.RD
+    for attempt in attempts:
+        exchange = _over_tcp if attempt.tcp else _over_udp
+        response = None
+        with suppress(dns.exception.DNSException, OSError, EOFError, ValueError):
+            response = exchange(ctx, query, endpoint, time.monotonic() + attempt.seconds)
+        if logger.isEnabledFor(logging.DEBUG):
+            way = f"{endpoint} over {'TCP' if attempt.tcp else 'UDP'}"
+            logger.debug("DNS %s %s at %s: %s", name, kind, way, _summary(response))
+        if response is not None and not response.flags & dns.flags.TC:
+            yield response, attempt
 
-        return self.race(ask, self._resolvers or self._memory.get("resolvers", _system_resolvers))
 
-    def addresses(self, host: Name) -> list[str]:
-        def look_up() -> list[str]:
-            lookups = [self._threads.spawn(self.resolve, host, kind) for kind in ("A", "AAAA")]
-            # Some resolvers fail on one family alone.
-            usable = [lookup for lookup in lookups if not lookup.exception()] or lookups
-            return [i.address for each in usable for i in rdata(each.result(), None, "A", "AAAA")]
+def is_definite(response: Message) -> bool:
+    return response.rcode() in (dns.rcode.NOERROR, dns.rcode.NXDOMAIN)
 
-        return self._memory.get(("addresses", host), look_up)
+
+# dnspython's own exchanges can be neither stopped nor made to send again.
+def _over_udp(ctx: Context, query: Message, endpoint: Endpoint, end: float) -> Message | None:
+    with _socket(endpoint, socket.SOCK_DGRAM) as sock:
+        sock.connect(endpoint)  # so the kernel drops what anyone else sends
+        sock.settimeout(TICK_SECONDS)
+        next_send = 0.0
+        while time.monotonic() < end:
+            ctx.check()
+            if time.monotonic() >= next_send:
+                sock.send(query.to_wire())
+                next_send = time.monotonic() + RESEND_SECONDS
+            with suppress(socket.timeout):
+                wire = sock.recv(MAX_MESSAGE_BYTES)
+                response = dns.message.from_wire(wire, raise_on_truncation=True)
+                if query.is_response(response):
+                    return response
+    return None
+
+
+def _over_tcp(ctx: Context, query: Message, endpoint: Endpoint, end: float) -> Message | None:
+    wire = query.to_wire()
+    unsent = len(wire).to_bytes(2, "big") + wire
+    received = b""
+    with _socket(endpoint, socket.SOCK_STREAM) as sock:
+        sock.setblocking(False)
+        sock.connect_ex(endpoint)  # the first send waits for it, and reports its failure
+        sock.settimeout(TICK_SECONDS)
+        while time.monotonic() < end:
+            ctx.check()
+            with suppress(socket.timeout):
+                if unsent:
+                    unsent = unsent[sock.send(unsent) :]
+                    continue
+                chunk = sock.recv(MAX_MESSAGE_BYTES)
+                if not chunk:
+                    return None
+                received += chunk
+            size = int.from_bytes(received[:2], "big")
+            if len(received) >= 2 + size:
+                response = dns.message.from_wire(received[2 : 2 + size])
+                return response if query.is_response(response) else None
+    return None
+
+
+def _socket(endpoint: Endpoint, kind: socket.SocketKind) -> socket.socket:
+    return socket.socket(socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET, kind)
 
 
 def _system_resolvers() -> Sequence[Endpoint]:
     try:
         return [Endpoint(str(address)) for address in dns.resolver.Resolver().nameservers]
     except (dns.exception.DNSException, ValueError):
-        raise NoAnswer("this host has no resolver configured") from None
+        raise ResolverFailed("this host has no resolver configured") from None
 
 
 def _summary(response: Message | None) -> str:
     if response is None:
         return "no whole answer"
-    code, flags = dns.rcode.to_text(response.rcode()), dns.flags.to_text(response.flags)
+    code = dns.rcode.to_text(response.rcode())
+    flags = dns.flags.to_text(response.flags)
     return f"{code} [{flags}], {sum(map(len, response.answer))} in the answer"

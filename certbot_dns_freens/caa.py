@@ -10,10 +10,10 @@ from typing import Any
 
 from dns.name import Name
 
-from ..lookup.facts import Walk, names_of
-from ..names import show
-from .delegation import unanswered
-from .findings import Finding, failure, ok, warning
+from .freens.diagnosis.delegation import unanswered
+from .freens.diagnosis.findings import Finding, failure, ok, warning
+from .freens.lookup.facts import Walk, names_of
+from .freens.names import show
 
 LETS_ENCRYPT = "letsencrypt.org"
 CRITICAL = 128
@@ -23,7 +23,9 @@ KNOWN_TAGS = {b"issue", b"issuewild", b"iodef", b"issuemail", b"issuevmc"}
 
 def judge(owner: Name, records: list[Any], ca: str, *, wildcard: bool) -> Finding:
     where = f"CAA at {show(owner)}"
-    critical = CRITICAL | (TAKEN_FOR_CRITICAL if ca == LETS_ENCRYPT else 0)
+    critical = CRITICAL
+    if ca == LETS_ENCRYPT:
+        critical |= TAKEN_FOR_CRITICAL
     for record in records:
         if record.flags & critical and record.tag.lower() not in KNOWN_TAGS:
             return failure(
@@ -49,14 +51,12 @@ def judge(owner: Name, records: list[Any], ca: str, *, wildcard: bool) -> Findin
         problem = f"{where} does not let {ca} {'use dns-01' if grants else 'issue'} for this name."
         return failure("caa", problem, "Where that name's records are kept, add:", fix)
     if not sound:
-        strict = ca == LETS_ENCRYPT
-        return (failure if strict else warning)(
-            "caa",
-            f'{where} has "{usable[0]}", which {ca} {"refuses" if strict else "may refuse"}: '
-            f"{_flaw(usable[0], ca)}.",
-            "Where that name's records are kept, replace it with:",
-            fix,
-        )
+        flawed = f'{where} has "{usable[0]}", which {ca}'
+        flaw = _flaw(usable[0], ca)
+        remedy = "Where that name's records are kept, replace it with:"
+        if ca == LETS_ENCRYPT:
+            return failure("caa", f"{flawed} refuses: {flaw}.", remedy, fix)
+        return warning("caa", f"{flawed} may refuse: {flaw}.", remedy, fix)
     if limit:
         problem = f"{where} admits only certain {ca} accounts."
         return warning("caa", problem, "Check that accounturi names yours.")

@@ -1,0 +1,1 @@
+"""What `set` and `unset` do: make a plan, and then apply it."""

@@ -1,0 +1,1 @@
+"""The FreeNS API: connections, one call, the endpoints, writes. Asks the DNS nothing."""

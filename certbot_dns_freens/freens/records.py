@@ -1,0 +1,129 @@
+"""Challenges, zones and records, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from dns.name import Name
+
+from .errors import printable
+from .names import ancestors, is_challenge_name, is_digest
+
+MAX_SHOWN_CONTENT = 300
+PROBE_PREFIX = "freens-acme-check-"  # of the value that `check` writes, which no CA reads
+
+
+class Challenge(NamedTuple):
+    """A TXT record's full name, such as `_acme-challenge.dev.example.com`, and its value."""
+
+    name: str
+    value: str
+
+
+@dataclass(frozen=True)
+class Zone:
+    id: int
+    name: Name = field(compare=False)
+    active: bool = field(compare=False)
+    # The only names that may be written. A relay says which; FreeNS itself has no such limit.
+    granted: frozenset[Name | None] | None = field(default=None, compare=False)
+
+
+class Entry(NamedTuple):
+    """A record that should exist, or should not."""
+
+    zone: Zone
+    name: Name
+    type: str
+    content: str
+
+    def __str__(self) -> str:
+        return record_line(self.name, self.type, self.content)
+
+
+class Record(NamedTuple):
+    """A record that FreeNS has listed."""
+
+    zone: Zone
+    id: int
+    name: Name
+    type: str
+    content: str
+    ttl: int = 60
+    priority: int | None = None
+
+    @property
+    def entry(self) -> Entry:
+        return Entry(self.zone, self.name, self.type, self.content)
+
+    @property
+    def data(self) -> str:
+        """The content as a zone file has it, for the types that keep a priority apart."""
+        if self.priority is not None and self.type in ("MX", "SRV"):
+            return f"{self.priority} {self.content}"
+        return self.content
+
+    @property
+    def is_challenge(self) -> bool:
+        return self.type == "TXT" and is_challenge_name(self.name) and is_digest(self.content)
+
+
+class Listing:
+    """A zone's records at one moment."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self.records = list(records)
+        self._by_name: dict[Name, list[Record]] = {}
+        for record in self.records:
+            self._by_name.setdefault(record.name, []).append(record)
+
+    def at(self, name: Name, kind: str | None = None) -> list[Record]:
+        return [record for record in self._by_name.get(name, []) if kind in (None, record.type)]
+
+    def find(self, entry: Entry) -> list[Record]:
+        records = self.at(entry.name, entry.type)
+        return [record for record in records if record.content == entry.content]
+
+    def digests(self, name: Name) -> list[Record]:
+        return [record for record in self.at(name, "TXT") if is_digest(record.content)]
+
+    @cached_property
+    def challenges(self) -> list[Record]:
+        return [record for record in self.records if record.is_challenge]
+
+    def delegation(self, name: Name) -> list[Record]:
+        """The zone's own NS records that send this name to other servers, if any do."""
+        if not self._delegated_names:
+            return []
+        for above in reversed(list(ancestors(name))):
+            if above in self._delegated_names:
+                return self.at(above, "NS")
+        return []
+
+    @cached_property
+    def lasting_names(self) -> set[Name]:
+        """Names that exist in the sense of RFC 4592, and will once the challenges are gone."""
+        names: set[Name] = set()
+        for record in self.records:
+            if record.is_challenge:
+                continue
+            for name in ancestors(record.name):
+                if name in names:
+                    break
+                names.add(name)
+        return names
+
+    @cached_property
+    def _delegated_names(self) -> set[Name]:
+        records = [record for record in self.records if record.type == "NS"]
+        return {record.name for record in records if record.name != record.zone.name}
+
+
+def record_line(name: Name | str, kind: str, content: str) -> str:
+    content = printable(content, MAX_SHOWN_CONTENT)
+    if kind == "TXT":
+        return f'{name} TXT "{content}"'
+    return f"{name} {printable(kind)} {content}"

@@ -1,1 +1,0 @@
-"""The FreeNS API: one call, the endpoints, listings. Asks the DNS nothing."""

@@ -1,0 +1,51 @@
+"""The arguments of `lego-freens`."""
+
+from __future__ import annotations
+
+import sys
+
+from certbot_dns_freens import __version__, command
+
+from . import provider
+
+USAGE = """\
+usage: lego-freens [--verbose] present|cleanup FQDN VALUE
+       lego-freens [--verbose] present|cleanup -- DOMAIN TOKEN KEYAUTH
+       lego-freens renew [--force] [CONFIG]
+       lego-freens --help | --version"""
+
+HELP = f"""\
+{USAGE}
+
+Adds or removes a dns-01 TXT record in FreeNS. `present` returns once every
+authoritative server has the value. The second form is for EXEC_MODE=RAW, and
+`renew` is lego-renew. Run lego with --dns exec --dns.disable-cp, and set:
+
+  EXEC_PATH                              the full path of this program
+  FREENS_CREDENTIALS                     a file with dns_freens_api_key = KEY,
+                                         if not /etc/freens/credentials.ini
+  LEGO_DISABLE_CNAME_SUPPORT=true        these two keep lego from teaching your
+  LEGO_DNS_PROPAGATION_DISABLE_RNS=true  resolver that the record is missing
+  FREENS_DEBUG=1                         to log each API call and DNS question"""
+
+
+def main() -> int:
+    # By position, not with argparse: one value in 64 starts with a dash.
+    action, *operands = sys.argv[1:] or [""]
+    if verbose := action == "--verbose":
+        action, *operands = operands or [""]
+    is_raw = operands[:1] == ["--"]
+    if action in ("present", "cleanup") and len(operands) == (4 if is_raw else 2):
+        return command.run(lambda: provider.run(action, operands), verbose=verbose)
+    if action == "renew":
+        from . import renew  # only now, since lego starts this script twice for every name
+
+        return renew.main(operands)
+    if action == "--version":
+        command.say(f"lego-freens {__version__}")
+    elif {"-h", "--help"} & {action, *operands}:
+        command.say(HELP)
+    else:
+        print(USAGE, file=sys.stderr)
+        return 2
+    return 0

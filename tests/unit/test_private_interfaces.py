@@ -1,0 +1,53 @@
+"""What we use of Python and of libraries beyond their promises. An upgrade fails here first."""
+
+import ssl
+
+import pytest
+import requests
+import urllib3
+
+from ..lab import pki
+
+pytestmark = pytest.mark.on_old_libraries
+
+
+def test_cpython_decodes_a_certificate_file(tmp_path):
+    """`renewal/certificate.py` needs it, since the single file has no cryptography."""
+    _, path = pki.write_certificates(tmp_path, ["a.test"])
+    fields = ssl._ssl._test_decode_cert(str(path))
+    assert fields["subjectAltName"] == (("DNS", "a.test"),)
+    assert fields.keys() >= {"notBefore", "notAfter", "issuer", "serialNumber"}
+
+
+def test_requests_hands_cert_verify_a_pool_whose_connection_class_can_be_replaced():
+    """`api/connection.py` learns of each socket in this way."""
+
+    class Reached(Exception):
+        pass
+
+    class Adapter(requests.adapters.HTTPAdapter):
+        def cert_verify(self, conn, *arguments):
+            class Connection(type(conn).ConnectionCls):
+                def connect(self):
+                    raise Reached(self.sock)
+
+            conn.ConnectionCls = Connection
+
+    with pytest.raises(Reached):
+        Adapter().send(requests.Request("GET", "https://127.0.0.1:1/").prepare())
+
+
+def test_urllib3_tells_how_much_of_an_answer_is_missing():
+    """`api/connection.py` sees by this that an answer was cut short."""
+    answer = urllib3.HTTPResponse(headers={"Content-Length": "9"}, preload_content=False)
+    assert answer.length_remaining == 9
+
+
+def test_cheroot_has_the_methods_that_the_relay_overrides():
+    server = pytest.importorskip("cheroot.server")
+    for owner, names in {
+        server.HTTPRequest: ["parse_request", "read_request_headers", "simple_response"],
+        server.HTTPConnection: ["RequestHandlerClass", "communicate"],
+        server.HTTPServer: ["ConnectionClass", "process_conn", "keep_alive_conn_limit"],
+    }.items():
+        assert [name for name in names if not hasattr(owner, name)] == []
