@@ -17,7 +17,7 @@ from typing import Callable
 
 from dns.name import Name
 
-from ..freens.api.writer import CreateState
+from ..freens.api.writes import CreateState
 from ..freens.client import Client
 from ..freens.context import TICK_SECONDS, Context
 from ..freens.diagnosis.delegation import still_missing

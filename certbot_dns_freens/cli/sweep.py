@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterable
 
 from ..command import logger, report, say
-from ..freens.api.ledger import left_behind
+from ..freens.api.writes import left_behind
 from ..freens.client import Client
 from ..freens.context import Context
 from ..freens.errors import FreensError, counted

@@ -9,8 +9,7 @@ from typing import Callable
 
 from .api.account import Account
 from .api.http import SETTLE_SECONDS, HttpClient
-from .api.ledger import ROLL_BACK_SECONDS, Ledger
-from .api.writer import Writer
+from .api.writes import ROLL_BACK_SECONDS, Writes
 from .context import Context, results
 from .lookup.facts import Signing
 from .lookup.poller import Target
@@ -41,13 +40,12 @@ class Client:
         self.listing = account.listing
         self.listings = account.listings
 
-        writer = Writer(self._http, account)
-        ledger = Ledger(account, writer, settings.ttl)
-        self.adding = ledger.adding
-        self.created = ledger.created
-        self.remove = ledger.remove
-        self.create = writer.create
-        self.delete = writer.delete
+        writes = Writes(self._http, account, settings.ttl)
+        self.adding = writes.adding
+        self.created = writes.created
+        self.remove = writes.remove
+        self.create = writes.create
+        self.delete = writes.delete
 
         placer = Placer(account, self._dns, settings.nameservers)
         self.place = placer.place

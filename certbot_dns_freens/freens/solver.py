@@ -11,7 +11,7 @@ from typing import Callable
 
 from dns.name import Name
 
-from .api.ledger import left_behind
+from .api.writes import left_behind
 from .client import Client
 from .context import Context, results
 from .errors import DeadlineExceeded, FreensError, Misplaced
