@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import os
 from contextlib import suppress
-from typing import Any, Callable
+from typing import Any, Callable, ClassVar
 
 from acme import challenges
 from certbot import achallenges, errors, interfaces
@@ -51,6 +51,9 @@ class Authenticator(common.Plugin):
 
     description = "Obtain certificates using a DNS TXT record (if you are using FreeNS for DNS)."
 
+    # `certbot renew` makes a plugin for each certificate, and the servers lag behind its clean-up.
+    _earlier: ClassVar[tuple[Challenge, ...]] = ()
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._solver: Solver | None = None
@@ -85,9 +88,12 @@ class Authenticator(common.Plugin):
     def perform(
         self, achalls: list[achallenges.AnnotatedChallenge]
     ) -> list[challenges.ChallengeResponse]:
+        wanted = tuple(map(_challenge, achalls))
         try:
-            self._solver = Solver(self._settings(), progress=_notify)
-            self._seen = self._solver.present(map(_challenge, achalls))
+            settings = dataclasses.replace(self._settings(), earlier_challenges=self._earlier)
+            Authenticator._earlier += wanted
+            self._solver = Solver(settings, progress=_notify)
+            self._seen = self._solver.present(wanted)
         except FreensError as error:
             self._close()  # present has removed its records already
             raise errors.PluginError(str(error)) from None

@@ -23,12 +23,13 @@ from .freens.diagnosis.delegation import (
 from .freens.diagnosis.dnssec import judge_signing
 from .freens.diagnosis.findings import Finding, failure, ok, warning
 from .freens.diagnosis.leftovers import crowding, judge_leftovers
-from .freens.diagnosis.wildcards import hidden_hosts
 from .freens.errors import FreensError, Undelegated, counted
 from .freens.lookup.facts import Cut, Intercepted, Lame, NoAddress, NoAnswer, Server
 from .freens.names import ancestors, base_of, challenge_name, show
 from .freens.placement import PARALLEL_NAMES, Placement
+from .freens.preflight import outage
 from .freens.settings import Settings, exposure
+from .freens.wildcards import foresee
 
 ZONE_STEPS = ("zone", "delegation", "server", "dnssec", "leftovers")
 
@@ -83,12 +84,26 @@ class Inspector:
         return ok("key", f"accepted, with {counted(len(zones), 'zone')}")
 
     def domains(self, ctx: Context, subjects: Iterable[Subject]) -> dict[Subject, Inspection]:
-        return results(ctx.map(lambda each: self._domain(ctx, each), subjects, PARALLEL_NAMES))
+        """The names of one certificate, whose values have to fit in side by side."""
 
-    def _domain(self, ctx: Context, subject: Subject) -> Inspection:
+        def place(subject: Subject) -> Placement:
+            return self._client.place(ctx, challenge_name(subject.domain))
+
+        outcomes = ctx.map(place, subjects, PARALLEL_NAMES)
+        placed = {each: found for each, found in outcomes.items() if isinstance(found, Placement)}
+        outcomes.update(zip(placed, foresee(ctx, self._client, list(placed.values()))))
+
+        def inspect(subject: Subject) -> Inspection:
+            return self._domain(ctx, subject, outcomes[subject])
+
+        return results(ctx.map(inspect, outcomes, PARALLEL_NAMES))
+
+    def _domain(self, ctx: Context, subject: Subject, found: Placement | FreensError) -> Inspection:
         placement = None
         try:
-            placement = self._client.place(ctx, challenge_name(subject.domain))
+            if isinstance(found, FreensError):
+                raise found
+            placement = found
             findings = self._placement(ctx, placement)
         except FreensError as error:
             step = "delegation" if isinstance(error, Undelegated) else "record"
@@ -105,7 +120,7 @@ class Inspector:
         route = placement.route
         listing = self._client.listing(ctx, zone)
         findings: list[Finding | None] = [_judge_aliases(placement)]
-        relative = show(name.relativize(zone.name))
+        relative = show(placement.record_name.relativize(zone.name))
         findings.append(ok("record", f"{relative} in zone {show(zone.name)}"))
         if not zone.active:
             findings.append(warning("zone", INACTIVE, "Look at it in your account."))
@@ -119,8 +134,10 @@ class Inspector:
         findings += map(judge_signing, self._client.signings(ctx, [placement]))
         findings.append(judge_leftovers(listing, zone.name, name))
         findings.append(crowding(listing, zone.name, name))
-        if hiding := hidden_hosts(listing, zone.name, name):
+        if hiding := outage(ctx, self._client, placement):
             findings.append(Finding("warning", "wildcard", hiding))
+        elif placement.wildcard:
+            findings.append(ok("wildcard", "the value goes at the wildcard, so it hides no host"))
         else:
             findings.append(ok("wildcard", "the record hides no host"))
         return [finding for finding in findings if finding]

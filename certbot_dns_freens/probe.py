@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import secrets
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 
 from .freens.client import Client
 from .freens.context import Context
 from .freens.diagnosis.findings import Finding, ok, warning
-from .freens.diagnosis.wildcards import hidden_hosts
-from .freens.errors import FreensError
+from .freens.errors import Diagnosis, FreensError
 from .freens.lookup.wait import SecondsByServer
 from .freens.names import CHALLENGE_LABEL, below, show
 from .freens.placement import Placement
-from .freens.propagation import Propagation
-from .freens.records import PROBE_PREFIX, Challenge
+from .freens.preflight import outage
+from .freens.propagation import Propagation, WildcardFailed
+from .freens.records import PROBE_PREFIX, Challenge, Entry
 from .freens.settings import Settings
+from .freens.wildcards import is_refusal
 
 
 def probe(ctx: Context, client: Client, placements: Sequence[Placement]) -> Finding:
@@ -29,7 +31,14 @@ def probe(ctx: Context, client: Client, placements: Sequence[Placement]) -> Find
             if not harmless:
                 problem = "Skipped: it would hide a host, and a relay allows no other name."
                 return warning("probe", problem)
-            seconds = _write_and_remove(writing, client, harmless)
+            entries, seconds = _write(writing, client, harmless)
+    except FreensError as error:
+        may_be_the_wildcard = isinstance(error, WildcardFailed) or is_refusal(error)
+        if may_be_the_wildcard and any(each.wildcard for each in usable):
+            return _probe_without_wildcards(ctx, client, usable, error)
+        return Finding("failure", "probe", error.diagnosis)
+    try:
+        client.remove(ctx.phase(), entries)
     except FreensError as error:
         return Finding("failure", "probe", error.diagnosis)
     times = []
@@ -39,13 +48,28 @@ def probe(ctx: Context, client: Client, placements: Sequence[Placement]) -> Find
     return judge("probe", f"{', '.join(times)}; removed again")._replace(seconds=seconds)
 
 
+def _probe_without_wildcards(
+    ctx: Context, client: Client, placements: Sequence[Placement], cause: FreensError
+) -> Finding:
+    """Issuance would fall back on the challenge names, so try that."""
+    plain = [replace(placement, wildcard=None) for placement in placements]
+    finding = probe(ctx, client, plain)
+    outages = (outage(ctx, client, placement) for placement in plain)
+    hiding = next(filter(None, outages), None)
+    if finding.status == "failure" or hiding is None:
+        return finding
+    problem = f"{cause.diagnosis.problem} Issuance will use the challenge name. {hiding.problem}"
+    diagnosis = Diagnosis(problem, hiding.remedy, hiding.records, hiding.commands)
+    return Finding("warning", "probe", diagnosis, finding.seconds)
+
+
 def _harmless(ctx: Context, client: Client, placements: Sequence[Placement]) -> list[Placement]:
     """The placements, with another in place of each that would hide a host."""
     label = f"probe-{secrets.token_hex(4)}"
     harmless = []
     for placement in placements:
         zone = placement.zone
-        if not hidden_hosts(client.listing(ctx, zone), zone.name, placement.name):
+        if not outage(ctx, client, placement):
             harmless.append(placement)
         elif zone.granted is None:
             # Under a random label it hides nobody, and `sweep` finds it if we are killed.
@@ -54,18 +78,15 @@ def _harmless(ctx: Context, client: Client, placements: Sequence[Placement]) -> 
     return harmless
 
 
-def _write_and_remove(
+def _write(
     ctx: Context, client: Client, placements: Sequence[Placement]
-) -> SecondsByServer:
+) -> tuple[list[Entry], SecondsByServer]:
     value = PROBE_PREFIX + secrets.token_urlsafe(32)[len(PROBE_PREFIX) :]
     entries = {each.entry(value): Challenge(show(each.name), value) for each in placements}
     # Seeing the record is the point, so the wait stays on even where issuance skips it.
     limit = client.settings.propagation_timeout or Settings.propagation_timeout
     with client.adding(ctx, entries):
-        propagation = Propagation(client, limit)
+        propagation = Propagation(client, limit, time.monotonic())
         for placement in placements:
             propagation.expect(placement, [value])
-        seconds = propagation.await_servers(ctx)
-    with ctx.phase() as removing:
-        client.remove(removing, entries)
-    return seconds
+        return list(entries), propagation.await_servers(ctx)

@@ -9,7 +9,7 @@ from certbot_dns_freens import __version__, command
 from . import provider
 
 USAGE = """\
-usage: lego-freens [--verbose] present|cleanup FQDN VALUE
+usage: lego-freens [--verbose] present|cleanup FQDN VALUE [FQDN VALUE]...
        lego-freens [--verbose] present|cleanup -- DOMAIN TOKEN KEYAUTH
        lego-freens renew [--force] [CONFIG]
        lego-freens --help | --version"""
@@ -17,8 +17,8 @@ usage: lego-freens [--verbose] present|cleanup FQDN VALUE
 HELP = f"""\
 {USAGE}
 
-Adds or removes a dns-01 TXT record in FreeNS. `present` returns once every
-authoritative server has the value. The second form is for EXEC_MODE=RAW, and
+Adds or removes dns-01 TXT records in FreeNS. `present` returns once every
+authoritative server has them all. The second form is for EXEC_MODE=RAW, and
 `renew` is lego-renew. Run lego with --dns exec --dns.disable-cp, and set:
 
   EXEC_PATH                              the full path of this program
@@ -32,10 +32,10 @@ authoritative server has the value. The second form is for EXEC_MODE=RAW, and
 def main() -> int:
     # By position, not with argparse: one value in 64 starts with a dash.
     action, *operands = sys.argv[1:] or [""]
-    if verbose := action == "--verbose":
+    verbose = action == "--verbose"
+    if verbose:
         action, *operands = operands or [""]
-    is_raw = operands[:1] == ["--"]
-    if action in ("present", "cleanup") and len(operands) == (4 if is_raw else 2):
+    if action in ("present", "cleanup") and _are_whole(operands):
         return command.run(lambda: provider.run(action, operands), verbose=verbose)
     if action == "renew":
         from . import renew  # only now, since lego starts this script twice for every name
@@ -49,3 +49,9 @@ def main() -> int:
         print(USAGE, file=sys.stderr)
         return 2
     return 0
+
+
+def _are_whole(operands: list[str]) -> bool:
+    if operands[:1] == ["--"]:
+        return len(operands) == 4
+    return len(operands) >= 2 and len(operands) % 2 == 0

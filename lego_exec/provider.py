@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
 from pathlib import Path
 
 from certbot_dns_freens import command
+from certbot_dns_freens.freens.client import Client
 from certbot_dns_freens.freens.errors import FreensError, Misplaced
 from certbot_dns_freens.freens.names import (
     challenge_name,
@@ -20,33 +22,36 @@ from certbot_dns_freens.freens.records import Challenge
 from certbot_dns_freens.freens.settings import Settings, load_settings
 from certbot_dns_freens.freens.solver import Solver
 
-# Set by lego-renew: a folder with a file for each record name that this run of lego has used.
+# Set by lego-renew: a folder with a file for each challenge that this run of lego has presented.
 USED_RECORDS = "FREENS_USED_RECORDS"
 CA_CACHE_SECONDS = 60
 
 
 def run(action: str, operands: list[str]) -> int:
-    challenge = Challenge(*operands) if len(operands) == 2 else _from_raw(operands[1], operands[3])
+    if operands[0] == "--":
+        _, domain, _, key_authorization = operands
+        name = show(challenge_name(parse_domain(domain)))
+        challenges = [Challenge(name, digest_of(key_authorization))]
+    else:
+        challenges = list(map(Challenge, operands[::2], operands[1::2]))
     settings = load_settings()
     if action == "present":
-        _present(settings, challenge)
+        _present(settings, challenges)
     else:
         with Solver(settings, progress=command.say) as solver:
-            command.clean_up(solver, [challenge])
+            command.clean_up(solver, challenges)
     return 0
 
 
-def _from_raw(domain: str, key_authorization: str) -> Challenge:
-    return Challenge(show(challenge_name(parse_domain(domain))), digest_of(key_authorization))
-
-
-def _present(settings: Settings, challenge: Challenge) -> None:
+def _present(settings: Settings, challenges: list[Challenge]) -> None:
     command.stop_when_client_dies()
     try:
-        with Solver(_with_pause(settings, challenge), progress=command.say) as solver:
-            solver.present([challenge])
+        if folder := os.environ.get(USED_RECORDS):
+            settings = _after_earlier_challenges(settings, Path(folder), challenges)
+        with Solver(settings, progress=command.say) as solver:
+            solver.present(challenges)
     except Misplaced as error:
-        if is_challenge_name(parse_name(challenge.name)):
+        if len(challenges) > 1 or is_challenge_name(parse_name(challenges[0].name)):
             raise
         found = error.diagnosis
         raise FreensError(
@@ -56,16 +61,18 @@ def _present(settings: Settings, challenge: Challenge) -> None:
         ) from None
 
 
-def _with_pause(settings: Settings, challenge: Challenge) -> Settings:
-    """If this run has used the record before, the CA has its earlier value in a cache."""
-    if not (folder := os.environ.get(USED_RECORDS)):
-        return settings
-    with Solver(settings, progress=command.say) as solver:
-        record = solver.locate(challenge.name)
-    mark = Path(folder, digest_of(record))
-    if not mark.exists():
-        mark.touch()
-        return settings
-    command.say(f"The CA may have cached this certificate's earlier value at {record}")
-    pause = max(CA_CACHE_SECONDS, min(settings.ttl, settings.propagation_timeout)) + 1
-    return dataclasses.replace(settings, min_wait=max(settings.min_wait, pause))
+def _after_earlier_challenges(
+    settings: Settings, folder: Path, challenges: list[Challenge]
+) -> Settings:
+    """If this run has used a name before, the CA has its earlier value in a cache."""
+    earlier = tuple(Challenge(*json.loads(path.read_text())) for path in folder.iterdir())
+    settings = dataclasses.replace(settings, earlier_challenges=earlier)
+    with Client(settings, command.say) as client, client.call() as ctx:
+        for name, value in challenges:
+            asked = show(client.place(ctx, parse_name(name)).name)
+            (folder / digest_of(value)).write_text(json.dumps([asked, value]))
+            if any(asked == each.name for each in earlier):
+                command.say(f"The CA may have cached this certificate's earlier value at {asked}")
+                pause = max(CA_CACHE_SECONDS, min(settings.ttl, settings.propagation_timeout)) + 1
+                settings = dataclasses.replace(settings, min_wait=max(settings.min_wait, pause))
+    return settings

@@ -14,7 +14,8 @@ TOOLS = Path(".tools/compat").absolute()
 OLD = "josepy==1.15.0 pyOpenSSL==23.1.1 cryptography==40.0.2"
 OLDER = f"{OLD} setuptools==80.8.0"
 CERTBOT_TESTS = ["tests/e2e/test_certbot.py", "tests/e2e/test_hooks.py"]
-LEGO_TESTS = ["tests/e2e/test_lego.py", "tests/e2e/test_lego_renew.py", "tests/relay", "-k", "lego"]
+LEGO_TESTS = ["tests/e2e", "tests/relay", "-k", "lego"]
+PEBBLE_WITH_ARI = "2.10"
 ALL_TESTS = ["tests/e2e", "tests/unit/test_usage.py"]
 # Without --full, a row runs only the tests that are marked as turning on its versions.
 MARKS = {"certbot-1.12.0": "on_each_certbot or on_old_libraries"}
@@ -69,16 +70,21 @@ def lego_row(version):
         if not lego or "version 5" not in output_of(lego, "--version").replace("v5", "5"):
             raise NotRun("Debian does not have it; set LEGO=/path/to/lego")
         return lego, {}, LEGO_TESTS
-    target = TOOLS / f"lego-{version}"
-    suite = "trixie-backports"  # `make test` has Debian 12's own, 4.9
-    output_of("tests/lab/unpack-debs", target, "--suite", suite, "lego")
+    lego = debian_program("lego", version, "trixie-backports")  # `make test` has Debian 12's 4.9
+    pebble = debian_program("pebble", PEBBLE_WITH_ARI, "forky")
+    found = f"lego {version} with Pebble {PEBBLE_WITH_ARI}"
+    return found, {"LEGO": lego, "PEBBLE": pebble}, LEGO_TESTS
+
+
+def debian_program(package, version, suite):
+    target = TOOLS / f"{package}-{version}"
+    output_of("tests/lab/unpack-debs", target, "--suite", suite, package)
     # Some builds call themselves "dev", so the package says which one this is.
-    found = (
-        output_of("zcat", target / "usr/share/doc/lego/changelog.Debian.gz").split()[1].strip("()")
-    )
+    changes = output_of("zcat", target / f"usr/share/doc/{package}/changelog.Debian.gz")
+    found = changes.split()[1].strip("()")
     if not found.startswith(f"{version}."):
-        raise NotRun(f"{suite} now has {found}")
-    return f"lego {found}", {"LEGO": str(target / "usr/bin/lego")}, LEGO_TESTS
+        raise NotRun(f"{suite} now has {package} {found}")
+    return str(target / "usr/bin" / package)
 
 
 def run_row(row, prepare, version, *, full):

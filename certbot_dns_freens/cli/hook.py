@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from argparse import Namespace
 
+from dns.name import Name
+
 from .. import command
-from ..freens.names import challenge_name, parse_domain, show
+from ..freens.names import challenge_name, parse_domain, parse_name, show
 from ..freens.records import Challenge
-from ..freens.settings import load_settings
+from ..freens.settings import Settings, load_settings
 from ..freens.solver import Solver
 
 
@@ -25,31 +28,37 @@ def run(given: Namespace) -> int:
     if os.environ.get("CERTBOT_TOKEN"):
         command.logger.error("This is an http-01 challenge. Add --preferred-challenges dns.")
         return 2
-    challenge = Challenge(_record_name(domain), value)
-    with Solver(load_settings(given.credentials), progress=command.say) as solver:
-        if given.stage == "auth":
-            _authenticate(solver, challenge)
-        else:
+    challenge = Challenge(show(_challenge_name(domain)), value)
+    settings = load_settings(given.credentials)
+    if given.stage == "auth":
+        _authenticate(settings, challenge)
+    else:
+        with Solver(settings, progress=command.say) as solver:
             command.clean_up(solver, [challenge])
     return 0
 
 
-def _authenticate(solver: Solver, challenge: Challenge) -> None:
+def _authenticate(settings: Settings, challenge: Challenge) -> None:
     command.stop_when_client_dies()
-    solver.present([challenge], wait=False)
-    if os.environ.get("CERTBOT_REMAINING_CHALLENGES", "0") != "0":
-        return
     domains = os.environ.get("CERTBOT_ALL_IDENTIFIERS") or os.environ.get("CERTBOT_ALL_DOMAINS", "")
     # One entry for each challenge, so that `wait` can tell this run's values from another's.
-    names = [_record_name(domain) for domain in domains.split(",") if domain]
-    try:
-        # On a timeout the record stays: certbot asks the CA whatever a hook's status.
-        solver.wait(names if challenge.name in names else [*names, challenge.name])
-    except KeyboardInterrupt:
-        # certbot calls no cleanup hook for a challenge whose auth hook did not finish.
-        solver.cleanup([challenge])
-        raise
+    names = [_challenge_name(domain) for domain in domains.split(",") if domain]
+    if parse_name(challenge.name) not in names:
+        names.append(parse_name(challenge.name))
+    is_last = os.environ.get("CERTBOT_REMAINING_CHALLENGES", "0") == "0"
+    settings = dataclasses.replace(settings, order_names=tuple(names))
+    with Solver(settings, progress=command.say) as solver:
+        solver.present([challenge], wait=False)
+        if not is_last:
+            return
+        try:
+            # On a timeout the record stays: certbot asks the CA whatever a hook's status.
+            solver.wait(map(show, names))
+        except KeyboardInterrupt:
+            # certbot calls no cleanup hook for a challenge whose auth hook did not finish.
+            solver.cleanup([challenge])
+            raise
 
 
-def _record_name(domain: str) -> str:
-    return show(challenge_name(parse_domain(domain)))
+def _challenge_name(domain: str) -> Name:
+    return challenge_name(parse_domain(domain))

@@ -55,6 +55,7 @@ class Client:
         self.is_wildcard_made = placer.is_wildcard_made
 
         self.walk = self._dns.walk
+        self.ask_zone = self._dns.ask_zone
         self.ask_server = self._dns.ask_server
 
     def __enter__(self) -> Client:

@@ -60,6 +60,10 @@ class Undelegated(Misplaced):
     """The zone is in the account, but its parent does not send anyone to FreeNS."""
 
 
+class StillMissing(FreensError):
+    """The wait is over, and a name server has not caught up."""
+
+
 class GaveUp(FreensError):
     """A caller has reached a limit of its own, which says nothing to any other caller."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import dns.name
@@ -15,7 +16,7 @@ from .diagnosis.dead_ends import DeadEnd, explain, extend_chain, not_granted, un
 from .errors import FreensError, Misplaced
 from .lookup.facts import FREENS_SERVERS, Cut, NoAnswer, Route, Server, Walk, rdata
 from .lookup.walk import DnsClient
-from .names import Endpoint, below, read_name
+from .names import Endpoint, below, is_digest, read_name
 from .records import Entry, Record, Zone
 
 PARALLEL_NAMES = 8
@@ -29,14 +30,19 @@ class Placement:
     servers: tuple[Server, ...]
     route: Route | None  # None if the nameservers setting stands in for the delegation
     walks: tuple[Walk, ...]  # one for each name on the way that the DNS was asked about
+    wildcard: Name | None = None  # if the value goes there, and it answers for the name
 
     @property
     def name(self) -> Name:
         """Where the CA ends up asking."""
         return self.chain[-1]
 
+    @property
+    def record_name(self) -> Name:
+        return self.wildcard or self.name
+
     def entry(self, value: str) -> Entry:
-        return Entry(self.zone, self.name, "TXT", value)
+        return Entry(self.zone, self.record_name, "TXT", value)
 
 
 @dataclass
@@ -67,17 +73,19 @@ class Placer:
         return placement
 
     def find(self, ctx: Context, name: Name, value: str) -> list[Entry]:
-        """Where clean-up should look. The DNS is spared if the record sits at its own name."""
-        if zone := self._account.zone_for(ctx, name):
-            entry = Entry(zone, name, "TXT", value)
-            if self._account.listing(ctx, zone).find(entry):
-                return [entry]
+        """Where clean-up should look. The DNS is spared unless an alias has to be followed."""
+        if entries := self._listed_entries(ctx, name, value):
+            return entries
         trail = _Trail([name])
-        try:
-            return [self._follow(ctx, trail).entry(value)]
-        except Misplaced:  # the delegation may have gone since the record was written
-            zone = self._account.zone_for(ctx, trail.chain[-1])
-            return [Entry(zone, trail.chain[-1], "TXT", value)] if zone else []
+        with suppress(Misplaced):  # the delegation may have gone since the record was written
+            self._follow(ctx, trail)
+        for target in trail.chain[1:]:
+            entries += self._listed_entries(ctx, target, value)
+        end = trail.chain[-1]
+        zone = self._account.zone_for(ctx, end)
+        if zone and not entries:
+            return [Entry(zone, end, "TXT", value)]
+        return entries
 
     def servers(self, ctx: Context, zone: Zone) -> tuple[tuple[Server, ...], Route | None]:
         """The servers to wait for, and the route that led to them."""
@@ -94,6 +102,18 @@ class Placer:
         if walk.trouble:
             aliases = rdata(self._dns.resolve(ctx, neighbour, "CNAME"), neighbour, "CNAME")
         return any(alias.target == target for alias in aliases)
+
+    def _listed_entries(self, ctx: Context, name: Name, value: str) -> list[Entry]:
+        """At the name, and at each wildcard above it: any of them may once have answered for it."""
+        zone = self._account.zone_for(ctx, name)
+        if zone is None:
+            return []
+        listing = self._account.listing(ctx, zone)
+        entries = [Entry(zone, name, "TXT", value)]
+        if is_digest(value):
+            for wildcard in listing.wildcards_above(name):
+                entries.append(Entry(zone, wildcard, "TXT", value))
+        return [entry for entry in entries if listing.find(entry)]
 
     def _head_start(self, ctx: Context, name: Name) -> None:
         """Ask the API and the DNS side by side. The answers wait in their caches."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from .client import Client
 from .context import Context
@@ -29,7 +29,6 @@ def preflight(ctx: Context, client: Client, placements: Sequence[Placement]) -> 
             raise FreensError(finding.diagnosis.problem, finding.diagnosis.remedy)
         doubts.append(finding.diagnosis)
 
-    outages: list[Diagnosis] = []
     for placement in placements:
         unseen = [walk for walk in placement.walks if walk.trouble]
         if placement.route and placement.route.is_doubtful:
@@ -39,10 +38,21 @@ def preflight(ctx: Context, client: Client, placements: Sequence[Placement]) -> 
         listing = client.listing(ctx, placement.zone)
         if crowd := crowding(listing, placement.zone.name, placement.name):
             doubts.append(crowd.diagnosis)
-        if hiding := hidden_hosts(listing, placement.zone.name, placement.name):
-            outages.append(hiding)
 
     for doubt in dict.fromkeys(map(str, doubts)):
         logger.warning("%s", doubt)
-    for outage in dict.fromkeys(map(str, outages)):
-        logger.warning("%s", outage, extra={"outage": True})
+    warn_of_outages(ctx, client, placements)
+
+
+def warn_of_outages(ctx: Context, client: Client, placements: Iterable[Placement]) -> None:
+    outages = [outage(ctx, client, placement) for placement in placements]
+    for text in dict.fromkeys(str(each) for each in outages if each):
+        logger.warning("%s", text, extra={"outage": True})
+
+
+def outage(ctx: Context, client: Client, placement: Placement) -> Diagnosis | None:
+    """What a record for this placement would hide."""
+    if placement.wildcard:
+        return None
+    zone = placement.zone
+    return hidden_hosts(client.listing(ctx, zone), zone.name, placement.name)

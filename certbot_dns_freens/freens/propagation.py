@@ -21,42 +21,56 @@ from .records import PROBE_PREFIX, Record
 
 RELIST_SECONDS = 10
 LEAST_POLL_SECONDS = 2
+WILDCARD_SECONDS = 8  # for a server that has a wildcard's values to answer other names with them
+
+
+class WildcardFailed(FreensError):
+    """The servers do not answer challenge names with the values at these wildcards."""
+
+    def __init__(self, problem: str, wildcards: Collection[Name]) -> None:
+        super().__init__(problem, "Give the host records of its own, with `freens-acme set`.")
+        self.wildcards = wildcards
 
 
 class Propagation:
-    """One wait, for the values at any number of names. Its clock starts when it is made."""
+    """One wait, for the values at any number of names."""
 
-    def __init__(self, client: Client, limit: int) -> None:
+    def __init__(self, client: Client, limit: int, started: float) -> None:
         self._client = client
         self._limit = limit
-        self._started = time.monotonic()
+        self._started = started
         self._placements: dict[Target, Placement] = {}
-        self._targets: dict[Name, Target] = {}
+        self._targets: dict[Name, Target] = {}  # by record name
+        self._through_wildcards: dict[Placement, set[str]] = {}
 
-    def expect(self, placement: Placement, values: Iterable[str]) -> None:
+    def expect(self, placement: Placement, values: Collection[str]) -> None:
         """Give the newest records last, since the last of each zone is watched most closely."""
-        target = self._targets.pop(placement.name, None)
+        name = placement.record_name
+        target = self._targets.pop(name, None)
         if target is None:
             zone = placement.zone.name
-            target = Target(zone, placement.name, "TXT", placement.servers, placement.route, set())
+            target = Target(zone, name, "TXT", placement.servers, placement.route, set())
         target.wanted.update(values)
-        self._targets[placement.name] = target
+        self._targets[name] = target
         self._placements[target] = placement
+        if placement.wildcard:
+            self._through_wildcards.setdefault(placement, set()).update(values)
 
     def await_servers(self, ctx: Context) -> SecondsByServer:
-        targets = list(self._targets.values())
+        # Wildcards come last: a server is not asked for what is queued behind a missing record.
+        targets = sorted(self._targets.values(), key=lambda target: target.name.is_wild())
         if not (targets and self._limit):
             return {}
         records = counted(sum(len(target.wanted) for target in targets), "record")
         servers = names_of(server for target in targets for server in target.servers)
         ctx.progress(f"Waiting up to {self._limit} s for {records} on {servers}")
-        seconds = max(self._seconds_left, min(self._limit, LEAST_POLL_SECONDS))
+        seconds_left = max(self._seconds_left, min(self._limit, LEAST_POLL_SECONDS))
         try:
-            return self._client.wait(ctx, targets, seconds)
+            seconds = self._client.wait(ctx, targets, seconds_left)
         except Behind as behind:
-            late = self._placements[behind.target]
-            what = f"the TXT record at {show(late.name)} is still missing"
-            raise still_missing(what, self._limit, behind.servers, late.zone, late.route) from None
+            raise self._explain(behind) from None
+        self._await_challenge_names(ctx, seconds)
+        return seconds
 
     def drop_withdrawn(self, ctx: Context, own: Collection[str]) -> None:
         """Stop waiting for values that another host takes away. Goes on until `ctx` stops."""
@@ -69,7 +83,7 @@ class Propagation:
                     target.wanted = target.wanted & {*own, *contents(listed)}
 
     def seen_besides(self, name: Name) -> frozenset[str]:
-        """The values that a server showed at the name, and that were not waited for."""
+        """The values that a server showed at the record name, and that were not waited for."""
         return self._targets[name].others
 
     def outwait(self, ctx: Context, shared: Mapping[Name, list[Record]]) -> None:
@@ -80,6 +94,8 @@ class Propagation:
         settings = self._client.settings
         if shared:
             ttls = [record.ttl for records in shared.values() for record in records]
+            # A server may give all of a wildcard's values the TTL of the owner's own TXT record.
+            ttls += [self._targets[name].ttl for name in shared if name.is_wild()]
             pause = min(max(ttls, default=settings.ttl) + 1, self._seconds_left)
             if pause > 0:
                 ctx.progress(
@@ -92,6 +108,41 @@ class Propagation:
         if pause > 0:
             ctx.progress(f"Waiting {pause:.0f} s more, to make the least wait of {least} s")
             ctx.sleep(pause)
+
+    def _explain(self, behind: Behind) -> FreensError:
+        """A wildcard is to blame only if no server shows its values. Otherwise a server lags."""
+        for target in behind.targets:
+            if target in behind.seen or not target.name.is_wild():
+                late = self._placements[target]
+                what = f"the TXT record at {show(target.name)} is still missing"
+                return still_missing(what, self._limit, behind.servers, late.zone, late.route)
+        wildcards = [target.name for target in behind.targets]
+        problem = f"After {self._limit} s, no server shows the TXT record at {show(wildcards[0])}."
+        return WildcardFailed(problem, wildcards)
+
+    def _await_challenge_names(self, ctx: Context, seconds: SecondsByServer) -> None:
+        """Ask each server that has a wildcard's values for the names that the CA will ask for."""
+        wildcard_of = {}
+        for placement, values in self._through_wildcards.items():
+            wildcard = self._targets[placement.record_name]
+            heard = tuple(each for each in placement.servers if seconds[str(each)] is not None)
+            wanted = values & wildcard.wanted
+            target = Target(wildcard.zone, placement.name, "TXT", heard, placement.route, wanted)
+            if heard:
+                wildcard_of[target] = wildcard.name
+        if not wildcard_of:
+            return
+        try:
+            with ctx.child() as asking:
+                asking.progress = lambda line: None  # the servers have been called ready already
+                self._client.wait(asking, list(wildcard_of), WILDCARD_SECONDS, blind_seconds=0)
+        except Behind as behind:
+            first = behind.targets[0]
+            raise WildcardFailed(
+                f"{show(first.name)} is not answered from {show(wildcard_of[first])} "
+                f"on {names_of(behind.servers)}.",
+                [wildcard_of[target] for target in behind.targets],
+            ) from None
 
     @property
     def _seconds_left(self) -> float:

@@ -14,6 +14,8 @@ from .names import ancestors, is_challenge_name, is_digest
 
 MAX_SHOWN_CONTENT = 300
 PROBE_PREFIX = "freens-acme-check-"  # of the value that `check` writes, which no CA reads
+# A value at a wildcard has no `_acme-challenge` in its name. Its shape and this TTL mark it.
+WILDCARD_TTL = 60
 
 
 class Challenge(NamedTuple):
@@ -68,7 +70,11 @@ class Record(NamedTuple):
 
     @property
     def is_challenge(self) -> bool:
-        return self.type == "TXT" and is_challenge_name(self.name) and is_digest(self.content)
+        if self.type != "TXT" or not is_digest(self.content):
+            return False
+        if self.name.is_wild():
+            return self.ttl == WILDCARD_TTL
+        return is_challenge_name(self.name)
 
 
 class Listing:
@@ -88,7 +94,11 @@ class Listing:
         return [record for record in records if record.content == entry.content]
 
     def digests(self, name: Name) -> list[Record]:
-        return [record for record in self.at(name, "TXT") if is_digest(record.content)]
+        """The dns-01 values at a name at which challenges are placed."""
+        records = self.at(name, "TXT")
+        if name.is_wild():
+            return [record for record in records if record.is_challenge]
+        return [record for record in records if is_digest(record.content)]
 
     @cached_property
     def challenges(self) -> list[Record]:
@@ -103,23 +113,40 @@ class Listing:
                 return self.at(above, "NS")
         return []
 
+    def wildcards_above(self, name: Name) -> list[Name]:
+        if not self._wildcards:
+            return []
+        parents = ancestors(name.parent())
+        return [self._wildcards[parent] for parent in parents if parent in self._wildcards]
+
     @cached_property
     def lasting_names(self) -> set[Name]:
         """Names that exist in the sense of RFC 4592, and will once the challenges are gone."""
-        names: set[Name] = set()
-        for record in self.records:
-            if record.is_challenge:
-                continue
-            for name in ancestors(record.name):
-                if name in names:
-                    break
-                names.add(name)
-        return names
+        return _with_ancestors(record.name for record in self.records if not record.is_challenge)
+
+    @cached_property
+    def names(self) -> set[Name]:
+        """Names that exist now."""
+        return _with_ancestors(self._by_name)
+
+    @cached_property
+    def _wildcards(self) -> dict[Name, Name]:
+        return {name.parent(): name for name in self._by_name if name.is_wild()}
 
     @cached_property
     def _delegated_names(self) -> set[Name]:
         records = [record for record in self.records if record.type == "NS"]
         return {record.name for record in records if record.name != record.zone.name}
+
+
+def _with_ancestors(owners: Iterable[Name]) -> set[Name]:
+    names: set[Name] = set()
+    for owner in owners:
+        for name in ancestors(owner):
+            if name in names:
+                break
+            names.add(name)
+    return names
 
 
 def record_line(name: Name | str, kind: str, content: str) -> str:

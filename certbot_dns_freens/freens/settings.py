@@ -20,6 +20,7 @@ from dns.name import Name
 from .credentials import RawValue, parse_credentials, read_secret_file
 from .errors import Diagnosis, FreensError, MissingKey
 from .names import Endpoint, is_address, parse_name, show
+from .records import Challenge
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,9 @@ class Settings:
     resolvers: tuple[Endpoint, ...] = ()
     proxy: str = field(default="", repr=False)  # it may hold a password
     ca_bundle: str = ""
+    # What an adapter knows of its client's other challenges, and a solver cannot see.
+    order_names: tuple[Name, ...] = ()  # each challenge name of an order that comes one by one
+    earlier_challenges: tuple[Challenge, ...] = ()
     # Where the values came from. Settings that differ only in these can share a solver.
     key_source: str = field(default="", compare=False)
     files: tuple[str, ...] = field(default=(), compare=False)

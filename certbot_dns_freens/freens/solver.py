@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import re
 import threading
-from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Callable
 
 from dns.name import Name
@@ -14,13 +14,15 @@ from dns.name import Name
 from .api.writes import left_behind
 from .client import Client
 from .context import Context, results
-from .errors import DeadlineExceeded, FreensError, Misplaced
-from .names import parse_name, show
+from .errors import DeadlineExceeded, FreensError, Misplaced, StillMissing
+from .lookup.facts import txt_value
+from .names import is_digest, parse_name, show
 from .placement import PARALLEL_NAMES, Placement
 from .preflight import preflight
-from .propagation import Propagation, contents, for_a_ca
-from .records import Challenge, Entry, Record, record_line
+from .publication import Publication
+from .records import Challenge, Entry, record_line
 from .settings import Settings
+from .wildcards import ask_for, foresee, prefer_wildcards
 
 logger = logging.getLogger(__name__)
 
@@ -54,9 +56,14 @@ class Solver:
         self._client.close()
 
     def locate(self, name: str) -> str:
-        """The name at which a record for `name` would go, past any aliases. Writes nothing."""
+        """The name at which a record for `name` would go, past any aliases. Writes nothing.
+
+        That is a wildcard, if a record of its own would hide a host.
+        """
         with self._client.call() as ctx:
-            return show(self._client.place(ctx, parse_name(name)).name)
+            placement = self._client.place(ctx, parse_name(name))
+            [chosen] = foresee(ctx, self._client, [placement])
+            return show(chosen.record_name)
 
     def present(
         self,
@@ -72,57 +79,29 @@ class Solver:
         those that another call still needs.
         """
         names = _parse(challenges)
-        with self._client.call(cancel) as ctx:
+        with self._client.call(cancel) as ctx, Publication(self._client) as publication:
             by_name = results(self._client.place_all(ctx, list(names.values())))
             placements = {challenge: by_name[name] for challenge, name in names.items()}
-            preflight(ctx, self._client, list(by_name.values()))
-            listed = self._listed(ctx, by_name.values())
-            entries = {placements[each].entry(each.value): each for each in placements}
-            with self._client.adding(ctx, entries) as created:
-                if not wait:
-                    return {}
-                propagation = Propagation(self._client, self._settings.propagation_timeout)
-                for challenge in [*entries.values(), *(entries[entry] for entry in created)]:
-                    propagation.expect(placements[challenge], [challenge.value])
-                seconds = propagation.await_servers(ctx)
-
-                own = {challenge.value for challenge in names}
-                shared = {
-                    name: records
-                    for name, records in listed.items()
-                    if for_a_ca(contents(records) | propagation.seen_besides(name)) - own
-                }
-                propagation.outwait(ctx, shared)
-                return seconds
+            placements = prefer_wildcards(ctx, self._client, placements)
+            preflight(ctx, self._client, list(placements.values()))
+            needs_proof = not wait and self._needs_proof(ctx, placements.values())
+            publication.add(ctx, placements)
+            if wait:
+                return publication.wait(ctx)
+            if needs_proof:
+                with suppress(StillMissing):  # the order's own wait will tell
+                    publication.await_servers(ctx)
+            return {}
 
     def wait(
         self, names: Iterable[str], *, cancel: threading.Event | None = None
     ) -> dict[str, float | None]:
-        """Wait for every dns-01 value now listed at these names, whoever presented it."""
+        """Wait for every dns-01 value now listed for these names, whoever presented it."""
         parsed = [parse_name(name) for name in names]
-        limit = self._settings.propagation_timeout
-        propagation = Propagation(self._client, limit)
-        with self._client.call(cancel) as ctx:
-            placements, listed = self._look_up(ctx, parsed if limit else [])
-            own: dict[Name, set[str]] = {name: set() for name in listed}
-            for entry in self._client.created().values():  # in case the listing is paged
-                if entry.name in own:
-                    own[entry.name].add(entry.content)
-            for placement in placements:
-                name = placement.name
-                propagation.expect(placement, own[name] | contents(listed[name]))
-            ctx.spawn(propagation.drop_withdrawn, ctx, set().union(*own.values()))
-            seconds = propagation.await_servers(ctx)
-
-            # A certificate has one value for each of its names. Any more are another order's.
-            due = Counter(placement.name for placement in placements)
-            shared = {}
-            for name, records in listed.items():
-                values = for_a_ca(own[name] | contents(records) | propagation.seen_besides(name))
-                if len(values) > max(due[name], len(own[name])):
-                    shared[name] = records
-            propagation.outwait(ctx, shared)
-            return seconds
+        with self._client.call(cancel) as ctx, Publication(self._client) as publication:
+            if self._settings.propagation_timeout:
+                self._look_up(ctx, parsed, publication)
+            return publication.wait(ctx)
 
     def cleanup(self, challenges: Iterable[Challenge]) -> None:
         """Delete the TXT records with these names and values. Tries all before it raises."""
@@ -148,28 +127,34 @@ class Solver:
             if lost:
                 raise left_behind(left, next(iter(lost.values())))
 
-    def _listed(self, ctx: Context, placements: Iterable[Placement]) -> dict[Name, list[Record]]:
-        """The dns-01 values that FreeNS lists for each."""
-        return {
-            placement.name: self._client.listing(ctx, placement.zone).digests(placement.name)
-            for placement in placements
-        }
+    def _needs_proof(self, ctx: Context, placements: Iterable[Placement]) -> bool:
+        """Whether to see now that a wildcard works: a later process could not move this value."""
+        if len(self._settings.order_names) < 2:
+            return False
+        for placement in placements:
+            if placement.wildcard:
+                served = ask_for(ctx, self._client, placement).found("TXT")
+                if not any(is_digest(txt_value(item)) for item in served):
+                    return True
+        return False
 
-    def _look_up(
-        self, ctx: Context, names: Sequence[Name]
-    ) -> tuple[list[Placement], dict[Name, list[Record]]]:
-        """What there is to wait for. A failing API may not stretch the wait's own limit."""
+    def _look_up(self, ctx: Context, names: Sequence[Name], publication: Publication) -> None:
+        """Find what there is to wait for. A failing API may not stretch the wait's own limit."""
         limit = self._settings.propagation_timeout
         seconds = max(limit, LEAST_LOOKUP_SECONDS)
+        own: dict[Name, dict[Challenge, Name]] = {}  # in case the listing is paged
+        for challenge, entries in self._client.created().items():
+            own.setdefault(parse_name(challenge.name), {})[challenge] = entries[-1].name
         try:
             with ctx.child(seconds).phase(retry_seconds=limit) as looking:
                 outcomes = self._client.place_all(looking, names)
-                for name, outcome in list(outcomes.items()):
+                for name in names:
+                    outcome = outcomes[name]
                     if isinstance(outcome, Misplaced):  # so nothing was presented there
-                        del outcomes[name]
-                found = results(outcomes)
-                placements = [found[name] for name in names if name in found]
-                return placements, self._listed(looking, placements)
+                        continue
+                    if isinstance(outcome, FreensError):
+                        raise outcome
+                    publication.watch(looking, outcome, own.get(name, {}))
         except DeadlineExceeded as error:
             problem = f"After {seconds} s, FreeNS has not listed the records to wait for."
             raise error.reworded(problem, "Try again later.") from None
@@ -181,7 +166,7 @@ class Solver:
 
         def find(challenge: Challenge) -> list[Entry]:
             if challenge in created:
-                return [created[challenge]]
+                return created[challenge]
             return self._client.find(ctx, names[challenge], challenge.value)
 
         try:

@@ -75,11 +75,9 @@ def _inspect(ctx: Context, inspector: Inspector, jobs: Sequence[Job], other_ca: 
         job.findings.append(key)
     if key.status == "failure":
         return
-    inspections = inspector.domains(
-        ctx, [Subject(name, ca_of(job)) for job in jobs for name in job.names]
-    )
     for job in jobs:
-        own = without_repeats(inspections[Subject(name, ca_of(job))] for name in job.names)
+        inspections = inspector.domains(ctx, [Subject(name, ca_of(job)) for name in job.names])
+        own = without_repeats(inspections.values())
         # A few challenge records are no fault: some renewal may be using them right now.
         found = (each for findings in own for each in findings if each.step != "leftovers")
         job.findings += {(each.step, str(each.diagnosis)): each for each in found}.values()

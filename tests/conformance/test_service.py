@@ -65,6 +65,23 @@ def test_whether_a_record_hides_its_parent_from_a_wildcard(service):
     report("Does a record below a name hide it from *, on each server?", hidden)
 
 
+def test_a_value_at_a_wildcard_answers_for_a_challenge_name_and_hides_nothing(service):
+    assert service.create(f"*.{service.label}", "the owner's").ok
+    service.await_values(service.name("app"), {"the owner's"})
+    challenge = Challenge(service.name("_acme-challenge.app"), secrets.token_urlsafe(32))
+    with service.solver() as solver:
+        solver.present([challenge])
+        places = {record["name"] for record in service.own_records()}
+        for values in service.served(challenge.name):
+            assert challenge.value in values
+        is_used = places == {f"*.{service.label}"}
+        if is_used:
+            assert service.served(service.name("app")) == [{"the owner's", challenge.value}] * 2
+        solver.cleanup([challenge])
+    assert len(service.own_records()) == 1
+    report("Is a TXT record at * taken, and served for the challenge name?", is_used)
+
+
 def test_what_listings_and_errors_reveal(service):
     listing = service.call("GET", service.records_path).json()
     extra = sorted(listing.keys() - {"records"})

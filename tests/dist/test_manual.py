@@ -95,6 +95,8 @@ def test_the_readme_nginx_and_the_certbot_schedules(lab, boot):
 
     machine.follow("README.md", "Or get it with lego")
     assert pki.names_in(machine.root / LEGO_CERTIFICATE) == {f"*.{ZONE}"}
+    machine.follow(LEGO, "dehydrated and other clients")
+    assert pki.names_in(machine.root / f"var/lib/dehydrated/certs/{ZONE}/cert.pem") == BOTH
     [example] = recipes.blocks("docs/reference.md", "Library", "python")
     assert "Removed 1" in machine.shell(f"/opt/certbot/bin/python -c {shlex.quote(example)}")
     assert lab.account.txt() == []

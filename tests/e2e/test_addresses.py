@@ -151,7 +151,7 @@ def test_a_new_name_that_hides_the_wildcards_other_records_is_warned_of(host, st
 def test_the_commands_in_the_wildcard_warning_can_be_pasted_and_prevent_it(lab, host, star):
     lab.account.add(ZONE, "* TXT $(touch planted); `touch planted`")
     name = f"_acme-challenge.app.{ZONE}"
-    output = host.present(name, VALUE).ends(0, f"hides app.{ZONE}")
+    output = host.present(name, "no digest").ends(0, f"hides app.{ZONE}")
     pasted = "\n".join(line for line in output.splitlines() if line.startswith("  "))
     env = {"PATH": f"{BIN}:/usr/bin", "FREENS_CREDENTIALS": host.credentials}
     host.start("/bin/sh", "-ec", pasted, env=env).ends(0)

@@ -89,7 +89,7 @@ def test_the_flag_overrides_the_limit_and_is_kept_for_renewal(lab, host):
 
 @pytest.mark.on_each_certbot
 def test_a_host_that_would_go_offline_is_heard_of_even_when_quiet(lab, host):
-    lab.account.add(ZONE, "* A 192.0.2.7")
+    lab.account.add(ZONE, f"* CNAME www.{ZONE}")
     lab.publish()
     host.issue([f"app.{ZONE}"], "-q").ends(0, f"hides app.{ZONE}")
 

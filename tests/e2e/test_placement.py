@@ -208,7 +208,7 @@ def test_the_nameservers_setting_replaces_the_delegation(lab, host):
 
 
 def test_warns_before_hiding_a_host(lab, host):
-    lab.account.add(ZONE, "* A 192.0.2.7")
+    lab.account.add(ZONE, f"* CNAME www.{ZONE}")
     lab.publish()
     name = f"_acme-challenge.app.{ZONE}"
     output = host.present(name, VALUE).ends(0, f"hides app.{ZONE}", f"wildcard *.{ZONE}")

@@ -40,6 +40,7 @@ class Fault:
     headers: dict = field(default_factory=dict)
     stored: bool = False  # the call takes effect before it fails
     chance: float = 1
+    name: str = ""  # only creates of this record name
     after: int = 0  # calls of any kind that pass first
     seconds: float = 2  # how late
     lasts: float = float("inf")  # seconds from its first call
@@ -89,6 +90,8 @@ class Api:
                 self._last_served = request.time
             for fault in self.faults:
                 fits = fault.method in ("*", request.method) and request.path.endswith(fault.path)
+                if fault.name:
+                    fits = fits and request.body["name"] == fault.name
                 is_on = (
                     fault.times and request.time < fault.ends and len(self.requests) > fault.after
                 )

@@ -153,6 +153,7 @@ class Unbound(Daemon):
 
 class Pebble(Daemon):
     DIRECTORY = "https://ca.example.net/dir"
+    NEWER = os.environ.get("PEBBLE")  # `make compat` has one with ARI, which reads large answers
 
     def __init__(self, directory, certificate):
         super().__init__(directory, network.CA, 443)
@@ -167,7 +168,8 @@ class Pebble(Daemon):
 
     def restart(self, accept_everything=False):
         self._launch(
-            *["pebble", "-config", "pebble.json", "-dnsserver", f"{network.RESOLVER_FOR_CA}:53"],
+            self.NEWER or "pebble",
+            *["-config", "pebble.json", "-dnsserver", f"{network.RESOLVER_FOR_CA}:53"],
             PEBBLE_VA_ALWAYS_VALID=str(int(accept_everything)),
             PEBBLE_VA_NOSLEEP="1",
             PEBBLE_WFE_NONCEREJECT="0",

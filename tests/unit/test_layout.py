@@ -19,7 +19,8 @@ LAYERS = [
     ["api", "lookup"],
     ["placement"],
     ["client"],
-    ["preflight", "propagation"],
+    ["preflight", "propagation", "wildcards"],
+    ["publication"],
     ["solver"],
 ]
 

@@ -16,7 +16,7 @@ from ..cache import Cache
 from ..context import Context
 from ..errors import ApiError, FreensError, RateLimited, Transient
 from ..names import ancestors, read_name, show
-from ..records import Entry, Listing, Record, Zone
+from ..records import WILDCARD_TTL, Entry, Listing, Record, Zone
 from .http import HttpClient
 from .pool import MAX_CONNECTIONS
 from .responses import CHECK_URL
@@ -36,6 +36,8 @@ class Account:
         """A create that may have been stored is not repeated: it raises `Transient`."""
         path = f"/domains/{entry.zone.id}/records"
         name = show(entry.name.relativize(entry.zone.name))
+        if entry.type == "TXT" and entry.name.is_wild():
+            ttl = WILDCARD_TTL
         body = {"name": name, "type": entry.type, "content": entry.content, "ttl": ttl}
         self._http.retry(ctx, lambda: self._http.attempt(ctx, "POST", path, body), on=RateLimited)
 

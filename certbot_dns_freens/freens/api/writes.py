@@ -65,11 +65,14 @@ class Writes:
         # When each entry was last written, by its hash. A clash only costs a listing.
         self._written_at = [0.0] * SLOTS
 
-    def created(self) -> dict[Challenge, Entry]:
+    def created(self) -> dict[Challenge, list[Entry]]:
         """Where the challenges went that were created here, and have not been cleaned up."""
+        created: dict[Challenge, list[Entry]] = {}
         with self._lock:
-            rows = self._rows.items()
-            return {row.challenge: entry for entry, row in rows if row.challenge and row.state}
+            for entry, row in self._rows.items():
+                if row.challenge and row.state:
+                    created.setdefault(row.challenge, []).append(entry)
+        return created
 
     @contextmanager
     def adding(self, ctx: Context, wanted: Mapping[Entry, Challenge]) -> Iterator[list[Entry]]:

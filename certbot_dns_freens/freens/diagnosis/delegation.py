@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from dns.name import Name
 
-from ..errors import FreensError
+from ..errors import StillMissing
 from ..lookup.facts import (
     FREENS_SERVERS,
     Cut,
@@ -94,12 +94,12 @@ def judge_route(route: Route) -> Finding:
 
 def still_missing(
     what: str, limit: int, lagging: Sequence[Server], zone: Zone, route: Route | None
-) -> FreensError:
+) -> StillMissing:
     problem = f"After {limit} s, {what} on {names_of(lagging)}."
     if route and not route.walk.trouble and not set(route.foreign).isdisjoint(lagging):
         mixed = judge_route(route).diagnosis
-        return FreensError(f"{problem} {mixed.problem}", mixed.remedy, mixed.records)
-    return FreensError(
+        return StillMissing(f"{problem} {mixed.problem}", mixed.remedy, mixed.records)
+    return StillMissing(
         problem if zone.active else f"{problem} {INACTIVE}",
         "Try again later, or raise the propagation timeout.",
     )

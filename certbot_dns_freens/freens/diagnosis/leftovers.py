@@ -5,7 +5,7 @@ from __future__ import annotations
 from dns.name import Name
 
 from ..errors import counted
-from ..names import is_challenge_name, show
+from ..names import show
 from ..records import Listing
 from .findings import Finding, ok, warning
 
@@ -31,6 +31,6 @@ def crowding(listing: Listing, zone: Name, name: Name) -> Finding | None:
 
 def _remedy(listing: Listing, zone: Name, name: Name) -> str:
     remedy = f"Unless in use, run `freens-acme sweep --delete {show(zone)}`."
-    if listing.digests(name) and not is_challenge_name(name):
+    if not all(record.is_challenge for record in listing.digests(name)):
         remedy += f" Delete those at {show(name)} by hand."
     return remedy

@@ -24,13 +24,34 @@ def shadow(listing: Listing, zone: Name, name: Name) -> tuple[list[Name], list[R
         new_names.insert(0, encloser)
     if not new_names:
         return [], []
-    return new_names, listing.at(below(encloser, "*"))
+    at_the_wildcard = listing.at(below(encloser, "*"))
+    return new_names, [record for record in at_the_wildcard if not record.is_challenge]
+
+
+def answering_wildcard(listing: Listing, zone: Name, name: Name) -> tuple[Name, Name] | None:
+    """The wildcard whose TXT records answer for `name`, if a record at `name` would hide a host.
+
+    With it comes the branch: the highest name that such a record would bring into being.
+    """
+    new_names, served = shadow(listing, zone, name)
+    if not (served and _hosts_among(new_names)):
+        return None
+    branch = new_names[0]
+    if branch in listing.names:  # through another challenge record
+        return None
+    if any(record.type in ("CNAME", "NS") for record in served):
+        return None
+    return served[0].name, branch
+
+
+def _hosts_among(names: Sequence[Name]) -> list[Name]:
+    return [name for name in names if not name[0].startswith((b"_", b"*"))]
 
 
 def hidden_hosts(listing: Listing, zone: Name, name: Name, kind: str = "") -> Diagnosis | None:
     """What a challenge record at `name` would hide, or with `kind`, an address record."""
     new_names, served = shadow(listing, zone, name)
-    hosts = [host for host in new_names if not host[0].startswith((b"_", b"*"))]
+    hosts = _hosts_among(new_names)
     if not (hosts and served):
         return None
     needed = {}

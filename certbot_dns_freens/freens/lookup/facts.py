@@ -52,6 +52,10 @@ def rdata(section: Sequence[Any], name: Name | None, *kinds: str) -> list[Any]:
     return found
 
 
+def txt_value(item: Any) -> str:
+    return b"".join(item.strings).decode(errors="replace")
+
+
 class Server(NamedTuple):
     host: str
     port: int = 53

@@ -14,7 +14,7 @@ from dns.name import Name
 from ..context import Context
 from ..errors import FreensError
 from ..names import Endpoint
-from .facts import NoAnswer, Route, Server, rdata
+from .facts import NoAnswer, Route, Server, rdata, txt_value
 from .walk import DnsClient
 
 POLL_SECONDS = 0.2
@@ -34,6 +34,7 @@ class Target:
     wanted: set[str]
     is_unwanted: Callable[[str], bool] = lambda value: False
     others: frozenset[str] = field(default=frozenset(), init=False)  # seen, and not wanted
+    ttl: int = field(default=0, init=False)  # the longest that it was served with
 
 
 class Poller:
@@ -115,6 +116,8 @@ def _shows(ctx: Context, dns: DnsClient, endpoint: Endpoint, target: Target) -> 
         ctx, endpoint, target.zone, target.name, target.kind, distrust_recursion=is_blind
     )
     values = {_text(item, target.kind) for item in rdata(response.answer, target.name, target.kind)}
+    for rrset in response.answer:
+        target.ttl = max(target.ttl, rrset.ttl)
     others = values - target.wanted
     if others:
         target.others |= others
@@ -123,5 +126,5 @@ def _shows(ctx: Context, dns: DnsClient, endpoint: Endpoint, target: Target) -> 
 
 def _text(item: Any, kind: str) -> str:
     if kind == "TXT":
-        return b"".join(item.strings).decode(errors="replace")
+        return txt_value(item)
     return str(ipaddress.ip_address(item.address))

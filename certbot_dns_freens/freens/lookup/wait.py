@@ -24,12 +24,13 @@ SecondsByServer = dict[str, "float | None"]  # None for one that could not be as
 
 
 class Behind(FreensError):
-    """The time is up, and these servers answer but do not show the target."""
+    """The time is up, and these servers answer but do not show the targets."""
 
-    def __init__(self, target: Target, servers: list[Server]) -> None:
+    def __init__(self, servers: list[Server], targets: list[Target], seen: set[Target]) -> None:
         super().__init__(f"{names_of(servers)} did not catch up.")
-        self.target = target
         self.servers = servers
+        self.targets = targets
+        self.seen = seen  # on any server at all
 
 
 class Wait:
@@ -88,9 +89,9 @@ class Wait:
             awaited = [poller for poller in behind if not self._is_silent(poller)]
             is_out_of_time = self._elapsed >= limit
             if is_out_of_time:
-                _refuse_lag(awaited)
+                self._refuse_lag(awaited)
             if is_out_of_time or not awaited:
-                if self._each_was_seen():
+                if len(self._seen()) == len(self._targets):
                     _warn_of_silence(behind, "Going on: the other servers have the records.")
                     return
                 if not is_blind:
@@ -120,24 +121,24 @@ class Wait:
                 ctx.progress(f"{server} is ready after {self._elapsed:.1f} s")
         return behind
 
-    def _each_was_seen(self) -> bool:
+    def _refuse_lag(self, awaited: list[Poller]) -> None:
+        lagging = [poller for poller in awaited if poller.answered_at]
+        late: list[Target] = []
+        for poller in lagging:
+            late += [target for target in poller.targets if target not in poller.confirmed]
+        if late:
+            raise Behind([poller.server for poller in lagging], late, self._seen())
+
+    def _seen(self) -> set[Target]:
         seen: set[Target] = set()
         for pollers in self._pollers.values():
             for poller in pollers:
                 seen |= poller.confirmed
-        return len(seen) == len(self._targets)
+        return seen
 
     def _is_silent(self, poller: Poller) -> bool:
         quiet_for = time.monotonic() - (poller.answered_at or self._started)
         return quiet_for >= SILENCE_SECONDS or isinstance(poller.trouble, NoAddress)
-
-
-def _refuse_lag(awaited: list[Poller]) -> None:
-    lagging = [poller for poller in awaited if poller.answered_at]
-    for poller in lagging:
-        for target in poller.targets:
-            if target not in poller.confirmed:
-                raise Behind(target, [poller.server for poller in lagging])
 
 
 def _warn_of_silence(pollers: list[Poller], consequence: str) -> None:

@@ -56,6 +56,14 @@ class DnsClient:
 
         return self._cache.get(ctx, ("walk", name, kind), walk, ctx.started)
 
+    def ask_zone(self, ctx: Context, cut: Cut, name: Name, kind: str) -> Walk:
+        """The first answer from any of these servers."""
+
+        def ask() -> Walk:
+            return self._ask_cut(ctx, cut, name, kind, self._addresses)
+
+        return self._cache.get(ctx, ("asked", cut, name, kind), ask, ctx.started)
+
     def route(self, ctx: Context, zone: Name) -> Route:
         return self._cache.get(ctx, ("route", zone), lambda: self._route(ctx, zone), ctx.started)
 
