@@ -55,6 +55,6 @@ $(VENV): setup.cfg
 $(LAB): tests/lab/unpack-debs Makefile
 	@if command -v apt-get >/dev/null; then \
 		echo "Unpacking the lab's programs into $(@D)"; \
-		$< $(@D) curl iproute2 lego nftables nsd openssl pebble unbound && \
+		$< $(@D) curl iproute2 lego nftables nginx nsd openssl pebble unbound && \
 		$< $(@D) --suite trixie acme.sh promtool && touch $@; \
 	else echo "No apt-get: put the programs that docs/contributing.md lists on PATH"; fi

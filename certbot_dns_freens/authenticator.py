@@ -1,4 +1,4 @@
-"""The certbot plugin. The only file that imports certbot or acme."""
+"""The certbot plugin."""
 
 from __future__ import annotations
 

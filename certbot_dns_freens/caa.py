@@ -11,7 +11,7 @@ from typing import Any
 from dns.name import Name
 
 from .freens.diagnosis.delegation import unanswered
-from .freens.diagnosis.findings import Finding, failure, ok, warning
+from .freens.diagnosis.findings import Finding, failure, ok, passing, warning
 from .freens.lookup.facts import Walk, names_of
 from .freens.names import show
 
@@ -21,7 +21,10 @@ TAKEN_FOR_CRITICAL = 1  # by Boulder, since so many people mean it that way
 KNOWN_TAGS = {b"issue", b"issuewild", b"iodef", b"issuemail", b"issuevmc"}
 
 
-def judge(owner: Name, records: list[Any], ca: str, *, wildcard: bool) -> Finding:
+def judge(
+    owner: Name, records: list[Any], ca: str, *, wildcard: bool, account: str | None = None
+) -> Finding:
+    """`account` is the URL of the one that will order, if that is known."""
     where = f"CAA at {show(owner)}"
     critical = CRITICAL
     if ca == LETS_ENCRYPT:
@@ -36,7 +39,8 @@ def judge(owner: Name, records: list[Any], ca: str, *, wildcard: bool) -> Findin
             )
     has_issuewild = any(record.tag.lower() == b"issuewild" for record in records)
     tag = "issuewild" if wildcard and has_issuewild else "issue"
-    values = [r.value.decode("latin-1") for r in records if r.tag.lower() == tag.encode()]
+    relevant = [record for record in records if record.tag.lower() == tag.encode()]
+    values = [record.value.decode("latin-1") for record in relevant]
     if not values:
         return ok("caa", f"{where} does not restrict this name")
 
@@ -57,7 +61,15 @@ def judge(owner: Name, records: list[Any], ca: str, *, wildcard: bool) -> Findin
         if ca == LETS_ENCRYPT:
             return failure("caa", f"{flawed} refuses: {flaw}.", remedy, fix)
         return warning("caa", f"{flawed} may refuse: {flaw}.", remedy, fix)
-    if limit:
+    if limit and account is not None and account not in accounts:
+        problem = f"{where} admits only other {ca} accounts than this certificate's."
+        if not account:
+            return failure(
+                "caa", problem, "Restore the account, or add the new one to that record."
+            )
+        fix = [f'{owner} CAA 0 {tag} "{ca}; accounturi={account}"']
+        return failure("caa", problem, "Where that name's records are kept, add:", fix)
+    if limit and account is None:
         problem = f"{where} admits only certain {ca} accounts."
         return warning("caa", problem, "Check that accounturi names yours.")
     return ok("caa", f"{where} allows {ca}")
@@ -66,13 +78,14 @@ def judge(owner: Name, records: list[Any], ca: str, *, wildcard: bool) -> Findin
 def judge_no_answer(walk: Walk) -> Finding:
     if walk.blind:
         return unanswered(walk, "caa", "CAA was not checked.")
-    return failure(
+    finding = failure(
         "caa",
         f"The name servers of {show(walk.cut.name)} ({names_of(walk.cut.servers[:4])}) gave no "
         f"usable answer for the CAA records of {show(walk.name)}: {walk.trouble}. "
         "The CA will refuse to issue if it sees the same.",
         "They must answer, if only that there are none. If it lasts, tell their operator.",
     )
+    return passing(finding)
 
 
 def _parameters(value: str) -> list[tuple[str, str]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from dns.name import Name
@@ -21,7 +21,7 @@ from .freens.diagnosis.delegation import (
     where_to_change,
 )
 from .freens.diagnosis.dnssec import judge_signing
-from .freens.diagnosis.findings import Finding, failure, ok, warning
+from .freens.diagnosis.findings import Finding, failure, from_error, ok, passing, warning
 from .freens.diagnosis.leftovers import crowding, judge_leftovers
 from .freens.errors import FreensError, Undelegated, counted
 from .freens.lookup.facts import Cut, Intercepted, Lame, NoAddress, NoAnswer, Server
@@ -37,6 +37,7 @@ ZONE_STEPS = ("zone", "delegation", "server", "dnssec", "leftovers")
 class Subject(NamedTuple):
     domain: Name
     ca: str  # its name in CAA records
+    account: str | None = None  # the URL of the one that will order, if that is known
 
 
 class Inspection(NamedTuple):
@@ -51,6 +52,20 @@ def inspect_files(settings: Settings) -> list[Finding]:
             findings.append(Finding("warning", "file", exposure(path)))
         else:
             findings.append(ok("file", f"{path} is private"))
+    return findings
+
+
+def covered_names(domains: Sequence[Name]) -> dict[Name, Finding]:
+    """Those that Let's Encrypt will not put in one certificate with the rest."""
+    wildcards = {domain.parent(): domain for domain in domains if domain.is_wild()}
+    findings = {}
+    for domain in domains:
+        if not domain.is_wild() and domain.parent() in wildcards:
+            problem = (
+                f"Let's Encrypt refuses {show(domain)} in one certificate with "
+                f"{show(wildcards[domain.parent()])}, a wildcard that already covers it."
+            )
+            findings[domain] = failure("names", problem, "Leave that name out.")
     return findings
 
 
@@ -80,7 +95,7 @@ class Inspector:
         try:
             zones = self._client.zones(ctx)
         except FreensError as error:
-            return Finding("failure", "key", error.diagnosis)
+            return from_error("key", error)
         return ok("key", f"accepted, with {counted(len(zones), 'zone')}")
 
     def domains(self, ctx: Context, subjects: Iterable[Subject]) -> dict[Subject, Inspection]:
@@ -107,11 +122,11 @@ class Inspector:
             findings = self._placement(ctx, placement)
         except FreensError as error:
             step = "delegation" if isinstance(error, Undelegated) else "record"
-            findings = [Finding("failure", step, error.diagnosis)]
+            findings = [from_error(step, error)]
         try:
             findings.append(self._caa(ctx, subject))
         except FreensError as error:
-            findings.append(Finding("failure", "caa", error.diagnosis))
+            findings.append(from_error("caa", error))
         return Inspection(findings, placement)
 
     def _placement(self, ctx: Context, placement: Placement) -> list[Finding]:
@@ -165,7 +180,10 @@ class Inspector:
             if walk.trouble:
                 return caa.judge_no_answer(walk)
             if records := walk.found("CAA"):
-                return caa.judge(walk.name, records, subject.ca, wildcard=subject.domain.is_wild())
+                wildcard = subject.domain.is_wild()
+                return caa.judge(
+                    walk.name, records, subject.ca, wildcard=wildcard, account=subject.account
+                )
         return ok("caa", "no CAA records, so any CA may issue")
 
 
@@ -192,8 +210,9 @@ def _judge_server_trouble(
         )
     if isinstance(trouble, Lame):
         problem = f"{server} does not serve {show(zone)}: {trouble}."
-        return failure("server", problem, "If that lasts, tell its operator, or stop listing it.")
+        remedy = "If that lasts, tell its operator, or stop listing it."
+        return passing(failure("server", problem, remedy))
     problem = f"Cannot ask {server}: {trouble}. Issuance will go on without it."
     if isinstance(trouble, Intercepted):
-        return warning("server", problem, OPEN_PORT)
-    return warning("server", problem, "It may be down, or out of this host's reach.")
+        return passing(warning("server", problem, OPEN_PORT))
+    return passing(warning("server", problem, "It may be down, or out of this host's reach."))

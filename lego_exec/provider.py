@@ -34,6 +34,8 @@ def run(action: str, operands: list[str]) -> int:
         challenges = [Challenge(name, digest_of(key_authorization))]
     else:
         challenges = list(map(Challenge, operands[::2], operands[1::2]))
+    if folder := os.environ.get(USED_RECORDS):
+        Path(folder, "begun").touch()  # so that lego-renew tells of any failure from here on
     settings = load_settings()
     if action == "present":
         _present(settings, challenges)
@@ -65,12 +67,12 @@ def _after_earlier_challenges(
     settings: Settings, folder: Path, challenges: list[Challenge]
 ) -> Settings:
     """If this run has used a name before, the CA has its earlier value in a cache."""
-    earlier = tuple(Challenge(*json.loads(path.read_text())) for path in folder.iterdir())
+    earlier = tuple(Challenge(*json.loads(path.read_text())) for path in folder.glob("*.json"))
     settings = dataclasses.replace(settings, earlier_challenges=earlier)
     with Client(settings, command.say) as client, client.call() as ctx:
         for name, value in challenges:
             asked = show(client.place(ctx, parse_name(name)).name)
-            (folder / digest_of(value)).write_text(json.dumps([asked, value]))
+            (folder / f"{digest_of(value)}.json").write_text(json.dumps([asked, value]))
             if any(asked == each.name for each in earlier):
                 command.say(f"The CA may have cached this certificate's earlier value at {asked}")
                 pause = max(CA_CACHE_SECONDS, min(settings.ttl, settings.propagation_timeout)) + 1

@@ -5,24 +5,31 @@ from __future__ import annotations
 import argparse
 import fcntl
 import re
-import shlex
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from certbot_dns_freens import __version__, command
 from certbot_dns_freens.freens.errors import FreensError
-from certbot_dns_freens.renewal.certificate import read_certificate
+from certbot_dns_freens.renewal.certificate import Certificate
 from certbot_dns_freens.renewal.lego_conf import USUAL_FILE, LegoConf
+from certbot_dns_freens.renewal.lego_note import (
+    Note,
+    note_for,
+    read_note,
+    what_changed,
+    write_note,
+)
+from certbot_dns_freens.renewal.lego_program import Lego, Need, output_of
 
 from .provider import USED_RECORDS
+from .reload import run_reload_hook
 
-LETS_ENCRYPT_HOST = "acme-v02.api.letsencrypt.org"
+EXTENSIONS = (".key", ".issuer.crt", ".json", ".pem", ".pfx", ".crt")
 RECIPE = {
     "LEGO_DISABLE_CNAME_SUPPORT": "true",
     "LEGO_DNS_PROPAGATION_DISABLE_RNS": "true",
@@ -48,18 +55,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         help="the settings, in shell syntax (default: %(default)s)",
     )
     given = parser.parse_args(arguments)
-    return command.run(lambda: _renew(LegoConf(given.config), force=given.force))
+    return command.run(lambda: _run_alone(LegoConf(given.config), force=given.force))
 
 
-def _renew(conf: LegoConf, *, force: bool) -> int:
+def _run_alone(conf: LegoConf, *, force: bool) -> int:
     try:
         conf.directory.mkdir(parents=True, exist_ok=True)
-        with (
-            (conf.directory / "renew.lock").open("w") as lock,
-            tempfile.TemporaryDirectory() as used,
-        ):
+        with (conf.directory / "renew.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return _run(_command_line(conf, force=force), _environment(conf, used))
+            return _renew(conf, force=force)
     except BlockingIOError:
         raise FreensError(f"lego-renew: another run is using {conf.directory}") from None
     except OSError as error:
@@ -67,91 +71,96 @@ def _renew(conf: LegoConf, *, force: bool) -> int:
         raise FreensError(problem, "Check LEGO, LEGO_PATH and EXEC_PATH in lego.conf.") from None
 
 
+def _renew(conf: LegoConf, *, force: bool) -> int:
+    lego = Lego(conf)
+    _move_to_lower_case(conf, conf.stored_stem())
+    old = _stored_certificate(conf)
+    note = read_note(conf, old)
+    need = _need(conf, old, note, force=force)
+    status = 0
+    if need is Need.ASK and old and not lego.can_ask(old):
+        if command.is_terminal():
+            command.say("The certificate is not due.")
+    else:
+        write_note(conf, replace(note, is_running=True))
+        status = _run_lego(conf, lego.command(need, may_replace=not note.is_taken_over), need)
+        new = _stored_certificate(conf)
+        if new and new != old:
+            note = replace(note_for(conf, new), former_serial=note.serial, is_reloaded=False)
+            _move_to_lower_case(conf, conf.typed_stem)
+    write_note(conf, note)
+    if not note.is_reloaded:
+        run_reload_hook(conf)
+        write_note(conf, replace(note, is_reloaded=True))
+    return status
+
+
+def _stored_certificate(conf: LegoConf) -> Certificate | None:
+    try:
+        return conf.certificate()
+    except FreensError:
+        return None
+
+
+def _need(conf: LegoConf, certificate: Certificate | None, note: Note, *, force: bool) -> Need:
+    if certificate is None or what_changed(conf, note):
+        return Need.NEW
+    if not force and time.time() < certificate.due:
+        return Need.ASK
+    if "--reuse-key" in conf.flags and not _has_key(conf):
+        return Need.NEW
+    return Need.RENEWAL
+
+
+def _has_key(conf: LegoConf) -> bool:
+    path = conf.file(".key")
+    return path.is_file() and b"PRIVATE KEY-----" in path.read_bytes()
+
+
+def _move_to_lower_case(conf: LegoConf, stem: str) -> None:
+    """lego is given names in lower case. A service may know the files by another spelling."""
+    if stem == conf.stem:
+        return
+    for extension in EXTENSIONS:
+        spelled = conf.file(extension, stem)
+        lower = conf.file(extension)
+        if spelled.is_symlink():
+            continue
+        if spelled.exists():
+            spelled.replace(lower)
+        if lower.exists():
+            spelled.symlink_to(lower.name)
+
+
+def _run_lego(conf: LegoConf, line: Sequence[str], need: Need) -> int:
+    output = None
+    errors = None
+    if not command.is_terminal():
+        output = subprocess.PIPE
+        errors = subprocess.STDOUT
+    with tempfile.TemporaryDirectory() as used:
+        environ = _environment(conf, used)
+        with subprocess.Popen(
+            line, env=environ, stdout=output, stderr=errors, errors="replace"
+        ) as lego:
+            try:
+                text = lego.communicate()[0] or ""
+            finally:
+                lego.terminate()  # if we are told to stop. Its script then removes its own record
+        has_begun = any(Path(used).iterdir())
+    if need is Need.ASK and not has_begun:
+        return 0  # if the CA is out of reach, that can wait until renewal is due
+    # lego exits 0 after our script's warnings, and after a failed clean-up.
+    if lego.returncode or re.search(r"\b(warning|error): ", text):
+        print(text, end="", file=sys.stderr)
+    if lego.returncode < 0:
+        return 128 - lego.returncode
+    return lego.returncode
+
+
 def _environment(conf: LegoConf, used: str) -> dict[str, str]:
-    ours = Path(sys.argv[0]).resolve()
-    script = conf.environ.get("EXEC_PATH") or str(
-        ours.with_name("lego-freens") if ours.name == "lego-renew" else ours
-    )
     quick = {"EXEC_POLLING_INTERVAL": "1"}
     # The script of this release pauses by itself, and only where names share a record.
-    if _output(conf, script, "--version").split()[-1:] == [__version__]:
+    if output_of(conf, conf.script, "--version").split()[-1:] == [__version__]:
         quick |= {"EXEC_SEQUENCE_INTERVAL": "0", USED_RECORDS: used}
-    return {**quick, **conf.environ, **RECIPE, "EXEC_PATH": script}
-
-
-def _command_line(conf: LegoConf, *, force: bool) -> list[str]:
-    lego = conf.environ.get("LEGO") or "lego"
-    shared = ["--accept-tos", "--email", conf.email, "--path", str(conf.directory), "--dns", "exec"]
-    shared += ["--server", conf.server] if conf.server else []
-    shared += [word for domain in conf.domains for word in ("--domains", domain)]
-
-    def hook(flag: str) -> list[str]:
-        return [flag, program] if (program := conf.environ.get("RELOAD_HOOK")) else []
-
-    def known_flags(*action: str) -> set[str]:
-        return set(re.findall(r"--[\w.-]+", _output(conf, lego, *action, "--help")))
-
-    # The timer and the cron entry have already waited a random time.
-    known = {"run": known_flags("run")}
-    if "--deploy-hook" in known["run"]:
-        _refuse_unmigrated(conf, lego)
-        own = ["--no-random-sleep", "--force-cert-domains", *["--renew-force"] * force]
-        return [lego, "run", *shared, *own, *hook("--deploy-hook"), *conf.flags]
-
-    # The script has asked every server. lego's own check fails if one of them is silent.
-    newer = "--dns.propagation-disable-ans"
-    shared.append(newer if newer in known_flags() else "--dns.disable-cp")
-    known["renew"] = known_flags("renew")
-    if (due := _due(conf)) is None:
-        action, own = "run", hook("--run-hook")
-    else:  # whole days are too coarse for a short life. With 0, the CA may still ask for renewal
-        days = "99999" if force or time.time() >= due else "0"
-        action, own = "renew", ["--no-random-sleep", "--days", days, *hook("--renew-hook")]
-    # lego 4 takes some flags before the action, some after it, and some with one action alone.
-    place = shared
-    for word in conf.flags:
-        if word.startswith("-"):
-            takers = [each for each, flags in known.items() if word.partition("=")[0] in flags]
-            place = own if action in takers else [] if takers else shared
-        place.append(word)
-    return [lego, *shared, action, *own]
-
-
-def _due(conf: LegoConf) -> float | None:
-    """When to renew, or None if lego 4 has to start afresh."""
-    host = urlsplit(conf.server).netloc.replace(":", "_") or LETS_ENCRYPT_HOST
-    if (conf.directory / "accounts" / host / conf.email / "account.json").exists():
-        with suppress(FreensError):
-            certificate = read_certificate(conf.certificate_path)
-            if set(certificate.names) == set(conf.names):
-                return certificate.due
-    return None
-
-
-def _refuse_unmigrated(conf: LegoConf, lego: str) -> None:
-    if any(conf.directory.glob("accounts/*/*/keys/*.key")):
-        migrate = shlex.join([lego, "migrate", "--path", str(conf.directory)])
-        raise FreensError(
-            f"{conf.directory} is laid out for lego 4, so lego 5 would make a new account.",
-            f"Back it up, and run `{migrate}`.",
-        )
-
-
-def _output(conf: LegoConf, *line: str) -> str:
-    return subprocess.run(line, env=conf.environ, capture_output=True, errors="replace").stdout
-
-
-def _run(line: Sequence[str], environ: Mapping[str, str]) -> int:
-    hidden = None if command.is_terminal() else subprocess.PIPE
-    errors = hidden and subprocess.STDOUT
-    with subprocess.Popen(
-        line, env=environ, stdout=hidden, stderr=errors, errors="replace"
-    ) as lego:
-        try:
-            output = lego.communicate()[0] or ""
-        finally:
-            lego.terminate()  # if we are told to stop. Its script then removes its own record
-    # lego exits 0 after our warnings, and after a failed clean-up.
-    if output and (lego.returncode or re.search(r"\b(warning|error): ", output)):
-        print(output, end="", file=sys.stderr)
-    return lego.returncode if lego.returncode >= 0 else 128 - lego.returncode
+    return {**quick, **conf.environ, **RECIPE, "EXEC_PATH": conf.script}

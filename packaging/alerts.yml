@@ -1,13 +1,31 @@
-# Prometheus rules for the metrics of `freens-acme status --prometheus`.
+# Prometheus rules for the metrics of `freens-acme status` and `freens-acme grants`.
 groups:
   - name: freens
     rules:
       - alert: CertificateWillNotRenew
-        expr: freens_status_ok == 0
+        expr: freens_findings{severity="failure", step!~"served|reload"} > 0
         for: 2h
+        labels:
+          severity: critical
+        annotations:
+          summary: Run `freens-acme status` on {{ $labels.instance }} for the cause and the remedy.
+      - alert: FreshCertificateIsNotServed
+        expr: freens_findings{severity="failure", step=~"served|reload"} > 0
+        for: 2h
+        labels:
+          severity: critical
+        annotations:
+          summary: Run `freens-acme status` on {{ $labels.instance }} for the cause and the remedy.
+      - alert: CertificateNeedsAttention
+        expr: freens_findings{severity="warning"} > 0
+        for: 2h
+        labels:
+          severity: warning
         annotations:
           summary: Run `freens-acme status` on {{ $labels.instance }} for the cause and the remedy.
       - alert: CertificateStatusIsStale
         expr: time() - freens_status_timestamp_seconds > 2 * 86400
+        labels:
+          severity: warning
         annotations:
           summary: "`freens-acme status` has stopped running on {{ $labels.instance }}."

@@ -14,6 +14,7 @@ TOOLS = Path(".tools/compat").absolute()
 OLD = "josepy==1.15.0 pyOpenSSL==23.1.1 cryptography==40.0.2"
 OLDER = f"{OLD} setuptools==80.8.0"
 CERTBOT_TESTS = ["tests/e2e/test_certbot.py", "tests/e2e/test_hooks.py"]
+CERTBOT_TESTS += ["tests/e2e/test_status_agrees.py"]
 LEGO_TESTS = ["tests/e2e", "tests/relay", "-k", "lego"]
 PEBBLE_WITH_ARI = "2.10"
 ALL_TESTS = ["tests/e2e", "tests/unit/test_usage.py"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import ipaddress
+import warnings
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -14,7 +15,7 @@ from dns.name import Name
 from .. import __version__, command
 from ..caa import LETS_ENCRYPT
 from ..freens.errors import FreensError
-from ..freens.names import Endpoint, parse_domain, parse_name, show
+from ..freens.names import Endpoint, parse_domain, parse_endpoint, parse_name, show
 from ..freens.settings import DEFAULT_CREDENTIALS
 
 T = TypeVar("T")
@@ -23,6 +24,8 @@ Add = Callable[..., argparse.ArgumentParser]
 
 def main() -> int:
     given = _parser().parse_args(namespace=argparse.Namespace(credentials=None, verbose=False))
+    # Some of certbot's libraries warn as they load, which cron would mail every day.
+    warnings.simplefilter("ignore")
     # Only the chosen command is loaded: a hook starts twice for every name.
     module = import_module(f".{given.module}", __name__)
     return command.run(lambda: module.run(given), verbose=given.verbose)
@@ -73,7 +76,7 @@ def _certificate_commands(add: Add) -> None:
     check.add_argument("--no-probe", action="store_true", help="write no test record")
     check.add_argument("--json", action="store_true", help="print the findings as JSON")
 
-    status = add("status", "tell whether this host's certificates will renew")
+    status = add("status", "tell whether certificates will be renewed and served")
     status.add_argument(
         "--certbot-dir",
         metavar="DIR",
@@ -94,6 +97,14 @@ def _certificate_commands(add: Add) -> None:
         type=_ca,
         default=LETS_ENCRYPT,
         help="the name in CAA records of a CA that is not Let's Encrypt",
+    )
+    status.add_argument(
+        "--served",
+        metavar="HOST[:PORT]",
+        type=_tls_endpoint,
+        action="append",
+        default=[],
+        help="a TLS endpoint to watch, on any machine; may be repeated (default port: 443)",
     )
     formats = status.add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="print the findings as JSON")
@@ -195,6 +206,15 @@ def _seconds(least: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def _tls_endpoint(text: str) -> Endpoint:
+    try:
+        return parse_endpoint(text, default_port=443)
+    except (ValueError, FreensError):
+        raise argparse.ArgumentTypeError(
+            "give a host, like example.com or example.com:993"
+        ) from None
 
 
 def _listener(text: str) -> Endpoint:

@@ -7,7 +7,8 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from .. import command
-from ..checks import Inspector, Subject, inspect_files, without_repeats
+from ..caa import LETS_ENCRYPT
+from ..checks import Inspector, Subject, covered_names, inspect_files, without_repeats
 from ..freens.client import Client
 from ..freens.diagnosis.findings import Finding, worst
 from ..freens.errors import FreensError
@@ -55,7 +56,10 @@ def _rehearse(given: Namespace, checklist: Checklist) -> Iterator[tuple[str | No
         checklist.progress("Asking the DNS")
         subjects = [Subject(name, given.ca) for names in given.names for name in names]
         inspections = inspector.domains(ctx, subjects)
+        covered = covered_names([subject.domain for subject in subjects])
         for subject, findings in zip(inspections, without_repeats(inspections.values())):
+            if subject.ca == LETS_ENCRYPT and subject.domain in covered:
+                yield show(subject.domain), covered[subject.domain]
             for finding in findings:
                 yield show(subject.domain), finding
         placements = [each.placement for each in inspections.values() if each.placement]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import textwrap
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,11 +27,17 @@ def as_json(finding: Finding, name: str | None) -> dict[str, Any]:
         "fix": diagnosis.remedy,
         "records": diagnosis.records,
     }
+    if finding.can_wait:
+        fields["can_wait"] = True
     if diagnosis.commands:
         fields["commands"] = diagnosis.commands
     if finding.seconds is not None:
         fields["seconds"] = finding.seconds
     return fields
+
+
+def timestamp(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 class Checklist:
@@ -45,8 +52,11 @@ class Checklist:
     def add(self, finding: Finding) -> None:
         status = finding.status
         diagnosis = finding.diagnosis
+        text = diagnosis.sentences
+        if finding.can_wait:
+            text += " This needs nobody until a week before renewal is due."
         first, *rest = textwrap.wrap(
-            diagnosis.sentences,
+            text,
             self._width - len(INDENT),
             break_long_words=False,
             break_on_hyphens=False,

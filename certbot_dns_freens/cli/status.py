@@ -1,4 +1,4 @@
-"""`freens-acme status`: will this host's certificates renew?"""
+"""`freens-acme status`: will the sites have fresh certificates?"""
 
 from __future__ import annotations
 
@@ -6,80 +6,106 @@ import json
 import os
 import time
 from argparse import Namespace
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any
 
 from .. import command
+from ..freens.context import Context
 from ..freens.diagnosis.findings import Finding, failure, worst
 from ..freens.errors import printable
 from ..freens.names import show
-from ..renewal.certbot_files import USUAL_DIRECTORY, certbot_jobs
-from ..renewal.certificate import Certificate
+from ..renewal.assess import assess
+from ..renewal.certbot_files import certbot_jobs
 from ..renewal.job import Job
-from ..renewal.lego_conf import USUAL_FILE, lego_job
-from ..renewal.outlook import assess, moment
-from .checklist import Checklist, as_json
+from ..renewal.lego_conf import USUAL_FILE
+from ..renewal.lego_files import lego_job
+from ..renewal.lineage import USUAL_DIRECTORY
+from ..renewal.served import OwnPort, endpoint_jobs
+from .checklist import Checklist, as_json, timestamp
+from .metrics import Sample, gauge
 
 FAILED_RELOAD = Path("/var/lib/freens/reload-failed")  # left by packaging/reload
 
 
 def run(given: Namespace) -> int:
     command.hide_warnings()
-    directory, confs = given.certbot_dir, given.lego_conf
-    general = []
-    if not (directory or confs):
-        # With no way in, the folder may still be there: that is for `certbot_jobs` to report.
-        locked = USUAL_DIRECTORY.exists() and not os.access(USUAL_DIRECTORY, os.X_OK)
-        directory = USUAL_DIRECTORY if locked or (USUAL_DIRECTORY / "renewal").exists() else None
-        confs = sorted(USUAL_FILE.parent.glob("lego*.conf"))
-    jobs = [*(certbot_jobs(directory) if directory else []), *map(lego_job, dict.fromkeys(confs))]
-    if given.credentials:
-        for job in jobs:
-            if not (job.credentials or "FREENS_CREDENTIALS" in job.environ):
-                job.credentials = given.credentials
-    assess(jobs, given.ca)
-    if not jobs:
-        problem = "Found no certificate that renews through FreeNS, so nothing is being watched."
-        general.append(
-            failure("search", problem, "Name a place with --certbot-dir or --lego-conf.")
-        )
-    if os.path.exists(FAILED_RELOAD):
-        problem = "The last reload failed, so a service may still be serving an old certificate."
-        remedy = f"Run the reload hook again. Once that works, it removes {FAILED_RELOAD}."
-        general.append(failure("reload", problem, remedy))
+    stored = _stored_jobs(given)
+    assess([job for job in stored if job.uses_freens], given.ca)
+    with Context() as ctx:
+        OwnPort(stored).inspect(ctx)
+        endpoints = endpoint_jobs(ctx, given.served)
+    jobs = [job for job in stored if job.uses_freens or job.findings] + endpoints
+    general = list(_judge_host(jobs, has_certificates=bool(stored) or not endpoints))
 
-    everything = [*general, *(finding for job in jobs for finding in job.findings)]
-    status = worst(everything)
+    everything = general + [finding for job in jobs for finding in job.findings]
     if given.prometheus:
-        command.report(_metrics(jobs, status))
-    elif given.quiet and status == "ok":
+        command.report("\n".join(_metrics(jobs, general, everything)))
+    elif given.quiet and not any(finding.needs_a_person for finding in everything):
         pass
     elif given.json:
-        findings = [as_json(finding, None) for finding in general]
-        findings += [as_json(finding, job.name) for job in jobs for finding in job.findings]
-        certificates = list(map(_summary, jobs))
-        whole = {"status": status, "certificates": certificates, "findings": findings}
-        command.report(json.dumps(whole, indent=2))
+        command.report(_as_json(jobs, general, everything))
     else:
-        _print(jobs, general, quiet=given.quiet).total(everything)
-    return int(status == "failure")
+        _print(jobs, general, quiet=given.quiet)
+    return 1 if worst(everything) == "failure" else 0
 
 
-def _print(jobs: Sequence[Job], general: Sequence[Finding], *, quiet: bool) -> Checklist:
+def _stored_jobs(given: Namespace) -> list[Job]:
+    directory = given.certbot_dir
+    confs = given.lego_conf
+    if not (directory or confs or given.served):
+        # With no way in, the folder may still be there: that is for `certbot_jobs` to report.
+        is_locked = USUAL_DIRECTORY.exists() and not os.access(USUAL_DIRECTORY, os.X_OK)
+        if is_locked or (USUAL_DIRECTORY / "renewal").exists():
+            directory = USUAL_DIRECTORY
+        confs = sorted(USUAL_FILE.parent.glob("lego*.conf"))
+    jobs = list(certbot_jobs(directory)) if directory else []
+    jobs += map(lego_job, dict.fromkeys(confs))
+    for job in jobs:
+        if not (job.credentials or "FREENS_CREDENTIALS" in job.environ):
+            job.credentials = given.credentials
+    return jobs
+
+
+def _judge_host(jobs: Sequence[Job], *, has_certificates: bool) -> Iterator[Finding]:
+    if not any(job.uses_freens for job in jobs):
+        problem = "Found no certificate that renews through FreeNS, so nothing is being watched."
+        yield failure(
+            "search", problem, "Name a place with --certbot-dir, --lego-conf or --served."
+        )
+    if has_certificates and os.path.exists(FAILED_RELOAD):
+        problem = "The last reload failed, so a service may still be serving an old certificate."
+        remedy = f"Run the reload hook again. Once that works, it removes {FAILED_RELOAD}."
+        yield failure("reload", problem, remedy)
+
+
+def _print(jobs: Sequence[Job], general: Sequence[Finding], *, quiet: bool) -> None:
     checklist = Checklist()
+    printed = list(general)
     for finding in general:
         checklist.add(finding)
-    gap = "\n" if general else ""
     for job in jobs:
-        if shown := [finding for finding in job.findings if not quiet or finding.status != "ok"]:
-            checklist.print(gap + printable(f"{job.name} ({job.client}, {job.source})"))
-            if job.names:
-                checklist.print(f"names: {', '.join(map(show, job.names))}")
-            for finding in shown:
-                checklist.add(finding)
-            gap = "\n"
-    return checklist
+        shown = [finding for finding in job.findings if finding.needs_a_person or not quiet]
+        if not shown:
+            continue
+        gap = "\n" if printed else ""
+        checklist.print(gap + printable(f"{job.name} ({job.client}, {job.source})"))
+        if job.names:
+            checklist.print(f"names: {', '.join(map(show, job.names))}")
+        for finding in shown:
+            checklist.add(finding)
+        printed += shown
+    checklist.total(printed)
+
+
+def _as_json(jobs: Sequence[Job], general: Sequence[Finding], everything: Sequence[Finding]) -> str:
+    findings = [as_json(finding, None) for finding in general]
+    for job in jobs:
+        findings += [as_json(finding, job.name) for finding in job.findings]
+    certificates = list(map(_summary, jobs))
+    report = {"status": worst(everything), "certificates": certificates, "findings": findings}
+    return json.dumps(report, indent=2)
 
 
 def _summary(job: Job) -> dict[str, Any]:
@@ -90,34 +116,40 @@ def _summary(job: Job) -> dict[str, Any]:
         "source": job.source,
         "status": worst(job.findings),
         "names": list(map(show, job.names)),
-        "expires": certificate and moment(certificate.expires),
-        "renewal_due": certificate and moment(certificate.due),
+        "expires": timestamp(certificate.expires) if certificate else None,
+        "renewal_due": timestamp(certificate.due) if certificate else None,
     }
 
 
-def _metrics(jobs: Sequence[Job], status: str) -> str:
-    lines = []
+def _metrics(
+    jobs: Sequence[Job], general: Sequence[Finding], everything: Sequence[Finding]
+) -> Iterator[str]:
+    failures: list[Sample] = []
+    warnings: list[Sample] = []
+    expiries: list[Sample] = []
+    due_times: list[Sample] = []
+    kinds = _kinds({}, general)
+    for job in jobs:
+        labels = {"client": job.client, "certificate": job.name, "source": job.source}
+        severities = Counter(finding.severity for finding in job.findings)
+        failures.append((labels, severities["failure"]))
+        warnings.append((labels, severities["warning"]))
+        kinds += _kinds(labels, job.findings)
+        if job.certificate:
+            expiries.append((labels, job.certificate.expires))
+            due_times.append((labels, job.certificate.due))
+    yield gauge("status_ok", "1 unless there is a failure.", [({}, worst(everything) != "failure")])
+    yield gauge("status_timestamp_seconds", "When this was written.", [({}, time.time())])
+    yield gauge("findings", "What is not ok, by step and severity.", kinds)
+    yield gauge("certificate_failures", "Findings that will cost it its freshness.", failures)
+    yield gauge("certificate_warnings", "Other findings that need a person.", warnings)
+    yield gauge("certificate_expiry_timestamp_seconds", "When it expires.", expiries)
+    yield gauge("certificate_due_timestamp_seconds", "When its renewal is due.", due_times)
 
-    def gauge(name: str, meaning: str, samples: dict[str, float]) -> None:
-        lines.extend([f"# HELP freens_{name} {meaning}", f"# TYPE freens_{name} gauge"])
-        lines.extend(f"freens_{name}{labels} {value:.0f}" for labels, value in samples.items())
 
-    def labels(job: Job) -> str:
-        pairs = {"client": job.client, "certificate": job.name, "source": job.source}
-        # Printable text is escaped in a label just as it is in JSON.
-        quoted = (f"{k}={json.dumps(printable(v), ensure_ascii=False)}" for k, v in pairs.items())
-        return f"{{{','.join(quoted)}}}"
-
-    def dates(pick: Callable[[Certificate], float]) -> dict[str, float]:
-        return {labels(job): pick(job.certificate) for job in jobs if job.certificate}
-
-    def counts(wanted: str) -> dict[str, float]:
-        return {labels(job): sum(f.status == wanted for f in job.findings) for job in jobs}
-
-    gauge("status_ok", "1 unless there is a failure.", {"": status != "failure"})
-    gauge("status_timestamp_seconds", "When this was written.", {"": time.time()})
-    gauge("certificate_failures", "Findings that would stop its renewal.", counts("failure"))
-    gauge("certificate_warnings", "Other findings that need a person.", counts("warning"))
-    gauge("certificate_expiry_timestamp_seconds", "When it expires.", dates(lambda c: c.expires))
-    gauge("certificate_due_timestamp_seconds", "When its renewal is due.", dates(lambda c: c.due))
-    return "\n".join(lines)
+def _kinds(labels: dict[str, str], findings: Sequence[Finding]) -> list[Sample]:
+    counts = Counter((each.step, each.severity) for each in findings if each.status != "ok")
+    return [
+        ({**labels, "step": step, "severity": severity}, count)
+        for (step, severity), count in counts.items()
+    ]

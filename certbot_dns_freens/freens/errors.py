@@ -60,6 +60,10 @@ class Undelegated(Misplaced):
     """The zone is in the account, but its parent does not send anyone to FreeNS."""
 
 
+class Unanswered(FreensError):
+    """A name may well lead to the account, but the servers on the way did not answer."""
+
+
 class StillMissing(FreensError):
     """The wait is over, and a name server has not caught up."""
 

@@ -10,6 +10,7 @@ import re
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import dns.exception
 import dns.name
@@ -66,6 +67,19 @@ def parse_name(text: str) -> Name:
     if name is None or len(name) < 2 or not all(map(_is_plain_label, name.labels[:-1])):
         raise FreensError(f'"{text[:100]}" is not a domain name.', "Give one like dev.example.com.")
     return name
+
+
+def parse_endpoint(text: str, default_port: int = 53) -> Endpoint:
+    """Parse `host[:port]`. A bad port is a ValueError."""
+    if is_address(text):
+        return Endpoint(text, default_port)
+    url = urlsplit(f"//{text}")
+    if url.port == 0 or re.search("[/@?#]", text):
+        raise ValueError
+    host = url.hostname or ""
+    if not is_address(host):
+        host = show(parse_name(host))
+    return Endpoint(host, url.port or default_port)
 
 
 def _is_plain_label(label: bytes) -> bool:

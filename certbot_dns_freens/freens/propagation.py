@@ -130,19 +130,22 @@ class Propagation:
             target = Target(wildcard.zone, placement.name, "TXT", heard, placement.route, wanted)
             if heard:
                 wildcard_of[target] = wildcard.name
-        if not wildcard_of:
-            return
-        try:
-            with ctx.child() as asking:
-                asking.progress = lambda line: None  # the servers have been called ready already
-                self._client.wait(asking, list(wildcard_of), WILDCARD_SECONDS, blind_seconds=0)
-        except Behind as behind:
-            first = behind.targets[0]
-            raise WildcardFailed(
-                f"{show(first.name)} is not answered from {show(wildcard_of[first])} "
-                f"on {names_of(behind.servers)}.",
-                [wildcard_of[target] for target in behind.targets],
-            ) from None
+        pending = list(wildcard_of)
+        while pending:
+            try:
+                with ctx.child() as asking:
+                    asking.progress = lambda line: None  # the servers have been called ready
+                    self._client.wait(asking, pending, WILDCARD_SECONDS, blind_seconds=0)
+                return
+            except Behind as behind:
+                # A server that is only slow is no reason to hide a host.
+                if missed := [target for target in behind.targets if target.was_missed]:
+                    raise WildcardFailed(
+                        f"{show(missed[0].name)} is not answered from "
+                        f"{show(wildcard_of[missed[0]])} on {names_of(behind.servers)}.",
+                        [wildcard_of[target] for target in missed],
+                    ) from None
+                pending = list(dict.fromkeys(behind.targets)) if self._seconds_left > 0 else []
 
     @property
     def _seconds_left(self) -> float:

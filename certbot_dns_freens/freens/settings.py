@@ -19,7 +19,7 @@ from dns.name import Name
 
 from .credentials import RawValue, parse_credentials, read_secret_file
 from .errors import Diagnosis, FreensError, MissingKey
-from .names import Endpoint, is_address, parse_name, show
+from .names import Endpoint, is_address, parse_endpoint, parse_name
 from .records import Challenge
 
 logger = logging.getLogger(__name__)
@@ -190,18 +190,11 @@ def _seconds(low: int, high: int) -> tuple[Callable[[str], int], str]:
     return parse, f"a whole number of seconds from {low} to {high}"
 
 
-def _endpoint(text: str, *, names: bool) -> Endpoint:
-    if is_address(text):
-        return Endpoint(text)
-    url = urlsplit("//" + _matching(r"[^/@?#]+", text))
-    host = url.hostname or ""
-    if url.port == 0 or not (names or is_address(host)):
-        raise ValueError
-    return Endpoint(host if is_address(host) else show(parse_name(host)), url.port or 53)
-
-
 def _endpoints(text: str, *, names: bool) -> tuple[Endpoint, ...]:
-    return tuple(_endpoint(item, names=names) for item in text.replace(",", " ").split())
+    endpoints = tuple(map(parse_endpoint, text.replace(",", " ").split()))
+    if not (names or all(is_address(endpoint.host) for endpoint in endpoints)):
+        raise ValueError
+    return endpoints
 
 
 RULES: dict[str, tuple[Callable[[str], Any], str]] = {

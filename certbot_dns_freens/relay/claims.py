@@ -9,10 +9,10 @@ from pathlib import Path
 
 from dns.name import Name
 
+from ..files import replacing
 from ..freens.credentials import read_secret_file
 from ..freens.errors import FreensError
 from ..freens.names import parse_name, show
-from .files import replacing
 
 MAX_FILE_BYTES = 64 * 1024 * 1024
 

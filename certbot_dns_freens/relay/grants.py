@@ -17,11 +17,11 @@ from pathlib import Path
 
 from dns.name import Name
 
+from ..files import replacing, stamp
 from ..freens.credentials import read_secret_file
 from ..freens.errors import FreensError
 from ..freens.names import ancestors, challenge_name, parse_domain, parse_name, show
 from ..freens.settings import exposure
-from .files import replacing, stamp
 
 logger = logging.getLogger(__name__)
 

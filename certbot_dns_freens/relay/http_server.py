@@ -11,10 +11,10 @@ from typing import Any
 
 from cheroot import server, wsgi
 
+from ..files import stamp
 from ..freens.errors import FreensError
 from ..freens.names import Endpoint
 from .decision import STRANGER, Refusal
-from .files import stamp
 from .peers import IDLE_SECONDS, MAX_BODY_BYTES, MAX_CONNECTIONS, Peers
 from .web import Application
 

@@ -1,1 +1,1 @@
-"""What certbot and lego keep on this host, read without running either."""
+"""What certbot and lego keep on this host, and what is served from it."""

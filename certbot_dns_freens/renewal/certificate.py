@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ssl
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from ..freens.errors import FreensError
 from ..freens.names import parse_domain
 
 DAY = 86400
+STAGING_MARKS = ("(STAGING)", "Fake LE ")
 
 
 @dataclass(frozen=True)
@@ -20,33 +23,88 @@ class Certificate:
     names: tuple[Name, ...]
     begins: float
     expires: float
-    notice: float | None = None  # seconds before expiry, if the client is told when to renew
+    serial: str = ""
+    issuer: str = ""
+    addresses: tuple[str, ...] = ()
+    window: float | None = None  # seconds before expiry, if the client is told when to renew
+    follows_ari: bool = False  # the CA is seen to be choosing the time
+
+    @property
+    def lifetime(self) -> float:
+        return self.expires - self.begins
 
     @property
     def due(self) -> float:
         """With a third of its life left, or half of a short one, as certbot and lego reckon."""
-        lifetime = self.expires - self.begins
-        usual = lifetime / (3 if lifetime > 10.5 * DAY else 2)
-        return self.expires - (usual if self.notice is None else self.notice)
+        if self.window is not None:
+            return self.expires - self.window
+        if self.lifetime > 10.5 * DAY:
+            return self.expires - self.lifetime / 3
+        return self.expires - self.lifetime / 2
 
     @property
     def overdue(self) -> float:
         """Late enough that a working schedule has had its tries, whatever the lifetime."""
-        return self.expires - min(
-            (self.expires - self.begins) / 4, (self.expires - self.due) * 0.75
-        )
+        share = 1 / 6 if self.follows_ari else 1 / 4
+        return self.expires - min(self.lifetime * share, (self.expires - self.due) * 0.75)
+
+    @property
+    def is_staging(self) -> bool:
+        return any(mark in self.issuer for mark in STAGING_MARKS)
+
+    def covers(self, name: Name) -> bool:
+        wildcard_bases = [each.parent() for each in self.names if each.is_wild()]
+        return name in self.names or name.parent() in wildcard_bases
 
 
 def read_certificate(path: Path) -> Certificate:
+    certificate = read_any_certificate(path)
+    if not certificate.names:
+        raise FreensError(f"Cannot read {path}: it is not a PEM certificate with names.")
+    return certificate
+
+
+def read_any_certificate(path: Path) -> Certificate:
+    """The first one in the file, with those of its names that are domain names."""
     try:
         if path.stat().st_size == 0:  # a pipe or a device too, which would never end
             raise ValueError
+        path.open().close()  # OpenSSL would not say why it cannot
         # The standard library's only way to read a file; the single-file script has no other.
         fields: dict[str, Any] = vars(ssl)["_ssl"]._test_decode_cert(str(path))
-        names = [parse_domain(name) for kind, name in fields["subjectAltName"] if kind == "DNS"]
-        begins, expires = (ssl.cert_time_to_seconds(fields[f]) for f in ("notBefore", "notAfter"))
-    except (ssl.SSLError, ValueError, KeyError, FreensError):
-        raise FreensError(f"Cannot read {path}: it is not a PEM certificate with names.") from None
+        begins = ssl.cert_time_to_seconds(fields["notBefore"])
+        expires = ssl.cert_time_to_seconds(fields["notAfter"])
+    except (ssl.SSLError, ValueError, KeyError):
+        raise FreensError(f"Cannot read {path}: it is not a PEM certificate.") from None
     except OSError as error:
         raise FreensError(f"Cannot read {path}: {error.strerror}.") from None
-    return Certificate(tuple(names), begins, expires)
+    names = []
+    addresses = []
+    for kind, text in fields.get("subjectAltName", ()):
+        if kind == "IP Address":
+            addresses.append(text.strip())
+        elif kind == "DNS":
+            with suppress(FreensError):
+                names.append(parse_domain(text))
+    issuer = ", ".join(text for part in fields["issuer"] for _, text in part)
+    serial = fields["serialNumber"]
+    return Certificate(tuple(names), begins, expires, serial, issuer, tuple(addresses))
+
+
+def check_key(chain: Path, key: Path) -> None:
+    """Load the two as a server would."""
+    for path in (chain, key):
+        try:
+            if path.stat().st_size == 0:
+                raise FreensError(f"{path} is empty.")
+            path.open().close()
+        except OSError as error:
+            raise FreensError(f"Cannot read {path}: {error.strerror}.") from None
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(chain, key, password="")
+    except OSError:
+        raise FreensError(f"{chain} and {key} are not a certificate and its key.") from None
+
+
+def minute(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(seconds))

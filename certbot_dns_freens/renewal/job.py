@@ -1,9 +1,10 @@
-"""One certificate that this host is meant to keep renewed."""
+"""One certificate that is meant to be kept fresh."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Callable
 
 from dns.name import Name
 
@@ -15,11 +16,14 @@ from .certificate import Certificate
 class Job:
     client: str
     name: str
-    source: str  # the file that describes it
+    source: str  # the file that describes it, or the endpoint that serves it
     renew_command: str = ""
     names: tuple[Name, ...] = ()  # what the next renewal will ask for
     certificate: Certificate | None = None
+    former_serials: Callable[[], Collection[str]] = tuple
     server: str = ""
+    account: str | None = None  # its URL. Empty if one will be registered, None if not known
     credentials: str | None = None
     environ: Mapping[str, str] = field(default_factory=dict, repr=False)  # what it sets itself
+    uses_freens: bool = True
     findings: list[Finding] = field(default_factory=list)

@@ -1,8 +1,10 @@
-"""How the time of `check` grows with its input."""
+"""How the time of `check` and `status` grows with its input."""
 
 import time
 
 from ..lab.account import NEVER
+from ..lab.certbot_folder import add
+from ..lab.host import Host
 from ..lab.world import ZONE
 from .workload import figures, verdict
 
@@ -31,3 +33,18 @@ def bench(lab, host):
         return seconds(lambda: host.command("freens-acme", "check", "--no-probe", *names))
 
     report("check, with as many leftovers as names", (1000, 4000), check)
+
+    owners = {}
+    for count in (125, 500):
+        (host.directory / str(count)).mkdir()
+        owners[count] = Host(host.directory / str(count))
+        for number in range(count):
+            add(owners[count], f"n{number}", [f"n{number}.{ZONE}"])
+
+    def status(count):
+        lab.reset()
+        return seconds(lambda: owners[count].command("freens-acme", "status", "--certbot-dir=etc"))
+
+    report("status, by certificates", list(owners), status)
+    calls = len(lab.api.requests)
+    print(f"  {calls} API calls for 500, at most 2: {verdict(calls <= 2)}")

@@ -73,7 +73,8 @@ def test_the_readme_nginx_and_the_certbot_schedules(lab, boot):
     assert cron(machine, "certbot-freens").ends(0) == ""
     assert lab.api.requests == []
 
-    # With no reload hook yet, only the installer can make nginx serve the new certificate.
+    # With no reload hook, only the installer can make nginx serve the new certificate.
+    machine.shell("rm /etc/letsencrypt/renewal-hooks/deploy/reload")
     machine.shell("sed -i '1i renew_before_expiry = 9 years' /etc/letsencrypt/renewal/*.conf")
     old = [file.read_bytes() for file in files]
     machine.shell("systemctl start certbot-freens")
@@ -83,6 +84,7 @@ def test_the_readme_nginx_and_the_certbot_schedules(lab, boot):
     assert "installer = nginx" in renewal.read_text()
 
     machine.follow(CERTBOT, "Renewal")
+    machine.follow(MONITORING, "Watch from outside")
     machine.shell(f"certbot delete -n --cert-name www.{ZONE}")
     lab.api.fail("POST", 400)
     cron(machine, "certbot-freens").ends(1, "HTTP 400")
@@ -113,6 +115,10 @@ def test_the_russian_quick_start_monitoring_and_upkeep(lab, boot):
     assert cron(machine, "freens-status").ends(0) == ""
     machine.shell("systemctl start freens-status")
 
+    machine.shell("chmod 644 /etc/freens/credentials.ini")
+    machine.shell("systemctl start freens-status", status=1)
+    assert "chmod 600" in machine.mail()
+    machine.shell("chmod 600 /etc/freens/credentials.ini")
     lab.api.key = f"{KEY}2"
     cron(machine, "freens-status").ends(1, "rejected the API key")
     machine.shell("systemctl start freens-status", status=1)

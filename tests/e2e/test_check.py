@@ -146,10 +146,10 @@ def test_caa_follows_the_hosts_cname(lab, host):
 
 
 def test_a_host_under_a_wildcard_is_warned_of_and_never_hidden_by_the_probe(lab, host):
-    lab.account.add(ZONE, "* A 192.0.2.7")
+    lab.account.add(ZONE, f"* CNAME www.{ZONE}")
     findings = check(lab, host, f"app.{ZONE}")
     assert troubles(findings) == ["warning wildcard"]
-    assert f"app.{ZONE}. A 192.0.2.7" in step(findings, "wildcard")["records"]
+    assert f"app.{ZONE}. CNAME www.{ZONE}" in step(findings, "wildcard")["records"]
     [written] = names_written(lab)
     assert written.startswith("_acme-challenge.probe-")
 
@@ -186,7 +186,7 @@ def test_a_terminal_gets_colour_and_progress_and_ctrl_c_removes_the_probe(lab, h
 
 
 def test_a_pipe_gets_plain_lines_that_fit_80_columns(lab, host):
-    lab.account.add(ZONE, "* A 192.0.2.7")
+    lab.account.add(ZONE, f"* CNAME www.{ZONE}")
     lab.publish()
     run = host.command(
         "freens-acme", "check", f"app.{ZONE}", env={"FREENS_CREDENTIALS": "freens.ini"}

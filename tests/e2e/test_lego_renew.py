@@ -75,8 +75,9 @@ def test_a_six_day_certificate_is_renewed_by_its_lifetime_with_the_further_flags
 def test_only_names_that_share_a_record_take_a_pause(lab, host):
     lab.registrar["example.com."] += [f"_acme-challenge CNAME _acme-challenge.{ZONE}."]
     lab.publish()
-    configure(host, f"example.com a.{ZONE} b.{ZONE} *.{ZONE}", "FREENS_DEBUG=1\nRELOAD_HOOK=false")
-    output = renew(host).ends(1)  # the failing hook makes it show the output
+    configure(host, f"example.com a.{ZONE} b.{ZONE} *.{ZONE}")
+    host.credentials.chmod(0o644)  # the warning makes it show the output
+    output = renew(host).ends(0)
     assert len(pki.names_in(host.lego_certificate)) == 4
     assert output.count("may have cached this certificate's earlier value") == 1
     assert "sequence: wait for 0s" in output

@@ -1,29 +1,20 @@
 """`freens-acme status`. Certificates are made directly, except where a client has to run."""
 
+import datetime
 import json
 import re
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
-from ..lab import pki
+from ..lab import network, prometheus
 from ..lab.api import KEY
+from ..lab.certbot_folder import ACCOUNT_URL, add
 from ..lab.host import BIN
 from ..lab.world import ZONE
 from .common import APEX_AND_WILDCARD, challenge_questions
-
-
-def add(host, name="site", names=APEX_AND_WILDCARD, days=(90, 80), options=None, top=""):
-    """Store a certificate as certbot does, with its lifetime and the days that are left."""
-    live = host.directory / "etc/live" / name
-    live.mkdir(parents=True, exist_ok=True)
-    pki.write_certificates(live, names, *days)[1].rename(live / "cert.pem")
-    options = options or f"authenticator = dns-freens\ndns_freens_credentials = {host.credentials}"
-    path = host.directory / f"etc/renewal/{name}.conf"
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(f'{top}\ncert = "{live}/cert.pem"\n[renewalparams]\n{options}\n')
-    return path
 
 
 def status(host, *flags, **env):
@@ -80,6 +71,11 @@ def test_a_fault_is_told_once_with_its_remedy(lab, host, fault):
         *[((45, 12), "", False), ((45, 11), "", True), ((6, 2), "", False), ((6, 1.4), "", True)],
         ((90, 9), "renew_before_expiry = 10 days", False),
         ((90, 5), "renew_before_expiry = 1 week", True),
+        ((90, 9), "renew_before_expiry = ten days", False),
+        ((90, 9), "renew_before_expiry = 1 Week 3 Days", False),
+        ((90, 9), "renew_before_expiry = 240h", False),
+        *[((180, 40), "version = 2.9.0", False), ((180, 22), "version = 2.9.0", True)],
+        ((180, 40), "version = 5.0.0", True),
     ],
 )
 def test_overdue_is_a_share_of_the_lifetime(host, days, top, is_overdue):
@@ -131,8 +127,9 @@ def test_a_hundred_certificates_cost_one_listing(lab, host):
     assert len(lab.api.requests) == 2
 
 
-def test_a_host_under_a_wildcard_is_told_of_even_when_quiet(lab, host):
-    lab.account.add(ZONE, "* A 192.0.2.7")
+def test_a_host_that_will_be_hidden_is_told_of_even_when_quiet(lab, host):
+    lab.account.add(ZONE, "* A 192.0.2.7", f"_acme-challenge.x.app TXT {'x' * 43}")
+    lab.publish()
     add(host, names=[f"app.{ZONE}"])
     status(host, "-q").ends(0, f"freens-acme set app.{ZONE} A 192.0.2.7")
 
@@ -170,3 +167,144 @@ def test_the_metrics_give_the_expiry_and_the_time_that_renewal_is_due(host):
     )
     days = {name.split("_")[-1]: round((int(at) - time.time()) / 86400) for name, at in samples}
     assert days == {"expiry": 80, "due": 50}
+
+
+@pytest.mark.parametrize(
+    ("hours_ago", "left", "is_overdue"), [(1, 20, False), (1, 14, True), (48, 20, True)]
+)
+def test_a_certbot_that_follows_ari_gets_more_time(host, hours_ago, left, is_overdue):
+    asked = datetime.datetime.now() - datetime.timedelta(hours=hours_ago)
+    path = add(host, days=(90, left))
+    path.write_text(f"{path.read_text()}[acme_renewal_info]\nari_retry_after = {asked.isoformat()}")
+    status(host, "-q").ends(int(is_overdue))
+
+
+def api_is_down(lab):
+    lab.api.fail("*", 503)
+    return "HTTP 503"
+
+
+def listing_is_down(lab):
+    lab.api.fail("GET", 502, path="/records")
+    return "HTTP 502"
+
+
+def one_server_is_down(lab):
+    lab.network.drop(f"ip daddr {network.SERVER_B}")
+    return "Cannot ask b.freens.ru"
+
+
+def one_server_has_lost_the_zone(lab):
+    lab.network.redirect(f"ip daddr {network.SERVER_B}", network.TLD)
+    return "b.freens.ru does not serve"
+
+
+def both_servers_are_down(lab):
+    lab.network.drop(f"ip daddr {{ {network.SERVER_A}, {network.SERVER_B} }}")
+    return "are silent"
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        *[api_is_down, listing_is_down, one_server_is_down],
+        *[one_server_has_lost_the_zone, both_servers_are_down],
+    ],
+)
+def test_a_fault_that_may_pass_needs_a_person_only_from_a_week_before_renewal(lab, host, fault):
+    add(host, days=(90, 38))
+    phrase = fault(lab)
+    quick = {"FREENS_RETRY_TIMEOUT": 1}
+    quiet, whole, metrics = (
+        status(host, *flags, **quick) for flags in (["-q"], [], ["--prometheus"])
+    )
+    assert quiet.ends(0) == ""
+    whole.ends(0, phrase, "needs nobody until")
+    assert set(re.findall(r'severity="(\w+)"', metrics.ends(0))) == {"notice"}
+    add(host, days=(90, 36))
+    near = status(host, "-q", **quick)
+    near.wait()
+    assert phrase in " ".join(near.output.split())
+
+
+def test_caa_for_one_account_is_silent_only_if_it_is_this_certificates(lab, host):
+    add(host)
+    lab.account.add(ZONE, f'@ CAA 0 issue "letsencrypt.org; accounturi={ACCOUNT_URL}0"')
+    lab.publish()
+    output = status(host, "-q").ends(1, "only other letsencrypt.org accounts")
+    [fix] = [line.split(maxsplit=1)[1] for line in output.splitlines() if " CAA 0 " in line]
+    lab.account.add(ZONE, f"@ {fix}")
+    lab.publish()
+    assert status(host, "-q").ends(0) == ""
+
+
+def test_a_name_that_a_wildcard_covers_is_refused_for_lets_encrypt_alone(host):
+    names = [f"www.{ZONE}", f"*.{ZONE}", ZONE, f"a.www.{ZONE}"]
+    check = ["freens-acme", "check", "--no-probe", *names]
+    host.command(*check).ends(1, f"refuses www.{ZONE} in one certificate", "1 failure")
+    host.command(*check, "--ca", "other.test").ends(0)
+
+
+def test_two_files_with_one_revoked_key_are_each_named(lab, host):
+    for name in "ab":
+        path = host.write_secret(f"{name}.ini", "dns_freens_api_key = revoked\n")
+        add(host, name, options=f"authenticator = dns-freens\ndns_freens_credentials = {path}")
+    findings = json.loads(status(host, "--json").ends(1))["findings"]
+    fixes = {each["name"]: each["fix"] for each in findings if each["step"] == "key"}
+    assert [f"/{name}.ini, line 1" in fixes[name] for name in "ab"] == [True, True]
+    assert len(lab.api.requests) == 1
+
+
+@pytest.mark.parametrize("name", ["cert1.pem", "privkey1.pem"])
+def test_a_file_that_may_not_be_read_is_not_called_damaged(host, name):
+    add(host)
+    (host.directory / "etc/archive/site" / name).chmod(0)
+    powerless = ["/usr/bin/setpriv", "--bounding-set=-dac_override,-dac_read_search"]
+    run = host.start(*powerless, BIN / "freens-acme", "status", "--certbot-dir=etc")
+    run.ends(1, "Permission denied")
+    (host.directory / "etc/archive/site" / name).chmod(0o600)
+
+
+def test_an_expired_certificate_of_another_authenticator_is_a_warning(host):
+    add(host)
+    add(host, "old", ["example.org"], (90, -1), "authenticator = webroot")
+    status(host, "-q").ends(0, "old (certbot", "It expired on", "1 warning")
+
+
+def test_a_staging_certificate_is_a_warning(host):
+    ours = f"authenticator = dns-freens\ndns_freens_credentials = {host.credentials}\n"
+    add(host, options=f"{ours}server = https://acme-staging-v02.api.letsencrypt.org/directory")
+    status(host, "-q").ends(0, "no browser trusts")
+
+
+@pytest.mark.parametrize(
+    ("trouble", "alerts"),
+    [
+        ("none", []),
+        ("outage", []),
+        ("open file", ["CertificateNeedsAttention"]),
+        ("revoked key", ["CertificateWillNotRenew"]),
+        ("site down", ["FreshCertificateIsNotServed"]),
+    ],
+)
+def test_whatever_quiet_prints_fires_a_shipped_rule_and_fails_the_unit(lab, host, trouble, alerts):
+    add(host)
+    flags = []
+    if trouble == "outage":
+        api_is_down(lab)
+    elif trouble == "open file":
+        host.credentials.chmod(0o644)
+    elif trouble == "revoked key":
+        revoked_key(lab)
+    elif trouble == "site down":
+        flags = ["--served", "127.0.0.1:1"]
+    env = {"FREENS_RETRY_TIMEOUT": 0, "PATH": BIN}
+    metrics = status(host, "--prometheus", *flags, **env)
+    metrics.wait()
+    assert prometheus.firing(metrics.output, host.directory) == alerts
+
+    unit = Path("packaging/systemd/freens-status.service").read_text()
+    line = re.search("ExecStart=/bin/sh -c '(.*)'", unit)[1]
+    line = line.replace("$$", "$").replace("%%", "%").replace("\\\\", "\\")
+    line = line.replace("--quiet", " ".join(["--quiet", "--certbot-dir=etc", *flags]))
+    assert bool(host.start("/bin/sh", "-c", line, env=env).ends(len(alerts))) == bool(alerts)

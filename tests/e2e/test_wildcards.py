@@ -1,6 +1,8 @@
 """Getting a certificate for a host under `*` does not take that host offline."""
 
+import itertools
 import threading
+import time
 from contextlib import contextmanager
 
 import dns.flags
@@ -239,6 +241,19 @@ def test_a_server_that_lags_or_an_outage_is_no_reason_to_hide_the_host(lab, host
     lab.api.fail("POST", 503)
     host.present(AT_APP, VALUE, FREENS_RETRY_TIMEOUT=1).ends(1, "HTTP 503")
     assert (set(names_written(lab)), lab.account.txt()) == ({"*"}, [])
+
+
+@pytest.mark.slow
+def test_a_server_that_is_only_slow_is_no_reason_to_hide_the_host(lab, host):
+    def slowly(query):
+        if is_from_a_wildcard(lab, query):
+            time.sleep(0.9)
+        return network.forward(query, network.SERVER_B)
+
+    lab.network.impersonate(network.SERVER_B, slowly)
+    pairs = [(f"_acme-challenge.n{value[-3:]}.{ZONE}", value) for value in digests(60)]
+    host.command("lego-freens", "present", *itertools.chain(*pairs)).ends(0)
+    assert set(names_written(lab)) == {"*"}
 
 
 def test_only_the_wildcard_that_is_refused_is_given_up(lab):

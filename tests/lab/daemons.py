@@ -155,11 +155,11 @@ class Pebble(Daemon):
     DIRECTORY = "https://ca.example.net/dir"
     NEWER = os.environ.get("PEBBLE")  # `make compat` has one with ARI, which reads large answers
 
-    def __init__(self, directory, certificate):
-        super().__init__(directory, network.CA, 443)
+    def __init__(self, directory, certificate, address=network.CA):
+        super().__init__(directory, address, 443)
         config = {
-            "listenAddress": f"{network.CA}:443",
-            "managementListenAddress": f"{network.CA}:15000",
+            "listenAddress": f"{address}:443",
+            "managementListenAddress": f"{address}:15000",
             "httpPort": 80,
             "certificate": str(certificate),
             "privateKey": str(certificate),

@@ -37,10 +37,14 @@ def write_certificates(directory, names, lifetime=90, left=5):
         sign("Lab", authority_key, x509.BasicConstraints(True, None), signs_certificates)
     )
     server.write_bytes(
-        sign(names[0], key, x509.SubjectAlternativeName(map(x509.DNSName, names)))
+        sign(str(names[0]), key, x509.SubjectAlternativeName(map(_general_name, names)))
         + key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     )
     return authority, server
+
+
+def _general_name(name):
+    return x509.DNSName(name) if isinstance(name, str) else x509.IPAddress(name)
 
 
 def names_in(path):

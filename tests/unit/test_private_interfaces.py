@@ -6,6 +6,8 @@ import pytest
 import requests
 import urllib3
 
+from certbot_dns_freens.renewal import certbot_rules
+
 from ..lab import pki
 
 pytestmark = pytest.mark.on_old_libraries
@@ -41,6 +43,16 @@ def test_urllib3_tells_how_much_of_an_answer_is_missing():
     """`api/connection.py` sees by this that an answer was cut short."""
     answer = urllib3.HTTPResponse(headers={"Content-Length": "9"}, preload_content=False)
     assert answer.length_remaining == 9
+
+
+def test_certbot_has_the_rules_that_status_asks_for(tmp_path):
+    """`renewal/certbot_rules.py` calls them. Each certbot's own answers are compared elsewhere."""
+    assert certbot_rules.window_seconds("2 weeks") == 14 * 86400
+    assert certbot_rules.challenge_types(["dns"]) == ["dns-01"]
+    assert certbot_rules.unusable_option({"reuse_key": "yes"}) == "reuse_key"
+    assert certbot_rules.plugins() >= {"dns-freens", "webroot"}
+    assert len(certbot_rules.account_folders(tmp_path, certbot_rules.DEFAULT_SERVER)) == 2
+    assert [path.name for path in certbot_rules.usual_cli_files()] == ["cli.ini"] * 2
 
 
 def test_cheroot_has_the_methods_that_the_relay_overrides():

@@ -48,14 +48,18 @@ def status_error(call: str, response: Response, settings: Settings) -> ApiError:
             f"A firewall or a proxy may be in the way. {CHECK_URL}",
         )
     if status == 401 or (status == 403 and call.startswith("GET")):
-        remedy = (
-            "Check dns_freens_api_key or FREENS_API_KEY against your FreeNS account, or your "
-            f"relay's grant. This one is from: {settings.key_source}."
-        )
-        if re.fullmatch(r"[.~]*/[\w./-]+", settings.api_key):
-            remedy += " It looks like the path of a file."
-        return KeyRejected(f"FreeNS rejected the API key ({detail}).", remedy, status)
+        return KeyRejected(f"FreeNS rejected the API key ({detail}).", key_remedy(settings), status)
     return ApiError(problem, "Check the zone in your account, and api_url.", status)
+
+
+def key_remedy(settings: Settings) -> str:
+    remedy = (
+        "Check dns_freens_api_key or FREENS_API_KEY against your FreeNS account, or your "
+        f"relay's grant. This one is from: {settings.key_source}."
+    )
+    if re.fullmatch(r"[.~]*/[\w./-]+", settings.api_key):
+        remedy += " It looks like the path of a file."
+    return remedy
 
 
 def connection_error(error: BaseException, settings: Settings) -> ApiError:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dns.name import Name
 
-from ..errors import Diagnosis, FreensError, Misplaced, Undelegated
+from ..errors import Diagnosis, FreensError, Misplaced, Unanswered, Undelegated
 from ..lookup.facts import FREENS_SERVERS, NoAddress, Route, Walk, names_of
 from ..names import CHALLENGE_LABEL, ancestors, below, is_challenge_name, show
 from ..records import Record, Zone, record_line
@@ -109,10 +109,9 @@ def extend_chain(chain: list[Name], target: Name) -> None:
     chain.append(target.canonicalize())
 
 
-def unseen_alias(walk: Walk, account: str, cause: FreensError) -> FreensError:
-    """Not `Misplaced`, since there may well be an alias, and a record behind it."""
+def unseen_alias(walk: Walk, account: str, cause: FreensError) -> Unanswered:
     found = unanswered(walk, "record", "").diagnosis
-    return FreensError(
+    return Unanswered(
         f"{show(walk.name)} is in no zone of {account}, and its CNAME cannot be looked up: "
         f"{cause}. {found.problem}",
         found.remedy,

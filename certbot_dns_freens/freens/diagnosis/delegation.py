@@ -18,7 +18,7 @@ from ..lookup.facts import (
 )
 from ..names import show
 from ..records import Zone
-from .findings import Finding, failure, ok, warning
+from .findings import Finding, failure, ok, passing, warning
 
 INACTIVE = "FreeNS marks the zone inactive (is_active is false)."
 OPEN_PORT = "Is port 53 closed or intercepted here? Allow outgoing UDP and TCP to it."
@@ -46,6 +46,10 @@ def delegation_records(zone: Name) -> list[str]:
 
 def unanswered(walk: Walk, step: str, consequence: str) -> Finding:
     """Tell "this host cannot ask" from "nobody answers there"."""
+    return passing(_unanswered(walk, step, consequence))
+
+
+def _unanswered(walk: Walk, step: str, consequence: str) -> Finding:
     cut = walk.cut
     if walk.blind:
         subject = show(cut.name if len(cut.name) > 1 else walk.name)

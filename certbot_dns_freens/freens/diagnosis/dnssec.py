@@ -15,7 +15,7 @@ from dns.name import Name
 from ..lookup.facts import Signing
 from ..names import show
 from .delegation import where_to_change
-from .findings import Finding, failure, ok, warning
+from .findings import Finding, failure, ok, passing, warning
 
 DIGESTS = {1: "sha1", 2: "sha256", 4: "sha384"}
 
@@ -26,11 +26,9 @@ def judge_signing(signing: Signing) -> Finding | None:
     keys = signing.keys
     zone = show(cut.name)
     if trouble := signing.trouble or (keys and keys.trouble):
-        return warning(
-            "dnssec",
-            f"Cannot tell whether the DNSSEC of {zone} is sound: {trouble}.",
-            "A CA that validates will fail if it gets no answer either.",
-        )
+        problem = f"Cannot tell whether the DNSSEC of {zone} is sound: {trouble}."
+        remedy = "A CA that validates will fail if it gets no answer either."
+        return passing(warning("dnssec", problem, remedy))
     usable = [ds for ds in signing.ds if ds.digest_type in DIGESTS]
     if not (usable and keys):
         return None

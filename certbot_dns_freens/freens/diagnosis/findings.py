@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from ..errors import Diagnosis
+from ..errors import Diagnosis, FreensError, RetriesSpent, Unanswered
 
 Status = Literal["ok", "warning", "failure"]
 
@@ -15,6 +15,16 @@ class Finding(NamedTuple):
     step: str
     diagnosis: Diagnosis
     seconds: dict[str, float | None] | None = None  # of a finished probe, by server
+    may_pass: bool = False  # something did not answer, which may end with nobody's help
+    can_wait: bool = False  # and renewal is so far off that nobody need look yet
+
+    @property
+    def severity(self) -> str:
+        return "notice" if self.can_wait else self.status
+
+    @property
+    def needs_a_person(self) -> bool:
+        return self.severity in ("warning", "failure")
 
 
 def ok(step: str, text: str) -> Finding:
@@ -27,6 +37,15 @@ def warning(step: str, problem: str, remedy: str = "", records: Iterable[str] = 
 
 def failure(step: str, problem: str, remedy: str = "", records: Iterable[str] = ()) -> Finding:
     return Finding("failure", step, Diagnosis(problem, remedy, records))
+
+
+def from_error(step: str, error: FreensError) -> Finding:
+    may_pass = isinstance(error, (RetriesSpent, Unanswered))
+    return Finding("failure", step, error.diagnosis, may_pass=may_pass)
+
+
+def passing(finding: Finding) -> Finding:
+    return finding._replace(may_pass=True)
 
 
 def worst(findings: Iterable[Finding]) -> Status:

@@ -35,6 +35,7 @@ class Target:
     is_unwanted: Callable[[str], bool] = lambda value: False
     others: frozenset[str] = field(default=frozenset(), init=False)  # seen, and not wanted
     ttl: int = field(default=0, init=False)  # the longest that it was served with
+    was_missed: bool = field(default=False, init=False)  # by any answer
 
 
 class Poller:
@@ -92,6 +93,7 @@ class Poller:
                 self._sighted.add(target)
             else:
                 self.answered_at = time.monotonic()
+                target.was_missed = True
                 missed.add(target)
         if missed & self._sighted and len(self._need_a_streak) < len(self.targets):
             self._need_a_streak = set(self.targets)

@@ -8,7 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..freens.errors import FreensError
+from .freens.errors import FreensError
+
+
+def replace_file(path: Path, text: str) -> None:
+    with replacing(path, text):
+        pass
 
 
 @contextmanager

@@ -1,0 +1,119 @@
+"""Whether each certificate will renew: its dates, and the read-only part of `check`."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+
+from ..caa import LETS_ENCRYPT
+from ..checks import Inspector, Subject, covered_names, inspect_files, without_repeats
+from ..freens.api.responses import key_remedy
+from ..freens.client import Client
+from ..freens.context import Context, results
+from ..freens.diagnosis.findings import Finding, failure, from_error, ok, warning
+from ..freens.errors import FreensError, KeyRejected, MissingKey
+from ..freens.placement import PARALLEL_NAMES
+from ..freens.settings import Settings, load_settings
+from .certificate import DAY, Certificate, minute
+from .job import Job
+
+KEY_VARIABLES = ("FREENS_API_KEY", "FREENS_API_KEY_FILE")
+URGENT_BEFORE_DUE = 7 * DAY
+
+
+def assess(jobs: Sequence[Job], other_ca: str) -> None:
+    """Add the findings to each job. Jobs with the same settings share their API calls."""
+    groups: dict[Settings, list[tuple[Job, Settings]]] = {}
+    for job in jobs:
+        if job.certificate:
+            job.findings += _judge_certificate(job, job.certificate)
+        if not job.names:
+            continue
+        try:
+            settings = _settings(job)
+        except FreensError as error:
+            job.findings.append(from_error("settings", error))
+            continue
+        job.findings += inspect_files(settings)
+        groups.setdefault(settings, []).append((job, settings))
+    for settings, members in groups.items():
+        with Client(settings) as client, client.call() as ctx:
+            _inspect(ctx, client, members, other_ca)
+    for job in jobs:
+        job.findings = [_weigh(finding, job.certificate) for finding in job.findings]
+
+
+def _weigh(finding: Finding, certificate: Certificate | None) -> Finding:
+    """A fault that may pass by itself needs nobody until renewal is near."""
+    if not (finding.may_pass and certificate):
+        return finding
+    if time.time() >= certificate.due - URGENT_BEFORE_DUE:
+        return finding
+    return finding._replace(status="warning", can_wait=True)
+
+
+def _judge_certificate(job: Job, certificate: Certificate) -> Iterator[Finding]:
+    if certificate.is_staging or "staging" in job.server:
+        problem = "Its CA is a staging one, whose certificates no browser trusts."
+        yield warning("trust", problem, "Issue it again from the production CA.")
+    now = time.time()
+    expiry = minute(certificate.expires)
+    due = minute(certificate.due)
+    if now < certificate.overdue:
+        yield ok("expiry", f"expires {expiry}; renewal is due from {due}")
+        return
+    verb = "expires" if now < certificate.expires else "expired"
+    yield failure(
+        "expiry",
+        f"Renewal is overdue: it was due on {due}, and the certificate {verb} on {expiry}.",
+        f"Run `{job.renew_command}`, and check that its timer or cron entry runs.",
+    )
+
+
+def _settings(job: Job) -> Settings:
+    """A key in this shell must not hide that the one in the job's own file has been revoked."""
+    if job.credentials or "FREENS_CREDENTIALS" in job.environ:
+        inherited = {name: text for name, text in os.environ.items() if name not in KEY_VARIABLES}
+        try:
+            return load_settings(job.credentials, {**inherited, **job.environ})
+        except MissingKey:
+            pass
+    return load_settings(job.credentials, {**os.environ, **job.environ})
+
+
+def _inspect(
+    ctx: Context, client: Client, members: Sequence[tuple[Job, Settings]], other_ca: str
+) -> None:
+    try:
+        client.zones(ctx)
+    except KeyRejected as error:
+        for job, settings in members:  # each may have the key from a file of its own
+            job.findings.append(failure("key", error.diagnosis.problem, key_remedy(settings)))
+        return
+    except FreensError as error:
+        for job, _ in members:
+            job.findings.append(from_error("key", error))
+        return
+    inspector = Inspector(client)
+
+    def inspect(place: int) -> None:
+        job, _ = members[place]
+        job.findings.append(inspector.key(ctx))
+        job.findings += _inspect_names(ctx, inspector, job, other_ca)
+
+    results(ctx.map(inspect, range(len(members)), PARALLEL_NAMES))
+
+
+def _inspect_names(ctx: Context, inspector: Inspector, job: Job, other_ca: str) -> list[Finding]:
+    is_lets_encrypt = f".{LETS_ENCRYPT}/" in job.server or job.server.startswith("letsencrypt")
+    ca = LETS_ENCRYPT if is_lets_encrypt else other_ca
+    inspections = inspector.domains(ctx, [Subject(name, ca, job.account) for name in job.names])
+    distinct = {}
+    for findings in without_repeats(inspections.values()):
+        for finding in findings:
+            if finding.step != "leftovers":  # some renewal may be using them right now
+                distinct[finding.step, str(finding.diagnosis)] = finding
+    if is_lets_encrypt:
+        return [*distinct.values(), *covered_names(job.names).values()]
+    return list(distinct.values())

@@ -1,0 +1,111 @@
+"""One of certbot's renewal files, with `cli.ini` laid over it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import configobj  # certbot's own reader, which comes with it
+
+from ..freens.credentials import read_secret_file
+from ..freens.errors import FreensError
+from . import certbot_rules
+
+USUAL_DIRECTORY = Path("/etc/letsencrypt")
+# The flags of `cli.ini` that have another name in a renewal file.
+STORED_NAMES = {
+    "deploy_hook": "renew_hook",
+    "preferred_challenges": "pref_challs",
+    "test_cert": "staging",
+}
+PLUGIN_FLAGS = ("webroot", "standalone", "manual", "nginx", "apache")
+
+
+@dataclass(frozen=True)
+class Override:
+    value: Any
+    path: Path
+
+
+class Lineage:
+    def __init__(self, directory: Path, path: Path, overrides: dict[str, Override]) -> None:
+        self.directory = directory
+        self.path = path
+        self.overrides = overrides
+        lines = read_secret_file(str(path), str(path)).text.splitlines()
+        try:
+            self._top = configobj.ConfigObj(lines, interpolation=False, raise_errors=True)
+        except configobj.ConfigObjError as error:  # it quotes the line, which may hold a key
+            raise FreensError(f"{path}, line {error.line_number}, is damaged.") from None
+        self.stored = self.section("renewalparams")
+        if "authenticator" not in self.stored:
+            raise FreensError(f"{path} is damaged: it names no usable authenticator.")
+
+    def section(self, name: str) -> dict[str, Any]:
+        section = self._top.get(name)
+        return section if isinstance(section, dict) else {}
+
+    def setting(self, name: str) -> Any:
+        """One of the lines above the first section, or None."""
+        return self._top.get(name)
+
+    def file(self, kind: str) -> Path:
+        usual = self.directory / "live" / self.path.stem / f"{kind}.pem"
+        return Path(as_text(self.setting(kind)) or usual)
+
+    def option(self, name: str) -> str:
+        """As certbot will use it, or an empty string."""
+        if name in self.overrides:
+            return as_text(self.overrides[name].value)
+        return as_text(self.stored.get(name))
+
+    def is_on(self, name: str) -> bool:
+        return _is_true(self.option(name))
+
+    def source(self, name: str) -> Path:
+        return self.overrides[name].path if name in self.overrides else self.path
+
+    @property
+    def authenticator(self) -> str:
+        return self.option("authenticator").rpartition(":")[2]  # old certbots name the package too
+
+    @property
+    def server(self) -> str:
+        return self.option("server") or certbot_rules.DEFAULT_SERVER
+
+
+def cli_files(directory: Path) -> list[Path]:
+    """A later one beats an earlier. The folder's own is for `--config`, and for a container."""
+    paths = dict.fromkeys([*certbot_rules.usual_cli_files(), directory.absolute() / "cli.ini"])
+    return [path for path in paths if path.is_file()]
+
+
+def read_overrides(paths: list[Path]) -> dict[str, Override]:
+    overrides = {}
+    for path in paths:
+        for flag, value in certbot_rules.read_cli_file(path).items():
+            name = flag.lstrip("-").replace("-", "_")
+            name = STORED_NAMES.get(name, name)
+            overrides[name] = Override(value, path)
+            if not _is_true(as_text(value)):
+                continue
+            if name in PLUGIN_FLAGS:
+                overrides["authenticator"] = Override(name, path)
+            elif name == "staging":
+                overrides["server"] = Override(certbot_rules.STAGING_SERVER, path)
+            elif name.startswith("no_"):
+                overrides[name.removeprefix("no_")] = Override("False", path)
+    return overrides
+
+
+def as_text(value: Any) -> str:
+    if value in (None, "None"):
+        return ""
+    if isinstance(value, list):  # how configobj reads a comma
+        return ",".join(value)
+    return str(value)
+
+
+def _is_true(text: str) -> bool:
+    return text.lower() in ("true", "yes", "on", "1")

@@ -1,0 +1,38 @@
+"""Whether the program that a hook starts is still there."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+# The timer's PATH is not known. These are where ours and certbot's own search look.
+USUAL_FOLDERS = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"]
+ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+
+
+def missing_program(shell_line: str) -> str | None:
+    """The first command of the line, if the shell would not find it."""
+    lexer = shlex.shlex(shell_line, posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    try:
+        words = [word for word in lexer if not ASSIGNMENT.match(word)]
+    except ValueError:
+        return None
+    if not words or re.search(r"[$`(<>{]", words[0]):  # only running it would tell
+        return None
+    return None if is_program(words[0]) else words[0]
+
+
+@functools.cache
+def is_program(word: str) -> bool:
+    if "/" in word:
+        path = os.path.expanduser(word)
+        return os.path.isfile(path) and os.access(path, os.X_OK)
+    folders = [*os.get_exec_path(), *USUAL_FOLDERS, os.path.dirname(sys.argv[0])]
+    question = ["/bin/sh", "-c", 'command -v -- "$0"', word]  # it knows its built-ins too
+    answer = subprocess.run(question, env={"PATH": os.pathsep.join(folders)}, capture_output=True)
+    return answer.returncode == 0

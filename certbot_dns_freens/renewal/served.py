@@ -1,0 +1,160 @@
+"""Whether a fresh certificate is in use: on this host's own port 443, or at any endpoint."""
+
+from __future__ import annotations
+
+import ipaddress
+import struct
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from dns.name import Name
+
+from ..freens.context import Context, results
+from ..freens.diagnosis.findings import Finding, failure, ok, warning
+from ..freens.errors import FreensError
+from ..freens.names import Endpoint, is_address, parse_name, show
+from .certificate import DAY, Certificate, minute
+from .job import Job
+from .tls import Unreachable, Untrusted, fetch
+
+HTTPS_PORT = 443
+PARALLEL_ENDPOINTS = 64
+PARALLEL_LOCAL = 8
+LONGEST_WINDOW = 30 * DAY  # a certificate of a year is not replaced with four months left
+LISTENING = "0A"
+RELOAD = "Reload the service, as with `systemctl reload nginx`, and have a hook do so from now on."
+
+
+class OwnPort:
+    """This host's port 443. An address at which nobody answers is asked no more."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self._jobs = [job for job in jobs if job.certificate]
+        # One of these may be for the same names, as an RSA certificate beside an ECDSA one is.
+        self._current = {job.certificate.serial for job in jobs if job.certificate}
+        self._addresses = dict.fromkeys(["127.0.0.1", "::1", *_other_listeners()], True)
+
+    def inspect(self, ctx: Context) -> None:
+        ours = [job for job in self._jobs if job.uses_freens]
+        results(
+            ctx.map(lambda place: self._judge(ctx, ours[place]), range(len(ours)), PARALLEL_LOCAL)
+        )
+
+    def _judge(self, ctx: Context, job: Job) -> None:
+        stored = job.certificate
+        assert stored
+        is_served = False
+        for name, served in self._answers(ctx, stored.names):
+            is_served |= served.serial == stored.serial
+            if self._is_predecessor(served, stored, job):
+                job.findings.append(_judge_stale(name, replace(served, window=stored.window)))
+                return
+        if is_served:
+            job.findings.append(ok("served", f"port {HTTPS_PORT} of this host serves it"))
+
+    def _answers(self, ctx: Context, names: Sequence[Name]) -> Iterator[tuple[Name, Certificate]]:
+        for name in names:
+            asked = show(name).replace("*", "freens-status")
+            for address, is_alive in self._addresses.items():
+                try:
+                    if is_alive:
+                        yield name, fetch(ctx, Endpoint(address, HTTPS_PORT), asked)
+                except Unreachable:
+                    self._addresses[address] = False
+                except FreensError:  # it has no site of this name
+                    ctx.check()
+
+    def _is_predecessor(self, served: Certificate, stored: Certificate, job: Job) -> bool:
+        if served.serial in self._current:
+            return False
+        if set(served.names) == set(stored.names) and served.begins <= stored.begins:
+            return True
+        return not set(served.names).isdisjoint(stored.names) and (
+            served.serial in job.former_serials()
+        )
+
+
+def endpoint_jobs(ctx: Context, endpoints: Sequence[Endpoint]) -> list[Job]:
+    jobs = ctx.map(lambda at: _endpoint_job(ctx, at), endpoints, PARALLEL_ENDPOINTS)
+    return list(results(jobs).values())
+
+
+def _endpoint_job(ctx: Context, at: Endpoint) -> Job:
+    host = f"[{at.host}]" if ":" in at.host else at.host
+    job = Job("served", at.host, f"{host}:{at.port}")
+    distrust = None
+    try:
+        try:
+            served = fetch(ctx, at, at.host, verify=True)
+        except Untrusted as error:
+            distrust = error
+            served = fetch(ctx, at, at.host)
+    except FreensError as error:
+        problem = f"Cannot get a certificate from {job.source}: {error}."
+        job.findings.append(failure("served", problem, "Check that the service is running."))
+        return job
+    window = min(served.expires - served.due, LONGEST_WINDOW)
+    job.certificate = replace(served, window=window)
+    job.names = served.names
+    job.findings += _judge_endpoint(at.host, job.certificate, distrust)
+    return job
+
+
+def _judge_endpoint(
+    host: str, served: Certificate, distrust: Untrusted | None
+) -> Iterator[Finding]:
+    now = time.time()
+    if not _is_for(served, host):
+        names = ", ".join(map(show, served.names[:3])) or "no domain name"
+        problem = f"Its certificate is for {names}, not for {host}."
+        yield failure("served", problem, "Get one for this name, or correct the site's settings.")
+    if now < served.begins:
+        problem = f"Its certificate is valid only from {minute(served.begins)}."
+        yield failure("served", problem, "Check the clocks.")
+    elif now >= served.overdue:
+        verb = "expires" if now < served.expires else "expired"
+        problem = f"Renewal is overdue: its certificate {verb} on {minute(served.expires)}."
+        yield failure(
+            "served", problem, "Check that its client renews it, and reloads the service."
+        )
+    else:
+        yield ok("served", f"its certificate expires {minute(served.expires)}")
+    if distrust and served.begins <= now < served.expires:
+        problem = f"This host does not trust its chain, from {served.issuer}: {distrust}."
+        yield warning("trust", problem, "Serve the full chain, from a production CA.")
+
+
+def _is_for(certificate: Certificate, host: str) -> bool:
+    if not is_address(host):
+        return certificate.covers(parse_name(host))
+    addresses = map(ipaddress.ip_address, filter(is_address, certificate.addresses))
+    return ipaddress.ip_address(host) in addresses
+
+
+def _judge_stale(name: Name, served: Certificate) -> Finding:
+    is_overdue = time.time() >= served.overdue
+    verb = "expires" if time.time() < served.expires else "expired"
+    problem = (
+        f"Port {HTTPS_PORT} of this host still serves an older certificate for {show(name)}, "
+        f"which {verb} on {minute(served.expires)}."
+    )
+    judge = failure if is_overdue else warning
+    return judge("served", problem, RELOAD)
+
+
+def _other_listeners() -> Iterator[str]:
+    """A server that is bound to one outside address does not answer on loopback."""
+    for table in ("tcp", "tcp6"):
+        with suppress(OSError):
+            for line in Path("/proc/net", table).read_text().splitlines()[1:]:
+                _, local, _, state, *_ = line.split()
+                digits, port = local.split(":")
+                if state != LISTENING or int(port, 16) != HTTPS_PORT:
+                    continue
+                words = [int(digits[at : at + 8], 16) for at in range(0, len(digits), 8)]
+                address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
+                if not (address.is_loopback or address.is_unspecified):
+                    yield str(address)

@@ -1,0 +1,67 @@
+"""The certificate that a TLS server presents."""
+
+from __future__ import annotations
+
+import functools
+import os
+import socket
+import ssl
+from pathlib import Path
+
+from ..freens.context import Context
+from ..freens.errors import DeadlineExceeded, FreensError
+from ..freens.names import Endpoint
+from .certificate import Certificate, read_any_certificate
+
+CONNECT_SECONDS = 4  # for each address
+HANDSHAKE_SECONDS = 6
+TOTAL_SECONDS = 10
+
+
+class Unreachable(FreensError):
+    """Nothing answers there, whatever the name."""
+
+
+class Untrusted(FreensError):
+    """The chain does not lead to a CA that this host trusts."""
+
+
+def fetch(ctx: Context, at: Endpoint, name: str, *, verify: bool = False) -> Certificate:
+    try:
+        # On a thread, since nothing else limits the look-up of a name.
+        der = ctx.child(TOTAL_SECONDS).result(ctx.spawn(_handshake, at, name, verify))
+    except (DeadlineExceeded, socket.timeout):
+        raise Unreachable("it did not answer in time") from None
+    except ssl.SSLCertVerificationError as error:
+        raise Untrusted(error.verify_message) from None
+    except ssl.SSLError as error:
+        raise FreensError(f"the TLS handshake failed ({error.reason or 'closed'})") from None
+    except (ConnectionResetError, BrokenPipeError):
+        raise FreensError("it hung up") from None
+    except OSError as error:
+        raise Unreachable(str(error.strerror)) from None
+    # Python decodes a certificate that it has not verified only from a file.
+    with open(os.memfd_create("certificate"), "w") as file:
+        print(ssl.DER_cert_to_PEM_cert(der), file=file, flush=True)
+        try:
+            return read_any_certificate(Path(f"/proc/self/fd/{file.fileno()}"))
+        except FreensError:
+            raise FreensError("its certificate cannot be read") from None
+
+
+def _handshake(at: Endpoint, name: str, verify: bool) -> bytes:
+    with socket.create_connection(at, CONNECT_SECONDS) as plain:
+        plain.settimeout(HANDSHAKE_SECONDS)
+        with _context(verify).wrap_socket(plain, server_hostname=name) as secured:
+            return secured.getpeercert(binary_form=True) or b""
+
+
+@functools.cache
+def _context(verify: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False  # a wrong name is a finding of its own
+    if verify:
+        context.load_default_certs()
+    else:
+        context.verify_mode = ssl.CERT_NONE
+    return context

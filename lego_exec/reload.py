@@ -1,0 +1,67 @@
+"""RELOAD_HOOK. lego would split it at its spaces, and would never try it again."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+
+from certbot_dns_freens import command
+from certbot_dns_freens.freens.errors import FreensError
+from certbot_dns_freens.renewal.lego_conf import LegoConf
+
+HOOK_SECONDS = 120  # as lego allows
+PATHS = {"CERT_PATH": ".crt", "CERT_KEY_PATH": ".key", "ISSUER_CERT_PATH": ".issuer.crt"}
+PATHS |= {"CERT_PEM_PATH": ".pem", "CERT_PFX_PATH": ".pfx"}
+
+
+def run_reload_hook(conf: LegoConf) -> None:
+    if not conf.reload_hook:
+        return
+    # A file, since a service that the hook starts would hold a pipe open.
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        hook = subprocess.Popen(
+            ["/bin/sh", "-c", conf.reload_hook],
+            env=conf.environ | _variables(conf),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+        try:
+            outcome = f"failed with status {hook.wait(HOOK_SECONDS)}"
+        except subprocess.TimeoutExpired:
+            outcome = f"did not finish in {HOOK_SECONDS} s"
+        finally:
+            if hook.poll() is None:
+                os.killpg(hook.pid, signal.SIGKILL)
+                hook.wait()
+        if hook.returncode or command.is_terminal():
+            output.seek(0)
+            print(output.read(), end="", file=sys.stderr)
+    if hook.returncode:
+        raise FreensError(
+            f"RELOAD_HOOK {outcome}, so a service may still be serving the old certificate.",
+            "Each run tries it again.",
+        )
+
+
+def _variables(conf: LegoConf) -> dict[str, str]:
+    """What lego gives a hook, under the names of lego 4 and of lego 5."""
+    facts = {
+        "ACCOUNT_EMAIL": conf.email,
+        "CERT_DOMAIN": conf.domains[0],
+        "CERT_DOMAINS": ",".join(conf.domains),
+        "CERT_NAME": conf.domains[0],
+        "CERT_NAME_SANITIZED": conf.stem,
+        "CERT_KEY_TYPE": (conf.flag_value("--key-type", "-k") or "ec256").upper(),
+    }
+    for name, extension in PATHS.items():
+        if conf.file(extension).exists():
+            facts[name] = str(conf.file(extension))
+    variables = {f"LEGO_HOOK_{name}": text for name, text in facts.items()}
+    for name in facts.keys() & {"ACCOUNT_EMAIL", "CERT_DOMAIN", *PATHS}:
+        variables[f"LEGO_{name}"] = facts[name]
+    return variables

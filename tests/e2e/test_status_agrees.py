@@ -1,0 +1,250 @@
+"""`status` against the real clients: damage a real folder in one way, and ask both."""
+
+import os
+import re
+import shutil
+
+import pytest
+
+from ..lab.daemons import Pebble
+from ..lab.host import BIN
+from ..lab.world import ZONE
+from .test_lego_renew import configure, renew
+from .test_lego_renew import status as lego_status
+
+CONF = "etc/renewal/lab.conf"
+CLI_INI = ".config/letsencrypt/cli.ini"
+ACCOUNT = "etc/accounts/*/*/*"
+
+
+def one(pattern, root):
+    [path] = root.glob(pattern)
+    return path
+
+
+def remove(pattern):
+    def damage(root):
+        path = one(pattern, root)
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    return damage
+
+
+def write(pattern, text):
+    return lambda root: one(pattern, root).write_text(text)
+
+
+def edit(old, new, name=CONF):
+    def damage(root):
+        text, count = re.subn(old, new, (root / name).read_text(), flags=re.MULTILINE)
+        assert count
+        (root / name).write_text(text)
+
+    return damage
+
+
+def option(line):
+    def damage(root):
+        path = root / CONF
+        text = re.sub(rf"(?m)^{line.split()[0]} =.*\n", "", path.read_text())
+        path.write_text(text.replace("[renewalparams]\n", f"[renewalparams]\n{line}\n"))
+
+    return damage
+
+
+def cli_ini(text):
+    def damage(root):
+        (root / CLI_INI).parent.mkdir(parents=True)
+        (root / CLI_INI).write_text(text.replace("@", str(root)) + "\n")
+
+    return damage
+
+
+def both(*damages):
+    return lambda root: [damage(root) for damage in damages]
+
+
+def plain_files(root):
+    for link in root.glob("etc/live/lab/*.pem"):
+        content = link.read_bytes()
+        link.unlink()
+        link.write_bytes(content)
+
+
+def unnumbered_target(root):
+    link = root / "etc/live/lab/chain.pem"
+    shutil.copy(link, root / "etc/archive/lab/chain.pem")
+    link.unlink()
+    link.symlink_to("../../archive/lab/chain.pem")
+
+
+def second_account(root):
+    shutil.copytree(one(ACCOUNT, root), one(ACCOUNT, root).with_name("0" * 32))
+
+
+NO_ACCOUNT_LINE = edit(r"^account = .*", "")
+# Each with the phrase of its finding. None where certbot renews all the same.
+CERTBOT_DAMAGE = {
+    "none": (both(), None),
+    "plain files": (plain_files, "is a plain file"),
+    "key gone": (remove("etc/archive/lab/privkey1.pem"), "privkey.pem: No such file"),
+    "link gone": (remove("etc/live/lab/fullchain.pem"), "fullchain.pem: No such file"),
+    "archive gone": (remove("etc/archive"), "No such file"),
+    "unnumbered": (unnumbered_target, "a numbered chain file"),
+    "archive_dir": (edit(r"^archive_dir = .*", "archive_dir = /none"), "in /none"),
+    "no chain line": (edit(r"^chain = .*", ""), "has no line for chain"),
+    "certificate": (write("etc/archive/lab/cert1.pem", "junk"), "not a PEM certificate"),
+    "accounts gone": (remove("etc/accounts"), "does not hold this certificate's account"),
+    "account key": (write(f"{ACCOUNT}/private_key.json", "{}"), "private_key.json is damaged"),
+    "account meta": (remove(f"{ACCOUNT}/meta.json"), "meta.json: No such file"),
+    "account unnamed": (NO_ACCOUNT_LINE, None),
+    "two accounts": (both(NO_ACCOUNT_LINE, second_account), "several accounts"),
+    "flag": (option("must_staple = yes"), "cannot read must_staple"),
+    "number": (option("rsa_key_size = big"), "cannot read rsa_key_size"),
+    "seconds": (option("dns_freens_propagation_seconds = soon"), "must be a whole number"),
+    "http-01": (option("pref_challs = http-01,"), "choose dns-01"),
+    "reused key": (option("reuse_key = True"), None),
+    "reused key, other size": (
+        both(option("reuse_key = True"), option("rsa_key_size = 4096")),
+        "another rsa_key_size",
+    ),
+    "credentials gone": (remove("freens.ini"), "freens.ini: No such file"),
+    "cli.ini, harmless": (cli_ini("max-log-backups = 0"), None),
+    "cli.ini, unknown": (cli_ini("no-such-flag = 1"), "does not accept"),
+    "cli.ini, server": (cli_ini(f"server = {Pebble.DIRECTORY}2"), "cli.ini changes the CA"),
+    "cli.ini, staging": (cli_ini("staging = true"), "cli.ini changes the CA"),
+    "cli.ini, webroot": (cli_ini("authenticator = webroot"), "cli.ini makes certbot use webroot"),
+    "cli.ini, domains": (cli_ini(f"domains = {ZONE}"), None),
+    "cli.ini, dry run": (cli_ini("dry-run = true"), "sets dry-run"),
+    "cli.ini, hook": (cli_ini("deploy-hook = /none"), "does not accept"),
+    "cli.ini, credentials": (cli_ini("dns-freens-credentials = /none"), "Cannot read /none"),
+    "cli.ini, mends": (
+        both(
+            option("dns_freens_credentials = /none"),
+            cli_ini("dns-freens-credentials = @/freens.ini"),
+        ),
+        None,
+    ),
+}
+HOOK_DAMAGE = {
+    "none": (both(), None),
+    "program gone": (edit(r"^(manual_auth_hook = )", r"\1/none"), "which is no program"),
+    "cleanup gone": (edit(r"^(manual_cleanup_hook = )", r"\1/none"), "which is no program"),
+    "no preference": (edit(r"^pref_challs.*", ""), "choose dns-01"),
+}
+ON_EACH = ("none", "plain files", "account key", "flag", "cli.ini, harmless", "cli.ini, unknown")
+
+
+def status(host, *flags):
+    command = [BIN / "freens-acme", "status", "--certbot-dir=etc", "-q", *flags]
+    return host.start(*command, env={"HOME": host.directory})
+
+
+def compare(lab, host, damage, phrase):
+    first = host.certificate.read_bytes()
+    damage(host.directory)
+    before = {path: os.lstat(path).st_mtime_ns for path in host.directory.glob("etc/**/*")}
+    if phrase:
+        status(host).ends(1, phrase)
+    else:
+        assert status(host).ends(0) == ""
+    assert {path: os.lstat(path).st_mtime_ns for path in host.directory.glob("etc/**/*")} == before
+    lab.time_passes()
+    renewal = host.renew(env={"HOME": host.directory})
+    has_renewed = renewal.wait() == 0 and host.certificate.read_bytes() != first
+    assert has_renewed == (phrase is None), renewal.output
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(kind, marks=[pytest.mark.on_each_certbot] if kind in ON_EACH else [])
+        for kind in CERTBOT_DAMAGE
+    ],
+)
+def test_certbot(lab, host, kind):
+    host.issue([ZONE, f"www.{ZONE}"], "--key-type=rsa").ends(0)
+    compare(lab, host, *CERTBOT_DAMAGE[kind])
+
+
+@pytest.mark.parametrize("kind", HOOK_DAMAGE)
+def test_certbot_by_hooks(lab, host, kind):
+    host.issue_by_hooks([ZONE, f"www.{ZONE}"]).ends(0)
+    compare(lab, host, *HOOK_DAMAGE[kind])
+
+
+@pytest.mark.parametrize(
+    ("damage", "code", "phrase"),
+    [
+        (option("renew_hook = /none --now"), 0, "deploy hook runs /none"),
+        (option("post_hook = no-such-program"), 0, "post hook runs no-such-program"),
+        (option("installer = gone"), 0, "installer, gone, is not installed"),
+        (option("autorenew = FALSE"), 0, "autorenew is off"),
+        (edit(r"\A", "renew_before_expiry = soon\n"), 1, "does not understand"),
+        (write("etc/archive/lab/privkey1.pem", "junk"), 1, "not a certificate and its key"),
+        (write("etc/archive/lab/fullchain1.pem", ""), 1, "is empty"),
+    ],
+    ids=["deploy hook", "post hook", "installer", "autorenew", "window", "key", "fullchain"],
+)
+def test_what_a_forced_renewal_gets_past_is_still_told(host, damage, code, phrase):
+    host.issue([ZONE], "--deploy-hook", "true && cd /", env={"PATH": "/usr/bin"}).ends(0)
+    damage(host.directory)
+    status(host).ends(code, phrase)
+
+
+def setting(line):
+    return edit(r"\Z", f"{line}\n", "lego.conf")
+
+
+LEGO_ACCOUNT = "lego/accounts/*/*"
+LEGO_DAMAGE = {
+    "none": (both(), None),
+    "resource gone": (remove("lego/certificates/*.json"), None),
+    "note gone": (remove("lego/lego-renew"), None),
+    "note damaged": (write("lego/lego-renew/*", "\0\0\0"), None),
+    "account": (write(f"{LEGO_ACCOUNT}/account.json", "{"), "account.json is damaged"),
+    "account key": (write(f"{LEGO_ACCOUNT}/keys/*.key", "junk"), ".key is damaged"),
+    "account key gone": (remove(f"{LEGO_ACCOUNT}/keys"), "has lost its key"),
+    "lego gone": (setting("LEGO=/none"), "Cannot use /none"),
+    "script gone": (setting("EXEC_PATH=/none"), "/none is no program"),
+    "flag": (setting("LEGO_FLAGS=--no-such-flag"), "does not know --no-such-flag"),
+    "credentials gone": (remove("freens.ini"), "freens.ini: No such file"),
+}
+
+
+@pytest.mark.on_each_lego
+@pytest.mark.parametrize("kind", LEGO_DAMAGE)
+def test_lego(lab, host, kind):
+    damage, phrase = LEGO_DAMAGE[kind]
+    configure(host, f"{ZONE} www.{ZONE}" if kind == "credentials gone" else ZONE)
+    renew(host).ends(0)
+    first = host.lego_certificate.read_bytes()
+    damage(host.directory)
+    if phrase:
+        lego_status(host, "-q").ends(1, phrase)
+    else:
+        assert lego_status(host, "-q").ends(0) == ""
+    lab.time_passes()
+    renewal = renew(host, "--force")
+    has_renewed = renewal.wait() == 0 and host.lego_certificate.read_bytes() != first
+    assert has_renewed == (phrase is None), renewal.output
+
+
+@pytest.mark.parametrize(
+    ("damage", "code", "phrase"),
+    [
+        (remove(f"lego/certificates/{ZONE}.key"), 1, "No such file"),
+        (write(f"lego/certificates/{ZONE}.key", "junk"), 1, "not a certificate and its key"),
+        (write(f"lego/certificates/{ZONE}.crt", "junk"), 1, "not a PEM certificate"),
+        (remove("lego/accounts"), 0, "another CA or account"),
+    ],
+    ids=["key gone", "key", "certificate", "accounts gone"],
+)
+def test_what_lego_renew_can_mend_is_mended_by_the_remedy(lab, host, damage, code, phrase):
+    configure(host, ZONE, "LEGO_FLAGS=--reuse-key")
+    renew(host).ends(0)
+    damage(host.directory)
+    output = " ".join(lego_status(host, "-q").ends(code, phrase).split())
+    lab.time_passes()
+    host.command(*re.search("`(lego-renew .*?)`", output)[1].split()).ends(0)
+    assert lego_status(host, "-q").ends(0) == ""

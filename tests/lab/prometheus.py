@@ -1,0 +1,28 @@
+"""The shipped rules, run by promtool."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+
+def firing(metrics, directory):
+    """The alerts that fire once these metrics have stood for three hours."""
+    subprocess.run(["promtool", "check", "metrics"], input=metrics, text=True, check=True)
+    samples = [line.rpartition(" ") for line in metrics.splitlines() if not line.startswith("#")]
+    # promtool's clock starts at 0, so times are given from the moment of writing.
+    [now] = {int(value) for name, _, value in samples if re.fullmatch(r"\w+_timestamp_\w+", name)}
+    series = []
+    for name, _, value in samples:
+        number = int(value) - now if "_timestamp_" in name else int(value)
+        series.append({"series": name, "values": f"{number}+0x200"})
+    question = {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "eval_time": "3h"}
+    test = {"interval": "1m", "input_series": series, "promql_expr_test": [question]}
+    path = directory / "rules-test.json"
+    rules = str(Path("packaging/alerts.yml").absolute())
+    path.write_text(json.dumps({"rule_files": [rules], "tests": [test]}))
+    # No sample is expected, so its complaint lists those that there are.
+    run = subprocess.run(["promtool", "test", "rules", path], capture_output=True, text=True)
+    alerts = re.findall(r'alertname="(\w+)"', run.stdout + run.stderr)
+    assert bool(alerts) == bool(run.returncode), run.stdout + run.stderr
+    return sorted(alerts)
