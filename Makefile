@@ -23,7 +23,7 @@ lint: $(VENV) ## ruff on all code, strict mypy on the source
 
 lab: $(VENV) $(LAB) ## only install
 
-compat: lab ## the tests on each supported certbot and lego
+compat: lab ## the tests on each supported certbot and lego, and on Traefik
 	$(BIN)/python -m tests.compat $(ONLY)
 
 test-live: $(VENV) ## conformance against the real FreeNS (FREENS_API_KEY, FREENS_TEST_ZONE)

@@ -97,6 +97,15 @@ def stop_when_client_dies() -> None:
     Context().spawn(watch)
 
 
+def note_stop_signals() -> threading.Event:
+    """From now on a signal only sets the event, so that it cuts no step short."""
+    stop = threading.Event()
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) is _interrupt:
+            signal.signal(number, lambda *_: stop.set())
+    return stop
+
+
 def clean_up(solver: Solver, challenges: Iterable[Challenge]) -> None:
     """Finish even if told to stop: nobody will ask again."""
     _hold_signals()

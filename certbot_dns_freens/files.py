@@ -34,7 +34,7 @@ def replacing(path: Path, text: str) -> Iterator[None]:
             yield
             os.replace(draft, path)
         except BaseException:
-            os.unlink(draft)
+            Path(draft).unlink(missing_ok=True)  # a signal may come just after it has been moved
             raise
     except OSError as error:
         raise FreensError(f"Cannot write {path}: {error.strerror}.") from None

@@ -29,3 +29,16 @@ groups:
           severity: warning
         annotations:
           summary: "`freens-acme status` has stopped running on {{ $labels.instance }}."
+      - alert: RelayHostHasStoppedRenewing
+        # For certificates of 90 days. Use 46 for those of 64 days, and 33 for those of 45.
+        expr: time() - freens_relay_host_last_challenge_timestamp_seconds > 65 * 86400
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.host }} is not renewing. Run `freens-acme grants` on {{ $labels.instance }}."
+      - alert: RelayMetricsAreStale
+        expr: time() - freens_relay_timestamp_seconds > 2 * 86400
+        labels:
+          severity: warning
+        annotations:
+          summary: "`freens-acme grants` has stopped running on {{ $labels.instance }}."

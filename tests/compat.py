@@ -1,4 +1,4 @@
-"""`make compat`: the end-to-end tests on each certbot and lego in use.
+"""`make compat`: the end-to-end tests on each certbot and lego in use, and on Traefik.
 
 Arguments pick rows, and --full runs all that applies to each.
 """
@@ -17,14 +17,18 @@ CERTBOT_TESTS = ["tests/e2e/test_certbot.py", "tests/e2e/test_hooks.py"]
 CERTBOT_TESTS += ["tests/e2e/test_status_agrees.py"]
 LEGO_TESTS = ["tests/e2e", "tests/relay", "-k", "lego"]
 PEBBLE_WITH_ARI = "2.10"
+DEBIAN_TESTS = [*CERTBOT_TESTS, "tests/relay/test_bad_days.py"]  # Debian 12's versions run relays
 ALL_TESTS = ["tests/e2e", "tests/unit/test_usage.py"]
 # Without --full, a row runs only the tests that are marked as turning on its versions.
-MARKS = {"certbot-1.12.0": "on_each_certbot or on_old_libraries"}
+MARKS = {
+    "certbot-1.12.0": "on_each_certbot or on_old_libraries",
+    "certbot-2.1.0": "on_each_certbot or on_old_libraries",
+}
 
 CERTBOTS = {
     "1.12.0": ("3.9", f"dnspython==2.0.0 requests==2.25.1 {OLDER}", ALL_TESTS),
     "1.21.0": ("3.10", f"dnspython==2.1.0 requests==2.25.1 {OLDER}", CERTBOT_TESTS),
-    "2.1.0": ("3.11", f"dnspython==2.3.0 requests==2.28.1 {OLDER}", CERTBOT_TESTS),
+    "2.1.0": ("3.11", f"dnspython==2.3.0 requests==2.28.1 cheroot==9.0.0 {OLDER}", DEBIAN_TESTS),
     "2.9.0": ("3.12", f"dnspython==2.6.1 requests==2.31.0 {OLD}", CERTBOT_TESTS),
     "newest": ("3.13", "", CERTBOT_TESTS),
 }
@@ -88,6 +92,16 @@ def debian_program(package, version, suite):
     return str(target / "usr/bin" / package)
 
 
+def traefik_row(_):
+    target = TOOLS / "traefik"
+    if not shutil.which("micromamba"):
+        raise NotRun("it comes from conda-forge, which takes micromamba")
+    output_of("micromamba", "create", "-q", "-y", "-p", target, "-c", "conda-forge", "traefik")
+    program = target / "bin/traefik"
+    found = f"Traefik {output_of(program, 'version').split()[1]}"
+    return found, {"TRAEFIK": str(program)}, ["tests/relay/test_traefik.py"]
+
+
 def run_row(row, prepare, version, *, full):
     try:
         found, environment, tests = prepare(version)
@@ -110,6 +124,7 @@ def run_row(row, prepare, version, *, full):
 def main(arguments):
     rows = {f"certbot-{version}": (certbot_row, version) for version in CERTBOTS}
     rows |= {f"lego-{version}": (lego_row, version) for version in ("4.35", "5")}
+    rows["traefik"] = (traefik_row, "newest")
     full = "--full" in arguments
     chosen = [each for each in arguments if each != "--full"] or list(rows)
     if unknown := set(chosen) - rows.keys():

@@ -18,6 +18,9 @@ from ..freens.errors import FreensError
 from ..freens.names import Endpoint, parse_domain, parse_endpoint, parse_name, show
 from ..freens.settings import DEFAULT_CREDENTIALS
 
+DAY = 86400
+USUAL_HOSTS_FILE = Path("/etc/freens/hosts.ini")
+
 T = TypeVar("T")
 Add = Callable[..., argparse.ArgumentParser]
 
@@ -130,31 +133,65 @@ def _certificate_commands(add: Add) -> None:
 
 def _relay_commands(add: Add) -> None:
     grant = add("grant", "print a new relay secret, good only for a host's own names")
-    revoke = add("revoke", "end a host's use of the relay", "grant")
+    revoke = add("revoke", "end a host's use of the relay, or of some names", "grant")
+    rotate = add("rotate", "print a host's new secret, while the old one goes on working", "grant")
+    grants = add("grants", "show the relay's hosts, and what each last did")
     serve = add("serve", "run the relay, which keeps the account's key from the hosts")
-    for each in (grant, revoke):
+    for each in (grant, revoke, rotate):
         each.add_argument("host", metavar="HOST", help="a name of your choice, such as web1")
     grant.add_argument(
-        "names", metavar="NAME", nargs="+", type=_domains, help="all that the host may have"
+        "names", metavar="NAME", nargs="+", help="all that it may have; **.NAME is a whole subtree"
     )
-    for each in (grant, revoke, serve):
+    grant.add_argument("--add", action="store_true", help="keep its secret and its other names")
+    revoke.add_argument("names", metavar="NAME", nargs="*", help="take only these away")
+    rotate.set_defaults(names=[])
+    rotate.add_argument(
+        "--overlap",
+        metavar="SECONDS",
+        type=_seconds(0, 366 * DAY),
+        default=DAY,
+        help="how long the old secret works (default: %(default)s)",
+    )
+    formats = grants.add_mutually_exclusive_group()
+    formats.add_argument("--json", action="store_true", help="print them as JSON")
+    formats.add_argument("--prometheus", action="store_true", help="print metrics")
+    for each in (grant, revoke, rotate, grants, serve):
         each.add_argument(
             "--hosts",
             metavar="FILE",
             type=Path,
-            default=Path("/etc/freens/hosts.ini"),
+            default=USUAL_HOSTS_FILE,
             help="the hosts file (default: %(default)s)",
         )
+    for each in (grants, serve):
+        each.add_argument(
+            "--state",
+            metavar="FILE",
+            type=Path,
+            help="the relay's note of who made which record (default: the hosts file + .state)",
+        )
+    _serve_flags(serve)
+
+
+def _serve_flags(serve: argparse.ArgumentParser) -> None:
+    serve.add_argument(
+        "--record-lifetime",
+        metavar="SECONDS",
+        type=_seconds(1, 30 * DAY),
+        default=7200,
+        help="how long a host's record may stay (default: %(default)s)",
+    )
     for flag, purpose in {
         "--https": "serve the FreeNS API and httpreq",
         "--http": "the same on loopback, for a proxy in front",
         "--dns": "serve RFC 2136 updates, over UDP and TCP",
     }.items():
-        serve.add_argument(flag, metavar="ADDR:PORT", type=_listener, help=purpose)
+        serve.add_argument(
+            flag, metavar="ADDR:PORT", type=_listener, action="append", default=[], help=purpose
+        )
     for flag, purpose in {
         "--cert": "the certificate chain for --https, read again when it changes",
         "--key": "its private key",
-        "--state": "where to note which host made which record (default: the hosts file + .state)",
     }.items():
         serve.add_argument(flag, metavar="FILE", type=Path, help=purpose)
 
@@ -199,10 +236,10 @@ def _domains(text: str) -> list[Name]:
     return [_domain(item) for item in text.replace(",", " ").split() or [""]]
 
 
-def _seconds(least: int) -> Callable[[str], int]:
+def _seconds(least: int, most: int = DAY) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not text.isdecimal() or not least <= int(text) <= 86400:
-            raise argparse.ArgumentTypeError(f"give a whole number of seconds, {least} to 86400")
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"give a whole number of seconds, {least} to {most}")
         return int(text)
 
     return parse

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shutil
 import textwrap
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,10 +33,6 @@ def as_json(finding: Finding, name: str | None) -> dict[str, Any]:
     if finding.seconds is not None:
         fields["seconds"] = finding.seconds
     return fields
-
-
-def timestamp(seconds: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 class Checklist:

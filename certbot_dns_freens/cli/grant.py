@@ -1,61 +1,104 @@
-"""`freens-acme grant` and `revoke`: give a host a secret for its own names, or take it away."""
+"""`freens-acme grant`, `revoke` and `rotate`: a host's names and its secret."""
 
 from __future__ import annotations
 
 import logging
+import math
+import time
 from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 from dns.name import Name
 
 from ..command import logger, report
 from ..freens.client import Client
 from ..freens.context import Context
-from ..freens.diagnosis.wildcards import hidden_hosts
 from ..freens.errors import FreensError
-from ..freens.names import challenge_name, show
+from ..freens.names import base_of, below, challenge_name, parse_domain, parse_name, show
+from ..freens.placement import Placement
+from ..freens.preflight import outage
 from ..freens.settings import load_settings
-from ..relay.grants import Chain, Grant, changing, describe, new_secret, parse_host
+from ..freens.wildcards import foresee
+from ..relay.grants import SUBTREE, Grant, describe, new_secret, parse_host
+from ..relay.hosts_file import Damaged, Edit, editing
+from ..times import timestamp
+
+
+class Names(NamedTuple):
+    domains: list[Name]
+    subtrees: list[Name]
 
 
 def run(given: Namespace) -> int:
     logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
     try:
         host = parse_host(given.host)
+        names = _parse_names(given.names)
     except FreensError as error:
         given.refuse(str(error))
-    if given.command == "revoke":
-        with changing(given.hosts, host, None) as before:
-            if host not in before:
-                raise FreensError(f"{given.hosts} has no host {host}.", "Nothing was revoked.")
-        logger.info("Revoked %s.", host)
-        return 0
-
-    sources = dict.fromkeys(challenge_name(name) for names in given.names for name in names)
-    with Client(load_settings(given.credentials)) as client, client.call() as ctx:
-        grant = Grant(host, new_secret(), tuple(_follow(ctx, client, name) for name in sources))
-    with changing(given.hosts, host, grant) as before:
-        report(grant.secret)  # if nobody gets it, the old grant stands
-    if before.pop(host, None):
-        logger.info("This replaces the earlier secret and names of %s.", host)
-    for chain in grant.chains:
-        logger.info(
-            "%s may write TXT records at %s, for %s.",
-            host,
-            show(chain[-1]),
-            show(chain[0].parent()),
-        )
-        for other in before.values():
-            for theirs in other.chains:
-                if theirs[-1] == chain[-1] and theirs[0] != chain[0]:
-                    logger.warning(
-                        "%s writes there too (%s), so each can get the other's certificate.",
-                        other.host,
-                        describe(theirs),
-                    )
+    if given.command == "grant":
+        _grant(given, host, names)
+    elif given.command == "rotate":
+        _rotate(given.hosts, host, given.overlap)
+    else:
+        _revoke(given.hosts, host, names)
     return 0
 
 
-def _follow(ctx: Context, client: Client, name: Name) -> Chain:
+def _parse_names(arguments: Iterable[str]) -> Names:
+    names = Names([], [])
+    for argument in arguments:
+        for item in argument.replace(",", " ").split() or [""]:
+            if item.startswith(SUBTREE):
+                names.subtrees.append(parse_name(item.removeprefix(SUBTREE)))
+            else:
+                names.domains.append(parse_domain(item))
+    return names
+
+
+def _existing(edit: Edit, path: Path, host: str, consequence: str) -> Grant:
+    if host not in edit.grants:
+        raise FreensError(f"{path} has no host {host}.", consequence)
+    return edit.grants[host]
+
+
+def _grant(given: Namespace, host: str, names: Names) -> None:
+    with Client(load_settings(given.credentials)) as client, client.call() as ctx:
+        sources = dict.fromkeys(map(challenge_name, names.domains))
+        placements = [_follow(ctx, client, source) for source in sources]
+        samples = [sample for base in names.subtrees for sample in _try_subtree(ctx, client, base)]
+        chains = tuple(placement.chain for placement in placements)
+        granted = Grant(host, new_secret(), chains, tuple(dict.fromkeys(names.subtrees)))
+        with editing(given.hosts) as edit:
+            if given.add:
+                before = _existing(edit, given.hosts, host, "Grant it its names without --add.")
+                grant = _merged(before, granted)
+                edit.store(host, grant)
+            else:
+                grant = granted
+                with edit.storing(host, grant):
+                    report(grant.secret)  # if nobody gets it, the old grant stands
+                if host in edit.grants:
+                    _tell_of_losses(edit.grants[host], grant)
+        _tell_of_names(granted, names)
+        for other in edit.grants.values():
+            if other.host != host:
+                _warn_of_sharing(granted, other)
+        _warn_of_hiding(ctx, client, grant, [*placements, *samples])
+
+
+def _merged(before: Grant, added: Grant) -> Grant:
+    """A name that is given again gets its alias as that is now."""
+    sources = {chain[0] for chain in added.chains}
+    kept = [chain for chain in before.chains if chain[0] not in sources]
+    subtrees = dict.fromkeys([*before.subtrees, *added.subtrees])
+    return replace(before, chains=(*kept, *added.chains), subtrees=tuple(subtrees))
+
+
+def _follow(ctx: Context, client: Client, name: Name) -> Placement:
     placement = client.place(ctx, name)
     for source, target in zip(placement.chain, placement.chain[1:]):
         if client.is_wildcard_made(ctx, source, target):
@@ -64,7 +107,118 @@ def _follow(ctx: Context, client: Client, name: Name) -> Chain:
                 "a host that could write there could get a certificate for every name under it.",
                 f"Add a CNAME at {show(source)} itself, with a target of its own.",
             )
-    zone = placement.zone
-    if hiding := hidden_hosts(client.listing(ctx, zone), zone.name, placement.name):
-        logger.warning("%s", hiding)
-    return placement.chain
+    return placement
+
+
+def _try_subtree(ctx: Context, client: Client, base: Name) -> Iterator[Placement]:
+    """Place a new name in it, as its host will."""
+    if client.zone_for(ctx, base):
+        yield client.place(ctx, challenge_name(below(base, "any-new-name")))
+    elif not any(zone.is_subdomain(base) for zone in client.zones(ctx)):
+        raise FreensError(
+            f"{show(base)} is in no zone of {client.describe_account(ctx)}.",
+            "A subtree has to be at FreeNS. Grant a name that has an alias by itself.",
+        )
+
+
+def _tell_of_losses(before: Grant, grant: Grant) -> None:
+    logger.info("This replaces the earlier secret and names of %s.", grant.host)
+    sources = {chain[0] for chain in grant.chains}
+    domains = [chain[0].parent() for chain in before.chains if chain[0] not in sources]
+    lost = [show(domain) for domain in domains if not grant.covers(domain)]
+    lost += [SUBTREE + show(base) for base in before.subtrees if not grant.covers(base)]
+    if lost:
+        logger.warning("It took away %s. With --add, names and secret stay.", ", ".join(lost))
+
+
+def _tell_of_names(grant: Grant, names: Names) -> None:
+    for chain in grant.chains:
+        place = f"at {show(chain[-1])}, for {show(chain[0].parent())}"
+        logger.info("%s may write TXT records %s.", grant.host, place)
+    for base in grant.subtrees:
+        logger.info("%s may get certificates for %s and all below it.", grant.host, show(base))
+    for domain in names.domains:
+        if domain.is_wild() and not grant.covers(domain):
+            base = domain.parent()
+            logger.info(
+                f"{show(domain)} covers that wildcard's certificate and {show(base)}, but no "
+                f"certificate for a name below it. For those, grant '{SUBTREE}{show(base)}'."
+            )
+
+
+def _warn_of_sharing(grant: Grant, other: Grant) -> None:
+    for chain in grant.chains:
+        for theirs in other.chains:
+            if theirs[-1] == chain[-1] and theirs[0] != chain[0]:
+                logger.warning(
+                    "%s writes there too (%s), so each can get the other's certificate.",
+                    other.host,
+                    describe(theirs),
+                )
+    for outer, inner in [(grant, other), (other, grant)]:
+        inside = [describe(chain) for chain in inner.chains if any(map(outer.covers, chain))]
+        inside += [SUBTREE + show(base) for base in inner.subtrees if outer.covers(base)]
+        if inside:
+            names = ", ".join(inside)
+            logger.warning("The subtree of %s takes in %s, of %s.", outer.host, names, inner.host)
+
+
+def _warn_of_hiding(ctx: Context, client: Client, grant: Grant, found: list[Placement]) -> None:
+    for plain in found:
+        [placement] = foresee(ctx, client, [plain])
+        if placement.wildcard and grant.covers(placement.wildcard.parent()):
+            continue
+        if hiding := outage(ctx, client, plain):
+            logger.warning("%s", hiding)
+
+
+def _rotate(path: Path, host: str, overlap: int) -> None:
+    with editing(path) as edit:
+        before = _existing(edit, path, host, "Nothing was changed.")
+        ends = math.ceil(time.time()) + overlap if overlap else 0
+        grant = replace(before, secret=new_secret(), old_secret=before.secret, overlap_ends=ends)
+        with edit.storing(host, grant):
+            report(grant.secret)
+    if before.old_secret in before.secrets:
+        logger.warning("The secret from before the last rotation has now ended.")
+    if overlap:
+        logger.info("The old secret of %s works until %s.", host, timestamp(ends))
+    else:
+        logger.info("The old secret of %s has ended.", host)
+
+
+def _revoke(path: Path, host: str, names: Names) -> None:
+    try:
+        with editing(path) as edit:
+            before = _existing(edit, path, host, "Nothing was revoked.")
+            grant = _without(before, names) if any(names) else None
+            edit.store(host, grant)
+    except Damaged as error:
+        consequence = f"Nothing was revoked, so the secret of {host} still works."
+        raise error.reworded(
+            f"{error.diagnosis.sentences} {consequence}",
+            f"To end it now, delete the [{host}] section by hand: a running relay heeds that even "
+            "in a damaged file.",
+        ) from None
+    if grant is None:
+        logger.info("Revoked %s.", host)
+        return
+    logger.info("%s now has: %s.", host, ", ".join(grant.names) or "no names")
+    for name in [*map(base_of, names.domains), *names.subtrees]:
+        if grant.covers(name):
+            logger.warning("A subtree of %s still covers %s.", host, show(name))
+
+
+def _without(grant: Grant, names: Names) -> Grant:
+    sources = list(map(challenge_name, names.domains))
+    held = [chain[0] for chain in grant.chains]
+    unknown = [show(source.parent()) for source in sources if source not in held]
+    unknown += [SUBTREE + show(base) for base in names.subtrees if base not in grant.subtrees]
+    if unknown:
+        raise FreensError(
+            f"{unknown[0]} is not among the names of {grant.host}, so nothing was revoked.",
+            f"It has: {', '.join(grant.names) or 'none'}. A subtree can only go as a whole.",
+        )
+    chains = tuple(chain for chain in grant.chains if chain[0] not in sources)
+    subtrees = tuple(base for base in grant.subtrees if base not in names.subtrees)
+    return replace(grant, chains=chains, subtrees=subtrees)

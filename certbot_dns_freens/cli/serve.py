@@ -1,107 +1,143 @@
-"""`freens-acme serve`: run the relay until it is told to stop."""
+"""`freens-acme serve`: run the relay until it is told to stop, or a part of it dies."""
 
 from __future__ import annotations
 
 import dataclasses
 import ipaddress
 import logging
+import socket
 import time
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import dns.version
 
-from ..checks import Inspector
-from ..command import logger
-from ..freens.client import Client
+from ..command import logger, note_stop_signals
 from ..freens.context import Context
 from ..freens.errors import FreensError
 from ..freens.names import Endpoint
-from ..freens.settings import load_settings
-from ..relay.claims import Claims
-from ..relay.decision import Relay
+from ..freens.settings import Settings, load_settings
 from ..relay.dns_server import DnsServer
-from ..relay.grants import Hosts
+from ..relay.hosts import Hosts
+from ..relay.janitor import Janitor
 from ..relay.peers import Peers
+from ..relay.refusals import StrangerSummary
+from ..relay.relay import Relay
+from ..relay.state import State, default_path
+from ..relay.upstream import Upstream
 from ..relay.web import Application
 
 RETRY_SECONDS = 20
 CALL_SECONDS = 9  # so that a call that hangs can be made again within a request's time
 DRAIN_SECONDS = 10
+ROUND_SECONDS = 0.2
 INSTALL = (
     "Install the extra: `pip install '.[relay]'` in the project's folder, with the pip of this "
     "installation."
 )
 
 
+class Listener(NamedTuple):
+    place: str
+    task: Future[None]
+    socket: socket.socket
+
+    @property
+    def is_alive(self) -> bool:
+        """cheroot goes on trying a socket that no longer listens."""
+        if self.task.done() or self.socket.fileno() < 0:
+            return False
+        return bool(self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+
+
 def run(given: Namespace) -> int:
+    _check_flags(given)
+    logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
+    upstream = Upstream(lambda: _settings(given.credentials))
+    hosts = Hosts(given.hosts)
+    state = State(given.state or default_path(given.hosts))
+    try:
+        state.write()
+    except FreensError as error:
+        raise FreensError(
+            str(error), "Name a file that the relay can write with --state."
+        ) from None
+    relay = Relay(upstream, hosts, state)
+    peers = Peers()
+    stop = note_stop_signals()
+    with StrangerSummary() as strangers, ExitStack() as stack:
+        stack.callback(state.save)
+        stack.callback(upstream.close)
+        stack.callback(time.sleep, 0.1)  # for the last replies to be sent
+        stack.callback(relay.turns.await_quiet, DRAIN_SECONDS)
+        ctx = stack.enter_context(Context())
+        listeners = _listen(ctx, stack, given, relay, peers)
+        janitor = ctx.spawn(Janitor(upstream, hosts, state, given.record_lifetime).run, ctx)
+        ctx.spawn(upstream.trouble)  # only for the log: it must start while FreeNS is down
+        places = ", ".join(listener.place for listener in listeners)
+        logger.info("Serving %s, for the hosts in %s", places, given.hosts)
+        while not stop.is_set():
+            time.sleep(ROUND_SECONDS)
+            peers.drop_idle()
+            strangers.tell()
+            state.save()
+            _stop_if_dead(listeners, janitor)
+    logger.info("Stopped.")
+    return 0
+
+
+def _check_flags(given: Namespace) -> None:
     if not (given.https or given.http or given.dns):
         given.refuse("give at least one of --https, --http and --dns")
     if len({bool(given.https), bool(given.cert), bool(given.key)}) > 1:
         given.refuse("--https, --cert and --key go together")
-    if given.http and not ipaddress.ip_address(given.http.host).is_loopback:
+    if not all(ipaddress.ip_address(at.host).is_loopback for at in given.http):
         given.refuse("--http sends secrets in the clear, so it binds only to loopback: use --https")
     if given.dns and (dns.version.MAJOR, dns.version.MINOR) < (2, 3):
         raise FreensError("--dns needs dnspython 2.3 or later.", INSTALL)
-    if given.https or given.http:
-        try:
-            from ..relay.http_server import HttpServer, Tls
-        except ImportError:
-            raise FreensError("The relay's HTTP server, cheroot, is missing.", INSTALL) from None
 
-    logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
-    settings = load_settings(given.credentials)
-    settings = dataclasses.replace(
+
+def _settings(credentials: str | None) -> Settings:
+    settings = load_settings(credentials)
+    return dataclasses.replace(
         settings,
         retry_timeout=min(settings.retry_timeout, RETRY_SECONDS),
         http_timeout=min(settings.http_timeout, CALL_SECONDS),
     )
-    hosts = Hosts(given.hosts)
-    state = given.state or given.hosts.with_name(f"{given.hosts.name}.state")
-    claims, peers = Claims(state, hosts.current().grants), Peers()
-    try:
-        with Client(settings) as client, ExitStack() as stack:
-            relay = Relay(client, hosts, claims)
-            stack.callback(time.sleep, 0.1)  # for the last replies to be sent
-            stack.callback(relay.await_quiet, DRAIN_SECONDS)
-            web = Application(relay, peers)
-            makers: dict[str, Callable[[Endpoint], Any]] = {
-                "https": lambda at: HttpServer(at, web, peers, Tls(given.cert, given.key)),
-                "http": lambda at: HttpServer(at, web, peers, None),
-                "dns": lambda at: DnsServer(at, relay, peers),
-            }
-            chosen = {kind: at for kind in makers if (at := getattr(given, kind))}
-            for kind, at in chosen.items():
-                stack.enter_context(_listening(makers[kind], at))
-            places = ", ".join(f"{kind} at {at.host} port {at.port}" for kind, at in chosen.items())
-            logger.info("Serving %s, for the hosts in %s", places, given.hosts)
-            Context().spawn(_try_the_key, client)
-            while True:
-                time.sleep(0.5)
-                peers.drop_idle()
-                hosts.current()  # so that a damaged file is told of at once
-    except KeyboardInterrupt:
-        logger.info("Stopped.")
-    return 0
 
 
-@contextmanager
-def _listening(make: Callable[[Endpoint], Any], at: Endpoint) -> Iterator[None]:
-    try:
-        server = make(at)
-    except OSError as error:
-        raise FreensError(f"Cannot listen at {at.host} port {at.port}: {error}.") from None
-    try:
-        Context().spawn(server.serve)
-        yield
-    finally:
-        server.stop()
+def _listen(
+    ctx: Context, stack: ExitStack, given: Namespace, relay: Relay, peers: Peers
+) -> list[Listener]:
+    def start(kind: str, at: Endpoint) -> Any:
+        if kind == "dns":
+            return DnsServer(at, relay, peers)
+        try:
+            from ..relay.http_server import HttpServer, Tls
+        except ImportError:
+            raise FreensError("The relay's HTTP server, cheroot, is missing.", INSTALL) from None
+        tls = Tls(given.cert, given.key) if kind == "https" else None
+        return HttpServer(at, Application(relay, peers), peers, tls)
+
+    listeners = []
+    for kind in ("https", "http", "dns"):
+        for at in dict.fromkeys(getattr(given, kind)):
+            place = f"at {at.host} port {at.port}"
+            try:
+                server = start(kind, at)
+            except OSError as error:
+                raise FreensError(f"Cannot listen {place}: {error}.") from None
+            stack.callback(server.stop)
+            listeners.append(Listener(f"{kind} {place}", ctx.spawn(server.serve), server.socket))
+    return listeners
 
 
-def _try_the_key(client: Client) -> None:
-    """Only a message: the relay must start while FreeNS is down."""
-    with client.call() as ctx:
-        if (key := Inspector(client).key(ctx)).status != "ok" and not ctx.stopped:
-            logger.error("%s", key.diagnosis)
+def _stop_if_dead(listeners: list[Listener], janitor: Future[None]) -> None:
+    remedy = "Stopping, so that the service manager starts the relay again."
+    for listener in listeners:
+        if not listener.is_alive:
+            raise FreensError(f"The listener for {listener.place} has died.", remedy)
+    if janitor.done():
+        raise FreensError("The removal of expired records has died.", remedy)

@@ -23,7 +23,8 @@ from ..renewal.lego_conf import USUAL_FILE
 from ..renewal.lego_files import lego_job
 from ..renewal.lineage import USUAL_DIRECTORY
 from ..renewal.served import OwnPort, endpoint_jobs
-from .checklist import Checklist, as_json, timestamp
+from ..times import timestamp
+from .checklist import Checklist, as_json
 from .metrics import Sample, gauge
 
 FAILED_RELOAD = Path("/var/lib/freens/reload-failed")  # left by packaging/reload

@@ -35,6 +35,7 @@ class Client:
 
         account = Account(self._http, settings.zone)
         self.zones = account.zones
+        self.try_key = account.try_key
         self.zone_for = account.zone_for
         self.describe_account = account.describe
         self.listing = account.listing

@@ -65,8 +65,12 @@ def parse_name(text: str) -> Name:
     """Parse a name that a person or a client gave us."""
     name = read_name(text.strip())
     if name is None or len(name) < 2 or not all(map(_is_plain_label, name.labels[:-1])):
-        raise FreensError(f'"{text[:100]}" is not a domain name.', "Give one like dev.example.com.")
+        raise _no_name(text)
     return name
+
+
+def _no_name(text: str) -> FreensError:
+    return FreensError(f'"{text[:100]}" is not a domain name.', "Give one like dev.example.com.")
 
 
 def parse_endpoint(text: str, default_port: int = 53) -> Endpoint:
@@ -99,7 +103,10 @@ def base_of(domain: Name) -> Name:
 
 def challenge_name(domain: Name) -> Name:
     """Where dns-01 looks. A wildcard shares the name of its base domain."""
-    return parse_name(f"{CHALLENGE_LABEL}.{base_of(domain)}")
+    try:
+        return below(base_of(domain), CHALLENGE_LABEL)
+    except dns.name.NameTooLong:
+        raise _no_name(f"{CHALLENGE_LABEL}.{base_of(domain)}") from None
 
 
 def is_challenge_name(name: Name) -> bool:

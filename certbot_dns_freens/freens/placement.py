@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import dns.name
 from dns.name import Name
 
 from .api.account import Account
@@ -16,7 +15,7 @@ from .diagnosis.dead_ends import DeadEnd, explain, extend_chain, not_granted, un
 from .errors import FreensError, Misplaced
 from .lookup.facts import FREENS_SERVERS, Cut, NoAnswer, Route, Server, Walk, rdata
 from .lookup.walk import DnsClient
-from .names import Endpoint, below, is_digest, read_name
+from .names import Endpoint, below, is_digest
 from .records import Entry, Record, Zone
 
 PARALLEL_NAMES = 8
@@ -67,8 +66,7 @@ class Placer:
 
     def place(self, ctx: Context, name: Name) -> Placement:
         placement = self._follow(ctx, _Trail([name]))
-        granted = placement.zone.granted
-        if granted is not None and placement.name not in granted:
+        if not placement.zone.allows(placement.name):
             raise not_granted(placement.chain)
         return placement
 
@@ -158,9 +156,7 @@ class Placer:
         aliases = listing.at(name, "CNAME")
         if not aliases:
             return Placement(tuple(trail.chain), zone, servers, route, tuple(trail.walks))
-        if aliases[0].content == "@":
-            return zone.name
-        return read_name(aliases[0].content) or dns.name.root
+        return aliases[0].target
 
     def _step_outside(
         self,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import time
 from collections import Counter
@@ -72,9 +73,12 @@ class Publication(ExitStack):
         due = Counter(placement.record_name for placement in self._watched)
         due -= Counter(placement.record_name for placement in self._own.values())
         own = {challenge.value for challenge in self._own}
+        # A relay lists a value at its own name, although a wildcard serves it for others too.
+        listed_anywhere = contents(itertools.chain(*self._listed.values()))
         for name, records in self._listed.items():
-            others = for_a_ca(contents(records) | propagation.seen_besides(name)) - own
-            if others and name.is_wild():
+            unlisted = propagation.seen_besides(name) - listed_anywhere
+            others = for_a_ca(contents(records) | unlisted) - own
+            if others:
                 others -= self._owners_texts | self._for_other_names(ctx, others)
             if len(others) > due[name]:
                 shared[name] = records

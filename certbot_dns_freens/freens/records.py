@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+import dns.name
 from dns.name import Name
 
 from .errors import printable
-from .names import ancestors, is_challenge_name, is_digest
+from .names import ancestors, is_challenge_name, is_digest, read_name
 
 MAX_SHOWN_CONTENT = 300
 PROBE_PREFIX = "freens-acme-check-"  # of the value that `check` writes, which no CA reads
@@ -31,7 +32,14 @@ class Zone:
     name: Name = field(compare=False)
     active: bool = field(compare=False)
     # The only names that may be written. A relay says which; FreeNS itself has no such limit.
-    granted: frozenset[Name | None] | None = field(default=None, compare=False)
+    granted: frozenset[Name] | None = field(default=None, compare=False)
+    granted_subtrees: tuple[Name, ...] = field(default=(), compare=False)
+
+    def allows(self, name: Name) -> bool:
+        if self.granted is None or name in self.granted:
+            return True
+        is_covered = any(name.is_subdomain(base) for base in self.granted_subtrees)
+        return is_covered and is_challenge_name(name)
 
 
 class Entry(NamedTuple):
@@ -67,6 +75,13 @@ class Record(NamedTuple):
         if self.priority is not None and self.type in ("MX", "SRV"):
             return f"{self.priority} {self.content}"
         return self.content
+
+    @property
+    def target(self) -> Name:
+        """Of a CNAME. The root stands for one that cannot be read."""
+        if self.content == "@":
+            return self.zone.name
+        return read_name(self.content) or dns.name.root
 
     @property
     def is_challenge(self) -> bool:
@@ -113,8 +128,17 @@ class Listing:
                 return self.at(above, "NS")
         return []
 
+    @cached_property
+    def aliases(self) -> dict[Name, list[Name]]:
+        """The targets of each name that has a CNAME."""
+        aliases: dict[Name, list[Name]] = {}
+        for record in self.records:
+            if record.type == "CNAME":
+                aliases.setdefault(record.name, []).append(record.target)
+        return aliases
+
     def wildcards_above(self, name: Name) -> list[Name]:
-        if not self._wildcards:
+        if not self._wildcards or len(name) < 2:
             return []
         parents = ancestors(name.parent())
         return [self._wildcards[parent] for parent in parents if parent in self._wildcards]

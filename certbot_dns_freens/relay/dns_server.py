@@ -5,13 +5,14 @@ from __future__ import annotations
 import selectors
 import socket
 import threading
+import time
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from ..freens.names import Endpoint
-from .decision import Relay
 from .peers import MAX_CONNECTIONS, Peers
+from .relay import Relay
 from .rfc2136 import Exchange
 
 
@@ -22,39 +23,42 @@ class DnsServer:
         self._slots = threading.Semaphore(MAX_CONNECTIONS)
         self._stopping = False
         family = socket.AF_INET6 if ":" in at.host else socket.AF_INET
-        self._tcp = socket.create_server(
+        self.socket = socket.create_server(
             at, family=family, backlog=MAX_CONNECTIONS, dualstack_ipv6=at.host == "::"
         )
         self._udp = socket.socket(family, socket.SOCK_DGRAM)
         self._udp.bind(at)
-        for sock in (self._tcp, self._udp):
+        for sock in (self.socket, self._udp):
             sock.settimeout(1)
 
     def serve(self) -> None:
         with selectors.DefaultSelector() as selector:
-            selector.register(self._tcp, selectors.EVENT_READ, self._accept)
+            selector.register(self.socket, selectors.EVENT_READ, self._accept)
             selector.register(self._udp, selectors.EVENT_READ, self._receive)
             while not self._stopping:
                 for key, _ in selector.select(0.2):
-                    with suppress(OSError):
+                    try:
                         key.data()
+                    except OSError:  # as with too many open files, which should not spin
+                        time.sleep(0.01)
 
     def stop(self) -> None:
         """The sockets stay open, for the replies that are still owed."""
         self._stopping = True
 
     def _accept(self) -> None:
-        sock, address = self._tcp.accept()
+        sock, address = self.socket.accept()
         self._peers.admit(sock, address[0], partial(self._converse, sock, address[0]))
 
     def _converse(self, sock: socket.socket, peer: str) -> None:
         with sock.makefile("rb") as stream:
             while True:
                 size = int.from_bytes(stream.read(2), "big")
-                if len(wire := stream.read(size)) < size:
+                wire = stream.read(size)
+                if len(wire) < size:
                     return
-                with self._peers.working():
-                    reply = Exchange(self._relay, wire, peer).reply()
+                with self._peers.working() as has_hung_up:
+                    reply = Exchange(self._relay, wire, peer, has_hung_up).reply()
                 if reply is None:
                     return
                 sock.sendall(len(reply).to_bytes(2, "big") + reply)
@@ -70,10 +74,11 @@ class DnsServer:
 
         if self._slots.acquire(blocking=False):
             try:
-                return threading.Thread(target=answer_and_leave, daemon=True).start()
+                threading.Thread(target=answer_and_leave, daemon=True).start()
+                return
             except RuntimeError:  # the system's own limit on threads
                 self._slots.release()
-        return self._answer(wire, address, is_busy=True)
+        self._answer(wire, address, is_busy=True)
 
     def _answer(self, wire: bytes, address: Any, *, is_busy: bool = False) -> None:
         if reply := Exchange(self._relay, wire, address[0]).reply(is_busy=is_busy):

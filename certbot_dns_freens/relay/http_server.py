@@ -14,8 +14,8 @@ from cheroot import server, wsgi
 from ..files import stamp
 from ..freens.errors import FreensError
 from ..freens.names import Endpoint
-from .decision import STRANGER, Refusal
 from .peers import IDLE_SECONDS, MAX_BODY_BYTES, MAX_CONNECTIONS, Peers
+from .refusals import STRANGER, Refusal
 from .web import Application
 
 logger = logging.getLogger(__name__)
@@ -27,16 +27,21 @@ class Tls:
     def __init__(self, certificate: Path, key: Path) -> None:
         self._paths = (certificate, key)
         self._stamps = list(map(stamp, self._paths))
+        self._failed_stamps = self._stamps
         self._context = self._load()
 
     def wrap(self, sock: socket.socket) -> socket.socket:
-        if (now := list(map(stamp, self._paths))) != self._stamps:
-            self._stamps = now
+        now = list(map(stamp, self._paths))
+        if now != self._stamps:
             try:
                 self._context = self._load()
+            except FreensError as error:  # so the next connection tries again
+                if now != self._failed_stamps:
+                    logger.error("%s The old certificate stays in use.", error)
+                self._failed_stamps = now
+            else:
+                self._stamps = now
                 logger.info("Read %s again", self._paths[0])
-            except FreensError as error:  # perhaps only one of the two files is in place yet
-                logger.error("%s The old certificate stays in use.", error)
         # The handshake comes with the first read, on the connection's own thread.
         return self._context.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
 

@@ -7,12 +7,14 @@ from typing import Any
 
 from ..freens.errors import FreensError
 from ..freens.names import challenge_name, digest_of, parse_domain, parse_name, show
-from .decision import Change, Refusal, Visit
+from .decision import Change
+from .refusals import Refusal
+from .request import HostRequest
 
 PATHS = ("/present", "/cleanup")
 
 
-def answer(visit: Visit, method: str, path: str, body: dict[str, Any]) -> dict[str, Any]:
+def answer(request: HostRequest, method: str, path: str, body: dict[str, Any]) -> dict[str, Any]:
     if method != "POST":
         raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, "Use POST.")
     fields = {key.lower(): text for key, text in body.items() if isinstance(text, str)}
@@ -26,5 +28,5 @@ def answer(visit: Visit, method: str, path: str, body: dict[str, Any]) -> dict[s
         # No refusal may quote the value: acme.sh would take that for success.
         reason = "Send a domain name and a value: fqdn and value, or domain and keyAuth."
         raise Refusal(HTTPStatus.BAD_REQUEST, reason) from None
-    visit.apply([Change(path == "/present", name, value)])
+    request.apply([Change(path == "/present", name, value)])
     return {"fqdn": fields.get("fqdn", f"{show(name)}."), "value": value}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import select
 import socket
 import threading
 import time
@@ -12,7 +13,7 @@ from http import HTTPStatus
 from typing import Callable
 
 from ..freens.api.connection import hang_up
-from .decision import STRANGER, Refusal
+from .refusals import STRANGER, Refusal
 
 MAX_CONNECTIONS = 512
 IDLE_SECONDS = 10
@@ -48,9 +49,7 @@ class Peers:
         thread = threading.Thread(target=run, daemon=True)
         with self._lock:
             if len(self._peers) >= MAX_CONNECTIONS:
-                idle = {t: peer.idle_since for t, peer in self._peers.items() if peer.idle_since}
-                if idle:
-                    hang_up(self._peers.pop(min(idle, key=idle.__getitem__)).sock)
+                self._drop_longest_idle()
             try:
                 if len(self._peers) < MAX_CONNECTIONS:
                     thread.start()
@@ -62,11 +61,12 @@ class Peers:
         Refusal(HTTPStatus.TOO_MANY_REQUESTS, "Too many connections.").log(STRANGER, address)
 
     @contextmanager
-    def working(self) -> Iterator[None]:
-        """Stop this thread's connection from counting as idle."""
+    def working(self) -> Iterator[Callable[[], bool]]:
+        """Stop this thread's connection from counting as idle. Yields a test for a hang-up."""
         self._mark(None)
+        peer = self._peers.get(threading.current_thread())
         try:
-            yield
+            yield lambda: peer is None or _has_hung_up(peer.sock)
         finally:
             self.rest()
 
@@ -81,7 +81,21 @@ class Peers:
                 if peer.idle_since and time.monotonic() - peer.idle_since > IDLE_SECONDS:
                     hang_up(peer.sock)
 
+    def _drop_longest_idle(self) -> None:
+        idle = {thread: peer.idle_since for thread, peer in self._peers.items() if peer.idle_since}
+        if idle:
+            longest = min(idle, key=lambda thread: idle[thread])
+            hang_up(self._peers.pop(longest).sock)
+
     def _mark(self, idle_since: float | None) -> None:
         with self._lock:
             if peer := self._peers.get(threading.current_thread()):
                 peer.idle_since = idle_since
+
+
+def _has_hung_up(sock: socket.socket) -> bool:
+    if sock.fileno() < 0:
+        return True
+    poll = select.poll()
+    poll.register(sock, select.POLLRDHUP)
+    return bool(poll.poll(0))

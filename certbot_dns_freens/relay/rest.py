@@ -7,52 +7,58 @@ from http import HTTPStatus
 from typing import Any
 
 from ..freens.names import read_name, show
-from ..freens.records import Record
-from .decision import Change, Refusal, Visit
+from ..freens.records import Record, Zone
+from .decision import Change
+from .grants import Grant
+from .refusals import Refusal
+from .request import HostRequest
 
 PREFIX = "/api/v1/"
+ROUTE = re.compile(rf"{PREFIX}domains(?:/([0-9]{{1,20}})/records(?:/([0-9]{{1,20}}))?)?")
 
 
-def answer(visit: Visit, method: str, path: str, body: dict[str, Any]) -> dict[str, Any]:
-    route = re.fullmatch(
-        rf"{PREFIX}domains(?:/([0-9]{{1,20}})/records(?:/([0-9]{{1,20}}))?)?", path
-    )
+def answer(request: HostRequest, method: str, path: str, body: dict[str, Any]) -> dict[str, Any]:
+    route = ROUTE.fullmatch(path)
     if not route:
         raise Refusal(HTTPStatus.NOT_FOUND, "There is no such endpoint.")
-    zones = visit.zones()
-    if method == "GET" and not route[1]:
-        return {
-            "domains": [
-                {
-                    "id": zone.id,
-                    "name": show(zone.name),
-                    "is_active": zone.active,
-                    # Ours: it lets `check` and `status` see that a name has not been granted.
-                    "relay_grants": sorted(map(show, names)),
-                }
-                for zone, names in zones.items()
-            ]
-        }
-    if route[1]:
-        zone = next((zone for zone in zones if zone.id == int(route[1])), None)
+    zone_id, record_id = route.groups()
+    zones = {zone.id: zone for zone in request.zones()}
+    if method == "GET" and not zone_id:
+        return {"domains": [_listed_zone(zone, request.grant) for zone in zones.values()]}
+    if zone_id:
+        zone = zones.get(int(zone_id))
         if zone is None:
             raise Refusal(HTTPStatus.FORBIDDEN, "That zone is not in this host's grant.")
-        if method == "GET" and not route[2]:
-            return {"records": list(map(_listed, visit.records(zone)))}
-        if method == "POST" and not route[2]:
-            text, kind, value = (body.get(field) for field in ("name", "type", "content"))
-            name = read_name(text or "@", zone.name) if isinstance(text, str) else None
-            if name is None or not isinstance(kind, str) or not isinstance(value, str):
-                raise Refusal(HTTPStatus.BAD_REQUEST, "Send name, type and content, as strings.")
-            visit.apply([Change(True, name, value, kind.upper())])
+        if method == "GET" and not record_id:
+            return {"records": list(map(_listed_record, request.records(zone)))}
+        if method == "POST" and not record_id:
+            request.apply([_addition(zone, body)])
             return {}
-        if method == "DELETE" and route[2]:
-            visit.delete(zone, int(route[2]))
+        if method == "DELETE" and record_id:
+            request.delete(zone, int(record_id))
             return {}
     raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, "That endpoint does not take this method.")
 
 
-def _listed(record: Record) -> dict[str, Any]:
+def _addition(zone: Zone, body: dict[str, Any]) -> Change:
+    if all(isinstance(body.get(field), str) for field in ("name", "type", "content")):
+        name = read_name(body["name"] or "@", zone.name)
+        if name is not None:
+            return Change(True, name, body["content"], body["type"].upper())
+    raise Refusal(HTTPStatus.BAD_REQUEST, "Send name, type and content, as strings.")
+
+
+def _listed_zone(zone: Zone, grant: Grant) -> dict[str, Any]:
+    """Our own fields let `check` and `status` see that a name has not been granted."""
+    listed = {"id": zone.id, "name": show(zone.name), "is_active": zone.active}
+    ends = sorted({show(chain[-1]) for chain in grant.chains if chain[-1].is_subdomain(zone.name)})
+    if not grant.subtrees:
+        return listed | {"relay_grants": ends}
+    # A host of version 0.2 would refuse every name that `relay_grants` does not spell out.
+    return listed | {"relay_names": ends, "relay_subtrees": list(map(show, grant.subtrees))}
+
+
+def _listed_record(record: Record) -> dict[str, Any]:
     return {
         "id": record.id,
         "domain_id": record.zone.id,

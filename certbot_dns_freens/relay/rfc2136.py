@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import base64
 import time
+from contextlib import suppress
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import dns.exception
 import dns.flags
@@ -25,11 +26,15 @@ from dns.rdataclass import ANY, IN, NONE
 
 from ..freens.errors import printable
 from ..freens.names import show
-from .decision import STRANGER, Change, Refusal, Relay
-from .grants import Grant
+from .caller import Caller
+from .decision import Change
+from .refusals import OVERLAP_ENDED, STRANGER, Refusal
+from .relay import Relay
 
 ALGORITHMS = (dns.tsig.HMAC_SHA256, dns.tsig.HMAC_SHA512)
 HEADER_BYTES = 12
+OPCODE_BITS = 0x7800
+MAX_FUDGE_SECONDS = 300
 SOA = "a.freens.ru. hostmaster.invalid. 1 3600 600 86400 60"
 RCODES = {
     HTTPStatus.BAD_REQUEST: Rcode.FORMERR,
@@ -37,6 +42,7 @@ RCODES = {
     HTTPStatus.NOT_IMPLEMENTED: Rcode.NOTIMP,
     HTTPStatus.INTERNAL_SERVER_ERROR: Rcode.SERVFAIL,
     HTTPStatus.BAD_GATEWAY: Rcode.SERVFAIL,
+    HTTPStatus.SERVICE_UNAVAILABLE: Rcode.SERVFAIL,
 }
 UNREADABLE = (dns.exception.DNSException, ValueError, LookupError, NotImplementedError)
 
@@ -56,8 +62,11 @@ class _BadSignature(Refusal):
 class Exchange:
     """One message, and its reply."""
 
-    def __init__(self, relay: Relay, wire: bytes, peer: str) -> None:
+    def __init__(
+        self, relay: Relay, wire: bytes, peer: str, has_hung_up: Callable[[], bool] = lambda: False
+    ) -> None:
         self._relay = relay
+        self._has_hung_up = has_hung_up
         self._wire = wire
         self._peer = peer
         self._host = STRANGER
@@ -69,42 +78,43 @@ class Exchange:
         if len(self._wire) < HEADER_BYTES or flags & dns.flags.QR:
             return None  # to answer an answer could start a loop
         response = Message(int.from_bytes(self._wire[:2], "big"))
-        response.flags = dns.flags.Flag(dns.flags.QR | flags & dns.flags.RD)
-        response.set_opcode(dns.opcode.from_flags(flags))
+        # As bits, since dnspython 2.3 cannot hold an opcode that has not been assigned.
+        opcode = flags & OPCODE_BITS
+        response.flags = dns.flags.Flag(dns.flags.QR | opcode | (flags & dns.flags.RD))
         tsig_error = Rcode.NOERROR
         try:
-            message, grant = self._read(response)
+            if opcode not in map(dns.opcode.to_flags, [dns.opcode.QUERY, dns.opcode.UPDATE]):
+                raise Refusal(HTTPStatus.NOT_IMPLEMENTED, "That is no query and no update.")
+            message, caller = self._read(response)
             if is_busy:
                 raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, "Too many messages are in progress.")
             if message.opcode() == dns.opcode.UPDATE:
-                self._update(message, grant)
+                self._update(message, caller)
             else:
                 self._query(message, response)
         except _BadSignature as fault:
-            fault.log(self._host, self._peer)
+            self._relay.refuse(fault, self._host, self._peer)
             response.set_rcode(Rcode.NOTAUTH)
             tsig_error = fault.code
         except Exception as error:  # noqa: BLE001 (every refusal is answered)
-            refusal = Refusal.of(error)
-            refusal.log(self._host, self._peer)
+            refusal = self._relay.refuse(error, self._host, self._peer)
             response.set_rcode(RCODES.get(refusal.status, Rcode.REFUSED))
         self._sign(response, tsig_error)
         return response.to_wire(max_size=65535)
 
-    def _read(self, response: Message) -> tuple[Message, Grant | None]:
+    def _read(self, response: Message) -> tuple[Message, Caller | None]:
         try:
             response.question = dns.message.from_wire(self._wire, question_only=True).question[:1]
             self._signature = _find_signature(self._wire)
-            grant = self._verify(self._signature) if self._signature else None
-            return dns.message.from_wire(
-                self._wire, keyring=self._key, one_rr_per_rrset=True
-            ), grant
+            caller = self._verify(self._signature) if self._signature else None
+            message = dns.message.from_wire(self._wire, keyring=self._key, one_rr_per_rrset=True)
         except UNREADABLE:
             raise Refusal(HTTPStatus.BAD_REQUEST, "The message is malformed.") from None
+        return message, caller
 
-    def _verify(self, signature: _Signature) -> Grant:
-        start, name, signed = signature
-        grant = self._relay.hosts.current().grants.get(show(name.canonicalize()))
+    def _verify(self, signature: _Signature) -> Caller:
+        _, name, signed = signature
+        grant = self._relay.hosts.named(show(name.canonicalize()))
         if grant is None:  # its name is not logged: it may be a secret, in the wrong field
             raise _BadSignature(Rcode.BADKEY, "The TSIG key's name is no host's name.")
         self._host = grant.host
@@ -115,32 +125,46 @@ class Exchange:
                 "hmac-sha256: tsigAlgorithm in cert-manager, RFC2136_TSIG_ALGORITHM in lego, "
                 "dns_rfc2136_algorithm in certbot, or `algorithm` in nsupdate's key file.",
             )
-        key = dns.tsig.Key(name, base64.b64decode(grant.secret), signed.algorithm)
-        try:  # at its own time, so that a wrong clock can be told from a wrong secret
-            dns.tsig.validate(self._wire, key, name, signed, signed.time_signed, b"", start)
-        except dns.exception.DNSException:
-            raise _BadSignature(Rcode.BADSIG, "The TSIG secret is wrong.") from None
-        self._key = key
-        if abs(time.time() - signed.time_signed) > signed.fudge:
+        secret = self._signing_secret(signature, [grant.secret, grant.old_secret])
+        if secret is None:
+            raise _BadSignature(Rcode.BADSIG, "The TSIG secret is wrong.")
+        if secret not in grant.secrets:
+            raise _BadSignature(Rcode.BADSIG, OVERLAP_ENDED)
+        self._key = _key(signature, secret)
+        if abs(time.time() - signed.time_signed) > min(signed.fudge, MAX_FUDGE_SECONDS):
             raise _BadSignature(Rcode.BADTIME, "The clocks of the host and the relay differ.")
-        return grant
+        return Caller(grant.host, secret, self._peer, self._has_hung_up)
+
+    def _signing_secret(self, signature: _Signature, secrets: list[str]) -> str | None:
+        start, name, signed = signature
+        for secret in filter(None, secrets):
+            key = _key(signature, secret)
+            # At its own time, so that a wrong clock can be told from a wrong secret.
+            with suppress(dns.exception.DNSException):
+                dns.tsig.validate(self._wire, key, name, signed, signed.time_signed, b"", start)
+                return secret
+        return None
 
     def _sign(self, response: Message, error: Rcode) -> None:
         if self._signature is None:
             return
         _, name, signed = self._signature
-        if self._key:
-            now = int(time.time()).to_bytes(6, "big") if error else b""
-            response.use_tsig(self._key, tsig_error=error, other_data=now)
+        if self._key and not error:
+            response.use_tsig(self._key)
             response.request_mac = signed.mac
+        elif self._key:  # at the client's time, so that it can check it (RFC 8945, 5.2.3)
+            draft = signed.replace(error=error, other=int(time.time()).to_bytes(6, "big"))
+            wire = response.to_wire()
+            tsig, _ = dns.tsig.sign(wire, self._key, draft, signed.time_signed, signed.mac)
+            response.additional.append(dns.rrset.from_rdata(name, 0, tsig))
         elif error:  # the error alone, since there is no key that both sides have
             unsigned = signed.replace(mac=b"", error=error, other=b"")
             response.additional.append(dns.rrset.from_rdata(name, 0, unsigned))
 
-    def _update(self, message: Message, grant: Grant | None) -> None:
+    def _update(self, message: Message, caller: Caller | None) -> None:
         zones, prerequisites, updates, _ = message.sections
         first = updates[0].name if updates else None
-        if grant is None:
+        if caller is None:
             raise Refusal(HTTPStatus.UNAUTHORIZED, "The update is not signed.", first)
         if prerequisites:
             raise Refusal(HTTPStatus.NOT_IMPLEMENTED, "Prerequisites are not supported.", first)
@@ -150,11 +174,11 @@ class Exchange:
         for change in changes:
             if not change.name.is_subdomain(zones[0].name):
                 raise Refusal(HTTPStatus.CONFLICT, "It is outside the update's zone.", change.name)
-        self._relay.serve(grant, self._peer, lambda visit: visit.apply(changes))
+        self._relay.serve(caller, lambda request: request.apply(changes))
 
     def _query(self, message: Message, response: Message) -> None:
-        if message.opcode() != dns.opcode.QUERY or len(message.question) != 1:
-            raise Refusal(HTTPStatus.NOT_IMPLEMENTED, "That is no query and no update.")
+        if len(message.question) != 1:
+            raise Refusal(HTTPStatus.NOT_IMPLEMENTED, "A query must have one question.")
         [question] = message.question
         is_soa = (question.rdclass, question.rdtype) == (IN, dns.rdatatype.SOA)
         apex = self._relay.apex_of(question.name) if is_soa else None
@@ -164,6 +188,10 @@ class Exchange:
         response.flags |= dns.flags.AA
         section = response.answer if apex == question.name else response.authority
         section.append(dns.rrset.from_text(apex, 60, "IN", "SOA", SOA))
+
+
+def _key(signature: _Signature, secret: str) -> dns.tsig.Key:
+    return dns.tsig.Key(signature.key_name, base64.b64decode(secret), signature.rdata.algorithm)
 
 
 def _find_signature(wire: bytes) -> _Signature | None:

@@ -15,7 +15,8 @@ from ..freens.diagnosis.findings import Finding, failure, from_error, ok, warnin
 from ..freens.errors import FreensError, KeyRejected, MissingKey
 from ..freens.placement import PARALLEL_NAMES
 from ..freens.settings import Settings, load_settings
-from .certificate import DAY, Certificate, minute
+from ..times import minute
+from .certificate import DAY, Certificate
 from .job import Job
 
 KEY_VARIABLES = ("FREENS_API_KEY", "FREENS_API_KEY_FILE")

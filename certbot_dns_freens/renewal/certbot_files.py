@@ -14,8 +14,9 @@ from pathlib import Path
 
 from ..freens.diagnosis.findings import Finding, failure, warning
 from ..freens.errors import FreensError
+from ..times import minute
 from . import certbot_needs, certbot_rules
-from .certificate import DAY, Certificate, minute, read_certificate
+from .certificate import DAY, Certificate, read_certificate
 from .job import Job
 from .lineage import USUAL_DIRECTORY, Lineage, Override, as_text, cli_files, read_overrides
 from .programs import ASSIGNMENT

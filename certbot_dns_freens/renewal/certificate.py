@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ssl
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -104,7 +103,3 @@ def check_key(chain: Path, key: Path) -> None:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(chain, key, password="")
     except OSError:
         raise FreensError(f"{chain} and {key} are not a certificate and its key.") from None
-
-
-def minute(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(seconds))

@@ -16,7 +16,8 @@ from ..freens.context import Context, results
 from ..freens.diagnosis.findings import Finding, failure, ok, warning
 from ..freens.errors import FreensError
 from ..freens.names import Endpoint, is_address, parse_name, show
-from .certificate import DAY, Certificate, minute
+from ..times import minute
+from .certificate import DAY, Certificate
 from .job import Job
 from .tls import Unreachable, Untrusted, fetch
 

@@ -115,7 +115,9 @@ def main(directory, chosen):
         "library": bench_library,
         "lego-renew": bench_lego_renew,
         "status": status.bench,
-        "relay": relay.bench,
+        "relay-clients": relay.bench_clients,
+        "relay-load": relay.bench_load,
+        "relay-memory": relay.bench_endurance,
     }
     for part in chosen or parts:
         parts[part](lab, host)

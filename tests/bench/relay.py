@@ -3,19 +3,21 @@
 import http.server
 import json
 import shutil
-import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from certbot_dns_freens.relay.grants import new_secret
+
 from ..lab import network
 from ..lab.account import NEVER
 from ..lab.relay import PLAIN, Relay
 from ..lab.world import ZONE
-from .workload import API_SECONDS, megabytes, set_up_workload, verdict
+from .workload import API_SECONDS, figures, megabytes, set_up_workload, verdict
 
 NAME = f"_acme-challenge.{ZONE}"
+HOSTS = 100
 PROTOCOLS = ["rest", "httpreq", "rfc2136"]
 
 
@@ -42,8 +44,7 @@ def start_stand_in(lab):
 def restart(relay):
     """So that it remembers nothing, as is usual when a renewal comes."""
     if relay.process:
-        relay.process.terminate()
-        relay.process.ends(0)
+        relay.stop()
     relay.start()
 
 
@@ -62,33 +63,92 @@ def bench_lego(lab, host, relay):
         return time.monotonic() - started
 
     start_stand_in(lab)
-    pairs = [(seconds(network.SPARE), seconds(network.RELAY)) for _ in range(5)]
-    direct, ours = map(statistics.median, zip(*pairs))
+    direct, ours = figures(lambda: (seconds(network.SPARE), seconds(network.RELAY)))
+    ratio = ours.median / direct.median
     print(f"lego httpreq: {ours:.1f} s through the relay, {direct:.1f} s to a stand-in")
-    print(f"  {ours / direct:.2f} x, at most 1.1: {verdict(ours <= 1.1 * direct)}")
-    print("  each pair:", ", ".join(f"{b:.1f}/{a:.1f}" for a, b in pairs))
+    print(f"  {ratio:.2f} x, at most 1.1: {verdict(ratio <= 1.1)}")
 
 
-def bench_slow_api(lab, relay):
-    def seconds(*change):
-        started = time.monotonic()
-        assert relay.change(*change)
-        return time.monotonic() - started
+def seconds_for(relay, *change):
+    started = time.monotonic()
+    assert relay.change(*change)
+    return time.monotonic() - started
 
+
+def peak_megabytes(relay):
+    return megabytes(Path(f"/proc/{relay.process.pid}/status").read_text())
+
+
+def slow_api(lab, relay):
     set_up_workload(lab)
     lab.api.latency = 0.25
     restart(relay)
-    slowest = max(seconds("rfc2136", "h0", adds, NAME, "x" * 43) for adds in (True, False))
-    print(f"cert-manager's messages: at most {slowest:.2f} s; under 2 s: {verdict(slowest < 2)}")
 
+
+def bench_cert_manager(lab, relay):
+    def once():
+        slow_api(lab, relay)
+        return [max(seconds_for(relay, "rfc2136", "h0", a, NAME, "x" * 43) for a in (True, False))]
+
+    [slowest] = figures(once)
+    print(f"cert-manager's messages: {slowest:.2f} s; under 2 s: {verdict(slowest.median < 2)}")
+
+
+def bench_hundred(lab, relay):
     def issue(number):
         record = (f"_acme-challenge.n{number}.{ZONE}", f"{number:043}")
-        return sum(seconds(PROTOCOLS[number % 3], f"h{number}", a, *record) for a in (True, False))
+        for adds in (True, False):
+            assert relay.change(PROTOCOLS[number % 3], f"h{number}", adds, *record)
 
-    with ThreadPoolExecutor(20) as pool:
-        took = max(pool.map(issue, range(20)))
-    at_once = lab.api.most_at_once
-    print(f"20 hosts: {took:.1f} s, {at_once} calls at once: {verdict(took < 10 and at_once <= 4)}")
+    def once():
+        slow_api(lab, relay)
+        started = time.monotonic()
+        with ThreadPoolExecutor(HOSTS) as pool:
+            list(pool.map(issue, range(HOSTS)))
+        took = time.monotonic() - started
+        return took, len(lab.api.requests), lab.api.most_at_once, peak_megabytes(relay)
+
+    took, calls, at_once, memory = figures(once)
+    print(f"{HOSTS} hosts: {took:.1f} s, {calls:.0f} calls, {at_once:.0f} at once, {memory:.0f} MB")
+    is_met = took.median < 15 and max(at_once.samples) <= 4 and memory.median < 80
+    print(f"  under 15 s, at most 4 at once, under 80 MB: {verdict(is_met)}")
+
+
+def bench_large_file(lab, relay):
+    usual = relay.hosts.read_text()
+    lab.reset()
+    restart(relay)
+
+    def once():
+        """Every host but the usual ones is new, and one of those goes on asking."""
+        added = {f"big{number}": new_secret() for number in range(10_000 - HOSTS)}
+        relay.host.write_secret("draft", usual + sections(added)).rename(relay.hosts)
+        started = time.monotonic()
+        relay.secrets["last"] = added.popitem()[1]
+        waits = []
+        with ThreadPoolExecutor() as pool:
+            newcomer = pool.submit(relay.rest, "last", "GET", "/domains")
+            while not newcomer.done():
+                asked = time.monotonic()
+                assert relay.rest("h0", "GET", "/domains").ok
+                waits.append(time.monotonic() - asked)
+                time.sleep(0.05)
+        assert newcomer.result().ok
+        return time.monotonic() - started, max(waits)
+
+    read, held = figures(once)
+    memory = peak_megabytes(relay)
+    print(f"10,000 hosts: read in {read:.2f} s; the slowest request meanwhile {held:.2f} s")
+    is_met = read.median < 2 and held.median < 0.25 and memory < 80
+    print(f"  {memory:.0f} MB; under 2 s, 0.25 s and 80 MB: {verdict(is_met)}")
+    relay.hosts.write_text(usual)
+
+
+def sections(secrets):
+    return "".join(
+        f"\n[{host}]\nsecret = {secret}\nnames =\n    n{host[1:]}.{ZONE}\n"
+        for host, secret in secrets.items()
+    )
 
 
 def bench_memory(lab, relay):
@@ -105,7 +165,7 @@ def bench_memory(lab, relay):
         for first in range(0, 5000, 250):
             list(pool.map(issue, range(first, first + 250)))
             lab.account.catch_up()  # or the stand-in's own history would slow it down
-            peaks.append(megabytes(Path(f"/proc/{relay.process.pid}/status").read_text()))
+            peaks.append(peak_megabytes(relay))
     early, half, end = peaks[1], peaks[9], peaks[-1]
     print(
         f"relay memory: {early:.1f}, {half:.1f} and {end:.1f} MB at 1, 5 and 10 thousand requests"
@@ -115,11 +175,29 @@ def bench_memory(lab, relay):
     )
 
 
-def bench(lab, host):
+def set_up(lab, host):
     lab.reset()
     relay = Relay(lab, host)
-    for number in range(20):
-        relay.grant(f"h{number}", ZONE, f"n{number}.{ZONE}")
+    relay.secrets = {f"h{number}": new_secret() for number in range(HOSTS)}
+    relay.hosts.write_text(sections(relay.secrets).replace("names =", f"names = {ZONE}"))
+    return relay
+
+
+def bench_clients(lab, host):
+    relay = set_up(lab, host)
     bench_lego(lab, host, relay)
-    bench_slow_api(lab, relay)
+    bench_cert_manager(lab, relay)
+    relay.stop()
+
+
+def bench_load(lab, host):
+    relay = set_up(lab, host)
+    bench_hundred(lab, relay)
+    bench_large_file(lab, relay)
+    relay.stop()
+
+
+def bench_endurance(lab, host):
+    relay = set_up(lab, host)
     bench_memory(lab, relay)
+    relay.stop()

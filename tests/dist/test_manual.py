@@ -204,12 +204,15 @@ def test_the_relay_and_each_clients_recipe(lab, boot):
     machine.shell("certbot renew -q --force-renewal --no-random-sleep-on-renew")
     assert ssl.get_server_certificate(("192.0.2.10", 8443)) != first
 
-    machine.follow(RELAY, "Grant a host its names", "Our plugin and our script")
+    machine.follow(RELAY, "Grant a host its names", "Change its names", "Grant a subtree")
+    machine.follow(RELAY, "Rotate a secret", "Try a secret", "Our plugin and our script")
     machine.shell(f"freens-acme check {ZONE} && apt-get install --yes lego")
     before = lab.ca.validations()
     machine.follow(RELAY, "lego, by httpreq", "lego, by RFC 2136", "certbot-dns-rfc2136", "acme.sh")
     validations = lab.ca.validations() - before
     assert (validations >= 6, lab.account.txt()) == (True, [])
+    machine.follow(RELAY, "Watch it")
+    assert "last challenge  20" in machine.shell("freens-acme grants")
     machine.follow(RELAY, "Revoke a host")
     assert "HTTP 401" in machine.shell(f"freens-acme check {ZONE}", status=1)
     log = machine.shell("systemctl stop freens-relay && journalctl -u freens-relay -o cat")

@@ -25,7 +25,9 @@ def test_the_debian_package_has_a_man_page_with_every_flag_of_every_command(tmp_
     [package] = Path("dist").glob("*.deb")
     subprocess.run(["dpkg", "--extract", package, tmp_path], check=True)
     commands = ["check", "status", "sweep", "certbot-hook", "grant", "revoke", "serve"]
-    lines = [["freens-acme", each] for each in [*commands, "records", "set", "unset"]]
+    lines = [
+        ["freens-acme", each] for each in [*commands, "rotate", "grants", "records", "set", "unset"]
+    ]
     for program, *command in [*lines, ["lego-freens"], ["lego-renew"]]:
         path = tmp_path / f"usr/share/man/man1/{program}.1.gz"
         page = subprocess.check_output(["zcat", path], text=True).replace("\\-", "-")

@@ -1,6 +1,10 @@
 """A running relay, and a small client for each of its protocols."""
 
+import base64
+import json
+import socket
 import subprocess
+from contextlib import contextmanager
 
 import dns.query
 import dns.rcode
@@ -24,19 +28,39 @@ class Relay:
     def command(self, *arguments, **options):
         return self.host.command("freens-acme", *arguments, "--hosts", self.hosts, **options)
 
-    def grant(self, name, *domains):
-        run = self.command("grant", name, *domains, stdout=subprocess.PIPE, text=True)
+    def grant(self, name, *domains, **options):
+        return self._take_secret(name, "grant", *domains, **options)
+
+    def rotate(self, name, *flags):
+        return self._take_secret(name, "rotate", *flags)
+
+    def _take_secret(self, name, command, *arguments, **options):
+        run = self.command(command, name, *arguments, stdout=subprocess.PIPE, text=True, **options)
         [self.secrets[name]] = run.stdout.read().splitlines()
         self.host.secrets.append(self.secrets[name][:16])
         return run.ends(0)
 
-    def start(self, certificate=None, **env):
+    def start(self, certificate=None, flags=(), **env):
         pem = certificate or self.lab.certificate
-        flags = ["--https", f"{network.RELAY}:8443", "--cert", pem, "--key", pem]
+        flags = [*flags, "--https", f"{network.RELAY}:8443", "--cert", pem, "--key", pem]
         flags += ["--http", f"{network.RELAY}:{PLAIN}", "--dns", f"{network.RELAY}:{DNS_PORT}"]
         self.process = self.command("serve", *flags, env=env)
         self.process.await_output("Serving")
         return self
+
+    def stop(self):
+        self.process.terminate()
+        self.process.ends(0, "Stopped")
+
+    def health(self):
+        reply = self.http("GET", "/healthz")
+        return reply.status_code, reply.json().get("error", "")
+
+    @contextmanager
+    def using(self, name, secret):
+        self.secrets[name], usual = secret, self.secrets[name]
+        yield
+        self.secrets[name] = usual
 
     def credentials(self, name):
         """Put a host's secret in place of the account's key."""
@@ -54,6 +78,15 @@ class Relay:
 
     def httpreq(self, name, action, body):
         return self.http("POST", f"/{action}", json=body, auth=(name, self.secrets[name]))
+
+    def start_present(self, name, fqdn, value):
+        """Send the request, and return its socket with the reply unread."""
+        login = base64.b64encode(f"{name}:{self.secrets[name]}".encode()).decode()
+        body = json.dumps({"fqdn": fqdn, "value": value})
+        head = f"POST /present HTTP/1.1\r\nHost: r\r\nAuthorization: Basic {login}\r\n"
+        sock = socket.create_connection((network.RELAY, PLAIN), timeout=30)
+        sock.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+        return sock
 
     def update(self, name, zone="example.com", algorithm="hmac-sha256"):
         key = dns.tsig.Key(name, self.secrets[name], algorithm)
@@ -78,7 +111,7 @@ class Relay:
             update, data = self.update(name, "."), f'"{value}"' if kind == "TXT" else value
             update.add(f"{fqdn}.", 5, kind, data) if adds else update.delete(f"{fqdn}.", kind, data)
             code = self.send(update)
-            assert code in ("NOERROR", "REFUSED", "PeerBadKey")
+            assert code in ("NOERROR", "REFUSED", "PeerBadKey", "PeerBadSignature")
             return code == "NOERROR"
         else:
             zone = next(z for z in self.lab.account.zones.values() if fqdn.endswith(z.name))

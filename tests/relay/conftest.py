@@ -14,5 +14,4 @@ def idle(lab, host):
 def relay(idle):
     idle.grant("web1", f"*.{ZONE}")
     yield idle.start()
-    idle.process.terminate()
-    idle.process.ends(0, "Stopped")
+    idle.stop()

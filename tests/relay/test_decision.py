@@ -65,10 +65,11 @@ def test_no_forbidden_write_reaches_freens(lab, relay, protocol):
         assert line.startswith("warning: web1 at 127.")
         assert f"refused {attempt[1]}: " in line
         assert reason in line
+    assert writes(lab) == []
     relay.command("revoke", "web2").ends(0)
     assert relay.change(protocol, "web2", True, SHOP, VALUE) is False
-    assert relay.change(protocol, "web2", False, NAME, OTHER) is False
-    assert writes(lab) == []
+    relay.process.await_output(f'web2: removed {NAME}. TXT "{OTHER}", since its grant has ended')
+    assert [request.method for request in writes(lab)] == ["DELETE"]
 
 
 def test_any_sequence_of_requests_changes_only_the_hosts_own_granted_digests(lab, relay):

@@ -80,14 +80,15 @@ def test_a_busy_host_starves_nobody_and_meets_its_limits(lab, relay):
     relay.grant("web2", ZONE)
     lab.account.lag.update(a=NEVER, b=NEVER)
     lab.api.latency = 0.3
-    with ThreadPoolExecutor(150) as pool:
-        replies = [pool.submit(present, number) for number in range(150)]
+    with contextlib.ExitStack() as stack:
+        sockets = [relay.start_present("web1", NAME, f"{number:043}") for number in range(150)]
+        replies = [stack.enter_context(sock) for sock in sockets]
         wait_until(lambda: "128 requests in progress" in relay.process.output, "the refusal")
         before = len(lab.account.txt())
         assert relay.change("httpreq", "web2", True, NAME, VALUE)
         assert len(lab.account.txt()) < before + 30
         lab.api.latency = 0
-    assert {reply.result().status_code for reply in replies} == {200, 429}
+        assert {reply.recv(99).split()[1] for reply in replies} == {b"200", b"429"}
     assert lab.api.most_at_once <= 4
 
     room = 251 - len(lab.account.txt())

@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Callable, TypeVar
 
 from dns.name import Name
@@ -100,12 +101,16 @@ class Account:
             return f"the account, which the zone setting narrows to {show(self._only_zone)}"
         return f"the account, {_holding(self.zones(ctx))}"
 
-    def _all_zones(self, ctx: Context) -> dict[Name, Zone]:
+    def try_key(self, ctx: Context) -> None:
+        """Make a call, whatever is in the cache."""
+        self._all_zones(ctx, newer_than=time.monotonic())
+
+    def _all_zones(self, ctx: Context, newer_than: float = -math.inf) -> dict[Name, Zone]:
         def fetch() -> dict[Name, Zone]:
             zones = map(_zone, self._get_list(ctx, "/domains", "domains", {"name"}))
             return {zone.name: zone for zone in zones if zone}
 
-        return self._shared(ctx, "zones", fetch, -math.inf)
+        return self._shared(ctx, "zones", fetch, newer_than)
 
     def _shared(self, ctx: Context, key: Hashable, fetch: Callable[[], T], newer_than: float) -> T:
         """Callers share each attempt, but each retries on a budget of its own."""
@@ -161,10 +166,18 @@ def _zone(item: dict[str, Any]) -> Zone | None:
     name = read_name(str(item["name"] or ""))
     if name is None or len(name) < 2:
         return None
-    granted = None
-    if isinstance(item.get("relay_grants"), list):
-        granted = frozenset(read_name(str(text)) for text in item["relay_grants"])
-    return Zone(item["id"], name, item.get("is_active") not in (False, 0), granted)
+    zone = Zone(item["id"], name, item.get("is_active") not in (False, 0))
+    granted = item.get("relay_grants", item.get("relay_names"))
+    if not isinstance(granted, list):
+        return zone
+    subtrees = _names(item.get("relay_subtrees"))
+    return replace(zone, granted=frozenset(_names(granted)), granted_subtrees=tuple(subtrees))
+
+
+def _names(texts: Any) -> list[Name]:
+    if not isinstance(texts, list):
+        return []
+    return list(filter(None, (read_name(str(text)) for text in texts)))
 
 
 def _record(zone: Zone, item: dict[str, Any]) -> Record | None:

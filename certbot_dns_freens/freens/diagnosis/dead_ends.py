@@ -90,7 +90,8 @@ def not_granted(chain: Sequence[Name]) -> Misplaced:
     subject = " -> ".join(map(show, chain))
     return Misplaced(
         f"The relay does not let this host write at {subject}.",
-        "If the name is new, or its alias has moved, run `freens-acme grant` again on the relay.",
+        "If the name is new, or its alias has moved, run `freens-acme grant` again on the relay, "
+        "with --add to keep the secret.",
     )
 
 

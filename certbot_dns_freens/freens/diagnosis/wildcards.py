@@ -39,9 +39,13 @@ def answering_wildcard(listing: Listing, zone: Name, name: Name) -> tuple[Name, 
     branch = new_names[0]
     if branch in listing.names:  # through another challenge record
         return None
-    if any(record.type in ("CNAME", "NS") for record in served):
+    if not can_hold_values(served):
         return None
     return served[0].name, branch
+
+
+def can_hold_values(wildcards_records: Sequence[Record]) -> bool:
+    return not any(record.type in ("CNAME", "NS") for record in wildcards_records)
 
 
 def _hosts_among(names: Sequence[Name]) -> list[Name]:

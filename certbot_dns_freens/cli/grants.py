@@ -1,0 +1,130 @@
+"""`freens-acme grants`: each host of the relay and what it last did. It shows no secret."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Callable, NamedTuple
+
+from ..command import logger, report
+from ..freens.errors import printable
+from ..freens.names import show
+from ..freens.records import record_line
+from ..relay.grants import Grant, hint_of
+from ..relay.hosts_file import read_grants
+from ..relay.state import Activity, Claim, State, default_path
+from ..times import timestamp
+from . import USUAL_HOSTS_FILE
+from .metrics import gauge
+
+SERVICES_STATE = Path("/var/lib/freens-relay/state")  # as freens-relay.service names it
+
+
+class Host(NamedTuple):
+    grant: Grant
+    activity: Activity
+    records: list[Claim]
+
+    @property
+    def overlap_ends(self) -> float | None:
+        return self.grant.overlap_ends if len(self.grant.secrets) > 1 else None
+
+    @property
+    def uses_old_secret(self) -> bool:
+        """Whether its last good request came with a secret that has since been replaced."""
+        return self.activity.secret_used not in ("", hint_of(self.grant.secret))
+
+
+def run(given: Namespace) -> int:
+    grants = read_grants(given.hosts)
+    state = State(_state_path(given))
+    hosts = {}
+    for name, grant in sorted(grants.items()):
+        hosts[name] = Host(grant, state.activity.get(name, Activity(time.time())), [])
+    for claim in state.claims():
+        if claim.is_confirmed and claim.host in hosts:
+            hosts[claim.host].records.append(claim)
+    if given.json:
+        report(json.dumps({"hosts": list(map(_as_json, hosts.values()))}, indent=2))
+    elif given.prometheus:
+        report("\n".join(_metrics(list(hosts.values()))))
+    else:
+        report("\n\n".join(map(_as_text, hosts.values())) or "No hosts.")
+    return 0
+
+
+def _state_path(given: Namespace) -> Path:
+    path: Path = given.state or default_path(given.hosts)
+    if not (given.state or path.exists()) and given.hosts == USUAL_HOSTS_FILE:
+        path = SERVICES_STATE
+    if not os.path.exists(path):
+        logger.warning("Cannot find %s, so nothing is known of what the hosts did.", path)
+    return path
+
+
+def _moment(seconds: float | None) -> str | None:
+    return None if seconds is None else timestamp(seconds)
+
+
+def _as_text(host: Host) -> str:
+    activity = host.activity
+    refusal = "none"
+    if activity.refused_at:
+        refusal = f"{timestamp(activity.refused_at)}, {activity.refusal}"
+    rows = [
+        ("names", ", ".join(host.grant.names) or "none"),
+        ("last challenge", _moment(activity.challenged_at) or "none"),
+        ("last refusal", printable(refusal)),
+        ("live records", str(len(host.records))),
+    ]
+    rows += [("", record_line(claim.record_name, "TXT", claim.value)) for claim in host.records]
+    if host.overlap_ends or host.uses_old_secret:
+        use = "still in use" if host.uses_old_secret else "not used by the last request"
+        end = f"works until {timestamp(host.overlap_ends)}" if host.overlap_ends else "has ended"
+        rows.append(("old secret", f"{use}; {end}"))
+    return "\n".join([host.grant.host, *(f"  {label:16}{text}" for label, text in rows)])
+
+
+def _as_json(host: Host) -> dict[str, Any]:
+    activity = host.activity
+    refusal = None
+    if activity.refused_at:
+        refusal = {"time": timestamp(activity.refused_at), "reason": activity.refusal}
+    records = [
+        {"name": show(claim.record_name), "value": claim.value, "added": timestamp(claim.made_at)}
+        for claim in host.records
+    ]
+    return {
+        "host": host.grant.host,
+        "names": host.grant.names,
+        "last_challenge": _moment(activity.challenged_at),
+        "last_refusal": refusal,
+        "records": records,
+        "uses_old_secret": host.uses_old_secret,
+        "old_secret_until": _moment(host.overlap_ends),
+    }
+
+
+def _metrics(hosts: Sequence[Host]) -> Iterator[str]:
+    def each_host(name: str, meaning: str, value_of: Callable[[Host], float | None]) -> str:
+        values = [({"host": host.grant.host}, value_of(host)) for host in hosts]
+        samples = [(labels, value) for labels, value in values if value is not None]
+        return gauge(f"relay_host_{name}", meaning, samples)
+
+    yield gauge("relay_timestamp_seconds", "When this was written.", [({}, time.time())])
+    yield each_host(
+        "last_challenge_timestamp_seconds",
+        "Its last challenge or, if it has had none, when the relay first knew of it.",
+        lambda host: host.activity.challenged_at or host.activity.known_since,
+    )
+    yield each_host(
+        "last_refusal_timestamp_seconds", "Its last refusal.", lambda host: host.activity.refused_at
+    )
+    yield each_host("records", "Its live records.", lambda host: len(host.records))
+    yield each_host(
+        "uses_old_secret", "1 if it last used a replaced secret.", lambda host: host.uses_old_secret
+    )

@@ -1,0 +1,118 @@
+"""Saying no: to the client, and in the log."""
+
+from __future__ import annotations
+
+import logging
+import math
+import re
+import threading
+import time
+from http import HTTPStatus
+
+from dns.name import Name
+
+from ..freens.errors import FreensError, KeyRejected, counted, printable
+from ..freens.names import show
+
+logger = logging.getLogger(__name__)
+
+STRANGER = "(unknown)"
+OVERLAP_ENDED = "That is the old secret, whose overlap has ended."
+STRANGERS_LINES = 20
+SUMMARY_SECONDS = 10
+QUIET_SECONDS = 60
+
+
+class Refusal(Exception):
+    """`reason` is fit for the reply. `detail` is for the log alone: it may name other zones."""
+
+    def __init__(
+        self, status: HTTPStatus, reason: str, name: Name | None = None, detail: object = ""
+    ) -> None:
+        super().__init__(reason)
+        self.status = status
+        self.reason = reason
+        self.name = name
+        self.detail = detail
+
+    @staticmethod
+    def of(error: Exception) -> Refusal:
+        """An unexpected error is known by its type alone, since its text may hold a secret."""
+        if isinstance(error, Refusal):
+            return error
+        reason = "The relay has a fault."
+        return Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, reason, detail=type(error).__name__)
+
+    @property
+    def shown_name(self) -> str:
+        if self.name is None:
+            return ""
+        # A label with base64's padding is no host's name, but may be a secret in the wrong field.
+        return re.sub(r"[^.]*=", "[hidden]", show(self.name))
+
+    def log(self, host: str, peer: str) -> None:
+        subject = f"refused {self.shown_name}".strip()
+        line = " ".join(f"{host} at {peer}: {subject}: {self.reason} {self.detail}".split())
+        level = logging.ERROR if self.status >= 500 else logging.WARNING
+        is_stranger = host == STRANGER or self.status == HTTPStatus.UNAUTHORIZED
+        logger.log(level, "%s", printable(line), extra={"stranger": peer if is_stranger else None})
+
+
+def forbidden(reason: str, name: Name, detail: object = "") -> Refusal:
+    return Refusal(HTTPStatus.FORBIDDEN, reason, name, detail)
+
+
+def upstream_failure(error: FreensError, name: Name | None = None) -> Refusal:
+    # Never 401, which would make the host blame its own secret.
+    cause = "The relay's call to FreeNS failed"
+    if isinstance(error, KeyRejected):
+        cause = "FreeNS rejected the relay's own key"
+    return Refusal(HTTPStatus.BAD_GATEWAY, f"{cause}. The relay's log says more.", name, error)
+
+
+class StrangerSummary(logging.Filter):
+    """Anyone can send packets. After the first few, their refusals are only counted."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lock = threading.Lock()
+        self._lines = 0
+        self._last_at = -math.inf
+        self._held_back = 0
+        self._held_since = 0.0
+        self._last_peer = ""
+
+    def __enter__(self) -> StrangerSummary:
+        logger.addFilter(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.tell(after_seconds=0)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        peer = getattr(record, "stranger", None)
+        if peer is None:
+            return True
+        with self._lock:
+            now = time.monotonic()
+            if now - self._last_at > QUIET_SECONDS:
+                self._lines = 0
+            self._last_at = now
+            self._lines += 1
+            if self._lines <= STRANGERS_LINES:
+                return True
+            if not self._held_back:
+                self._held_since = now
+            self._held_back += 1
+            self._last_peer = peer
+            return False
+
+    def tell(self, after_seconds: float = SUMMARY_SECONDS) -> None:
+        with self._lock:
+            if not self._held_back or time.monotonic() - self._held_since < after_seconds:
+                return
+            count = counted(self._held_back, "more request")
+            self._held_back = 0
+        logger.warning(
+            "Refused %s without a good secret, the last from %s.", count, self._last_peer
+        )

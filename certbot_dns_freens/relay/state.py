@@ -1,0 +1,187 @@
+"""Which host made which record, which FreeNS cannot store, and what each host last did."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import os
+import threading
+import time
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dns.name import Name
+
+from ..files import replace_file
+from ..freens.errors import FreensError
+from ..freens.names import parse_domain, parse_name, show
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 3
+MAX_FILE_BYTES = 64 * 1024 * 1024
+
+
+class Claim(NamedTuple):
+    host: str
+    asked: Name  # as the host gave it, so it may be an alias
+    name: Name  # where the CA ends up asking
+    record_name: Name  # the same, or a wildcard
+    value: str
+    made_at: float
+    is_confirmed: bool = False  # the host has been told that FreeNS has it
+
+    @property
+    def key(self) -> tuple[Name, str]:
+        return self.record_name, self.value
+
+    @property
+    def is_at_wildcard(self) -> bool:
+        return self.record_name.is_wild()
+
+
+@dataclass(frozen=True)
+class Activity:
+    known_since: float
+    challenged_at: float | None = None
+    refused_at: float | None = None
+    refusal: str = ""
+    secret_used: str = ""  # the start of its hash
+
+
+class State:
+    """Changes are made in memory. `save` stores them, and one write serves all who wait for it."""
+
+    def __init__(self, path: Path) -> None:
+        self.lock = threading.RLock()
+        self.trouble: str | None = None
+        self._path = path
+        self._saving = threading.Lock()
+        self._changes = 0
+        self._saved_changes = 0
+        self._tried_at = -math.inf
+        claims, self.activity = _load(path)
+        self._claims = {claim.key: claim for claim in claims}
+
+    def claims(self, host: str | None = None) -> list[Claim]:
+        with self.lock:
+            return [claim for claim in self._claims.values() if host in (None, claim.host)]
+
+    def claim_on(self, record_name: Name, value: str) -> Claim | None:
+        return self._claims.get((record_name, value))
+
+    def claim(self, claims: Iterable[Claim]) -> None:
+        """A record stays with whoever had it first, and stays confirmed once it is."""
+        with self.lock:
+            for claim in claims:
+                held = self._claims.get(claim.key, claim)
+                if held.host == claim.host:
+                    is_confirmed = held.is_confirmed or claim.is_confirmed
+                    self._claims[claim.key] = claim._replace(is_confirmed=is_confirmed)
+                    self._changes += 1
+
+    def release(self, claims: Iterable[Claim]) -> None:
+        """One that has been made again in the meantime stays."""
+        with self.lock:
+            for claim in claims:
+                if self._claims.get(claim.key) == claim:
+                    del self._claims[claim.key]
+                    self._changes += 1
+
+    def note(self, host: str, **facts: Any) -> None:
+        with self.lock:
+            before = self.activity.get(host)
+            self.activity[host] = replace(before or Activity(time.time()), **facts)
+            if self.activity[host] != before:
+                self._changes += 1
+
+    def know_only(self, hosts: Collection[str]) -> None:
+        with self.lock:
+            if self.activity.keys() != set(hosts):
+                new = Activity(time.time())
+                self.activity = {host: self.activity.get(host, new) for host in hosts}
+                self._changes += 1
+
+    def save(self, *, or_after: float = math.inf) -> bool:
+        """Returns whether all is stored. With no change, it writes only after so many seconds."""
+        wanted = self._changes
+        with self._saving:
+            if self._saved_changes >= wanted and time.monotonic() - self._tried_at < or_after:
+                return True
+            try:
+                self.write()
+            except FreensError as error:
+                if not self.trouble:
+                    logger.error("%s No record is added until it can be written.", error)
+                self.trouble = str(error)
+                return False
+            if self.trouble:
+                logger.info("%s can be written again.", self._path)
+            self.trouble = None
+            return True
+
+    def write(self) -> None:
+        self._tried_at = time.monotonic()
+        with self.lock:
+            changes = self._changes
+            claims = list(self._claims.values())
+            hosts = {host: vars(activity) for host, activity in self.activity.items()}
+        content = {"format": FORMAT, "records": list(map(_as_row, claims)), "hosts": hosts}
+        replace_file(self._path, json.dumps(content))
+        self._saved_changes = changes
+
+
+def default_path(hosts_file: Path) -> Path:
+    return hosts_file.with_name(f"{hosts_file.name}.state")
+
+
+def _as_row(claim: Claim) -> dict[str, Any]:
+    names = {field: show(getattr(claim, field)) for field in ("asked", "name", "record_name")}
+    return claim._asdict() | names
+
+
+def _load(path: Path) -> tuple[list[Claim], dict[str, Activity]]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(min(os.fstat(file.fileno()).st_size, MAX_FILE_BYTES))
+    except (FileNotFoundError, NotADirectoryError):
+        return [], {}
+    except OSError as error:
+        raise FreensError(f"Cannot read {path}: {error.strerror}.") from None
+    try:
+        stored = json.loads(content)
+        if isinstance(stored, list):
+            return [_from_format_2(*row) for row in stored], {}
+        activity = {host: Activity(**facts) for host, facts in stored["hosts"].items()}
+        return [_from_row(row) for row in stored["records"]], activity
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, FreensError):
+        cause = (
+            "" if content.strip(b"\0") else " It holds nothing but NUL bytes, as after a power cut."
+        )
+        remedy = "Delete it, and run `freens-acme sweep --delete` for the records that it knew."
+        raise FreensError(f"{path} is damaged.{cause}", remedy) from None
+
+
+def _from_row(row: dict[str, Any]) -> Claim:
+    return Claim(
+        str(row["host"]),
+        parse_name(row["asked"]),
+        parse_name(row["name"]),
+        _parse_record_name(row["record_name"]),
+        str(row["value"]),
+        float(row["made_at"]),
+        bool(row["is_confirmed"]),
+    )
+
+
+def _parse_record_name(text: str) -> Name:
+    return parse_domain(text) if text.startswith("*") else parse_name(text)
+
+
+def _from_format_2(host: str, text: str, value: str) -> Claim:
+    """It has no times, so each record gets a whole lifetime from now."""
+    name = parse_name(text)
+    return Claim(str(host), name, name, name, str(value), time.time(), is_confirmed=True)

@@ -1,0 +1,190 @@
+"""`**.NAME`: names that come and go, and values at a wildcard."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ..e2e.common import OTHER, VALUE, names_written
+from ..e2e.test_wildcards import ADDRESS, digests, hook, plugin, visitor
+from ..lab import network, releases
+from ..lab.account import NEVER
+from ..lab.daemons import wait_until
+from ..lab.world import ZONE
+from .test_clients import certbot_rfc2136, lego_httpreq
+from .test_decision import PROTOCOLS
+
+PREVIEW = f"preview.{ZONE}"
+PR = f"pr-1.{PREVIEW}"
+
+
+def at(domain):
+    return f"_acme-challenge.{domain}"
+
+
+@pytest.fixture
+def relay(lab, idle):
+    lab.account.add(ZONE, f"* A {ADDRESS}", f"*.preview A {ADDRESS}")
+    lab.publish()
+    assert "hides" not in idle.grant("web1", f"**.{PREVIEW}")
+    yield idle.start()
+    idle.stop()
+
+
+@pytest.mark.parametrize("client", [plugin, hook, lego_httpreq, certbot_rfc2136])
+def test_new_hosts_get_certificates_and_stay_reachable(lab, host, relay, client):
+    domains = [PR, f"a.b.{PREVIEW}"]
+    with visitor(*domains):
+        if client in (plugin, hook):
+            relay.credentials("web1")
+            output = client(host, domains)
+            assert ("hides" in output, "may have cached" in output) == (False, False)
+        else:
+            client(relay, host, domains)
+    assert (names_written(lab), lab.account.txt()) == (["*.preview"] * 2, [])
+
+
+def test_check_knows_the_subtree(host, relay):
+    relay.credentials("web1")
+    host.command("freens-acme", "check", PR, PREVIEW).ends(0, "removed again", "0 warnings")
+    host.command("freens-acme", "check", f"x{PREVIEW}").ends(1, "does not let this host write")
+
+
+@pytest.mark.parametrize("release", [releases.FIRST, releases.SECOND])
+def test_a_host_on_an_earlier_release_uses_its_subtree(lab, host, relay, release):
+    relay.credentials("web1")
+    with visitor(PR):
+        host.issue([PR], env=releases.environment(release, host.directory)).ends(0)
+    assert (names_written(lab), lab.account.txt()) == (["*.preview"], [])
+
+
+@pytest.mark.parametrize("granted", [f"app.{ZONE}", f"**.app.{ZONE}"])
+def test_a_grant_that_is_narrower_than_the_wildcard_gets_the_plain_name(lab, host, relay, granted):
+    assert f"hides app.{ZONE}" in relay.grant("web2", granted)
+    assert not relay.change("rest", "web2", True, f"*.{ZONE}", VALUE)
+    relay.credentials("web2")
+    assert f"hides app.{ZONE}" in plugin(host, [f"app.{ZONE}"])
+    assert f"web2: A record at {at('app')}.{ZONE} hides" in relay.process.output
+    assert (names_written(lab), lab.account.txt()) == (["_acme-challenge.app"], [])
+
+
+def test_the_relay_falls_back_when_freens_refuses_the_wildcard(lab, host, relay):
+    lab.api.fail("POST", 400, name="*.preview")
+    lego_httpreq(relay, host, [PR])
+    assert f"hides {PR}" in relay.process.output
+    assert lab.account.txt() == []
+
+
+def test_requests_side_by_side_do_not_overfill_the_wildcard(lab, relay):
+    def present(value):
+        return relay.change("httpreq", "web1", True, at(f"n{value[-3:]}.{PREVIEW}"), value)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(present, digests(70)))
+    assert (names_written(lab).count("*.preview"), len(lab.account.txt())) == (64, 70)
+
+
+def test_a_plain_record_does_not_cut_off_a_value_at_the_wildcard(lab, relay):
+    relay.grant("web2", f"api.{PR}")
+    assert relay.change("httpreq", "web1", True, at(PR), VALUE)
+    assert relay.change("httpreq", "web2", True, at(f"api.{PR}"), OTHER)
+    wait_until(lambda: lab.served("a", at(f"api.{PR}")) == {OTHER}, "the record")
+    wait_until(lambda: VALUE in network.ask(network.SERVER_A, at(PR)).to_text(), "its copy")
+    assert relay.change("httpreq", "web1", False, at(PR), VALUE)
+    assert lab.account.txt() == [f"{ZONE}: _acme-challenge.api.pr-1.preview TXT {OTHER}"]
+
+
+def test_grant_warns_of_overlaps_and_explains_a_wildcard(lab, relay):
+    assert f"The subtree of web1 takes in {PR}, of web2" in relay.grant("web2", PR)
+    output = relay.grant("all", f"**.{ZONE}")
+    assert f"takes in **.{PREVIEW}, of web1" in output
+    assert f"takes in {PR}, of web2" in output
+    assert f"grant '**.{ZONE}'" in relay.grant("web3", f"*.{ZONE}")
+    relay.command("grant", "web4", "**.example.net").ends(1, "is in no zone")
+    relay.command("grant", "web4", f"**.*.{ZONE}").ends(2, "is not a domain name")
+    relay.command("revoke", "web1", PR).ends(1, "can only go as a whole")
+
+
+def test_a_subtree_above_a_zone_covers_that_zone(lab, host, relay):
+    relay.grant("web1", "**.example.com")
+    certbot_rfc2136(relay, host, [f"app.{ZONE}"])
+    assert names_written(lab) == ["*"]
+
+
+def proved_by(lab, value, domains):
+    """Those for which a CA would now find the value."""
+    lab.time_passes()
+    return {name for name in domains if value in network.ask(network.RESOLVER, at(name)).to_text()}
+
+
+@pytest.mark.parametrize(
+    ("aliases", "name", "proved"),
+    [
+        ([f"{at('a.preview')} CNAME {at(ZONE)}"], "a", None),
+        ([f"{at('a.preview')} CNAME www.{PREVIEW}"], "a", None),
+        ([f"{at('a.preview')} CNAME {at('b')}.{PREVIEW}"], "a", {"a", "b"}),
+        ([f"{at('www')} CNAME {at('a')}.{PREVIEW}"], "a", None),
+        ([f"{at('www')} CNAME {at('a')}.{PREVIEW}"], "b", {"b"}),
+        ([f"{at('www')} CNAME x.{ZONE}", f"x CNAME {at('a')}.{PREVIEW}"], "a", None),
+        ([f"*.www CNAME x.{PREVIEW}"], "a", {"a"}),
+    ],
+    ids=["out", "to a host", "within", "in", "in, beside", "in by two hops", "in from a wildcard"],
+)
+def test_an_alias_opens_nothing_outside_the_grant(lab, relay, aliases, name, proved):
+    lab.account.add(ZONE, *aliases)
+    lab.publish()
+    assert relay.change("httpreq", "web1", True, at(f"{name}.{PREVIEW}"), VALUE) == bool(proved)
+    domains = [f"a.{PREVIEW}", f"b.{PREVIEW}", ZONE, f"www.{ZONE}", f"x.www.{ZONE}"]
+    assert proved_by(lab, VALUE, domains) == {f"{each}.{PREVIEW}" for each in proved or ()}
+    assert relay.change("httpreq", "web1", False, at(f"{name}.{PREVIEW}"), VALUE)
+    assert lab.account.txt() == []
+
+
+def test_no_sequence_of_requests_proves_a_name_outside_the_grant(lab, relay):
+    """The oracle is the real name server, asked as a CA would ask."""
+    lab.registrar["example.com."] += [f"_acme-challenge CNAME {at('far.lab')}.{ZONE}."]
+    lab.account.add(ZONE, f"*.lab A {ADDRESS}", f"{at('out.preview')} CNAME {at('shop')}.{ZONE}")
+    lab.publish()
+    relay.grant("web2", f"**.lab.{ZONE}", f"**.app.{ZONE}")
+    relay.grant("web3", "example.com", f"shop.{ZONE}", PR)
+    labels = ["preview", "pr-1.preview", "x.y.preview", "out.preview", "xpreview", "lab", "a.lab"]
+    labels += ["far.lab", "app", "a.app", "shop", "www", "new"]
+    domains = [ZONE, "example.com", *(f"{label}.{ZONE}" for label in labels)]
+    allowed = {
+        "web1": {name for name in domains if f".{name}".endswith(f".{PREVIEW}")},
+        "web2": {name for name in domains if f".{name}".endswith((f".lab.{ZONE}", f".app.{ZONE}"))},
+        # With the names that share a record with one of its own, as `grant` warns.
+        "web3": {"example.com", f"far.lab.{ZONE}", f"shop.{ZONE}", f"out.{PREVIEW}", PR},
+    }
+    secrets = {}
+    for name in allowed:
+        secrets[name] = {"ended": relay.secrets[name]}
+        for age in ("old", "new"):
+            relay.rotate(name)
+            secrets[name][age] = relay.secrets[name]
+    lab.account.lag.update(a=NEVER, b=NEVER)
+    wildcards = [f"*.{ZONE}", f"*.{PREVIEW}", f"*.lab.{ZONE}", at(f"*.{PREVIEW}")]
+    names = [*(at(name) for name in domains if name != "example.com"), *wildcards]
+
+    def proves(value):
+        def ask(domain):
+            name = at(f"far.lab.{ZONE}" if domain == "example.com" else domain)
+            return network.ask(network.SERVER_A, name).to_text()
+
+        return {domain for domain in domains if value in ask(domain)}
+
+    pick = random.Random(1).choice
+    for _ in range(400):
+        name, age = pick(list(allowed)), pick(["new", "new", "old", "old", "ended"])
+        fqdn = pick(names)
+        protocol = "rest" if "*" in fqdn else pick(PROTOCOLS)
+        before = lab.account.txt()
+        with relay.using(name, secrets[name][age]):
+            relay.change(protocol, name, pick([True, True, False]), fqdn, name.ljust(43, "v"))
+        if lab.account.txt() != before:
+            assert age != "ended"
+            lab.account.catch_up()
+            for each, granted in allowed.items():
+                assert proves(each.ljust(43, "v")) <= granted
+    assert {"*.preview", "_acme-challenge.a.lab", "_acme-challenge.shop"} <= set(names_written(lab))
+    assert lab.api.calls("DELETE")

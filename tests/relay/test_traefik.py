@@ -1,0 +1,61 @@
+"""The manual's recipe for Traefik, with the real one. `make compat` has it."""
+
+import os
+import socket
+import ssl
+
+import pytest
+from cryptography import x509
+
+from ..dist import recipes
+from ..e2e.common import names_written
+from ..e2e.test_wildcards import ADDRESS, visitor
+from ..lab import network
+from ..lab.daemons import wait_until
+from ..lab.relay import URL
+from ..lab.world import ZONE
+
+TRAEFIK = os.environ.get("TRAEFIK")
+
+
+def is_served(name):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    plain = socket.create_connection((network.SPARE, 443))
+    with context.wrap_socket(plain, server_hostname=name) as secured:
+        certificate = x509.load_der_x509_certificate(secured.getpeercert(binary_form=True))
+    return "Pebble" in certificate.issuer.rfc4514_string()
+
+
+@pytest.mark.on_each_traefik
+@pytest.mark.skipif(not TRAEFIK, reason="TRAEFIK names no program")
+def test_one_host_then_another_with_the_old_secret_and_a_server_down(lab, host, idle):
+    def here(text):
+        for folder in ("/etc/traefik", "/var/lib/traefik"):
+            text = text.replace(folder, str(host.directory))
+        text = text.replace("https://relay.dev.example.com:8443", URL)
+        return text.replace('":443"', f"{network.SPARE}:443")  # the lab has its own servers there
+
+    [variables] = map(here, recipes.blocks("docs/relay.md", "Traefik", "ini"))
+    static, sites = map(here, recipes.blocks("docs/relay.md", "Traefik", "yaml"))
+    lab.account.add(ZONE, f"* A {ADDRESS}")
+    lab.account.lag.update(a=2, b=4)
+    lab.publish()
+    idle.grant("web1", f"**.{ZONE}")
+    relay = idle.start()
+    host.write_secret("relay.secret", relay.secrets["web1"] + "\n")
+    host.write_secret("traefik.yml", f"{static}global:\n  checkNewVersion: false\n")
+    host.write_secret("sites.yml", sites)
+    first, second = f"pr-123.preview.{ZONE}", f"pr-124.preview.{ZONE}"
+    with visitor(first, second):
+        env = dict(line.split("=", 1) for line in variables.splitlines())
+        host.start(TRAEFIK, "--configFile=traefik.yml", env=env)
+        wait_until(lambda: is_served(first), "the first certificate", 150)
+
+        relay.rotate("web1")
+        lab.network.drop(f"ip daddr {network.SERVER_B}")
+        host.write_secret("sites.yml", sites.replace("pr-123", "pr-124"))
+        wait_until(lambda: is_served(second), "the second certificate", 150)
+    relay.command("grants").ends(0, "still in use")
+    assert (names_written(lab), lab.account.txt()) == (["*", "*"], [])
