@@ -17,7 +17,7 @@ from ..command import logger, report
 from ..freens.client import Client
 from ..freens.context import Context
 from ..freens.errors import FreensError
-from ..freens.names import base_of, below, challenge_name, parse_domain, parse_name, show
+from ..freens.names import base_of, challenge_name, parse_domain, parse_name, show
 from ..freens.placement import Placement
 from ..freens.preflight import outage
 from ..freens.settings import load_settings
@@ -113,7 +113,7 @@ def _follow(ctx: Context, client: Client, name: Name) -> Placement:
 def _try_subtree(ctx: Context, client: Client, base: Name) -> Iterator[Placement]:
     """Place a new name in it, as its host will."""
     if client.zone_for(ctx, base):
-        yield client.place(ctx, challenge_name(below(base, "any-new-name")))
+        yield client.place(ctx, challenge_name(parse_domain(f"any-new-name.{base}")))
     elif not any(zone.is_subdomain(base) for zone in client.zones(ctx)):
         raise FreensError(
             f"{show(base)} is in no zone of {client.describe_account(ctx)}.",

@@ -19,6 +19,8 @@ from dns.name import Name
 from .errors import FreensError
 
 CHALLENGE_LABEL = "_acme-challenge"
+MAX_NAME_BYTES = 255
+PLAIN_LABEL = re.compile(rb"[a-z0-9_-]+")
 
 
 class Endpoint(NamedTuple):
@@ -45,7 +47,8 @@ def read_name(text: str, origin: Name = dns.name.root) -> Name | None:
     """Parse any DNS name, or return None. `@` and the empty name mean the origin."""
     try:
         if re.fullmatch(r"[a-z0-9_*-]+(\.[a-z0-9_-]+)*\.?", text):  # dnspython's parser is slow
-            return Name(text.encode().split(b".")).derelativize(origin)
+            suffix = () if text.endswith(".") else origin.labels
+            return Name([*text.encode().split(b"."), *suffix])
         labels = map(_a_label, re.split("[.。．｡]", text))
         return dns.name.from_text(".".join(labels), origin).canonicalize()
     except (dns.exception.DNSException, ValueError, struct.error):  # struct: an escape past \255
@@ -64,7 +67,7 @@ def _a_label(label: str) -> str:
 def parse_name(text: str) -> Name:
     """Parse a name that a person or a client gave us."""
     name = read_name(text.strip())
-    if name is None or len(name) < 2 or not all(map(_is_plain_label, name.labels[:-1])):
+    if name is None or len(name) < 2 or not all(map(PLAIN_LABEL.fullmatch, name.labels[:-1])):
         raise _no_name(text)
     return name
 
@@ -86,14 +89,11 @@ def parse_endpoint(text: str, default_port: int = 53) -> Endpoint:
     return Endpoint(host, url.port or default_port)
 
 
-def _is_plain_label(label: bytes) -> bool:
-    return bool(re.fullmatch(rb"[a-z0-9_-]+", label))
-
-
 def parse_domain(text: str) -> Name:
     """Parse a name for a certificate or an address, which may start with `*.`."""
     base = parse_name(text.strip().removeprefix("*."))
-    challenge_name(base)  # that has to fit, too
+    if len(CHALLENGE_LABEL) + sum(len(label) + 1 for label in base.labels) >= MAX_NAME_BYTES:
+        raise _no_name(f"{CHALLENGE_LABEL}.{base}")
     return below(base, "*") if text.strip().startswith("*.") else base
 
 
@@ -103,10 +103,7 @@ def base_of(domain: Name) -> Name:
 
 def challenge_name(domain: Name) -> Name:
     """Where dns-01 looks. A wildcard shares the name of its base domain."""
-    try:
-        return below(base_of(domain), CHALLENGE_LABEL)
-    except dns.name.NameTooLong:
-        raise _no_name(f"{CHALLENGE_LABEL}.{base_of(domain)}") from None
+    return below(base_of(domain), CHALLENGE_LABEL)
 
 
 def is_challenge_name(name: Name) -> bool:

@@ -77,26 +77,25 @@ class Grants:
         self.aliases: list[Chain] = []
         self._by_secret: dict[bytes, Grant] = {}
         self._domains: set[tuple[bytes, ...]] = set()
-        self._ancestry: set[tuple[bytes, ...]] = set()
+        self._above: set[tuple[bytes, ...]] = set()  # aliases' targets, and all that is above
         for grant in by_host.values():
             for secret in filter(None, [grant.secret, grant.old_secret]):
                 self._by_secret[_fingerprint(secret)] = grant
             self._domains.update(base.labels for base in grant.subtrees)
-            names = list(grant.subtrees)
-            for chain in grant.chains:
-                self._domains.add(chain[0].labels[1:])
-                names += chain
-                if len(chain) > 1:
-                    self.aliases.append(chain)
-            for name in names:
-                self._ancestry.update(name.labels[start:] for start in range(len(name) - 1))
+            self._domains.update(chain[0].labels[1:] for chain in grant.chains)
+            self.aliases += [chain for chain in grant.chains if len(chain) > 1]
+        self._above.update(target.labels for chain in self.aliases for target in chain[1:])
+        parents = {labels[1:] for labels in self._domains | self._above}
+        for labels in parents:
+            self._above.update(labels[start:] for start in range(len(labels)))
 
     def holder_of(self, secret: str) -> Grant | None:
         """Even of an old secret that has ended. By its hash, so the time taken tells nothing."""
         return self._by_secret.get(_fingerprint(secret))
 
     def leads_to_a_grant(self, name: Name) -> bool:
-        return name.labels in self._ancestry
+        labels = name.parent().labels if is_challenge_name(name) else name.labels
+        return labels in self._domains or name.labels in self._above
 
     def granted_domain_above(self, name: Name) -> Name | None:
         for above in ancestors(name):

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 MAX_FILE_BYTES = 4 * 1024 * 1024
 HEADER = "# The relay's hosts, kept by `freens-acme grant` and `revoke`. It holds secrets.\n"
 TITLE = re.compile(r"[ \t]*\[(.+?)\]")
-COMMENT = re.compile(r"(?:^|(?<=\s))[#;].*", re.MULTILINE)
+COMMENT = re.compile(r"[#;](?<!\S[#;]).*")
 SETTINGS = [{"secret", "names"}, {"secret", "names", "old_secret", "old_secret_until"}]
 
 
@@ -49,7 +49,7 @@ def parse_sections(
     """Map each host's text to its grant. What is `known` already is not parsed again."""
     known = known or {}
     parser = configparser.ConfigParser(
-        interpolation=None, inline_comment_prefixes=("#", ";"), default_section="\n"
+        interpolation=None, comment_prefixes=(), default_section="\n"
     )
     _read(parser, sections[0], path, first_line=1)
     line = 1 + sections[0].count("\n")
@@ -149,7 +149,7 @@ def _read(
 ) -> dict[str, str]:
     """The settings of one section. The parser is used again, since making one is slow."""
     try:
-        parser.read_string(text)
+        parser.read_string(COMMENT.sub("", text))
     except configparser.Error as error:
         line = first_line - 1 + (getattr(error, "lineno", None) or vars(error)["errors"][0][0])
         if isinstance(error, configparser.DuplicateOptionError):
@@ -157,7 +157,7 @@ def _read(
         raise _out_of_place(path, line, "is out of place") from None
     settings: dict[str, str] = {}
     for title in parser.sections():
-        settings.update(parser.items(title))
+        settings.update(parser.items(title, raw=True))
         parser.remove_section(title)
     return settings
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import time
 from http import HTTPStatus
 from typing import Callable, TypeVar
@@ -90,6 +91,8 @@ class Relay:
 
         try:
             with self.turns.place_in_queue(host), client.call() as call:
-                return call.child(ANSWER_SECONDS).result(call.spawn(take_turn))
+                return call.spawn(take_turn).result(ANSWER_SECONDS)
+        except concurrent.futures.TimeoutError:
+            raise upstream_failure(FreensError(f"No answer in {ANSWER_SECONDS} s.")) from None
         except FreensError as error:
             raise upstream_failure(error) from None

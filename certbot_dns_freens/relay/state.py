@@ -64,7 +64,9 @@ class State:
         self._saved_changes = 0
         self._tried_at = -math.inf
         claims, self.activity = _load(path)
-        self._claims = {claim.key: claim for claim in claims}
+        self._claims: dict[tuple[Name, str], Claim] = {}
+        self._rows: dict[tuple[Name, str], dict[str, Any]] = {}  # as text, for each write
+        self.claim(claims)
 
     def claims(self, host: str | None = None) -> list[Claim]:
         with self.lock:
@@ -81,6 +83,7 @@ class State:
                 if held.host == claim.host:
                     is_confirmed = held.is_confirmed or claim.is_confirmed
                     self._claims[claim.key] = claim._replace(is_confirmed=is_confirmed)
+                    self._rows[claim.key] = _as_row(self._claims[claim.key])
                     self._changes += 1
 
     def release(self, claims: Iterable[Claim]) -> None:
@@ -89,6 +92,7 @@ class State:
             for claim in claims:
                 if self._claims.get(claim.key) == claim:
                     del self._claims[claim.key]
+                    del self._rows[claim.key]
                     self._changes += 1
 
     def note(self, host: str, **facts: Any) -> None:
@@ -127,9 +131,9 @@ class State:
         self._tried_at = time.monotonic()
         with self.lock:
             changes = self._changes
-            claims = list(self._claims.values())
+            rows = list(self._rows.values())
             hosts = {host: vars(activity) for host, activity in self.activity.items()}
-        content = {"format": FORMAT, "records": list(map(_as_row, claims)), "hosts": hosts}
+        content = {"format": FORMAT, "records": rows, "hosts": hosts}
         replace_file(self._path, json.dumps(content))
         self._saved_changes = changes
 
