@@ -26,6 +26,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+          fetch-depth: 0 # the tests run earlier releases
       - run: git config --global --add safe.directory "$PWD"
       - run: make ${{ matrix.targets }}
       - if: matrix.targets == 'test-dist'
@@ -41,6 +42,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+          fetch-depth: 0 # the tests run earlier releases
       - uses: actions/setup-python@v6
         with:
           python-version: |
