@@ -47,11 +47,8 @@ class Checklist:
     def add(self, finding: Finding) -> None:
         status = finding.status
         diagnosis = finding.diagnosis
-        text = diagnosis.sentences
-        if finding.can_wait:
-            text += " This needs nobody until a week before renewal is due."
         first, *rest = textwrap.wrap(
-            text,
+            diagnosis.sentences,
             self._width - len(INDENT),
             break_long_words=False,
             break_on_hyphens=False,

@@ -10,7 +10,8 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ..files import replacing
@@ -179,7 +180,7 @@ def _parse_grant(host: str, settings: Mapping[str, str], path: Path) -> Grant:
             return grant
         old_secret = _parse_secret(settings["old_secret"])
         ends = _parse_time(settings["old_secret_until"])
-        return Grant(host, grant.secret, grant.chains, grant.subtrees, old_secret, ends)
+        return replace(grant, old_secret=old_secret, overlap_ends=ends)
     except FreensError as error:
         raise Damaged(f"{path}, {host}: {error}") from None
 
@@ -193,10 +194,11 @@ def _parse_secret(text: str) -> str:
 
 
 def _parse_time(text: str) -> float:
-    try:
-        return datetime.datetime.strptime(text.strip("\"'"), "%Y-%m-%dT%H:%M:%S%z").timestamp()
-    except ValueError:
-        raise FreensError("old_secret_until must be a time like 2030-01-31T12:00:00Z.") from None
+    with suppress(ValueError):
+        moment = datetime.datetime.fromisoformat(text.strip("\"'").replace("Z", "+00:00"))
+        if moment.tzinfo:
+            return moment.timestamp()
+    raise FreensError("old_secret_until must be a time with its zone, like 2030-01-31T12:00:00Z.")
 
 
 def _parse_names(host: str, secret: str, text: str) -> Grant:

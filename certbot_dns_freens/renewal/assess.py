@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from ..caa import LETS_ENCRYPT
 from ..checks import Inspector, Subject, covered_names, inspect_files, without_repeats
@@ -25,7 +26,7 @@ URGENT_BEFORE_DUE = 7 * DAY
 
 def assess(jobs: Sequence[Job], other_ca: str) -> None:
     """Add the findings to each job. Jobs with the same settings share their API calls."""
-    groups: dict[Settings, list[tuple[Job, Settings]]] = {}
+    groups: dict[Settings, dict[Job, Settings]] = {}
     for job in jobs:
         if job.certificate:
             job.findings += _judge_certificate(job, job.certificate)
@@ -37,7 +38,7 @@ def assess(jobs: Sequence[Job], other_ca: str) -> None:
             job.findings.append(from_error("settings", error))
             continue
         job.findings += inspect_files(settings)
-        groups.setdefault(settings, []).append((job, settings))
+        groups.setdefault(settings, {})[job] = settings
     for settings, members in groups.items():
         with Client(settings) as client, client.call() as ctx:
             _inspect(ctx, client, members, other_ca)
@@ -51,7 +52,9 @@ def _weigh(finding: Finding, certificate: Certificate | None) -> Finding:
         return finding
     if time.time() >= certificate.due - URGENT_BEFORE_DUE:
         return finding
-    return finding._replace(status="warning", can_wait=True)
+    found = finding.diagnosis
+    remedy = f"{found.remedy} This needs nobody until a week before renewal is due."
+    return warning(finding.step, found.problem, remedy, found.records)._replace(can_wait=True)
 
 
 def _judge_certificate(job: Job, certificate: Certificate) -> Iterator[Finding]:
@@ -61,8 +64,13 @@ def _judge_certificate(job: Job, certificate: Certificate) -> Iterator[Finding]:
     now = time.time()
     expiry = minute(certificate.expires)
     due = minute(certificate.due)
-    if now < certificate.overdue:
+    if now < replace(certificate, follows_ari=False).overdue:
         yield ok("expiry", f"expires {expiry}; renewal is due from {due}")
+        return
+    if now < certificate.overdue:
+        problem = f"It expires on {expiry}, and is late unless the CA has chosen a later time."
+        remedy = f"This needs nobody until {minute(certificate.overdue)}."
+        yield warning("expiry", problem, remedy)._replace(can_wait=True)
         return
     verb = "expires" if now < certificate.expires else "expired"
     yield failure(
@@ -83,27 +91,24 @@ def _settings(job: Job) -> Settings:
     return load_settings(job.credentials, {**os.environ, **job.environ})
 
 
-def _inspect(
-    ctx: Context, client: Client, members: Sequence[tuple[Job, Settings]], other_ca: str
-) -> None:
+def _inspect(ctx: Context, client: Client, members: Mapping[Job, Settings], other_ca: str) -> None:
     try:
         client.zones(ctx)
     except KeyRejected as error:
-        for job, settings in members:  # each may have the key from a file of its own
+        for job, settings in members.items():  # each may have the key from a file of its own
             job.findings.append(failure("key", error.diagnosis.problem, key_remedy(settings)))
         return
     except FreensError as error:
-        for job, _ in members:
+        for job in members:
             job.findings.append(from_error("key", error))
         return
     inspector = Inspector(client)
 
-    def inspect(place: int) -> None:
-        job, _ = members[place]
+    def inspect(job: Job) -> None:
         job.findings.append(inspector.key(ctx))
         job.findings += _inspect_names(ctx, inspector, job, other_ca)
 
-    results(ctx.map(inspect, range(len(members)), PARALLEL_NAMES))
+    results(ctx.map(inspect, members, PARALLEL_NAMES))
 
 
 def _inspect_names(ctx: Context, inspector: Inspector, job: Job, other_ca: str) -> list[Finding]:

@@ -12,7 +12,7 @@ from ..freens.diagnosis.findings import Finding
 from .certificate import Certificate
 
 
-@dataclass
+@dataclass(eq=False)
 class Job:
     client: str
     name: str

@@ -70,7 +70,7 @@ def what_changed(conf: LegoConf, note: Note) -> str | None:
     """Why the settings need another certificate than the one in the note."""
     if note.ca and _normal(conf.ca) != _normal(note.ca):
         return "The certificate is from another CA than the settings name."
-    has_gone = note.account and note.account not in [each.url for each in accounts(conf)]
+    has_gone = note.account and not any(each.url in ("", note.account) for each in accounts(conf))
     if conf.email != note.email or has_gone:
         return "The certificate is from another CA or account than the settings name."
     if sorted(conf.domains) != note.names:

@@ -33,7 +33,10 @@ class Lineage:
         self.directory = directory
         self.path = path
         self.overrides = overrides
-        lines = read_secret_file(str(path), str(path)).text.splitlines()
+        text = read_secret_file(str(path), str(path)).text
+        if "\N{REPLACEMENT CHARACTER}" in text:
+            raise FreensError(f"{path} is not UTF-8.")
+        lines = text.splitlines()
         try:
             self._top = configobj.ConfigObj(lines, interpolation=False, raise_errors=True)
         except configobj.ConfigObjError as error:  # it quotes the line, which may hold a key

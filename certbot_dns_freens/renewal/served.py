@@ -33,20 +33,18 @@ class OwnPort:
     """This host's port 443. An address at which nobody answers is asked no more."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
-        self._jobs = [job for job in jobs if job.certificate]
+        self._jobs = [job for job in jobs if job.uses_freens]
         # One of these may be for the same names, as an RSA certificate beside an ECDSA one is.
         self._current = {job.certificate.serial for job in jobs if job.certificate}
         self._addresses = dict.fromkeys(["127.0.0.1", "::1", *_other_listeners()], True)
 
     def inspect(self, ctx: Context) -> None:
-        ours = [job for job in self._jobs if job.uses_freens]
-        results(
-            ctx.map(lambda place: self._judge(ctx, ours[place]), range(len(ours)), PARALLEL_LOCAL)
-        )
+        results(ctx.map(lambda job: self._judge(ctx, job), self._jobs, PARALLEL_LOCAL))
 
     def _judge(self, ctx: Context, job: Job) -> None:
         stored = job.certificate
-        assert stored
+        if stored is None:
+            return
         is_served = False
         for name, served in self._answers(ctx, stored.names):
             is_served |= served.serial == stored.serial
@@ -73,9 +71,8 @@ class OwnPort:
             return False
         if set(served.names) == set(stored.names) and served.begins <= stored.begins:
             return True
-        return not set(served.names).isdisjoint(stored.names) and (
-            served.serial in job.former_serials()
-        )
+        shares_a_name = not set(served.names).isdisjoint(stored.names)
+        return shares_a_name and served.serial in job.former_serials()
 
 
 def endpoint_jobs(ctx: Context, endpoints: Sequence[Endpoint]) -> list[Job]:

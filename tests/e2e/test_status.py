@@ -176,7 +176,8 @@ def test_a_certbot_that_follows_ari_gets_more_time(host, hours_ago, left, is_ove
     asked = datetime.datetime.now() - datetime.timedelta(hours=hours_ago)
     path = add(host, days=(90, left))
     path.write_text(f"{path.read_text()}[acme_renewal_info]\nari_retry_after = {asked.isoformat()}")
-    status(host, "-q").ends(int(is_overdue))
+    assert bool(status(host, "-q").ends(int(is_overdue))) == is_overdue
+    assert "ok      expiry" not in status(host).ends(int(is_overdue))
 
 
 def api_is_down(lab):

@@ -78,6 +78,10 @@ def unnumbered_target(root):
     link.symlink_to("../../archive/lab/chain.pem")
 
 
+def windows_comment(root):
+    (root / CONF).write_bytes("# стенд\n".encode("cp1251") + (root / CONF).read_bytes())
+
+
 def second_account(root):
     shutil.copytree(one(ACCOUNT, root), one(ACCOUNT, root).with_name("0" * 32))
 
@@ -93,6 +97,7 @@ CERTBOT_DAMAGE = {
     "unnumbered": (unnumbered_target, "a numbered chain file"),
     "archive_dir": (edit(r"^archive_dir = .*", "archive_dir = /none"), "in /none"),
     "no chain line": (edit(r"^chain = .*", ""), "has no line for chain"),
+    "encoding": (windows_comment, "is not UTF-8"),
     "certificate": (write("etc/archive/lab/cert1.pem", "junk"), "not a PEM certificate"),
     "accounts gone": (remove("etc/accounts"), "does not hold this certificate's account"),
     "account key": (write(f"{ACCOUNT}/private_key.json", "{}"), "private_key.json is damaged"),

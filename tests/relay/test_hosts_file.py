@@ -73,6 +73,11 @@ def test_a_damaged_file_grants_nothing_new_and_undoes_no_revocation(relay):
         ("secret =", "secrit =", "web1: It needs `secret = `"),
         ("=\nnames", "\nnames", "must be 32 bytes or more"),
         (ZONE, "https://x", "Item 1 of names"),
+        (
+            "names =",
+            f"old_secret = {'o' * 43}=\nold_secret_until = 2030-01-31\nnames =",
+            "its zone",
+        ),
         ("[web1]", "[web 1]", "section 1"),
         ("names =", "names =\n[web1]\n", "repeats an earlier one"),
     ],
