@@ -25,6 +25,8 @@ from .wildcards import is_refusal, wildcard_for
 
 logger = logging.getLogger(__name__)
 
+PLACING_SECONDS = 3  # it can only shorten a wait, so it is not worth waiting for
+
 Placements = Mapping[Challenge, Placement]
 
 
@@ -61,7 +63,7 @@ class Publication(ExitStack):
         if wildcards:
             placement = replace(placement, wildcard=wildcards[0])
         elif not own and (found := wildcard_for(ctx, self._client, placement)):
-            placement = replace(placement, wildcard=found[0])
+            placement = replace(placement, wildcard=found.wildcard)
         self._note_listed(ctx, placement)
         self._watched.append(placement)
         self._own.update(dict.fromkeys(own, placement))
@@ -150,7 +152,7 @@ class Publication(ExitStack):
         asked = {placement.name for placement in ours}
         known = [*self._client.settings.earlier_challenges, *self._client.created()]
         unrelated = set()
-        with ctx.phase(retry_seconds=0) as placing, suppress(FreensError):
+        with ctx.child(PLACING_SECONDS).phase(retry_seconds=0) as placing, suppress(FreensError):
             placing.started = ctx.started  # the listing in hand will do
             for name, value in known:
                 if value not in values:

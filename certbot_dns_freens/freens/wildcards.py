@@ -13,7 +13,7 @@ from dns.name import Name
 
 from .client import Client
 from .context import Context, results
-from .diagnosis.wildcards import answering_wildcard
+from .diagnosis.wildcards import Branch, answering_wildcard
 from .errors import ApiError, FreensError, KeyRejected, RetriesSpent
 from .lookup.facts import Cut, Walk
 from .names import ancestors, is_digest, show
@@ -31,7 +31,7 @@ def prefer_wildcards(
 ) -> dict[Challenge, Placement]:
     """The same placements, each with a wildcard if it needs one and that can work."""
     # One plain record cuts its whole branch off from the wildcard, so a branch moves as one.
-    branches: dict[tuple[Name, Name], list[Challenge]] = {}
+    branches: dict[Branch, list[Challenge]] = {}
     for challenge, placement in placements.items():
         if found := wildcard_for(ctx, client, placement):
             branches.setdefault(found, []).append(challenge)
@@ -43,9 +43,9 @@ def prefer_wildcards(
     answers = results(ctx.map(lambda each: ask_for(ctx, client, each), candidates, PARALLEL_NAMES))
     split = _branches_that_may_be_split(client.settings.order_names)
     taken: dict[Name, set[str]] = {}
-    for (wildcard, branch), challenges in branches.items():
+    for (wildcard, top), challenges in branches.items():
         walks = [answers[placements[challenge]] for challenge in challenges]
-        if branch in split or any(walk.trouble or walk.denied for walk in walks):
+        if top in split or any(walk.trouble or walk.denied for walk in walks):
             continue
         values = {challenge.value for challenge in challenges}
         together = taken.get(wildcard, set()) | values
@@ -65,8 +65,8 @@ def foresee(ctx: Context, client: Client, placements: Sequence[Placement]) -> li
     return list(prefer_wildcards(ctx, client, samples).values())
 
 
-def wildcard_for(ctx: Context, client: Client, placement: Placement) -> tuple[Name, Name] | None:
-    """The wildcard and the branch, by the listing."""
+def wildcard_for(ctx: Context, client: Client, placement: Placement) -> Branch | None:
+    """By the listing alone."""
     zone = placement.zone
     if zone.granted is not None:  # a relay makes this choice for its hosts
         return None

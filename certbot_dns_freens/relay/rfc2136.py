@@ -208,7 +208,8 @@ def _find_signature(wire: bytes) -> _Signature | None:
         read_name()
         parser.get_bytes(4)
     for _ in range(sum(sections)):
-        start, name = parser.current, read_name()
+        start = parser.current
+        name = read_name()
         kind, rdclass, _, length = parser.get_struct("!HHIH")
         if kind == dns.rdatatype.TSIG and rdclass == ANY and parser.remaining() == length:
             return _Signature(start, name, dns.rdata.from_wire_parser(rdclass, kind, parser))

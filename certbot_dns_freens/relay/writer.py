@@ -81,8 +81,8 @@ class Writer:
 
     def _wildcard(self, ctx: Context, addition: Addition) -> Name | None:
         placement = addition.placement
-        found = self._grant.subtrees and wildcard_for(ctx, self._client, placement)
-        if not (found and may_use_wildcard(self._grant, found[0], addition.taken)):
+        found = wildcard_for(ctx, self._client, placement)
+        if found is None or not may_use_wildcard(self._grant, found.wildcard, addition.taken):
             return None
         challenge = Challenge(show(placement.name), addition.value)
         return prefer_wildcards(ctx, self._client, {challenge: placement})[challenge].wildcard
@@ -126,22 +126,24 @@ class Writer:
         with self._state.lock:
             held = self._state.claims() if new_names else []
             branch = [each for each in held if each.name.is_subdomain(new_names[0])]
-            is_cut_off = not all(each.is_at_wildcard for each in branch)
-            values = {claim.value, *(each.value for each in held if each.record_name == wildcard)}
-            if wildcard and not is_cut_off and has_room(listing, wildcard, values):
-                claim = claim._replace(record_name=wildcard)
-                self._state.claim([claim])
-                return [claim]
-            # A plain record stops the wildcard from answering for its whole branch.
-            copies = [
-                each._replace(record_name=each.name) for each in branch if each.is_at_wildcard
-            ]
-            claims = [
-                each for each in [*copies, claim] if not self._is_anothers(listing, zone, each)
-            ]
-            self._state.claim(claims)
+            if wildcard and all(each.is_at_wildcard for each in branch):
+                values = [each.value for each in held if each.record_name == wildcard]
+                if has_room(listing, wildcard, [*values, claim.value]):
+                    claim = claim._replace(record_name=wildcard)
+                    self._state.claim([claim])
+                    return [claim]
+            claims = self._claim_plain(listing, zone, claim, branch)
         if hiding := hidden_hosts(listing, zone.name, name):
             logger.warning("%s: %s", self._grant.host, hiding)
+        return claims
+
+    def _claim_plain(
+        self, listing: Listing, zone: Zone, claim: Claim, branch: Sequence[Claim]
+    ) -> list[Claim]:
+        """A plain record cuts its branch off from the wildcard, so those values need copies."""
+        copies = [each._replace(record_name=each.name) for each in branch if each.is_at_wildcard]
+        claims = [each for each in [*copies, claim] if not self._is_anothers(listing, zone, each)]
+        self._state.claim(claims)
         return claims
 
     def _is_anothers(self, listing: Listing, zone: Zone, claim: Claim) -> bool:

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from dns.name import Name
 
 from ..errors import Diagnosis
 from ..names import ancestors, below, is_address, show
 from ..records import Listing, Record, record_line
+
+
+class Branch(NamedTuple):
+    """Names that do not exist, and that one record among them would cut off from a wildcard."""
+
+    wildcard: Name
+    top: Name
 
 
 def shadow(listing: Listing, zone: Name, name: Name) -> tuple[list[Name], list[Record]]:
@@ -28,20 +36,17 @@ def shadow(listing: Listing, zone: Name, name: Name) -> tuple[list[Name], list[R
     return new_names, [record for record in at_the_wildcard if not record.is_challenge]
 
 
-def answering_wildcard(listing: Listing, zone: Name, name: Name) -> tuple[Name, Name] | None:
-    """The wildcard whose TXT records answer for `name`, if a record at `name` would hide a host.
-
-    With it comes the branch: the highest name that such a record would bring into being.
-    """
+def answering_wildcard(listing: Listing, zone: Name, name: Name) -> Branch | None:
+    """If a record at `name` would hide a host, and a TXT record at a wildcard would answer."""
     new_names, served = shadow(listing, zone, name)
     if not (served and _hosts_among(new_names)):
         return None
-    branch = new_names[0]
-    if branch in listing.names:  # through another challenge record
+    top = new_names[0]
+    if top in listing.names:  # through another challenge record
         return None
     if not can_hold_values(served):
         return None
-    return served[0].name, branch
+    return Branch(served[0].name, top)
 
 
 def can_hold_values(wildcards_records: Sequence[Record]) -> bool:
