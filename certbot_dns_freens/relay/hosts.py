@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 import threading
+import time
 from dataclasses import replace
 from http import HTTPStatus
 from pathlib import Path
@@ -18,6 +19,7 @@ from .refusals import Refusal
 
 logger = logging.getLogger(__name__)
 
+REWRITE_SECONDS = 1
 UNREADABLE = "The relay cannot read its hosts file."
 DAMAGED = "The relay's hosts file is damaged."
 
@@ -67,11 +69,10 @@ class Hosts:
 
     def _read_if_changed(self) -> None:
         with self._reading:
-            now = stamp(self._path)
-            if now == self._stamp and not self._read_error:
+            if stamp(self._path) == self._stamp and not self._read_error:
                 return
             try:
-                self._sections = read_sections(self._path)
+                now, self._sections = self._read()
             except FreensError as error:
                 if str(error) != self._read_error:
                     logger.error("%s No host is served until it can be read.", error)
@@ -80,6 +81,16 @@ class Hosts:
             self._stamp = now
             self._read_error = ""
             self._note_unchanged()
+
+    def _read(self) -> tuple[object, list[str]]:
+        """An editor that writes in place empties the file first, which revokes nobody."""
+        deadline = time.monotonic() + REWRITE_SECONDS
+        while True:
+            now = stamp(self._path)
+            sections = read_sections(self._path)
+            if any(sections) or time.monotonic() > deadline:
+                return now, sections
+            time.sleep(0.01)
 
     def _note_unchanged(self) -> None:
         grants = filter(None, map(self._parsed.get, self._sections))

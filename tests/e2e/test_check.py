@@ -128,7 +128,7 @@ def test_port_53_closed_or_intercepted(lab, host, intercepted):
 
 def test_caa_is_read_at_the_nearest_name_that_has_it(lab, host):
     lab.registrar["example.com."] += ['@ CAA 0 issue "letsencrypt.org"', '@ CAA 0 issuewild ";"']
-    findings = check(lab, host, f"www.{ZONE}", f"*.{ZONE}", status=1)
+    findings = check(lab, host, f"a.www.{ZONE}", f"*.{ZONE}", status=1)
     [failure] = [each for each in findings if each["status"] != "ok"]
     assert failure["name"] == f"*.{ZONE}"
     assert failure["records"] == ['example.com. CAA 0 issuewild "letsencrypt.org"']

@@ -113,6 +113,16 @@ def test_a_bad_hosts_file_shows_and_takes_no_record_away(lab, relay, text, cause
     assert lab.account.txt() == [STORED]
 
 
+def test_a_file_that_is_being_rewritten_in_place_revokes_nobody(lab, relay):
+    assert present(relay).ok
+    whole = relay.hosts.read_text()
+    with ThreadPoolExecutor() as pool, relay.hosts.open("w") as file:
+        reply = pool.submit(present, relay, OTHER)
+        time.sleep(0.3)
+        print(whole, file=file, flush=True)
+    assert (reply.result().status_code, len(lab.account.txt())) == (200, 2)
+
+
 def test_files_that_could_not_be_read_for_a_moment_are_read_again(lab, host, idle):
     pem = host.directory / "relay.pem"
     shutil.copy(lab.certificate, pem)
