@@ -53,6 +53,9 @@ class Entry(NamedTuple):
     def __str__(self) -> str:
         return record_line(self.name, self.type, self.content)
 
+    def __hash__(self) -> int:
+        return hash((b".".join(self.name.labels).lower(), self.content))  # a Name's own is slow
+
 
 class Record(NamedTuple):
     """A record that FreeNS has listed."""
@@ -64,6 +67,9 @@ class Record(NamedTuple):
     content: str
     ttl: int = 60
     priority: int | None = None
+
+    def __hash__(self) -> int:
+        return hash(self.id)
 
     @property
     def entry(self) -> Entry:

@@ -21,10 +21,12 @@ class Branch(NamedTuple):
 
 
 def shadow(listing: Listing, zone: Name, name: Name) -> tuple[list[Name], list[Record]]:
-    """The names that a record at `name` would bring into being, from the top down, and the
-    wildcard's records that answer for them now. A wildcard answers only for names that do not
-    exist, and a record makes every name above it exist.
+    """Below a wildcard: the names that a record at `name` would bring into being, from the top
+    down, and the wildcard's records that answer for them now. A wildcard answers only for names
+    that do not exist, and a record makes every name above it exist.
     """
+    if not listing.wildcards_above(name):
+        return [], []
     new_names: list[Name] = []
     for encloser in ancestors(name):
         if encloser == zone or encloser in listing.lasting_names:
