@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import socket
 import ssl
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -79,16 +80,19 @@ def test_a_busy_host_starves_nobody_and_meets_its_limits(lab, relay):
 
     relay.grant("web2", ZONE)
     lab.account.lag.update(a=NEVER, b=NEVER)
-    lab.api.latency = 0.3
+    # FreeNS answers nothing until the queue is full, so the machine's speed does not matter.
+    queue_is_full = threading.Event()
+    lab.api.before_answering = lambda request: queue_is_full.wait(30)
+    lab.api.latency = 0.05
     with contextlib.ExitStack() as stack:
         sockets = [relay.start_present("web1", NAME, f"{number:043}") for number in range(150)]
         replies = [stack.enter_context(sock) for sock in sockets]
         wait_until(lambda: "128 requests in progress" in relay.process.output, "the refusal")
-        before = len(lab.account.txt())
-        assert relay.change("httpreq", "web2", True, NAME, VALUE)
-        assert len(lab.account.txt()) < before + 30
-        lab.api.latency = 0
+        latecomer = stack.enter_context(relay.start_present("web2", NAME, VALUE))
+        queue_is_full.set()
+        assert latecomer.recv(99).split()[1] == b"200"
         assert {reply.recv(99).split()[1] for reply in replies} == {b"200", b"429"}
+    assert [call.body["content"] for call in lab.api.calls("POST")].index(VALUE) < 30
     assert lab.api.most_at_once <= 4
 
     room = 251 - len(lab.account.txt())
