@@ -42,11 +42,12 @@ class Withdrawal(threading.Event):
     It looks whenever it is asked, so it is up to date just before each create.
     """
 
-    def __init__(self, caller: Caller, hosts: Hosts) -> None:
+    def __init__(self, caller: Caller, grant: Grant, hosts: Hosts) -> None:
         super().__init__()
         self.names: list[Name] = []  # where the records are to go
         self.refusal: Refusal | None = None
         self._caller = caller
+        self._subtrees = grant.subtrees
         self._hosts = hosts
 
     def is_set(self) -> bool:
@@ -65,3 +66,6 @@ class Withdrawal(threading.Event):
         for name in self.names:
             if not grant.may_write(name):
                 raise Refusal(HTTPStatus.FORBIDDEN, "That name has just been revoked.", name)
+            # The host may have kept the name, but its value may be bound for the wildcard.
+            if any(name.is_subdomain(base) and not grant.covers(base) for base in self._subtrees):
+                raise Refusal(HTTPStatus.FORBIDDEN, "Its subtree has just been revoked.", name)

@@ -62,7 +62,7 @@ class HostRequest:
         """Make all the changes, or if any is forbidden, none."""
         for change in changes:
             check_change(self.grant, change)
-        withdrawal = Withdrawal(self._caller, self._hosts)
+        withdrawal = Withdrawal(self._caller, self.grant, self._hosts)
         ctx = self._ctx
         if any(change.adds for change in changes):  # a removal goes on, whoever has left
             ctx = ctx.child(cancel=withdrawal)

@@ -188,3 +188,18 @@ def test_no_sequence_of_requests_proves_a_name_outside_the_grant(lab, relay):
                 assert proves(each.ljust(43, "v")) <= granted
     assert {"*.preview", "_acme-challenge.a.lab", "_acme-challenge.shop"} <= set(names_written(lab))
     assert lab.api.calls("DELETE")
+
+
+@pytest.mark.parametrize("kept", [PR, f"**.{PR}"])
+def test_a_retry_does_not_write_at_the_wildcard_of_a_revoked_subtree(lab, relay, kept):
+    relay.command("grant", "web1", kept, "--add").ends(0)
+    lab.api.fail("POST", 502)
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(relay.httpreq, "web1", "present", {"fqdn": at(PR), "value": VALUE})
+        wait_until(lambda: lab.api.calls("POST"), "the first try")
+        relay.command("revoke", "web1", f"**.{PREVIEW}").ends(0)
+        lab.api.faults.clear()
+    assert reply.result().status_code == 403
+    assert [record for record in lab.account.zones[ZONE].history if record.type == "TXT"] == []
+    assert relay.change("httpreq", "web1", True, at(PR), VALUE)
+    assert names_written(lab)[-1] == "_acme-challenge.pr-1.preview"
