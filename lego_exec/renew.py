@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from certbot_dns_freens import __version__, command
 from certbot_dns_freens.freens.errors import FreensError
@@ -35,6 +36,12 @@ RECIPE = {
     "LEGO_DNS_PROPAGATION_DISABLE_RNS": "true",
     "LEGO_DNS_PROPAGATION_DISABLE_ANS": "true",
 }
+
+
+class Attempt(NamedTuple):
+    status: int  # negative for a signal
+    output: str  # empty on a terminal, where lego has shown it already
+    has_begun: bool  # lego got as far as a challenge
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -83,7 +90,7 @@ def _renew(conf: LegoConf, *, force: bool) -> int:
             command.say("The certificate is not due.")
     else:
         write_note(conf, replace(note, is_running=True))
-        status = _run_lego(conf, lego.command(need, may_replace=not note.is_taken_over), need)
+        status = _obtain(conf, lego, need, may_replace=not note.is_taken_over)
         new = _stored_certificate(conf)
         if new and new != old:
             note = replace(note_for(conf, new), former_serial=note.serial, is_reloaded=False)
@@ -132,7 +139,24 @@ def _move_to_lower_case(conf: LegoConf, stem: str) -> None:
             spelled.symlink_to(lower.name)
 
 
-def _run_lego(conf: LegoConf, line: Sequence[str], need: Need) -> int:
+def _obtain(conf: LegoConf, lego: Lego, need: Need, *, may_replace: bool) -> int:
+    line = lego.command(need, may_replace=may_replace)
+    attempt = _run_lego(conf, line)
+    # A CA that refuses an order for the predecessor that it names would do so at every run.
+    plain_line = lego.command(need, may_replace=False)
+    if attempt.status > 0 and not attempt.has_begun and plain_line != line:
+        attempt = _run_lego(conf, plain_line)
+    if need is Need.ASK and not attempt.has_begun:
+        return 0  # if the CA is out of reach, that can wait until renewal is due
+    # lego exits 0 after our script's warnings, and after a failed clean-up.
+    if attempt.status or re.search(r"\b(warning|error): ", attempt.output):
+        print(attempt.output, end="", file=sys.stderr)
+    if attempt.status < 0:
+        return 128 - attempt.status
+    return attempt.status
+
+
+def _run_lego(conf: LegoConf, line: Sequence[str]) -> Attempt:
     output = None
     errors = None
     if not command.is_terminal():
@@ -147,15 +171,7 @@ def _run_lego(conf: LegoConf, line: Sequence[str], need: Need) -> int:
                 text = lego.communicate()[0] or ""
             finally:
                 lego.terminate()  # if we are told to stop. Its script then removes its own record
-        has_begun = any(Path(used).iterdir())
-    if need is Need.ASK and not has_begun:
-        return 0  # if the CA is out of reach, that can wait until renewal is due
-    # lego exits 0 after our script's warnings, and after a failed clean-up.
-    if lego.returncode or re.search(r"\b(warning|error): ", text):
-        print(text, end="", file=sys.stderr)
-    if lego.returncode < 0:
-        return 128 - lego.returncode
-    return lego.returncode
+        return Attempt(lego.returncode, text, has_begun=any(Path(used).iterdir()))
 
 
 def _environment(conf: LegoConf, used: str) -> dict[str, str]:

@@ -7,6 +7,7 @@ import signal
 
 import pytest
 import requests
+from cryptography import x509
 
 from ..lab import pki, releases
 from ..lab.daemons import Pebble, wait_until
@@ -42,6 +43,11 @@ def staging(lab, tmp_path):
     ca.restart()
     yield
     ca.stop()
+
+
+def is_lost_on_pebble(path):
+    """Pebble 2.10 lets no order replace a certificate whose serial needs a sign byte in DER."""
+    return x509.load_pem_x509_certificate(path.read_bytes()).serial_number.bit_length() % 8 == 0
 
 
 def wrapper(host, server=Pebble.DIRECTORY):
@@ -164,22 +170,53 @@ def test_lego_5_is_quiet_when_idle_and_names_no_predecessor_after_a_change(host,
     assert issues()
     [key] = host.directory.glob("lego/accounts/*/*/keys/*.key")
     key.rename(key.parents[1] / key.name)  # as `lego migrate` does
-    script = '#!/bin/sh\n[ "$2" = --help ] && exec echo --deploy-hook\necho "$*" >asked\nexit 1\n'
+    script = '#!/bin/sh\n[ "$2" = --help ] && exec echo --deploy-hook\necho "$*" >>asked\nexit 1\n'
     host.write_secret("lego5", script).chmod(0o700)
-    for extra, flags, code, ending in [
-        ("", [], 0, "--force-cert-domains\n"),
-        ("", ["--force"], 1, "--renew-force\n"),
-        ("EMAIL=other@example.com", [], 1, "--renew-force --ari-disable\n"),
+    asked = host.directory / "asked"
+    for extra, flags, code, endings in [
+        ("", [], 0, [""]),
+        ("", ["--force"], 1, [" --renew-force", " --renew-force --ari-disable"]),
+        ("EMAIL=other@example.com", [], 1, [" --renew-force --ari-disable"]),
     ]:
         configure(host, ZONE, extra, lego="./lego5")
+        asked.write_text("")
         assert renew(host, *flags).ends(code) == ""
-        assert (host.directory / "asked").read_text().endswith(ending)
+        lines = asked.read_text().splitlines()
+        assert [line.partition("--force-cert-domains")[2] for line in lines] == endings
+
+
+@pytest.mark.skipif(not Pebble.NEWER, reason="Pebble 2.4 has no ARI")
+def test_a_ca_that_refuses_the_predecessor_does_not_stop_the_renewal(host, issues):
+    configure(host, ZONE, "EMAIL=other@example.com")
+    assert issues()
+    [path] = host.directory.glob("lego/lego-renew/*.json")
+    serial = json.loads(path.read_text())["serial"]
+    others = {file: file.read_bytes() for file in host.directory.glob("lego/certificates/*")}
+    configure(host, ZONE)
+    assert issues()
+    # Another account's certificate, which the note takes for this one's.
+    for file, content in others.items():
+        file.write_bytes(content)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"serial": serial}))
+    assert [issues(), issues("--force"), issues()] == [False, True, False]
+
+
+def test_a_renewal_that_fails_at_its_challenge_is_not_tried_twice(lab, host, issues):
+    configure(host, f"{ZONE} www.{ZONE}")
+    assert issues()
+    lab.api.fail("POST", 400, times=1)
+    lab.time_passes()
+    renew(host, "--force").ends(1, "HTTP 400")
+    assert reloads(host) == 1
 
 
 @pytest.mark.skipif(not Pebble.NEWER, reason="Pebble 2.4 has no ARI")
 def test_the_ca_can_ask_for_an_early_renewal_and_its_failure_is_told(lab, host, issues):
     configure(host, f"{ZONE} www.{ZONE}")
     assert [issues(), issues()] == [True, False]
+    while is_lost_on_pebble(host.lego_certificate):
+        assert issues("--force")
+    reloaded = reloads(host)
     window = {"start": "2020-01-01T00:00:00Z", "end": "2020-01-02T00:00:00Z"}
     pem = host.lego_certificate.read_text()
     body = {"Certificate": pem, "ARIResponse": json.dumps({"suggestedWindow": window})}
@@ -187,4 +224,4 @@ def test_the_ca_can_ask_for_an_early_renewal_and_its_failure_is_told(lab, host, 
     lab.api.fail("POST", 400, times=1)
     lab.time_passes()
     renew(host).ends(1, "HTTP 400")
-    assert [issues(), issues(), reloads(host)] == [True, False, 2]
+    assert [issues(), issues(), reloads(host)] == [True, False, reloaded + 1]
