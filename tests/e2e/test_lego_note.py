@@ -173,16 +173,19 @@ def test_lego_5_is_quiet_when_idle_and_names_no_predecessor_after_a_change(host,
     script = '#!/bin/sh\n[ "$2" = --help ] && exec echo --deploy-hook\necho "$*" >>asked\nexit 1\n'
     host.write_secret("lego5", script).chmod(0o700)
     asked = host.directory / "asked"
+    idle = "--force-cert-domains"
+    forced = "--force-cert-domains --renew-force"
+    without_ari = "--force-cert-domains --renew-force --ari-disable"
     for extra, flags, code, endings in [
-        ("", [], 0, [""]),
-        ("", ["--force"], 1, [" --renew-force", " --renew-force --ari-disable"]),
-        ("EMAIL=other@example.com", [], 1, [" --renew-force --ari-disable"]),
+        ("", [], 0, [idle]),
+        ("", ["--force"], 1, [forced, without_ari]),
+        ("EMAIL=other@example.com", [], 1, [without_ari]),
     ]:
         configure(host, ZONE, extra, lego="./lego5")
         asked.write_text("")
         assert renew(host, *flags).ends(code) == ""
         lines = asked.read_text().splitlines()
-        assert [line.partition("--force-cert-domains")[2] for line in lines] == endings
+        assert [line.partition("--no-random-sleep ")[2] for line in lines] == endings
 
 
 @pytest.mark.skipif(not Pebble.NEWER, reason="Pebble 2.4 has no ARI")
