@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import os
 from contextlib import suppress
-from typing import Any, Callable, ClassVar
+from typing import Any, Callable
 
 from acme import challenges
 from certbot import achallenges, errors, interfaces
@@ -14,8 +14,12 @@ from certbot.display import ops
 from certbot.display import util as display
 from certbot.plugins import common
 
+from .freens.api import open_account
 from .freens.credentials import RawValue
-from .freens.errors import FreensError, MissingKey
+from .freens.errors import BrokenDnssec, FreensError, Misplaced, MissingKey
+from .freens.names import parse_name
+from .freens.placement import open_placer
+from .freens.preflight import check_dnssec
 from .freens.records import Challenge
 from .freens.settings import (
     DEFAULT_CREDENTIALS,
@@ -30,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 class _Louder(logging.Handler):
-    """--quiet shows errors alone, but a host that is about to go offline must reach cron's mail."""
+    """Turns the warning of a hidden host into an error, which --quiet lets through to cron."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(record, "outage", False):
@@ -50,9 +54,6 @@ class Authenticator(common.Plugin):
     """
 
     description = "Obtain certificates using a DNS TXT record (if you are using FreeNS for DNS)."
-
-    # `certbot renew` makes a plugin for each certificate, and the servers lag behind its clean-up.
-    _earlier: ClassVar[tuple[Challenge, ...]] = ()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -77,7 +78,7 @@ class Authenticator(common.Plugin):
         )
 
     def prepare(self) -> None:
-        """Nothing yet: certbot also prepares plugins that it is only listing."""
+        """Do nothing: certbot also prepares plugins that it is only listing."""
 
     def more_info(self) -> str:
         return "Adds TXT records through the FreeNS API, and waits until its servers show them."
@@ -88,10 +89,11 @@ class Authenticator(common.Plugin):
     def perform(
         self, achalls: list[achallenges.AnnotatedChallenge]
     ) -> list[challenges.ChallengeResponse]:
-        wanted = tuple(map(_challenge, achalls))
+        wanted = list(map(_challenge, achalls))
         try:
-            settings = dataclasses.replace(self._settings(), earlier_challenges=self._earlier)
-            Authenticator._earlier += wanted
+            settings = self._settings()
+            if self.config.allow_subset_of_names:
+                wanted = _without_lost_names(settings, wanted)
             self._solver = Solver(settings, progress=_notify)
             self._seen = self._solver.present(wanted)
         except FreensError as error:
@@ -112,8 +114,8 @@ class Authenticator(common.Plugin):
         check = f"Run `freens-acme check {_domain(failed_achalls[0])}`."
         if not self._seen:
             return f"The wait for the TXT records was off: the propagation timeout is 0. {check}"
-        if unheard := [server for server, seconds in self._seen.items() if seconds is None]:
-            return f"This host could not confirm the TXT records on {', '.join(unheard)}. {check}"
+        if silent := [server for server, seconds in self._seen.items() if seconds is None]:
+            return f"This host could not confirm the TXT records on {', '.join(silent)}. {check}"
         return (
             f"The TXT records were on {', '.join(self._seen)} before the CA was asked, but the CA "
             "may have cached an earlier answer. If it saw another value, such as another host's, "
@@ -164,6 +166,24 @@ class Authenticator(common.Plugin):
             f"Put `dns_freens_api_key = KEY` in {DEFAULT_CREDENTIALS}, or in a file that you name "
             f"with --{self.option_name('credentials')}, or set FREENS_API_KEY.",
         )
+
+
+def _without_lost_names(settings: Settings, wanted: list[Challenge]) -> list[Challenge]:
+    """Leave out the names that the CA is certain to reject, so that certbot can drop them.
+
+    Any other failure stops the whole order: certbot never asks for a dropped name again.
+    """
+    kept = []
+    with open_account(settings) as account, open_placer(account) as placer:
+        for challenge in wanted:
+            try:
+                check_dnssec(placer.dns, [placer.place(parse_name(challenge.name))])
+                kept.append(challenge)
+            except (Misplaced, BrokenDnssec) as error:
+                logger.error("%s", error)
+    if not kept:
+        raise FreensError("None of the names can be proved through FreeNS.")
+    return kept
 
 
 def _absolute(path: str) -> str:

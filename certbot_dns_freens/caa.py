@@ -11,8 +11,8 @@ from typing import Any
 from dns.name import Name
 
 from .freens.diagnosis.delegation import unanswered
-from .freens.diagnosis.findings import Finding, failure, ok, passing, warning
-from .freens.lookup.facts import Walk, names_of
+from .freens.diagnosis.findings import Finding, failure, mark_transient, ok, warning
+from .freens.dns_facts import Walk, names_of
 from .freens.names import show
 
 LETS_ENCRYPT = "letsencrypt.org"
@@ -76,16 +76,16 @@ def judge(
 
 
 def judge_no_answer(walk: Walk) -> Finding:
-    if walk.blind:
+    if walk.port_53_blocked:
         return unanswered(walk, "caa", "CAA was not checked.")
     finding = failure(
         "caa",
         f"The name servers of {show(walk.cut.name)} ({names_of(walk.cut.servers[:4])}) gave no "
-        f"usable answer for the CAA records of {show(walk.name)}: {walk.trouble}. "
+        f"usable answer for the CAA records of {show(walk.name)}: {walk.error}. "
         "The CA will refuse to issue if it sees the same.",
         "They must answer, if only that there are none. If it lasts, tell their operator.",
     )
-    return passing(finding)
+    return mark_transient(finding)
 
 
 def _parameters(value: str) -> list[tuple[str, str]]:

@@ -8,9 +8,6 @@ from typing import NamedTuple
 from dns.name import Name
 
 from . import caa
-from .freens.cache import Cache
-from .freens.client import Client
-from .freens.context import Context, results
 from .freens.diagnosis.dead_ends import extend_chain
 from .freens.diagnosis.delegation import (
     INACTIVE,
@@ -21,15 +18,16 @@ from .freens.diagnosis.delegation import (
     where_to_change,
 )
 from .freens.diagnosis.dnssec import judge_signing
-from .freens.diagnosis.findings import Finding, failure, from_error, ok, passing, warning
-from .freens.diagnosis.leftovers import crowding, judge_leftovers
-from .freens.errors import FreensError, Undelegated, counted
-from .freens.lookup.facts import Cut, Intercepted, Lame, NoAddress, NoAnswer, Server
+from .freens.diagnosis.findings import Finding, failure, from_error, mark_transient, ok, warning
+from .freens.diagnosis.leftovers import judge_crowding, judge_leftovers
+from .freens.diagnosis.wildcards import hiding_warning
+from .freens.dns_facts import Cut, Intercepted, Lame, NoAddress, NoAnswer, Server
+from .freens.errors import Diagnosis, FreensError, Undelegated, counted
 from .freens.names import ancestors, base_of, challenge_name, show
-from .freens.placement import PARALLEL_NAMES, Placement
-from .freens.preflight import outage
+from .freens.placement import PARALLEL_NAMES, Placement, Placer
+from .freens.preflight import fetch_signings, preview_refusals
 from .freens.settings import Settings, exposure
-from .freens.wildcards import foresee
+from .freens.threads import Memo, results, run_each
 
 ZONE_STEPS = ("zone", "delegation", "server", "dnssec", "leftovers")
 
@@ -43,6 +41,7 @@ class Subject(NamedTuple):
 class Inspection(NamedTuple):
     findings: list[Finding]
     placement: Placement | None
+    is_refused: bool = False  # issuance would stop before it writes
 
 
 def inspect_files(settings: Settings) -> list[Finding]:
@@ -56,7 +55,7 @@ def inspect_files(settings: Settings) -> list[Finding]:
 
 
 def covered_names(domains: Sequence[Name]) -> dict[Name, Finding]:
-    """Those that Let's Encrypt will not put in one certificate with the rest."""
+    """Return the names that Let's Encrypt will not put in one certificate with the rest."""
     wildcards = {domain.parent(): domain for domain in domains if domain.is_wild()}
     findings = {}
     for domain in domains:
@@ -70,9 +69,9 @@ def covered_names(domains: Sequence[Name]) -> dict[Name, Finding]:
 
 
 def without_repeats(inspections: Iterable[Inspection]) -> Iterator[list[Finding]]:
-    """Each one's findings, less what an earlier one has said about its zone."""
+    """Yield each one's findings, less what an earlier one has said about its zone."""
     said = set()
-    for findings, placement in inspections:
+    for findings, placement, _ in inspections:
         news = []
         for finding in findings:
             if placement and finding.step in ZONE_STEPS:
@@ -85,55 +84,45 @@ def without_repeats(inspections: Iterable[Inspection]) -> Iterator[list[Finding]
 
 
 class Inspector:
-    """It writes nothing."""
+    """Runs the read-only checks for domains."""
 
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._cache = Cache()
+    def __init__(self, placer: Placer) -> None:
+        self._placer = placer
+        self._account = placer.account
+        self._dns = placer.dns
+        self._by_zone = Memo()
 
-    def key(self, ctx: Context) -> Finding:
+    def key(self) -> Finding:
         try:
-            zones = self._client.zones(ctx)
+            zones = self._account.zones()
         except FreensError as error:
             return from_error("key", error)
         return ok("key", f"accepted, with {counted(len(zones), 'zone')}")
 
-    def domains(self, ctx: Context, subjects: Iterable[Subject]) -> dict[Subject, Inspection]:
-        """The names of one certificate, whose values have to fit in side by side."""
+    def domains(self, subjects: Sequence[Subject]) -> dict[Subject, Inspection]:
+        """Check the names of one certificate, whose values have to fit in side by side."""
 
         def place(subject: Subject) -> Placement:
-            return self._client.place(ctx, challenge_name(subject.domain))
+            return self._placer.place(challenge_name(subject.domain))
 
-        outcomes = ctx.map(place, subjects, PARALLEL_NAMES)
-        placed = {each: found for each, found in outcomes.items() if isinstance(found, Placement)}
-        outcomes.update(zip(placed, foresee(ctx, self._client, list(placed.values()))))
+        deadline = self._account.deadline
+        outcomes = run_each(deadline, place, subjects, PARALLEL_NAMES)
+        refusals = preview_refusals(o for o in outcomes.values() if isinstance(o, Placement))
 
         def inspect(subject: Subject) -> Inspection:
-            return self._domain(ctx, subject, outcomes[subject])
-
-        return results(ctx.map(inspect, outcomes, PARALLEL_NAMES))
-
-    def _domain(self, ctx: Context, subject: Subject, found: Placement | FreensError) -> Inspection:
-        placement = None
-        try:
+            found = outcomes[subject]
             if isinstance(found, FreensError):
-                raise found
-            placement = found
-            findings = self._placement(ctx, placement)
-        except FreensError as error:
-            step = "delegation" if isinstance(error, Undelegated) else "record"
-            findings = [from_error(step, error)]
-        try:
-            findings.append(self._caa(ctx, subject))
-        except FreensError as error:
-            findings.append(from_error("caa", error))
-        return Inspection(findings, placement)
+                step = "delegation" if isinstance(found, Undelegated) else "record"
+                return Inspection([from_error(step, found), self._judge_caa(subject)], None)
+            findings = self._judge_placement(found)
+            findings += [_judge_wildcard(found, refusals.get(found)), self._judge_caa(subject)]
+            return Inspection(findings, found, found in refusals)
 
-    def _placement(self, ctx: Context, placement: Placement) -> list[Finding]:
+        return results(run_each(deadline, inspect, outcomes, PARALLEL_NAMES))
+
+    def _judge_placement(self, placement: Placement) -> list[Finding]:
         zone = placement.zone
-        name = placement.name
         route = placement.route
-        listing = self._client.listing(ctx, zone)
         findings: list[Finding | None] = [_judge_aliases(placement)]
         relative = show(placement.record_name.relativize(zone.name))
         findings.append(ok("record", f"{relative} in zone {show(zone.name)}"))
@@ -144,40 +133,46 @@ class Inspector:
         else:
             reason = "not checked, because the nameservers setting is used"
             findings.append(ok("delegation", reason))
-        if not (route and route.walk.trouble):
-            findings += self._cache.get(ctx, zone, lambda: self._servers(ctx, placement))
-        findings += map(judge_signing, self._client.signings(ctx, [placement]))
-        findings.append(judge_leftovers(listing, zone.name, name))
-        findings.append(crowding(listing, zone.name, name))
-        if hiding := outage(ctx, self._client, placement):
-            findings.append(Finding("warning", "wildcard", hiding))
-        elif placement.wildcard:
-            findings.append(ok("wildcard", "the value goes at the wildcard, so it hides no host"))
-        else:
-            findings.append(ok("wildcard", "the record hides no host"))
+        if not (route and route.walk.error):
+            findings += self._by_zone.get(zone, lambda: self._servers(placement))
+        signings = self._by_zone.get(
+            tuple(map(id, placement.walks)), lambda: fetch_signings(self._dns, [placement])
+        )
+        findings += map(judge_signing, signings)
+        ttl = self._account.settings.ttl
+        for judge in (judge_leftovers, judge_crowding):
+            findings.append(judge(placement.listing, zone.name, placement.name, ttl))
         return [finding for finding in findings if finding]
 
-    def _servers(self, ctx: Context, placement: Placement) -> list[Finding]:
+    def _judge_caa(self, subject: Subject) -> Finding:
+        try:
+            return self._caa(subject)
+        except FreensError as error:
+            return from_error("caa", error)
+
+    def _servers(self, placement: Placement) -> list[Finding]:
         zone = placement.zone.name
         cut = placement.route.walk.cut if placement.route else None
 
         def judge(server: Server) -> Finding:
             try:
-                self._client.ask_server(ctx, server, zone, zone, "SOA")
-            except NoAnswer as trouble:
-                return _judge_server_trouble(server, zone, cut, trouble)
+                self._dns.ask_server(server, zone, zone, "SOA")
+            except NoAnswer as error:
+                return _judge_server_trouble(server, zone, cut, error)
             return ok("server", f"{server} is authoritative")
 
-        return list(results(ctx.map(judge, placement.servers, PARALLEL_NAMES)).values())
+        return list(
+            results(run_each(self._dns.deadline, judge, placement.servers, PARALLEL_NAMES)).values()
+        )
 
-    def _caa(self, ctx: Context, subject: Subject) -> Finding:
+    def _caa(self, subject: Subject) -> Finding:
         for name in ancestors(base_of(subject.domain)):
             chain = [name]
-            walk = self._client.walk(ctx, name, "CAA")
+            walk = self._dns.walk(name, "CAA")
             while aliases := walk.found("CNAME"):
                 extend_chain(chain, aliases[0].target)
-                walk = self._client.walk(ctx, chain[-1], "CAA")
-            if walk.trouble:
+                walk = self._dns.walk(chain[-1], "CAA")
+            if walk.error:
                 return caa.judge_no_answer(walk)
             if records := walk.found("CAA"):
                 wildcard = subject.domain.is_wild()
@@ -187,32 +182,43 @@ class Inspector:
         return ok("caa", "no CAA records, so any CA may issue")
 
 
+def _judge_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
+    if refusal:
+        return Finding("failure", "wildcard", refusal)
+    if placement.wildcard:
+        return ok("wildcard", "the value goes at the wildcard, so it hides no host")
+    if placement.hiding:
+        return Finding("warning", "wildcard", hiding_warning(placement.hiding, placement.zone.name))
+    # Of the zone that holds an alias, at another DNS host, nothing has been listed.
+    return ok("wildcard", f"the record hides no host in {show(placement.zone.name)}")
+
+
 def _judge_aliases(placement: Placement) -> Finding | None:
     if len(placement.chain) == 1:
         return None
     path = " -> ".join(map(show, placement.chain))
     for walk in placement.walks:
         is_the_route = placement.route and walk is placement.route.walk
-        if walk.trouble and not is_the_route:
+        if walk.error and not is_the_route:
             return unanswered(walk, "alias", path)
     return ok("alias", path)
 
 
-def _judge_server_trouble(
-    server: Server, zone: Name, cut: Cut | None, trouble: NoAnswer
-) -> Finding:
-    if isinstance(trouble, NoAddress) and cut:
+def _judge_server_trouble(server: Server, zone: Name, cut: Cut | None, error: NoAnswer) -> Finding:
+    if isinstance(error, NoAddress) and cut:
         return warning(
             "server",
             f"{show(cut.name)} is also delegated to {server}, which does not exist.",
             f"{where_to_change(cut)}, leave only these NS records:",
             delegation_records(cut.name),
         )
-    if isinstance(trouble, Lame):
-        problem = f"{server} does not serve {show(zone)}: {trouble}."
+    if isinstance(error, Lame):
+        problem = f"{server} does not serve {show(zone)}: {error}."
         remedy = "If that lasts, tell its operator, or stop listing it."
-        return passing(failure("server", problem, remedy))
-    problem = f"Cannot ask {server}: {trouble}. Issuance will go on without it."
-    if isinstance(trouble, Intercepted):
-        return passing(warning("server", problem, OPEN_PORT))
-    return passing(warning("server", problem, "It may be down, or out of this host's reach."))
+        return mark_transient(failure("server", problem, remedy))
+    problem = f"Cannot ask {server}: {error}. Issuance will go on without it."
+    if isinstance(error, Intercepted):
+        return mark_transient(warning("server", problem, OPEN_PORT))
+    return mark_transient(
+        warning("server", problem, "It may be down, or out of this host's reach.")
+    )

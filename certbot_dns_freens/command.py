@@ -13,7 +13,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Callable
 
-from .freens.context import Context
 from .freens.errors import FreensError
 from .freens.records import Challenge
 from .freens.solver import Solver
@@ -80,13 +79,13 @@ def is_terminal() -> bool:
 
 
 def hide_warnings() -> None:
-    """For commands that give them as findings instead."""
+    """Stop printing warnings, for commands that give them as findings instead."""
     for handler in logger.handlers:
         handler.addFilter(lambda record: record.levelno != logging.WARNING)
 
 
 def stop_when_client_dies() -> None:
-    """A killed client asks for no clean-up. Its end of our output closing is the only sign."""
+    """Stop, and so roll back, once our output is closed. A killed client gives no other sign."""
 
     def watch() -> None:
         output = select.poll()
@@ -94,11 +93,12 @@ def stop_when_client_dies() -> None:
         if any(event & select.POLLERR for _, event in output.poll()):
             os.kill(os.getpid(), signal.SIGTERM)
 
-    Context().spawn(watch)
+    with suppress(RuntimeError):  # with no thread to be had, the run itself will fail and say so
+        threading.Thread(target=watch, daemon=True).start()
 
 
 def note_stop_signals() -> threading.Event:
-    """From now on a signal only sets the event, so that it cuts no step short."""
+    """Return an event that signals set from now on, so that they cut no step short."""
     stop = threading.Event()
     for number in STOP_SIGNALS:
         if signal.getsignal(number) is _interrupt:
@@ -107,7 +107,7 @@ def note_stop_signals() -> threading.Event:
 
 
 def clean_up(solver: Solver, challenges: Iterable[Challenge]) -> None:
-    """Finish even if told to stop: nobody will ask again."""
+    """Clean up, even if told to stop: nobody will ask again."""
     _hold_signals()
     solver.cleanup(challenges)
 

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 from certbot_dns_freens import command
-from certbot_dns_freens.freens.client import Client
+from certbot_dns_freens.freens.api import open_account
 from certbot_dns_freens.freens.errors import FreensError, Misplaced
 from certbot_dns_freens.freens.names import (
     challenge_name,
@@ -18,6 +18,7 @@ from certbot_dns_freens.freens.names import (
     parse_name,
     show,
 )
+from certbot_dns_freens.freens.placement import open_placer
 from certbot_dns_freens.freens.records import Challenge
 from certbot_dns_freens.freens.settings import Settings, load_settings
 from certbot_dns_freens.freens.solver import Solver
@@ -68,10 +69,9 @@ def _after_earlier_challenges(
 ) -> Settings:
     """If this run has used a name before, the CA has its earlier value in a cache."""
     earlier = tuple(Challenge(*json.loads(path.read_text())) for path in folder.glob("*.json"))
-    settings = dataclasses.replace(settings, earlier_challenges=earlier)
-    with Client(settings, command.say) as client, client.call() as ctx:
+    with open_account(settings, command.say) as account, open_placer(account) as placer:
         for name, value in challenges:
-            asked = show(client.place(ctx, parse_name(name)).name)
+            asked = show(placer.place(parse_name(name)).name)
             (folder / f"{digest_of(value)}.json").write_text(json.dumps([asked, value]))
             if any(asked == each.name for each in earlier):
                 command.say(f"The CA may have cached this certificate's earlier value at {asked}")

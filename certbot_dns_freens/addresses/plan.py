@@ -8,15 +8,17 @@ from dataclasses import dataclass
 
 from dns.name import Name
 
-from ..freens.client import Client
-from ..freens.context import Context
 from ..freens.diagnosis.dead_ends import undelegated
 from ..freens.diagnosis.delegation import judge_route
-from ..freens.diagnosis.wildcards import hidden_hosts, shadow
+from ..freens.diagnosis.wildcards import with_records
+from ..freens.dns_facts import Route, Server
 from ..freens.errors import FreensError
-from ..freens.lookup.facts import Route, Server
-from ..freens.names import base_of, show
+from ..freens.names import base_of, below, show
+from ..freens.placement import Placer
 from ..freens.records import Entry, Listing, Record, Zone
+from ..freens.wildcards import find_hiding, names_created_by
+
+ADDRESS_TYPES = ("A", "AAAA")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Plan:
     servers: tuple[Server, ...]
     route: Route | None
     listing: Listing
+    kept: list[Entry]  # addresses that a wildcard gave to the names that now come into existence
 
     @property
     def addresses(self) -> set[str]:
@@ -38,41 +41,56 @@ class Plan:
         return self.listing.at(self.name, self.kind)
 
     @property
+    def other_type(self) -> list[Record]:
+        return self.listing.at(self.name, "AAAA" if self.kind == "A" else "A")
+
+    @property
     def new(self) -> list[Entry]:
         return [entry for entry in self.wanted if not self.listing.find(entry)]
+
+    @property
+    def additions(self) -> list[Entry]:
+        """Return what is to be created, in the order that loses least if it stops halfway.
+
+        A name's first record takes it from the wildcard, so what the wildcard gave comes first.
+        """
+        hiding = find_hiding(self.listing, self.zone.name, self.name)
+        served = {record.type for record in hiding.records} if hiding else set()
+        entries = [*self.kept, *self.new]
+        return sorted(entries, key=lambda e: (len(e.name), e.type not in served, e.type))
 
     @property
     def old(self) -> list[Record]:
         return [record for record in self.present if record.entry not in self.wanted]
 
     @property
-    def twins(self) -> list[Record]:
-        """Second copies. The lowest id stays, so that two writers delete the same ones."""
-        twins = []
+    def duplicates(self) -> list[Record]:
+        """Return the second copies. The lowest id stays, so two writers delete the same ones."""
+        duplicates = []
         for entry in self.wanted:
             copies = sorted(self.listing.find(entry), key=lambda record: record.id)
-            twins += copies[1:]
-        return twins
+            duplicates += copies[1:]
+        return duplicates
 
     def from_a_wildcard(self) -> set[str]:
-        """What the servers will show at the name once its addresses are gone."""
+        """Return what the servers will show at the name once its addresses are gone."""
         old = set(self.old)
         rest = Listing(record for record in self.listing.records if record not in old)
-        _, served = shadow(rest, self.zone.name, self.name)
+        created = names_created_by(rest, self.zone.name, self.name)
+        served = rest.at(below(created[0].parent(), "*")) if created else []
         return {record.content for record in served if record.type == self.kind}
 
 
-def make_plan(
-    ctx: Context, client: Client, name: Name, kind: str, addresses: Sequence[str]
-) -> Plan:
-    zone = client.zone_for(ctx, name)
+def make_plan(placer: Placer, name: Name, kind: str, addresses: Sequence[str]) -> Plan:
+    account = placer.account
+    zone = account.zone_for(name)
     if zone is None:
-        problem = f"{show(name)} is in no zone of {client.describe_account(ctx)}."
+        problem = f"{show(name)} is in no zone of {account.describe()}."
         raise FreensError(problem, "Give the full name.")
     if zone.granted is not None:
         raise FreensError("A relay changes no addresses.", "Use the account's own key.")
-    servers, route = client.servers(ctx, zone)
-    listing = client.listing(ctx, zone)
+    servers, route = placer.servers(zone)
+    listing = account.listing(zone)
     if aliases := listing.at(name, "CNAME"):
         remedy = "Set the addresses of its target, or first delete the CNAME in FreeNS."
         raise FreensError(f"{show(name)} has a CNAME: `{aliases[0].entry}`.", remedy)
@@ -80,7 +98,29 @@ def make_plan(
         problem = f"{show(name)} is delegated away from the account by `{delegation[0].entry}`."
         raise FreensError(problem, "Change it where that zone is kept.")
     wanted = [Entry(zone, name, kind, address) for address in dict.fromkeys(addresses)]
-    return Plan(zone, name, kind, wanted, servers, route, listing)
+    kept = _addresses_to_keep(listing, zone, name, kind) if wanted else []
+    return Plan(zone, name, kind, wanted, servers, route, listing, kept)
+
+
+def _addresses_to_keep(listing: Listing, zone: Zone, name: Name, kind: str) -> list[Entry]:
+    """Return copies of the wildcard's addresses, for the hosts that a new name takes from it."""
+    hiding = find_hiding(listing, zone.name, name)
+    if hiding is None:
+        return []
+    if aliases := [record for record in hiding.records if record.type == "CNAME"]:
+        # There are no addresses to copy. Every client can use IPv4, so that much is enough.
+        for host in hiding.hosts:
+            if host != name or kind != "A":
+                raise FreensError(
+                    f"{show(host)} would lose the addresses that it has from `{aliases[0].entry}`.",
+                    f"First run `freens-acme set {show(host)} A ADDRESS`.",
+                )
+    return [
+        Entry(zone, host, record.type, record.content)
+        for host in hiding.hosts
+        for record in hiding.records
+        if record.type in ADDRESS_TYPES and (host, record.type) != (name, kind)
+    ]
 
 
 def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
@@ -88,8 +128,25 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
         yield undelegated(plan.zone, plan.route).problem
     elif plan.route and plan.route.is_doubtful:
         yield judge_route(plan.route).diagnosis.problem
-    if plan.new and (hiding := hidden_hosts(plan.listing, plan.zone.name, plan.name, plan.kind)):
-        yield str(hiding)
+    if plan.new and (hiding := find_hiding(plan.listing, plan.zone.name, plan.name)):
+        others = [each for each in hiding.records if each.type not in (*ADDRESS_TYPES, "CNAME")]
+        needed: dict[Name, Sequence[Record]] = {}
+        for host in hiding.hosts:
+            needed |= {host: others, below(host, "*"): hiding.records}
+        if plan.name.is_wild():
+            needed[plan.name] = [each for each in hiding.records if each.type != plan.kind]
+        problem = (
+            f"Once {show(hiding.hosts[0])} has records, the wildcard {show(hiding.wildcard)} no "
+            "longer answers for it or for the names below it."
+        )
+        if any(needed.values()):
+            yield str(with_records(problem, "If you need the rest, add these records:", needed))
+    if plan.old and not plan.wanted and not plan.from_a_wildcard():
+        hosts = show(plan.name)
+        if plan.name.is_wild():
+            hosts = f"Hosts below {show(base_of(plan.name))} that have no records of their own"
+        version = "IPv4" if plan.kind == "A" else "IPv6"
+        yield f"{hosts} will stop resolving{f' over {version}' if plan.other_type else ''}."
     for entry in plan.wanted:
         if sort := _unreachable_sort(entry.content):
             yield f"{entry.content} is {sort} address, so visitors from elsewhere cannot reach it."
@@ -99,15 +156,18 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
 
 
 def summary(plan: Plan) -> Iterator[str]:
-    if not (plan.new or plan.old or plan.twins):
+    if not (plan.new or plan.old or plan.duplicates):
         addresses = ", ".join(entry.content for entry in plan.wanted) or "unset"
         yield f"Nothing to change: {show(plan.name)} {plan.kind} is already {addresses}."
     if not (plan.new or plan.old):
         return
-    other_kind = "AAAA" if plan.kind == "A" else "A"
-    if untouched := plan.listing.at(plan.name, other_kind):
+    for entry in plan.kept:
+        address = f"{entry.type} {entry.content}"
+        yield f"Note: {show(entry.name)} keeps {address}, which the wildcard gave it."
+    if untouched := plan.other_type:
         addresses = ", ".join(record.content for record in untouched)
-        yield f"Note: {show(plan.name)} also has {other_kind} {addresses}, which stays as it is."
+        kind = untouched[0].type
+        yield f"Note: {show(plan.name)} also has {kind} {addresses}, which stays as it is."
     if not plan.old:
         return
     ttl = max(record.ttl for record in plan.present)

@@ -17,16 +17,16 @@ from typing import Callable
 
 from dns.name import Name
 
-from ..freens.api.writes import CreateState
-from ..freens.client import Client
-from ..freens.context import TICK_SECONDS, Context
+from ..freens.api import Account
+from ..freens.deadline import TICK_SECONDS
 from ..freens.diagnosis.delegation import still_missing
+from ..freens.dns_facts import names_of
 from ..freens.errors import FreensError
-from ..freens.lookup.facts import names_of
-from ..freens.lookup.poller import Target
-from ..freens.lookup.wait import Behind
 from ..freens.names import digest_of, show
+from ..freens.placement import Placer
+from ..freens.polling import Lagging, Poll, Target
 from ..freens.records import Entry, Record
+from ..freens.writes import delete_records
 from .plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ TURN_SECONDS = 900
 
 
 @contextmanager
-def taking_turns(ctx: Context, name: Name, kind: str) -> Iterator[None]:
+def taking_turns(account: Account, name: Name, kind: str) -> Iterator[None]:
     """Hold this machine's lock for the name's addresses.
 
     It is an abstract socket, which needs no folder that all users can write to, and which goes
@@ -55,38 +55,39 @@ def taking_turns(ctx: Context, name: Name, kind: str) -> Iterator[None]:
             return True
 
         if not acquire():
-            ctx.progress(f"Another command on this machine is changing {subject}. Waiting for it")
+            account.progress(f"Another command on this machine is changing {subject}. Waiting")
             deadline = time.monotonic() + TURN_SECONDS
             while not acquire():
                 if time.monotonic() > deadline:
                     raise FreensError(f"It has not finished in {TURN_SECONDS} s.", AGAIN)
-                ctx.sleep(TICK_SECONDS)
+                account.deadline.sleep(TICK_SECONDS)
         yield
 
 
 class Switch:
     """Applies a plan. `tell` hears of each change."""
 
-    def __init__(self, client: Client, plan: Plan, ttl: int, tell: Callable[[str], None]) -> None:
-        self._client = client
+    def __init__(self, placer: Placer, plan: Plan, ttl: int, tell: Callable[[str], None]) -> None:
+        self._account = placer.account
+        self._dns = placer.dns
         self._plan = plan
         self._ttl = ttl
         self._tell = tell
 
     def rehearse(self) -> None:
-        for entry in self._plan.new:
+        for entry in self._plan.additions:
             self._tell(f"Would add {entry}, with a TTL of {self._ttl} s")
         for record in self._plan.old:
             self._tell(f"Would remove {record.entry}")
-        for record in self._plan.twins:
+        for record in self._plan.duplicates:
             self._tell(f"Would remove a second copy of {record.entry}")
 
-    def perform(self, ctx: Context) -> None:
+    def perform(self) -> None:
         try:
             if self._plan.wanted:
-                self._set(ctx)
+                self._set()
             else:
-                self._unset(ctx)
+                self._unset()
         except FreensError as error:
             raise error.reworded(
                 error.diagnosis.sentences, AGAIN, error.diagnosis.records
@@ -95,36 +96,35 @@ class Switch:
             logger.error("The change may be unfinished. %s", AGAIN)
             raise
 
-    def _set(self, ctx: Context) -> None:
+    def _set(self) -> None:
         plan = self._plan
-        self._create(ctx.phase(), plan.new)
+        self._create(plan.additions)
         if plan.old:
-            self._await(ctx, "the new address is still missing", plan.addresses)
-        if plan.old or plan.twins:
+            self._await("the new address is still missing", plan.addresses)
+        if plan.old or plan.duplicates:
             # FreeNS has no lock, and another machine may be switching this name too.
-            deleting = ctx.phase()
-            now = self._look_again(deleting)
+            now = self._look_again()
             if now.new:
                 raise self._other_writer(f"removed {now.new[0].content}", now)
             self._refuse_additions(now)
-            self._delete(deleting, now.old + now.twins)
-            self._repair(ctx.phase())
-        self._await(ctx, "the addresses still differ", plan.addresses, lambda other: True)
+            self._delete(now.old + now.duplicates)
+            self._repair()
+        self._await("the addresses still differ", plan.addresses, lambda other: True)
 
-    def _unset(self, ctx: Context) -> None:
+    def _unset(self) -> None:
         if old := self._plan.old:
-            self._delete(ctx.phase(), old)
+            self._delete(old)
             gone = {record.content for record in old} - self._plan.from_a_wildcard()
-            self._await(ctx, "the old address is still", set(), lambda other: other in gone)
+            self._await("the old address is still", set(), lambda other: other in gone)
 
-    def _repair(self, ctx: Context) -> None:
+    def _repair(self) -> None:
         """Make the new addresses again, if another writer took them while the old ones went."""
-        now = self._look_again(ctx)
+        now = self._look_again()
         if now.new:
             lost = ", ".join(entry.content for entry in now.new)
             logger.warning("Another writer removed %s from %s just now.", lost, show(now.name))
             try:
-                self._create(ctx, now.new)
+                self._create(now.new)
             except FreensError as error:
                 if now.present:
                     raise
@@ -134,8 +134,8 @@ class Switch:
         if now.old:
             raise self._other_writer(f"added {now.old[0].content}", now)
 
-    def _look_again(self, ctx: Context) -> Plan:
-        return replace(self._plan, listing=self._client.listing(ctx, self._plan.zone))
+    def _look_again(self) -> Plan:
+        return replace(self._plan, listing=self._account.fresh_listing(self._plan.zone))
 
     def _refuse_additions(self, now: Plan) -> None:
         known = {record.content for record in self._plan.old}
@@ -151,43 +151,40 @@ class Switch:
             "Nothing more was removed. Agree on which of you sets it.",
         )
 
-    def _create(self, ctx: Context, entries: list[Entry]) -> None:
-        def note(entry: Entry, state: CreateState) -> None:
-            if state is CreateState.STORED:
-                self._tell(f"Added {entry}, with a TTL of {self._ttl} s")
+    def _create(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            self._account.create(entry, self._ttl)
+            self._tell(f"Added {entry}, with a TTL of {self._ttl} s")
 
-        self._client.create(ctx, entries, self._ttl, note)
-
-    def _delete(self, ctx: Context, records: list[Record]) -> None:
+    def _delete(self, records: list[Record]) -> None:
         def done(record: Record) -> None:
             if record.entry in self._plan.wanted:
                 self._tell(f"Removed a second copy of {record.entry}")
             else:
                 self._tell(f"Removed {record.entry}")
 
-        for record, error in self._client.delete(ctx, records, done).items():
+        for record, error in delete_records(self._account, records, done).items():
             problem = f"Cannot remove {record.entry}. {error.diagnosis.problem}"
             raise error.reworded(problem, error.diagnosis.remedy)
 
     def _await(
         self,
-        ctx: Context,
         fault: str,
         wanted: set[str],
         is_unwanted: Callable[[str], bool] = lambda other: False,
     ) -> None:
         plan = self._plan
-        limit = self._client.settings.propagation_timeout
+        limit = self._account.settings.propagation_timeout
         if not limit:
             return
-        ctx.progress(f"Waiting up to {limit} s for {names_of(plan.servers)}")
+        self._account.progress(f"Waiting up to {limit} s for {names_of(plan.servers)}")
         target = Target(
             plan.zone.name, plan.name, plan.kind, plan.servers, plan.route, wanted, is_unwanted
         )
         try:
-            seconds = self._client.wait(ctx, [target], limit, blind_seconds=0)
-        except Behind as behind:
-            raise still_missing(fault, limit, behind.servers, plan.zone, plan.route) from None
+            seconds = Poll(self._dns, [target], self._account.progress).run(limit)
+        except Lagging as lagging:
+            raise still_missing(fault, limit, lagging.servers, plan.zone, plan.route) from None
         if set(seconds.values()) == {None}:
             raise FreensError(
                 "No name server could be asked, so the change is not confirmed.",

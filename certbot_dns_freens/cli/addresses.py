@@ -9,8 +9,9 @@ from contextlib import ExitStack, suppress
 from ..addresses.plan import make_plan, summary, warnings_for
 from ..addresses.switch import Switch, taking_turns
 from ..command import logger, report, say
-from ..freens.client import Client
+from ..freens.api import open_account
 from ..freens.errors import FreensError
+from ..freens.placement import open_placer
 from ..freens.settings import load_settings
 
 
@@ -25,17 +26,21 @@ def run(given: Namespace) -> int:
         except FreensError as error:  # no reason to stop halfway
             lost.append(error)
 
-    with Client(settings, say) as client, client.call() as ctx, ExitStack() as stack:
+    with (
+        open_account(settings, say) as account,
+        open_placer(account) as placer,
+        ExitStack() as stack,
+    ):
         if not given.dry_run:
-            stack.enter_context(taking_turns(ctx, given.name, given.type))
-        plan = make_plan(ctx, client, given.name, given.type, addresses)
+            stack.enter_context(taking_turns(account, given.name, given.type))
+        plan = make_plan(placer, given.name, given.type, addresses)
         for warning in warnings_for(plan, given.ttl):
             logger.warning("%s", warning)
-        switch = Switch(client, plan, given.ttl or settings.ttl, tell)
+        switch = Switch(placer, plan, given.ttl or settings.ttl, tell)
         if given.dry_run:
             switch.rehearse()
         else:
-            switch.perform(ctx)
+            switch.perform()
     for line in summary(plan):
         tell(line)
     if lost:

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from .. import command
 from ..caa import LETS_ENCRYPT
 from ..checks import Inspector, Subject, covered_names, inspect_files, without_repeats
-from ..freens.client import Client
+from ..freens.api import open_account
 from ..freens.diagnosis.findings import Finding, worst
 from ..freens.errors import FreensError
 from ..freens.names import show
+from ..freens.placement import open_placer
 from ..freens.settings import load_settings
 from ..probe import probe
 from .checklist import Checklist, as_json
@@ -46,22 +47,23 @@ def _rehearse(given: Namespace, checklist: Checklist) -> Iterator[tuple[str | No
         return
     for finding in inspect_files(settings):
         yield None, finding
-    with Client(settings, checklist.progress) as client, client.call() as ctx:
-        inspector = Inspector(client)
+    with open_account(settings, checklist.progress) as account, open_placer(account) as placer:
+        inspector = Inspector(placer)
         checklist.progress("Asking the FreeNS API")
-        key = inspector.key(ctx)
+        key = inspector.key()
         yield None, key
         if key.status == "failure":
             return
         checklist.progress("Asking the DNS")
         subjects = [Subject(name, given.ca) for names in given.names for name in names]
-        inspections = inspector.domains(ctx, subjects)
+        inspections = inspector.domains(subjects)
         covered = covered_names([subject.domain for subject in subjects])
         for subject, findings in zip(inspections, without_repeats(inspections.values())):
             if subject.ca == LETS_ENCRYPT and subject.domain in covered:
                 yield show(subject.domain), covered[subject.domain]
             for finding in findings:
                 yield show(subject.domain), finding
-        placements = [each.placement for each in inspections.values() if each.placement]
+        usable = [each for each in inspections.values() if not each.is_refused]
+        placements = [each.placement for each in usable if each.placement]
         if placements and not given.no_probe:
-            yield None, probe(ctx, client, placements)
+            yield None, probe(placer, placements)

@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,16 +14,16 @@ from typing import NamedTuple
 from dns.name import Name
 
 from ..command import logger, report
-from ..freens.client import Client
-from ..freens.context import Context
-from ..freens.errors import FreensError
-from ..freens.names import base_of, challenge_name, parse_domain, parse_name, show
-from ..freens.placement import Placement
-from ..freens.preflight import outage
+from ..freens.api import Account, open_account
+from ..freens.errors import Diagnosis, FreensError
+from ..freens.names import base_of, below, challenge_name, parse_domain, parse_name, show
+from ..freens.placement import Placer, open_placer
 from ..freens.settings import load_settings
-from ..freens.wildcards import foresee
-from ..relay.grants import SUBTREE, Grant, describe, new_secret, parse_host
+from ..relay.decision import Request, decide, foreign_alias_targets
+from ..relay.grants import SUBTREE, Chain, Grant, Grants, describe, new_secret, parse_host
 from ..relay.hosts_file import Damaged, Edit, editing
+from ..relay.refusals import Refusal
+from ..relay.relay import gather_facts
 from ..times import timestamp
 
 
@@ -66,11 +66,10 @@ def _existing(edit: Edit, path: Path, host: str, consequence: str) -> Grant:
 
 
 def _grant(given: Namespace, host: str, names: Names) -> None:
-    with Client(load_settings(given.credentials)) as client, client.call() as ctx:
+    with open_account(load_settings(given.credentials)) as account, open_placer(account) as placer:
         sources = dict.fromkeys(map(challenge_name, names.domains))
-        placements = [_follow(ctx, client, source) for source in sources]
-        samples = [sample for base in names.subtrees for sample in _try_subtree(ctx, client, base)]
-        chains = tuple(placement.chain for placement in placements)
+        chains = tuple(_follow(placer, source) for source in sources)
+        samples = [chain for base in names.subtrees for chain in _try_subtree(placer, base)]
         granted = Grant(host, new_secret(), chains, tuple(dict.fromkeys(names.subtrees)))
         with editing(given.hosts) as edit:
             if given.add:
@@ -87,38 +86,52 @@ def _grant(given: Namespace, host: str, names: Names) -> None:
         for other in edit.grants.values():
             if other.host != host:
                 _warn_of_sharing(granted, other)
-        _warn_of_hiding(ctx, client, grant, [*placements, *samples])
+        everyone = Grants({**edit.grants, host: grant})
+        try:
+            _warn_of_refusals(account, everyone, grant, [*chains, *samples])
+        except FreensError as error:  # the grant is stored, so this must not look like a failure
+            logger.warning("%s", error)
 
 
 def _merged(before: Grant, added: Grant) -> Grant:
-    """A name that is given again gets its alias as that is now."""
+    """Add names to a grant. One that is given again gets its alias as that is now."""
     sources = {chain[0] for chain in added.chains}
     kept = [chain for chain in before.chains if chain[0] not in sources]
     subtrees = dict.fromkeys([*before.subtrees, *added.subtrees])
     return replace(before, chains=(*kept, *added.chains), subtrees=tuple(subtrees))
 
 
-def _follow(ctx: Context, client: Client, name: Name) -> Placement:
-    placement = client.place(ctx, name)
-    for source, target in zip(placement.chain, placement.chain[1:]):
-        if client.is_wildcard_made(ctx, source, target):
+def _follow(placer: Placer, name: Name) -> Chain:
+    """Return a name's aliases, unless a value at their end would prove other names too."""
+    chain = placer.place(name).chain
+    for source, target in zip(chain, chain[1:]):
+        if target.is_wild():
+            raise FreensError(
+                f"{show(source)} is an alias of {show(target)}, a wildcard: a host that could "
+                "write there could get a certificate for every name under it.",
+                "Point that CNAME at a name of its own.",
+            )
+        parse_name(show(target))  # or the hosts file could not be read again
+        if placer.is_wildcard_cname(source, target):
             raise FreensError(
                 f"{show(source)} leads to {show(target)} through a * CNAME, which is no alias: "
                 "a host that could write there could get a certificate for every name under it.",
                 f"Add a CNAME at {show(source)} itself, with a target of its own.",
             )
-    return placement
+    return chain
 
 
-def _try_subtree(ctx: Context, client: Client, base: Name) -> Iterator[Placement]:
-    """Place a new name in it, as its host will."""
-    if client.zone_for(ctx, base):
-        yield client.place(ctx, challenge_name(parse_domain(f"any-new-name.{base}")))
-    elif not any(zone.is_subdomain(base) for zone in client.zones(ctx)):
+def _try_subtree(placer: Placer, base: Name) -> list[Chain]:
+    """Place a new name in a subtree, as its host will."""
+    account = placer.account
+    if account.zone_for(base):
+        return [placer.place(challenge_name(below(base, "any-new-name"))).chain]
+    if not any(zone.is_subdomain(base) for zone in account.zones()):
         raise FreensError(
-            f"{show(base)} is in no zone of {client.describe_account(ctx)}.",
+            f"{show(base)} is in no zone of {account.describe()}.",
             "A subtree has to be at FreeNS. Grant a name that has an alias by itself.",
         )
+    return []
 
 
 def _tell_of_losses(before: Grant, grant: Grant) -> None:
@@ -161,15 +174,30 @@ def _warn_of_sharing(grant: Grant, other: Grant) -> None:
         if inside:
             names = ", ".join(inside)
             logger.warning("The subtree of %s takes in %s, of %s.", outer.host, names, inner.host)
+        # dns-01 proves a name and its wildcard with the same record.
+        bases = {chain[0].parent() for chain in outer.chains}
+        for domain in [*(chain[0].parent() for chain in inner.chains), *inner.subtrees]:
+            if domain.parent() in bases:
+                logger.warning(
+                    f"{outer.host} can get a certificate for *.{show(domain.parent())}, which "
+                    f"covers {show(domain)}, of {inner.host}."
+                )
 
 
-def _warn_of_hiding(ctx: Context, client: Client, grant: Grant, found: list[Placement]) -> None:
-    for plain in found:
-        [placement] = foresee(ctx, client, [plain])
-        if placement.wildcard and grant.covers(placement.wildcard.parent()):
-            continue
-        if hiding := outage(ctx, client, plain):
-            logger.warning("%s", hiding)
+def _warn_of_refusals(account: Account, grants: Grants, grant: Grant, chains: list[Chain]) -> None:
+    """Ask the relay's rules now, so that the owner can act before a renewal is refused."""
+    facts = gather_facts(account, grants, grant, account.all_zones())
+    shared = foreign_alias_targets(grant, facts)
+    for chain in chains:
+        try:
+            decide(grant, Request(chain[0], "0" * 43, {chain[0]: chain[-1]}), facts)
+        except Refusal as refusal:
+            advice = refusal.detail if isinstance(refusal.detail, Diagnosis) else refusal.reason
+            logger.warning("The relay will refuse %s. %s", show(chain[0].parent()), advice)
+        else:
+            if chain[-1] in shared:
+                problem = f"The alias of another name leads to {show(chain[-1])} too"
+                logger.warning("%s, so %s can prove that name.", problem, grant.host)
 
 
 def _rotate(path: Path, host: str, overlap: int) -> None:

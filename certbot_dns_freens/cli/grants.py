@@ -13,7 +13,6 @@ from typing import Any, Callable, NamedTuple
 from ..command import logger, report
 from ..freens.errors import printable
 from ..freens.names import show
-from ..freens.records import record_line
 from ..relay.grants import Grant, hint_of
 from ..relay.hosts_file import read_grants
 from ..relay.state import Activity, Claim, State, default_path
@@ -35,7 +34,7 @@ class Host(NamedTuple):
 
     @property
     def uses_old_secret(self) -> bool:
-        """Whether its last good request came with a secret that has since been replaced."""
+        """Tell whether its last good request came with a secret that is now replaced."""
         return self.activity.secret_used not in ("", hint_of(self.grant.secret))
 
 
@@ -81,7 +80,7 @@ def _as_text(host: Host) -> str:
         ("last refusal", printable(refusal)),
         ("live records", str(len(host.records))),
     ]
-    rows += [("", record_line(claim.record_name, "TXT", claim.value)) for claim in host.records]
+    rows += [("", claim.line) for claim in host.records]
     if host.overlap_ends or host.uses_old_secret:
         use = "still in use" if host.uses_old_secret else "not used by the last request"
         end = f"works until {timestamp(host.overlap_ends)}" if host.overlap_ends else "has ended"

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from argparse import Namespace
 
 from dns.name import Name
 
 from .. import command
+from ..freens.errors import Misplaced
 from ..freens.names import challenge_name, parse_domain, parse_name, show
 from ..freens.records import Challenge
 from ..freens.settings import Settings, load_settings
@@ -46,9 +46,13 @@ def _authenticate(settings: Settings, challenge: Challenge) -> None:
     if parse_name(challenge.name) not in names:
         names.append(parse_name(challenge.name))
     is_last = os.environ.get("CERTBOT_REMAINING_CHALLENGES", "0") == "0"
-    settings = dataclasses.replace(settings, order_names=tuple(names))
     with Solver(settings, progress=command.say) as solver:
-        solver.present([challenge], wait=False)
+        try:
+            solver.present([challenge], wait=False)
+        except Misplaced:
+            if is_last:  # certbot goes on, and with allow-subset-of-names the rest can be issued
+                solver.wait(map(show, names))
+            raise
         if not is_last:
             return
         try:

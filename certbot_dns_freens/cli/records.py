@@ -6,7 +6,7 @@ import json
 from argparse import Namespace
 
 from ..command import logger, report
-from ..freens.client import Client
+from ..freens.api import open_account
 from ..freens.errors import FreensError, printable
 from ..freens.names import show
 from ..freens.records import MAX_SHOWN_CONTENT, Record
@@ -17,8 +17,8 @@ def run(given: Namespace) -> int:
     records: list[Record] = []
     status = 0
     settings = load_settings(given.credentials)
-    with Client(settings) as client, client.call() as ctx:
-        listings = client.listings(ctx, client.zones(ctx, given.zones).values())
+    with open_account(settings) as account:
+        listings = account.listings(account.zones(given.zones).values())
     for listing in listings.values():
         if isinstance(listing, FreensError):
             logger.error("%s", listing)

@@ -8,23 +8,23 @@ import logging
 import socket
 import time
 from argparse import Namespace
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import dns.version
 
 from ..command import logger, note_stop_signals
-from ..freens.context import Context
+from ..freens.deadline import Deadline
 from ..freens.errors import FreensError
 from ..freens.names import Endpoint
 from ..freens.settings import Settings, load_settings
-from ..relay.dns_server import DnsServer
-from ..relay.hosts import Hosts
+from ..freens.threads import submit
+from ..relay.hosts_file import Hosts
 from ..relay.janitor import Janitor
-from ..relay.peers import Peers
 from ..relay.refusals import StrangerSummary
 from ..relay.relay import Relay
+from ..relay.sockets import DnsServer, Peers
 from ..relay.state import State, default_path
 from ..relay.upstream import Upstream
 from ..relay.web import Application
@@ -46,7 +46,7 @@ class Listener(NamedTuple):
 
     @property
     def is_alive(self) -> bool:
-        """cheroot goes on trying a socket that no longer listens."""
+        """Tell whether it still listens. cheroot would go on trying a socket that does not."""
         if self.task.done() or self.socket.fileno() < 0:
             return False
         return bool(self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
@@ -56,8 +56,8 @@ def run(given: Namespace) -> int:
     _check_flags(given)
     logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
     upstream = Upstream(lambda: _settings(given.credentials))
-    hosts = Hosts(given.hosts)
     state = State(given.state or default_path(given.hosts))
+    hosts = Hosts(given.hosts, had_hosts=bool(state.activity or state.claims()))
     try:
         state.write()
     except FreensError as error:
@@ -69,13 +69,15 @@ def run(given: Namespace) -> int:
     stop = note_stop_signals()
     with StrangerSummary() as strangers, ExitStack() as stack:
         stack.callback(state.save)
-        stack.callback(upstream.close)
+        pool = stack.enter_context(
+            ThreadPoolExecutor(1 + len(given.https + given.http + given.dns))
+        )
         stack.callback(time.sleep, 0.1)  # for the last replies to be sent
-        stack.callback(relay.turns.await_quiet, DRAIN_SECONDS)
-        ctx = stack.enter_context(Context())
-        listeners = _listen(ctx, stack, given, relay, peers)
-        janitor = ctx.spawn(Janitor(upstream, hosts, state, given.record_lifetime).run, ctx)
-        ctx.spawn(upstream.trouble)  # only for the log: it must start while FreeNS is down
+        stack.callback(relay.wait_until_idle, DRAIN_SECONDS)
+        listeners = _listen(pool, stack, given, relay, peers)
+        running = Deadline()
+        stack.callback(running.cancel)
+        janitor = submit(pool, Janitor(relay, given.record_lifetime).run, running)
         places = ", ".join(listener.place for listener in listeners)
         logger.info("Serving %s, for the hosts in %s", places, given.hosts)
         while not stop.is_set():
@@ -109,7 +111,7 @@ def _settings(credentials: str | None) -> Settings:
 
 
 def _listen(
-    ctx: Context, stack: ExitStack, given: Namespace, relay: Relay, peers: Peers
+    pool: ThreadPoolExecutor, stack: ExitStack, given: Namespace, relay: Relay, peers: Peers
 ) -> list[Listener]:
     def start(kind: str, at: Endpoint) -> Any:
         if kind == "dns":
@@ -130,7 +132,7 @@ def _listen(
             except OSError as error:
                 raise FreensError(f"Cannot listen {place}: {error}.") from None
             stack.callback(server.stop)
-            listeners.append(Listener(f"{kind} {place}", ctx.spawn(server.serve), server.socket))
+            listeners.append(Listener(f"{kind} {place}", submit(pool, server.serve), server.socket))
     return listeners
 
 

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from .. import command
-from ..freens.context import Context
 from ..freens.diagnosis.findings import Finding, failure, worst
 from ..freens.errors import printable
 from ..freens.names import show
@@ -34,9 +33,8 @@ def run(given: Namespace) -> int:
     command.hide_warnings()
     stored = _stored_jobs(given)
     assess([job for job in stored if job.uses_freens], given.ca)
-    with Context() as ctx:
-        OwnPort(stored).inspect(ctx)
-        endpoints = endpoint_jobs(ctx, given.served)
+    OwnPort(stored).inspect()
+    endpoints = endpoint_jobs(given.served)
     jobs = [job for job in stored if job.uses_freens or job.findings] + endpoints
     general = list(_judge_host(jobs, has_certificates=bool(stored) or not endpoints))
 

@@ -6,37 +6,44 @@ from argparse import Namespace
 from collections.abc import Iterable
 
 from ..command import logger, report, say
-from ..freens.api.writes import left_behind
-from ..freens.client import Client
-from ..freens.context import Context
+from ..freens.api import Account, open_account
 from ..freens.errors import FreensError, counted
 from ..freens.records import Record, Zone
 from ..freens.settings import load_settings
+from ..freens.writes import delete_records, left_behind
 
 
 def run(given: Namespace) -> int:
-    with Client(load_settings(given.credentials), say) as client, client.call() as ctx:
-        before, is_complete = _challenges(ctx, client, client.zones(ctx, given.zones).values())
-        if not before:
-            report(f"No challenge records{'' if is_complete else ' in the other zones'}.")
+    settings = load_settings(given.credentials)
+    with open_account(settings, say) as account:
+        challenges, is_complete = _challenges(account, account.zones(given.zones).values())
+        ours = []
+        for record in challenges:
+            if record.looks_like_ours(settings.ttl):
+                ours.append(record)
+            else:
+                report(f"Kept {record.entry}: its TTL of {record.ttl} s is not one that we write.")
+        if not ours:
+            whose = " of ours" if challenges else ""
+            report(f"No challenge records{whose}{'' if is_complete else ' in the other zones'}.")
         else:
-            report("\n".join(str(record.entry) for record in before))
-            found = f"Found {counted(len(before), 'challenge record')}."
+            report("\n".join(str(record.entry) for record in ours))
+            found = f"Found {counted(len(ours), 'challenge record')}."
             if given.delete:
                 report(f"{found} Waiting {given.grace} s, in case a validation is in flight.")
-                ctx.sleep(given.grace)
-                is_complete &= _delete_those_left(ctx.phase(), client, before)
+                account.deadline.sleep(given.grace)
+                is_complete &= _delete_those_left(account.afresh(), ours)
             else:
                 report(f"{found} Add --delete to remove those not in use.")
     return 0 if is_complete else 1
 
 
-def _delete_those_left(ctx: Context, client: Client, before: list[Record]) -> bool:
-    """Returns whether every zone could be listed again."""
-    after, is_complete = _challenges(ctx, client, [record.zone for record in before])
+def _delete_those_left(account: Account, before: list[Record]) -> bool:
+    """Delete the records that are still listed. Return whether every zone could be listed."""
+    after, is_complete = _challenges(account, [record.zone for record in before])
     still_there = set(after)
     stale = [record for record in before if record in still_there]
-    failures = client.delete(ctx, stale, lambda record: say(f"Deleted {record.entry}"))
+    failures = delete_records(account, stale, lambda record: say(f"Deleted {record.entry}"))
     if failures:
         raise left_behind([record.entry for record in failures], next(iter(failures.values())))
     if is_complete and not stale:
@@ -44,11 +51,11 @@ def _delete_those_left(ctx: Context, client: Client, before: list[Record]) -> bo
     return is_complete
 
 
-def _challenges(ctx: Context, client: Client, zones: Iterable[Zone]) -> tuple[list[Record], bool]:
-    """The records, and whether every zone could be listed."""
+def _challenges(account: Account, zones: Iterable[Zone]) -> tuple[list[Record], bool]:
+    """Return the challenge records, and whether every zone could be listed."""
     records = []
     is_complete = True
-    for listing in client.listings(ctx, zones).values():
+    for listing in account.listings(zones).values():
         if isinstance(listing, FreensError):
             logger.error("%s", listing)
             is_complete = False

@@ -11,7 +11,7 @@ E = TypeVar("E", bound="FreensError")
 
 
 class Diagnosis:
-    """`records` are in zone-file form. `commands`, if any, are what a shell takes to add them."""
+    """A problem and its remedy, with any records to add and any shell commands that add them."""
 
     def __init__(
         self,
@@ -40,8 +40,15 @@ class FreensError(Exception):
         self.diagnosis = Diagnosis(problem, remedy, records)
         super().__init__(str(self.diagnosis))
 
+    @classmethod
+    def of(cls: type[E], diagnosis: Diagnosis) -> E:
+        error = cls(diagnosis.problem)
+        error.diagnosis = diagnosis
+        error.args = (str(diagnosis),)
+        return error
+
     def reworded(self: E, problem: str, remedy: str, records: Iterable[str] = ()) -> E:
-        """A copy in other words, which callers can still tell by its type."""
+        """Return a copy in other words, which callers can still tell by its type."""
         error = type(self).__new__(type(self))
         vars(error).update(vars(self))
         FreensError.__init__(error, problem, remedy, records)
@@ -64,28 +71,33 @@ class Unanswered(FreensError):
     """A name may well lead to the account, but the servers on the way did not answer."""
 
 
-class StillMissing(FreensError):
-    """The wait is over, and a name server has not caught up."""
+class BrokenDnssec(FreensError):
+    """A zone on the way is not signed with the key in its DS record."""
 
 
-class GaveUp(FreensError):
-    """A caller has reached a limit of its own, which says nothing to any other caller."""
-
-
-class Cancelled(GaveUp):
+class Cancelled(FreensError):
     """The call was cancelled, or its solver closed."""
 
 
-class DeadlineExceeded(GaveUp):
+class DeadlineExceeded(FreensError):
     """The call's time has run out."""
 
 
 class ApiError(FreensError):
-    """`status` is None unless the API itself has answered."""
+    """An API request failed. `status` is None unless the API itself has answered."""
 
     def __init__(self, problem: str, remedy: str, status: int | None = None) -> None:
         super().__init__(problem, remedy)
         self.status = status
+
+    @property
+    def may_concern_the_record(self) -> bool:
+        """Tell whether a failed create may be the refusal of that record, and not an outage."""
+        return self.status in (400, 403, 409, 422, 500)
+
+
+class WebPage(ApiError):
+    """A web page came in place of the API's answer."""
 
 
 class KeyRejected(ApiError):
@@ -93,16 +105,21 @@ class KeyRejected(ApiError):
 
 
 class Transient(ApiError):
-    """Worth another attempt."""
+    """The request is worth another attempt."""
 
     retry_after = 0.0
+
+    @property
+    def outcome_unknown(self) -> bool:
+        """Tell whether the request may still be on its way: no answer came, or only a gateway's."""
+        return self.status in (None, 502, 504)
 
 
 class RateLimited(Transient):
     """The service says that it has turned the call away, so the call has changed nothing."""
 
 
-class RetriesSpent(ApiError, GaveUp):
+class RetriesSpent(ApiError):
     """The API went on failing for as long as the caller would retry."""
 
 

@@ -21,6 +21,8 @@ from .errors import FreensError
 CHALLENGE_LABEL = "_acme-challenge"
 MAX_NAME_BYTES = 255
 PLAIN_LABEL = re.compile(rb"[a-z0-9_-]+")
+# As CAs use. dnspython's default, IDNA 2003, would turn ß into ss, which is another name.
+IDNA = dns.name.IDNA_2008_Practical
 
 
 class Endpoint(NamedTuple):
@@ -49,19 +51,9 @@ def read_name(text: str, origin: Name = dns.name.root) -> Name | None:
         if re.fullmatch(r"[a-z0-9_*-]+(\.[a-z0-9_-]+)*\.?", text):  # dnspython's parser is slow
             suffix = () if text.endswith(".") else origin.labels
             return Name([*text.encode().split(b"."), *suffix])
-        labels = map(_a_label, re.split("[.。．｡]", text))
-        return dns.name.from_text(".".join(labels), origin).canonicalize()
+        return dns.name.from_text(text, origin, IDNA).canonicalize()
     except (dns.exception.DNSException, ValueError, struct.error):  # struct: an escape past \255
         return None
-
-
-def _a_label(label: str) -> str:
-    if label.isascii():
-        return label
-    # IDNA 2008, as CAs use. dnspython's default would turn ß into ss, which is another name.
-    import idna  # only now, since its tables are large
-
-    return idna.encode(label, uts46=True).decode()
 
 
 def parse_name(text: str) -> Name:
@@ -102,7 +94,7 @@ def base_of(domain: Name) -> Name:
 
 
 def challenge_name(domain: Name) -> Name:
-    """Where dns-01 looks. A wildcard shares the name of its base domain."""
+    """Return the name that dns-01 asks for. A wildcard shares the name of its base domain."""
     return below(base_of(domain), CHALLENGE_LABEL)
 
 
@@ -111,7 +103,7 @@ def is_challenge_name(name: Name) -> bool:
 
 
 def is_digest(value: str) -> bool:
-    """Whether it has the shape of a dns-01 value: a SHA-256 in unpadded base64url."""
+    """Tell whether a value has the shape of dns-01: a SHA-256 in unpadded base64url."""
     return bool(re.fullmatch(r"[A-Za-z0-9_-]{43}", value))
 
 
@@ -125,12 +117,12 @@ def below(name: Name, label: str) -> Name:
 
 
 def ancestors(name: Name) -> Iterator[Name]:
-    """The name itself, then each parent, up to the top-level domain."""
+    """Yield the name itself, then each parent, up to the top-level domain."""
     while len(name) > 1:
         yield name
         name = name.parent()
 
 
 def show(name: Name) -> str:
-    """A-labels with no final dot. dnspython escapes control characters."""
+    """Return a name as A-labels with no final dot. dnspython escapes control characters."""
     return name.to_text(omit_final_dot=True)

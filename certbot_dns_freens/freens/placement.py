@@ -1,39 +1,45 @@
-"""From a challenge name to the zone and the record name that the CA will read."""
+"""From a challenge name to the zone, the record name and the servers to wait for."""
 
 from __future__ import annotations
 
 import secrets
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 
 from dns.name import Name
 
-from .api.account import Account
-from .context import Context, results
+from .api import Account
+from .delegation import DnsClient
 from .diagnosis.dead_ends import DeadEnd, explain, extend_chain, not_granted, unseen_alias
+from .dns_facts import FREENS_SERVERS, NoAnswer, Route, Server, Walk, rdata
 from .errors import FreensError, Misplaced
-from .lookup.facts import FREENS_SERVERS, Cut, NoAnswer, Route, Server, Walk, rdata
-from .lookup.walk import DnsClient
-from .names import Endpoint, below, is_digest
-from .records import Entry, Record, Zone
+from .names import ancestors, below, is_digest
+from .records import Entry, Listing, Record, Zone, record_line
+from .threads import results, run_each
+from .wildcards import Hiding, choose_wildcard, find_hiding
 
 PARALLEL_NAMES = 8
-HOMES_TRIED = 4
+ALIAS_ZONES_TRIED = 4
+HOST_RECORD_TYPES = ("CNAME", "A", "AAAA", "MX")
 
 
 @dataclass(frozen=True, eq=False)
 class Placement:
+    """Where the value for one challenge name goes. It is decided once, and never moves."""
+
     chain: tuple[Name, ...]  # the challenge name, then each alias target
     zone: Zone
-    servers: tuple[Server, ...]
-    route: Route | None  # None if the nameservers setting stands in for the delegation
-    walks: tuple[Walk, ...]  # one for each name on the way that the DNS was asked about
-    wildcard: Name | None = None  # if the value goes there, and it answers for the name
+    listing: Listing  # the zone as it was when this was decided
+    servers: tuple[Server, ...] = ()
+    route: Route | None = None  # None if the nameservers setting stands in for the delegation
+    walks: tuple[Walk, ...] = ()  # one for each name on the way that the DNS was asked about
+    hiding: Hiding | None = None  # what a record at `name` would hide
+    wildcard: Name | None = None  # set if the value goes there instead
 
     @property
     def name(self) -> Name:
-        """Where the CA ends up asking."""
+        """Return the name that the CA ends up asking for."""
         return self.chain[-1]
 
     @property
@@ -50,175 +56,184 @@ class _Trail:
 
     chain: list[Name]
     walks: list[Walk] = field(default_factory=list)
-    starts_at_home: bool = False
+    starts_in_account: bool = False
 
 
 class Placer:
-    def __init__(self, account: Account, dns: DnsClient, nameservers: Sequence[Endpoint]) -> None:
-        self._account = account
-        self._dns = dns
-        self._configured = tuple(Server(*endpoint) for endpoint in nameservers)
+    """Follows challenge names through the account and the public DNS, for one call."""
 
-    def place_all(self, ctx: Context, names: Sequence[Name]) -> dict[Name, Placement | FreensError]:
+    def __init__(self, account: Account, dns: DnsClient) -> None:
+        self.account = account
+        self.dns = dns
+        self._configured = tuple(Server(*endpoint) for endpoint in account.settings.nameservers)
+
+    def place_all(self, names: Sequence[Name]) -> dict[Name, Placement | FreensError]:
         if names:
-            self._head_start(ctx, names[0])
-        return ctx.map(lambda name: self.place(ctx, name), names, PARALLEL_NAMES)
+            self._prefetch(names[0])
+        return run_each(self.account.deadline, self.place, names, PARALLEL_NAMES)
 
-    def place(self, ctx: Context, name: Name) -> Placement:
-        placement = self._follow(ctx, _Trail([name]))
+    def place(self, name: Name) -> Placement:
+        """Decide where a value for `name` goes. Raise `Misplaced` if it is not in the account."""
+        placement = self._follow(_Trail([name]))
         if not placement.zone.allows(placement.name):
             raise not_granted(placement.chain)
         return placement
 
-    def find(self, ctx: Context, name: Name, value: str) -> list[Entry]:
-        """Where clean-up should look. The DNS is spared unless an alias has to be followed."""
-        if entries := self._listed_entries(ctx, name, value):
+    def find(self, name: Name, value: str) -> list[Entry]:
+        """Return the listed records of a challenge. Ask the DNS only if an alias may be in use."""
+        if entries := self._listed_entries(name, value):
             return entries
         trail = _Trail([name])
         with suppress(Misplaced):  # the delegation may have gone since the record was written
-            self._follow(ctx, trail)
-        for target in trail.chain[1:]:
-            entries += self._listed_entries(ctx, target, value)
-        end = trail.chain[-1]
-        zone = self._account.zone_for(ctx, end)
-        if zone and not entries:
-            return [Entry(zone, end, "TXT", value)]
-        return entries
+            self._follow(trail)
+        return [entry for each in trail.chain[1:] for entry in self._listed_entries(each, value)]
 
-    def servers(self, ctx: Context, zone: Zone) -> tuple[tuple[Server, ...], Route | None]:
-        """The servers to wait for, and the route that led to them."""
+    def servers(self, zone: Zone) -> tuple[tuple[Server, ...], Route | None]:
+        """Return the servers to wait for, and the route that led to them."""
         if self._configured:
             return self._configured, None
-        route = self._dns.route(ctx, zone.name)
+        route = self.dns.route(zone.name)
         return route.servers, route
 
-    def is_wildcard_made(self, ctx: Context, name: Name, target: Name) -> bool:
-        """Whether the name's neighbours have the same CNAME, as they do under a `*` one."""
-        neighbour = below(name.parent(), f"x{secrets.token_hex(6)}")
-        walk = self._dns.walk(ctx, neighbour, "CNAME")
+    def is_wildcard_cname(self, name: Name, target: Name) -> bool:
+        """Tell whether a name's CNAME comes from a wildcard, by asking for a random sibling."""
+        sibling = below(name.parent(), f"x{secrets.token_hex(6)}")
+        walk = self.dns.walk(sibling, "CNAME")
         aliases = walk.found("CNAME")
-        if walk.trouble:
-            aliases = rdata(self._dns.resolve(ctx, neighbour, "CNAME"), neighbour, "CNAME")
+        if walk.error:
+            aliases = rdata(self.dns.resolve(sibling, "CNAME"), sibling, "CNAME")
         return any(alias.target == target for alias in aliases)
 
-    def _listed_entries(self, ctx: Context, name: Name, value: str) -> list[Entry]:
-        """At the name, and at each wildcard above it: any of them may once have answered for it."""
-        zone = self._account.zone_for(ctx, name)
+    def _prefetch(self, name: Name) -> None:
+        """Ask the DNS in the background while the API lists the first name's zone."""
+        if not self._configured:
+            self.dns.start(self.dns.top_level_domain, name)
+            for server in FREENS_SERVERS:
+                self.dns.start(self.dns.endpoints, server)
+        if zone := self.account.zone_for(name):
+            self.dns.start(self.servers, zone)
+            with suppress(FreensError):  # `place` raises it again, if it needs the listing
+                self.account.listing(zone)
+
+    def _listed_entries(self, name: Name, value: str) -> list[Entry]:
+        zone = self.account.zone_for(name)
         if zone is None:
             return []
-        listing = self._account.listing(ctx, zone)
-        entries = [Entry(zone, name, "TXT", value)]
-        if is_digest(value):
-            for wildcard in listing.wildcards_above(name):
-                entries.append(Entry(zone, wildcard, "TXT", value))
+        listing = self.account.listing(zone)
+        # The zone may have changed, so any wildcard above may have answered for the name.
+        wildcards = listing.wildcards_above(name) if is_digest(value) else []
+        entries = [Entry(zone, each, "TXT", value) for each in [name, *wildcards]]
         return [entry for entry in entries if listing.find(entry)]
 
-    def _head_start(self, ctx: Context, name: Name) -> None:
-        """Ask the API and the DNS side by side. The answers wait in their caches."""
-        if self._configured:
-            return
-
-        def list_its_zone() -> None:
-            if zone := self._account.zone_for(ctx, name):
-                self._account.listing(ctx, zone)
-
-        ctx.spawn(list_its_zone)
-        ctx.spawn(self._dns.top, ctx, name)
-        for server in FREENS_SERVERS:
-            ctx.spawn(self._dns.endpoints, ctx, server)
-
-    def _follow(self, ctx: Context, trail: _Trail) -> Placement:
+    def _follow(self, trail: _Trail) -> Placement:
         while True:
-            ctx.check()
-            found = self._step(ctx, trail)
+            found = self._step(trail)
             if isinstance(found, Placement):
                 return found
             extend_chain(trail.chain, found)
 
-    def _step(self, ctx: Context, trail: _Trail) -> Placement | Name:
+    def _step(self, trail: _Trail) -> Placement | Name:
         """Place the last name of the chain, or return its alias target."""
         name = trail.chain[-1]
-        zone = self._account.zone_for(ctx, name)
+        zone = self.account.zone_for(name)
         if zone is None:
-            return self._step_outside(ctx, trail, None, None, [])
-        servers, route = self.servers(ctx, zone)
+            return self._step_outside(trail, None, None, [])
+        servers, route = self.servers(zone)
         if route and route.is_elsewhere:
-            return self._step_outside(ctx, trail, zone, route, [])
-        listing = self._account.listing(ctx, zone)
+            return self._step_outside(trail, zone, route, [])
+        listing = self.account.listing(zone)
         if route and (delegation := listing.delegation(name)):
-            return self._step_outside(ctx, trail, zone, route, delegation)
+            return self._step_outside(trail, zone, route, delegation)
 
         if route:
             trail.walks.append(route.walk)
         if len(trail.chain) == 1:
-            trail.starts_at_home = True
+            trail.starts_in_account = True
         # The listing, unlike the DNS, tells an explicit CNAME from a wildcard's.
-        aliases = listing.at(name, "CNAME")
-        if not aliases:
-            return Placement(tuple(trail.chain), zone, servers, route, tuple(trail.walks))
-        return aliases[0].target
+        if aliases := listing.at(name, "CNAME"):
+            return aliases[0].target
+        hiding = find_hiding(listing, zone.name, name)
+        wildcard = choose_wildcard(hiding, allow_hiding=self.account.settings.allow_hiding)
+        chain, walks = tuple(trail.chain), tuple(trail.walks)
+        return Placement(chain, zone, listing, servers, route, walks, hiding, wildcard)
 
     def _step_outside(
-        self,
-        ctx: Context,
-        trail: _Trail,
-        zone: Zone | None,
-        route: Route | None,
-        delegation: list[Record],
+        self, trail: _Trail, zone: Zone | None, route: Route | None, delegation: list[Record]
     ) -> Name:
-        """FreeNS does not answer for this name, so only an alias can help."""
+        """Return the alias target of a name that FreeNS does not serve, or raise the reason."""
         name = trail.chain[-1]
-        walk = self._dns.walk(ctx, name, "CNAME")
+        walk = self.dns.walk(name, "CNAME")
         aliases = walk.found("CNAME")
-        is_unseen = walk.trouble and not walk.broken
-        if is_unseen and (zone is None or (delegation and walk.blind)):
+        is_unanswered = walk.error and not walk.is_lame
+        if is_unanswered and (zone is None or (delegation and walk.port_53_blocked)):
             try:
-                aliases = rdata(self._dns.resolve(ctx, name, "CNAME"), name, "CNAME")
+                aliases = rdata(self.dns.resolve(name, "CNAME"), name, "CNAME")
             except NoAnswer as cause:
                 if zone is None:
-                    raise unseen_alias(walk, self._account.describe(ctx), cause) from None
+                    raise unseen_alias(walk, self.account.describe(), cause) from None
             if not aliases and zone is None:
-                walk = walk._replace(trouble=None)  # the resolver has answered in its place
+                walk = walk._replace(error=None)  # the resolver has answered in its place
         # A `*` CNAME at the old provider can lead away from a zone that awaits delegation.
-        if aliases and not (zone and self._strays(ctx, name, aliases[0].target)):
+        if aliases and not (zone and self._is_foreign_wildcard_cname(name, aliases[0].target)):
             trail.walks.append(walk)
             return Name(aliases[0].target.labels)
 
-        zones = self._account.zones(ctx).values()
+        first_walk = trail.walks[0] if trail.walks else walk
         dead_end = DeadEnd(
             trail.chain,
             walk,
             zone,
             route,
             delegation,
-            trail.starts_at_home,
-            homes=self._possible_homes(ctx),
-            account=self._account.describe(ctx),
-            through_relay=any(each.granted is not None for each in zones),
+            trail.starts_in_account,
+            alias_target_zones=self._alias_target_zones(),
+            host_records=[] if trail.starts_in_account else self._wildcard_host_records(first_walk),
+            account=self.account.describe(),
+            through_relay=any(each.granted is not None for each in self.account.zones().values()),
         )
         raise explain(dead_end)
 
-    def _strays(self, ctx: Context, name: Name, target: Name) -> bool:
-        if self._account.zone_for(ctx, target):
-            return False
-        return self.is_wildcard_made(ctx, name, target)
+    def _is_foreign_wildcard_cname(self, name: Name, target: Name) -> bool:
+        return not self.account.zone_for(target) and self.is_wildcard_cname(name, target)
 
-    def _possible_homes(self, ctx: Context) -> dict[Name, Route | None]:
-        """Some zones that an alias could point to, the active ones first."""
-        zones = self._account.zones(ctx)
-        names = sorted(zones, key=lambda name: (not zones[name].active, name))[:HOMES_TRIED]
-        return results(ctx.map(lambda name: self.servers(ctx, zones[name])[1], names, HOMES_TRIED))
+    def _alias_target_zones(self) -> dict[Name, Route | None]:
+        """Return some zones that an alias could point to, the active ones first."""
+        zones = self.account.zones()
+        names = sorted(zones, key=lambda name: (not zones[name].active, name))[:ALIAS_ZONES_TRIED]
+
+        def route_to(name: Name) -> Route | None:
+            return self.servers(zones[name])[1]
+
+        return results(run_each(self.account.deadline, route_to, names, ALIAS_ZONES_TRIED))
+
+    def _wildcard_host_records(self, walk: Walk) -> list[str]:
+        """Return the records that keep hosts online if an alias is added at another DNS host.
+
+        A name comes from a wildcard if the same answer is given for `*` beside it and below it.
+        """
+        if walk.response is None or walk.is_nxdomain:
+            return []
+        lines: list[str] = []
+        for host in ancestors(walk.name.parent()):
+            if len(host) <= len(walk.cut.name):
+                break
+            own = self._host_records(host)
+            wildcards = [below(host.parent(), "*"), below(host, "*")]
+            if not own or any(self._host_records(each) != own for each in wildcards):
+                break
+            lines[:0] = [record_line(name, *each) for name in (host, wildcards[1]) for each in own]
+        return lines
+
+    def _host_records(self, name: Name) -> list[tuple[str, str]]:
+        return sorted(
+            (kind, item.to_text())
+            for kind in HOST_RECORD_TYPES
+            for item in self.dns.walk(name, kind).found(kind)
+        )
 
 
-def cuts_on_the_way(placements: Sequence[Placement]) -> list[Cut]:
-    """The zones below the top level that were seen to answer on the way to these."""
-    walks = {id(walk): walk for placement in placements for walk in placement.walks}
-    cuts = {}
-    for walk in walks.values():
-        cut = None if walk.trouble else walk.cut
-        if cut and cut.name != walk.name and walk.found("SOA"):  # served beside its parent
-            cut = Cut(walk.name, cut.servers, cut)
-        while cut and not cut.is_top:
-            cuts[cut.name] = cut
-            cut = cut.parent
-    return list(cuts.values())
+@contextmanager
+def open_placer(account: Account) -> Iterator[Placer]:
+    """Yield a placer with a DNS client of its own."""
+    with closing(DnsClient(account.settings.resolvers, account.deadline)) as dns:
+        yield Placer(account, dns)

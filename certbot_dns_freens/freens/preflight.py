@@ -1,58 +1,102 @@
-"""The look before any record is written, since failed validations count against a CA's limits."""
+"""The checks before any write. A failed validation would count against the CA's rate limits."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping
 
-from .client import Client
-from .context import Context
+from dns.name import Name
+
+from .delegation import DnsClient
 from .diagnosis.delegation import judge_route, unanswered
 from .diagnosis.dnssec import is_certain, judge_signing
-from .diagnosis.leftovers import crowding
-from .diagnosis.wildcards import hidden_hosts
-from .errors import Diagnosis, FreensError
-from .placement import Placement
+from .diagnosis.leftovers import judge_crowding
+from .diagnosis.wildcards import hiding_refused, hiding_warning
+from .dns_facts import Cut, Signing
+from .errors import BrokenDnssec, Diagnosis, FreensError
+from .placement import PARALLEL_NAMES, Placement
+from .threads import results, run_each
+from .wildcards import why_unusable
 
 logger = logging.getLogger(__name__)
 
+Values = Mapping[Placement, Collection[str]]
 
-def preflight(ctx: Context, client: Client, placements: Sequence[Placement]) -> None:
-    """Refuse what is certain to fail at the CA, and warn of what may."""
-    doubts: list[Diagnosis] = []
-    signings = client.signings(ctx, placements)
+
+def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
+    """Refuse what would hide a host or is certain to fail at the CA. Warn of what may fail."""
+    for refusal in wildcard_refusals(values).values():
+        raise FreensError.of(refusal)
+    doubts = check_dnssec(dns, values)
+    outages = []
+    for placement in values:
+        zone = placement.zone.name
+        failed_walks = [walk for walk in placement.walks if walk.error]
+        if placement.route and placement.route.is_doubtful:
+            doubts.append(judge_route(placement.route).diagnosis)
+        elif failed_walks:
+            doubts.append(unanswered(failed_walks[0], "alias", "Going on.").diagnosis)
+        if crowding := judge_crowding(placement.listing, zone, placement.name, ttl):
+            doubts.append(crowding.diagnosis)
+        if placement.hiding and not placement.wildcard:
+            outages.append(hiding_warning(placement.hiding, zone))
+    for text in dict.fromkeys(map(str, doubts)):
+        logger.warning("%s", text)
+    for text in dict.fromkeys(map(str, outages)):
+        logger.warning("%s", text, extra={"outage": True})
+
+
+def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
+    """Return the placements whose wildcard cannot take their values, each with the reason."""
+    totals: dict[Name, set[str]] = {}
+    for placement, own in values.items():
+        totals.setdefault(placement.record_name, set()).update(own)
+    reasons: dict[Name, str | None] = {}
+    refusals = {}
+    for placement in values:
+        wildcard = placement.wildcard
+        if not (wildcard and placement.hiding):
+            continue
+        if wildcard not in reasons:
+            reasons[wildcard] = why_unusable(placement.listing, wildcard, totals[wildcard])
+        reason = reasons[wildcard]
+        # A relay shows a host only those wildcards that it will not write to for that host.
+        if not reason and placement.zone.granted is not None:
+            reason = "the relay does not let this host write at the wildcard"
+        if reason:
+            refusals[placement] = hiding_refused(placement.hiding, reason)
+    return refusals
+
+
+def preview_refusals(placements: Iterable[Placement]) -> dict[Placement, Diagnosis]:
+    """Return the refusals that an order with one value for each placement would get."""
+    return wildcard_refusals({each: [f"{number:043}"] for number, each in enumerate(placements)})
+
+
+def check_dnssec(dns: DnsClient, placements: Iterable[Placement]) -> list[Diagnosis]:
+    """Raise an error if DNSSEC is certain to fail, and return what is only doubtful."""
+    doubts = []
+    signings = fetch_signings(dns, placements)
     for signing in signings:
         finding = judge_signing(signing)
         if finding is None or finding.status == "ok":
             continue
         if finding.status == "failure" and is_certain(signing, signings):
-            raise FreensError(finding.diagnosis.problem, finding.diagnosis.remedy)
+            raise BrokenDnssec.of(finding.diagnosis)
         doubts.append(finding.diagnosis)
-
-    for placement in placements:
-        unseen = [walk for walk in placement.walks if walk.trouble]
-        if placement.route and placement.route.is_doubtful:
-            doubts.append(judge_route(placement.route).diagnosis)
-        elif unseen:
-            doubts.append(unanswered(unseen[0], "alias", "Going on.").diagnosis)
-        listing = client.listing(ctx, placement.zone)
-        if crowd := crowding(listing, placement.zone.name, placement.name):
-            doubts.append(crowd.diagnosis)
-
-    for doubt in dict.fromkeys(map(str, doubts)):
-        logger.warning("%s", doubt)
-    warn_of_outages(ctx, client, placements)
+    return doubts
 
 
-def warn_of_outages(ctx: Context, client: Client, placements: Iterable[Placement]) -> None:
-    outages = [outage(ctx, client, placement) for placement in placements]
-    for text in dict.fromkeys(str(each) for each in outages if each):
-        logger.warning("%s", text, extra={"outage": True})
-
-
-def outage(ctx: Context, client: Client, placement: Placement) -> Diagnosis | None:
-    """What a record for this placement would hide."""
-    if placement.wildcard:
-        return None
-    zone = placement.zone
-    return hidden_hosts(client.listing(ctx, zone), zone.name, placement.name)
+def fetch_signings(dns: DnsClient, placements: Iterable[Placement]) -> list[Signing]:
+    """Fetch the DNSSEC records of each zone below the top level that answered on the way."""
+    walks = {id(walk): walk for placement in placements for walk in placement.walks}
+    cuts = {}
+    for walk in walks.values():
+        cut = None if walk.error else walk.cut
+        if cut and cut.name != walk.name and walk.found("SOA"):  # served beside its parent
+            cut = Cut(walk.name, cut.servers, cut)
+        while cut and not cut.is_top:
+            cuts[cut.name] = cut
+            cut = cut.parent
+    signings = run_each(dns.deadline, dns.signing, cuts.values(), PARALLEL_NAMES)
+    return list(results(signings).values())

@@ -1,161 +1,134 @@
-"""Waiting until a CA may be asked: for the name servers first, and then for the CA's own cache."""
+"""Waiting until the CA may be asked: for the name servers first, and then for the CA's cache."""
 
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 
 from dns.name import Name
 
-from .client import Client
-from .context import Context
+from .api import Account
 from .diagnosis.delegation import still_missing
+from .diagnosis.wildcards import wildcard_failed
+from .dns_facts import names_of
 from .errors import FreensError, counted
-from .lookup.facts import names_of
-from .lookup.poller import Target
-from .lookup.wait import Behind, SecondsByServer
 from .names import is_digest, show
-from .placement import Placement
-from .records import PROBE_PREFIX, Record
+from .placement import Placement, Placer
+from .polling import Lagging, Poll, SecondsByServer, Target
+from .records import PROBE_PREFIX, WILDCARD_TTL
 
-RELIST_SECONDS = 10
-LEAST_POLL_SECONDS = 2
-WILDCARD_SECONDS = 8  # for a server that has a wildcard's values to answer other names with them
-
-
-class WildcardFailed(FreensError):
-    """The servers do not answer challenge names with the values at these wildcards."""
-
-    def __init__(self, problem: str, wildcards: Collection[Name]) -> None:
-        super().__init__(problem, "Give the host records of its own, with `freens-acme set`.")
-        self.wildcards = wildcards
+FIXED_WAIT_SECONDS = 60  # if no server can be asked. FreeNS is reported to publish within a minute
+RELIST_SECONDS = 3
 
 
 class Propagation:
-    """One wait, for the values at any number of names."""
+    """One wait for the values of some placements, polled at the names that the CA will ask for."""
 
-    def __init__(self, client: Client, limit: int, started: float) -> None:
-        self._client = client
-        self._limit = limit
-        self._started = started
-        self._placements: dict[Target, Placement] = {}
-        self._targets: dict[Name, Target] = {}  # by record name
-        self._through_wildcards: dict[Placement, set[str]] = {}
-
-    def expect(self, placement: Placement, values: Collection[str]) -> None:
+    def __init__(self, placer: Placer, values: Mapping[Placement, Collection[str]]) -> None:
         """Give the newest records last, since the last of each zone is watched most closely."""
-        name = placement.record_name
-        target = self._targets.pop(name, None)
-        if target is None:
-            zone = placement.zone.name
-            target = Target(zone, name, "TXT", placement.servers, placement.route, set())
-        target.wanted.update(values)
-        self._targets[name] = target
-        self._placements[target] = placement
-        if placement.wildcard:
-            self._through_wildcards.setdefault(placement, set()).update(values)
+        self._account = placer.account
+        self._dns = placer.dns
+        self._started = time.monotonic()
+        self._targets = {
+            each: Target(each.zone.name, each.name, "TXT", each.servers, each.route, set(wanted))
+            for each, wanted in values.items()
+        }
 
-    def await_servers(self, ctx: Context) -> SecondsByServer:
-        # Wildcards come last: a server is not asked for what is queued behind a missing record.
-        targets = sorted(self._targets.values(), key=lambda target: target.name.is_wild())
-        if not (targets and self._limit):
-            return {}
-        records = counted(sum(len(target.wanted) for target in targets), "record")
-        servers = names_of(server for target in targets for server in target.servers)
-        ctx.progress(f"Waiting up to {self._limit} s for {records} on {servers}")
-        seconds_left = max(self._seconds_left, min(self._limit, LEAST_POLL_SECONDS))
-        try:
-            seconds = self._client.wait(ctx, targets, seconds_left)
-        except Behind as behind:
-            raise self._explain(behind) from None
-        self._await_challenge_names(ctx, seconds)
-        return seconds
+    def wait_for_servers(
+        self, timeout: int, own_values: Collection[str] | None = None
+    ) -> SecondsByServer:
+        """Poll until every server shows every value.
 
-    def drop_withdrawn(self, ctx: Context, own: Collection[str]) -> None:
-        """Stop waiting for values that another host takes away. Goes on until `ctx` stops."""
-        while True:
-            ctx.sleep(RELIST_SECONDS)
-            # No retries: the next round will do, and the wait must not depend on the API.
-            with ctx.phase(retry_seconds=0) as relisting, suppress(FreensError):
-                for target, placement in self._placements.items():
-                    listed = self._client.listing(relisting, placement.zone).digests(target.name)
-                    target.wanted = target.wanted & {*own, *contents(listed)}
-
-    def seen_besides(self, name: Name) -> frozenset[str]:
-        """The values that a server showed at the record name, and that were not waited for."""
-        return self._targets[name].others
-
-    def outwait(self, ctx: Context, shared: Mapping[Name, list[Record]]) -> None:
-        """`shared` has the names at which another order's value was, with what was listed there.
-
-        The CA may have cached such a value, right up to when ours showed.
+        If `own_values` is given, any other value may be withdrawn by its owner meanwhile.
         """
-        settings = self._client.settings
-        if shared:
-            ttls = [record.ttl for records in shared.values() for record in records]
-            # A server may give all of a wildcard's values the TTL of the owner's own TXT record.
-            ttls += [self._targets[name].ttl for name in shared if name.is_wild()]
-            pause = min(max(ttls, default=settings.ttl) + 1, self._seconds_left)
+        targets = list(self._targets.values())
+        if not (targets and timeout):
+            return {}
+        entries = {each.entry(v) for each, target in self._targets.items() for v in target.wanted}
+        servers = names_of(server for target in targets for server in target.servers)
+        progress = self._account.progress
+        progress(f"Waiting up to {timeout} s for {counted(len(entries), 'record')} on {servers}")
+
+        def on_report() -> None:
+            if own_values is not None:
+                self._drop_withdrawn(own_values)
+
+        try:
+            return Poll(self._dns, targets, progress).run(timeout, FIXED_WAIT_SECONDS, on_report)
+        except Lagging as lagging:
+            raise self._explain(lagging, timeout) from None
+
+    def wait_for_ca_cache(self, own_counts: Counter[Name]) -> None:
+        """Wait one TTL if the CA may have cached another order's value, and then for `min_wait`.
+
+        `own_counts` says how many values this order has at each record name.
+        """
+        account = self._account
+        settings = account.settings
+        wanted = {each: target.wanted for each, target in self._targets.items()}
+        seen = {each: target.seen for each, target in self._targets.items()}
+        if shared := names_shared_with_other_orders(wanted, seen, own_counts):
+            ttl = max(WILDCARD_TTL if name.is_wild() else settings.ttl for name in shared)
+            pause = min(ttl + 1, self._started + settings.propagation_timeout - time.monotonic())
             if pause > 0:
-                ctx.progress(
-                    f"Another run's value was at {show(next(iter(shared)))}, and the CA may have "
-                    f"cached it for its TTL. Waiting {pause:.0f} s more"
+                account.progress(
+                    f"Another run's value was at {show(shared[0])}, and the CA may have cached it "
+                    f"for its TTL. Waiting {pause:.0f} s more"
                 )
-                ctx.sleep(pause)
+                account.deadline.sleep(pause)
         least = settings.min_wait
         pause = self._started + least - time.monotonic()
         if pause > 0:
-            ctx.progress(f"Waiting {pause:.0f} s more, to make the least wait of {least} s")
-            ctx.sleep(pause)
+            account.progress(f"Waiting {pause:.0f} s more, to make the least wait of {least} s")
+            account.deadline.sleep(pause)
 
-    def _explain(self, behind: Behind) -> FreensError:
-        """A wildcard is to blame only if no server shows its values. Otherwise a server lags."""
-        for target in behind.targets:
-            if target in behind.seen or not target.name.is_wild():
-                late = self._placements[target]
-                what = f"the TXT record at {show(target.name)} is still missing"
-                return still_missing(what, self._limit, behind.servers, late.zone, late.route)
-        wildcards = [target.name for target in behind.targets]
-        problem = f"After {self._limit} s, no server shows the TXT record at {show(wildcards[0])}."
-        return WildcardFailed(problem, wildcards)
+    def _drop_withdrawn(self, own_values: Collection[str]) -> None:
+        # One short try: the next report will do, and the wait must not depend on the API.
+        deadline = self._account.deadline.child(RELIST_SECONDS)
+        account = Account(self._account.http, deadline, retry_seconds=0)
+        with suppress(FreensError):
+            for placement, target in self._targets.items():
+                listed = account.listing(placement.zone).values_at(placement.record_name)
+                target.wanted = target.wanted & listed.union(own_values)
 
-    def _await_challenge_names(self, ctx: Context, seconds: SecondsByServer) -> None:
-        """Ask each server that has a wildcard's values for the names that the CA will ask for."""
-        wildcard_of = {}
-        for placement, values in self._through_wildcards.items():
-            wildcard = self._targets[placement.record_name]
-            heard = tuple(each for each in placement.servers if seconds[str(each)] is not None)
-            wanted = values & wildcard.wanted
-            target = Target(wildcard.zone, placement.name, "TXT", heard, placement.route, wanted)
-            if heard:
-                wildcard_of[target] = wildcard.name
-        pending = list(wildcard_of)
-        while pending:
-            try:
-                with ctx.child() as asking:
-                    asking.progress = lambda line: None  # the servers have been called ready
-                    self._client.wait(asking, pending, WILDCARD_SECONDS, blind_seconds=0)
-                return
-            except Behind as behind:
-                # A server that is only slow is no reason to hide a host.
-                if missed := [target for target in behind.targets if target.was_missed]:
-                    raise WildcardFailed(
-                        f"{show(missed[0].name)} is not answered from "
-                        f"{show(wildcard_of[missed[0]])} on {names_of(behind.servers)}.",
-                        [wildcard_of[target] for target in missed],
-                    ) from None
-                pending = list(dict.fromkeys(behind.targets)) if self._seconds_left > 0 else []
-
-    @property
-    def _seconds_left(self) -> float:
-        return self._started + self._limit - time.monotonic()
+    def _explain(self, lagging: Lagging, timeout: int) -> FreensError:
+        target = lagging.target
+        placement = next(each for each in self._targets if self._targets[each] is target)
+        what = f"the TXT record at {show(placement.name)} is still missing"
+        error = still_missing(what, timeout, lagging.servers, placement.zone, placement.route)
+        if placement.wildcard and placement.hiding and not target.wanted <= target.seen:
+            wildcard = show(placement.wildcard)
+            lead = f"{error.diagnosis.remedy} FreeNS may also not serve TXT records at {wildcard}. "
+            return error.of(wildcard_failed(placement.hiding, error.diagnosis.problem, lead))
+        return error
 
 
-def contents(records: Iterable[Record]) -> set[str]:
-    return {record.content for record in records}
+def names_shared_with_other_orders(
+    wanted: Mapping[Placement, set[str]],
+    seen: Mapping[Placement, set[str]],
+    own_counts: Counter[Name],
+) -> list[Name]:
+    """Return the record names that have held more dns-01 values than this order has there.
+
+    A value counts if it is listed, or if a server still showed it. At a wildcard only listed ones
+    count: a deleted one was for another name, and the CA caches by the name that it asks for.
+    """
+    all_wanted = set().union(*wanted.values())
+    found: dict[Name, set[str]] = {}
+    for placement in wanted:
+        name = placement.record_name
+        if name not in found:
+            found[name] = placement.listing.values_at(name)
+        found[name] |= wanted[placement]
+        # In a subtree, a relay may have used a wildcard without saying so.
+        if not (placement.wildcard or placement.zone.is_in_subtree(placement.name)):
+            # Until a name exists, a wildcard answers for it with values that are listed elsewhere.
+            found[name] |= seen[placement] - placement.listing.texts - all_wanted
+    return [name for name, values in found.items() if len(for_a_ca(values)) > own_counts[name]]
 
 
 def for_a_ca(values: Iterable[str]) -> set[str]:
-    """Those that a CA may have been sent to read, as it never is to `check`'s probe."""
+    """Return the values that a CA may read: the dns-01 digests, less the probe of `check`."""
     return {value for value in values if is_digest(value) and not value.startswith(PROBE_PREFIX)}

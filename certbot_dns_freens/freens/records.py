@@ -17,6 +17,7 @@ MAX_SHOWN_CONTENT = 300
 PROBE_PREFIX = "freens-acme-check-"  # of the value that `check` writes, which no CA reads
 # A value at a wildcard has no `_acme-challenge` in its name. Its shape and this TTL mark it.
 WILDCARD_TTL = 60
+DEFAULT_TTL = 60
 
 
 class Challenge(NamedTuple):
@@ -33,13 +34,15 @@ class Zone:
     active: bool = field(compare=False)
     # The only names that may be written. A relay says which; FreeNS itself has no such limit.
     granted: frozenset[Name] | None = field(default=None, compare=False)
-    granted_subtrees: tuple[Name, ...] = field(default=(), compare=False)
+    subtrees: tuple[Name, ...] = field(default=(), compare=False)
 
     def allows(self, name: Name) -> bool:
         if self.granted is None or name in self.granted:
             return True
-        is_covered = any(name.is_subdomain(base) for base in self.granted_subtrees)
-        return is_covered and is_challenge_name(name)
+        return self.is_in_subtree(name) and is_challenge_name(name)
+
+    def is_in_subtree(self, name: Name) -> bool:
+        return any(name.is_subdomain(base) for base in self.subtrees)
 
 
 class Entry(NamedTuple):
@@ -77,25 +80,30 @@ class Record(NamedTuple):
 
     @property
     def data(self) -> str:
-        """The content as a zone file has it, for the types that keep a priority apart."""
+        """Return the content as a zone file has it, with the priority where there is one."""
         if self.priority is not None and self.type in ("MX", "SRV"):
             return f"{self.priority} {self.content}"
         return self.content
 
     @property
     def target(self) -> Name:
-        """Of a CNAME. The root stands for one that cannot be read."""
+        """Return the target of a CNAME, or the root if it cannot be read."""
         if self.content == "@":
             return self.zone.name
         return read_name(self.content) or dns.name.root
 
     @property
     def is_challenge(self) -> bool:
+        """Tell whether this has the name and the shape of a dns-01 record, whoever wrote it."""
         if self.type != "TXT" or not is_digest(self.content):
             return False
         if self.name.is_wild():
             return self.ttl == WILDCARD_TTL
         return is_challenge_name(self.name)
+
+    def looks_like_ours(self, ttl_setting: int) -> bool:
+        """Tell whether this is a challenge with a TTL that we write, unlike a CDN's token."""
+        return self.is_challenge and self.ttl in (DEFAULT_TTL, ttl_setting)
 
 
 class Listing:
@@ -103,6 +111,7 @@ class Listing:
 
     def __init__(self, records: Iterable[Record]) -> None:
         self.records = list(records)
+        self._leftovers: dict[int, list[Record]] = {}
         self._by_name: dict[Name, list[Record]] = {}
         for record in self.records:
             self._by_name.setdefault(record.name, []).append(record)
@@ -115,18 +124,36 @@ class Listing:
         return [record for record in records if record.content == entry.content]
 
     def digests(self, name: Name) -> list[Record]:
-        """The dns-01 values at a name at which challenges are placed."""
+        """Return the dns-01 records at a name at which challenges are placed."""
         records = self.at(name, "TXT")
         if name.is_wild():
             return [record for record in records if record.is_challenge]
         return [record for record in records if is_digest(record.content)]
+
+    def values_at(self, name: Name) -> set[str]:
+        return {record.content for record in self.digests(name)}
+
+    def owners_records(self, name: Name) -> list[Record]:
+        """Return the records at a name, less any challenges."""
+        return [record for record in self.at(name) if not record.is_challenge]
+
+    def leftovers(self, ttl_setting: int) -> list[Record]:
+        """Return the challenge records that `sweep` may delete."""
+        if ttl_setting not in self._leftovers:  # `check` asks once for each name
+            found = [each for each in self.challenges if each.looks_like_ours(ttl_setting)]
+            self._leftovers[ttl_setting] = found
+        return self._leftovers[ttl_setting]
+
+    @cached_property
+    def texts(self) -> set[str]:
+        return {record.content for record in self.records if record.type == "TXT"}
 
     @cached_property
     def challenges(self) -> list[Record]:
         return [record for record in self.records if record.is_challenge]
 
     def delegation(self, name: Name) -> list[Record]:
-        """The zone's own NS records that send this name to other servers, if any do."""
+        """Return the zone's own NS records that send this name to other servers, if any do."""
         if not self._delegated_names:
             return []
         for above in reversed(list(ancestors(name))):
@@ -136,12 +163,16 @@ class Listing:
 
     @cached_property
     def aliases(self) -> dict[Name, list[Name]]:
-        """The targets of each name that has a CNAME."""
+        """Return the targets of each name that has a CNAME."""
         aliases: dict[Name, list[Name]] = {}
         for record in self.records:
             if record.type == "CNAME":
                 aliases.setdefault(record.name, []).append(record.target)
         return aliases
+
+    @property
+    def wildcards(self) -> list[Name]:
+        return list(self._wildcards.values())
 
     def wildcards_above(self, name: Name) -> list[Name]:
         if not self._wildcards or len(name) < 2:
@@ -150,13 +181,13 @@ class Listing:
         return [self._wildcards[parent] for parent in parents if parent in self._wildcards]
 
     @cached_property
-    def lasting_names(self) -> set[Name]:
-        """Names that exist in the sense of RFC 4592, and will once the challenges are gone."""
+    def permanent_names(self) -> set[Name]:
+        """Return the names that exist (RFC 4592), and still will once the challenges are gone."""
         return _with_ancestors(record.name for record in self.records if not record.is_challenge)
 
     @cached_property
     def names(self) -> set[Name]:
-        """Names that exist now."""
+        """Return the names that exist now."""
         return _with_ancestors(self._by_name)
 
     @cached_property

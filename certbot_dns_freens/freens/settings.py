@@ -2,39 +2,40 @@
 
 from __future__ import annotations
 
-import ipaddress
+import configparser
 import logging
 import os
 import re
 import shlex
-import urllib.request
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Callable
 from urllib.parse import urlsplit
 
+import requests.utils
 from dns.name import Name
 
 from .credentials import RawValue, parse_credentials, read_secret_file
 from .errors import Diagnosis, FreensError, MissingKey
 from .names import Endpoint, is_address, parse_endpoint, parse_name
-from .records import Challenge
+from .records import DEFAULT_TTL
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_CREDENTIALS = "/etc/freens/credentials.ini"
+PROXY_URL = r"(\w+://)?([^/?#\\]*@)?([\w.-]+|\[[\w:.]+\])(:(?P<port>[0-9]{1,5}))?(/[^@]*)?"
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Made by `load_settings`, and passed to `Solver`. The fields are not public."""
+    """What `load_settings` returns, and `Solver` takes. The fields are not public."""
 
     api_key: str = field(repr=False)
     api_url: str = "https://freens.ru/api/v1"
     zone: Name | None = None
-    ttl: int = 60
+    ttl: int = DEFAULT_TTL
+    allow_hiding: bool = False
     propagation_timeout: int = 180
     min_wait: int = 0
     http_timeout: int = 30
@@ -43,9 +44,6 @@ class Settings:
     resolvers: tuple[Endpoint, ...] = ()
     proxy: str = field(default="", repr=False)  # it may hold a password
     ca_bundle: str = ""
-    # What an adapter knows of its client's other challenges, and a solver cannot see.
-    order_names: tuple[Name, ...] = ()  # each challenge name of an order that comes one by one
-    earlier_challenges: tuple[Challenge, ...] = ()
     # Where the values came from. Settings that differ only in these can share a solver.
     key_source: str = field(default="", compare=False)
     files: tuple[str, ...] = field(default=(), compare=False)
@@ -65,7 +63,7 @@ def load_settings(
 
     path = credentials_path(credentials, environ)
     if path:
-        text, exposed[path] = read_secret_file(path, path)
+        text, exposed[path] = read_secret_file(path, _credentials_label(path))
         raw = parse_credentials(text, path, RULES)
     key_path = os.path.expanduser(_variable(environ, "FREENS_API_KEY_FILE"))
     if key_path and not _variable(environ, "FREENS_API_KEY"):
@@ -102,12 +100,20 @@ def load_settings(
 
 
 def credentials_path(named: str | os.PathLike[str] | None, environ: Mapping[str, str]) -> str:
-    """The file to read, or an empty string. The default one is for when nothing else is given."""
+    """Return the file to read, or an empty string. The default is for when nothing is given."""
     path = os.path.expanduser(named or _variable(environ, "FREENS_CREDENTIALS"))
     has_key = _first_set(environ, "FREENS_API_KEY", "FREENS_API_KEY_FILE")
     if path or has_key or not os.path.lexists(DEFAULT_CREDENTIALS):
         return path
     return DEFAULT_CREDENTIALS
+
+
+def _credentials_label(path: str) -> str:
+    """Return the path for messages, unless it may be the key, put where a path belongs."""
+    is_plainly_a_path = re.fullmatch(r"[^=]*\.(ini|conf|cfg|txt|env)|(/[a-z_.-]{1,20})+", path)
+    if is_plainly_a_path or os.path.lexists(path):
+        return path
+    return "the credentials file (its name is not shown, in case it is the key)"
 
 
 def _variable(environ: Mapping[str, str], name: str) -> str:
@@ -148,17 +154,19 @@ def parse_setting(name: str, value: RawValue) -> Any:
 
 
 def _proxy(api_url: str, environ: Mapping[str, str]) -> str:
-    """As requests reads these variables, which it can do only from the process's environment."""
-    url = urlsplit(api_url)
+    """Return the URL of the proxy for the API, or an empty string."""
+    proxy = _first_set(environ, "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY")
     exempt = _first_set(environ, "no_proxy", "NO_PROXY")
-    if urllib.request.proxy_bypass_environment(url.netloc, {"no": exempt}):  # type: ignore[attr-defined]
+    if not proxy or requests.utils.should_bypass_proxies(api_url, exempt):
         return ""
-    for network in exempt.split(","):
-        with suppress(ValueError):
-            address = ipaddress.ip_address(url.hostname or "")
-            if address in ipaddress.ip_network(network.strip(), strict=False):
-                return ""
-    return _first_set(environ, "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY")
+    # Checked here: requests would quote a bad URL, or take a part of the password for the host.
+    found = re.fullmatch(PROXY_URL, proxy)
+    if not found or int(found["port"] or 0) > 65535:
+        raise FreensError(
+            "HTTPS_PROXY or ALL_PROXY must be a URL like http://user:password@host:3128.",
+            "In a password, write # as %23, / as %2F and ? as %3F.",
+        )
+    return proxy
 
 
 def _first_set(environ: Mapping[str, str], *names: str) -> str:
@@ -179,6 +187,13 @@ def _url(text: str) -> str:
     if not url.hostname or url.port == 0:
         raise ValueError
     return text.rstrip("/")
+
+
+def _yes_or_no(text: str) -> bool:
+    answer = configparser.ConfigParser.BOOLEAN_STATES.get(text.lower())
+    if answer is None:
+        raise ValueError
+    return answer
 
 
 def _seconds(low: int, high: int) -> tuple[Callable[[str], int], str]:
@@ -204,6 +219,7 @@ RULES: dict[str, tuple[Callable[[str], Any], str]] = {
     ),
     "api_url": (_url, "an https:// URL with no user name or query"),
     "zone": (parse_name, "a domain name, in ASCII or UTF-8"),
+    "allow_hiding": (_yes_or_no, "yes or no"),
     "ttl": _seconds(60, 86400),
     "propagation_timeout": _seconds(0, 86400),
     "min_wait": _seconds(0, 86400),

@@ -1,36 +1,40 @@
-"""The public way in: present many challenges, wait for them once, and clean them up."""
+"""Presenting challenges and cleaning them up. Start reading at `Solver.present`."""
 
 from __future__ import annotations
 
 import logging
+import math
 import re
 import threading
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Callable
 
 from dns.name import Name
 
-from .api.writes import left_behind
-from .client import Client
-from .context import Context, results
-from .errors import DeadlineExceeded, FreensError, Misplaced, StillMissing
-from .lookup.facts import txt_value
-from .names import is_digest, parse_name, show
-from .placement import PARALLEL_NAMES, Placement
-from .preflight import preflight
-from .publication import Publication
+from .api import Account
+from .deadline import Deadline
+from .diagnosis.wildcards import wildcard_failed
+from .errors import ApiError, FreensError, Misplaced, counted
+from .http import HttpClient
+from .ledger import Ledger
+from .names import parse_name, show
+from .placement import PARALLEL_NAMES, Placement, Placer, open_placer
+from .preflight import preflight, preview_refusals
+from .propagation import Propagation, for_a_ca
 from .records import Challenge, Entry, record_line
 from .settings import Settings
-from .wildcards import ask_for, foresee, prefer_wildcards
+from .threads import KeyedLock, results, run_each
+from .writes import create_each, finish_despite_signals, left_behind, remove_entries, roll_back
 
 logger = logging.getLogger(__name__)
 
-LEAST_LOOKUP_SECONDS = 15  # enough to find out that this host cannot ask the DNS
+CLOSE_SECONDS = 120  # for cancelled calls to roll back
 
 
 class Solver:
-    """Serves any number of threads, for any length of time.
+    """Publishes dns-01 challenges. It serves any number of threads, for any length of time.
 
     Progress lines go to `progress`, from any thread, and warnings to the `certbot_dns_freens`
     logger. Setting a `cancel` event makes the call that was given it fail.
@@ -40,30 +44,18 @@ class Solver:
         self, settings: Settings, *, progress: Callable[[str], None] = lambda line: None
     ) -> None:
         self._settings = settings
-        self._client = Client(settings, progress)
+        self._progress = progress
+        self._http = HttpClient(settings)
+        self._ledger = Ledger()
+        self._locks = KeyedLock()
+        self._calls: set[Deadline] = set()
+        self._call_ended = threading.Condition()
 
     def __enter__(self) -> Solver:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def close(self) -> None:
-        """Cancel the calls in progress, and end all threads and connections.
-
-        Records that were presented stay until `cleanup`.
-        """
-        self._client.close()
-
-    def locate(self, name: str) -> str:
-        """The name at which a record for `name` would go, past any aliases. Writes nothing.
-
-        That is a wildcard, if a record of its own would hide a host.
-        """
-        with self._client.call() as ctx:
-            placement = self._client.place(ctx, parse_name(name))
-            [chosen] = foresee(ctx, self._client, [placement])
-            return show(chosen.record_name)
 
     def present(
         self,
@@ -78,120 +70,212 @@ class Solver:
         If it fails or is interrupted, it first removes the records that it created, except for
         those that another call still needs.
         """
-        names = _parse(challenges)
-        with self._client.call(cancel) as ctx, Publication(self._client) as publication:
-            by_name = results(self._client.place_all(ctx, list(names.values())))
-            placements = {challenge: by_name[name] for challenge, name in names.items()}
-            placements = prefer_wildcards(ctx, self._client, placements)
-            preflight(ctx, self._client, list(placements.values()))
-            needs_proof = not wait and self._needs_proof(ctx, placements.values())
-            publication.add(ctx, placements)
-            if wait:
-                return publication.wait(ctx)
-            if needs_proof:
-                with suppress(StillMissing):  # the order's own wait will tell
-                    publication.await_servers(ctx)
-            return {}
+        names = dict(map(_parse, challenges))
+        with self._call(cancel) as placer:
+            account = placer.account
+            self._ledger.begin(names)
+            try:
+                # Under the lock, or two threads could both find a record missing and create it.
+                with self._locks.hold(account.deadline, names):
+                    plan = _plan(placer, names)
+                    preflight(placer.dns, _values_by_placement(plan), self._settings.ttl)
+                    self._create(account, plan)
+                seconds = self._wait_for(placer, plan) if wait else {}
+            except BaseException as error:  # signals too
+                self._roll_back(account, names, error)
+                raise
+            self._ledger.end(names, succeeded=True)
+            return seconds
 
     def wait(
         self, names: Iterable[str], *, cancel: threading.Event | None = None
     ) -> dict[str, float | None]:
         """Wait for every dns-01 value now listed for these names, whoever presented it."""
-        parsed = [parse_name(name) for name in names]
-        with self._client.call(cancel) as ctx, Publication(self._client) as publication:
-            if self._settings.propagation_timeout:
-                self._look_up(ctx, parsed, publication)
-            return publication.wait(ctx)
+        timeout = self._settings.propagation_timeout
+        parsed = [parse_name(name) for name in names] if timeout else []
+        with self._call(cancel, retry_seconds=timeout) as placer:
+            outcomes = placer.place_all(parsed)
+            # Nothing can have been presented for a name that does not lead to the account.
+            placed = results({n: o for n, o in outcomes.items() if not isinstance(o, Misplaced)})
+            values = {each: each.listing.values_at(each.record_name) for each in placed.values()}
+            own_values = set()
+            for challenge in self._ledger.written():  # in case the listing is paged
+                if placement := placed.get(parse_name(challenge.name)):
+                    values[placement].add(challenge.value)
+                    own_values.add(challenge.value)
+            propagation = Propagation(placer, values)
+            seconds = propagation.wait_for_servers(timeout, own_values)
+            own_counts = Counter(placed[name].record_name for name in parsed if name in placed)
+            propagation.wait_for_ca_cache(own_counts)
+            return seconds
 
     def cleanup(self, challenges: Iterable[Challenge]) -> None:
-        """Delete the TXT records with these names and values. Tries all before it raises."""
-        names = _parse(challenges)
-        if not names:
-            return
-        with self._client.call() as ctx:
-            entries: list[Entry] = []
-            lost: dict[Challenge, FreensError] = {}
-            for challenge, outcome in self._find_all(ctx, names).items():
-                if isinstance(outcome, FreensError):
-                    lost[challenge] = outcome
-                else:
-                    entries += outcome
-            left = _lines(lost)
+        """Delete the TXT records with these names and values. Try all before raising an error."""
+        names: dict[Challenge, Name] = {}
+        errors = []
+        for challenge in challenges:
             try:
-                if entries or not lost:
-                    self._client.remove(ctx, dict.fromkeys(entries))
+                names.update([_parse(challenge)])
             except FreensError as error:
-                if not lost:
-                    raise
-                left += error.diagnosis.records
-            if lost:
-                raise left_behind(left, next(iter(lost.values())))
+                errors.append(error)
+        if names:
+            with self._call() as placer:
+                finish_despite_signals(lambda: self._clean_up(placer, names))
+        if errors:
+            raise errors[0]
 
-    def _needs_proof(self, ctx: Context, placements: Iterable[Placement]) -> bool:
-        """Whether to see now that a wildcard works: a later process could not move this value."""
-        if len(self._settings.order_names) < 2:
-            return False
-        for placement in placements:
-            if placement.wildcard:
-                served = ask_for(ctx, self._client, placement).found("TXT")
-                if not any(is_digest(txt_value(item)) for item in served):
-                    return True
-        return False
+    def locate(self, name: str) -> str:
+        """Return the name at which a record for `name` would go, past any aliases.
 
-    def _look_up(self, ctx: Context, names: Sequence[Name], publication: Publication) -> None:
-        """Find what there is to wait for. A failing API may not stretch the wait's own limit."""
-        limit = self._settings.propagation_timeout
-        seconds = max(limit, LEAST_LOOKUP_SECONDS)
-        own: dict[Name, dict[Challenge, Name]] = {}  # in case the listing is paged
-        for challenge, entries in self._client.created().items():
-            own.setdefault(parse_name(challenge.name), {})[challenge] = entries[-1].name
+        That is a wildcard, if a record of its own would hide a host. Nothing is written.
+        """
+        parsed = parse_name(name)
+        with self._call() as placer:
+            placement = results(placer.place_all([parsed]))[parsed]
+        for refusal in preview_refusals([placement]).values():
+            raise FreensError.of(refusal)
+        return show(placement.record_name)
+
+    def close(self) -> None:
+        """Cancel the calls in progress, and end all threads and connections.
+
+        Records that were presented stay until `cleanup`, and new calls work.
+        """
+        with self._call_ended:
+            cancelled = set(self._calls)
+            for deadline in cancelled:
+                deadline.cancel()
+            self._call_ended.wait_for(lambda: self._calls.isdisjoint(cancelled), CLOSE_SECONDS)
+        self._http.close()
+
+    @contextmanager
+    def _call(
+        self, cancel: threading.Event | None = None, retry_seconds: float = math.inf
+    ) -> Iterator[Placer]:
+        """Yield a fresh view of the account and the DNS, for a call that `close` can cancel."""
+        deadline = Deadline(math.inf, cancel)
+        account = Account(self._http, deadline, self._progress, retry_seconds)
+        with self._call_ended:
+            self._calls.add(deadline)
         try:
-            with ctx.child(seconds).phase(retry_seconds=limit) as looking:
-                outcomes = self._client.place_all(looking, names)
-                for name in names:
-                    outcome = outcomes[name]
-                    if isinstance(outcome, Misplaced):  # so nothing was presented there
-                        continue
-                    if isinstance(outcome, FreensError):
-                        raise outcome
-                    publication.watch(looking, outcome, own.get(name, {}))
-        except DeadlineExceeded as error:
-            problem = f"After {seconds} s, FreeNS has not listed the records to wait for."
-            raise error.reworded(problem, "Try again later.") from None
+            with open_placer(account) as placer:
+                yield placer
+        finally:
+            with self._call_ended:
+                self._calls.remove(deadline)
+                self._call_ended.notify_all()
 
-    def _find_all(
-        self, ctx: Context, names: dict[Challenge, Name]
-    ) -> dict[Challenge, list[Entry] | FreensError]:
-        created = self._client.created()
+    def _create(self, account: Account, plan: Mapping[Challenge, Placement]) -> None:
+        missing: dict[Entry, Challenge] = {}
+        for challenge, placement in plan.items():
+            if not _is_listed(challenge, placement):
+                missing[placement.entry(challenge.value)] = challenge
+        for wildcard, count in Counter(e.name for e in missing if e.name.is_wild()).items():
+            values = counted(count, "value")
+            self._progress(f"Putting {values} at {show(wildcard)}, so that no host is hidden")
+        if missing:
+            zones = ", ".join(dict.fromkeys(show(entry.zone.name) for entry in missing))
+            self._progress(f"Adding {counted(len(missing), 'TXT record')} to {zones}")
 
-        def find(challenge: Challenge) -> list[Entry]:
-            if challenge in created:
-                return created[challenge]
-            return self._client.find(ctx, names[challenge], challenge.value)
+        def create(entry: Entry) -> None:
+            challenge = missing[entry]
+            written = self._ledger.add(challenge, entry)
+            create_value(account, plan[challenge], challenge.value)
+            written.is_stored = True
 
+        create_each(account, create, missing)
+
+    def _wait_for(
+        self, placer: Placer, plan: Mapping[Challenge, Placement]
+    ) -> dict[str, float | None]:
+        newest_last = dict(sorted(plan.items(), key=lambda item: not _is_listed(*item)))
+        propagation = Propagation(placer, _values_by_placement(newest_last))
+        seconds = propagation.wait_for_servers(self._settings.propagation_timeout)
+        entries = {each.entry(value) for (_, value), each in plan.items() if for_a_ca([value])}
+        propagation.wait_for_ca_cache(Counter(entry.name for entry in entries))
+        return seconds
+
+    def _roll_back(
+        self, account: Account, challenges: Collection[Challenge], cause: BaseException
+    ) -> None:
+        self._ledger.end(challenges, succeeded=False)
         try:
-            return ctx.map(find, names, PARALLEL_NAMES)
-        except FreensError as error:
-            raise left_behind(_lines(names), error) from None
-        except BaseException:  # a signal
-            logger.error("%s", left_behind(_lines(names), FreensError("It was interrupted.")))
+            with self._locks.hold(Deadline(), self._ledger.written().keys() & challenges):
+                unused = self._ledger.take_unused(challenges)
+                stored = {each.entry for each in unused if each.is_stored}
+                roll_back(account, [each.entry for each in unused], stored)
+        except BaseException:  # a signal, which is about to take the place of the first error
+            if isinstance(cause, FreensError):
+                logger.error("%s", cause)
             raise
 
+    def _clean_up(self, placer: Placer, names: Mapping[Challenge, Name]) -> None:
+        account = placer.account
 
-def _parse(challenges: Iterable[Challenge]) -> dict[Challenge, Name]:
-    """Each challenge once, in one spelling, with its parsed name."""
-    names = {}
-    for text, value in challenges:
-        name = parse_name(text)
-        # How FreeNS would store quotes, backslashes or a second string is not known.
-        if not re.fullmatch(r"[ !#-\[\]-~]{1,255}", value):
-            raise FreensError(
-                f"The value for {show(name)} cannot be used.",
-                "Give 1 to 255 printable ASCII characters, with no quote or backslash.",
-            )
-        names[Challenge(show(name), value)] = name
-    return names
+        def find(challenge: Challenge) -> list[Entry]:
+            return placer.find(names[challenge], challenge.value)
+
+        left: dict[object, FreensError] = {}
+        with self._locks.hold(account.deadline, names):
+            # The ledger saves a look-up, and finds a record whose alias has moved since.
+            written = self._ledger.written()
+            known = [written[each] for each in names if each in written]
+            entries = [each.entry for each in known]
+            unknown = [each for each in names if each not in written]
+            for each, found in run_each(account.deadline, find, unknown, PARALLEL_NAMES).items():
+                if isinstance(found, FreensError):
+                    left[record_line(f"{each.name}.", "TXT", each.value)] = found
+                else:
+                    entries += found
+            stored = {each.entry for each in known if each.is_stored}
+            removed, failures = remove_entries(account, entries, stored=stored)
+            self._ledger.forget(set(entries).difference(failures))
+        left.update(failures.items())
+        if left:
+            raise left_behind(left, next(iter(left.values())))
+        if removed:
+            self._progress(f"Removed {counted(removed, 'TXT record')}")
+        else:
+            self._progress("Nothing to remove: FreeNS lists no such TXT record")
 
 
-def _lines(challenges: Iterable[Challenge]) -> list[str]:
-    return [record_line(f"{name}.", "TXT", value) for name, value in challenges]
+def create_value(account: Account, placement: Placement, value: str) -> None:
+    """Create a placement's record. If FreeNS refuses one at a wildcard, name the ways round it."""
+    try:
+        account.create(placement.entry(value), account.settings.ttl)
+    except ApiError as error:
+        if not (placement.wildcard and placement.hiding and error.may_concern_the_record):
+            raise
+        problem = (
+            f"Cannot add a TXT record at {show(placement.wildcard)}. {error.diagnosis.problem}"
+        )
+        raise FreensError.of(wildcard_failed(placement.hiding, problem)) from None
+
+
+def _parse(challenge: Challenge) -> tuple[Challenge, Name]:
+    """Return a challenge in its one canonical spelling, with its parsed name."""
+    text, value = challenge
+    name = parse_name(text)
+    # How FreeNS would store quotes, backslashes or a second string is not known.
+    if not re.fullmatch(r"[ !#-\[\]-~]{1,255}", value):
+        raise FreensError(
+            f"The value for {show(name)} cannot be used.",
+            "Give 1 to 255 printable ASCII characters, with no quote or backslash.",
+        )
+    return Challenge(show(name), value), name
+
+
+def _plan(placer: Placer, names: Mapping[Challenge, Name]) -> dict[Challenge, Placement]:
+    placements = results(placer.place_all(list(names.values())))
+    return {challenge: placements[name] for challenge, name in names.items()}
+
+
+def _is_listed(challenge: Challenge, placement: Placement) -> bool:
+    return bool(placement.listing.find(placement.entry(challenge.value)))
+
+
+def _values_by_placement(plan: Mapping[Challenge, Placement]) -> dict[Placement, list[str]]:
+    values: dict[Placement, list[str]] = {}
+    for challenge, placement in plan.items():
+        values.setdefault(placement, []).append(challenge.value)
+    return values

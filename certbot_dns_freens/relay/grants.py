@@ -31,19 +31,23 @@ class Grant:
 
     @property
     def secrets(self) -> list[str]:
-        """Those that work now."""
+        """Return the secrets that work now."""
         if self.old_secret and time.time() < self.overlap_ends:
             return [self.secret, self.old_secret]
         return [self.secret]
 
     @property
     def names(self) -> list[str]:
-        """As the hosts file has them."""
+        """Return the names as the hosts file has them."""
         return [*map(describe, self.chains), *(SUBTREE + show(base) for base in self.subtrees)]
 
     def covers(self, domain: Name) -> bool:
-        """Whether a subtree holds it, and so everything below it."""
+        """Tell whether a subtree holds a domain, and so everything below it."""
         return any(domain.is_subdomain(base) for base in self.subtrees)
+
+    def chains_for(self, name: Name) -> list[Chain]:
+        """Return the granted aliases that start or end at a name."""
+        return [chain for chain in self.chains if name in (chain[0], chain[-1])]
 
     def covers_challenge(self, name: Name) -> bool:
         is_plain = re.fullmatch(r"[a-z0-9_.-]+", show(name)) is not None
@@ -62,7 +66,7 @@ def new_secret() -> str:
 
 
 def parse_host(text: str) -> str:
-    """It is also a user's name and a TSIG key's, so it is spelled like a domain name."""
+    """Parse a host's name. It also names a TSIG key, so it is spelled like a domain name."""
     host = text.lower().removesuffix(".")
     if not re.fullmatch(r"(?=.{1,200}$)([a-z0-9][a-z0-9_-]{0,62}\.)+", f"{host}.", re.ASCII):
         raise FreensError("A host's name may hold only letters, digits, -, _ and single dots.")
@@ -70,7 +74,7 @@ def parse_host(text: str) -> str:
 
 
 class Grants:
-    """All of them at one moment. Names are kept as labels here, which hash ten times as fast."""
+    """All grants at one moment. Names are kept as labels here, which hash ten times as fast."""
 
     def __init__(self, by_host: dict[str, Grant]) -> None:
         self.by_host = by_host
@@ -90,7 +94,7 @@ class Grants:
             self._above.update(labels[start:] for start in range(len(labels)))
 
     def holder_of(self, secret: str) -> Grant | None:
-        """Even of an old secret that has ended. By its hash, so the time taken tells nothing."""
+        """Find a secret's grant, even if it has ended. By hash, so the time tells nothing."""
         return self._by_secret.get(_fingerprint(secret))
 
     def leads_to_a_grant(self, name: Name) -> bool:
@@ -105,7 +109,7 @@ class Grants:
 
 
 def hint_of(secret: str) -> str:
-    """Enough to tell one secret from another, and of no use in guessing it."""
+    """Return enough to tell one secret from another, and too little to help guess it."""
     return _fingerprint(secret)[:4].hex()
 
 

@@ -1,4 +1,4 @@
-"""The text of the hosts file. No message quotes a line of it, which may hold a secret."""
+"""Reading, watching and editing the hosts file. No message quotes a line: it may hold a secret."""
 
 from __future__ import annotations
 
@@ -9,77 +9,89 @@ import fcntl
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from http import HTTPStatus
 from pathlib import Path
 
-from ..files import replacing
-from ..freens.credentials import read_secret_file
+from ..files import replacing, stamp
+from ..freens.credentials import SAVE_AS_UTF8, read_secret_file
 from ..freens.errors import FreensError
 from ..freens.names import challenge_name, parse_domain, parse_name
 from ..freens.settings import exposure
 from ..times import timestamp
-from .grants import SECRET_BYTES, SUBTREE, Grant, parse_host
+from .grants import SECRET_BYTES, SUBTREE, Grant, Grants, parse_host
+from .refusals import Refusal
 
 logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 4 * 1024 * 1024
 HEADER = "# The relay's hosts, kept by `freens-acme grant` and `revoke`. It holds secrets.\n"
-TITLE = re.compile(r"[ \t]*\[(.+?)\]")
+SECTION_START = re.compile(r"^(?=\[.+\])", re.MULTILINE)
 COMMENT = re.compile(r"[#;](?<!\S[#;]).*")
 SETTINGS = [{"secret", "names"}, {"secret", "names", "old_secret", "old_secret_until"}]
+UNREADABLE = "The relay cannot read its hosts file."
+EMPTY = "The relay's hosts file is damaged: it is empty."
+DAMAGED = "The relay's hosts file is damaged."
 
 
 class Damaged(FreensError):
     """The file can be read, but not understood."""
 
 
-def read_sections(path: Path) -> list[str]:
-    """What comes before the first host, and then the text of each."""
-    text, exposed = read_secret_file(str(path), str(path), MAX_FILE_BYTES)
-    if exposed:
-        logger.warning("%s", exposure(str(path)))
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return re.split(r"^(?=[ \t]*\[.+\])", text, flags=re.MULTILINE)
+class Hosts:
+    """The hosts file as a running relay sees it. It is parsed again whenever it changes."""
 
+    def __init__(self, path: Path, *, had_hosts: bool) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+        self._stamp: object = None
+        self._problem: str | None = None
+        self._had_hosts = had_hosts
+        self.last_read = Grants(read_grants(path))  # so that a damaged file stops the start
+        self.last_sound: Grants | None = None
+        self.refresh()
 
-def parse_sections(
-    sections: Sequence[str], path: Path, known: Mapping[str, Grant] | None = None
-) -> dict[str, Grant]:
-    """Map each host's text to its grant. What is `known` already is not parsed again."""
-    known = known or {}
-    parser = configparser.ConfigParser(
-        interpolation=None, comment_prefixes=(), default_section="\n"
-    )
-    _read(parser, sections[0], path, first_line=1)
-    line = 1 + sections[0].count("\n")
-    grants: dict[str, Grant] = {}
-    hosts: set[str] = set()
-    secrets: set[str] = set()
-    for number, text in enumerate(sections[1:], start=1):
+    def current(self) -> Grants:
+        """Return the grants as they are now, or refuse the request if the file cannot tell."""
+        problem = self.refresh()
+        if problem in (UNREADABLE, EMPTY):
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, problem)
+        return self.last_read
+
+    def refresh(self) -> str | None:
+        """Read the file if it has changed, and return what is wrong with it, if anything is."""
+        with self._lock:
+            now = stamp(self._path)
+            if now != self._stamp or self._problem == UNREADABLE:
+                self._problem = self._read()
+                self._stamp = now
+            return self._problem
+
+    def _read(self) -> str | None:
         try:
-            host = known[text].host if text in known else _host_of(text)
+            text = read_text(self._path)
         except FreensError as error:
-            raise Damaged(f"{path}, section {number}: {error}") from None
-        if host in hosts:
-            raise _out_of_place(path, line, "repeats an earlier one")
-        if text in known:
-            grant = known[text]
-        else:
-            grant = _parse_grant(host, _read(parser, text, path, line), path)
-        own_secrets = {grant.secret, grant.old_secret} - {""}
-        if not secrets.isdisjoint(own_secrets):
-            raise Damaged(f"{path}, {host}: An earlier host has the same secret.")
-        grants[text] = grant
-        hosts.add(host)
-        secrets |= own_secrets
-        line += text.count("\n")
-    return grants
-
-
-def read_grants(path: Path) -> dict[str, Grant]:
-    return {grant.host: grant for grant in parse_sections(read_sections(path), path).values()}
+            if self._problem != UNREADABLE:
+                logger.error("%s No host is served until it can be read.", error)
+            return UNREADABLE
+        # A full disk leaves this, and `revoke` never does.
+        if self._had_hosts and not text.strip("\0\n "):
+            logger.error("%s is empty. No host is served until it is restored.", self._path)
+            return EMPTY
+        try:
+            grants = Grants(parse_grants(text, self._path))
+        except Damaged as error:
+            logger.error("%s Only the hosts that are still in it keep their grants.", error)
+            self.last_read = Grants(_still_in(text, self.last_read))
+            return DAMAGED
+        if self.last_sound:
+            logger.info("Read %s again: %d hosts", self._path, len(grants.by_host))
+        self.last_read = self.last_sound = grants
+        self._had_hosts = bool(grants.by_host)
+        return None
 
 
 class Edit:
@@ -87,25 +99,22 @@ class Edit:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        sections = read_sections(path) if os.path.lexists(path) else [""]
-        self._head = sections[0] if any(sections) else HEADER
-        self._parsed = parse_sections(sections, path)
-        self.grants = {grant.host: grant for grant in self._parsed.values()}
+        text = read_text(path) if os.path.lexists(path) else ""
+        self.grants = parse_grants(text, path)
+        self._head, *sections = SECTION_START.split(text)
+        self._sections = dict(zip(self.grants, sections))
 
     @contextmanager
     def storing(self, host: str, grant: Grant | None) -> Iterator[None]:
         """Replace or remove one host, if the block succeeds. People's comments all stay."""
+        sections = dict(self._sections)
         own = _section(grant) if grant else ""
-        parts = [self._head]
-        for text, stored in self._parsed.items():
-            if stored.host == host:
-                comments = "".join(f"{comment}\n" for comment in COMMENT.findall(text))
-                parts.append(f"{own}\n{comments}".lstrip())
-            else:
-                parts.append(text)
-        text = "".join(parts).rstrip() + "\n"
-        if host not in self.grants:
-            text += f"\n{own}"
+        if host in sections:
+            comments = "".join(f"{comment}\n" for comment in COMMENT.findall(sections[host]))
+            sections[host] = f"{own}\n{comments}".lstrip()
+        # Never empty, which a relay would take for damage.
+        text = (self._head + "".join(sections.values())).rstrip() or HEADER.rstrip()
+        text += "\n" if host in sections else f"\n\n{own}"
         if len(text.encode()) > MAX_FILE_BYTES:
             limit = f"{MAX_FILE_BYTES // 1024} KiB"
             raise FreensError(f"{self._path} would be over the limit of {limit}.")
@@ -131,6 +140,58 @@ def editing(path: Path) -> Iterator[Edit]:
         os.close(folder)
 
 
+def read_grants(path: Path) -> dict[str, Grant]:
+    return parse_grants(read_text(path), path)
+
+
+def read_text(path: Path) -> str:
+    text, exposed = read_secret_file(str(path), str(path), MAX_FILE_BYTES)
+    if exposed:
+        logger.warning("%s", exposure(str(path)))
+    # configparser would take an indented `[host]` for one more name of the host before it.
+    return re.sub(r"(?m)^[^\S\n]+(?=\[)", "", text)
+
+
+def parse_grants(text: str, path: Path) -> dict[str, Grant]:
+    """Return each host's grant, in the file's order."""
+    parser = configparser.ConfigParser(
+        interpolation=None, comment_prefixes=(), default_section="\n"
+    )
+    try:
+        parser.read_string(COMMENT.sub("", text))
+    except configparser.Error as error:
+        line = getattr(error, "lineno", None) or vars(error)["errors"][0][0]
+        is_parsing = isinstance(error, configparser.ParsingError)
+        fault = "is out of place" if is_parsing else "repeats an earlier one"
+        remedy = f"Each host has a `[name]`, a secret and its names. {SAVE_AS_UTF8}"
+        raise Damaged(f"{path}, line {line}, {fault}.", remedy) from None
+    grants: dict[str, Grant] = {}
+    secrets: set[str] = set()
+    for number, title in enumerate(parser.sections(), start=1):
+        try:
+            host = parse_host(title.strip())
+        except FreensError as error:
+            raise Damaged(f"{path}, section {number}: {error}") from None
+        if host in grants:
+            raise Damaged(f"{path}, section {number}, repeats an earlier one.")
+        grant = grants[host] = _parse_grant(host, dict(parser.items(title, raw=True)), path)
+        own_secrets = {grant.secret, grant.old_secret} - {""}
+        if not secrets.isdisjoint(own_secrets):
+            raise Damaged(f"{path}, {host}: An earlier host has the same secret.")
+        secrets |= own_secrets
+    return grants
+
+
+def _still_in(text: str, grants: Grants) -> dict[str, Grant]:
+    """Keep the grants whose secrets a damaged file still has, so no revocation is undone."""
+    words = set(re.findall(r"[A-Za-z0-9+/]+={0,2}", COMMENT.sub("", text)))
+    kept = {}
+    for host, grant in grants.by_host.items():
+        if grant.secret in words:
+            kept[host] = grant if grant.old_secret in words else replace(grant, old_secret="")
+    return kept
+
+
 def _section(grant: Grant) -> str:
     lines = [f"[{grant.host}]", f"secret = {grant.secret}"]
     if grant.old_secret in grant.secrets:
@@ -138,34 +199,6 @@ def _section(grant: Grant) -> str:
         lines.append(f"old_secret_until = {timestamp(grant.overlap_ends)}")
     lines += ["names =", *(f"    {name}" for name in grant.names)]
     return "\n".join(lines) + "\n"
-
-
-def _host_of(text: str) -> str:
-    title = TITLE.match(text)
-    return parse_host(title[1].strip() if title else "")
-
-
-def _read(
-    parser: configparser.ConfigParser, text: str, path: Path, first_line: int
-) -> dict[str, str]:
-    """The settings of one section. The parser is used again, since making one is slow."""
-    try:
-        parser.read_string(COMMENT.sub("", text))
-    except configparser.Error as error:
-        line = first_line - 1 + (getattr(error, "lineno", None) or vars(error)["errors"][0][0])
-        if isinstance(error, configparser.DuplicateOptionError):
-            raise _out_of_place(path, line, "repeats an earlier one") from None
-        raise _out_of_place(path, line, "is out of place") from None
-    settings: dict[str, str] = {}
-    for title in parser.sections():
-        settings.update(parser.items(title, raw=True))
-        parser.remove_section(title)
-    return settings
-
-
-def _out_of_place(path: Path, line: int, fault: str) -> Damaged:
-    remedy = "Each host has a `[name]`, a secret and its names."
-    return Damaged(f"{path}, line {line}, {fault}.", remedy)
 
 
 def _parse_grant(host: str, settings: Mapping[str, str], path: Path) -> Grant:

@@ -14,11 +14,13 @@ from cheroot import server, wsgi
 from ..files import stamp
 from ..freens.errors import FreensError
 from ..freens.names import Endpoint
-from .peers import IDLE_SECONDS, MAX_BODY_BYTES, MAX_CONNECTIONS, Peers
 from .refusals import STRANGER, Refusal
+from .sockets import IDLE_SECONDS, MAX_CONNECTIONS, Peers
 from .web import Application
 
 logger = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 16 * 1024
 
 
 class Tls:
@@ -89,7 +91,9 @@ class _Connection(server.HTTPConnection):
 
 
 class HttpServer(wsgi.Server):
-    """cheroot's own pool has a fixed size, and its own TLS shakes hands on the accepting thread.
+    """Serves each connection on a thread of its own.
+
+    cheroot's own pool has a fixed size, and its own TLS shakes hands on the accepting thread.
     Either would let a few silent peers block everyone.
     """
 
@@ -123,4 +127,4 @@ class HttpServer(wsgi.Server):
         self._peers.admit(conn.socket, conn.remote_addr, serve)
 
     def error_log(self, msg: Any = "", level: int = 0, traceback: bool = False) -> None:
-        """Its messages are about broken connections, and may quote what the peer sent."""
+        """Log nothing: these messages are about broken connections, and may quote the peer."""

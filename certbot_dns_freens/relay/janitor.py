@@ -1,18 +1,20 @@
-"""Removing the records that hosts have left behind, and those of hosts that were revoked."""
+"""Removing the records that have expired, and those that their hosts may no longer have."""
 
 from __future__ import annotations
 
 import logging
 import time
 
-from ..freens.client import Client
-from ..freens.context import Context
+from dns.name import Name
+
+from ..freens.api import Account
+from ..freens.deadline import Deadline
 from ..freens.errors import FreensError
-from ..freens.records import Entry
-from .grants import Grant, Grants
-from .hosts import Hosts
-from .state import Claim, State
-from .upstream import Upstream
+from .decision import Request, challenge_names, decide
+from .grants import Grants
+from .refusals import Refusal
+from .relay import Relay, gather_facts, remove_claims
+from .state import Claim
 
 logger = logging.getLogger(__name__)
 
@@ -20,71 +22,91 @@ ROUND_SECONDS = 0.5
 RETRY_SECONDS = 15
 UNCONFIRMED_SECONDS = 90  # time for a create that got no answer to land
 
+Key = tuple[Name, str]
+
 
 class Janitor:
-    def __init__(self, upstream: Upstream, hosts: Hosts, state: State, lifetime: int) -> None:
-        self._upstream = upstream
-        self._hosts = hosts
-        self._state = state
+    def __init__(self, relay: Relay, lifetime: int) -> None:
+        self._relay = relay
+        self._state = relay.state
         self._lifetime = lifetime
-        self._seen: Grants | None = None
+        self._grants: Grants | None = None  # as in the last hosts file that was sound
+        self._to_review: set[Key] = set()  # their hosts' grants have changed
+        self._retry_at: dict[Key, float] = {}
 
-    def run(self, ctx: Context) -> None:
+    def run(self, deadline: Deadline) -> None:
+        self._relay.upstream.problem()  # for the log: the relay starts even while FreeNS is down
         while True:
-            ctx.sleep(ROUND_SECONDS)
-            claims = self._claims_that_are_over()
-            if not claims:
-                continue
-            client = self._upstream.client
+            deadline.sleep(ROUND_SECONDS)
+            self._note_changed_grants()
+            now = time.monotonic()
+            self._retry_at = {key: at for key, at in self._retry_at.items() if at > now}
+            due = [
+                claim.key
+                for claim in self._state.claims()
+                if claim.key in self._to_review or self._has_expired(claim)
+            ]
+            self._to_review.intersection_update(due)
+            if keys := [key for key in due if key not in self._retry_at]:
+                with self._relay.values.hold(deadline, [value for _, value in keys]):
+                    self._review(
+                        Account(self._relay.upstream.http, deadline, retry_seconds=0), keys
+                    )
+
+    def _note_changed_grants(self) -> None:
+        self._relay.hosts.refresh()
+        # A file that is missing, empty or damaged takes nobody's records away.
+        grants = self._relay.hosts.last_sound
+        if grants is None or grants is self._grants:
+            return
+        self._state.know_only(grants.by_host)
+        for claim in self._state.claims():
+            before = self._grants.by_host.get(claim.host) if self._grants else None
+            if before is None or before != grants.by_host.get(claim.host):
+                self._to_review.add(claim.key)
+        self._grants = grants
+
+    def _review(self, account: Account, keys: list[Key]) -> None:
+        """Handle each record by itself, so that a zone that fails holds up no other."""
+        problems = set()
+        for key in keys:
+            claim = self._state.claim_on(*key)
             try:
-                with client.call() as call:
-                    self._remove(call, client, claims)
+                if claim:
+                    self._remove_if_over(account, claim)
+                self._to_review.discard(key)
             except FreensError as error:
-                ctx.check()
-                logger.error("%s", error.diagnosis.problem)
-                ctx.sleep(RETRY_SECONDS)
+                account.deadline.check()
+                self._retry_at[key] = time.monotonic() + RETRY_SECONDS
+                self._relay.upstream.note_failure(error)
+                problems.add(error.diagnosis.problem)
+        for problem in problems:
+            logger.error("%s", problem)
 
-    def _claims_that_are_over(self) -> dict[Claim, str]:
-        """Each with the reason."""
-        claims = self._state.claims()  # first, so that none is newer than the grants
-        # A file that is missing or damaged takes nobody's records away.
-        is_sound = self._hosts.refresh() is None
-        grants = self._hosts.grants
-        if is_sound and grants is not self._seen:
-            self._seen = grants
-            self._state.know_only(grants.by_host)
-        over = {}
-        for claim in claims:
-            lifetime = self._lifetime if claim.is_confirmed else UNCONFIRMED_SECONDS
-            grant = grants.by_host.get(claim.host)
-            if time.time() - claim.made_at > lifetime:
-                over[claim] = "it has expired"
-            elif is_sound and claim.is_confirmed and not _is_allowed(claim, grant):
-                over[claim] = "its grant has ended"
-        return over
-
-    def _remove(self, ctx: Context, client: Client, claims: dict[Claim, str]) -> None:
-        listed: dict[Entry, Claim] = {}
-        for claim in claims:
-            zone = client.zone_for(ctx, claim.record_name)
-            entry = Entry(zone, claim.record_name, "TXT", claim.value) if zone else None
-            if entry and client.listing(ctx, entry.zone).find(entry):
-                listed[entry] = claim
-            else:
+    def _remove_if_over(self, account: Account, claim: Claim) -> None:
+        has_expired = self._has_expired(claim)
+        if has_expired or not self._is_allowed(account, claim):
+            if remove_claims(account, self._state, [claim]):
+                reason = "it has expired" if has_expired else "its grant has ended"
+                logger.info("%s: removed %s, since %s", claim.host, claim.line, reason)
+            if has_expired:
                 self._state.release([claim])
 
-        def is_unchanged(entry: Entry) -> bool:
-            return self._state.claim_on(entry.name, entry.content) == listed[entry]
+    def _has_expired(self, claim: Claim) -> bool:
+        lifetime = self._lifetime if claim.is_confirmed else UNCONFIRMED_SECONDS
+        return time.time() - claim.made_at > lifetime
 
-        if listed:
-            client.remove(ctx, listed, only=is_unchanged)
-        for entry in filter(is_unchanged, listed):
-            claim = listed[entry]
-            logger.info("%s: removed %s, since %s", claim.host, entry, claims[claim])
-        self._state.release(listed.values())
-
-
-def _is_allowed(claim: Claim, grant: Grant | None) -> bool:
-    if grant is None or not grant.may_write(claim.name):
-        return False
-    return not claim.is_at_wildcard or grant.covers(claim.record_name.parent())
+    def _is_allowed(self, account: Account, claim: Claim) -> bool:
+        """Tell whether the same request would get the same record now."""
+        if self._grants is None or claim.key not in self._to_review:
+            return True
+        grant = self._grants.by_host.get(claim.host)
+        if grant is None:
+            return False
+        leads_to = dict.fromkeys(challenge_names(grant, claim.asked), claim.name)
+        facts = gather_facts(account, self._grants, grant, [claim.name])
+        try:
+            decision = decide(grant, Request(claim.asked, claim.value, leads_to), facts)
+        except Refusal:
+            return False
+        return bool(decision.entry.name == claim.record_name)

@@ -24,7 +24,7 @@ QUIET_SECONDS = 60
 
 
 class Refusal(Exception):
-    """`reason` is fit for the reply. `detail` is for the log alone: it may name other zones."""
+    """A request is refused. `reason` is for the reply, and `detail` for the log alone."""
 
     def __init__(
         self, status: HTTPStatus, reason: str, name: Name | None = None, detail: object = ""
@@ -37,7 +37,7 @@ class Refusal(Exception):
 
     @staticmethod
     def of(error: Exception) -> Refusal:
-        """An unexpected error is known by its type alone, since its text may hold a secret."""
+        """Return the refusal for any error. An unexpected one's text may hold a secret."""
         if isinstance(error, Refusal):
             return error
         reason = "The relay has a fault."
@@ -62,16 +62,16 @@ def forbidden(reason: str, name: Name, detail: object = "") -> Refusal:
     return Refusal(HTTPStatus.FORBIDDEN, reason, name, detail)
 
 
-def upstream_failure(error: FreensError, name: Name | None = None) -> Refusal:
+def upstream_failure(error: FreensError) -> Refusal:
     # Never 401, which would make the host blame its own secret.
     cause = "The relay's call to FreeNS failed"
     if isinstance(error, KeyRejected):
         cause = "FreeNS rejected the relay's own key"
-    return Refusal(HTTPStatus.BAD_GATEWAY, f"{cause}. The relay's log says more.", name, error)
+    return Refusal(HTTPStatus.BAD_GATEWAY, f"{cause}. The relay's log says more.", detail=error)
 
 
 class StrangerSummary(logging.Filter):
-    """Anyone can send packets. After the first few, their refusals are only counted."""
+    """Logs the first few refusals of strangers and counts the rest: anyone can send packets."""
 
     def __init__(self) -> None:
         super().__init__()

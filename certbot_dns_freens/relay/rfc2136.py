@@ -26,10 +26,9 @@ from dns.rdataclass import ANY, IN, NONE
 
 from ..freens.errors import printable
 from ..freens.names import show
-from .caller import Caller
 from .decision import Change
 from .refusals import OVERLAP_ENDED, STRANGER, Refusal
-from .relay import Relay
+from .relay import Caller, Relay
 
 ALGORITHMS = (dns.tsig.HMAC_SHA256, dns.tsig.HMAC_SHA512)
 HEADER_BYTES = 12
@@ -114,7 +113,7 @@ class Exchange:
 
     def _verify(self, signature: _Signature) -> Caller:
         _, name, signed = signature
-        grant = self._relay.hosts.named(show(name.canonicalize()))
+        grant = self._relay.hosts.current().by_host.get(show(name.canonicalize()))
         if grant is None:  # its name is not logged: it may be a secret, in the wrong field
             raise _BadSignature(Rcode.BADKEY, "The TSIG key's name is no host's name.")
         self._host = grant.host
@@ -174,7 +173,8 @@ class Exchange:
         for change in changes:
             if not change.name.is_subdomain(zones[0].name):
                 raise Refusal(HTTPStatus.CONFLICT, "It is outside the update's zone.", change.name)
-        self._relay.serve(caller, lambda request: request.apply(changes))
+        with self._relay.serve(caller) as request:
+            request.apply(changes)
 
     def _query(self, message: Message, response: Message) -> None:
         if len(message.question) != 1:
@@ -195,7 +195,7 @@ def _key(signature: _Signature, secret: str) -> dns.tsig.Key:
 
 
 def _find_signature(wire: bytes) -> _Signature | None:
-    """dnspython checks a signature as it parses, and keeps nothing to word a refusal from."""
+    """Find the TSIG record. dnspython checks it as it parses, and keeps nothing if it is bad."""
     parser = dns.wire.Parser(wire, 4)
     questions, *sections = parser.get_struct("!4H")
 

@@ -18,6 +18,7 @@ from dns.name import Name
 from ..files import replace_file
 from ..freens.errors import FreensError
 from ..freens.names import parse_domain, parse_name, show
+from ..freens.records import record_line
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +40,8 @@ class Claim(NamedTuple):
         return self.record_name, self.value
 
     @property
-    def is_at_wildcard(self) -> bool:
-        return self.record_name.is_wild()
+    def line(self) -> str:
+        return record_line(self.record_name, "TXT", self.value)
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,11 @@ class Activity:
 
 
 class State:
-    """Changes are made in memory. `save` stores them, and one write serves all who wait for it."""
+    """The claims and the activity, in memory. One write of `save` serves all who wait for it."""
 
     def __init__(self, path: Path) -> None:
         self.lock = threading.RLock()
-        self.trouble: str | None = None
+        self.error: str | None = None
         self._path = path
         self._saving = threading.Lock()
         self._changes = 0
@@ -76,7 +77,7 @@ class State:
         return self._claims.get((record_name, value))
 
     def claim(self, claims: Iterable[Claim]) -> None:
-        """A record stays with whoever had it first, and stays confirmed once it is."""
+        """Add claims. A record stays with its first host, and stays confirmed once it is."""
         with self.lock:
             for claim in claims:
                 held = self._claims.get(claim.key, claim)
@@ -87,7 +88,7 @@ class State:
                     self._changes += 1
 
     def release(self, claims: Iterable[Claim]) -> None:
-        """One that has been made again in the meantime stays."""
+        """Drop claims. One that has been made again in the meantime stays."""
         with self.lock:
             for claim in claims:
                 if self._claims.get(claim.key) == claim:
@@ -110,7 +111,7 @@ class State:
                 self._changes += 1
 
     def save(self, *, or_after: float = math.inf) -> bool:
-        """Returns whether all is stored. With no change, it writes only after so many seconds."""
+        """Store any changes, and return whether that worked. `or_after` seconds force a write."""
         wanted = self._changes
         with self._saving:
             if self._saved_changes >= wanted and time.monotonic() - self._tried_at < or_after:
@@ -118,13 +119,13 @@ class State:
             try:
                 self.write()
             except FreensError as error:
-                if not self.trouble:
+                if not self.error:
                     logger.error("%s No record is added until it can be written.", error)
-                self.trouble = str(error)
+                self.error = str(error)
                 return False
-            if self.trouble:
+            if self.error:
                 logger.info("%s can be written again.", self._path)
-            self.trouble = None
+            self.error = None
             return True
 
     def write(self) -> None:
@@ -186,6 +187,6 @@ def _parse_record_name(text: str) -> Name:
 
 
 def _from_format_2(host: str, text: str, value: str) -> Claim:
-    """It has no times, so each record gets a whole lifetime from now."""
+    """Read a row of format 2. It has no times, so the record gets a whole lifetime from now."""
     name = parse_name(text)
     return Claim(str(host), name, name, name, str(value), time.time(), is_confirmed=True)

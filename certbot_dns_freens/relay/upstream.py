@@ -2,88 +2,102 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import logging
 import math
 import threading
 import time
-from concurrent.futures import Future
 from contextlib import suppress
-from typing import Callable
+from typing import Any, Callable
 
-from ..freens.client import Client
-from ..freens.context import Context
-from ..freens.errors import Cancelled, FreensError, KeyRejected
+from ..freens.api import Account
+from ..freens.deadline import Deadline
+from ..freens.errors import FreensError, KeyRejected
+from ..freens.http import HttpClient
 from ..freens.settings import Settings
+from ..freens.threads import KeyedLock
 
 logger = logging.getLogger(__name__)
 
-UNHEARD = "The FreeNS API has not answered the relay yet."
-TRUST_SECONDS = 30
-DOUBT_SECONDS = 5
-PATIENCE_SECONDS = 2
+ZONES_SECONDS = 30  # for which the list of zones is used again
+HEALTHY_SECONDS = 30
+UNHEALTHY_SECONDS = 5
+CHECK_SECONDS = 5
+
+
+class SharingClient(HttpClient):
+    """Lets requests share a listing that was sent for after they asked, so none is out of date.
+
+    A hundred hosts that renew at once then cost a few listings, and not hundreds.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.answers: dict[str, tuple[float, bytes]] = {}  # by path, with the time of sending
+        self._paths = KeyedLock()
+
+    def request(
+        self,
+        deadline: Deadline,
+        method: str,
+        path: str,
+        body: dict[str, Any] | None = None,
+        before_sending: Callable[[], None] = lambda: None,
+    ) -> bytes:
+        if method != "GET":
+            return super().request(deadline, method, path, body, before_sending)
+        oldest = time.monotonic() - (ZONES_SECONDS if path == "/domains" else 0)
+        with self._paths.hold(deadline, [path]):
+            sent_at, content = self.answers.get(path, (-math.inf, b""))
+            if sent_at < oldest:
+
+                def note_time() -> None:
+                    nonlocal sent_at
+                    sent_at = time.monotonic()
+
+                content = super().request(deadline, method, path, before_sending=note_time)
+                self.answers[path] = sent_at, content
+            return content
 
 
 class Upstream:
     def __init__(self, load: Callable[[], Settings]) -> None:
-        self.client = Client(load())
+        self.http = SharingClient(load())
         self._load = load
-        self._ctx = Context()
         self._lock = threading.Lock()
-        self._check: Future[None] | None = None
         self._checked_at = -math.inf
-        self._trouble: str | None = UNHEARD
+        self._problem: str | None = None
 
-    def trouble(self) -> str | None:
-        """Anyone may ask, so an answer is kept for a while. A slow one counts when it comes."""
+    def problem(self) -> str | None:
+        """Return what is wrong with the link. Anyone may ask, so an answer is kept for a while."""
         with self._lock:
-            lifetime = DOUBT_SECONDS if self._trouble else TRUST_SECONDS
-            is_stale = time.monotonic() - self._checked_at > lifetime
-            if self._check is None or (is_stale and self._check.done()):
-                self._check = self._ctx.spawn(self._find_out)
-            check = self._check
-        concurrent.futures.wait([check], PATIENCE_SECONDS)
-        return self._trouble
+            lifetime = UNHEALTHY_SECONDS if self._problem else HEALTHY_SECONDS
+            if time.monotonic() - self._checked_at > lifetime:
+                self._check()
+            return self._problem
 
-    def doubt(self) -> None:
-        """A host's call has failed, so the last good answer no longer counts."""
-        if not self._trouble:
+    def note_failure(self, error: FreensError) -> None:
+        """Drop the last good answer, and read the credentials again if the key was rejected."""
+        self.http.answers.clear()
+        if not self._problem:
             self._checked_at = -math.inf
-
-    def close(self) -> None:
-        self.client.close()
-
-    def _find_out(self) -> None:
-        error = self._try_key()
-        if isinstance(error, KeyRejected) and self._take_new_key():
-            error = self._try_key()
-        if isinstance(error, Cancelled):
-            return
-        trouble = None
         if isinstance(error, KeyRejected):
-            trouble = "FreeNS rejects the relay's own key."
-        elif error:
-            trouble = "The FreeNS API does not answer the relay."
-        if trouble and trouble != self._trouble:
-            logger.error("%s", error)
-        self._trouble = trouble
-        self._checked_at = time.monotonic()
+            with suppress(FreensError):
+                settings = self._load()
+                if settings != self.http.settings:
+                    logger.info("Using the new credentials.")
+                    self.http = SharingClient(settings)
 
-    def _try_key(self) -> FreensError | None:
+    def _check(self) -> None:
+        problem = None
+        self.http.answers.clear()
         try:
-            with self.client.call() as ctx:
-                self.client.try_key(ctx.phase(retry_seconds=1))
+            Account(self.http, Deadline(CHECK_SECONDS), retry_seconds=1).all_zones()
         except FreensError as error:
-            return error
-        return None
-
-    def _take_new_key(self) -> bool:
-        with suppress(FreensError):
-            settings = self._load()
-            if settings != self.client.settings:
-                logger.info("Using the new credentials.")
-                rejected = self.client
-                self.client = Client(settings)
-                rejected.close()
-                return True
-        return False
+            self.note_failure(error)
+            problem = "The FreeNS API does not answer the relay."
+            if isinstance(error, KeyRejected):
+                problem = "FreeNS rejects the relay's own key."
+            if problem != self._problem:
+                logger.error("%s", error)
+        self._problem = problem
+        self._checked_at = time.monotonic()

@@ -1,23 +1,30 @@
-"""The WSGI application: who is asking, and in which of the two HTTP protocols."""
+"""The two HTTP protocols, as a WSGI application: FreeNS's own API, and lego's httpreq."""
 
 from __future__ import annotations
 
 import base64
 import json
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, Callable
 
-from . import httpreq, rest
-from .caller import Caller
+from ..freens.errors import FreensError
+from ..freens.names import challenge_name, digest_of, parse_domain, parse_name, read_name, show
+from ..freens.records import Record, Zone
+from ..freens.responses import RELAY_REALM
+from .decision import Change
 from .grants import Grant
-from .peers import Peers
 from .refusals import OVERLAP_ENDED, STRANGER, Refusal
-from .relay import Relay
+from .relay import Caller, HostRequest, Relay
+from .sockets import Peers
 
-Environ = dict[str, Any]
-Reply = tuple[HTTPStatus, dict[str, Any]]
+API_PREFIX = "/api/v1/"
+API_ROUTE = re.compile(rf"{API_PREFIX}domains(?:/([0-9]{{1,20}})/records(?:/([0-9]{{1,20}}))?)?")
+HTTPREQ_PATHS = ("/present", "/cleanup")
+
+Json = dict[str, Any]
 
 
 class Application:
@@ -25,82 +32,147 @@ class Application:
         self._relay = relay
         self._peers = peers
 
-    def __call__(self, environ: Environ, start: Callable[..., object]) -> Iterable[bytes]:
+    def __call__(self, environ: Json, start: Callable[..., object]) -> Iterable[bytes]:
         content = environ["wsgi.input"].read()  # the server has seen to its size
         path = environ["PATH_INFO"]
         status, reply = self._health() if path == "/healthz" else self._answer(environ, content)
         text = json.dumps(reply).encode()
         headers = [("Content-Type", "application/json"), ("Content-Length", str(len(text)))]
-        if status == HTTPStatus.UNAUTHORIZED and path in httpreq.PATHS:
-            headers.append(("WWW-Authenticate", 'Basic realm="freens-acme"'))
+        if status == HTTPStatus.UNAUTHORIZED:
+            scheme = "Basic" if path in HTTPREQ_PATHS else "X-API-Key"
+            headers.append(("WWW-Authenticate", f"{scheme} {RELAY_REALM}"))
         if status == HTTPStatus.TOO_MANY_REQUESTS:
             headers.append(("Retry-After", "2"))
         start(f"{status.value} {status.phrase}", headers)
         return [] if environ["REQUEST_METHOD"] == "HEAD" else [text]
 
-    def _health(self) -> Reply:
-        if troubles := self._relay.troubles():
-            return HTTPStatus.SERVICE_UNAVAILABLE, {
-                "status": "failure",
-                "error": " ".join(troubles),
-            }
+    def _health(self) -> tuple[HTTPStatus, Json]:
+        if problems := " ".join(self._relay.problems()):
+            return HTTPStatus.SERVICE_UNAVAILABLE, {"status": "failure", "error": problems}
         return HTTPStatus.OK, {"status": "ok"}
 
-    def _answer(self, environ: Environ, content: bytes) -> Reply:
-        method = environ["REQUEST_METHOD"]
+    def _answer(self, environ: Json, content: bytes) -> tuple[HTTPStatus, Json]:
         path = environ["PATH_INFO"]
         peer = environ["REMOTE_ADDR"]
         host = STRANGER
         try:
-            if path.startswith(rest.PREFIX):
-                answer = rest.answer
-                grant, secret = self._by_key(environ)
-            elif path in httpreq.PATHS:
-                answer = httpreq.answer
-                grant, secret = self._by_password(environ)
+            if path.startswith(API_PREFIX):
+                answer = _answer_api
+                secret = environ.get("HTTP_X_API_KEY", "")
+                grant = self._relay.hosts.current().holder_of(secret)
+                if grant is None:
+                    raise Refusal(HTTPStatus.UNAUTHORIZED, "The relay knows no such secret.")
+            elif path in HTTPREQ_PATHS:
+                answer = _answer_httpreq
+                user, secret = _basic_login(environ.get("HTTP_AUTHORIZATION", ""))
+                grants = self._relay.hosts.current()
+                # An unknown user is not logged: it may be a secret, in the wrong field.
+                host = user if user in grants.by_host else STRANGER
+                grant = grants.holder_of(secret)
+                if grant is None or grant.host != user:
+                    raise Refusal(HTTPStatus.UNAUTHORIZED, "The user or the secret is wrong.")
             else:
                 raise Refusal(HTTPStatus.NOT_FOUND, "There is no such endpoint.")
             host = grant.host
             if secret not in grant.secrets:
                 raise Refusal(HTTPStatus.UNAUTHORIZED, OVERLAP_ENDED)
-            body = _object(content)
-            with self._peers.working() as has_hung_up:
-                caller = Caller(host, secret, peer, has_hung_up)
-                reply = self._relay.serve(caller, lambda each: answer(each, method, path, body))
+            body = _json_object(content)
+            with (
+                self._peers.working() as has_hung_up,
+                self._relay.serve(Caller(host, secret, peer, has_hung_up)) as request,
+            ):
+                return HTTPStatus.OK, answer(request, environ["REQUEST_METHOD"], path, body)
         except Exception as error:  # noqa: BLE001 (no traceback may reach a log or a reply)
-            if isinstance(error, _WrongPassword):
-                host = error.host
             refusal = self._relay.refuse(error, host, peer)
             return refusal.status, {"error": refusal.reason}
-        return HTTPStatus.OK, reply
-
-    def _by_key(self, environ: Environ) -> tuple[Grant, str]:
-        secret = environ.get("HTTP_X_API_KEY", "")
-        if grant := self._relay.hosts.find(lambda grants: grants.holder_of(secret)):
-            return grant, secret
-        raise Refusal(HTTPStatus.UNAUTHORIZED, "The relay knows no such secret.")
-
-    def _by_password(self, environ: Environ) -> tuple[Grant, str]:
-        scheme, _, token = environ.get("HTTP_AUTHORIZATION", "").partition(" ")
-        login = ""
-        with suppress(ValueError):
-            login = base64.b64decode(token).decode()
-        user, _, secret = login.partition(":")
-        user = user.lower().removesuffix(".")
-        grant = self._relay.hosts.find(lambda grants: grants.holder_of(secret))
-        if scheme.lower() == "basic" and grant and grant.host == user:
-            return grant, secret
-        # An unknown user is not logged: it may be a secret, in the wrong field.
-        raise _WrongPassword(user if user in self._relay.hosts.grants.by_host else STRANGER)
 
 
-class _WrongPassword(Refusal):
-    def __init__(self, host: str) -> None:
-        super().__init__(HTTPStatus.UNAUTHORIZED, "The user or the secret is wrong.")
-        self.host = host
+def _answer_httpreq(request: HostRequest, method: str, path: str, body: Json) -> Json:
+    """Answer lego's httpreq in either mode. Traefik, Caddy and acme.sh speak it too."""
+    if method != "POST":
+        raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, "Use POST.")
+    fields = {key.lower(): text for key, text in body.items() if isinstance(text, str)}
+    try:
+        if "keyauth" in fields:
+            name = challenge_name(parse_domain(fields["domain"]))
+            value = digest_of(fields["keyauth"])
+        else:
+            name, value = parse_name(fields["fqdn"]), fields["value"]
+    except (KeyError, UnicodeError, FreensError):
+        # No refusal may quote the value: acme.sh would take that for success.
+        reason = "Send a domain name and a value: fqdn and value, or domain and keyAuth."
+        raise Refusal(HTTPStatus.BAD_REQUEST, reason) from None
+    request.apply([Change(path == "/present", name, value)])
+    return {"fqdn": fields.get("fqdn", f"{show(name)}."), "value": value}
 
 
-def _object(content: bytes) -> dict[str, Any]:
+def _answer_api(request: HostRequest, method: str, path: str, body: Json) -> Json:
+    """Answer as FreeNS would, but only for the host's own names."""
+    route = API_ROUTE.fullmatch(path)
+    if not route:
+        raise Refusal(HTTPStatus.NOT_FOUND, "There is no such endpoint.")
+    zone_id, record_id = route.groups()
+    zones = {zone.id: zone for zone in request.zones()}
+    if method == "GET" and not zone_id:
+        return {"domains": [_listed_zone(zone, request.grant) for zone in zones.values()]}
+    if zone_id:
+        zone = zones.get(int(zone_id))
+        if zone is None:
+            raise Refusal(HTTPStatus.FORBIDDEN, "That zone is not in this host's grant.")
+        if method == "GET" and not record_id:
+            return {"records": list(map(_listed_record, request.records(zone)))}
+        if method == "POST" and not record_id:
+            request.apply([_addition(zone, body)])
+            return {}
+        if method == "DELETE" and record_id:
+            request.delete(zone, int(record_id))
+            return {}
+    raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, "That endpoint does not take this method.")
+
+
+def _addition(zone: Zone, body: Json) -> Change:
+    if all(isinstance(body.get(field), str) for field in ("name", "type", "content")):
+        name = read_name(body["name"] or "@", zone.name)
+        if name is not None:
+            return Change(True, name, body["content"], body["type"].upper())
+    raise Refusal(HTTPStatus.BAD_REQUEST, "Send name, type and content, as strings.")
+
+
+def _listed_zone(zone: Zone, grant: Grant) -> Json:
+    ends = {show(chain[-1]) for chain in grant.chains if chain[-1].is_subdomain(zone.name)}
+    return {
+        "id": zone.id,
+        "name": show(zone.name),
+        "is_active": zone.active,
+        # Our own fields, by which `check` and `status` see that a name has not been granted.
+        "relay_grants": sorted(ends),
+        "relay_subtrees": list(map(show, grant.subtrees)),
+    }
+
+
+def _listed_record(record: Record) -> Json:
+    return {
+        "id": record.id,
+        "domain_id": record.zone.id,
+        "name": show(record.name.relativize(record.zone.name)),
+        "type": record.type,
+        "content": record.content,
+        "ttl": record.ttl,
+        "priority": record.priority,
+    }
+
+
+def _basic_login(header: str) -> tuple[str, str]:
+    """Return the user and the password, or empty strings."""
+    scheme, _, token = header.partition(" ")
+    with suppress(ValueError):
+        if scheme.lower() == "basic":
+            user, _, password = base64.b64decode(token).decode().partition(":")
+            return user.lower().removesuffix("."), password
+    return "", ""
+
+
+def _json_object(content: bytes) -> Json:
     with suppress(ValueError, RecursionError):
         body = json.loads(content or b"{}")
         if isinstance(body, dict):

@@ -9,13 +9,13 @@ from dataclasses import replace
 
 from ..caa import LETS_ENCRYPT
 from ..checks import Inspector, Subject, covered_names, inspect_files, without_repeats
-from ..freens.api.responses import key_remedy
-from ..freens.client import Client
-from ..freens.context import Context, results
+from ..freens.api import open_account
 from ..freens.diagnosis.findings import Finding, failure, from_error, ok, warning
 from ..freens.errors import FreensError, KeyRejected, MissingKey
-from ..freens.placement import PARALLEL_NAMES
+from ..freens.placement import PARALLEL_NAMES, Placer, open_placer
+from ..freens.responses import key_remedy
 from ..freens.settings import Settings, load_settings
+from ..freens.threads import results, run_each
 from ..times import minute
 from .certificate import DAY, Certificate
 from .job import Job
@@ -40,15 +40,15 @@ def assess(jobs: Sequence[Job], other_ca: str) -> None:
         job.findings += inspect_files(settings)
         groups.setdefault(settings, {})[job] = settings
     for settings, members in groups.items():
-        with Client(settings) as client, client.call() as ctx:
-            _inspect(ctx, client, members, other_ca)
+        with open_account(settings) as account, open_placer(account) as placer:
+            _inspect(placer, members, other_ca)
     for job in jobs:
         job.findings = [_weigh(finding, job.certificate) for finding in job.findings]
 
 
 def _weigh(finding: Finding, certificate: Certificate | None) -> Finding:
     """A fault that may pass by itself needs nobody until renewal is near."""
-    if not (finding.may_pass and certificate):
+    if not (finding.is_transient and certificate):
         return finding
     if time.time() >= certificate.due - URGENT_BEFORE_DUE:
         return finding
@@ -91,9 +91,9 @@ def _settings(job: Job) -> Settings:
     return load_settings(job.credentials, {**os.environ, **job.environ})
 
 
-def _inspect(ctx: Context, client: Client, members: Mapping[Job, Settings], other_ca: str) -> None:
+def _inspect(placer: Placer, members: Mapping[Job, Settings], other_ca: str) -> None:
     try:
-        client.zones(ctx)
+        placer.account.zones()
     except KeyRejected as error:
         for job, settings in members.items():  # each may have the key from a file of its own
             job.findings.append(failure("key", error.diagnosis.problem, key_remedy(settings)))
@@ -102,19 +102,19 @@ def _inspect(ctx: Context, client: Client, members: Mapping[Job, Settings], othe
         for job in members:
             job.findings.append(from_error("key", error))
         return
-    inspector = Inspector(client)
+    inspector = Inspector(placer)
 
     def inspect(job: Job) -> None:
-        job.findings.append(inspector.key(ctx))
-        job.findings += _inspect_names(ctx, inspector, job, other_ca)
+        job.findings.append(inspector.key())
+        job.findings += _inspect_names(inspector, job, other_ca)
 
-    results(ctx.map(inspect, members, PARALLEL_NAMES))
+    results(run_each(placer.account.deadline, inspect, members, PARALLEL_NAMES))
 
 
-def _inspect_names(ctx: Context, inspector: Inspector, job: Job, other_ca: str) -> list[Finding]:
+def _inspect_names(inspector: Inspector, job: Job, other_ca: str) -> list[Finding]:
     is_lets_encrypt = f".{LETS_ENCRYPT}/" in job.server or job.server.startswith("letsencrypt")
     ca = LETS_ENCRYPT if is_lets_encrypt else other_ca
-    inspections = inspector.domains(ctx, [Subject(name, ca, job.account) for name in job.names])
+    inspections = inspector.domains([Subject(name, ca, job.account) for name in job.names])
     distinct = {}
     for findings in without_repeats(inspections.values()):
         for finding in findings:

@@ -117,7 +117,7 @@ class LegoConf:
 
 def _evaluate(path: Path) -> dict[str, str]:
     """Let the shell read it, on standard input, since it may hold a key."""
-    text = read_secret_file(str(path), str(path)).text.replace("\r\n", "\n").replace("\r", "\n")
+    text = read_secret_file(str(path), str(path)).text
     try:
         shell = subprocess.run(
             ["/bin/sh", "-eufac", 'eval "$(cat)" >&2; exec env -0', "sh", path],

@@ -12,10 +12,11 @@ from pathlib import Path
 
 from dns.name import Name
 
-from ..freens.context import Context, results
+from ..freens.deadline import Deadline
 from ..freens.diagnosis.findings import Finding, failure, ok, warning
 from ..freens.errors import FreensError
 from ..freens.names import Endpoint, is_address, parse_name, show
+from ..freens.threads import results, run_each
 from ..times import minute
 from .certificate import DAY, Certificate
 from .job import Job
@@ -38,15 +39,15 @@ class OwnPort:
         self._current = {job.certificate.serial for job in jobs if job.certificate}
         self._addresses = dict.fromkeys(["127.0.0.1", "::1", *_other_listeners()], True)
 
-    def inspect(self, ctx: Context) -> None:
-        results(ctx.map(lambda job: self._judge(ctx, job), self._jobs, PARALLEL_LOCAL))
+    def inspect(self) -> None:
+        results(run_each(Deadline(), self._judge, self._jobs, PARALLEL_LOCAL))
 
-    def _judge(self, ctx: Context, job: Job) -> None:
+    def _judge(self, job: Job) -> None:
         stored = job.certificate
         if stored is None:
             return
         is_served = False
-        for name, served in self._answers(ctx, stored.names):
+        for name, served in self._answers(stored.names):
             is_served |= served.serial == stored.serial
             if self._is_predecessor(served, stored, job):
                 job.findings.append(_judge_stale(name, replace(served, window=stored.window)))
@@ -54,17 +55,17 @@ class OwnPort:
         if is_served:
             job.findings.append(ok("served", f"port {HTTPS_PORT} of this host serves it"))
 
-    def _answers(self, ctx: Context, names: Sequence[Name]) -> Iterator[tuple[Name, Certificate]]:
+    def _answers(self, names: Sequence[Name]) -> Iterator[tuple[Name, Certificate]]:
         for name in names:
             asked = show(name).replace("*", "freens-status")
             for address, is_alive in self._addresses.items():
                 try:
                     if is_alive:
-                        yield name, fetch(ctx, Endpoint(address, HTTPS_PORT), asked)
+                        yield name, fetch(Endpoint(address, HTTPS_PORT), asked)
                 except Unreachable:
                     self._addresses[address] = False
                 except FreensError:  # it has no site of this name
-                    ctx.check()
+                    pass
 
     def _is_predecessor(self, served: Certificate, stored: Certificate, job: Job) -> bool:
         if served.serial in self._current:
@@ -75,21 +76,21 @@ class OwnPort:
         return shares_a_name and served.serial in job.former_serials()
 
 
-def endpoint_jobs(ctx: Context, endpoints: Sequence[Endpoint]) -> list[Job]:
-    jobs = ctx.map(lambda at: _endpoint_job(ctx, at), endpoints, PARALLEL_ENDPOINTS)
+def endpoint_jobs(endpoints: Sequence[Endpoint]) -> list[Job]:
+    jobs = run_each(Deadline(), _endpoint_job, endpoints, PARALLEL_ENDPOINTS)
     return list(results(jobs).values())
 
 
-def _endpoint_job(ctx: Context, at: Endpoint) -> Job:
+def _endpoint_job(at: Endpoint) -> Job:
     host = f"[{at.host}]" if ":" in at.host else at.host
     job = Job("served", at.host, f"{host}:{at.port}")
     distrust = None
     try:
         try:
-            served = fetch(ctx, at, at.host, verify=True)
+            served = fetch(at, at.host, verify=True)
         except Untrusted as error:
             distrust = error
-            served = fetch(ctx, at, at.host)
+            served = fetch(at, at.host)
     except FreensError as error:
         problem = f"Cannot get a certificate from {job.source}: {error}."
         job.findings.append(failure("served", problem, "Check that the service is running."))

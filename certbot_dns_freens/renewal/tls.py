@@ -8,14 +8,12 @@ import socket
 import ssl
 from pathlib import Path
 
-from ..freens.context import Context
-from ..freens.errors import DeadlineExceeded, FreensError
+from ..freens.errors import FreensError
 from ..freens.names import Endpoint
 from .certificate import Certificate, read_any_certificate
 
 CONNECT_SECONDS = 4  # for each address
 HANDSHAKE_SECONDS = 6
-TOTAL_SECONDS = 10
 
 
 class Unreachable(FreensError):
@@ -26,11 +24,10 @@ class Untrusted(FreensError):
     """The chain does not lead to a CA that this host trusts."""
 
 
-def fetch(ctx: Context, at: Endpoint, name: str, *, verify: bool = False) -> Certificate:
+def fetch(at: Endpoint, name: str, *, verify: bool = False) -> Certificate:
     try:
-        # On a thread, since nothing else limits the look-up of a name.
-        der = ctx.child(TOTAL_SECONDS).result(ctx.spawn(_handshake, at, name, verify))
-    except (DeadlineExceeded, socket.timeout):
+        der = _handshake(at, name, verify)
+    except socket.timeout:
         raise Unreachable("it did not answer in time") from None
     except ssl.SSLCertVerificationError as error:
         raise Untrusted(error.verify_message) from None

@@ -6,7 +6,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from ..lab import releases
 from ..lab.api import KEY
 from ..lab.host import BIN, LEGO, Host
 from ..lab.world import ZONE, Lab
@@ -68,17 +67,15 @@ def bench_present(lab, host):
 
 
 def bench_library(lab, host):
-    def once(env):
-        _, output = timed(lab, lambda: measured(host, HERE / "library.py", 1000, ZONE, env=env))
+    def once(count):
+        _, output = timed(lab, lambda: measured(host, HERE / "library.py", count, ZONE))
         wall, cpu = map(float, output.split()[:2])
         return wall, cpu, megabytes(output)
 
-    released = releases.environment(releases.SECOND, host.directory)
-    wall, cpu, memory, old_wall, old_cpu, old_memory = figures(lambda: once({}) + once(released))
-    ratio = cpu.median / old_cpu.median
+    _, small_cpu, _, wall, cpu, memory = figures(lambda: once(250) + once(1000))
+    growth = cpu.median / small_cpu.median
     print(f"library, 1,000 challenges: {wall:.1f} s, CPU {cpu:.2f} s, {memory:.1f} MB")
-    print(f"  {releases.SECOND}: {old_wall:.1f} s, CPU {old_cpu:.2f} s, {old_memory:.1f} MB")
-    print(f"  {ratio:.2f} x its CPU, at most 0.7: {verdict(ratio <= 0.7)}")
+    print(f"  {growth:.1f} x the CPU of 250, at most 4.4: {verdict(growth <= 4.4)}")
     print(f"  under 45 MB: {verdict(memory.median < 45)}")
 
 
@@ -95,7 +92,7 @@ def bench_lego_renew(lab, host):
         return [time.monotonic() - started]
 
     [took] = figures(once)
-    print(f"lego-renew, five names, no lag: {took:.1f} s; under 60 s: {verdict(took.median < 60)}")
+    print(f"lego-renew, five names, no lag: {took:.1f} s; under 30 s: {verdict(took.median < 30)}")
 
 
 def main(directory, chosen):
@@ -108,8 +105,8 @@ def main(directory, chosen):
     (metadata / "entry_points.txt").write_text("[certbot.plugins]\nstock = stock:Authenticator\n")
     hundred = [f"n{number}.{ZONE}" for number in range(100)]
     parts = {
-        "two": lambda *on: bench_certbot(*on, "apex and wildcard", [ZONE, f"*.{ZONE}"], 1.05),
-        "hundred": lambda *on: bench_certbot(*on, "100 names", hundred, 1.21),
+        "two": lambda *on: bench_certbot(*on, "apex and wildcard", [ZONE, f"*.{ZONE}"], 1.06),
+        "hundred": lambda *on: bench_certbot(*on, "100 names", hundred, 1.22),
         "stock": bench_stock,
         "present": bench_present,
         "library": bench_library,

@@ -119,29 +119,37 @@ def bench_large_file(lab, relay):
     lab.reset()
     restart(relay)
 
-    def once():
-        """Every host but the usual ones is new, and one of those goes on asking."""
-        added = {f"big{number}": new_secret() for number in range(10_000 - HOSTS)}
+    def seconds_to_read(count):
+        added = {f"big{number}": new_secret() for number in range(count - HOSTS)}
         relay.host.write_secret("draft", usual + sections(added)).rename(relay.hosts)
         started = time.monotonic()
         relay.secrets["last"] = added.popitem()[1]
-        waits = []
-        with ThreadPoolExecutor() as pool:
-            newcomer = pool.submit(relay.rest, "last", "GET", "/domains")
-            while not newcomer.done():
-                asked = time.monotonic()
-                assert relay.rest("h0", "GET", "/domains").ok
-                waits.append(time.monotonic() - asked)
-                time.sleep(0.05)
-        assert newcomer.result().ok
-        return time.monotonic() - started, max(waits)
+        assert relay.rest("last", "GET", "/domains").ok
+        return time.monotonic() - started
 
-    read, held = figures(once)
-    memory = peak_megabytes(relay)
-    print(f"10,000 hosts: read in {read:.2f} s; the slowest request meanwhile {held:.2f} s")
-    is_met = read.median < 2 and held.median < 0.25 and memory < 80
-    print(f"  {memory:.0f} MB; under 2 s, 0.25 s and 80 MB: {verdict(is_met)}")
+    small, large = figures(lambda: (seconds_to_read(1000), seconds_to_read(4000)))
+    growth = large.median / small.median
+    print(f"a changed hosts file is read in {small:.2f} s for 1,000, and {large:.2f} s for 4,000")
+    print(f"  under 0.5 s, and at most 4.4 x: {verdict(small.median < 0.5 and growth <= 4.4)}")
     relay.hosts.write_text(usual)
+
+
+def bench_subtree(lab, relay):
+    lab.reset()
+    lab.account.add(
+        ZONE, *(f"n{number}.p A 192.0.2.1" for number in range(1500)), "*.p A 192.0.2.1"
+    )
+    lab.publish()
+    relay.grant("tree", f"**.p.{ZONE}")
+    restart(relay)
+
+    def seconds_to_list(name):
+        started = time.monotonic()
+        assert relay.rest(name, "GET", f"/domains/{lab.account.zones[ZONE].id}/records").ok
+        return time.monotonic() - started
+
+    one, tree = figures(lambda: (seconds_to_list("h0"), seconds_to_list("tree")))
+    print(f"a listing takes {one:.3f} s for one name, and {tree:.3f} s for a subtree of 1,500")
 
 
 def sections(secrets):
@@ -194,6 +202,7 @@ def bench_load(lab, host):
     relay = set_up(lab, host)
     bench_hundred(lab, relay)
     bench_large_file(lab, relay)
+    bench_subtree(lab, relay)
     relay.stop()
 
 

@@ -3,15 +3,16 @@
 import os
 import secrets
 import time
+from contextlib import closing
 
 import dns.name
 import pytest
 import requests
 
 from certbot_dns_freens.freens import Solver, load_settings
-from certbot_dns_freens.freens.context import Context
-from certbot_dns_freens.freens.lookup.facts import FREENS_SERVERS, rdata
-from certbot_dns_freens.freens.lookup.walk import DnsClient
+from certbot_dns_freens.freens.deadline import Deadline
+from certbot_dns_freens.freens.delegation import DnsClient
+from certbot_dns_freens.freens.dns_facts import FREENS_SERVERS, rdata
 
 from ..lab.api import KEY
 from ..lab.world import ZONE
@@ -25,7 +26,6 @@ class Service:
         self.zone = dns.name.from_text(zone)
         self.label = f"conformance-{secrets.token_hex(6)}"
         self._pause = pause
-        self._dns = DnsClient(self.settings.resolvers)
         self.headers_seen = set()
         self.domains = self.call("GET", "/domains").json()["domains"]
         [zone_id] = [
@@ -68,8 +68,8 @@ class Service:
         name = dns.name.from_text(name)
 
         def values(server):
-            with Context() as ctx:
-                answer = self._dns.ask_server(ctx, server, self.zone, name, "TXT").answer
+            with closing(DnsClient(self.settings.resolvers, Deadline())) as client:
+                answer = client.ask_server(server, self.zone, name, "TXT").answer
             return {item.strings[0].decode() for item in rdata(answer, name, "TXT")}
 
         return [values(server) for server in FREENS_SERVERS]

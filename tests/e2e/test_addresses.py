@@ -143,15 +143,42 @@ def test_a_zone_can_be_filled_before_it_is_delegated(lab, host):
     assert shown(ZONE) == NEW[:1]
 
 
-def test_a_new_name_that_hides_the_wildcards_other_records_is_warned_of(host, star):
-    run = acme(host, "set", f"app.{ZONE}", "A", NEW[0], "--dry-run")
-    assert f"set app.{ZONE} A " not in run.ends(0, f"freens-acme set app.{ZONE} AAAA 2001:db8::1")
+@pytest.mark.parametrize(
+    ("kind", "address", "kept"), [("AAAA", "2001:db8::2", OLD), ("A", NEW[0], ["2001:db8::1"])]
+)
+def test_a_new_name_keeps_the_other_type_that_the_wildcard_gave_it(host, star, kind, address, kept):
+    name = f"a.b.{ZONE}"
+    other = "A" if kind == "AAAA" else "AAAA"
+    acme(host, "set", name, kind, address).ends(0, f"{name} keeps {other} {kept[0]}", f"'*.{name}'")
+    assert (shown(name, kind), shown(name, other)) == ([address], kept)
+    assert (shown(f"b.{ZONE}"), shown(f"b.{ZONE}", "AAAA")) == (OLD, ["2001:db8::1"])
+
+
+def test_a_new_name_gets_ipv6_only_once_it_has_its_ipv4(lab, host, star):
+    lab.api.fail("POST", 400, times=1)
+    acme(host, "set", f"app.{ZONE}", "AAAA", "2001:db8::2").ends(1)
+    assert [request.body["type"] for request in lab.api.calls("POST")] == ["A"]
+
+
+def test_a_name_under_a_wildcard_cname_cannot_get_ipv6_alone(lab, host):
+    lab.account.add(ZONE, f"* CNAME www.{ZONE}")
+    acme(host, "set", f"app.{ZONE}", "AAAA", "2001:db8::2").ends(1, f"set app.{ZONE} A ADDRESS")
+    assert writes(lab) == []
+    acme(host, "set", f"app.{ZONE}", "A", NEW[0]).ends(0)
+    acme(host, "set", f"app.{ZONE}", "AAAA", "2001:db8::2").ends(0)
+
+
+def test_unset_says_which_hosts_will_stop_resolving(lab, host, star):
+    below = f"Hosts below {ZONE} that have no records of their own will stop resolving"
+    acme(host, "unset", STAR, "AAAA").ends(0, f"{below} over IPv6.")
+    acme(host, "unset", STAR, "A", "--dry-run").ends(0, f"{below}.")
+    assert "stop resolving" not in acme(host, "unset", f"www.{ZONE}", "A").ends(0)
 
 
 def test_the_commands_in_the_wildcard_warning_can_be_pasted_and_prevent_it(lab, host, star):
     lab.account.add(ZONE, "* TXT $(touch planted); `touch planted`")
     name = f"_acme-challenge.app.{ZONE}"
-    output = host.present(name, "no digest").ends(0, f"hides app.{ZONE}")
+    output = host.present(name, "no digest").ends(1, f"would hide app.{ZONE}")
     pasted = "\n".join(line for line in output.splitlines() if line.startswith("  "))
     env = {"PATH": f"{BIN}:/usr/bin", "FREENS_CREDENTIALS": host.credentials}
     host.start("/bin/sh", "-ec", pasted, env=env).ends(0)

@@ -52,7 +52,7 @@ def test_a_create_that_was_stored_despite_its_answer_is_not_repeated(lab, host, 
     assert [request.method for request in lab.api.requests] == ["GET", "GET", "POST", "GET"]
 
 
-@pytest.mark.parametrize("how", [429, 503, "reset", "hang", "trickle"])
+@pytest.mark.parametrize("how", [429, 503, "reset", "hang"])
 @pytest.mark.on_old_libraries
 def test_each_kind_of_call_is_retried(lab, host, how):
     for method in ("GET", "POST", "DELETE"):
@@ -244,7 +244,9 @@ def test_a_listing_that_is_cut_short_is_retried(lab, host, how):
     assert lab.account.txt() == [STORED]
 
 
-@pytest.mark.parametrize(("method", "status"), [("GET", 403), ("GET", 401), ("DELETE", 404)])
+@pytest.mark.parametrize(
+    ("method", "status"), [("GET", 403), ("GET", 401), ("DELETE", 404), ("DELETE", 200)]
+)
 def test_a_firewalls_page_is_not_taken_for_the_apis_word(lab, host, method, status):
     lab.account.add(ZONE, f"_acme-challenge TXT {VALUE}")
     lab.api.fail(method, status, body=b"\n<!DOCTYPE html><h1>Access denied</h1>")
@@ -267,15 +269,10 @@ def test_an_ipv6_address_that_swallows_packets_gives_way_to_ipv4(lab, host):
     assert "retrying" not in host.present(NAME, VALUE).ends(0)
 
 
-def test_a_flood_of_tiny_items_is_refused_unparsed(lab, host):
-    lab.api.fail("GET", 200, body=b'{"domains": [' + b"{}," * 5_000_000 + b"{}]}")
-    host.present(NAME, VALUE).ends(1, "over the limit of 120,000 items")
-
-
 def test_a_huge_record_is_shown_clipped(lab, host):
     huge = {"id": 1, "name": "*", "type": "TXT", "content": "x" * 1_000_000}
     lab.api.fail("GET", 200, path="/records", body={"records": [huge]})
-    output = host.present(f"_acme-challenge.app.{ZONE}", VALUE, **NO_WAIT).ends(0, "hides app")
+    output = host.present(f"_acme-challenge.app.{ZONE}", VALUE, **NO_WAIT).ends(1, "hide app")
     assert len(output) < 1500
 
 
@@ -293,3 +290,26 @@ def test_the_debug_trail_has_each_call_and_question(lab, host, way):
     assert calls == [(r.method, r.path.removeprefix("/api/v1")) for r in lab.api.requests]
     assert f"DNS {NAME}. TXT at {network.SERVER_B} over UDP: NOERROR" in trail
     assert f"DNS . NS at {network.RESOLVER}" in trail
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_create_that_is_answered_by_a_web_page_counts_only_if_it_is_listed(lab, host, stored):
+    lab.api.fail("POST", 200, body=b"<html>Welcome</html>", stored=stored)
+    host.present(NAME, VALUE, **NO_WAIT).ends(int(not stored))
+    assert lab.account.txt() == [STORED] * stored
+
+
+@pytest.mark.on_old_libraries
+@pytest.mark.parametrize(
+    "url", ["http://me:hunter2@proxy:99999", "ftp://me:hunter2@proxy", "http://me:hunter2@.x"]
+)
+def test_a_proxys_password_is_never_printed(host, url):
+    run = host.present(NAME, VALUE, HTTPS_PROXY=url, FREENS_DEBUG=1, FREENS_RETRY_TIMEOUT=0)
+    assert "hunter2" not in run.ends(1)
+
+
+def test_cleanup_removes_the_good_pair_beside_a_malformed_one(lab, host):
+    lab.account.add(ZONE, f"_acme-challenge TXT {VALUE}")
+    run = host.command("lego-freens", "cleanup", "a..b", OTHER, NAME, VALUE)
+    run.ends(1, "Removed 1", "is not a domain name")
+    assert lab.account.txt() == []

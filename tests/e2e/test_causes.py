@@ -288,3 +288,23 @@ def test_a_signed_zone(lab, host, lifetime, signer, fault):
     lab.publish()
     found = check(host, ZONE, int(bool(fault)))
     assert [fault in each["message"] for each in found] == [True] * bool(fault)
+
+
+@pytest.mark.parametrize("wildcard", ["A 192.0.2.7", "CNAME lb.example.net."])
+@pytest.mark.parametrize("domain", ["shop.example.com", "a.shop.example.com"])
+def test_the_printed_alias_does_not_hide_a_host_at_the_other_dns_host(lab, host, domain, wildcard):
+    lab.registrar["example.com."] += [f"* {wildcard}"]
+    lab.registrar["example.net."] += ["lb A 192.0.2.7"]
+    lab.publish()
+    found = check(host, domain, 1)[0]
+    lab.registrar["example.com."] += found["records"]
+    lab.publish()
+    assert check(host, domain, 0) == []
+    for name in (domain, "shop.example.com", f"x.{domain}"):
+        assert "192.0.2.7" in network.ask(network.RESOLVER, name, "A").to_text()
+
+
+def test_a_host_with_its_own_address_needs_only_the_alias(lab, host):
+    lab.registrar["example.com."] += ["* A 192.0.2.7", "shop A 192.0.2.7"]
+    lab.publish()
+    assert len(check(host, "shop.example.com", 1)[0]["records"]) == 1

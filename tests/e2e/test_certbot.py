@@ -91,7 +91,8 @@ def test_the_flag_overrides_the_limit_and_is_kept_for_renewal(lab, host):
 def test_a_host_that_would_go_offline_is_heard_of_even_when_quiet(lab, host):
     lab.account.add(ZONE, f"* CNAME www.{ZONE}")
     lab.publish()
-    host.issue([f"app.{ZONE}"], "-q").ends(0, f"hides app.{ZONE}")
+    host.issue([f"app.{ZONE}"], "-q").ends(1, f"would hide app.{ZONE}")
+    host.issue([f"app.{ZONE}"], "-q", env={"FREENS_ALLOW_HIDING": "yes"}).ends(0, "hides app")
 
 
 def test_refuses_a_negative_wait(lab, host):
@@ -154,3 +155,23 @@ def test_the_hint_names_servers_that_could_not_be_asked(lab, host):
         [ZONE], "--dns-freens-propagation-seconds=1", env={"FREENS_NAMESERVERS": "127.0.9.9"}
     )
     run.ends(1, "could not confirm the TXT records on 127.0.9.9")
+
+
+@pytest.mark.on_each_certbot
+def test_with_allow_subset_of_names_a_domain_that_has_left_the_account_is_dropped(lab, host):
+    lab.ca.restart(reuse_authorizations=True)  # as Let's Encrypt does, for certbot's second order
+    try:
+        host.issue([ZONE, "example.net"]).ends(1, "is in no zone")
+        host.issue([ZONE, "example.net"], "--allow-subset-of-names").ends(0, "is in no zone")
+    finally:
+        lab.ca.restart()
+    assert (host.names(), lab.account.txt()) == ({ZONE}, [])
+
+
+def test_with_allow_subset_of_names_no_name_is_dropped_for_a_fault_that_may_pass(lab, host):
+    lab.account.add_zone("other.example.com")
+    lab.delegate("other.example.com")
+    lab.publish()
+    lab.api.fail("GET", 400, path=f"/{lab.account.zones[ZONE].id}/records")
+    host.issue([ZONE, "other.example.com"], "--allow-subset-of-names").ends(1, "Cannot list")
+    assert lab.ca.validations() == 0

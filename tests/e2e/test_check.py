@@ -145,9 +145,10 @@ def test_caa_follows_the_hosts_cname(lab, host):
     assert "lb.example.net" in step(findings, "caa")["message"]
 
 
-def test_a_host_under_a_wildcard_is_warned_of_and_never_hidden_by_the_probe(lab, host):
+def test_a_host_under_a_wildcard_cname_fails_and_is_never_hidden_by_the_probe(lab, host):
     lab.account.add(ZONE, f"* CNAME www.{ZONE}")
-    findings = check(lab, host, f"app.{ZONE}")
+    assert troubles(check(lab, host, f"app.{ZONE}", status=1)) == ["failure wildcard"]
+    findings = check(lab, host, f"app.{ZONE}", FREENS_ALLOW_HIDING="yes")
     assert troubles(findings) == ["warning wildcard"]
     assert f"app.{ZONE}. CNAME www.{ZONE}" in step(findings, "wildcard")["records"]
     [written] = names_written(lab)
@@ -191,5 +192,5 @@ def test_a_pipe_gets_plain_lines_that_fit_80_columns(lab, host):
     run = host.command(
         "freens-acme", "check", f"app.{ZONE}", env={"FREENS_CREDENTIALS": "freens.ini"}
     )
-    lines = run.ends(0, "0 failures, 1 warning").split("\n")
+    lines = run.ends(1, "1 failure, 0 warnings").split("\n")
     assert all(line.isprintable() and len(line) < 80 for line in lines)

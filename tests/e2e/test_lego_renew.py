@@ -97,7 +97,7 @@ def test_a_silent_server_and_an_alias_of_two_hops_stop_nothing(lab, host):
 
 def test_a_host_that_would_go_offline_is_heard_of(lab, host):
     lab.account.add(ZONE, f"* CNAME www.{ZONE}")
-    configure(host, f"app.{ZONE}")
+    configure(host, f"app.{ZONE}", "FREENS_ALLOW_HIDING=yes")
     renew(host).ends(0, f"hides app.{ZONE}")
 
 

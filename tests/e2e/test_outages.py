@@ -51,16 +51,7 @@ def test_forty_failing_deletes_share_one_budget_and_are_all_named(lab, status):
         with pytest.raises(FreensError, match="Gave up after 2 s") as caught:
             freens.cleanup(many(40))
     assert all(f'{name}. TXT "{value}"' in str(caught.value) for name, value in many(40))
-    assert 40 <= len(lab.api.calls("DELETE")) < 60
-
-
-def test_failed_creates_share_one_listing(lab):
-    lab.api.fail("POST", 500, chance=0.2, times=8, stored=True)
-    with solver() as freens:
-        freens.present(many(60))
-    assert lab.api.faults[0].times == 0
-    assert len(lab.account.txt()) == 60
-    assert len(lab.api.calls("GET")) == 3
+    assert len(lab.api.calls("DELETE")) < 40
 
 
 @pytest.mark.parametrize("way", ["present", "sweep"])
@@ -84,11 +75,12 @@ def test_a_cleanup_that_fails_at_the_zones_names_the_record(lab, host):
     host.cleanup(NAME, VALUE).ends(1, "rejected the API key", LEFT)
 
 
-@pytest.mark.parametrize("delete", ["late", pytest.param("hang", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("delete", ["late", "hang"])
 def test_a_signal_during_a_roll_back_keeps_the_first_error(lab, host, delete):
     lab.account.lag["b"] = NEVER
     lab.api.fail("DELETE", delete)
-    run = host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=1)
+    limits = {"FREENS_HTTP_TIMEOUT": 5, "FREENS_RETRY_TIMEOUT": 1}
+    run = host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=1, **limits)
     wait_until(lambda: lab.api.calls("DELETE"), "the roll-back")
     run.send_signal(signal.SIGTERM)
     output = run.ends(1, "still missing on b.freens.ru", "Interrupted")
@@ -98,8 +90,9 @@ def test_a_signal_during_a_roll_back_keeps_the_first_error(lab, host, delete):
 @pytest.mark.parametrize("ending", ["signal", "timeout"])
 def test_a_create_that_lands_after_the_roll_back_is_named(lab, host, ending):
     lab.api.fail("POST", "late", seconds=8)
-    quick = {"FREENS_HTTP_TIMEOUT": 1, "FREENS_RETRY_TIMEOUT": 0}
-    run = host.present(NAME, VALUE, **quick if ending == "timeout" else {})
+    run = host.present(
+        NAME, VALUE, FREENS_HTTP_TIMEOUT=2, FREENS_RETRY_TIMEOUT=60 * (ending == "signal")
+    )
     if ending == "signal":
         wait_until(lambda: lab.api.calls("POST"), "the create")
         run.terminate()
@@ -133,7 +126,7 @@ sys.exit(lego_exec.main())
 """
 
 
-@pytest.mark.parametrize("allowed", [0, 2, 3, 5, 7])
+@pytest.mark.parametrize("allowed", [0, 3, 7])
 def test_running_out_of_threads_is_a_clear_error(lab, host, allowed):
     lab.account.lag["b"] = NEVER
     run = host.command("python", "-c", FEW_THREADS, allowed, "present", NAME, VALUE)

@@ -207,11 +207,13 @@ def test_the_nameservers_setting_replaces_the_delegation(lab, host):
     assert lab.account.txt() == [STORED]
 
 
-def test_warns_before_hiding_a_host(lab, host):
-    lab.account.add(ZONE, f"* CNAME www.{ZONE}")
+def test_when_hiding_is_allowed_it_warns_first(lab, host):
+    lab.account.add(ZONE, "* A 192.0.2.7")
     lab.publish()
     name = f"_acme-challenge.app.{ZONE}"
-    output = host.present(name, VALUE).ends(0, f"hides app.{ZONE}", f"wildcard *.{ZONE}")
+    output = host.present(name, VALUE, FREENS_ALLOW_HIDING="yes").ends(
+        0, f"hides app.{ZONE}", f"wildcard *.{ZONE}"
+    )
     assert output.index("warning") < output.index("Adding")
     assert names_written(lab) == ["_acme-challenge.app"]
     assert not network.ask(network.SERVER_A, f"app.{ZONE}", "A").answer

@@ -100,7 +100,7 @@ def test_each_certificate_is_checked_with_its_own_key_whatever_the_shell_holds(h
     [
         ("renewal/bad.conf", f"[renewalparams\n{KEY}", "line 1, is damaged"),
         ("renewal/bad.conf", "", "names no usable authenticator"),
-        ("renewal/bad.conf", "\0\0\0", "binary"),
+        ("renewal/bad.conf", "\0\0\0", "line 1, is damaged"),
         ("live/bad/cert.pem", "-----BEGIN CERTIFICATE-----\nAAAA", "not a PEM certificate"),
         ("live/bad/cert.pem", None, "No such file"),
     ],
@@ -125,13 +125,6 @@ def test_a_hundred_certificates_cost_one_listing(lab, host):
         add(host, f"n{number}", [f"n{number}.{ZONE}"])
     assert status(host, "-q").ends(0) == ""
     assert len(lab.api.requests) == 2
-
-
-def test_a_host_that_will_be_hidden_is_told_of_even_when_quiet(lab, host):
-    lab.account.add(ZONE, "* A 192.0.2.7", f"_acme-challenge.x.app TXT {'x' * 43}")
-    lab.publish()
-    add(host, names=[f"app.{ZONE}"])
-    status(host, "-q").ends(0, f"freens-acme set app.{ZONE} A 192.0.2.7")
 
 
 def test_the_ca_flag_is_for_certificates_that_are_not_lets_encrypts(lab, host):

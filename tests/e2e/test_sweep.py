@@ -71,3 +71,13 @@ def test_a_zone_that_cannot_be_listed_is_named_and_the_rest_are_swept(lab, host)
     lab.api.fail("GET", 404, path=f"/{lab.account.zones[ZONE].id}/records")
     sweep(host, "--delete", "--grace=0").ends(1, f"Cannot list {ZONE}", "Deleted")
     assert lab.account.txt() == []
+
+
+def test_keeps_a_value_whose_ttl_is_not_one_that_we_write(lab, host):
+    for name, ttl in [("_acme-challenge.cdn", 3600), ("_acme-challenge", 120)]:
+        lab.account.create(lab.account.zones[ZONE], name=name, type="TXT", content=VALUE, ttl=ttl)
+    sweep(host, "--delete", "--grace=0").ends(0, f"Kept {NAME}.", "No challenge records of ours")
+    run = host.command("freens-acme", "sweep", "--delete", "--grace=0", env={"FREENS_TTL": 120})
+    run.ends(0, f"Kept _acme-challenge.cdn.{ZONE}.", f"Deleted {NAME}.")
+    assert lab.account.txt() == [f"{ZONE}: _acme-challenge.cdn TXT {VALUE}"]
+    host.command("freens-acme", "check", "--no-probe", ZONE).ends(0, "0 warnings")

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from certbot_dns_freens.freens import Challenge, FreensError, cache
+from certbot_dns_freens.freens import Challenge, FreensError
 
 from ..lab import network
 from ..lab.account import NEVER
@@ -24,7 +24,7 @@ def pool():
         yield pool
 
 
-def test_twenty_threads_share_four_connections_and_their_listings(lab, pool):
+def test_twenty_threads_share_four_connections(lab, pool):
     lab.api.latency = 0.2
     with solver() as freens:
         list(pool.map(lambda challenge: freens.present([challenge]), many(20)))
@@ -32,7 +32,6 @@ def test_twenty_threads_share_four_connections_and_their_listings(lab, pool):
         list(pool.map(lambda challenge: freens.cleanup([challenge]), many(20)))
     assert lab.account.txt() == []
     assert lab.api.most_at_once == len({request.connection for request in lab.api.requests}) == 4
-    assert len(lab.api.calls("GET")) < 12
 
 
 def test_twenty_threads_with_one_pair_make_one_record(lab, pool):
@@ -54,8 +53,7 @@ def test_one_threads_retry_after_holds_the_others_back(lab, pool):
     assert lab.api.requests[before].time >= lab.api.calls("POST")[0].time + 2
 
 
-@pytest.mark.slow
-def test_within_a_minute_it_forgets_zones_delegations_outages_and_rate_limits(lab):
+def test_the_next_call_forgets_zones_delegations_outages_and_rate_limits(lab):
     elsewhere = "_acme-challenge.new.example.com"
     lab.api.fail("POST", 429, times=1)
     with solver(FREENS_PROPAGATION_TIMEOUT="1") as freens:
@@ -66,8 +64,6 @@ def test_within_a_minute_it_forgets_zones_delegations_outages_and_rate_limits(la
         lab.delegate("new.example.com")
         lab.delegate(ZONE, [])
         lab.publish()
-        assert cache.LIFETIME_SECONDS < 60
-        time.sleep(cache.LIFETIME_SECONDS)
 
         assert freens.locate(elsewhere) == elsewhere
         with pytest.raises(FreensError, match="is not delegated"):
@@ -142,10 +138,10 @@ def test_close_cancels_takes_back_and_leaves_no_thread(lab, pool, stuck):
         lab.network.drop(f"ip daddr {network.SERVER_B}")
     if stuck == "api":
         lab.api.fail("GET", "hang", times=1)
-    freens, earlier = solver(), set(threading.enumerate())
+    freens, earlier = solver(FREENS_HTTP_TIMEOUT="3"), set(threading.enumerate())
 
     def our_threads():
-        return [t for t in set(threading.enumerate()) - earlier if t.name.endswith("(call)")]
+        return [t for t in set(threading.enumerate()) - earlier if t.name.startswith("freens")]
 
     call = pool.submit(freens.present, PAIR)
     wait_until(lambda: lab.api.calls("GET" if stuck == "api" else "POST"), "the run")
@@ -179,3 +175,16 @@ def test_nothing_piles_up(lab):
     with solver() as freens:
         challenges = many(70)
         assert objects_after(challenges[:10]) + 20 > objects_after(challenges[10:])
+
+
+@pytest.mark.parametrize("line", ["Adding", "retrying", "is ready"])
+def test_a_progress_callback_that_exits_rolls_back(lab, line):
+    def progress(text):
+        if line in text:
+            raise SystemExit
+
+    lab.account.lag["b"] = NEVER
+    lab.api.fail("POST", 500, times=1, stored=True)
+    with solver(progress) as freens, pytest.raises(SystemExit):
+        freens.present(many(3))
+    assert lab.account.txt() == []

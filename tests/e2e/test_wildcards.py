@@ -1,18 +1,17 @@
 """Getting a certificate for a host under `*` does not take that host offline."""
 
-import itertools
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import dns.flags
 import dns.message
-import dns.rcode
+import dns.rdatatype
 import pytest
 
 from certbot_dns_freens.freens import Challenge, FreensError
 
-from ..lab import network, pki, releases
+from ..lab import network, pki
 from ..lab.account import NEVER
 from ..lab.daemons import Pebble
 from ..lab.host import LEGO
@@ -160,156 +159,153 @@ def test_another_runs_value_at_the_wildcard_is_outwaited(lab, host):
     host.present(AT_APP, VALUE, FREENS_PROPAGATION_TIMEOUT=3).ends(0, "Another run's value")
 
 
-def answer_only_one_label_from_wildcards(lab):
-    for server in SERVERS:
-
-        def answer(query, server=server):
-            if is_from_a_wildcard(lab, query):
-                response = dns.message.make_response(query)
-                response.flags |= dns.flags.AA
-                response.set_rcode(dns.rcode.NXDOMAIN)
-                return response
-            return network.forward(query, server)
-
-        lab.network.impersonate(server, answer)
-
-
-def answer_no_txt_from_wildcards(lab, servers=SERVERS[1:], is_hidden=None):
-    for server in servers:
-
-        def answer(query, server=server):
-            response = network.forward(query, server)
-            if (is_hidden or is_from_a_wildcard)(lab, query):
-                response.answer.clear()
-            return response
-
-        lab.network.impersonate(server, answer)
-
-
-def is_from_a_wildcard(lab, query):
-    name = query.question[0].name.to_text().removesuffix(f".{ZONE}.")
-    return name.startswith("_acme") and not any(f" {name} " in each for each in lab.account.txt())
-
-
 def make_the_wildcard_a_cname(lab):
     lab.account.delete(lab.account.zones[ZONE].records()[-1])
     lab.account.add(ZONE, f"* CNAME www.{ZONE}")
     lab.publish()
 
 
-def fill_the_wildcard(lab):
-    lab.account.add(ZONE, *(f"* TXT {number} {'x' * 220}" for number in range(16)))
-    lab.publish()
+def intercept(lab, answer, servers=SERVERS):
+    """Have `answer(query, server)` reply to this host's TXT questions."""
+    for server in servers:
+
+        def respond(query, server=server):
+            is_txt = query.question[0].rdtype == dns.rdatatype.TXT
+            return (answer if is_txt else network.forward)(query, server)
+
+        lab.network.impersonate(server, respond)
 
 
-FALLBACKS = {
-    "cname": make_the_wildcard_a_cname,
-    "refused": lambda lab: lab.api.fail("POST", 422, name="*"),
-    "firewall": lambda lab: lab.api.fail("POST", 403, name="*", body=b"<html>Blocked</html>"),
-    "denied": answer_only_one_label_from_wildcards,
-    "no txt": answer_no_txt_from_wildcards,
-    "large": fill_the_wildcard,
+def never_served(query, server):
+    response = network.forward(query, server)
+    response.answer.clear()
+    return response
+
+
+SETTING = "dns_freens_allow_hiding"
+PAGE = b"<html>Blocked</html>"
+# Each fault, with a phrase of the failure that it causes, or None if the run succeeds.
+FAULTS = {
+    "lag": (lambda lab: lab.account.lag.update(a=45, b=45), "raise the propagation timeout"),
+    "one lags": (lambda lab: lab.account.lag.update(b=NEVER), "still missing on b.freens.ru."),
+    "never served": (lambda lab: intercept(lab, never_served), SETTING),
+    "one is silent": (lambda lab: intercept(lab, lambda *_: None, SERVERS[1:]), None),
+    "port 53 closed": (lambda lab: lab.network.drop(f"ip daddr != {network.RESOLVER}"), None),
+    "refused": (lambda lab: lab.api.fail("POST", 422, name="*"), SETTING),
+    "always 500": (lambda lab: lab.api.fail("POST", 500, name="*"), SETTING),
+    "outage": (lambda lab: lab.api.fail("POST", 503), "HTTP 503"),
+    "firewall": (lambda lab: lab.api.fail("POST", 403, times=1, body=PAGE), "is a web page"),
+    "no listing": (lambda lab: lab.api.fail("GET", 400, path="/records"), "Cannot list"),
+    "paged": (lambda lab: setattr(lab.api, "page_size", 3), None),
+    **{
+        f"{method} {how}": (lambda lab, fault=(method, how): lab.api.fail(*fault, times=1), None)
+        for method, how in [("GET", "cut"), ("POST", 429), ("POST", "reset"), ("POST", "hang")]
+    },
+    "late": (lambda lab: lab.api.fail("POST", "late", seconds=0.5), None),
+    "stored": (lambda lab: lab.api.fail("*", 502, times=2, after=2, stored=True), None),
 }
 
 
-@pytest.mark.parametrize("client", CLIENTS)
-@pytest.mark.parametrize("fault", FALLBACKS)
-def test_each_fallback_ends_with_a_certificate_and_nothing_left(lab, host, fault, client):
-    FALLBACKS[fault](lab)
-    before = lab.account.contents()
-    domains = [APP, SHOP] if client is not lego else [APP]
-    output = " ".join(client(host, domains).split())
-    for domain in domains:
-        assert f"hides {domain}" in output
-    assert lab.account.contents() == before
-
-
-@pytest.mark.parametrize("fault", ["never served", "always 500"])
-def test_a_wildcard_that_fails_slowly_is_given_up_too(lab, host, fault):
-    if fault == "always 500":
-        lab.api.fail("POST", 500, name="*")
-    else:
-        answer_no_txt_from_wildcards(lab, SERVERS, lambda _, ask: ask.question[0].name.is_wild())
-    limits = {"FREENS_RETRY_TIMEOUT": 2, "FREENS_PROPAGATION_TIMEOUT": 4}
-    host.issue([APP], env=limits).ends(0, "Using the challenge name instead", f"hides {APP}")
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_visitor_gets_the_address_whatever_goes_wrong(lab, fault):
+    set_up, phrase = FAULTS[fault]
+    set_up(lab)
+    challenges = [Challenge(AT_APP, VALUE), Challenge(AT_SHOP, OTHER)]
+    limits = {"PROPAGATION": "3", "HTTP": "2", "RETRY": "2" if phrase else "20"}
+    env = {f"FREENS_{name}_TIMEOUT": seconds for name, seconds in limits.items()}
+    with visitor(APP, SHOP), solver(**env) as library:
+        with pytest.raises(FreensError, match=phrase) if phrase else nullcontext():
+            library.present(challenges)
+        time.sleep(0.5)
+        if not phrase:
+            lab.api.page_size = None
+            library.cleanup(challenges)
+    assert set(names_written(lab)) <= {"*"}
     assert lab.account.txt() == []
 
 
-def test_a_server_that_lags_or_an_outage_is_no_reason_to_hide_the_host(lab, host):
-    lab.account.lag.update(b=NEVER)
-    host.present(AT_APP, VALUE, FREENS_PROPAGATION_TIMEOUT=3).ends(1, "still missing on b.")
-    lab.api.fail("POST", 503)
-    host.present(AT_APP, VALUE, FREENS_RETRY_TIMEOUT=1).ends(1, "HTTP 503")
-    assert (set(names_written(lab)), lab.account.txt()) == ({"*"}, [])
+@pytest.mark.parametrize("client", ["issue", "issue_by_hooks", "lego"])
+def test_under_a_wildcard_cname_every_client_is_refused_before_any_write(lab, host, client):
+    make_the_wildcard_a_cname(lab)
+    run = getattr(host, client)(APP if client == "lego" else [APP])
+    run.ends(1, f"would hide {APP}", f"*.{ZONE}, if that", SETTING, f"{APP}. CNAME www.{ZONE}")
+    assert lab.api.calls("POST") == []
 
 
-@pytest.mark.slow
-def test_a_server_that_is_only_slow_is_no_reason_to_hide_the_host(lab, host):
-    def slowly(query):
-        if is_from_a_wildcard(lab, query):
-            time.sleep(0.9)
-        return network.forward(query, network.SERVER_B)
-
-    lab.network.impersonate(network.SERVER_B, slowly)
-    pairs = [(f"_acme-challenge.n{value[-3:]}.{ZONE}", value) for value in digests(60)]
-    host.command("lego-freens", "present", *itertools.chain(*pairs)).ends(0)
-    assert set(names_written(lab)) == {"*"}
-
-
-def test_only_the_wildcard_that_is_refused_is_given_up(lab):
-    lab.account.add(ZONE, f"*.b A {ADDRESS}")
-    lab.publish()
-    lab.api.fail("POST", 400, name="*.b")
-    with solver() as library:
-        library.present([Challenge(AT_APP, VALUE), Challenge(f"_acme-challenge.a.b.{ZONE}", OTHER)])
-    assert lab.account.txt() == [
-        f"{ZONE}: * TXT {VALUE}",
-        f"{ZONE}: _acme-challenge.a.b TXT {OTHER}",
-    ]
+@pytest.mark.parametrize("remedy", ["own records", "wildcard certificate", "setting"])
+def test_each_remedy_for_a_wildcard_cname_works(lab, host, remedy):
+    make_the_wildcard_a_cname(lab)
+    with solver() as library, pytest.raises(FreensError) as refusal:
+        library.locate(AT_APP)
+    if remedy == "own records":
+        lab.account.add(ZONE, *refusal.value.diagnosis.records)
+        for record in lab.account.zones[ZONE].records():
+            record.name = record.name.removesuffix(f".{ZONE}.")
+    name = f"_acme-challenge.{ZONE}" if remedy == "wildcard certificate" else AT_APP
+    env = {"FREENS_ALLOW_HIDING": "yes"} if remedy == "setting" else {}
+    assert ("hides" in host.present(name, VALUE, **env).ends(0)) == (remedy == "setting")
 
 
-def test_a_later_wait_moves_its_own_value_and_cannot_move_anothers(lab):
-    answer_no_txt_from_wildcards(lab)
-    with solver() as first, solver() as second:
-        first.present([Challenge(AT_APP, VALUE)], wait=False)
-        with pytest.raises(FreensError, match="is not answered from"):
-            second.wait([AT_APP])
-        first.wait([AT_APP])
-    assert lab.account.txt() == [f"{ZONE}: _acme-challenge.app TXT {VALUE}"]
-
-
-def test_past_64_values_the_rest_fall_back_and_no_branch_is_split(lab, host):
-    domains = [f"n{number}.{ZONE}" for number in range(63)] + [f"a.b.{ZONE}", f"c.b.{ZONE}"]
-    domains += [APP, SHOP]
-    checked = host.command("freens-acme", "check", "--no-probe", *domains).ends(0)
-    assert " ".join(checked.split()).count("from the wildcard") == 3
-    challenges = list(map(Challenge, (f"_acme-challenge.{name}" for name in domains), digests(67)))
+def test_an_order_over_the_limit_is_refused_and_64_values_fit_in_an_answer(lab, host):
+    domains = [f"n{number}.{ZONE}" for number in range(70)]
+    host.issue(domains).ends(1, "over the limit of 64 values", SETTING)
+    host.command("freens-acme", "check", *domains).ends(1, "over the limit of 64 values")
+    assert lab.api.calls("POST") == []
+    challenges = list(map(Challenge, (f"_acme-challenge.{name}" for name in domains), digests(64)))
     with solver() as library:
         library.present(challenges)
-        for name, value in challenges:
-            answer = network.ask(network.RESOLVER, name)
-            assert value in answer.to_text()
-            assert len(answer.to_wire(max_size=65535)) <= 4096
-        library.cleanup(challenges)
-    plain = sorted(name.partition(".")[2] for name in names_written(lab) if name != "*")
-    assert (plain, lab.account.txt()) == (["a.b", "c.b", "shop"], [])
+    answer = network.ask(network.RESOLVER, challenges[0].name)
+    assert (len(answer.answer[0]), len(answer.to_wire(max_size=65535)) <= 4096) == (64, True)
 
 
 @pytest.mark.on_each_lego
 @pytest.mark.skipif(not Pebble.NEWER, reason="Pebble 2.4 reads only 512 bytes of an answer")
-def test_a_certificate_for_more_hosts_than_the_wildcard_can_hold(lab, host):
-    assert "hides" in plugin(host, [f"n{number}.{ZONE}" for number in range(70)])
-    assert (names_written(lab).count("*"), lab.account.txt()) == (64, [])
+def test_a_certificate_for_as_many_hosts_as_the_wildcard_can_hold(lab, host):
+    plugin(host, [f"n{number}.{ZONE}" for number in range(64)])
+    assert (names_written(lab), lab.account.txt()) == (["*"] * 64, [])
 
 
-def test_a_long_order_by_hooks_does_not_fill_the_wildcard_within_a_branch(lab, host):
-    lab.account.add(ZONE, *(f"* TXT {value}" for value in digests(63)))
+def test_servers_that_cache_whole_answers_only_delay_the_next_certificate(lab, host):
+    cache = {}
+
+    def cached(query, server):
+        key = (server, query.question[0].name)
+        if key not in cache or time.monotonic() > cache[key][0]:
+            cache[key] = time.monotonic() + 10, network.forward(query, server)
+        response = dns.message.make_response(query)
+        response.flags, response.answer = cache[key][1].flags, cache[key][1].answer
+        return response
+
+    intercept(lab, cached)
+    lab.account.lag.update(a=0.5, b=0.5)
+    with visitor(APP, SHOP):
+        for name in (APP, SHOP):
+            assert "may have cached" not in host.issue([name], "--cert-name", name).ends(0)
+    assert names_written(lab) == ["*", "*"]
+
+
+def test_a_leftover_that_hides_the_host_is_named_and_sweep_brings_the_host_back(lab, host):
+    lab.account.add(ZONE, f"_acme-challenge.x.app TXT {OTHER}")
     lab.publish()
-    order = ",".join([*(f"n{number}.{ZONE}" for number in range(63)), APP, f"*.{APP}"])
-    for value in (VALUE, OTHER):
-        env = {"CERTBOT_DOMAIN": APP, "CERTBOT_VALIDATION": value, "CERTBOT_ALL_DOMAINS": order}
-        host.command("freens-acme", "certbot-hook", "auth", env=env | NO_WAIT).ends(0)
-    assert names_written(lab) == ["_acme-challenge.app"] * 2
+    phrases = [f"{APP} is offline now", f"freens-acme sweep --delete {ZONE}"]
+    host.issue([APP], "-q").ends(0, *phrases)
+    host.command("freens-acme", "status", "-q", "--certbot-dir=etc").ends(0, *phrases)
+    host.command("freens-acme", "sweep", "--delete", ZONE, "--grace=0").ends(0)
+    lab.time_passes()
+    assert addresses(network.RESOLVER, APP) == [ADDRESS]
+
+
+def test_check_and_status_fail_only_where_issuance_will(lab, host):
+    plugin(host, [APP])
+    status = ["freens-acme", "status", "-q", "--certbot-dir=etc"]
+    with visitor(APP):
+        host.command("freens-acme", "check", APP).ends(0, f"* in zone {ZONE}", "0 warnings")
+        assert host.command(*status).ends(0) == ""
+        lab.api.fail("POST", 400, name="*")
+        host.command("freens-acme", "check", APP).ends(1, "HTTP 400", SETTING)
+    assert lab.account.txt() == []
+    make_the_wildcard_a_cname(lab)
+    host.command(*status).ends(1, f"would hide {APP}")
 
 
 @pytest.mark.parametrize(
@@ -335,23 +331,6 @@ def test_clean_up_finds_the_value_after_the_zone_has_changed(lab, host, change):
     lab.publish()
     host.cleanup(AT_APP, VALUE).ends(0)
     assert lab.account.txt() == [f"{ZONE}: * TXT {OTHER}"]
-
-
-@pytest.mark.parametrize("release", [releases.FIRST, releases.SECOND])
-def test_clean_up_finds_what_an_earlier_release_made(lab, host, release):
-    host.present(AT_APP, VALUE, **releases.environment(release, host.directory)).ends(0, "hides")
-    host.cleanup(AT_APP, VALUE).ends(0)
-    assert (names_written(lab), lab.account.txt()) == (["_acme-challenge.app"], [])
-
-
-def test_check_and_status_warn_only_where_a_host_will_be_hidden(lab, host):
-    plugin(host, [APP])
-    with visitor(APP):
-        host.command("freens-acme", "check", APP).ends(0, f"* in zone {ZONE}", "0 warnings")
-        assert host.command("freens-acme", "status", "-q", "--certbot-dir=etc").ends(0) == ""
-        lab.api.fail("POST", 400, name="*")
-        host.command("freens-acme", "check", APP).ends(0, "HTTP 400", f"hides {APP}", "1 warning")
-    assert lab.account.txt() == []
 
 
 def test_several_pairs_share_one_call_and_one_wait(lab, host):

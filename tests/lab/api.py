@@ -30,7 +30,7 @@ class Request(NamedTuple):
 
 @dataclass
 class Fault:
-    """`how` is a status, or `reset`, `hang`, `trickle`, `cut` or `late`."""
+    """`how` is a status, or `reset`, `hang`, `cut` or `late`."""
 
     method: str
     how: object
@@ -207,13 +207,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.wfile.write(b'HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n["domains')
         elif how == "cut, with no length":
             self.wfile.write(b'HTTP/1.1 200 OK\r\n\r\n{"domains": [')
-        elif how == "hang":
-            self.connection.recv(1)
         else:
-            self.wfile.write(b"HTTP/1.1 200 OK\r\nX-Trickle: ")
-            for _ in range(1000):
-                self.wfile.write(b".")
-                time.sleep(0.2)
+            self.connection.recv(1)
 
     def log_message(self, *_):
         pass

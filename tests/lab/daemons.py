@@ -166,14 +166,14 @@ class Pebble(Daemon):
         }
         (directory / "pebble.json").write_text(json.dumps({"pebble": config}))
 
-    def restart(self, accept_everything=False):
+    def restart(self, accept_everything=False, reuse_authorizations=False):
         self._launch(
             self.NEWER or "pebble",
             *["-config", "pebble.json", "-dnsserver", f"{network.RESOLVER_FOR_CA}:53"],
             PEBBLE_VA_ALWAYS_VALID=str(int(accept_everything)),
             PEBBLE_VA_NOSLEEP="1",
             PEBBLE_WFE_NONCEREJECT="0",
-            PEBBLE_AUTHZREUSE="0",
+            PEBBLE_AUTHZREUSE="100" if reuse_authorizations else "0",
         )
 
     def validations(self):

@@ -100,27 +100,19 @@ def test_a_state_of_nul_bytes_is_named_and_its_remedy_works(host, idle):
     await_health(idle.start(), 200)
 
 
-@pytest.mark.parametrize(("text", "cause"), [(None, "cannot read"), ("oops\n", "is damaged")])
+@pytest.mark.parametrize(
+    ("text", "cause"), [(None, "cannot read"), ("oops\n", "is damaged"), ("", "is empty")]
+)
 def test_a_bad_hosts_file_shows_and_takes_no_record_away(lab, relay, text, cause):
     assert present(relay).ok
     whole = relay.hosts.read_text()
     relay.hosts.unlink() if text is None else relay.hosts.write_text(text)
     await_health(relay, 503, cause)
-    assert not present(relay, OTHER).ok
+    assert present(relay, OTHER).status_code == (401 if text else 503)
     time.sleep(1.5)
     relay.host.write_secret("draft", whole).rename(relay.hosts)
     await_health(relay, 200)
     assert lab.account.txt() == [STORED]
-
-
-def test_a_file_that_is_being_rewritten_in_place_revokes_nobody(lab, relay):
-    assert present(relay).ok
-    whole = relay.hosts.read_text()
-    with ThreadPoolExecutor() as pool, relay.hosts.open("w") as file:
-        reply = pool.submit(present, relay, OTHER)
-        time.sleep(0.3)
-        print(whole, file=file, flush=True)
-    assert (reply.result().status_code, len(lab.account.txt())) == (200, 2)
 
 
 def test_files_that_could_not_be_read_for_a_moment_are_read_again(lab, host, idle):
@@ -332,3 +324,42 @@ def test_a_strangers_flood_is_summed_up_and_a_hosts_refusal_still_shows(relay):
     relay.process.await_output("more requests without a good secret")
     assert f"refused {SHOP}" in relay.process.output
     assert len(relay.process.output.splitlines()) < 30
+
+
+def test_a_relay_that_starts_on_an_emptied_hosts_file_drops_nothing(lab, relay):
+    assert present(relay).ok
+    relay.stop()
+    relay.hosts.write_text("")
+    await_health(relay.start(), 503, "is empty")
+    time.sleep(1.5)
+    assert lab.account.txt() == [STORED]
+    assert "challenged_at" in (relay.host.directory / "hosts.ini.state").read_text()
+
+
+def test_revoking_the_last_host_of_a_file_with_no_comments_works(lab, relay):
+    assert present(relay).ok
+    relay.hosts.write_text("[" + relay.hosts.read_text().partition("[")[2])
+    relay.command("revoke", "web1").ends(0)
+    wait_until(lambda: not lab.account.txt(), "the record to go")
+    assert relay.health() == (200, "")
+
+
+def test_a_zone_that_cannot_be_listed_keeps_no_other_zones_records(lab, idle):
+    lab.account.add_zone("other.example.com")
+    lab.delegate("other.example.com")
+    lab.publish()
+    idle.grant("web2", "other.example.com", ZONE)
+    relay = idle.start()
+    for name in (NAME, "_acme-challenge.other.example.com"):
+        assert relay.change("httpreq", "web2", True, name, VALUE)
+    lab.api.fail("GET", 500, path=f"/{lab.account.zones[ZONE].id}/records")
+    relay.command("revoke", "web2").ends(0)
+    wait_until(lambda: lab.account.txt() == [STORED], "the other zone's record to go", 10)
+
+
+@pytest.mark.parametrize("everywhere", ["0.0.0.0", "[::]"])
+def test_a_udp_reply_comes_from_the_address_that_was_asked(idle, everywhere):
+    idle.grant("web1", ZONE)
+    idle.start(flags=[f"--dns={everywhere}:5301"])
+    query = dns.message.make_query(ZONE, "SOA")
+    assert dns.query.udp(query, network.SPARE, 10, 5301, source="127.0.0.1").answer

@@ -97,7 +97,7 @@ def test_check_and_status_need_only_the_secret(lab, host, relay):
     relay.grant("web1", ZONE, f"www.{ZONE}", f"app.{ZONE}")
     plugin(relay, host, [ZONE])
     host.command("freens-acme", "check", ZONE, f"www.{ZONE}").ends(0, "removed again", "0 warnings")
-    host.command("freens-acme", "check", f"app.{ZONE}").ends(0, f"hides app.{ZONE}")
+    host.command("freens-acme", "check", f"app.{ZONE}").ends(1, f"would hide app.{ZONE}")
     host.command("freens-acme", "check", f"shop.{ZONE}").ends(1, "run `freens-acme grant` again")
     host.command("freens-acme", "set", ZONE, "A", "192.0.2.9").ends(1, "A relay changes no")
     status = [BIN / "freens-acme", "status", "-q", "--certbot-dir=etc"]
@@ -105,7 +105,9 @@ def test_check_and_status_need_only_the_secret(lab, host, relay):
     lab.account.add(ZONE, f"_acme-challenge CNAME elsewhere.{ZONE}")
     host.start(*status).ends(1, "its alias has moved")
     relay.command("revoke", "web1").ends(0)
-    host.start(*status).ends(1, "The relay knows no such secret")
+    assert "FreeNS rejected" not in host.start(*status).ends(
+        1, "The relay refused this host's secret"
+    )
 
 
 @pytest.mark.parametrize("way", [dns.query.udp, dns.query.tcp])

@@ -112,3 +112,17 @@ def test_an_alias_into_another_hosts_name_is_warned_of(lab, idle):
     lab.publish()
     idle.grant("web1", ZONE)
     assert "each can get the other's certificate" in idle.grant("web2", "example.com")
+
+
+def test_an_alias_that_ends_at_a_wildcard_is_not_granted(lab, idle):
+    lab.registrar["example.com."] += [f"_acme-challenge CNAME *.{ZONE}."]
+    lab.publish()
+    idle.command("grant", "web1", "example.com").ends(1, "a wildcard", "a name of its own")
+    assert idle.hosts.read_text() == ""
+
+
+def test_a_name_whose_wildcard_covers_another_hosts_name_is_warned_of(idle):
+    idle.grant("bank", f"bank.{ZONE}")
+    assert f"*.{ZONE}, which covers bank.{ZONE}, of bank" in idle.grant("web", ZONE)
+    assert f"web can get a certificate for *.{ZONE}" in idle.grant("shop", f"**.shop.{ZONE}")
+    assert "warning" not in idle.grant("deep", f"a.b.{ZONE}")

@@ -87,7 +87,7 @@ def test_a_busy_host_starves_nobody_and_meets_its_limits(lab, relay):
     with contextlib.ExitStack() as stack:
         sockets = [relay.start_present("web1", NAME, f"{number:043}") for number in range(150)]
         replies = [stack.enter_context(sock) for sock in sockets]
-        wait_until(lambda: "128 requests in progress" in relay.process.output, "the refusal")
+        wait_until(lambda: "100 requests in progress" in relay.process.output, "the refusal")
         latecomer = stack.enter_context(relay.start_present("web2", NAME, VALUE))
         queue_is_full.set()
         assert latecomer.recv(99).split()[1] == b"200"

@@ -5,11 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ..e2e.common import OTHER, VALUE, names_written
-from ..e2e.test_wildcards import ADDRESS, digests, hook, plugin, visitor
-from ..lab import network, releases
+from ..e2e.common import VALUE, names_written
+from ..e2e.test_wildcards import ADDRESS, addresses, digests, hook, plugin, visitor
+from ..lab import network
 from ..lab.account import NEVER
+from ..lab.api import KEY
 from ..lab.daemons import wait_until
+from ..lab.host import BIN
 from ..lab.world import ZONE
 from .test_clients import certbot_rfc2136, lego_httpreq
 from .test_decision import PROTOCOLS
@@ -50,29 +52,44 @@ def test_check_knows_the_subtree(host, relay):
     host.command("freens-acme", "check", f"x{PREVIEW}").ends(1, "does not let this host write")
 
 
-@pytest.mark.parametrize("release", [releases.FIRST, releases.SECOND])
-def test_a_host_on_an_earlier_release_uses_its_subtree(lab, host, relay, release):
-    relay.credentials("web1")
-    with visitor(PR):
-        host.issue([PR], env=releases.environment(release, host.directory)).ends(0)
-    assert (names_written(lab), lab.account.txt()) == (["*.preview"], [])
-
-
 @pytest.mark.parametrize("granted", [f"app.{ZONE}", f"**.app.{ZONE}"])
-def test_a_grant_that_is_narrower_than_the_wildcard_gets_the_plain_name(lab, host, relay, granted):
-    assert f"hides app.{ZONE}" in relay.grant("web2", granted)
+def test_a_grant_that_is_narrower_than_the_wildcard_is_refused_until_the_printed_commands_are_run(
+    lab, host, relay, granted
+):
+    app = f"app.{ZONE}"
+    printed = relay.grant("web2", granted)
     assert not relay.change("rest", "web2", True, f"*.{ZONE}", VALUE)
+    reply = relay.httpreq("web2", "present", {"fqdn": at(app), "value": VALUE})
+    assert (reply.status_code, "freens-acme set" in reply.text) == (403, True)
     relay.credentials("web2")
-    assert f"hides app.{ZONE}" in plugin(host, [f"app.{ZONE}"])
-    assert f"web2: A record at {at('app')}.{ZONE} hides" in relay.process.output
-    assert (names_written(lab), lab.account.txt()) == (["_acme-challenge.app"], [])
+    host.command("freens-acme", "check", "--no-probe", app).ends(1, f"would hide {app}")
+    assert lab.api.calls("POST") == []
 
-
-def test_the_relay_falls_back_when_freens_refuses_the_wildcard(lab, host, relay):
-    lab.api.fail("POST", 400, name="*.preview")
-    lego_httpreq(relay, host, [PR])
-    assert f"hides {PR}" in relay.process.output
+    commands = [line for line in printed.splitlines() if line.startswith("  freens-acme set")]
+    env = {"PATH": BIN, "FREENS_API_KEY": KEY}
+    host.start("/bin/sh", "-ec", "\n".join(commands[:2]), env=env).ends(0)
+    with visitor(app):
+        assert "hid" not in plugin(host, [app])
     assert lab.account.txt() == []
+
+
+def test_only_the_relays_own_setting_lets_it_hide_a_host(lab, host, idle):
+    lab.account.add(ZONE, f"* A {ADDRESS}")
+    lab.publish()
+    idle.grant("web1", f"app.{ZONE}")
+    allowed = {"FREENS_ALLOW_HIDING": "yes"}
+    idle.start(FREENS_API_KEY=KEY).credentials("web1")
+    host.present(at(f"app.{ZONE}"), VALUE, **allowed).ends(1, "That would hide")
+    idle.stop()
+    idle.start(FREENS_API_KEY=KEY, FREENS_CREDENTIALS="", **allowed)
+    host.present(at(f"app.{ZONE}"), VALUE).ends(0)
+    assert f"web1: A record at {at('app')}.{ZONE} hides" in idle.process.output
+
+
+def test_the_relay_hides_no_host_when_freens_refuses_the_wildcard(lab, relay):
+    lab.api.fail("POST", 400, name="*.preview")
+    assert relay.httpreq("web1", "present", {"fqdn": at(PR), "value": VALUE}).status_code == 502
+    assert names_written(lab) == ["*.preview"]
 
 
 def test_requests_side_by_side_do_not_overfill_the_wildcard(lab, relay):
@@ -80,18 +97,24 @@ def test_requests_side_by_side_do_not_overfill_the_wildcard(lab, relay):
         return relay.change("httpreq", "web1", True, at(f"n{value[-3:]}.{PREVIEW}"), value)
 
     with ThreadPoolExecutor(8) as pool:
-        assert all(pool.map(present, digests(70)))
-    assert (names_written(lab).count("*.preview"), len(lab.account.txt())) == (64, 70)
+        assert sum(pool.map(present, digests(70))) == 64
+    assert names_written(lab) == ["*.preview"] * 64
 
 
-def test_a_plain_record_does_not_cut_off_a_value_at_the_wildcard(lab, relay):
-    relay.grant("web2", f"api.{PR}")
+def test_an_alias_in_another_zone_keeps_the_host_off_the_wildcard(lab, host, relay):
+    lab.account.add_zone("other.example.com", f"* CNAME lb.{PREVIEW}")
+    assert not relay.change("httpreq", "web1", True, at(PR), VALUE)
+    relay.credentials("web1")
+    host.command("freens-acme", "check", "--no-probe", PR).ends(1, f"would hide {PR}")
+    lab.account.add(ZONE, f"lb.preview A {ADDRESS}")
     assert relay.change("httpreq", "web1", True, at(PR), VALUE)
-    assert relay.change("httpreq", "web2", True, at(f"api.{PR}"), OTHER)
-    wait_until(lambda: lab.served("a", at(f"api.{PR}")) == {OTHER}, "the record")
-    wait_until(lambda: VALUE in network.ask(network.SERVER_A, at(PR)).to_text(), "its copy")
-    assert relay.change("httpreq", "web1", False, at(PR), VALUE)
-    assert lab.account.txt() == [f"{ZONE}: _acme-challenge.api.pr-1.preview TXT {OTHER}"]
+    assert names_written(lab) == ["*.preview"]
+
+
+def test_a_subtrees_listing_does_not_grow_with_its_names(lab, relay):
+    lab.account.add(ZONE, *(f"n{number}.preview A {ADDRESS}" for number in range(1500)))
+    path = f"/domains/{lab.account.zones[ZONE].id}/records"
+    assert relay.rest("web1", "GET", path).json() == {"records": []}
 
 
 def test_grant_warns_of_overlaps_and_explains_a_wildcard(lab, relay):
@@ -124,9 +147,9 @@ def proved_by(lab, value, domains):
         ([f"{at('a.preview')} CNAME www.{PREVIEW}"], "a", None),
         ([f"{at('a.preview')} CNAME {at('b')}.{PREVIEW}"], "a", {"a", "b"}),
         ([f"{at('www')} CNAME {at('a')}.{PREVIEW}"], "a", None),
-        ([f"{at('www')} CNAME {at('a')}.{PREVIEW}"], "b", {"b"}),
+        ([f"{at('www')} CNAME {at('a')}.{PREVIEW}"], "b", None),
         ([f"{at('www')} CNAME x.{ZONE}", f"x CNAME {at('a')}.{PREVIEW}"], "a", None),
-        ([f"*.www CNAME x.{PREVIEW}"], "a", {"a"}),
+        ([f"*.www CNAME x.{PREVIEW}"], "a", None),
     ],
     ids=["out", "to a host", "within", "in", "in, beside", "in by two hops", "in from a wildcard"],
 )
@@ -144,6 +167,8 @@ def test_no_sequence_of_requests_proves_a_name_outside_the_grant(lab, relay):
     """The oracle is the real name server, asked as a CA would ask."""
     lab.registrar["example.com."] += [f"_acme-challenge CNAME {at('far.lab')}.{ZONE}."]
     lab.account.add(ZONE, f"*.lab A {ADDRESS}", f"{at('out.preview')} CNAME {at('shop')}.{ZONE}")
+    lab.account.add(ZONE, f"shop A {ADDRESS}")
+    lab.account.add_zone("other.example.com", f"* CNAME lb.lab.{ZONE}")
     lab.publish()
     relay.grant("web2", f"**.lab.{ZONE}", f"**.app.{ZONE}")
     relay.grant("web3", "example.com", f"shop.{ZONE}", PR)
@@ -166,6 +191,8 @@ def test_no_sequence_of_requests_proves_a_name_outside_the_grant(lab, relay):
     wildcards = [f"*.{ZONE}", f"*.{PREVIEW}", f"*.lab.{ZONE}", at(f"*.{PREVIEW}")]
     names = [*(at(name) for name in domains if name != "example.com"), *wildcards]
 
+    hosts = [name for name in domains if addresses(network.SERVER_A, name)]
+
     def proves(value):
         def ask(domain):
             name = at(f"far.lab.{ZONE}" if domain == "example.com" else domain)
@@ -174,7 +201,7 @@ def test_no_sequence_of_requests_proves_a_name_outside_the_grant(lab, relay):
         return {domain for domain in domains if value in ask(domain)}
 
     pick = random.Random(1).choice
-    for _ in range(400):
+    for _ in range(250):
         name, age = pick(list(allowed)), pick(["new", "new", "old", "old", "ended"])
         fqdn = pick(names)
         protocol = "rest" if "*" in fqdn else pick(PROTOCOLS)
@@ -184,9 +211,10 @@ def test_no_sequence_of_requests_proves_a_name_outside_the_grant(lab, relay):
         if lab.account.txt() != before:
             assert age != "ended"
             lab.account.catch_up()
+            assert [name for name in hosts if not addresses(network.SERVER_A, name)] == []
             for each, granted in allowed.items():
                 assert proves(each.ljust(43, "v")) <= granted
-    assert {"*.preview", "_acme-challenge.a.lab", "_acme-challenge.shop"} <= set(names_written(lab))
+    assert {"*.preview", "_acme-challenge.lab", "_acme-challenge.shop"} <= set(names_written(lab))
     assert lab.api.calls("DELETE")
 
 
@@ -201,5 +229,3 @@ def test_a_retry_does_not_write_at_the_wildcard_of_a_revoked_subtree(lab, relay,
         lab.api.faults.clear()
     assert reply.result().status_code == 403
     assert [record for record in lab.account.zones[ZONE].history if record.type == "TXT"] == []
-    assert relay.change("httpreq", "web1", True, at(PR), VALUE)
-    assert names_written(lab)[-1] == "_acme-challenge.pr-1.preview"

@@ -1,20 +1,28 @@
+"""The relay's rules, with no network."""
+
+import random
+
 import dns.name
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from certbot_dns_freens.relay.decision import Change, check_change, may_use_wildcard
+from certbot_dns_freens.freens.names import ancestors, below, challenge_name
+from certbot_dns_freens.freens.records import Listing, Record, Zone
+from certbot_dns_freens.relay.decision import (
+    Change,
+    Facts,
+    Request,
+    challenge_names,
+    check_change,
+    decide,
+)
 from certbot_dns_freens.relay.grants import Grant
 from certbot_dns_freens.relay.refusals import Refusal
 
-DIGEST = "d" * 43
+from .zones import DIGEST, ZONE, listing, name
 
-
-def name(text):
-    return dns.name.from_text(text.replace("@", "_acme-challenge"), dns.name.from_text("z.test"))
-
-
-GRANT = Grant("web1", "secret", ((name("@.www"),), (name("@.m"), name("end"))), (name("p"),))
+OTHER_ZONE = Zone(2, dns.name.from_text("y.test"), True)
+ZONES = {zone.name: zone for zone in (ZONE, OTHER_ZONE)}
+GRANT = Grant("web1", "secret", ((name("%.www"),), (name("%.m"), name("end"))), (name("p"),))
 
 
 def is_allowed(*change):
@@ -25,7 +33,7 @@ def is_allowed(*change):
     return True
 
 
-@pytest.mark.parametrize("text", ["@.www", "@.m", "end", "@.p", "@.a.p", "@.a.b.p"])
+@pytest.mark.parametrize("text", ["%.www", "%.m", "end", "%.p", "%.a.p", "%.a.b.p"])
 def test_a_granted_name_takes_digests_and_nothing_else(text):
     assert is_allowed(True, name(text), DIGEST)
     assert is_allowed(False, name(text), None)
@@ -34,15 +42,100 @@ def test_a_granted_name_takes_digests_and_nothing_else(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["@", "www", "@.a.www", "@.end", "p", "a.p", "*.p", "@.*.p", "@.xp", "x.@.p", "@.a\\.p"]
+    "text", ["%", "www", "%.a.www", "%.end", "p", "a.p", "*.p", "%.*.p", "%.xp", "x.%.p", "%.a\\.p"]
 )
 def test_any_other_name_takes_nothing(text):
     assert not is_allowed(True, name(text), DIGEST)
     assert not is_allowed(False, name(text), None)
 
 
-@given(st.lists(st.sampled_from(["p", "xp", "www", "a"]), max_size=3))
-def test_a_wildcard_is_used_only_inside_a_subtree_and_above_no_foreign_alias(labels):
-    wildcard = name(".".join(["*", *labels]))
-    assert may_use_wildcard(GRANT, wildcard, []) == (labels[-1:] == ["p"])
-    assert not may_use_wildcard(GRANT, wildcard, [name(".".join(["@", "x", *labels]))])
+def request(grant, listings, asked, value=DIGEST, allow_hiding=False):
+    """Return the record that the relay would write, or None. Aliases are followed as it does."""
+    leads_to = {}
+    for source in challenge_names(grant, asked):
+        end = source
+        for _ in range(10):
+            targets = [each for listed in listings.values() for each in listed.aliases.get(end, [])]
+            end = targets[0] if targets else end
+        leads_to[source] = end
+    facts = Facts(ZONES, listings, [], allow_hiding)
+    try:
+        return decide(grant, Request(asked, value, leads_to), facts).entry
+    except Refusal:
+        return None
+
+
+@pytest.mark.parametrize(
+    ("here", "elsewhere", "asked", "written"),
+    [
+        ([], [], "%.www", "%.www"),
+        (["* A 1"], [], "%.www", None),
+        (["* A 1", "www A 1"], [], "%.www", "%.www"),
+        (["* A 1"], [], "%.a.p", None),
+        (["*.p A 1"], [], "%.a.p", "*.p"),
+        (["*.p CNAME www"], [], "%.a.p", None),
+        (["*.p A 1"], ["* CNAME lb.p.z.test."], "%.a.p", None),
+        (["*.p A 1"], ["% CNAME *.p.z.test."], "%.a.p", None),
+        (["*.p A 1", "lb.p A 1"], ["* CNAME lb.p.z.test."], "%.a.p", "*.p"),
+        ([], ["%.x CNAME hop", "hop CNAME %.a.p.z.test."], "%.a.p", None),
+        (["%.m CNAME end"], [], "%.m", "end"),
+        (["%.m CNAME moved"], [], "%.m", None),
+    ],
+)
+def test_which_record_is_written(here, elsewhere, asked, written):
+    listings = {ZONE: listing(here), OTHER_ZONE: listing(elsewhere, OTHER_ZONE)}
+    entry = request(GRANT, listings, name(asked))
+    assert (entry and entry.name) == (written and name(written))
+
+
+def test_the_relays_own_setting_lets_it_hide_a_host():
+    listings = {ZONE: listing(["* A 1"])}
+    assert request(GRANT, listings, name("%.www"), allow_hiding=True).name == name("%.www")
+
+
+def resolver(records):
+    """Return a look-up by RFC 4592, written apart from the product's."""
+    existing = {above for record in records for above in ancestors(record.name)}.union(ZONES)
+
+    def resolve(asked, kind):
+        for _ in range(10):
+            encloser = next(above for above in ancestors(asked) if above in existing)
+            owner = asked if encloser == asked else below(encloser, "*")
+            found = [record for record in records if record.name == owner]
+            aliases = [record.target for record in found if record.type == "CNAME"]
+            if not aliases:
+                return {record.content for record in found if record.type == kind}
+            asked = aliases[0]
+        return set()
+
+    return resolve
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_requests_prove_a_name_outside_the_grant_or_hide_a_host(seed):
+    chance = random.Random(seed)
+    labels = ["@", "p", "a.p", "b.p", "x.a.p", "q", "a.q"]
+    domains = [name(label, zone) for label in labels for zone in ZONES.values()]
+    challenges = list(map(challenge_name, domains))
+    wildcards = [below(domain, "*") for domain in domains]
+    written = 0
+    for _ in range(12):
+        contents = dict.fromkeys(chance.sample(domains + wildcards, 8), ("A", "1"))
+        for owner in chance.sample(challenges + wildcards, 3):
+            contents[owner] = ("CNAME", chance.choice(domains + challenges + wildcards).to_text())
+        zone_of = {owner: ZONES[owner.split(3)[1]] for owner in contents}
+        records = [Record(zone_of[owner], 0, owner, *rest) for owner, rest in contents.items()]
+        before = resolver(records)
+        grant = Grant("web1", "secret", (), tuple(chance.sample(domains, 2)))
+        for number, asked in enumerate(chance.sample(challenges, 10)):
+            listings = {z: Listing(r for r in records if r.zone == z) for z in ZONES.values()}
+            value = f"{number:043}"
+            if entry := request(grant, listings, asked, value):
+                written += 1
+                records.append(Record(entry.zone, 0, entry.name, "TXT", value))
+                after = resolver(records)
+                proved = [each for each in challenges if value in after(each, "TXT")]
+                assert asked in proved or not after(asked, "TXT")
+                assert [each for each in proved if not grant.covers(each.parent())] == []
+                assert [each for each in domains if after(each, "A") != before(each, "A")] == []
+    assert written > 5

@@ -12,15 +12,13 @@ import pytest
 SHARED = "certbot_dns_freens.freens"
 # From the bottom up. A module may import from its own layer, and from those before it.
 LAYERS = [
-    ["errors", "names", "records", "lookup.facts"],
+    ["errors", "names", "records", "dns_facts", "wildcards"],
     ["diagnosis"],
-    ["budget", "workers", "context", "cache"],
-    ["credentials", "settings"],
-    ["api", "lookup"],
+    ["deadline", "threads", "credentials", "settings", "ledger"],
+    ["responses", "http", "api", "writes"],
+    ["dns_query", "delegation", "polling"],
     ["placement"],
-    ["client"],
-    ["preflight", "propagation", "wildcards"],
-    ["publication"],
+    ["preflight", "propagation"],
     ["solver"],
 ]
 
@@ -53,12 +51,6 @@ def layer_of(module):
     raise AssertionError(f"{module} is in no layer")
 
 
-def imported_by(part):
-    modules = [name for name in IMPORTS if name.startswith(f"{SHARED}.{part}")]
-    assert modules
-    return {imported for name in modules for imported in IMPORTS[name]}
-
-
 def test_there_is_no_circle():
     assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) > len(IMPORTS)
 
@@ -67,17 +59,6 @@ def test_there_is_no_circle():
 def test_the_shared_module_imports_only_downwards(module):
     ours = IMPORTS[module] & IMPORTS.keys() - {"certbot_dns_freens"}  # that has only the version
     assert [name for name in ours if layer_of(name) > layer_of(module)] == []
-
-
-@pytest.mark.parametrize(
-    ("part", "banned"),
-    [
-        ("api", (f"{SHARED}.lookup", f"{SHARED}.diagnosis")),
-        ("lookup", (f"{SHARED}.api", f"{SHARED}.diagnosis", f"{SHARED}.settings")),
-    ],
-)
-def test_each_side_keeps_to_itself(part, banned):
-    assert [name for name in imported_by(part) if name.startswith(banned)] == []
 
 
 @pytest.mark.skipif(sys.version_info < (3, 10), reason="needs sys.stdlib_module_names")

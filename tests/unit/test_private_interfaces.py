@@ -3,8 +3,6 @@
 import ssl
 
 import pytest
-import requests
-import urllib3
 
 from certbot_dns_freens.renewal import certbot_rules
 
@@ -19,30 +17,6 @@ def test_cpython_decodes_a_certificate_file(tmp_path):
     fields = ssl._ssl._test_decode_cert(str(path))
     assert fields["subjectAltName"] == (("DNS", "a.test"),)
     assert fields.keys() >= {"notBefore", "notAfter", "issuer", "serialNumber"}
-
-
-def test_requests_hands_cert_verify_a_pool_whose_connection_class_can_be_replaced():
-    """`api/connection.py` learns of each socket in this way."""
-
-    class Reached(Exception):
-        pass
-
-    class Adapter(requests.adapters.HTTPAdapter):
-        def cert_verify(self, conn, *arguments):
-            class Connection(type(conn).ConnectionCls):
-                def connect(self):
-                    raise Reached(self.sock)
-
-            conn.ConnectionCls = Connection
-
-    with pytest.raises(Reached):
-        Adapter().send(requests.Request("GET", "https://127.0.0.1:1/").prepare())
-
-
-def test_urllib3_tells_how_much_of_an_answer_is_missing():
-    """`api/connection.py` sees by this that an answer was cut short."""
-    answer = urllib3.HTTPResponse(headers={"Content-Length": "9"}, preload_content=False)
-    assert answer.length_remaining == 9
 
 
 def test_certbot_has_the_rules_that_status_asks_for(tmp_path):

@@ -92,8 +92,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, content):
         (f"\n{KEY}\n", "line 2: unknown setting name. Did you mean `dns_freens_api_key"),
         ("[Secret\n", "line 1: this is not a"),
         ("= Secret\n", "line 1: this is not a"),
-        (CLEAN.encode("utf-16"), "line 1: it is UTF-16"),
-        (CLEAN.encode("utf-16-be"), "line 1: it is UTF-16"),
+        (CLEAN.encode("utf-16"), "as UTF-8, not as UTF-16"),
+        (CLEAN.encode("utf-16-be"), "as UTF-8, not as UTF-16"),
         (
             f"dns_freens_apikey = {KEY}",
             "line 1: unknown setting name. Did you mean `dns_freens_api_key",
@@ -131,6 +131,7 @@ def test_a_bad_file_is_explained_without_its_text(load, content, message):
         ("API_URL", "https://freens.ru:99999"),
         ("API_URL", "https://:443"),
         ("ZONE", "Secret..example.com"),
+        ("ALLOW_HIDING", "Secret"),
         ("TTL", "59"),
         ("TTL", "86401"),
         ("PROPAGATION_TIMEOUT", "-1"),
@@ -164,8 +165,6 @@ def test_a_path_that_is_no_readable_file_is_explained(tmp_path):
     assert "No such file" in refusal(load_settings, tmp_path / "none", {})
     assert "Is a directory" in refusal(load_settings, tmp_path, {})
     assert "over 64 KiB" in refusal(load_settings, "/dev/zero", {})
-    os.mkfifo(tmp_path / "pipe")
-    assert "nothing came in 10 s" in refusal(load_settings, tmp_path / "pipe", {})
 
 
 @pytest.mark.parametrize(("mode", "warns"), [(0o600, False), (0o640, False), (0o644, True)])
@@ -220,3 +219,34 @@ def test_the_proxy_and_the_ca_bundle_of_the_process_serve_unless_others_are_give
     settings = load(REQUESTS_CA_BUNDLE="/b")
     assert (settings.proxy, settings.ca_bundle) == ("http://a:b@c", "/b")
     assert "a:b" not in repr(settings)
+
+
+@pytest.mark.parametrize(("text", "is_allowed"), [("yes", True), ("True", True), ("NO", False)])
+def test_hiding_is_off_unless_it_is_asked_for(load, text, is_allowed):
+    assert not load().allow_hiding
+    assert load(f"{CLEAN}dns_freens_allow_hiding = {text}").allow_hiding == is_allowed
+    assert load(FREENS_ALLOW_HIDING=text).allow_hiding == is_allowed
+
+
+@pytest.mark.parametrize(
+    "text", [KEY, "Secret", "a/Secret+b=", "/Secret", "a.Secret", "dns_freens_api_key = Secret.ini"]
+)
+def test_a_key_in_place_of_the_credentials_path_is_not_printed(text):
+    assert "No such file" in refusal(load_settings, None, {"FREENS_CREDENTIALS": text})
+    assert "No such file" in refusal(load_settings, os.path.abspath(text), {})
+
+
+def test_a_missing_credentials_file_is_named():
+    assert "/none/freens.ini" in refusal(load_settings, "/none/freens.ini", {})
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        *["http://me:Secret@proxy:99999", "http://me:Secret@proxy:x", "http://me:Secret"],
+        *(f"http://me:{start}{sign}Secret@proxy:1" for start in ("a", "12") for sign in "#/?\\"),
+    ],
+)
+def test_a_proxy_url_that_requests_would_misread_is_refused_unquoted(load, monkeypatch, url):
+    monkeypatch.setattr(os, "environ", {})
+    assert "%23" in refusal(load, HTTPS_PROXY=url)

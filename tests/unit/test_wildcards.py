@@ -1,14 +1,15 @@
-import dns.name
+"""Where a value goes, decided from a listing alone."""
+
 import pytest
 
-from certbot_dns_freens.freens.diagnosis.wildcards import hidden_hosts
-from certbot_dns_freens.freens.records import Listing, Record, Zone
+from certbot_dns_freens.freens.diagnosis.wildcards import hiding_refused
+from certbot_dns_freens.freens.preflight import preview_refusals, wildcard_refusals
 
-ZONE = Zone(1, dns.name.from_text("z.test"), True)
+from .zones import DIGEST, name, place
 
 
 @pytest.mark.parametrize(
-    ("records", "name", "fix"),
+    ("records", "text", "fix"),
     [
         (["* A 1"], "_acme-challenge.app", ["app A 1", "*.app A 1"]),
         (["* A 1", "* AAAA 2"], "_x.app", ["app A 1", "app AAAA 2", "*.app A 1", "*.app AAAA 2"]),
@@ -25,12 +26,56 @@ ZONE = Zone(1, dns.name.from_text("z.test"), True)
         (["www A 1"], "_acme-challenge.app", []),
     ],
 )
-def test_the_records_that_keep_a_wildcards_hosts_alive(records, name, fix):
-    listing = Listing(
-        [
-            Record(ZONE, number, dns.name.from_text(owner, ZONE.name), kind, content)
-            for number, (owner, kind, content) in enumerate(map(str.split, records))
-        ]
-    )
-    found = hidden_hosts(listing, ZONE.name, dns.name.from_text(name, ZONE.name))
-    assert [line.replace(".z.test.", "") for line in (found.records if found else [])] == fix
+def test_the_records_that_keep_a_wildcards_hosts_alive(records, text, fix):
+    hiding = place(text, records).hiding
+    printed = hiding_refused(hiding, "").records if hiding else []
+    assert [line.replace(".z.test.", "") for line in printed] == fix
+
+
+@pytest.mark.parametrize(
+    ("records", "text", "record_name"),
+    [
+        ([], "%.app", "%.app"),
+        (["* A 1"], "%", "%"),
+        (["* A 1"], "%.app", "*"),
+        (["* A 1"], "%.a.b", "*"),
+        (["* A 1"], "alias-target", "*"),
+        (["* MX 1"], "%.app", "*"),
+        (["* A 1", "app A 2"], "%.app", "%.app"),
+        (["* A 1", "*.b A 2"], "%.x.a.b", "*.b"),
+        (["* A 1", "b A 2"], "%.a.b", "%.a.b"),
+        (["* A 1", f"* TXT {DIGEST}"], "%.app", "*"),
+        (["* A 1", f"%.shop TXT {DIGEST}"], "%.app", "*"),
+        (["* A 1", f"%.app TXT {DIGEST}"], "%.app", "%.app"),
+        (["* CNAME x", f"%.x.app TXT {DIGEST}"], "%.app", "%.app"),
+        ([f"* TXT {DIGEST}"], "%.app", "%.app"),
+    ],
+)
+def test_a_value_goes_at_the_wildcard_only_if_it_would_hide_a_host(records, text, record_name):
+    placement = place(text, records)
+    assert (placement.record_name, preview_refusals([placement])) == (name(record_name), {})
+    assert place(text, records, allow_hiding=True).record_name == name(text)
+
+
+@pytest.mark.parametrize(
+    ("records", "count", "reason"),
+    [
+        (["* A 1"], 64, None),
+        (["* A 1"], 65, "would hold 65 TXT values"),
+        (["* A 1", f"* TXT {DIGEST}"], 64, "would hold 65 TXT values"),
+        (["* A 1", *(f"* TXT {n}{'x' * 220}" for n in range(16))], 1, "3,584 bytes"),
+        (["* CNAME x"], 1, "beside the CNAME"),
+    ],
+)
+def test_a_wildcard_that_cannot_take_the_values_refuses_them_all(records, count, reason):
+    placements = [place(f"%.n{number}", records) for number in range(count)]
+    refusals = preview_refusals([*placements, place("%", records)])
+    assert list(refusals) == (placements if reason else [])
+    for refusal in refusals.values():
+        assert reason in refusal.problem
+        assert "dns_freens_allow_hiding = yes" in refusal.remedy
+
+
+def test_a_wildcard_takes_no_value_that_clean_up_could_not_recognise():
+    [refusal] = wildcard_refusals({place("%.app", ["* A 1"]): ["v=spf1"]}).values()
+    assert "only dns-01 values" in refusal.problem

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from dns.name import Name
 
+from ..dns_facts import FREENS_SERVERS, NoAddress, Route, Walk, names_of
 from ..errors import Diagnosis, FreensError, Misplaced, Unanswered, Undelegated
-from ..lookup.facts import FREENS_SERVERS, NoAddress, Route, Walk, names_of
 from ..names import CHALLENGE_LABEL, ancestors, below, is_challenge_name, show
 from ..records import Record, Zone, record_line
 from .delegation import INACTIVE, delegation_records, is_registry, unanswered, where_to_change
@@ -22,13 +22,15 @@ class DeadEnd(NamedTuple):
     zone: Zone | None  # the account's zone for it
     route: Route | None  # to that zone
     delegation: Sequence[Record]  # NS records in that zone which send it elsewhere
-    starts_at_home: bool  # the first name is in a zone that FreeNS serves for the account
-    homes: Mapping[Name, Route | None]  # some zones of the account that an alias could point to
+    starts_in_account: bool  # the first name is in a zone that FreeNS serves for the account
+    alias_target_zones: Mapping[Name, Route | None]  # some zones that an alias could point to
+    host_records: Sequence[str]  # what a wildcard gives the hosts that an alias would hide
     account: str
     through_relay: bool
 
 
 def explain(end: DeadEnd) -> Misplaced:
+    """Return the error for a name that does not lead to the account."""
     zone = end.zone
     kind = Misplaced
     if end.delegation:
@@ -47,6 +49,7 @@ def explain(end: DeadEnd) -> Misplaced:
 
 
 def undelegated(zone: Zone, route: Route, alias: Diagnosis | None = None) -> Diagnosis:
+    """Explain why the DNS does not lead to a zone of the account."""
     walk = route.walk
     cut = walk.cut
     name = show(zone.name)
@@ -54,12 +57,12 @@ def undelegated(zone: Zone, route: Route, alias: Diagnosis | None = None) -> Dia
     records = delegation_records(zone.name)
     if unregistered := _unregistered(walk):
         return unregistered
-    if cut.name == zone.name and isinstance(walk.trouble, NoAddress):
+    if cut.name == zone.name and isinstance(walk.error, NoAddress):
         problem = f"{name} is delegated to {servers}, not to FreeNS: no such servers exist."
         return Diagnosis(problem, f"{where_to_change(cut)}, replace its NS records with:", records)
     if cut.name == zone.name and route.foreign == cut.servers:
         problem = f"{name} is delegated to {servers}, not to FreeNS."
-        if alias and is_registry(cut.parent_name) and not walk.trouble:
+        if alias and is_registry(cut.parent_name) and not walk.error:
             move = (
                 "To move the whole domain instead, first copy all its records to FreeNS, or its "
                 f"site and mail go down, and then set {names_of(FREENS_SERVERS)} at the registrar."
@@ -68,14 +71,14 @@ def undelegated(zone: Zone, route: Route, alias: Diagnosis | None = None) -> Dia
             return Diagnosis(problem, remedy, alias.records)
         remedy = f"First copy its records to FreeNS. {where_to_change(cut)}, replace its NS records"
         return Diagnosis(problem, f"{remedy} with:", records)
-    at_freens = route.foreign != cut.servers and not isinstance(walk.trouble, NoAddress)
-    if at_freens and not cut.is_top and (walk.trouble or cut.name == zone.name):
+    at_freens = route.foreign != cut.servers and not isinstance(walk.error, NoAddress)
+    if at_freens and not cut.is_top and (walk.error or cut.name == zone.name):
         inactive = "" if zone.active else f" {INACTIVE}"
         return Diagnosis(
-            f"The name servers of {name} do not serve it: {walk.trouble or 'no SOA'}.{inactive}",
+            f"The name servers of {name} do not serve it: {walk.error or 'no SOA'}.{inactive}",
             "Check the zone in your FreeNS account. A new zone may need a minute.",
         )
-    if walk.trouble:
+    if walk.error:
         return _broken(walk)
     copy = f", delete that host's own zone {name} and" if walk.found("SOA") else ","
     return Diagnosis(
@@ -127,8 +130,8 @@ def _delegated_away(end: DeadEnd) -> Diagnosis:
         f"{show(name)} is in {show(first.name)}, which is delegated away from the account "
         f"by this in {show(first.zone.name)}: `{records}`."
     )
-    if end.walk.trouble and not end.walk.blind:
-        problem += f" That leads nowhere: {end.walk.trouble}."
+    if end.walk.error and not end.walk.port_53_blocked:
+        problem += f" That leads nowhere: {end.walk.error}."
     elif not is_challenge_name(first.name):  # deleting it would take a working subzone down
         alias = _alias(end)
         return Diagnosis(problem, alias.remedy, alias.records)
@@ -139,41 +142,45 @@ def _outside(end: DeadEnd) -> Diagnosis:
     name = end.chain[-1]
     alias = _alias(end)
     fault = _unregistered(end.walk)
-    if not fault and end.walk.trouble:
+    if not fault and end.walk.error:
         fault = _broken(end.walk)
     if fault and len(end.chain) == 1:
         return fault
     problem = fault.problem if fault else f"{show(name)} is in no zone of {end.account}."
-    if len(end.chain) > 1 and end.starts_at_home:
+    if len(end.chain) > 1 and end.starts_in_account:
         return Diagnosis(problem, "Unless something else needs it, delete that CNAME in FreeNS.")
     return Diagnosis(problem, alias.remedy, alias.records)
 
 
 def _alias(end: DeadEnd) -> Diagnosis:
+    """Return the remedy of an alias into the account."""
     source = end.chain[0]
     domain = show(source).removeprefix(f"{CHALLENGE_LABEL}.")
     verb = "set this alias" if len(end.chain) == 1 else "replace the alias with this one"
     steps = f"At the DNS host of {domain}, {verb}"
     records = []
-    ready = [zone for zone, route in end.homes.items() if not (route and route.is_elsewhere)]
+    zones = end.alias_target_zones
+    ready = [zone for zone, route in zones.items() if not (route and route.is_elsewhere)]
     # Delegating a name that does not exist yet can take nothing down.
     unused = [
         zone
-        for zone, route in end.homes.items()
-        if route and route.walk.denied and not is_registry(route.walk.cut.name)
+        for zone, route in zones.items()
+        if route and route.walk.is_nxdomain and not is_registry(route.walk.cut.name)
     ]
     candidates = ready or unused
-    home = candidates[0] if candidates else below(source.parent(), "acme")
+    target_zone = candidates[0] if candidates else below(source.parent(), "acme")
     if not ready:
         adding = "Delegate" if unused else "Add to FreeNS, and then delegate,"
-        steps = f"{adding} the zone {show(home)} with the NS records. {steps}"
-        records = delegation_records(home)
-    records.append(f"{source} CNAME {CHALLENGE_LABEL}.{domain}.{home}")
-    return Diagnosis("", f"{steps}:", records)
+        steps = f"{adding} the zone {show(target_zone)} with the NS records. {steps}"
+        records = delegation_records(target_zone)
+    records.append(f"{source} CNAME {CHALLENGE_LABEL}.{domain}.{target_zone}")
+    if end.host_records:
+        steps += f", and first these other records, or it will hide {domain} from a wildcard there"
+    return Diagnosis("", f"{steps}:", [*end.host_records, *records])
 
 
 def _unregistered(walk: Walk) -> Diagnosis | None:
-    if not (walk.denied and is_registry(walk.cut.name)):
+    if not (walk.is_nxdomain and is_registry(walk.cut.name)):
         return None
     if len(walk.cut.name) == 1:
         return Diagnosis(f"There is no top-level domain {walk.name.split(2)[1]}", "Check the name.")
@@ -189,6 +196,6 @@ def _broken(walk: Walk) -> Diagnosis:
     cut = walk.cut
     return Diagnosis(
         f"The name servers of {show(cut.name)} ({names_of(cut.servers[:4])}) do not serve it: "
-        f"{walk.trouble}.",
+        f"{walk.error}.",
         f"Check the zone at its DNS host. {where_to_change(cut)}, check its NS records.",
     )

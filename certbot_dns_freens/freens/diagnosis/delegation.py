@@ -1,4 +1,4 @@
-"""How sound a delegation is that may lead to the account, and its servers."""
+"""Faults in a delegation that may lead to the account, and in its servers."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from dns.name import Name
 
-from ..errors import StillMissing
-from ..lookup.facts import (
+from ..dns_facts import (
     FREENS_SERVERS,
     Cut,
     ResolverFailed,
@@ -16,9 +15,10 @@ from ..lookup.facts import (
     Walk,
     names_of,
 )
+from ..errors import FreensError
 from ..names import show
 from ..records import Zone
-from .findings import Finding, failure, ok, passing, warning
+from .findings import Finding, failure, mark_transient, ok, warning
 
 INACTIVE = "FreeNS marks the zone inactive (is_active is false)."
 OPEN_PORT = "Is port 53 closed or intercepted here? Allow outgoing UDP and TCP to it."
@@ -34,7 +34,7 @@ def is_registry(zone: Name) -> bool:
 
 
 def where_to_change(cut: Cut) -> str:
-    """Who keeps the NS and DS records of this zone."""
+    """Say who keeps the NS and DS records of this zone."""
     if is_registry(cut.parent_name):
         return f"At the registrar of {show(cut.name)}"
     return f"In {show(cut.parent_name)}"
@@ -45,16 +45,16 @@ def delegation_records(zone: Name) -> list[str]:
 
 
 def unanswered(walk: Walk, step: str, consequence: str) -> Finding:
-    """Tell "this host cannot ask" from "nobody answers there"."""
-    return passing(_unanswered(walk, step, consequence))
+    """Explain a failed walk, telling "this host cannot ask" from "nobody answers there"."""
+    return mark_transient(_unanswered(walk, step, consequence))
 
 
 def _unanswered(walk: Walk, step: str, consequence: str) -> Finding:
     cut = walk.cut
-    if walk.blind:
+    if walk.port_53_blocked:
         subject = show(cut.name if len(cut.name) > 1 else walk.name)
-        problem = f"Cannot ask the name servers of {subject}: {walk.trouble}. {consequence}"
-        if isinstance(walk.trouble, ResolverFailed):
+        problem = f"Cannot ask the name servers of {subject}: {walk.error}. {consequence}"
+        if isinstance(walk.error, ResolverFailed):
             return warning(step, problem, "Check this host's DNS, or the resolvers setting.")
         return warning(step, problem, OPEN_PORT)
     if all(server.has_freens_name for server in cut.servers):
@@ -74,7 +74,7 @@ def _unanswered(walk: Walk, step: str, consequence: str) -> Finding:
 
 def judge_route(route: Route) -> Finding:
     cut = route.walk.cut
-    if route.walk.trouble:
+    if route.walk.error:
         consequence = "Issuance will wait a fixed time, unless FreeNS answers."
         return unanswered(route.walk, "delegation", consequence)
     if route.foreign:
@@ -98,12 +98,12 @@ def judge_route(route: Route) -> Finding:
 
 def still_missing(
     what: str, limit: int, lagging: Sequence[Server], zone: Zone, route: Route | None
-) -> StillMissing:
+) -> FreensError:
     problem = f"After {limit} s, {what} on {names_of(lagging)}."
-    if route and not route.walk.trouble and not set(route.foreign).isdisjoint(lagging):
+    if route and not route.walk.error and not set(route.foreign).isdisjoint(lagging):
         mixed = judge_route(route).diagnosis
-        return StillMissing(f"{problem} {mixed.problem}", mixed.remedy, mixed.records)
-    return StillMissing(
+        return FreensError(f"{problem} {mixed.problem}", mixed.remedy, mixed.records)
+    return FreensError(
         problem if zone.active else f"{problem} {INACTIVE}",
         "Try again later, or raise the propagation timeout.",
     )

@@ -12,27 +12,29 @@ from typing import Any
 
 from dns.name import Name
 
-from ..lookup.facts import Signing
+from ..dns_facts import Signing
 from ..names import show
 from .delegation import where_to_change
-from .findings import Finding, failure, ok, passing, warning
+from .findings import Finding, failure, mark_transient, ok, warning
 
 DIGESTS = {1: "sha1", 2: "sha256", 4: "sha384"}
 
 
 def judge_signing(signing: Signing) -> Finding | None:
-    """None if the parent has no DS record that a resolver would use."""
+    """Judge a zone's DNSSEC. Return None if its parent has no DS record that resolvers use."""
     cut = signing.cut
     keys = signing.keys
     zone = show(cut.name)
-    if trouble := signing.trouble or (keys and keys.trouble):
-        problem = f"Cannot tell whether the DNSSEC of {zone} is sound: {trouble}."
+    if error := signing.error or (keys and keys.error):
+        problem = f"Cannot tell whether the DNSSEC of {zone} is sound: {error}."
         remedy = "A CA that validates will fail if it gets no answer either."
-        return passing(warning("dnssec", problem, remedy))
+        return mark_transient(warning("dnssec", problem, remedy))
     usable = [ds for ds in signing.ds if ds.digest_type in DIGESTS]
     if not (usable and keys):
         return None
-    named = [ds for ds in usable if any(_names(ds, cut.name, key) for key in keys.found("DNSKEY"))]
+    named = [
+        ds for ds in usable if any(_is_digest_of(ds, cut.name, key) for key in keys.found("DNSKEY"))
+    ]
     tags = {ds.key_tag for ds in named}
     expiries = [each.expiration for each in keys.found("RRSIG") if each.key_tag in tags]
     if expiries and max(expiries) > time.time():
@@ -48,7 +50,7 @@ def judge_signing(signing: Signing) -> Finding | None:
 
 
 def is_certain(signing: Signing, others: Sequence[Signing]) -> bool:
-    """Resolvers heed a DS record only if each zone above has one too."""
+    """Tell whether resolvers heed a zone's DS record: each zone above must have one too."""
     signed = {other.cut.name for other in others if other.ds}
     cut = signing.cut.parent
     while cut and not cut.is_top and cut.name in signed:
@@ -56,7 +58,7 @@ def is_certain(signing: Signing, others: Sequence[Signing]) -> bool:
     return cut is None or cut.is_top
 
 
-def _names(ds: Any, zone: Name, key: Any) -> bool:
+def _is_digest_of(ds: Any, zone: Name, key: Any) -> bool:
     # dns.dnssec would load cryptography, and refuses SHA-1 in some versions.
     owner_and_key = zone.to_digestable() + key.to_digestable(zone)
     return bool(hashlib.new(DIGESTS[ds.digest_type], owner_and_key).digest() == ds.digest)

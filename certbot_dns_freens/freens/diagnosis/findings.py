@@ -15,7 +15,7 @@ class Finding(NamedTuple):
     step: str
     diagnosis: Diagnosis
     seconds: dict[str, float | None] | None = None  # of a finished probe, by server
-    may_pass: bool = False  # something did not answer, which may end with nobody's help
+    is_transient: bool = False  # something did not answer, which may end with nobody's help
     can_wait: bool = False  # and renewal is so far off that nobody need look yet
 
     @property
@@ -40,12 +40,12 @@ def failure(step: str, problem: str, remedy: str = "", records: Iterable[str] = 
 
 
 def from_error(step: str, error: FreensError) -> Finding:
-    may_pass = isinstance(error, (RetriesSpent, Unanswered))
-    return Finding("failure", step, error.diagnosis, may_pass=may_pass)
+    is_transient = isinstance(error, (RetriesSpent, Unanswered))
+    return Finding("failure", step, error.diagnosis, is_transient=is_transient)
 
 
-def passing(finding: Finding) -> Finding:
-    return finding._replace(may_pass=True)
+def mark_transient(finding: Finding) -> Finding:
+    return finding._replace(is_transient=True)
 
 
 def worst(findings: Iterable[Finding]) -> Status:

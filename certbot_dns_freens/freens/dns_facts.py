@@ -1,4 +1,4 @@
-"""What the DNS was seen to say. No verdicts here."""
+"""What the DNS was seen to say, as plain data."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import dns.rdatatype
 from dns.message import Message
 from dns.name import Name
 
-from ..errors import FreensError
-from ..names import Endpoint
+from .errors import FreensError
+from .names import Endpoint
 
 
 class NoAnswer(FreensError):
@@ -44,7 +44,7 @@ class NoAddress(Lame):
 
 
 def rdata(section: Sequence[Any], name: Name | None, *kinds: str) -> list[Any]:
-    """The records of these types in a message's section, at `name` or at any name."""
+    """Return the records of these types in a message's section, at `name` or at any name."""
     found: list[Any] = []
     for rrset in section:
         if dns.rdatatype.to_text(rrset.rdtype) in kinds and (name is None or rrset.name == name):
@@ -90,7 +90,7 @@ class Cut(NamedTuple):
 
     @property
     def is_top(self) -> bool:
-        """The root or a top-level domain. Those are never down: what fails us sits in between."""
+        """Tell whether this is the root or a top-level domain, whose servers are never down."""
         return len(self.name) <= 2
 
 
@@ -103,24 +103,24 @@ class Walk(NamedTuple):
     name: Name
     cut: Cut
     response: Message | None = None
-    trouble: NoAnswer | None = None
+    error: NoAnswer | None = None
 
     def found(self, *kinds: str) -> list[Any]:
         return rdata(self.response.answer, self.name, *kinds) if self.response else []
 
     @property
-    def denied(self) -> bool:
+    def is_nxdomain(self) -> bool:
         return self.response is not None and self.response.rcode() == dns.rcode.NXDOMAIN
 
     @property
-    def blind(self) -> bool:
-        """The trouble is this host's, and says nothing of what a CA would see."""
-        return bool(self.trouble and (self.cut.is_top or isinstance(self.trouble, Intercepted)))
+    def port_53_blocked(self) -> bool:
+        """Tell whether the error is this host's, and says nothing of what a CA would see."""
+        return bool(self.error and (self.cut.is_top or isinstance(self.error, Intercepted)))
 
     @property
-    def broken(self) -> bool:
-        """The servers do not exist, or disown the zone."""
-        return isinstance(self.trouble, Lame) and not self.blind
+    def is_lame(self) -> bool:
+        """Tell whether the servers do not exist, or do not serve the zone."""
+        return isinstance(self.error, Lame) and not self.port_53_blocked
 
 
 class Route(NamedTuple):
@@ -131,24 +131,24 @@ class Route(NamedTuple):
 
     @property
     def is_doubtful(self) -> bool:
-        """The walk fell short, or the CA may ask a server that is not FreeNS's."""
-        return bool(self.walk.trouble or self.foreign)
+        """Tell whether the walk fell short, or the CA may ask a server that is not FreeNS's."""
+        return bool(self.walk.error or self.foreign)
 
     @property
     def is_elsewhere(self) -> bool:
-        """The DNS is seen to lead to something other than a FreeNS that serves the zone."""
+        """Tell whether the DNS was seen to lead to anything but a FreeNS that serves the zone."""
         walk = self.walk
         cut = walk.cut
         all_foreign = bool(self.foreign) and self.foreign == cut.servers
-        if walk.trouble:
-            return walk.broken or (all_foreign and cut.name == walk.name)
+        if walk.error:
+            return walk.is_lame or (all_foreign and cut.name == walk.name)
         return all_foreign or cut.is_top or not walk.found("SOA")
 
     @property
     def servers(self) -> tuple[Server, ...]:
-        """Those to wait for. If the walk fell short, FreeNS itself may still be in reach."""
+        """Return the servers to wait for. If the walk fell short, FreeNS may still be in reach."""
         walk = self.walk
-        arrived = not walk.trouble or walk.cut.name == walk.name
+        arrived = not walk.error or walk.cut.name == walk.name
         return walk.cut.servers if arrived and not self.is_elsewhere else FREENS_SERVERS
 
 
@@ -158,4 +158,4 @@ class Signing(NamedTuple):
     cut: Cut
     ds: list[Any]
     keys: Walk | None = None
-    trouble: NoAnswer | None = None
+    error: NoAnswer | None = None

@@ -1,0 +1,77 @@
+"""One DNS question to one address."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import dns.exception
+import dns.flags
+import dns.message
+import dns.query
+import dns.rcode
+from dns.message import Message
+from dns.name import Name
+
+from .deadline import Deadline
+from .names import Endpoint
+
+logger = logging.getLogger(__name__)
+
+
+class Attempt(NamedTuple):
+    tcp: bool
+    seconds: float
+
+
+UDP_FIRST = (Attempt(False, 1), Attempt(True, 2), Attempt(False, 1), Attempt(False, 1))
+TCP_ONLY = (Attempt(True, 2), Attempt(True, 3))
+
+
+def responses(
+    deadline: Deadline,
+    endpoint: Endpoint,
+    name: Name,
+    kind: str,
+    attempts: Sequence[Attempt] = UDP_FIRST,
+    *,
+    recursive: bool = False,
+) -> Iterator[tuple[Message, Attempt]]:
+    """Ask once for each attempt, and yield each response that is not truncated."""
+    wants_signatures = kind == "DNSKEY"
+    query = dns.message.make_query(
+        name, kind, use_edns=0, payload=1232, want_dnssec=wants_signatures
+    )
+    if not recursive:
+        query.flags &= ~dns.flags.RD
+    for attempt in attempts:
+        deadline.check()
+        response = None
+        with suppress(dns.exception.DNSException, OSError, EOFError, ValueError):
+            response = _exchange(query, endpoint, attempt)
+        if logger.isEnabledFor(logging.DEBUG):
+            way = f"{endpoint} over {'TCP' if attempt.tcp else 'UDP'}"
+            logger.debug("DNS %s %s at %s: %s", name, kind, way, _summary(response))
+        if response is not None and not response.flags & dns.flags.TC:
+            yield response, attempt
+
+
+def is_definite(response: Message) -> bool:
+    return response.rcode() in (dns.rcode.NOERROR, dns.rcode.NXDOMAIN)
+
+
+def _exchange(query: Message, endpoint: Endpoint, attempt: Attempt) -> Message:
+    host, port = endpoint
+    if attempt.tcp:
+        return dns.query.tcp(query, host, attempt.seconds, port)
+    return dns.query.udp(query, host, attempt.seconds, port, ignore_unexpected=True)
+
+
+def _summary(response: Message | None) -> str:
+    if response is None:
+        return "no answer"
+    code = dns.rcode.to_text(response.rcode())
+    flags = dns.flags.to_text(response.flags)
+    return f"{code} [{flags}], {sum(map(len, response.answer))} in the answer"

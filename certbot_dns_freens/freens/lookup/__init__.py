@@ -1,1 +1,0 @@
-"""The public DNS: one question, the walk, the wait. Knows no key."""

@@ -1,0 +1,133 @@
+"""Creating and removing many records, and naming any that are left behind."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Callable, TypeVar
+
+from .api import Account
+from .deadline import Deadline
+from .errors import FreensError, RetriesSpent, counted
+from .http import MAX_CONNECTIONS
+from .records import Entry, Record
+from .threads import THREAD_NAME, run_each, submit
+
+logger = logging.getLogger(__name__)
+
+ROLL_BACK_RETRY_SECONDS = 15
+
+T = TypeVar("T")
+
+
+def create_each(account: Account, create: Callable[[T], None], items: Iterable[T]) -> None:
+    """Call `create` on each item, four at a time. The first failure stops the rest."""
+    errors: list[FreensError] = []
+
+    def attempt(item: T) -> None:
+        try:
+            if not errors:
+                create(item)
+        except FreensError as error:
+            errors.append(error)
+
+    run_each(account.deadline, attempt, items, MAX_CONNECTIONS)
+    if errors:
+        raise errors[0]
+    account.deadline.check()
+
+
+def delete_records(
+    account: Account, records: Iterable[Record], on_deleted: Callable[[Record], None]
+) -> dict[Record, FreensError]:
+    """Delete the records, four at a time, and return the failures."""
+    outages: list[RetriesSpent] = []
+
+    def delete(record: Record) -> None:
+        if outages:  # or each record would sit out the retry timeout again
+            raise outages[0]
+        try:
+            account.delete(record)
+        except RetriesSpent as error:
+            outages.append(error)
+            raise
+        on_deleted(record)
+
+    outcomes = run_each(account.deadline, delete, records, MAX_CONNECTIONS)
+    return {record: error for record, error in outcomes.items() if error}
+
+
+def remove_entries(
+    account: Account,
+    entries: Iterable[Entry],
+    *,
+    stored: Collection[Entry] = (),
+    unanswered: Collection[Entry] = (),
+) -> tuple[int, dict[Entry, FreensError]]:
+    """Delete every listed copy of each entry. Return the count, and the entries that may be left.
+
+    `stored` are known to have been created, and `unanswered` had a create that got no answer.
+    """
+    entries = dict.fromkeys(entries)
+    listings = account.listings(entry.zone for entry in entries)
+    records: list[Record] = []
+    left: dict[Entry, FreensError] = {}
+    for entry in entries:
+        listing = listings[entry.zone]
+        if isinstance(listing, FreensError):
+            left[entry] = listing
+        elif copies := listing.find(entry):
+            records += copies
+        elif entry in unanswered:
+            left[entry] = FreensError("A create went unanswered, and FreeNS may yet store it.")
+        elif entry in stored:
+            logger.warning(
+                "%s was created, but FreeNS does not list it. If listings are paged, "
+                "it is still there: delete it by hand.",
+                entry,
+            )
+    failures = delete_records(account, records, lambda record: None)
+    left.update((record.entry, error) for record, error in failures.items())
+    return len(records) - len(failures), left
+
+
+def roll_back(account: Account, entries: Collection[Entry], stored: Collection[Entry] = ()) -> None:
+    """Remove what a failed call tried to create through `account`, and log what may be left."""
+
+    def remove() -> None:
+        # With a deadline of its own, since the call's may have been cancelled.
+        fresh = Account(account.http, Deadline(), retry_seconds=ROLL_BACK_RETRY_SECONDS)
+        removed, left = remove_entries(fresh, entries, stored=stored, unanswered=account.unanswered)
+        if left:
+            logger.error("%s", left_behind(left, next(iter(left.values()))))
+        elif removed:
+            account.progress(f"Removed {counted(removed, 'TXT record')}")
+
+    try:
+        if entries:
+            finish_despite_signals(remove)
+    except FreensError as error:
+        logger.error("%s", left_behind(entries, error))
+
+
+def finish_despite_signals(action: Callable[[], None]) -> None:
+    """Run `action` to its end. A signal that comes meanwhile is raised afterwards."""
+    with ThreadPoolExecutor(1, THREAD_NAME) as pool:  # only the main thread gets signals
+        future = submit(pool, action)
+        try:
+            future.exception()
+        except BaseException:
+            if isinstance(error := future.exception(), FreensError):
+                logger.error("%s", error)
+            raise
+    future.result()
+
+
+def left_behind(records: Iterable[object], cause: FreensError) -> FreensError:
+    """Return the error for a clean-up that may have left these records."""
+    return cause.reworded(
+        f"Clean-up failed. {cause.diagnosis.sentences}",
+        "If these are still there, delete them by hand or with `freens-acme sweep --delete`:",
+        map(str, records),
+    )

@@ -1,0 +1,33 @@
+"""What each answer of the API is taken to mean."""
+
+import json
+
+import pytest
+
+from certbot_dns_freens.freens import errors, load_settings
+from certbot_dns_freens.freens.responses import Response, check_response
+
+SETTINGS = load_settings(environ={"FREENS_API_KEY": "secret"})
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "meaning"),
+    [
+        (429, b"", errors.RateLimited),
+        (403, "Rate limit exceeded", errors.RateLimited),
+        (400, "rate_limit_exceeded", errors.RateLimited),
+        (400, "Request was throttled.", errors.RateLimited),
+        (404, b"<script src=lodash.throttle.js>", errors.WebPage),
+        (403, b"<a href=/rate-limit>Slow down</a>", errors.WebPage),
+        (409, "_acme-challenge.throttle exists", errors.ApiError),
+        (400, "throttle.example.com is no zone", errors.ApiError),
+        (400, "bad name: _acme-challenge.rate-limit", errors.ApiError),
+        (200, b"\n<!DOCTYPE html>", errors.WebPage),
+        (503, b"<html>", errors.Transient),
+    ],
+)
+def test_a_failed_write(status, body, meaning):
+    content = body if isinstance(body, bytes) else json.dumps({"error": body}).encode()
+    with pytest.raises(errors.ApiError) as caught:
+        check_response("POST", "/", Response(status, {}, content), SETTINGS)
+    assert caught.type is meaning

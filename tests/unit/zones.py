@@ -1,0 +1,29 @@
+"""Listings and placements for table tests. In a name, % stands for _acme-challenge."""
+
+import dns.name
+
+from certbot_dns_freens.freens.placement import Placement
+from certbot_dns_freens.freens.records import Listing, Record, Zone
+from certbot_dns_freens.freens.wildcards import choose_wildcard, find_hiding
+
+ZONE = Zone(1, dns.name.from_text("z.test"), True)
+DIGEST = "d" * 43
+
+
+def name(text, zone=ZONE):
+    return dns.name.from_text(text.replace("%", "_acme-challenge"), zone.name)
+
+
+def listing(lines, zone=ZONE):
+    records = []
+    for number, (owner, kind, content) in enumerate(map(str.split, lines)):
+        content = name(content, zone).to_text() if kind == "CNAME" else content
+        records.append(Record(zone, number, name(owner, zone), kind, content))
+    return Listing(records)
+
+
+def place(text, lines, allow_hiding=False):
+    listed = listing(lines)
+    hiding = find_hiding(listed, ZONE.name, name(text))
+    wildcard = choose_wildcard(hiding, allow_hiding=allow_hiding)
+    return Placement((name(text),), ZONE, listed, hiding=hiding, wildcard=wildcard)
