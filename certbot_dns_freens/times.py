@@ -6,10 +6,14 @@ import time
 
 
 def timestamp(seconds: float) -> str:
-    """For programs and files."""
+    """Format a time for programs and files."""
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 def minute(seconds: float) -> str:
-    """For sentences."""
+    """Format a time for a sentence."""
     return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(seconds))
+
+
+def day(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(seconds))

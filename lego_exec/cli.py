@@ -11,7 +11,7 @@ from . import provider
 USAGE = """\
 usage: lego-freens [--verbose] present|cleanup FQDN VALUE [FQDN VALUE]...
        lego-freens [--verbose] present|cleanup -- DOMAIN TOKEN KEYAUTH
-       lego-freens renew [--force] [CONFIG]
+       lego-freens renew [--force] [CONFIG...]
        lego-freens --help | --version"""
 
 HELP = f"""\

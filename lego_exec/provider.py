@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from certbot_dns_freens import command
 from certbot_dns_freens.freens.api import open_account
@@ -18,14 +21,20 @@ from certbot_dns_freens.freens.names import (
     parse_name,
     show,
 )
-from certbot_dns_freens.freens.placement import open_placer
+from certbot_dns_freens.freens.placement import Placement, open_placer
 from certbot_dns_freens.freens.records import Challenge
 from certbot_dns_freens.freens.settings import Settings, load_settings
 from certbot_dns_freens.freens.solver import Solver
 
-# Set by lego-renew: a folder with a file for each challenge that this run of lego has presented.
-USED_RECORDS = "FREENS_USED_RECORDS"
+# Set by lego-renew: a file with a line for each challenge of this run of lego.
+CHALLENGE_LOG = "FREENS_CHALLENGE_LOG"
 CA_CACHE_SECONDS = 60
+
+
+class Logged(NamedTuple):
+    name: str
+    value: str
+    is_removed: bool
 
 
 def run(action: str, operands: list[str]) -> int:
@@ -35,22 +44,46 @@ def run(action: str, operands: list[str]) -> int:
         challenges = [Challenge(name, digest_of(key_authorization))]
     else:
         challenges = list(map(Challenge, operands[::2], operands[1::2]))
-    if folder := os.environ.get(USED_RECORDS):
-        Path(folder, "begun").touch()  # so that lego-renew tells of any failure from here on
-    settings = load_settings()
+    log = Path(os.environ[CHALLENGE_LOG]) if CHALLENGE_LOG in os.environ else None
+    earlier = read_challenge_log(log) if log else []
     if action == "present":
-        _present(settings, challenges)
+        _append(log, action, challenges)
+        _present(load_settings(), challenges, [each.name for each in earlier])
     else:
-        with Solver(settings, progress=command.say) as solver:
-            command.clean_up(solver, challenges)
+        try:
+            with Solver(load_settings(), progress=command.say) as solver:
+                command.clean_up(solver, challenges)
+        finally:
+            _append(log, action, challenges)  # after a failure too, which has named the record
     return 0
 
 
-def _present(settings: Settings, challenges: list[Challenge]) -> None:
+def read_challenge_log(log: Path) -> list[Logged]:
+    latest = {}
+    with suppress(FileNotFoundError):
+        for action, name, value in re.findall(r"(\w+) (\S+) (\S+)\n", log.read_text()):
+            latest[name, value] = Logged(name, value, is_removed=action == "cleanup")
+    return list(latest.values())
+
+
+def _append(log: Path | None, action: str, challenges: Iterable[Challenge]) -> None:
+    if log is None:
+        return
+    try:
+        with log.open("a") as file:
+            file.writelines(f"{action} {name} {value}\n" for name, value in challenges)
+    except OSError as error:
+        raise FreensError(f"Cannot write {log}: {error.strerror}.") from None
+
+
+def _present(settings: Settings, challenges: list[Challenge], earlier_names: list[str]) -> None:
     command.stop_when_client_dies()
     try:
-        if folder := os.environ.get(USED_RECORDS):
-            settings = _after_earlier_challenges(settings, Path(folder), challenges)
+        if earlier_names and _shares_a_name(settings, challenges, earlier_names):
+            # That value has been removed by now, so the solver cannot see it.
+            command.say("The CA may have cached this certificate's earlier value at this name")
+            pause = max(CA_CACHE_SECONDS, min(settings.ttl, settings.propagation_timeout)) + 1
+            settings = dataclasses.replace(settings, min_wait=max(settings.min_wait, pause))
         with Solver(settings, progress=command.say) as solver:
             solver.present(challenges)
     except Misplaced as error:
@@ -64,17 +97,11 @@ def _present(settings: Settings, challenges: list[Challenge]) -> None:
         ) from None
 
 
-def _after_earlier_challenges(
-    settings: Settings, folder: Path, challenges: list[Challenge]
-) -> Settings:
-    """If this run has used a name before, the CA has its earlier value in a cache."""
-    earlier = tuple(Challenge(*json.loads(path.read_text())) for path in folder.glob("*.json"))
+def _shares_a_name(settings: Settings, challenges: list[Challenge], earlier: list[str]) -> bool:
+    """Tell whether the CA has already asked for a name at which one of these challenges ends."""
+    now = [parse_name(name) for name, _ in challenges]
+    before = list(map(parse_name, earlier))
     with open_account(settings, command.say) as account, open_placer(account) as placer:
-        for name, value in challenges:
-            asked = show(placer.place(parse_name(name)).name)
-            (folder / f"{digest_of(value)}.json").write_text(json.dumps([asked, value]))
-            if any(asked == each.name for each in earlier):
-                command.say(f"The CA may have cached this certificate's earlier value at {asked}")
-                pause = max(CA_CACHE_SECONDS, min(settings.ttl, settings.propagation_timeout)) + 1
-                settings = dataclasses.replace(settings, min_wait=max(settings.min_wait, pause))
-    return settings
+        outcomes = placer.place_all([*now, *before])
+    ends = {name: each.name for name, each in outcomes.items() if isinstance(each, Placement)}
+    return not {ends.get(name, name) for name in now}.isdisjoint(ends.get(n, n) for n in before)

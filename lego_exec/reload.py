@@ -1,4 +1,4 @@
-"""RELOAD_HOOK. lego would split it at its spaces, and would never try it again."""
+"""Running RELOAD_HOOK. lego would split it at its spaces, and would never try it again."""
 
 from __future__ import annotations
 
@@ -10,21 +10,23 @@ import tempfile
 
 from certbot_dns_freens import command
 from certbot_dns_freens.freens.errors import FreensError
-from certbot_dns_freens.renewal.lego_conf import LegoConf
+
+from .stored import Stored
 
 HOOK_SECONDS = 120  # as lego allows
 PATHS = {"CERT_PATH": ".crt", "CERT_KEY_PATH": ".key", "ISSUER_CERT_PATH": ".issuer.crt"}
 PATHS |= {"CERT_PEM_PATH": ".pem", "CERT_PFX_PATH": ".pfx"}
 
 
-def run_reload_hook(conf: LegoConf) -> None:
+def run_reload_hook(stored: Stored) -> None:
+    conf = stored.conf
     if not conf.reload_hook:
         return
     # A file, since a service that the hook starts would hold a pipe open.
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         hook = subprocess.Popen(
             ["/bin/sh", "-c", conf.reload_hook],
-            env=conf.environ | _variables(conf),
+            env=conf.environ | _variables(stored),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -48,19 +50,20 @@ def run_reload_hook(conf: LegoConf) -> None:
         )
 
 
-def _variables(conf: LegoConf) -> dict[str, str]:
-    """What lego gives a hook, under the names of lego 4 and of lego 5."""
+def _variables(stored: Stored) -> dict[str, str]:
+    """Return what lego gives a hook, under the names of lego 4 and of lego 5."""
+    conf = stored.conf
     facts = {
         "ACCOUNT_EMAIL": conf.email,
         "CERT_DOMAIN": conf.domains[0],
         "CERT_DOMAINS": ",".join(conf.domains),
         "CERT_NAME": conf.domains[0],
         "CERT_NAME_SANITIZED": conf.stem,
-        "CERT_KEY_TYPE": (conf.flag_value("--key-type", "-k") or "ec256").upper(),
+        "CERT_KEY_TYPE": stored.note.key_type.upper(),
     }
     for name, extension in PATHS.items():
-        if conf.file(extension).exists():
-            facts[name] = str(conf.file(extension))
+        if stored.file(extension).exists():
+            facts[name] = str(stored.file(extension))
     variables = {f"LEGO_HOOK_{name}": text for name, text in facts.items()}
     for name in facts.keys() & {"ACCOUNT_EMAIL", "CERT_DOMAIN", *PATHS}:
         variables[f"LEGO_{name}"] = facts[name]

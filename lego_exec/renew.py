@@ -1,182 +1,182 @@
-"""`lego-renew`: get the certificate that lego.conf describes, or renew it if it is due."""
+"""`lego-renew`: get the certificates that some files describe, or renew those that are due."""
 
 from __future__ import annotations
 
 import argparse
 import fcntl
 import re
-import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from certbot_dns_freens import __version__, command
+from certbot_dns_freens.command import logger
 from certbot_dns_freens.freens.errors import FreensError
-from certbot_dns_freens.renewal.certificate import Certificate
-from certbot_dns_freens.renewal.lego_conf import USUAL_FILE, LegoConf
-from certbot_dns_freens.renewal.lego_note import (
-    Note,
-    note_for,
-    read_note,
-    what_changed,
-    write_note,
-)
-from certbot_dns_freens.renewal.lego_program import Lego, Need, output_of
+from certbot_dns_freens.freens.settings import exposure
+from certbot_dns_freens.times import day
 
-from .provider import USED_RECORDS
+from . import install
+from .conf import USUAL_FILE, LegoConf, usual_files
+from .der import key_type_of
+from .lego import Lego, Run
+from .note import note_path, read_json, read_note, write_note
 from .reload import run_reload_hook
-
-EXTENSIONS = (".key", ".issuer.crt", ".json", ".pem", ".pfx", ".crt")
-RECIPE = {
-    "LEGO_DISABLE_CNAME_SUPPORT": "true",
-    "LEGO_DNS_PROPAGATION_DISABLE_RNS": "true",
-    "LEGO_DNS_PROPAGATION_DISABLE_ANS": "true",
-}
-
-
-class Attempt(NamedTuple):
-    status: int  # negative for a signal
-    output: str  # empty on a terminal, where lego has shown it already
-    has_begun: bool  # lego got as far as a challenge
+from .stored import Need, Stored, is_staging_server, staging_refused
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="lego-renew",
-        description="Get the certificate that CONFIG describes, or renew it if it is due, with "
-        "lego 4 or 5. Without a terminal, it prints only what needs a person.",
+        description="Get the certificate that each CONFIG describes, or renew it if it is due, "
+        "with lego 4 or 5. Without a terminal, it prints only what needs a person.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"lego-renew {__version__}")
-    parser.add_argument("--force", action="store_true", help="renew even if it is not due")
     parser.add_argument(
-        "config",
+        "--force",
+        action="store_true",
+        help=f"issue even if it is not due, or was refused; with no CONFIG, for {USUAL_FILE} alone",
+    )
+    parser.add_argument(
+        "configs",
         metavar="CONFIG",
-        nargs="?",
+        nargs="*",
         type=Path,
-        default=USUAL_FILE,
-        help="the settings, in shell syntax (default: %(default)s)",
+        help=f"the settings, in shell syntax (default: {USUAL_FILE.parent}/lego*.conf)",
     )
     given = parser.parse_args(arguments)
-    return command.run(lambda: _run_alone(LegoConf(given.config), force=given.force))
+    paths = given.configs or ([] if given.force else usual_files()) or [USUAL_FILE]
+    return command.run(lambda: _renew_all(paths, force=given.force))
 
 
-def _run_alone(conf: LegoConf, *, force: bool) -> int:
+def _renew_all(paths: Sequence[Path], *, force: bool) -> int:
+    """Renew each certificate, whatever becomes of the others. Return the first failure's status."""
+    statuses = []
+    confs: dict[Path, LegoConf] = {}  # by the file that each writes
+    for path in dict.fromkeys(paths):
+        try:
+            conf = LegoConf(path)
+            first = confs.setdefault(conf.file(conf.stem, ".crt").resolve(), conf)
+            if first is not conf:
+                problem = f"{path} has the same first name and LEGO_PATH as {first.path}."
+                raise FreensError(problem, "Each would replace the other's files, so change one.")
+        except FreensError as error:
+            logger.error("%s", error)
+            statuses.append(1)
+    # Before any reload, since one service may read several of the certificates.
+    for conf in confs.values():
+        with suppress(FreensError), _using(conf.directory):
+            install.install(conf.directory)
+    for conf in confs.values():
+        try:
+            with _using(conf.directory):
+                statuses.append(_renew(conf, force=force))
+        except FreensError as error:
+            logger.error("%s: %s", conf.path, error)
+            statuses.append(1)
+    return next(filter(None, statuses), 0)
+
+
+@contextmanager
+def _using(directory: Path) -> Iterator[None]:
+    """Lock a LEGO_PATH, and word any failure of the file system."""
     try:
-        conf.directory.mkdir(parents=True, exist_ok=True)
-        with (conf.directory / "renew.lock").open("w") as lock:
+        directory.mkdir(parents=True, exist_ok=True)
+        with (directory / "renew.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return _renew(conf, force=force)
+            yield
     except BlockingIOError:
-        raise FreensError(f"lego-renew: another run is using {conf.directory}") from None
+        raise FreensError(f"Another run is using {directory}.") from None
     except OSError as error:
-        problem = f"Cannot use {error.filename}: {error.strerror}."
-        raise FreensError(problem, "Check LEGO, LEGO_PATH and EXEC_PATH in lego.conf.") from None
+        path = error.filename2 or error.filename or directory
+        remedy = "Check the disk and the permissions, and run lego-renew again."
+        raise FreensError(f"Cannot use {path}: {error.strerror}.", remedy) from None
 
 
 def _renew(conf: LegoConf, *, force: bool) -> int:
+    if conf.exposes_key:
+        logger.warning("%s", exposure(str(conf.path)))
+    install.install(conf.directory)
     lego = Lego(conf)
-    _move_to_lower_case(conf, conf.stored_stem())
-    old = _stored_certificate(conf)
-    note = read_note(conf, old)
-    need = _need(conf, old, note, force=force)
+    stored = Stored(conf)
+    if stored.has_long_window:
+        logger.warning("%s", stored.window_warning)
+    if not force:
+        stored.refuse_harm()
+    _save_note(stored)
+    need = stored.need(force=force)
     status = 0
-    if need is Need.ASK and old and not lego.can_ask(old):
+    if stored.certificate and need is Need.ASK and not lego.can_ask(stored.certificate):
         if command.is_terminal():
-            command.say("The certificate is not due.")
+            due = day(stored.certificate.due)
+            command.say(f"{conf.domains[0]} is not due for renewal until {due}.")
     else:
-        write_note(conf, replace(note, is_running=True))
-        status = _obtain(conf, lego, need, may_replace=not note.is_taken_over)
-        new = _stored_certificate(conf)
-        if new and new != old:
-            note = replace(note_for(conf, new), former_serial=note.serial, is_reloaded=False)
-            _move_to_lower_case(conf, conf.typed_stem)
-    write_note(conf, note)
-    if not note.is_reloaded:
-        run_reload_hook(conf)
-        write_note(conf, replace(note, is_reloaded=True))
+        try:
+            status = _obtain(stored, lego, need, force=force)
+        finally:
+            install.remove_work_folder(conf.directory)
+        install.install(conf.directory)
+
+    stored = Stored(conf)
+    if not stored.note.is_reloaded and stored.has_working_pair:
+        run_reload_hook(stored)
+        stored.note = replace(stored.note, is_reloaded=True)
+        _save_note(stored)
     return status
 
 
-def _stored_certificate(conf: LegoConf) -> Certificate | None:
-    try:
-        return conf.certificate()
-    except FreensError:
-        return None
+def _save_note(stored: Stored) -> None:
+    path = note_path(stored.conf.directory, stored.stem)
+    if stored.note != read_note(path):
+        write_note(path, stored.note)
 
 
-def _need(conf: LegoConf, certificate: Certificate | None, note: Note, *, force: bool) -> Need:
-    if certificate is None or what_changed(conf, note):
-        return Need.NEW
-    if not force and time.time() < certificate.due:
-        return Need.ASK
-    if "--reuse-key" in conf.flags and not _has_key(conf):
-        return Need.NEW
-    return Need.RENEWAL
-
-
-def _has_key(conf: LegoConf) -> bool:
-    path = conf.file(".key")
-    return path.is_file() and b"PRIVATE KEY-----" in path.read_bytes()
-
-
-def _move_to_lower_case(conf: LegoConf, stem: str) -> None:
-    """lego is given names in lower case. A service may know the files by another spelling."""
-    if stem == conf.stem:
-        return
-    for extension in EXTENSIONS:
-        spelled = conf.file(extension, stem)
-        lower = conf.file(extension)
-        if spelled.is_symlink():
-            continue
-        if spelled.exists():
-            spelled.replace(lower)
-        if lower.exists():
-            spelled.symlink_to(lower.name)
-
-
-def _obtain(conf: LegoConf, lego: Lego, need: Need, *, may_replace: bool) -> int:
-    line = lego.command(need, may_replace=may_replace)
-    attempt = _run_lego(conf, line)
-    # A CA that refuses an order for the predecessor that it names would do so at every run.
-    plain_line = lego.command(need, may_replace=False)
-    if attempt.status > 0 and not attempt.has_begun and plain_line != line:
-        attempt = _run_lego(conf, plain_line)
-    if need is Need.ASK and not attempt.has_begun:
+def _obtain(stored: Stored, lego: Lego, need: Need, *, force: bool) -> int:
+    """Run lego, verify what it made, and mark that as ready. Return lego's status."""
+    conf = stored.conf
+    run = _run_lego(stored, lego, need)
+    if need is Need.ASK and not run.has_begun and run.status:
         return 0  # if the CA is out of reach, that can wait until renewal is due
     # lego exits 0 after our script's warnings, and after a failed clean-up.
-    if attempt.status or re.search(r"\b(warning|error): ", attempt.output):
-        print(attempt.output, end="", file=sys.stderr)
-    if attempt.status < 0:
-        return 128 - attempt.status
-    return attempt.status
+    needs_a_person = run.status or re.search(r"\b(warning|error): ", run.output)
+    if needs_a_person and not command.is_terminal():
+        print(run.output, end="", file=sys.stderr)
+    if run.status:
+        logger.error("%s: lego failed, and no certificate was replaced.", conf.path)
+        return run.status if run.status > 0 else 128 - run.status
+    try:
+        certificate = install.verify(stored)
+    except FreensError as error:
+        raise FreensError(f"lego's new certificate was not installed. {error}") from None
+    if certificate is None:
+        if need is Need.ASK and not run.has_begun:
+            return 0
+        raise FreensError("lego reported success, but made no new certificate.")
+    # A wrapper around lego may have chosen the CA.
+    issuer = str(read_json(install.work_file(stored, ".json")).get("certUrl"))
+    is_staging = certificate.is_staging or is_staging_server(issuer)
+    if is_staging and stored.certificate and not (stored.is_staging or force):
+        raise staging_refused(conf)
+    key_type = key_type_of(install.work_file(stored, ".crt"))
+    install.commit(stored, stored.note_for(certificate, key_type))
+    return 0
 
 
-def _run_lego(conf: LegoConf, line: Sequence[str]) -> Attempt:
-    output = None
-    errors = None
-    if not command.is_terminal():
-        output = subprocess.PIPE
-        errors = subprocess.STDOUT
-    with tempfile.TemporaryDirectory() as used:
-        environ = _environment(conf, used)
-        with subprocess.Popen(
-            line, env=environ, stdout=output, stderr=errors, errors="replace"
-        ) as lego:
-            try:
-                text = lego.communicate()[0] or ""
-            finally:
-                lego.terminate()  # if we are told to stop. Its script then removes its own record
-        return Attempt(lego.returncode, text, has_begun=any(Path(used).iterdir()))
+def _run_lego(stored: Stored, lego: Lego, need: Need) -> Run:
+    """Run lego. If a renewal fails before its first challenge, try once more as a plain order.
 
-
-def _environment(conf: LegoConf, used: str) -> dict[str, str]:
-    quick = {"EXEC_POLLING_INTERVAL": "1"}
-    # The script of this release pauses by itself, and only where names share a record.
-    if output_of(conf, conf.script, "--version").split()[-1:] == [__version__]:
-        quick |= {"EXEC_SEQUENCE_INTERVAL": "0", USED_RECORDS: used}
-    return {**quick, **conf.environ, **RECIPE, "EXEC_PATH": conf.script}
+    A CA that refuses the predecessor (ARI), or an account that has gone, would fail at every run.
+    """
+    conf = stored.conf
+    work = install.prepare_work_folder(stored, with_certificate=need is not Need.NEW)
+    run = lego.run(stored, work, need)
+    is_renewal = need is Need.RENEWAL or (need is Need.ASK and run.has_begun)
+    if not is_renewal or run.status <= 0 or run.has_challenged:
+        return run
+    # Only `renew` can keep the key, and only `run` can register an account.
+    keeps_key = bool(conf.switch("--reuse-key") and conf.accounts())
+    work = install.prepare_work_folder(stored, with_certificate=keeps_key)
+    second = lego.run(stored, work, Need.RENEWAL if keeps_key else Need.NEW, with_ari=False)
+    return second._replace(output=run.output + second.output)

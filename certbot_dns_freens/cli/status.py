@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from lego_exec.conf import usual_files
+
 from .. import command
 from ..freens.diagnosis.findings import Finding, failure, worst
 from ..freens.errors import printable
@@ -18,7 +20,6 @@ from ..freens.names import show
 from ..renewal.assess import assess
 from ..renewal.certbot_files import certbot_jobs
 from ..renewal.job import Job
-from ..renewal.lego_conf import USUAL_FILE
 from ..renewal.lego_files import lego_job
 from ..renewal.lineage import USUAL_DIRECTORY
 from ..renewal.served import OwnPort, endpoint_jobs
@@ -58,7 +59,7 @@ def _stored_jobs(given: Namespace) -> list[Job]:
         is_locked = USUAL_DIRECTORY.exists() and not os.access(USUAL_DIRECTORY, os.X_OK)
         if is_locked or (USUAL_DIRECTORY / "renewal").exists():
             directory = USUAL_DIRECTORY
-        confs = sorted(USUAL_FILE.parent.glob("lego*.conf"))
+        confs = usual_files()
     jobs = list(certbot_jobs(directory)) if directory else []
     jobs += map(lego_job, dict.fromkeys(confs))
     for job in jobs:

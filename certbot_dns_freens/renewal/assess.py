@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ..caa import LETS_ENCRYPT
+from ..certificate import DAY, Certificate
 from ..checks import Inspector, Subject, covered_names, inspect_files, without_repeats
 from ..freens.api import open_account
 from ..freens.diagnosis.findings import Finding, failure, from_error, ok, warning
@@ -17,7 +18,6 @@ from ..freens.responses import key_remedy
 from ..freens.settings import Settings, load_settings
 from ..freens.threads import results, run_each
 from ..times import minute
-from .certificate import DAY, Certificate
 from .job import Job
 
 KEY_VARIABLES = ("FREENS_API_KEY", "FREENS_API_KEY_FILE")

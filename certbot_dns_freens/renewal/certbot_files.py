@@ -12,11 +12,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from ..certificate import DAY, Certificate, read_certificate
 from ..freens.diagnosis.findings import Finding, failure, warning
 from ..freens.errors import FreensError
 from ..times import minute
 from . import certbot_needs, certbot_rules
-from .certificate import DAY, Certificate, read_certificate
 from .job import Job
 from .lineage import USUAL_DIRECTORY, Lineage, Override, as_text, cli_files, read_overrides
 from .programs import ASSIGNMENT

@@ -12,12 +12,12 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
+from ..certificate import Certificate, check_key, read_any_certificate
 from ..freens.credentials import RawValue
 from ..freens.diagnosis.findings import Finding, failure, warning
 from ..freens.errors import FreensError
 from ..freens.settings import parse_setting
 from . import certbot_rules
-from .certificate import Certificate, check_key, read_any_certificate
 from .lineage import USUAL_DIRECTORY, Lineage, as_text
 from .programs import ASSIGNMENT, is_program, missing_program
 

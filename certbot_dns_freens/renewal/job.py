@@ -8,8 +8,8 @@ from typing import Callable
 
 from dns.name import Name
 
+from ..certificate import Certificate
 from ..freens.diagnosis.findings import Finding
-from .certificate import Certificate
 
 
 @dataclass(eq=False)

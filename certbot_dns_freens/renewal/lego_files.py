@@ -9,14 +9,18 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
+from lego_exec.conf import LegoConf
+from lego_exec.install import READY
+from lego_exec.lego import Lego
+from lego_exec.note import read_json
+from lego_exec.stored import Stored
+
+from ..certificate import check_key, read_certificate
 from ..freens.credentials import read_secret_file
 from ..freens.diagnosis.findings import Finding, failure, warning
 from ..freens.errors import FreensError
-from .certificate import check_key
+from ..freens.settings import exposure
 from .job import Job
-from .lego_conf import LegoConf
-from .lego_note import Account, accounts, issuing_account, read_note, what_changed
-from .lego_program import Lego
 from .programs import is_program, missing_program
 
 
@@ -31,6 +35,8 @@ def lego_job(path: Path) -> Job:
     job.names = conf.names
     job.server = conf.ca
     job.environ = {name: text for name, text in conf.environ.items() if os.getenv(name) != text}
+    if conf.exposes_key:
+        job.findings.append(Finding("warning", "file", exposure(str(path))))
     for check in (_check_programs, _check_account, _check_certificate):
         try:
             check(job, conf)
@@ -53,25 +59,29 @@ def _check_programs(job: Job, conf: LegoConf) -> None:
 
 
 def _check_account(job: Job, conf: LegoConf) -> None:
-    account = issuing_account(conf) or next(accounts(conf), None)
-    if account is None:
+    accounts = conf.accounts()
+    if not accounts:
         job.account = ""
+    if len(accounts) != 1:  # with a wrapper around lego, there is no telling which it uses
         return
-    job.account = account.url or None
+    [folder] = accounts
     try:
-        _load_account(account)
+        _load_account(folder)
     except FreensError as error:
-        remedy = f"Restore it, or remove {account.folder} and run `{job.renew_command}`."
+        remedy = f"Restore it, or remove {folder} and run `{job.renew_command} --force`."
         raise FreensError(error.diagnosis.problem, remedy) from None
+    registration = read_json(folder / "account.json").get("registration")
+    if isinstance(registration, dict):
+        job.account = registration.get("uri") or registration.get("accountURL")
 
 
-def _load_account(account: Account) -> None:
-    path = account.folder / "account.json"
+def _load_account(folder: Path) -> None:
+    path = folder / "account.json"
     try:
         json.loads(read_secret_file(str(path), str(path)).text)
-        keys = sorted(account.folder.rglob("*.key"))
+        keys = sorted(folder.rglob("*.key"))
         if not keys:
-            raise FreensError(f"{account.folder} has lost its key.")
+            raise FreensError(f"{folder} has lost its key.")
         path = keys[0]
         load_pem_private_key(read_secret_file(str(path), str(path)).text.encode(), password=None)
     except (ValueError, TypeError):
@@ -80,21 +90,22 @@ def _load_account(account: Account) -> None:
 
 def _check_certificate(job: Job, conf: LegoConf) -> None:
     run_it = f"Run `{job.renew_command}`."
+    if (conf.directory / READY).exists():
+        raise FreensError("A new certificate has not been installed completely.", run_it)
+    stored = Stored(conf)
+    job.certificate = stored.certificate
+    job.former_serials = lambda: [stored.note.former_serial]
     try:
-        job.certificate = conf.certificate()
+        read_certificate(stored.file(".crt"))
+        check_key(stored.file(".crt"), stored.file(".key"))
     except FreensError as error:
         raise FreensError(error.diagnosis.problem, run_it) from None
-    note = read_note(conf, job.certificate)
-    job.former_serials = lambda: [note.former_serial]
-    if change := what_changed(conf, note):
-        job.findings.append(warning("renewal", change, run_it))
-    if conf.reload_hook and not note.is_reloaded:
+    if conf.reload_hook and not stored.note.is_reloaded:
         problem = "RELOAD_HOOK has not worked since the last renewal."
         remedy = f"Run `{job.renew_command}` to try it again, and to see its output."
         job.findings.append(failure("reload", problem, remedy))
-    stem = conf.stored_stem()
-    try:
-        check_key(conf.file(".crt", stem), conf.file(".key", stem))
-    except FreensError as error:
-        remedy = f"Restore it, or run `{job.renew_command} --force`."
-        raise FreensError(error.diagnosis.problem, remedy) from None
+    if stored.has_long_window:
+        job.findings.append(Finding("warning", "renewal", stored.window_warning))
+    stored.refuse_harm()
+    if change := stored.change():
+        job.findings.append(warning("renewal", change[1], run_it))

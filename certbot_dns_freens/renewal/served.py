@@ -12,13 +12,13 @@ from pathlib import Path
 
 from dns.name import Name
 
+from ..certificate import DAY, Certificate
 from ..freens.deadline import Deadline
 from ..freens.diagnosis.findings import Finding, failure, ok, warning
 from ..freens.errors import FreensError
 from ..freens.names import Endpoint, is_address, parse_name, show
 from ..freens.threads import results, run_each
 from ..times import minute
-from .certificate import DAY, Certificate
 from .job import Job
 from .tls import Unreachable, Untrusted, fetch
 

@@ -8,9 +8,9 @@ import socket
 import ssl
 from pathlib import Path
 
+from ..certificate import Certificate, read_any_certificate
 from ..freens.errors import FreensError
 from ..freens.names import Endpoint
-from .certificate import Certificate, read_any_certificate
 
 CONNECT_SECONDS = 4  # for each address
 HANDSHAKE_SECONDS = 6

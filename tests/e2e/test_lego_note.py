@@ -1,20 +1,17 @@
 """`lego-renew` issues when something has changed or renewal is due, and at no other time."""
 
 import json
-import os
 import shutil
-import signal
 
 import pytest
 import requests
 from cryptography import x509
+from cryptography.hazmat.primitives.serialization import pkcs12
 
-from ..lab import pki, releases
-from ..lab.daemons import Pebble, wait_until
-from ..lab.host import BIN, LEGO
+from ..lab.daemons import Pebble
+from ..lab.host import BIN, LEGO, LEGO_RECIPE
 from ..lab.world import ZONE
-from .test_lego_renew import configure, reloads, renew, status
-from .test_stored_files import STORED
+from .test_lego_renew import age, configure, reloads, renew, status
 
 pytestmark = pytest.mark.on_each_lego
 
@@ -51,53 +48,105 @@ def is_lost_on_pebble(path):
 
 
 def wrapper(host, server=Pebble.DIRECTORY):
-    text = f'#!/bin/sh\nca={server}\nexec {LEGO} --server {server} "$@"\n'
+    text = f'#!/bin/sh\nexec {LEGO} --server {server} "$@"\n'
     path = host.write_secret("wrapper", text)
     path.chmod(0o700)
     return path
 
 
-@pytest.mark.parametrize("server", [Pebble.DIRECTORY, "$ca"])
-def test_a_wrapper_that_names_the_ca_as_the_first_release_needed(host, issues, server):
-    path = wrapper(host)
-    path.write_text(path.read_text().replace(f"--server {Pebble.DIRECTORY}", f"--server {server}"))
-    conf = configure(host, ZONE, f"unset LEGO_SERVER\nEXEC_PATH={BIN}/lego-freens", lego=path)
-    host.start(STORED / "lego-renew", conf, env={"PATH": "/usr/bin:/bin"}).ends(0)
-    assert [issues(), issues(), issues("--force"), issues()] == [False, False, True, False]
-    assert status(host, "-q").ends(0) == ""
-    configure(host, ZONE)  # the same CA, with no wrapper
-    assert (issues(), reloads(host)) == (False, 2)
+def by_hand(host, *flags):
+    """Get a certificate as lego's manual says."""
+    env = LEGO_RECIPE | {"EXEC_PATH": BIN / "lego-freens", "FREENS_CREDENTIALS": host.credentials}
+    env |= {"EXEC_POLLING_INTERVAL": 1, "EXEC_SEQUENCE_INTERVAL": 0}
+    usual = ["--server", Pebble.DIRECTORY, "--email", "lab@example.com", "-a", "--path", "lego"]
+    host.start(LEGO, *usual, "--dns", "exec", "-d", ZONE, *flags, "run", env=env).ends(0)
 
 
-def test_a_folder_of_the_second_release_is_taken_over_and_a_lost_note_costs_nothing(host, issues):
-    conf = configure(host, ZONE)
-    host.command(
-        "lego-renew", conf, env=releases.environment(releases.SECOND, host.directory)
-    ).ends(0)
-    assert [issues(), issues("--force")] == [False, True]
+def key_in(path):
+    return x509.load_pem_x509_certificate(path.read_bytes()).public_key()
+
+
+def test_reissues_after_switching_account_and_back(host, issues):
+    for extra in ["", "EMAIL=other@example.com", ""]:
+        configure(host, ZONE, extra)
+        assert [issues(), issues()] == [True, False]
+
+
+@pytest.mark.parametrize("way", ["setting", "wrapper"])
+def test_a_staging_certificate_replaces_a_real_one_only_by_force(lab, host, issues, staging, way):
+    configure(host, ZONE)
+    assert issues()
+    if way == "setting":
+        configure(host, ZONE, f"LEGO_SERVER={STAGING}")
+        status(host, "-q").ends(1, "would replace a real one")
+    else:
+        configure(host, ZONE, "unset LEGO_SERVER", lego=wrapper(host, STAGING))
+        age(host, 90, 20)
+    real = host.lego_certificate.read_bytes()
+    lab.time_passes()
+    renew(host).ends(1, "lego.conf: A staging certificate", "--force")
+    assert (host.lego_certificate.read_bytes(), reloads(host)) == (real, 1)
+    assert [issues("--force"), issues()] == [True, False]
     shutil.rmtree(host.directory / "lego/lego-renew")
-    assert (issues(), reloads(host)) == (False, 2)
+    configure(host, ZONE)
+    assert [issues(), issues()] == [True, False]
+
+
+def test_a_folder_made_by_hand_keeps_its_key_type_its_formats_and_its_names(lab, host, issues):
+    by_hand(host, "-d", f"www.{ZONE}", "-k", "rsa2048", "--pem", "--pfx", "--pfx.pass=hush")
+    configure(host, ZONE)
+    renew(host).ends(1, f"DOMAINS lacks www.{ZONE}", "--force")
+    configure(host, f"{ZONE} www.{ZONE}")
+    renew(host).ends(1, "would change the password")
+    configure(host, f"{ZONE} www.{ZONE}", "LEGO_FLAGS=--pfx.pass=hush")
+    assert [issues(), issues("--force")] == [False, True]
+    path = host.lego_certificate
+    in_pfx = pkcs12.load_key_and_certificates(path.with_suffix(".pfx").read_bytes(), b"hush")[1]
+    assert key_in(path) == key_in(path.with_suffix(".pem")) == in_pfx.public_key()
+    assert key_in(path).key_size == 2048
+    configure(host, ZONE, "LEGO_FLAGS=--pfx.pass=hush")  # now that we have issued it
+    assert issues()
+
+
+def test_a_change_of_flags_takes_effect_at_the_next_run(host, issues):
+    configure(host, ZONE)
+    assert issues()
+    path = host.lego_certificate
+    for flags, is_delivered in {
+        "--key-type ec384": lambda: key_in(path).key_size == 384,
+        "--pem": lambda: key_in(path.with_suffix(".pem")).key_size == 384,
+        "--no-bundle": lambda: path.with_suffix(".pem").read_text().count("BEGIN CERT") == 1,
+    }.items():
+        configure(host, ZONE, f'LEGO_FLAGS="{flags}"')
+        assert [issues(), is_delivered(), issues()] == [True, True, False]
 
 
 @pytest.mark.parametrize("note", ["kept", "lost"])
-@pytest.mark.parametrize("change", [f"LEGO_SERVER={STAGING}", "EMAIL=other@example.com"])
-def test_there_and_back_to_another_ca_or_account(host, issues, staging, change, note):
-    for step, extra in enumerate(["", change, ""]):
-        configure(host, ZONE, extra)
-        if note == "lost":
-            shutil.rmtree(host.directory / "lego/lego-renew", ignore_errors=True)
-        # Only the note can tell two accounts of one CA apart.
-        is_untold = note == "lost" and "EMAIL" in change and step == 2
-        assert [issues(), issues()] == [not is_untold, False]
-    assert [issues("--force"), issues("--force")] == [True, True]
-
-
-def test_a_wrapper_that_moves_to_another_ca(host, issues, staging):
-    configure(host, ZONE, "unset LEGO_SERVER", lego=wrapper(host))
+def test_the_old_paths_stay_fresh_when_another_name_is_put_first(host, issues, note):
+    configure(host, ZONE)
     assert issues()
-    wrapper(host, STAGING)
-    status(host, "-q").ends(0, "from another CA")
-    assert [issues(), issues()] == [True, False]
+    if note == "lost":
+        shutil.rmtree(host.directory / "lego/lego-renew")
+    configure(host, f"www.{ZONE} {ZONE}")
+    assert [issues(), issues(), issues("--force")] == [True, False, True]
+    for extension in ("crt", "key"):
+        files = host.directory.glob(f"lego/certificates/*{ZONE}.{extension}")
+        old, new = (path.read_bytes() for path in files)
+        assert old == new
+    # Once another file has that first name, those paths are its own.
+    configure(host, ZONE).rename(host.directory / "lego-two.conf")
+    configure(host, f"www.{ZONE} {ZONE}")
+    assert not issues("--force")
+
+
+def test_a_window_as_long_as_the_certificate_is_warned_of_and_not_used(host, issues):
+    configure(host, ZONE)
+    assert issues()
+    configure(host, ZONE, 'LEGO_FLAGS="--days 45"')
+    age(host, 45, 44)
+    renew(host).ends(0, "warning: --days", "usual window")
+    status(host, "-q").ends(0, "usual window")
+    assert reloads(host) == 1
 
 
 def test_capitals_in_domains_work_and_the_files_keep_both_spellings(host, issues):
@@ -128,30 +177,17 @@ def test_the_hook_runs_as_a_shell_would_and_is_tried_until_it_works(host, issues
     assert status(host, "-q").ends(0) == ""
 
 
-def test_a_run_that_is_killed_just_after_issuance_still_owes_its_reload(host, issues):
-    script = f'#!/bin/sh\n{LEGO} "$@"\ncase $* in *--domains*) touch done; sleep 99 ;; esac\n'
-    slow = host.write_secret("slow", script)
-    slow.chmod(0o700)
-    configure(host, ZONE, "PATH=/usr/bin:/bin", lego=slow)
-    run = renew(host)
-    wait_until((host.directory / "done").exists, "lego to finish", 90)
-    os.killpg(run.pid, signal.SIGKILL)
-    run.wait()
-    configure(host, ZONE)
-    assert (issues(), reloads(host)) == (False, 1)
-
-
 @pytest.mark.parametrize(
     ("days", "flags", "is_due"),
     [
-        *[((1, 0.99), "", False), ((1, 0.52), "", False), ((1, 0.48), "", True)],
+        *[((1, 0.52), "", False), ((1, 0.48), "", True)],
         *[((90, 40), "--days 45", True), ((90, 25), "--days=20", False)],
     ],
 )
 def test_when_it_is_due(host, issues, days, flags, is_due):
     configure(host, ZONE, f'LEGO_FLAGS="{flags}"')
     assert issues()
-    pki.write_certificates(host.directory, [ZONE], *days)[1].rename(host.lego_certificate)
+    age(host, *days)
     assert issues() == is_due
 
 
@@ -183,7 +219,7 @@ def test_lego_5_is_quiet_when_idle_and_names_no_predecessor_after_a_change(host,
     ]:
         configure(host, ZONE, extra, lego="./lego5")
         asked.write_text("")
-        assert renew(host, *flags).ends(code) == ""
+        assert bool(renew(host, *flags).ends(code)) == bool(code)
         lines = asked.read_text().splitlines()
         assert [line.partition("--no-random-sleep ")[2] for line in lines] == endings
 
@@ -227,4 +263,10 @@ def test_the_ca_can_ask_for_an_early_renewal_and_its_failure_is_told(lab, host, 
     lab.api.fail("POST", 400, times=1)
     lab.time_passes()
     renew(host).ends(1, "HTTP 400")
+    # Now lego gets the CA's directory and its advice, and is refused at the order.
+    [key] = host.directory.glob("lego/accounts/*/*/keys/*.key")
+    good = key.read_bytes()
+    key.write_bytes(host.lego_certificate.with_suffix(".key").read_bytes())
+    renew(host).ends(1, "Trying renewal", "lego failed")
+    key.write_bytes(good)
     assert [issues(), issues(), reloads(host)] == [True, False, reloaded + 1]

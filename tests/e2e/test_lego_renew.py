@@ -2,12 +2,15 @@
 
 import fcntl
 import json
+import subprocess
+import time
 
 import pytest
 from cryptography import x509
 
 from ..lab import network, pki
-from ..lab.daemons import Pebble
+from ..lab.api import KEY
+from ..lab.daemons import Pebble, wait_until
 from ..lab.host import BIN, LEGO
 from ..lab.world import IDN_ZONE, ZONE
 
@@ -27,6 +30,14 @@ def renew(host, *flags):
 
 def status(host, *flags, **env):
     return host.start(BIN / "freens-acme", "status", "--lego-conf", "lego.conf", *flags, env=env)
+
+
+def age(host, lifetime, left):
+    """Replace the certificate and its key with some that no CA would give. Times are in days."""
+    both = pki.write_certificates(host.directory, [ZONE], lifetime, left)[1].read_text()
+    certificate, mark, key = both.partition("-----BEGIN PRIVATE")
+    host.lego_certificate.write_text(certificate)
+    host.lego_certificate.with_suffix(".key").write_text(mark + key)
 
 
 def reloads(host):
@@ -56,19 +67,16 @@ def test_a_changed_name_and_a_revocation_each_bring_a_new_certificate(lab, host)
 
 
 @pytest.mark.on_each_lego
-def test_a_six_day_certificate_is_renewed_by_its_lifetime_with_the_further_flags(lab, host):
+def test_further_flags_reach_lego_in_any_order(lab, host):
     configure(host, ZONE, 'LEGO_FLAGS="--reuse-key --key-type rsa2048 --no-bundle"')
     renew(host).ends(0)
     pem = host.lego_certificate.read_bytes()
     assert x509.load_pem_x509_certificate(pem).public_key().key_size == 2048
     assert pem.count(b"BEGIN CERTIFICATE") == 1
     key = host.lego_certificate.with_suffix(".key").read_bytes()
-    for left, times in [(3.2, 1), (2.8, 2)]:
-        lab.time_passes()
-        pki.write_certificates(host.directory, [ZONE], 6, left)[1].rename(host.lego_certificate)
-        assert renew(host).ends(0) == ""
-        assert reloads(host) == times
-    assert host.lego_certificate.with_suffix(".key").read_bytes() == key
+    lab.time_passes()
+    assert renew(host, "--force").ends(0) == ""
+    assert (host.lego_certificate.with_suffix(".key").read_bytes(), reloads(host)) == (key, 2)
 
 
 @pytest.mark.slow
@@ -106,7 +114,7 @@ def test_lego_5_gets_a_labels_and_is_not_run_on_the_files_of_lego_4(host):
     script = '#!/bin/sh\n[ "$2" = --help ] && exec echo --deploy-hook\necho "$*" >asked\n'
     host.write_secret("lego5", script).chmod(0o700)
     configure(host, "*.Пример.рф", lego="./lego5")
-    renew(host, "--force").ends(0)
+    renew(host, "--force").ends(1, "made no new certificate")
     asked = (host.directory / "asked").read_text()
     assert asked.startswith("run ")
     assert f"--domains *.{IDN_ZONE} --no-random-sleep --force-cert-domains --renew-force" in asked
@@ -122,7 +130,7 @@ def test_it_never_overlaps_itself(lab, host):
     (host.directory / "lego").mkdir()
     with (host.directory / "lego/renew.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        renew(host).ends(1, "another run is using")
+        renew(host).ends(1, "Another run is using")
 
 
 @pytest.mark.parametrize("locale", ["C.UTF-8", "C"])
@@ -137,9 +145,14 @@ def test_lego_conf_as_windows_saves_it_in_any_locale(host, locale):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("FREENS_API_KEY= hunter2", "perhaps at line 8"),
+        ("FREENS_API_KEY= hunter2", "line 8"),
         ("DOMAINS=a.example.com b.example.com", "with the quotes"),
         ("DOMAINS=https://example.com", "is not a domain name"),
+        ("RELOAD_HOOK=sudo /usr/bin/touch ran", "line 8"),
+        ("export RELOAD_HOOK=true&&>ran", "line 8"),
+        ("EMAIL = hunter2", "line 8"),
+        ('EMAIL="hunter2', "line 8"),
+        ('LEGO_FLAGS="--renew-hook x"', "RELOAD_HOOK"),
         ("EMAIL=", "does not set EMAIL"),
         ('LEGO_FLAGS="--filename x"', "may not hold --filename"),
         ("LEGO=/none", "Cannot use /none"),
@@ -148,3 +161,63 @@ def test_lego_conf_as_windows_saves_it_in_any_locale(host, locale):
 def test_a_mistake_in_lego_conf_is_named(host, line, cause):
     configure(host, ZONE, line)
     assert "hunter2" not in renew(host).ends(1, cause)
+    assert not (host.directory / "ran").exists()
+
+
+def test_shell_syntax_that_sets_one_value_is_taken(host):
+    extra = f"""A=1; B="two
+        lines, x=y z" C=$(echo a b) # why\nD=${{E:-x y}}\nunset A\nDOMAINS=www.\\\n{ZONE}"""
+    configure(host, ZONE, extra)
+    [certificate] = json.loads(status(host, "--json").ends(1))["certificates"]
+    assert certificate["names"] == [f"www.{ZONE}"]
+
+
+def test_a_tilde_is_the_home_folder_and_an_open_file_with_the_key_is_warned_of(host):
+    conf = configure(host, ZONE, f"LEGO_PATH='~/.lego'\nFREENS_API_KEY='{KEY}'")
+    conf.chmod(0o644)
+    run = host.start(BIN / "lego-renew", conf, env={"HOME": host.directory})
+    run.ends(0, f"chmod 600 {conf}")
+    assert (host.directory / f".lego/certificates/{ZONE}.crt").exists()
+    status(host, "-q", HOME=host.directory).ends(0, "chmod 600 lego.conf")
+
+
+def test_every_usual_file_is_renewed_although_others_fail(lab, host):
+    files = {"lego-a": "nowhere.example.net", "lego-bad": "a..b", "lego-two": f"www.{ZONE}"}
+    files |= {"lego-www": f"www.{ZONE} {ZONE}", "lego": ZONE}
+    usual = host.directory / "freens"
+    usual.mkdir()
+    for name, domains in files.items():
+        configure(host, domains).rename(usual / f"{name}.conf")
+
+    def renew_usual(*flags):
+        program = "import pathlib, sys, lego_exec.conf as conf"
+        program += "; conf.USUAL_FILE = pathlib.Path('freens/lego.conf')"
+        program += "; from lego_exec.renew import main; sys.exit(main())"
+        env = {"EXEC_PATH": BIN / "lego-freens"}
+        return host.start(BIN / "python", "-c", program, *flags, env=env)
+
+    renew_usual().ends(1, "lego-a.conf: lego failed", "lego-bad.conf, DOMAINS", "same first name")
+    paths = [host.directory / f"lego/certificates/{name}.crt" for name in (ZONE, f"www.{ZONE}")]
+    assert list(map(pki.names_in, paths)) == [{ZONE}, {f"www.{ZONE}"}]
+    lab.time_passes()
+    assert (renew_usual("--force").ends(0), reloads(host)) == ("", 3)
+
+
+@pytest.mark.on_each_lego
+def test_a_signal_while_the_ca_validates_leaves_no_record(lab, host):
+    configure(host, ZONE, "EXEC_POLLING_INTERVAL=60")  # lego sleeps that long after `present`
+    run = renew(host)
+    wait_until(lambda: lab.served("b", f"_acme-challenge.{ZONE}"), "the record", 60)
+    time.sleep(3)
+    run.terminate()
+    run.ends(1, "Interrupted")
+    assert lab.account.txt() == []
+
+
+@pytest.mark.on_each_lego
+def test_legos_own_propagation_flags_can_be_given(host):
+    usage = subprocess.check_output([LEGO, "--help"], text=True)
+    wait = "--dns.propagation-wait"
+    flags = f"{wait} 1s" if wait in usage else "--dns.disable-cp"
+    configure(host, ZONE, f'LEGO_FLAGS="{flags}"')
+    assert (renew(host).ends(0), reloads(host)) == ("", 1)

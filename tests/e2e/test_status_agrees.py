@@ -205,8 +205,9 @@ LEGO_ACCOUNT = "lego/accounts/*/*"
 LEGO_DAMAGE = {
     "none": (both(), None),
     "resource gone": (remove("lego/certificates/*.json"), None),
+    "accounts gone": (remove("lego/accounts"), None),
     "note gone": (remove("lego/lego-renew"), None),
-    "note damaged": (write("lego/lego-renew/*", "\0\0\0"), None),
+    "note damaged": (write("lego/lego-renew/*.json", "\0\0\0"), None),
     "account": (write(f"{LEGO_ACCOUNT}/account.json", "{"), "account.json is damaged"),
     "account key": (write(f"{LEGO_ACCOUNT}/keys/*.key", "junk"), ".key is damaged"),
     "account key gone": (remove(f"{LEGO_ACCOUNT}/keys"), "has lost its key"),
@@ -241,9 +242,8 @@ def test_lego(lab, host, kind):
         (remove(f"lego/certificates/{ZONE}.key"), 1, "No such file"),
         (write(f"lego/certificates/{ZONE}.key", "junk"), 1, "not a certificate and its key"),
         (write(f"lego/certificates/{ZONE}.crt", "junk"), 1, "not a PEM certificate"),
-        (remove("lego/accounts"), 0, "another CA or account"),
     ],
-    ids=["key gone", "key", "certificate", "accounts gone"],
+    ids=["key gone", "key", "certificate"],
 )
 def test_what_lego_renew_can_mend_is_mended_by_the_remedy(lab, host, damage, code, phrase):
     configure(host, ZONE, "LEGO_FLAGS=--reuse-key")

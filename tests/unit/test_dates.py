@@ -1,6 +1,6 @@
 import pytest
 
-from certbot_dns_freens.renewal.certificate import DAY, Certificate
+from certbot_dns_freens.certificate import DAY, Certificate
 
 
 @pytest.mark.parametrize(

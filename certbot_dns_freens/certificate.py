@@ -10,8 +10,8 @@ from typing import Any
 
 from dns.name import Name
 
-from ..freens.errors import FreensError
-from ..freens.names import parse_domain
+from .freens.errors import FreensError
+from .freens.names import parse_domain
 
 DAY = 86400
 STAGING_MARKS = ("(STAGING)", "Fake LE ")
@@ -46,6 +46,11 @@ class Certificate:
         """Late enough that a working schedule has had its tries, whatever the lifetime."""
         share = 1 / 6 if self.follows_ari else 1 / 4
         return self.expires - min(self.lifetime * share, (self.expires - self.due) * 0.75)
+
+    @property
+    def is_always_due(self) -> bool:
+        """Tell whether the window makes it due so soon that it would run into a CA's rate limit."""
+        return self.window is not None and self.due < self.begins + 2 * DAY
 
     @property
     def is_staging(self) -> bool:

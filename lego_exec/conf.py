@@ -1,0 +1,143 @@
+"""`lego.conf`, which is in shell syntax."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from certbot_dns_freens.freens.credentials import SAVE_AS_UTF8, read_secret_file
+from certbot_dns_freens.freens.errors import FreensError
+from certbot_dns_freens.freens.names import parse_domain, show
+
+USUAL_FILE = Path("/etc/freens/lego.conf")
+LETS_ENCRYPT_SERVER = "https://acme-v02.api.letsencrypt.org/directory"
+READ_SECONDS = 30
+# These would move the certificate or its account, or reload a service before it is installed.
+RESERVED_FLAGS = (
+    r"--?(d|c|domains|csr|filename|cert\.name|path|s|server|m|email|dns|(run|renew|deploy)-hook)"
+)
+SHELL_WORD = r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\$\([^)]*\)|\$\{[^}]*\}|`[^`]*`|\\.|[^\s"';&|])*"""
+ASSIGNMENTS = rf"^[ \t]*(?:(?:export[ \t]+)?\w+={SHELL_WORD}[ \t;]*|\w+[ \t]+(?==))+([^\n]*)"
+SYNTAX = 'Write NAME="value", with the quotes and with no space around the =.'
+
+
+class LegoConf:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        text, is_exposed = read_secret_file(str(path), str(path))
+        self.environ = _evaluate(text, path)
+        self.exposes_key = is_exposed and bool(re.search(r"\bFREENS_API_KEY=[\"']?[^\s\"'$]", text))
+        for name in ("EMAIL", "DOMAINS"):
+            if not self.environ.get(name, "").strip(", "):
+                raise FreensError(f"{path} does not set {name}.", f'Add a line {name}="...".')
+        typed = self.environ["DOMAINS"].replace(",", " ").split()
+        try:
+            self.names = tuple(dict.fromkeys(map(parse_domain, typed)))
+            self.flags = shlex.split(self.environ.get("LEGO_FLAGS", ""))
+        except FreensError as error:
+            raise FreensError(f"{path}, DOMAINS: {error}") from None
+        except ValueError:
+            raise FreensError(f"{path}: LEGO_FLAGS has an unclosed quote.") from None
+        for flag in self.flag_names:
+            if re.fullmatch(RESERVED_FLAGS, flag):
+                remedy = "Use EMAIL, DOMAINS, LEGO_PATH, LEGO_SERVER and RELOAD_HOOK."
+                raise FreensError(f"{path}: LEGO_FLAGS may not hold {flag}.", remedy)
+        self.domains = list(map(show, self.names))
+        self.email = self.environ["EMAIL"]
+        self.lego = self._path_in("LEGO") or "lego"
+        self.server = self.environ.get("LEGO_SERVER", "")
+        self.reload_hook = self.environ.get("RELOAD_HOOK", "").strip()
+        self.directory = Path(self._path_in("LEGO_PATH") or "/var/lib/lego").absolute()
+        self.stem = stem_of(self.domains[0])
+        # Old versions of lego take capitals, and name their files as the first name is typed.
+        self.typed_stem = stem_of(typed[0].rstrip(".")) if typed[0].isascii() else self.stem
+
+    @property
+    def ca(self) -> str:
+        """Return the CA's directory, or an empty string if a wrapper around lego may hide it."""
+        if self.server:
+            return LETS_ENCRYPT_SERVER if self.server == "letsencrypt" else self.server
+        program = shutil.which(self.lego, path=self.environ.get("PATH"))
+        with suppress(OSError), open(program or self.lego, "rb") as file:
+            if file.read(2) == b"#!":
+                return ""
+        return LETS_ENCRYPT_SERVER
+
+    @property
+    def script(self) -> str:
+        """Return the path of `lego-freens`."""
+        if named := self._path_in("EXEC_PATH"):
+            return named
+        ours = Path(sys.argv[0]).resolve()
+        if ours.name in ("lego-renew", "freens-acme"):
+            return str(ours.with_name("lego-freens"))
+        return str(ours)
+
+    @property
+    def flag_names(self) -> list[str]:
+        return [word.partition("=")[0] for word in self.flags if word.startswith("-")]
+
+    def flag_value(self, *names: str) -> str:
+        for word, following in zip(self.flags, [*self.flags[1:], ""]):
+            flag, equals, value = word.partition("=")
+            if flag in names:
+                return value if equals else following
+        return ""
+
+    def switch(self, name: str) -> bool | None:
+        """Return whether a flag that takes no value is on, or None if it is not given."""
+        if f"{name}=false" in self.flags:
+            return False
+        return True if name in self.flag_names else None
+
+    def file(self, stem: str, extension: str) -> Path:
+        return self.directory / "certificates" / f"{stem}{extension}"
+
+    def accounts(self) -> list[Path]:
+        """Return the folders of the accounts that lego may use with these settings."""
+        host = urlsplit(self.ca).netloc.replace(":", "_")  # none in a short name, as lego 5 takes
+        folders = [each / self.email for each in sorted(self.directory.glob("accounts/*"))]
+        folders = [each for each in folders if host in ("", each.parent.name)]
+        return [each for each in folders if (each / "account.json").exists()]
+
+    def _path_in(self, variable: str) -> str:
+        return os.path.expanduser(self.environ.get(variable, ""))  # the shell leaves a quoted ~
+
+
+def usual_files() -> list[Path]:
+    return sorted(USUAL_FILE.parent.glob("lego*.conf"))
+
+
+def stem_of(domain: str) -> str:
+    """Return the name that lego gives a certificate's files."""
+    return domain.replace("*", "_")
+
+
+def _evaluate(text: str, path: Path) -> dict[str, str]:
+    """Return the environment that the file sets up. No message quotes it: it may hold a key."""
+    # The shell would run what follows an assignment as a command.
+    for found in re.finditer(ASSIGNMENTS, text, re.MULTILINE | re.DOTALL):
+        if found[1] and not found[1].startswith("#"):
+            line = text.count("\n", 0, found.start()) + 1
+            raise FreensError(f"{path}, line {line}: this is not one value.", SYNTAX)
+    try:
+        shell = subprocess.run(
+            ["/bin/sh", "-eufac", 'eval "$(cat)" >&2; exec env -0', "sh", path],
+            input=text.encode(),
+            capture_output=True,
+            timeout=READ_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise FreensError(f"The shell did not finish {path} in {READ_SECONDS} s.") from None
+    if shell.returncode:
+        remedy = f"{SYNTAX} Use no variable that is unset. {SAVE_AS_UTF8}"
+        raise FreensError(f"The shell cannot read {path}.", remedy)
+    pairs = (entry.partition("=") for entry in os.fsdecode(shell.stdout).split("\0") if entry)
+    return {name: value for name, _, value in pairs}

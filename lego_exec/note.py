@@ -1,0 +1,53 @@
+"""What `lego-renew` remembers of a certificate, since lego's own files do not say enough."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from certbot_dns_freens.files import replace_file
+from certbot_dns_freens.freens.credentials import read_secret_file
+from certbot_dns_freens.freens.errors import FreensError
+
+
+@dataclass(frozen=True)
+class Note:
+    serial: str = ""  # of the certificate that the rest is about
+    former_serial: str = ""
+    conf: str = ""  # the path of the file that describes it
+    ca: str = ""  # empty if a wrapper hid it
+    email: str = ""
+    names: list[str] = field(default_factory=list)  # as asked for: a CA may add some
+    key_type: str = ""  # this and the next outlast `lego revoke`, which takes the files away
+    formats: list[str] = field(default_factory=list)
+    flags: str = ""  # a hash of the flags that shape the files, which may hold a password
+    is_taken_over: bool = False  # we did not issue it
+    is_reloaded: bool = True
+
+
+def note_path(directory: Path, stem: str) -> Path:
+    return directory / "lego-renew" / f"{stem.lower()}.json"
+
+
+def read_note(path: Path) -> Note:
+    """Read a note. A missing or damaged one reads as blank."""
+    stored = read_json(path)
+    if stored.get("is_running"):  # format 3: lego may have replaced the files, with no reload
+        stored["is_reloaded"] = False
+    return Note(**{each.name: stored[each.name] for each in fields(Note) if each.name in stored})
+
+
+def write_note(path: Path, note: Note) -> None:
+    path.parent.mkdir(exist_ok=True)
+    replace_file(path, json.dumps(asdict(note), indent=2))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with suppress(FreensError, ValueError):
+        content = json.loads(read_secret_file(str(path), str(path)).text)
+        if isinstance(content, dict):
+            return content
+    return {}

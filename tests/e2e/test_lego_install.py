@@ -1,0 +1,168 @@
+"""`lego-renew` replaces a certificate's files as a set, or not at all."""
+
+import itertools
+import shutil
+import ssl
+
+import pytest
+
+from ..lab import network, pki
+from ..lab.host import BIN, LEGO
+from ..lab.world import ZONE
+from .test_lego_renew import configure, renew, status
+
+# Runs lego-renew, and interrupts it just before its Nth change to a file.
+INTERRUPTED = """
+import os, signal, sys
+from lego_exec.renew import main
+how, countdown = sys.argv[1], int(sys.argv[2])
+def interrupt(event, arguments):
+    global countdown
+    if event in ("os.rename", "os.chown", "shutil.rmtree"):
+        countdown -= 1
+        if countdown == 0:
+            open("interrupted", "w").close()
+            if how == "error":
+                raise OSError(5, "Input/output error")
+            os.kill(os.getpid(), getattr(signal, how))
+sys.addaudithook(interrupt)
+sys.exit(main(sys.argv[3:]))
+"""
+# Stands in for lego with the files of a real run, to spare the lab a hundred orders.
+REPLAY = f"""#!/bin/sh
+case $* in *--help*) exec {LEGO} "$@" ;; *"--days 0"*) exit ;; esac
+echo >>orders
+cp issued/* "$LEGO_PATH/certificates/"
+"""
+HOOK = """RELOAD_HOOK='cat "$LEGO_CERT_KEY_PATH" "$LEGO_CERT_PATH" >loaded'"""
+
+
+def script(host, text):
+    path = host.write_secret("wrapper", text)
+    path.chmod(0o700)
+    return path
+
+
+def served(host):
+    folder = host.directory / "lego/certificates"
+    return {path.name: path.read_bytes() for path in folder.glob(f"{ZONE}.*")}
+
+
+@pytest.fixture
+def sets(lab, host):
+    """The files of two certificates. The first is installed, and lego will bring the second."""
+    settings = f"LEGO_FLAGS=--pem\nPATH=/usr/bin:/bin\nEXEC_PATH={BIN}/lego-freens\n{HOOK}"
+    configure(host, ZONE, settings)
+    renew(host).ends(0)
+    new = served(host)
+    shutil.copytree(host.directory / "lego/certificates", host.directory / "issued")
+    lab.time_passes()
+    renew(host, "--force").ends(0)
+    (host.directory / "loaded").unlink()
+    configure(host, ZONE, settings, lego=script(host, REPLAY))
+    return served(host), new
+
+
+def assert_was_loaded(host, files):
+    loaded = host.directory / "loaded"
+    assert loaded.read_bytes() == files[f"{ZONE}.key"] + files[f"{ZONE}.crt"]
+    ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(loaded)
+    loaded.unlink()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["SIGKILL", "SIGTERM", "error"])
+def test_an_interruption_at_any_step_leaves_a_set_or_the_next_run_completes_it(host, sets, how):
+    old, new = sets
+    root = host.directory
+    shutil.copytree(root / "lego", root / "before")
+    outcomes = []
+    for step in itertools.count(1):
+        (root / "interrupted").unlink(missing_ok=True)
+        (root / "orders").write_text("")
+        host.start(BIN / "python", "-c", INTERRUPTED, how, step, "--force", "lego.conf").wait()
+        if not (root / "interrupted").exists():
+            break
+        # Only a kill can come between two renames.
+        assert served(host) in sets or how == "SIGKILL"
+        if (root / "loaded").exists():
+            assert_was_loaded(host, new)
+        elif served(host) != old or (root / "lego/lego-renew/ready").exists():
+            assert renew(host).ends(0) == ""
+            assert (served(host), len((root / "orders").read_text())) == (new, 1)
+            assert_was_loaded(host, new)
+        outcomes.append(served(host) == new)
+        shutil.rmtree(root / "lego")
+        shutil.copytree(root / "before", root / "lego")
+    assert (outcomes[0], outcomes[-1], len(outcomes) > 15) == (False, True, True)
+
+
+@pytest.mark.slow
+def test_a_disk_that_fills_at_any_point_leaves_a_whole_set(host, sets):
+    old, new = sets
+    root = host.directory
+    (root / "lego").rename(root / "before")
+    (root / "lego").mkdir()
+    for pages in itertools.count(9, 2):
+        network.run("mount", "-t", "tmpfs", "-o", f"size={4 * pages}k", "small", root / "lego")
+        try:
+            shutil.copytree(root / "before", root / "lego", dirs_exist_ok=True)
+            run = renew(host, "--force")
+            has_failed = run.wait() != 0
+            run.ends(run.returncode)
+            assert served(host) in sets
+            if has_failed and not (root / "loaded").exists():
+                network.run("mount", "-o", "remount,size=1m", root / "lego")
+                renew(host).ends(0)
+            if served(host) != old:
+                assert_was_loaded(host, new)
+        finally:
+            network.run("umount", root / "lego")
+        if not has_failed:
+            break
+    assert pages > 20
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        ("rm $new.key; exit 1", "lego failed"),
+        ("cp lego/certificates/*.key $new.key", "not a certificate and its key"),
+        ("rm $new.pem", ".pem: No such file"),
+        ("cp lego/certificates/*.pem $new.pem", "not a certificate and its key"),
+        ("cp server.pem $new.crt; cp server.pem $new.key", f"lacks the name {ZONE}"),
+        ("cp lego/certificates/* $LEGO_PATH/certificates", "made no new certificate"),
+    ],
+)
+def test_a_bad_result_is_not_installed(host, sets, damage, cause):
+    pki.write_certificates(host.directory, ["other.test"])
+    script(host, f"{REPLAY}new=$LEGO_PATH/certificates/{ZONE}\n{damage}\n")
+    renew(host, "--force").ends(1, "lego.conf: ", cause)
+    assert (served(host), (host.directory / "loaded").exists()) == (sets[0], False)
+
+
+def test_a_file_that_cannot_be_replaced_fails_each_run_until_it_can(host, sets):
+    key = host.lego_certificate.with_suffix(".key")
+    key.chmod(0o640)
+    network.run("mount", "--bind", key, key)
+    try:
+        for flags in (["--force"], []):
+            renew(host, *flags).ends(1, f"Cannot use {key}")
+            assert served(host) == sets[0]
+        status(host, "-q").ends(1, "not been installed completely")
+    finally:
+        network.run("umount", key)
+    renew(host).ends(0)
+    assert_was_loaded(host, sets[1])
+    assert (key.stat().st_mode & 0o777, (host.directory / "orders").read_text()) == (0o640, "\n")
+
+
+def test_the_account_survives_a_failed_run(lab, host):
+    configure(host, ZONE)
+    lab.api.fail("POST", 400, times=1)
+    renew(host).ends(1)
+    [key] = host.directory.glob("lego/accounts/*/*/keys/*.key")
+    first = key.read_bytes()
+    lab.time_passes()
+    renew(host).ends(0)
+    assert key.read_bytes() == first
