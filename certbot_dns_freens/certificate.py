@@ -26,7 +26,6 @@ class Certificate:
     issuer: str = ""
     addresses: tuple[str, ...] = ()
     window: float | None = None  # seconds before expiry, if the client is told when to renew
-    follows_ari: bool = False  # the CA is seen to be choosing the time
 
     @property
     def lifetime(self) -> float:
@@ -34,7 +33,7 @@ class Certificate:
 
     @property
     def due(self) -> float:
-        """With a third of its life left, or half of a short one, as certbot and lego reckon."""
+        """Return when renewal is due: with a third of its life left, or half of a short one."""
         if self.window is not None:
             return self.expires - self.window
         if self.lifetime > 10.5 * DAY:
@@ -43,9 +42,8 @@ class Certificate:
 
     @property
     def overdue(self) -> float:
-        """Late enough that a working schedule has had its tries, whatever the lifetime."""
-        share = 1 / 6 if self.follows_ari else 1 / 4
-        return self.expires - min(self.lifetime * share, (self.expires - self.due) * 0.75)
+        """Return when a working schedule has had all the tries that it could need."""
+        return self.expires - min(self.lifetime / 4, (self.expires - self.due) * 0.75)
 
     @property
     def is_always_due(self) -> bool:
@@ -69,7 +67,7 @@ def read_certificate(path: Path) -> Certificate:
 
 
 def read_any_certificate(path: Path) -> Certificate:
-    """The first one in the file, with those of its names that are domain names."""
+    """Read the first certificate in a file, with those of its names that are domain names."""
     try:
         if path.stat().st_size == 0:  # a pipe or a device too, which would never end
             raise ValueError
@@ -96,7 +94,7 @@ def read_any_certificate(path: Path) -> Certificate:
 
 
 def check_key(chain: Path, key: Path) -> None:
-    """Load the two as a server would."""
+    """Raise an error unless a server could load the two."""
     for path in (chain, key):
         try:
             if path.stat().st_size == 0:

@@ -112,7 +112,15 @@ class LegoConf:
 
 
 def usual_files() -> list[Path]:
-    return sorted(USUAL_FILE.parent.glob("lego*.conf"))
+    """Return the files that need not be named, less the sample until it is filled in."""
+    return [path for path in sorted(USUAL_FILE.parent.glob("lego*.conf")) if not _is_blank(path)]
+
+
+def _is_blank(path: Path) -> bool:
+    with suppress(FreensError):
+        text = read_secret_file(str(path), str(path)).text
+        return re.findall(r"(?m)^\s*(?:export\s+)?DOMAINS=(\S*)", text) == ['""']
+    return False
 
 
 def stem_of(domain: str) -> str:

@@ -47,7 +47,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         help=f"the settings, in shell syntax (default: {USUAL_FILE.parent}/lego*.conf)",
     )
     given = parser.parse_args(arguments)
-    paths = given.configs or ([] if given.force else usual_files()) or [USUAL_FILE]
+    paths = given.configs or ([USUAL_FILE] if given.force else usual_files())
+    # The schedule is silent while the sample is blank. Anyone else is told what is missing.
+    if not paths and (command.is_terminal() or not USUAL_FILE.exists()):
+        paths = [USUAL_FILE]
     return command.run(lambda: _renew_all(paths, force=given.force))
 
 

@@ -13,13 +13,22 @@ from typing import Callable, TypeVar
 from dns.name import Name
 
 from .. import __version__, command
-from ..caa import LETS_ENCRYPT
+from ..checks.caa import LETS_ENCRYPT
 from ..freens.errors import FreensError
 from ..freens.names import Endpoint, parse_domain, parse_endpoint, parse_name, show
 from ..freens.settings import DEFAULT_CREDENTIALS
 
 DAY = 86400
 USUAL_HOSTS_FILE = Path("/etc/freens/hosts.ini")
+DESCRIPTION = """\
+Check and watch certificates that are issued through FreeNS.
+
+everyday use:
+  freens-acme check example.com '*.example.com'   would issuance work?
+  freens-acme status                              will each certificate renew?
+  freens-acme status --served example.com:587     what does that port serve?
+  freens-acme sweep --delete                      remove leftover challenges
+  freens-acme set www.example.com A 192.0.2.1     switch an address safely"""
 
 T = TypeVar("T")
 Add = Callable[..., argparse.ArgumentParser]
@@ -27,7 +36,7 @@ Add = Callable[..., argparse.ArgumentParser]
 
 def main() -> int:
     given = _parser().parse_args(namespace=argparse.Namespace(credentials=None, verbose=False))
-    # Some of certbot's libraries warn as they load, which cron would mail every day.
+    # Some libraries warn as they load, which cron would mail every day.
     warnings.simplefilter("ignore")
     # Only the chosen command is loaded: a hook starts twice for every name.
     module = import_module(f".{given.module}", __name__)
@@ -45,7 +54,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     shared.add_argument("--verbose", action="store_true", help="log each API call and DNS question")
     parser = argparse.ArgumentParser(
-        prog="freens-acme", description="Tools for dns-01 through FreeNS.", parents=[shared]
+        prog="freens-acme",
+        description=DESCRIPTION,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        parents=[shared],
     )
     commands = parser.add_subparsers(
         title="commands", dest="command", metavar="COMMAND", required=True
@@ -59,8 +71,11 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(module=module or name, refuse=subparser.error)
         return subparser
 
-    for add_commands in (_certificate_commands, _relay_commands, _address_commands):
-        add_commands(add)
+    _certificate_commands(add)
+    _address_commands(add)
+    hook = add("certbot-hook", "act as certbot's manual auth or cleanup hook", "hook")
+    hook.add_argument("stage", choices=["auth", "cleanup"], help="which of the two")
+    _relay_commands(add)
     return parser
 
 
@@ -114,6 +129,7 @@ def _certificate_commands(add: Add) -> None:
     formats.add_argument(
         "--prometheus", action="store_true", help="print metrics for node_exporter"
     )
+    status.add_argument("--all", action="store_true", help="also list every step that passed")
     status.add_argument("-q", "--quiet", action="store_true", help="print only what needs a person")
 
     sweep = add("sweep", "list or delete the records that killed runs left behind")
@@ -126,9 +142,6 @@ def _certificate_commands(add: Add) -> None:
         default=600,
         help="time for validations in flight to finish (default: %(default)s)",
     )
-
-    hook = add("certbot-hook", "act as certbot's manual auth or cleanup hook", "hook")
-    hook.add_argument("stage", choices=["auth", "cleanup"], help="which of the two")
 
 
 def _relay_commands(add: Add) -> None:
@@ -232,7 +245,7 @@ def _ca(text: str) -> str:
 
 
 def _domains(text: str) -> list[Name]:
-    """Like certbot's -d, one argument may hold several names."""
+    """Parse an argument that may hold several names, like certbot's -d."""
     return [_domain(item) for item in text.replace(",", " ").split() or [""]]
 
 

@@ -7,15 +7,15 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from .. import command
-from ..caa import LETS_ENCRYPT
-from ..checks import Inspector, Subject, covered_names, inspect_files, without_repeats
+from ..checks.caa import LETS_ENCRYPT
+from ..checks.domains import Inspector, Subject, covered_names, inspect_files, without_repeats
+from ..checks.probe import probe
 from ..freens.api import open_account
 from ..freens.diagnosis.findings import Finding, worst
-from ..freens.errors import FreensError
+from ..freens.errors import Diagnosis, FreensError
 from ..freens.names import show
 from ..freens.placement import open_placer
 from ..freens.settings import load_settings
-from ..probe import probe
 from .checklist import Checklist, as_json
 
 
@@ -23,16 +23,21 @@ def run(given: Namespace) -> int:
     command.hide_warnings()
     checklist = Checklist(silent=given.json)
     found: list[tuple[str | None, Finding]] = []
+    first_with: dict[tuple[str, str], tuple[str | None, Finding]] = {}
     try:
         for name, finding in _rehearse(given, checklist):
             if found and name != found[-1][0]:
                 checklist.print(f"\n{name}" if name else "")
-            checklist.add(finding)
             found.append((name, finding))
+            key = (finding.step, str(finding.diagnosis))
+            first_name, _ = first_with.setdefault(key, (name, finding))
+            if first_name != name and finding.status != "ok":
+                finding = finding._replace(diagnosis=Diagnosis(f"The same as for {first_name}."))
+            checklist.add(finding)
     finally:
         checklist.progress("")
     findings = [finding for _, finding in found]
-    checklist.total(findings)
+    checklist.total([finding for _, finding in first_with.values()])
     if given.json:
         listed = [as_json(finding, name) for name, finding in found]
         command.report(json.dumps({"status": worst(findings), "findings": listed}, indent=2))

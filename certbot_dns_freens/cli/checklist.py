@@ -36,16 +36,16 @@ def as_json(finding: Finding, name: str | None) -> dict[str, Any]:
 
 
 class Checklist:
-    """Text for a person. A `silent` one prints nothing."""
+    """Prints findings for a person. A `silent` one prints nothing."""
 
     def __init__(self, *, silent: bool = False) -> None:
         self._silent = silent
+        self._has_printed = False
         self._live = not silent and is_terminal() and os.environ.get("TERM") != "dumb"
         self._colour = self._live and not os.environ.get("NO_COLOR")
         self._width = max(shutil.get_terminal_size().columns, 60) - 1
 
     def add(self, finding: Finding) -> None:
-        status = finding.status
         diagnosis = finding.diagnosis
         first, *rest = textwrap.wrap(
             diagnosis.sentences,
@@ -53,25 +53,36 @@ class Checklist:
             break_long_words=False,
             break_on_hyphens=False,
         )
-        mark = f"\033[{COLOURS[status]}m{status:8}\033[0m" if self._colour else f"{status:8}"
-        lines = [f"{mark}{finding.step:12}{first}"]
+        lines = [f"{self._mark(finding.status)}{finding.step:12}{first}"]
         lines += [INDENT + line for line in rest]
         # These are never wrapped, so that they can be pasted.
         lines += [f"  {line}" for line in diagnosis.commands or diagnosis.records]
         self.print("\n".join(lines))
+
+    def line(self, status: str, text: str) -> None:
+        self.print(self._mark(status) + printable(text))
+
+    def heading(self, text: str) -> None:
+        self.print(f"\n{text}" if self._has_printed else text)
 
     def progress(self, line: str) -> None:
         """On a terminal, show a line that the next one replaces."""
         if self._live:
             say(f"\r\033[K{printable(line)[: self._width]}", end="")
 
-    def total(self, findings: Sequence[Finding]) -> None:
+    def total(self, findings: Sequence[Finding], lead: str = "") -> None:
         statuses = [finding.status for finding in findings]
         failures = counted(statuses.count("failure"), "failure")
         warnings = counted(statuses.count("warning"), "warning")
-        self.print(f"\n{failures}, {warnings}")
+        self.heading(f"{lead}{failures}, {warnings}")
 
     def print(self, text: str) -> None:
         self.progress("")
         if not self._silent:
             report(text)
+        self._has_printed = True
+
+    def _mark(self, status: str) -> str:
+        if self._colour and status in COLOURS:
+            return f"\033[{COLOURS[status]}m{status:8}\033[0m"
+        return f"{status:8}"

@@ -14,29 +14,31 @@ from typing import Any
 from lego_exec.conf import usual_files
 
 from .. import command
+from ..checks.assess import assess
+from ..checks.certbot_files import certbot_jobs
+from ..checks.job import Job
+from ..checks.lego_files import lego_job
+from ..checks.lineage import USUAL_DIRECTORY
+from ..checks.served import OwnPorts, endpoint_jobs
 from ..freens.diagnosis.findings import Finding, failure, worst
-from ..freens.errors import printable
+from ..freens.errors import Diagnosis, counted, printable
 from ..freens.names import show
-from ..renewal.assess import assess
-from ..renewal.certbot_files import certbot_jobs
-from ..renewal.job import Job
-from ..renewal.lego_files import lego_job
-from ..renewal.lineage import USUAL_DIRECTORY
-from ..renewal.served import OwnPort, endpoint_jobs
-from ..times import timestamp
+from ..times import day, timestamp
 from .checklist import Checklist, as_json
 from .metrics import Sample, gauge
 
 FAILED_RELOAD = Path("/var/lib/freens/reload-failed")  # left by packaging/reload
+NAMES_LISTED = 20
 
 
 def run(given: Namespace) -> int:
     command.hide_warnings()
     stored = _stored_jobs(given)
-    assess([job for job in stored if job.uses_freens], given.ca)
-    OwnPort(stored).inspect()
+    assess(stored, given.ca)
+    OwnPorts(stored).inspect()
     endpoints = endpoint_jobs(given.served)
-    jobs = [job for job in stored if job.uses_freens or job.findings] + endpoints
+    unchecked = [job for job in stored if not job.uses_freens and worst(job.findings) == "ok"]
+    jobs = [job for job in stored if job.uses_freens or worst(job.findings) != "ok"] + endpoints
     general = list(_judge_host(jobs, has_certificates=bool(stored) or not endpoints))
 
     everything = general + [finding for job in jobs for finding in job.findings]
@@ -45,9 +47,11 @@ def run(given: Namespace) -> int:
     elif given.quiet and not any(finding.needs_a_person for finding in everything):
         pass
     elif given.json:
-        command.report(_as_json(jobs, general, everything))
+        command.report(_as_json(jobs, unchecked, general, everything))
+    elif given.all and not given.quiet:
+        _print_every_step(jobs, unchecked, general)
     else:
-        _print(jobs, general, quiet=given.quiet)
+        _print_summary(jobs, unchecked, general, quiet=given.quiet)
     return 1 if worst(everything) == "failure" else 0
 
 
@@ -80,31 +84,98 @@ def _judge_host(jobs: Sequence[Job], *, has_certificates: bool) -> Iterator[Find
         yield failure("reload", problem, remedy)
 
 
-def _print(jobs: Sequence[Job], general: Sequence[Finding], *, quiet: bool) -> None:
+def _print_summary(
+    jobs: Sequence[Job], unchecked: Sequence[Job], general: Sequence[Finding], *, quiet: bool
+) -> None:
+    """Print a line for each healthy certificate, and then each cause with all that it affects."""
     checklist = Checklist()
-    printed = list(general)
+    if not quiet:
+        for job in jobs:
+            if worst(job.findings) == "ok":
+                checklist.line("ok", f"{_label(job)}: {_dates(job)}")
+        _print_unchecked(checklist, unchecked)
+    causes: dict[tuple[str, str, str], list[tuple[Job, Finding]]] = {}
+    for job in jobs:
+        for each in job.findings:
+            if each.needs_a_person or (each.can_wait and not quiet):
+                key = (each.severity, each.step, each.diagnosis.problem)
+                causes.setdefault(key, []).append((job, each))
     for finding in general:
         checklist.add(finding)
+    for affected in causes.values():
+        checklist.add(_merged(affected))
+    firsts = [affected[0][1] for affected in causes.values()]
+    checklist.total([*general, *firsts], f"{counted(len(jobs), 'certificate')}: ")
+
+
+def _merged(affected: Sequence[tuple[Job, Finding]]) -> Finding:
+    """Return one finding for a cause, with the certificates that it affects and every remedy."""
+    jobs = sorted(dict(affected), key=lambda job: job.certificate.expires if job.certificate else 0)
+    names = ", ".join(map(_label, jobs[:NAMES_LISTED]))
+    if len(jobs) > NAMES_LISTED:
+        names += f" and {len(jobs) - NAMES_LISTED} more"
+    scope = f"This affects {names}."
+    if expiries := [job.certificate.expires for job in jobs if job.certificate]:
+        scope += f" {'The first' if len(jobs) > 1 else 'Its'} expiry is on {day(min(expiries))}."
+    found = [finding.diagnosis for _, finding in affected]
+    diagnosis = Diagnosis(
+        f"{found[0].problem} {scope}",
+        " ".join(dict.fromkeys(each.remedy for each in found)),
+        dict.fromkeys(line for each in found for line in each.records),
+        dict.fromkeys(line for each in found for line in each.commands),
+    )
+    return affected[0][1]._replace(diagnosis=diagnosis)
+
+
+def _print_every_step(
+    jobs: Sequence[Job], unchecked: Sequence[Job], general: Sequence[Finding]
+) -> None:
+    checklist = Checklist()
+    for finding in general:
+        checklist.add(finding)
+    _print_unchecked(checklist, unchecked)
     for job in jobs:
-        shown = [finding for finding in job.findings if finding.needs_a_person or not quiet]
-        if not shown:
-            continue
-        gap = "\n" if printed else ""
-        checklist.print(gap + printable(f"{job.name} ({job.client}, {job.source})"))
+        checklist.heading(printable(f"{job.name} ({job.client}, {job.source})"))
         if job.names:
             checklist.print(f"names: {', '.join(map(show, job.names))}")
-        for finding in shown:
+        for finding in job.findings:
             checklist.add(finding)
-        printed += shown
-    checklist.total(printed)
+    checklist.total([*general, *(finding for job in jobs for finding in job.findings)])
 
 
-def _as_json(jobs: Sequence[Job], general: Sequence[Finding], everything: Sequence[Finding]) -> str:
+def _print_unchecked(checklist: Checklist, jobs: Sequence[Job]) -> None:
+    for job in jobs:
+        reason = f"not checked, since it uses {job.other_authenticator}"
+        expiry = f"; expires {day(job.certificate.expires)}" if job.certificate else ""
+        checklist.line("-", f"{job.name}: {reason}{expiry}")
+
+
+def _label(job: Job) -> str:
+    return job.source if job.client == "served" else job.name
+
+
+def _dates(job: Job) -> str:
+    if job.certificate is None:
+        return "no certificate"
+    return f"expires {day(job.certificate.expires)}, renewal due {day(job.certificate.due)}"
+
+
+def _as_json(
+    jobs: Sequence[Job],
+    unchecked: Sequence[Job],
+    general: Sequence[Finding],
+    everything: Sequence[Finding],
+) -> str:
     findings = [as_json(finding, None) for finding in general]
     for job in jobs:
         findings += [as_json(finding, job.name) for finding in job.findings]
     certificates = list(map(_summary, jobs))
-    report = {"status": worst(everything), "certificates": certificates, "findings": findings}
+    report: dict[str, Any] = {
+        "status": worst(everything),
+        "certificates": certificates,
+        "findings": findings,
+    }
+    report["unchecked"] = [job.name for job in unchecked]
     return json.dumps(report, indent=2)
 
 

@@ -19,7 +19,7 @@ from ..freens.deadline import Deadline
 from ..freens.diagnosis.wildcards import hiding_warning
 from ..freens.errors import FreensError, Misplaced, printable
 from ..freens.names import ancestors
-from ..freens.placement import open_placer
+from ..freens.placement import Placer
 from ..freens.records import PROBE_PREFIX, Entry, Record, Zone
 from ..freens.threads import KeyedLock
 from ..freens.writes import create_each, left_behind, remove_entries
@@ -190,6 +190,7 @@ class HostRequest:
         self._state.save()
 
     def _add(self, additions: Sequence[Change], removals: Collection[Claim]) -> None:
+        self._refuse_if_hung_up()
         requests = self._follow(additions)
         targets = [name for request in requests for name in request.leads_to.values()]
         facts = gather_facts(self._account, self._relay.hosts.current(), self.grant, targets)
@@ -224,8 +225,8 @@ class HostRequest:
     def _follow(self, additions: Sequence[Change]) -> list[Request]:
         """Find out where the public DNS takes each name now."""
         sources = {change: challenge_names(self.grant, change.name) for change in additions}
-        with open_placer(self._account) as placer:
-            outcomes = placer.place_all([name for names in sources.values() for name in names])
+        placer = Placer(self._account, self._relay.upstream.dns())
+        outcomes = placer.place_all([name for names in sources.values() for name in names])
         targets = {}
         for name, outcome in outcomes.items():
             if isinstance(outcome, Misplaced):
@@ -253,14 +254,17 @@ class HostRequest:
 
     def _recheck(self, request: Request, facts: Facts) -> None:
         """Refuse a write whose client has gone, or whose grant has changed while it waited."""
-        caller = self._caller
-        if time.monotonic() - caller.arrived_at > HANG_UP_AFTER_SECONDS and caller.has_hung_up():
-            raise Refusal(HTTPStatus.REQUEST_TIMEOUT, "The client hung up, so nothing was added.")
+        self._refuse_if_hung_up()
         grant = self._current_grant()
         if grant != self.grant:
             # Only what both grants allow: the facts were gathered for the earlier one.
             subtrees = tuple(base for base in grant.subtrees if self.grant.covers(base))
             decide(replace(grant, subtrees=subtrees), request, facts)
+
+    def _refuse_if_hung_up(self) -> None:
+        caller = self._caller
+        if time.monotonic() - caller.arrived_at > HANG_UP_AFTER_SECONDS and caller.has_hung_up():
+            raise Refusal(HTTPStatus.REQUEST_TIMEOUT, "The client hung up, so nothing was added.")
 
     def _current_grant(self) -> Grant:
         grant = self._relay.hosts.current().by_host.get(self._caller.host)

@@ -11,6 +11,7 @@ from typing import Any, Callable
 
 from ..freens.api import Account
 from ..freens.deadline import Deadline
+from ..freens.delegation import DnsClient
 from ..freens.errors import FreensError, KeyRejected
 from ..freens.http import HttpClient
 from ..freens.settings import Settings
@@ -19,6 +20,7 @@ from ..freens.threads import KeyedLock
 logger = logging.getLogger(__name__)
 
 ZONES_SECONDS = 30  # for which the list of zones is used again
+DNS_SECONDS = 30  # and the answers of the DNS. It is longer than any request
 HEALTHY_SECONDS = 30
 UNHEALTHY_SECONDS = 5
 CHECK_SECONDS = 5
@@ -66,6 +68,19 @@ class Upstream:
         self._lock = threading.Lock()
         self._checked_at = -math.inf
         self._problem: str | None = None
+        self._dns_lock = threading.Lock()
+        self._dns_clients: list[DnsClient] = []
+        self._dns_made_at = -math.inf
+
+    def dns(self) -> DnsClient:
+        """Return the DNS client that requests share, so that each need not walk from the root."""
+        with self._dns_lock:
+            if time.monotonic() - self._dns_made_at > DNS_SECONDS:
+                self._dns_made_at = time.monotonic()
+                self._dns_clients.append(DnsClient(self.http.settings.resolvers, Deadline()))
+                if len(self._dns_clients) > 2:  # a request may still be using the one before
+                    self._dns_clients.pop(0).close()
+            return self._dns_clients[-1]
 
     def problem(self) -> str | None:
         """Return what is wrong with the link. Anyone may ask, so an answer is kept for a while."""

@@ -19,7 +19,8 @@ BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 # The .pyz has a CA list of its own inside, so it has to be told of the lab's.
 EDITOR = f"""#!/bin/sh
 case $1 in *.ini) cat /key >"$1" ;;
-*.conf) echo REQUESTS_CA_BUNDLE={BUNDLE} >>"$1" ;; esac
+*.conf) echo REQUESTS_CA_BUNDLE={BUNDLE} >>"$1"
+sed -i 's/^EMAIL=""/EMAIL=you@example.com/; s/^DOMAINS=""/DOMAINS="*.dev.example.com"/' "$1" ;; esac
 """
 NEVER = "[Timer]\nOnCalendar=\nOnCalendar=2099-01-01\n"
 SENDMAIL = "#!/bin/sh\ncat >/mail.new && mv /mail.new /mail\n"

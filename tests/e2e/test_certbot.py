@@ -2,6 +2,8 @@
 
 import os
 import pty
+import re
+import shlex
 import signal
 
 import pytest
@@ -175,3 +177,20 @@ def test_with_allow_subset_of_names_no_name_is_dropped_for_a_fault_that_may_pass
     lab.api.fail("GET", 400, path=f"/{lab.account.zones[ZONE].id}/records")
     host.issue([ZONE, "other.example.com"], "--allow-subset-of-names").ends(1, "Cannot list")
     assert lab.ca.validations() == 0
+
+
+@pytest.mark.on_each_certbot
+def test_the_printed_command_moves_a_manual_certificate_in(lab, host):
+    host.issue_by_hooks(APEX_AND_WILDCARD, "--key-type=rsa").ends(0)
+    conf = host.directory / "etc/renewal/lab.conf"
+    conf.write_text(re.sub(r"(?m)^manual_\w+_hook.*\n", "", conf.read_text()))  # as if by hand
+    host.renew().ends(1)
+    status = ["freens-acme", "status", "-q", "--certbot-dir=etc"]
+    output = host.command(*status).ends(1, "certbot cannot renew it")
+    [line] = [line for line in output.splitlines() if line.startswith("  certbot ")]
+    lab.time_passes()
+    host.certbot(*shlex.split(line)[1:], env={"FREENS_CREDENTIALS": host.credentials}).ends(0)
+    assert host.command(*status).ends(0) == ""
+    lab.time_passes()
+    assert (host.renew().ends(0), host.names()) == ("", set(APEX_AND_WILDCARD))
+    assert [path.name for path in conf.parent.iterdir()] == ["lab.conf"]

@@ -6,6 +6,9 @@ import pty
 import signal
 from contextlib import suppress
 
+import dns.message
+import dns.rdatatype
+import dns.rrset
 import pytest
 
 from ..lab import network
@@ -194,3 +197,25 @@ def test_a_pipe_gets_plain_lines_that_fit_80_columns(lab, host):
     )
     lines = run.ends(1, "1 failure, 0 warnings").split("\n")
     assert all(line.isprintable() and len(line) < 80 for line in lines)
+
+
+def test_a_txt_record_that_is_given_in_place_of_the_alias(lab, host):
+    def with_old_value(query):
+        response = network.forward(query, network.REGISTRAR)
+        [question] = query.question
+        if question.rdtype == dns.rdatatype.TXT:
+            response.answer = [dns.rrset.from_text(question.name, 60, "IN", "TXT", VALUE)]
+        return dns.message.from_wire(response.to_wire())
+
+    lab.registrar["example.com."] += [f"_acme-challenge CNAME x.{ZONE}."]
+    lab.network.impersonate(network.REGISTRAR, with_old_value)
+    findings = check(lab, host, "example.com", status=1)
+    assert troubles(findings) == ["failure alias"]
+    assert f'_acme-challenge.example.com. TXT "{VALUE}"' in step(findings, "alias")["message"]
+
+
+def test_a_fault_that_two_names_share_is_explained_once(lab, host):
+    lab.delegate(ZONE, [])
+    lab.publish()
+    run = host.command("freens-acme", "check", *APEX_AND_WILDCARD)
+    assert run.ends(1, f"The same as for {ZONE}.", "1 failure,").count("NS a.freens.ru") == 1

@@ -6,6 +6,9 @@ import os
 import shutil
 import signal
 import socket
+import socketserver
+import ssl
+import threading
 
 import pytest
 
@@ -49,10 +52,10 @@ def live(host, name="site"):
 def test_a_renewal_without_a_reload_is_told_until_nginx_is_reloaded(lab, host, nginx):
     host.issue([f"*.{ZONE}"]).ends(0)
     server = nginx(("127.0.0.1:443", f"*.{ZONE}", *live(host, "lab")))
-    status(host).ends(0, "port 443 of this host serves it", "0 warnings")
+    status(host, "--all").ends(0, "this host serves it on port 443", "0 warnings")
     lab.time_passes()
     host.renew().ends(0)
-    status(host, "-q").ends(0, "still serves an older certificate", "reload nginx", "1 warning")
+    status(host, "-q").ends(0, "still serves an older certificate", "reload hook", "1 warning")
     server.send_signal(signal.SIGHUP)
     server.await_output("exited with code 0")
     assert status(host, "-q").ends(0) == ""
@@ -83,7 +86,7 @@ def test_another_site_or_a_sibling_for_the_same_names_is_not_mentioned(lab, host
     add(host, "unserved", [ZONE])
     default = ("127.0.0.1:443", "_", lab.certificate, lab.certificate)
     nginx(default, ("127.0.0.1:443", f"www.{ZONE}", *live(host, "rsa")))
-    assert status(host).ends(0, "0 warnings").count("serves it") == 1
+    assert status(host, "--all").ends(0, "0 warnings").count("serves it") == 1
 
 
 def test_a_silent_port_443_is_asked_only_at_first(host):
@@ -150,3 +153,31 @@ def test_endpoints_that_do_not_answer_fail_side_by_side(lab, host):
     assert [each["status"] for each in report["certificates"]] == ["failure"] * 23
     for sock in silent + accepted:
         sock.close()
+
+
+@pytest.mark.parametrize("port", [25, 587])
+def test_a_mail_port_is_asked_by_starttls(host, port):
+    add(host, days=(90, 40))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(*live(host))
+    offer = [b"220 go on"]
+
+    class Smtp(socketserver.StreamRequestHandler):
+        def handle(self):
+            for reply in (b"220 mail", b"250-mail\r\n250 STARTTLS"):
+                self.wfile.write(reply + b"\r\n")
+                command = self.rfile.readline()
+            self.wfile.write(offer[0] + b"\r\n")
+            if command.upper() == b"STARTTLS\r\n" and offer[0].startswith(b"220"):
+                context.wrap_socket(self.request, server_side=True).close()
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", port), Smtp) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            add(host, days=(90, 89))
+            status(host, "-q").ends(0, f"On port {port}, this host still serves an older")
+            served(host, f"127.0.0.1:{port}").ends(1, f"Its certificate is for {ZONE}")
+            offer[0] = b"454 no"
+            served(host, f"127.0.0.1:{port}").ends(1, "does not offer STARTTLS")
+        finally:
+            server.shutdown()

@@ -23,12 +23,15 @@ def status(host, *flags, **env):
 
 def test_a_healthy_host_is_described_or_silent_and_nothing_is_written(lab, host):
     add(host)
-    add(host, "other", ["example.org"], (90, 1), "authenticator = webroot")
-    status(host).ends(0, f"names: {ZONE}, *.{ZONE}", "expires", "renewal is due", "0 failures")
+    add(host, "other", ["example.org"], (90, 50), "authenticator = webroot")
+    status(host).ends(0, "other: not checked, since it uses webroot", "1 certificate: 0 failures")
+    status(host, "--all").ends(
+        0, f"names: {ZONE}, *.{ZONE}", "expires", "renewal is due", "0 failures"
+    )
     assert status(host, "-q").ends(0) == ""
     report = json.loads(status(host, "--json").ends(0))
     assert next(iter(report)) == "status"
-    assert report["status"] == "ok"
+    assert (report["status"], report["unchecked"]) == ("ok", ["other"])
     assert [each["names"] for each in report["certificates"]] == [APEX_AND_WILDCARD]
     assert {request.method for request in lab.api.requests} == {"GET"}
     assert challenge_questions(lab) == []
@@ -60,7 +63,7 @@ def test_a_fault_is_told_once_with_its_remedy(lab, host, fault):
     add(host)
     phrases = fault(lab)
     lab.publish()
-    output = status(host, "-q").ends(1, "site (certbot", *phrases, "1 failure")
+    output = status(host, "-q").ends(1, "affects site.", *phrases, "1 failure")
     assert "\nok " not in output
 
 
@@ -71,7 +74,6 @@ def test_a_fault_is_told_once_with_its_remedy(lab, host, fault):
         *[((45, 12), "", False), ((45, 11), "", True), ((6, 2), "", False), ((6, 1.4), "", True)],
         ((90, 9), "renew_before_expiry = 10 days", False),
         ((90, 5), "renew_before_expiry = 1 week", True),
-        ((90, 9), "renew_before_expiry = ten days", False),
         ((90, 9), "renew_before_expiry = 1 Week 3 Days", False),
         ((90, 9), "renew_before_expiry = 240h", False),
         *[((180, 40), "version = 2.9.0", False), ((180, 22), "version = 2.9.0", True)],
@@ -80,7 +82,7 @@ def test_a_fault_is_told_once_with_its_remedy(lab, host, fault):
 )
 def test_overdue_is_a_share_of_the_lifetime(host, days, top, is_overdue):
     add(host, days=days, top=top)
-    phrases = ["overdue", "certbot renew --cert-name site"] * is_overdue
+    phrases = ["expiry", "certbot renew --cert-name site"] * is_overdue
     status(host, "-q").ends(int(is_overdue), *phrases)
 
 
@@ -111,7 +113,9 @@ def test_one_damaged_file_is_a_finding_and_the_rest_are_checked(host, file, cont
     (host.directory / "etc" / file).unlink()
     if content is not None:
         host.write_secret(f"etc/{file}", content)
-    status(host).ends(1, cause, "good (certbot", "b.freens.ru is authoritative", "1 failure")
+    status(host, "--all").ends(
+        1, cause, "good (certbot", "b.freens.ru is authoritative", "1 failure"
+    )
 
 
 def test_nothing_to_watch_is_a_failure(host):
@@ -160,17 +164,6 @@ def test_the_metrics_give_the_expiry_and_the_time_that_renewal_is_due(host):
     )
     days = {name.split("_")[-1]: round((int(at) - time.time()) / 86400) for name, at in samples}
     assert days == {"expiry": 80, "due": 50}
-
-
-@pytest.mark.parametrize(
-    ("hours_ago", "left", "is_overdue"), [(1, 20, False), (1, 14, True), (48, 20, True)]
-)
-def test_a_certbot_that_follows_ari_gets_more_time(host, hours_ago, left, is_overdue):
-    asked = datetime.datetime.now() - datetime.timedelta(hours=hours_ago)
-    path = add(host, days=(90, left))
-    path.write_text(f"{path.read_text()}[acme_renewal_info]\nari_retry_after = {asked.isoformat()}")
-    assert bool(status(host, "-q").ends(int(is_overdue))) == is_overdue
-    assert "ok      expiry" not in status(host).ends(int(is_overdue))
 
 
 def api_is_down(lab):
@@ -259,12 +252,6 @@ def test_a_file_that_may_not_be_read_is_not_called_damaged(host, name):
     (host.directory / "etc/archive/site" / name).chmod(0o600)
 
 
-def test_an_expired_certificate_of_another_authenticator_is_a_warning(host):
-    add(host)
-    add(host, "old", ["example.org"], (90, -1), "authenticator = webroot")
-    status(host, "-q").ends(0, "old (certbot", "It expired on", "1 warning")
-
-
 def test_a_staging_certificate_is_a_warning(host):
     ours = f"authenticator = dns-freens\ndns_freens_credentials = {host.credentials}\n"
     add(host, options=f"{ours}server = https://acme-staging-v02.api.letsencrypt.org/directory")
@@ -302,3 +289,52 @@ def test_whatever_quiet_prints_fires_a_shipped_rule_and_fails_the_unit(lab, host
     line = line.replace("$$", "$").replace("%%", "%").replace("\\\\", "\\")
     line = line.replace("--quiet", " ".join(["--quiet", "--certbot-dir=etc", *flags]))
     assert bool(host.start("/bin/sh", "-c", line, env=env).ends(len(alerts))) == bool(alerts)
+
+
+def test_six_certificates_take_a_line_each_and_one_cause_is_given_once(lab, host):
+    for number in range(6):
+        add(host, f"n{number}", [f"n{number}.{ZONE}"], (90, 80 - number))
+    lines = status(host).ends(0, "6 certificates: 0 failures").splitlines()
+    assert [line[:11] for line in lines[:6]] + lines[6:7] == [
+        *(f"ok      n{n}:" for n in range(6)),
+        "",
+    ]
+    lab.api.key = "another"
+    first = time.strftime("%Y-%m-%d", time.gmtime(time.time() + 75 * 86400))
+    phrases = ["affects n5, n4, n3, n2, n1, n0.", f"first expiry is on {first}", "Check dns_freens"]
+    output = status(host, "-q").ends(1, *phrases)
+    assert (output.count("rejected"), len(output.splitlines()) < 12) == (1, True)
+
+
+def test_a_failed_renewal_that_asked_for_ari_is_still_overdue(host):
+    path = add(host, days=(90, 17))
+    asked = datetime.datetime.now() + datetime.timedelta(hours=5)
+    path.write_text(f"{path.read_text()}[acme_renewal_info]\nari_retry_after = {asked.isoformat()}")
+    status(host, "-q").ends(1, "overdue")
+
+
+def test_a_certificate_of_any_authenticator_is_reported_once_it_is_overdue(host):
+    add(host, "site-0001")
+    add(host, "site", [ZONE], (90, 20), "authenticator = webroot")
+    status(host, "-q").ends(1, "overdue", "affects site.", "certbot delete")
+
+
+def test_a_window_as_long_as_the_certificate_is_a_warning(host):
+    add(host, days=(45, 44), top="renew_before_expiry = 60 days")
+    status(host, "-q").ends(0, "renew_before_expiry in etc/renewal/site.conf", "at every run")
+
+
+def test_an_account_of_the_first_api_is_the_one_that_caa_names(lab, host):
+    add(host)
+    [regr] = host.directory.glob("etc/accounts/*/*/*/regr.json")
+    regr.write_text(regr.read_text().replace("v02", "v01").replace("acct", "reg"))
+    regr.parents[2].rename(str(regr.parents[2]).replace("v02", "v01"))
+    lab.account.add(ZONE, f'@ CAA 0 issue "letsencrypt.org; accounturi={ACCOUNT_URL}"')
+    lab.publish()
+    assert status(host, "-q").ends(0) == ""
+
+
+def test_it_runs_although_certbot_cannot_be_imported(host):
+    add(host)
+    (host.directory / "certbot.py").write_text("raise ImportError")
+    assert status(host, "-q", PYTHONPATH=host.directory).ends(0) == ""

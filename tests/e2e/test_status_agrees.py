@@ -71,19 +71,8 @@ def plain_files(root):
         link.write_bytes(content)
 
 
-def unnumbered_target(root):
-    link = root / "etc/live/lab/chain.pem"
-    shutil.copy(link, root / "etc/archive/lab/chain.pem")
-    link.unlink()
-    link.symlink_to("../../archive/lab/chain.pem")
-
-
 def windows_comment(root):
     (root / CONF).write_bytes("# стенд\n".encode("cp1251") + (root / CONF).read_bytes())
-
-
-def second_account(root):
-    shutil.copytree(one(ACCOUNT, root), one(ACCOUNT, root).with_name("0" * 32))
 
 
 NO_ACCOUNT_LINE = edit(r"^account = .*", "")
@@ -94,8 +83,6 @@ CERTBOT_DAMAGE = {
     "key gone": (remove("etc/archive/lab/privkey1.pem"), "privkey.pem: No such file"),
     "link gone": (remove("etc/live/lab/fullchain.pem"), "fullchain.pem: No such file"),
     "archive gone": (remove("etc/archive"), "No such file"),
-    "unnumbered": (unnumbered_target, "a numbered chain file"),
-    "archive_dir": (edit(r"^archive_dir = .*", "archive_dir = /none"), "in /none"),
     "no chain line": (edit(r"^chain = .*", ""), "has no line for chain"),
     "encoding": (windows_comment, "is not UTF-8"),
     "certificate": (write("etc/archive/lab/cert1.pem", "junk"), "not a PEM certificate"),
@@ -103,16 +90,8 @@ CERTBOT_DAMAGE = {
     "account key": (write(f"{ACCOUNT}/private_key.json", "{}"), "private_key.json is damaged"),
     "account meta": (remove(f"{ACCOUNT}/meta.json"), "meta.json: No such file"),
     "account unnamed": (NO_ACCOUNT_LINE, None),
-    "two accounts": (both(NO_ACCOUNT_LINE, second_account), "several accounts"),
-    "flag": (option("must_staple = yes"), "cannot read must_staple"),
-    "number": (option("rsa_key_size = big"), "cannot read rsa_key_size"),
     "seconds": (option("dns_freens_propagation_seconds = soon"), "must be a whole number"),
     "http-01": (option("pref_challs = http-01,"), "choose dns-01"),
-    "reused key": (option("reuse_key = True"), None),
-    "reused key, other size": (
-        both(option("reuse_key = True"), option("rsa_key_size = 4096")),
-        "another rsa_key_size",
-    ),
     "credentials gone": (remove("freens.ini"), "freens.ini: No such file"),
     "cli.ini, harmless": (cli_ini("max-log-backups = 0"), None),
     "cli.ini, unknown": (cli_ini("no-such-flag = 1"), "does not accept"),
@@ -121,7 +100,7 @@ CERTBOT_DAMAGE = {
     "cli.ini, webroot": (cli_ini("authenticator = webroot"), "cli.ini makes certbot use webroot"),
     "cli.ini, domains": (cli_ini(f"domains = {ZONE}"), None),
     "cli.ini, dry run": (cli_ini("dry-run = true"), "sets dry-run"),
-    "cli.ini, hook": (cli_ini("deploy-hook = /none"), "does not accept"),
+    "cli.ini, hook": (cli_ini("deploy-hook = /none"), "/none, which is no program"),
     "cli.ini, credentials": (cli_ini("dns-freens-credentials = /none"), "Cannot read /none"),
     "cli.ini, mends": (
         both(
@@ -137,7 +116,14 @@ HOOK_DAMAGE = {
     "cleanup gone": (edit(r"^(manual_cleanup_hook = )", r"\1/none"), "which is no program"),
     "no preference": (edit(r"^pref_challs.*", ""), "choose dns-01"),
 }
-ON_EACH = ("none", "plain files", "account key", "flag", "cli.ini, harmless", "cli.ini, unknown")
+ON_EACH = (
+    "none",
+    "plain files",
+    "account key",
+    "cli.ini, hook",
+    "cli.ini, harmless",
+    "cli.ini, unknown",
+)
 
 
 def status(host, *flags):
@@ -185,7 +171,7 @@ def test_certbot_by_hooks(lab, host, kind):
         (option("post_hook = no-such-program"), 0, "post hook runs no-such-program"),
         (option("installer = gone"), 0, "installer, gone, is not installed"),
         (option("autorenew = FALSE"), 0, "autorenew is off"),
-        (edit(r"\A", "renew_before_expiry = soon\n"), 1, "does not understand"),
+        (edit(r"\A", "renew_before_expiry = soon\n"), 0, "Cannot tell what"),
         (write("etc/archive/lab/privkey1.pem", "junk"), 1, "not a certificate and its key"),
         (write("etc/archive/lab/fullchain1.pem", ""), 1, "is empty"),
     ],

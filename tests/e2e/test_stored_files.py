@@ -26,7 +26,9 @@ def test_certbots_renewal_file_and_the_credentials(lab, host, name):
     host.issue([ZONE]).ends(0)
     host.write_secret("freens.ini", stored(host, "freens.ini"))
     (host.directory / "etc/renewal/lab.conf").write_text(stored(host, name))
-    host.start(BIN / "freens-acme", "status", "--certbot-dir=etc").ends(0, f"names: {ZONE}", "key")
+    host.start(BIN / "freens-acme", "status", "--all", "--certbot-dir=etc").ends(
+        0, f"names: {ZONE}", "key"
+    )
     first = host.certificate.read_bytes()
     lab.time_passes()
     assert host.renew().ends(0) == ""

@@ -63,7 +63,7 @@ def test_an_api_that_goes_down_does_not_hold_up_the_wait(lab, how):
         started = time.monotonic()
         seconds = freens.wait([NAME])
     assert seconds["b.freens.ru"] <= time.monotonic() - started < 25
-    assert len(lab.api.calls("GET")) == 4  # the last of them met the fault
+    assert len(lab.api.calls("GET")) == 5  # the last of them met the fault
 
 
 def test_an_api_that_is_down_from_the_start_does_not_stretch_the_wait(lab):

@@ -102,11 +102,11 @@ class Host:
         plugin = ["--authenticator", "dns-freens", "--dns-freens-credentials", "freens.ini"]
         return self.certonly(domains, "-n", *plugin, *arguments, **options)
 
-    def issue_by_hooks(self, domains):
+    def issue_by_hooks(self, domains, *arguments):
         hook = f"{BIN}/freens-acme --credentials {self.credentials} certbot-hook"
         return self.certonly(
             domains,
-            *["-n", "--manual", "--preferred-challenges", "dns"],
+            *["-n", "--manual", "--preferred-challenges", "dns", *arguments],
             *["--manual-auth-hook", f"{hook} auth", "--manual-cleanup-hook", f"{hook} cleanup"],
         )
 

@@ -2,7 +2,7 @@ import dns.name
 import dns.rdata
 import pytest
 
-from certbot_dns_freens.caa import judge
+from certbot_dns_freens.checks.caa import judge
 
 
 @pytest.mark.parametrize(

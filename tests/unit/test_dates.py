@@ -12,7 +12,6 @@ from certbot_dns_freens.certificate import DAY, Certificate
         (1, {}, 0.5, 0.25),
         (90, {"window": 10 * DAY}, 10, 7.5),
         (90, {"window": 60 * DAY}, 60, 22.5),
-        (90, {"follows_ari": True}, 30, 15),
     ],
 )
 def test_the_days_that_are_left_when_renewal_is_due_and_overdue(lifetime, traits, due, overdue):

@@ -70,3 +70,13 @@ def test_each_package_that_is_imported_is_declared():
     packages = {name.split(".")[0] for names in IMPORTS.values() for name in names}
     foreign = packages - sys.stdlib_module_names - IMPORTS.keys()
     assert {"dnspython" if name == "dns" else name for name in foreign} == declared
+
+
+def test_only_the_plugin_imports_certbot_and_none_of_it_is_private():
+    users = {name for name, imported in IMPORTS.items() for each in imported if is_certbots(each)}
+    assert users == {"certbot_dns_freens.authenticator"}
+    assert [name for name in IMPORTS[users.pop()] if "._" in name] == []
+
+
+def is_certbots(module):
+    return module.partition(".")[0] in ("certbot", "acme")

@@ -25,6 +25,7 @@ from ..lab.host import BIN
         ("freens-acme status --json --prometheus", 2, "not allowed with"),
         ("freens-acme --version", 0, f"freens-acme {__version__}"),
         ("freens-acme --help", 0, "certbot-hook"),
+        ("freens-acme --help", 0, "everyday use:\n  freens-acme check example.com"),
         ("freens-acme", 2, "usage:"),
         ("freens-acme check", 2, "NAME"),
         ("freens-acme check https://example.com", 2, "is not a domain name"),

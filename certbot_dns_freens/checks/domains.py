@@ -1,4 +1,4 @@
-"""What `check` and `status` find out, on the same path as issuance."""
+"""The read-only checks of a domain, on the same path as issuance."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from dns.name import Name
 
-from . import caa
-from .freens.diagnosis.dead_ends import extend_chain
-from .freens.diagnosis.delegation import (
+from ..freens.diagnosis.dead_ends import extend_chain
+from ..freens.diagnosis.delegation import (
     INACTIVE,
     OPEN_PORT,
     delegation_records,
@@ -17,17 +16,19 @@ from .freens.diagnosis.delegation import (
     unanswered,
     where_to_change,
 )
-from .freens.diagnosis.dnssec import judge_signing
-from .freens.diagnosis.findings import Finding, failure, from_error, mark_transient, ok, warning
-from .freens.diagnosis.leftovers import judge_crowding, judge_leftovers
-from .freens.diagnosis.wildcards import hiding_warning
-from .freens.dns_facts import Cut, Intercepted, Lame, NoAddress, NoAnswer, Server
-from .freens.errors import Diagnosis, FreensError, Undelegated, counted
-from .freens.names import ancestors, base_of, challenge_name, show
-from .freens.placement import PARALLEL_NAMES, Placement, Placer
-from .freens.preflight import fetch_signings, preview_refusals
-from .freens.settings import Settings, exposure
-from .freens.threads import Memo, results, run_each
+from ..freens.diagnosis.dnssec import judge_signing
+from ..freens.diagnosis.findings import Finding, failure, from_error, mark_transient, ok, warning
+from ..freens.diagnosis.leftovers import judge_crowding, judge_leftovers
+from ..freens.diagnosis.wildcards import hiding_warning
+from ..freens.dns_facts import Cut, Intercepted, Lame, NoAddress, NoAnswer, Server, txt_value
+from ..freens.errors import Diagnosis, FreensError, Undelegated, counted
+from ..freens.names import ancestors, base_of, challenge_name, show
+from ..freens.placement import PARALLEL_NAMES, Placement, Placer
+from ..freens.preflight import fetch_signings, preview_refusals
+from ..freens.records import record_line
+from ..freens.settings import Settings, exposure
+from ..freens.threads import Memo, results, run_each
+from . import caa
 
 ZONE_STEPS = ("zone", "delegation", "server", "dnssec", "leftovers")
 
@@ -123,7 +124,9 @@ class Inspector:
     def _judge_placement(self, placement: Placement) -> list[Finding]:
         zone = placement.zone
         route = placement.route
-        findings: list[Finding | None] = [_judge_aliases(placement)]
+        findings: list[Finding | None] = [
+            self._judge_txt_beside_aliases(placement) or _judge_aliases(placement)
+        ]
         relative = show(placement.record_name.relativize(zone.name))
         findings.append(ok("record", f"{relative} in zone {show(zone.name)}"))
         if not zone.active:
@@ -143,6 +146,17 @@ class Inspector:
         for judge in (judge_leftovers, judge_crowding):
             findings.append(judge(placement.listing, zone.name, placement.name, ttl))
         return [finding for finding in findings if finding]
+
+    def _judge_txt_beside_aliases(self, placement: Placement) -> Finding | None:
+        """Find an old TXT record that some DNS hosts give in place of the alias beside it."""
+        for name in placement.chain[:-1]:
+            if found := self._dns.walk(name, "TXT").found("TXT"):
+                record = record_line(name, "TXT", txt_value(found[0]))
+                problem = (
+                    f"`{record}` stands beside the alias, so the CA does not follow the alias."
+                )
+                return failure("alias", problem, "Delete the TXT records at that name.")
+        return None
 
     def _judge_caa(self, subject: Subject) -> Finding:
         try:

@@ -10,10 +10,10 @@ from typing import Any
 
 from dns.name import Name
 
-from .freens.diagnosis.delegation import unanswered
-from .freens.diagnosis.findings import Finding, failure, mark_transient, ok, warning
-from .freens.dns_facts import Walk, names_of
-from .freens.names import show
+from ..freens.diagnosis.delegation import unanswered
+from ..freens.diagnosis.findings import Finding, failure, mark_transient, ok, warning
+from ..freens.dns_facts import Walk, names_of
+from ..freens.names import show
 
 LETS_ENCRYPT = "letsencrypt.org"
 CRITICAL = 128
@@ -24,7 +24,7 @@ KNOWN_TAGS = {b"issue", b"issuewild", b"iodef", b"issuemail", b"issuevmc"}
 def judge(
     owner: Name, records: list[Any], ca: str, *, wildcard: bool, account: str | None = None
 ) -> Finding:
-    """`account` is the URL of the one that will order, if that is known."""
+    """Judge a name's CAA records. `account` is the URL of the one that will order, if known."""
     where = f"CAA at {show(owner)}"
     critical = CRITICAL
     if ca == LETS_ENCRYPT:
@@ -61,7 +61,7 @@ def judge(
         if ca == LETS_ENCRYPT:
             return failure("caa", f"{flawed} refuses: {flaw}.", remedy, fix)
         return warning("caa", f"{flawed} may refuse: {flaw}.", remedy, fix)
-    if limit and account is not None and account not in accounts:
+    if limit and account is not None and _canonical(account) not in map(_canonical, accounts):
         problem = f"{where} admits only other {ca} accounts than this certificate's."
         if not account:
             return failure(
@@ -86,6 +86,12 @@ def judge_no_answer(walk: Walk) -> Finding:
         "They must answer, if only that there are none. If it lasts, tell their operator.",
     )
     return mark_transient(finding)
+
+
+def _canonical(account: str | None) -> str:
+    """Return an account's URL in today's form. Let's Encrypt takes its first form for the same."""
+    old = "https://acme-v01.api.letsencrypt.org/acme/reg/"
+    return (account or "").replace(old, "https://acme-v02.api.letsencrypt.org/acme/acct/")
 
 
 def _parameters(value: str) -> list[tuple[str, str]]:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import configobj  # certbot's own reader, which comes with it
+import configargparse  # these two are certbot's own readers, and come with it
+import configobj
 
 from ..freens.credentials import read_secret_file
 from ..freens.errors import FreensError
-from . import certbot_rules
 
 USUAL_DIRECTORY = Path("/etc/letsencrypt")
+DEFAULT_SERVER = "https://acme-v02.api.letsencrypt.org/directory"
+STAGING_SERVER = "https://acme-staging-v02.api.letsencrypt.org/directory"
 # The flags of `cli.ini` that have another name in a renewal file.
 STORED_NAMES = {
     "deploy_hook": "renew_hook",
@@ -41,24 +44,21 @@ class Lineage:
             self._top = configobj.ConfigObj(lines, interpolation=False, raise_errors=True)
         except configobj.ConfigObjError as error:  # it quotes the line, which may hold a key
             raise FreensError(f"{path}, line {error.line_number}, is damaged.") from None
-        self.stored = self.section("renewalparams")
+        section = self._top.get("renewalparams")
+        self.stored: dict[str, Any] = section if isinstance(section, dict) else {}
         if "authenticator" not in self.stored:
             raise FreensError(f"{path} is damaged: it names no usable authenticator.")
 
-    def section(self, name: str) -> dict[str, Any]:
-        section = self._top.get(name)
-        return section if isinstance(section, dict) else {}
-
-    def setting(self, name: str) -> Any:
-        """One of the lines above the first section, or None."""
-        return self._top.get(name)
+    def setting(self, name: str) -> str:
+        """Return one of the lines above the first section, or an empty string."""
+        return as_text(self._top.get(name))
 
     def file(self, kind: str) -> Path:
         usual = self.directory / "live" / self.path.stem / f"{kind}.pem"
-        return Path(as_text(self.setting(kind)) or usual)
+        return Path(self.setting(kind) or usual)
 
     def option(self, name: str) -> str:
-        """As certbot will use it, or an empty string."""
+        """Return an option as certbot will use it, or an empty string."""
         if name in self.overrides:
             return as_text(self.overrides[name].value)
         return as_text(self.stored.get(name))
@@ -75,19 +75,20 @@ class Lineage:
 
     @property
     def server(self) -> str:
-        return self.option("server") or certbot_rules.DEFAULT_SERVER
+        return self.option("server") or DEFAULT_SERVER
 
 
 def cli_files(directory: Path) -> list[Path]:
-    """A later one beats an earlier. The folder's own is for `--config`, and for a container."""
-    paths = dict.fromkeys([*certbot_rules.usual_cli_files(), directory.absolute() / "cli.ini"])
-    return [path for path in paths if path.is_file()]
+    """Return the `cli.ini` files, the weakest first. The folder's own is for a container."""
+    users = Path(os.environ.get("XDG_CONFIG_HOME", "~/.config"), "letsencrypt").expanduser()
+    folders = dict.fromkeys([USUAL_DIRECTORY, users, directory.absolute()])
+    return [folder / "cli.ini" for folder in folders if (folder / "cli.ini").is_file()]
 
 
 def read_overrides(paths: list[Path]) -> dict[str, Override]:
     overrides = {}
     for path in paths:
-        for flag, value in certbot_rules.read_cli_file(path).items():
+        for flag, value in _read_cli_file(path).items():
             name = flag.lstrip("-").replace("-", "_")
             name = STORED_NAMES.get(name, name)
             overrides[name] = Override(value, path)
@@ -96,10 +97,18 @@ def read_overrides(paths: list[Path]) -> dict[str, Override]:
             if name in PLUGIN_FLAGS:
                 overrides["authenticator"] = Override(name, path)
             elif name == "staging":
-                overrides["server"] = Override(certbot_rules.STAGING_SERVER, path)
+                overrides["server"] = Override(STAGING_SERVER, path)
             elif name.startswith("no_"):
                 overrides[name.removeprefix("no_")] = Override("False", path)
     return overrides
+
+
+def _read_cli_file(path: Path) -> dict[str, Any]:
+    lines = read_secret_file(str(path), str(path)).text.splitlines()
+    try:
+        return dict(configargparse.DefaultConfigFileParser().parse(lines))
+    except configargparse.ConfigFileParserException:  # it quotes the line, which may hold a secret
+        raise FreensError(f"{path} has a line that certbot cannot read.") from None
 
 
 def as_text(value: Any) -> str:

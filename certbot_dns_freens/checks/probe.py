@@ -6,16 +6,16 @@ import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from .freens.diagnosis.findings import Finding, ok, warning
-from .freens.errors import FreensError
-from .freens.names import CHALLENGE_LABEL, below
-from .freens.placement import Placement, Placer
-from .freens.polling import SecondsByServer
-from .freens.propagation import Propagation
-from .freens.records import PROBE_PREFIX
-from .freens.settings import Settings
-from .freens.solver import create_value
-from .freens.writes import create_each, left_behind, remove_entries, roll_back
+from ..freens.diagnosis.findings import Finding, ok, warning
+from ..freens.errors import FreensError
+from ..freens.names import CHALLENGE_LABEL, below
+from ..freens.placement import Placement, Placer
+from ..freens.polling import SecondsByServer
+from ..freens.propagation import Propagation
+from ..freens.records import PROBE_PREFIX
+from ..freens.settings import Settings
+from ..freens.solver import create_value
+from ..freens.writes import create_each, left_behind, remove_entries, roll_back
 
 
 def probe(placer: Placer, placements: Sequence[Placement]) -> Finding:

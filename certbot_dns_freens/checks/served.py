@@ -1,11 +1,11 @@
-"""Whether a fresh certificate is in use: on this host's own port 443, or at any endpoint."""
+"""Whether a fresh certificate is in use: on this host's own ports, or at any endpoint."""
 
 from __future__ import annotations
 
 import ipaddress
 import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,22 +22,23 @@ from ..times import minute
 from .job import Job
 from .tls import Unreachable, Untrusted, fetch
 
-HTTPS_PORT = 443
+WATCHED_PORTS = (443, 25, 465, 587, 993, 995)
 PARALLEL_ENDPOINTS = 64
 PARALLEL_LOCAL = 8
 LONGEST_WINDOW = 30 * DAY  # a certificate of a year is not replaced with four months left
 LISTENING = "0A"
-RELOAD = "Reload the service, as with `systemctl reload nginx`, and have a hook do so from now on."
+RELOAD = "Reload the service there, and add it to the reload hook."
 
 
-class OwnPort:
-    """This host's port 443. An address at which nobody answers is asked no more."""
+class OwnPorts:
+    """This host's web and mail ports. One at which nobody answers is asked no more."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self._jobs = [job for job in jobs if job.uses_freens]
         # One of these may be for the same names, as an RSA certificate beside an ECDSA one is.
         self._current = {job.certificate.serial for job in jobs if job.certificate}
-        self._addresses = dict.fromkeys(["127.0.0.1", "::1", *_other_listeners()], True)
+        loopback = [Endpoint(host, port) for port in WATCHED_PORTS for host in ("127.0.0.1", "::1")]
+        self._endpoints = dict.fromkeys([*loopback, *_other_listeners()], True)
 
     def inspect(self) -> None:
         results(run_each(Deadline(), self._judge, self._jobs, PARALLEL_LOCAL))
@@ -46,24 +47,28 @@ class OwnPort:
         stored = job.certificate
         if stored is None:
             return
-        is_served = False
-        for name, served in self._answers(stored.names):
-            is_served |= served.serial == stored.serial
-            if self._is_predecessor(served, stored, job):
-                job.findings.append(_judge_stale(name, replace(served, window=stored.window)))
-                return
-        if is_served:
-            job.findings.append(ok("served", f"port {HTTPS_PORT} of this host serves it"))
+        fresh = set()
+        stale: dict[int, tuple[Name, Certificate]] = {}
+        for port, name, served in self._answers(stored.names):
+            if served.serial == stored.serial:
+                fresh.add(port)
+            elif self._is_predecessor(served, stored, job):
+                stale.setdefault(port, (name, replace(served, window=stored.window)))
+        if stale:
+            name, oldest = min(stale.values(), key=lambda each: each[1].expires)
+            job.findings.append(_judge_stale(_ports(stale), name, oldest))
+        elif fresh:
+            job.findings.append(ok("served", f"this host serves it on {_ports(fresh)}"))
 
-    def _answers(self, names: Sequence[Name]) -> Iterator[tuple[Name, Certificate]]:
+    def _answers(self, names: Sequence[Name]) -> Iterator[tuple[int, Name, Certificate]]:
         for name in names:
             asked = show(name).replace("*", "freens-status")
-            for address, is_alive in self._addresses.items():
+            for endpoint, is_alive in self._endpoints.items():
                 try:
                     if is_alive:
-                        yield name, fetch(Endpoint(address, HTTPS_PORT), asked)
+                        yield endpoint.port, name, fetch(endpoint, asked)
                 except Unreachable:
-                    self._addresses[address] = False
+                    self._endpoints[endpoint] = False
                 except FreensError:  # it has no site of this name
                     pass
 
@@ -133,27 +138,31 @@ def _is_for(certificate: Certificate, host: str) -> bool:
     return ipaddress.ip_address(host) in addresses
 
 
-def _judge_stale(name: Name, served: Certificate) -> Finding:
+def _ports(numbers: Collection[int]) -> str:
+    return f"port{'s' if len(numbers) > 1 else ''} {', '.join(map(str, sorted(numbers)))}"
+
+
+def _judge_stale(ports: str, name: Name, served: Certificate) -> Finding:
     is_overdue = time.time() >= served.overdue
     verb = "expires" if time.time() < served.expires else "expired"
     problem = (
-        f"Port {HTTPS_PORT} of this host still serves an older certificate for {show(name)}, "
+        f"On {ports}, this host still serves an older certificate for {show(name)}, "
         f"which {verb} on {minute(served.expires)}."
     )
     judge = failure if is_overdue else warning
     return judge("served", problem, RELOAD)
 
 
-def _other_listeners() -> Iterator[str]:
-    """A server that is bound to one outside address does not answer on loopback."""
+def _other_listeners() -> Iterator[Endpoint]:
+    """Yield the watched ports that are bound to one outside address, and not to loopback."""
     for table in ("tcp", "tcp6"):
         with suppress(OSError):
             for line in Path("/proc/net", table).read_text().splitlines()[1:]:
                 _, local, _, state, *_ = line.split()
                 digits, port = local.split(":")
-                if state != LISTENING or int(port, 16) != HTTPS_PORT:
+                if state != LISTENING or int(port, 16) not in WATCHED_PORTS:
                     continue
                 words = [int(digits[at : at + 8], 16) for at in range(0, len(digits), 8)]
                 address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
                 if not (address.is_loopback or address.is_unspecified):
-                    yield str(address)
+                    yield Endpoint(str(address), int(port, 16))

@@ -5,19 +5,18 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
-from ..caa import LETS_ENCRYPT
 from ..certificate import DAY, Certificate
-from ..checks import Inspector, Subject, covered_names, inspect_files, without_repeats
 from ..freens.api import open_account
 from ..freens.diagnosis.findings import Finding, failure, from_error, ok, warning
-from ..freens.errors import FreensError, KeyRejected, MissingKey
+from ..freens.errors import Diagnosis, FreensError, KeyRejected, MissingKey
 from ..freens.placement import PARALLEL_NAMES, Placer, open_placer
 from ..freens.responses import key_remedy
 from ..freens.settings import Settings, load_settings
 from ..freens.threads import results, run_each
-from ..times import minute
+from ..times import day
+from .caa import LETS_ENCRYPT
+from .domains import Inspector, Subject, covered_names, inspect_files, without_repeats
 from .job import Job
 
 KEY_VARIABLES = ("FREENS_API_KEY", "FREENS_API_KEY_FILE")
@@ -47,7 +46,7 @@ def assess(jobs: Sequence[Job], other_ca: str) -> None:
 
 
 def _weigh(finding: Finding, certificate: Certificate | None) -> Finding:
-    """A fault that may pass by itself needs nobody until renewal is near."""
+    """Turn a transient fault into a notice, until renewal is near."""
     if not (finding.is_transient and certificate):
         return finding
     if time.time() >= certificate.due - URGENT_BEFORE_DUE:
@@ -58,30 +57,24 @@ def _weigh(finding: Finding, certificate: Certificate | None) -> Finding:
 
 
 def _judge_certificate(job: Job, certificate: Certificate) -> Iterator[Finding]:
-    if certificate.is_staging or "staging" in job.server:
+    if job.uses_freens and (certificate.is_staging or "staging" in job.server):
         problem = "Its CA is a staging one, whose certificates no browser trusts."
         yield warning("trust", problem, "Issue it again from the production CA.")
     now = time.time()
-    expiry = minute(certificate.expires)
-    due = minute(certificate.due)
-    if now < replace(certificate, follows_ari=False).overdue:
-        yield ok("expiry", f"expires {expiry}; renewal is due from {due}")
-        return
     if now < certificate.overdue:
-        problem = f"It expires on {expiry}, and is late unless the CA has chosen a later time."
-        remedy = f"This needs nobody until {minute(certificate.overdue)}."
-        yield warning("expiry", problem, remedy)._replace(can_wait=True)
+        dates = f"expires {day(certificate.expires)}; renewal is due from {day(certificate.due)}"
+        yield ok("expiry", dates)
         return
-    verb = "expires" if now < certificate.expires else "expired"
-    yield failure(
-        "expiry",
-        f"Renewal is overdue: it was due on {due}, and the certificate {verb} on {expiry}.",
-        f"Run `{job.renew_command}`, and check that its timer or cron entry runs.",
-    )
+    # No dates or names in the sentences, so that certificates with this one cause are grouped.
+    problem = "Renewal is overdue." if now < certificate.expires else "The certificate has expired."
+    remedy = "Check that the timer or the cron entry runs, and see why this fails:"
+    if not job.uses_freens:
+        remedy = f"If it is no longer needed, use `certbot delete`. {remedy}"
+    yield Finding("failure", "expiry", Diagnosis(problem, remedy, (), [job.renew_command]))
 
 
 def _settings(job: Job) -> Settings:
-    """A key in this shell must not hide that the one in the job's own file has been revoked."""
+    """Load a job's settings. A key in this shell must not hide that its own is revoked."""
     if job.credentials or "FREENS_CREDENTIALS" in job.environ:
         inherited = {name: text for name, text in os.environ.items() if name not in KEY_VARIABLES}
         try:

@@ -25,5 +25,9 @@ class Job:
     account: str | None = None  # its URL. Empty if one will be registered, None if not known
     credentials: str | None = None
     environ: Mapping[str, str] = field(default_factory=dict, repr=False)  # what it sets itself
-    uses_freens: bool = True
+    other_authenticator: str = ""  # set if it does not renew through FreeNS
     findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def uses_freens(self) -> bool:
+        return not self.other_authenticator

@@ -1,33 +1,42 @@
-"""What certbot needs from its folder in order to renew a certificate, and to deploy it."""
+"""What certbot needs in order to renew a certificate, and to deploy it.
+
+None of this imports certbot, so no upgrade of certbot can stop the monitor.
+"""
 
 from __future__ import annotations
 
+import functools
+import importlib.metadata
+import json
 import os
-import re
 import shlex
+import subprocess
+import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-
-from cryptography.hazmat.primitives.asymmetric import ec, rsa
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from typing import Any
+from urllib.parse import urlsplit
 
 from ..certificate import Certificate, check_key, read_any_certificate
-from ..freens.credentials import RawValue
+from ..freens.credentials import RawValue, read_secret_file
 from ..freens.diagnosis.findings import Finding, failure, warning
 from ..freens.errors import FreensError
 from ..freens.settings import parse_setting
-from . import certbot_rules
-from .lineage import USUAL_DIRECTORY, Lineage, as_text
+from .lineage import DEFAULT_SERVER, USUAL_DIRECTORY, Lineage, as_text
 from .programs import ASSIGNMENT, is_program, missing_program
 
 KINDS = ("cert", "privkey", "chain", "fullchain")
 HOOKS = {"renew_hook": "deploy", "deploy_hook": "deploy", "pre_hook": "pre", "post_hook": "post"}
+ACCOUNT_FILES = {"private_key.json": "kty", "meta.json": "creation_dt", "regr.json": "uri"}
 RESTORE = "Restore the folder with its links, or remove the certificate and issue it again."
+CERTBOT = [sys.executable, "-c", "import sys, certbot.main; sys.exit(certbot.main.main())"]
+CERTBOT_SECONDS = 60
 
 
 def check_files(lineage: Lineage, certificate: Certificate) -> None:
-    archive = _archive(lineage)
+    """Check the four links, and that they lead to one certificate and its key."""
     for kind in KINDS:
         link = lineage.file(kind)
         if not lineage.setting(kind):
@@ -38,13 +47,6 @@ def check_files(lineage: Lineage, certificate: Certificate) -> None:
             raise FreensError(f"Cannot read {link}: {error.strerror}.", RESTORE) from None
         if not link.is_symlink():
             raise FreensError(f"{link} is a plain file, where certbot needs a link.", RESTORE)
-        target = link.parent / os.readlink(link)
-        is_numbered = re.fullmatch(rf"{kind}[0-9]+\.pem", target.name)
-        if not is_numbered or target.parent.resolve() != archive.resolve():
-            problem = f"{link} does not lead to a numbered {kind} file in {archive}."
-            raise FreensError(problem, RESTORE)
-    if not set.intersection(*(set(_versions(archive, kind)) for kind in KINDS)):
-        raise FreensError(f"{archive} has no whole set of four files.", RESTORE)
     try:
         check_key(lineage.file("fullchain"), lineage.file("privkey"))
         read_any_certificate(lineage.file("chain"))
@@ -52,43 +54,42 @@ def check_files(lineage: Lineage, certificate: Certificate) -> None:
             raise FreensError(f"{lineage.file('fullchain')} holds another certificate.")
     except FreensError as error:
         raise FreensError(error.diagnosis.problem, RESTORE) from None
-    if lineage.is_on("reuse_key") and not lineage.is_on("new_key"):
-        _check_reused_key(lineage)
 
 
 def former_serials(lineage: Lineage) -> list[str]:
     serials = []
-    for path in _versions(_archive(lineage), "cert").values():
+    for path in lineage.file("cert").resolve().parent.glob("cert[0-9]*.pem"):
         with suppress(FreensError):
             serials.append(read_any_certificate(path).serial)
     return serials
 
 
-def check_options(lineage: Lineage) -> None:
-    stored = {name: text for name, text in lineage.stored.items() if name not in lineage.overrides}
-    if name := certbot_rules.unusable_option(stored):
-        raise FreensError(f"certbot cannot read {name} in {lineage.path}.", "Correct that line.")
+def check_options(lineage: Lineage, certificate: Certificate) -> None:
     if seconds := lineage.option("dns_freens_propagation_seconds"):
         where = f"The propagation seconds in {lineage.source('dns_freens_propagation_seconds')}"
         parse_setting("propagation_timeout", RawValue(seconds, where))
     if lineage.is_on("dry_run"):
         problem = f"{lineage.source('dry_run')} sets dry-run, so certbot saves no certificate."
         raise FreensError(problem, "Remove that line.")
-
-
-def check_challenge(lineage: Lineage, certificate: Certificate) -> None:
-    names = certbot_rules.challenge_types(lineage.option("pref_challs").replace(",", " ").split())
-    is_hook = lineage.authenticator == "manual"
+    preferred = lineage.option("pref_challs").replace(",", " ").split()
     # The hook can be given either kind, and only a wildcard leaves the CA no choice.
+    is_hook = lineage.authenticator == "manual"
     needs_first_place = is_hook and not all(name.is_wild() for name in certificate.names)
-    usable = names[:1] if needs_first_place else names or ["dns-01"]
-    if "dns-01" not in usable:
+    usable = preferred[:1] if needs_first_place else preferred or ["dns"]
+    if {"dns", "dns-01"}.isdisjoint(usable):
         problem = f"{lineage.source('pref_challs')} does not make certbot choose dns-01."
         raise FreensError(problem, "Set the preferred challenges to dns-01.")
 
 
+def check_cli_files(lineage: Lineage) -> None:
+    for path in dict.fromkeys(override.path for override in lineage.overrides.values()):
+        if not _accepts_cli_file(path):
+            remedy = f"Run `certbot plugins --config {shlex.quote(str(path))}` to see why."
+            raise FreensError(f"certbot does not accept {path}.", remedy)
+
+
 def check_hook_programs(lineage: Lineage) -> None:
-    """certbot refuses to start a manual hook unless its very first word is a program."""
+    """Check the manual hooks. certbot refuses one unless its very first word is a program."""
     for name in ("manual_auth_hook", "manual_cleanup_hook"):
         line = lineage.option(name)
         words = hook_words(line)
@@ -97,13 +98,14 @@ def check_hook_programs(lineage: Lineage) -> None:
             programs.append(line.split()[0])
         for program in programs:
             if not is_program(program):
-                problem = f"{name} in {lineage.source(name)} runs {_shown(program)}, "
-                raise FreensError(f"{problem}which is no program.", "Correct that line.")
+                shown = program.partition("=")[0]  # what is assigned may be the key
+                problem = f"{name} in {lineage.source(name)} runs {shown}, which is no program."
+                raise FreensError(problem, "Correct that line.")
 
 
 def judge_installer(lineage: Lineage) -> Iterator[Finding]:
     name = lineage.option("installer").rpartition(":")[2]
-    if name and name not in certbot_rules.plugins():
+    if name and name not in _plugins():
         problem = (
             f"Its installer, {name}, is not installed, so certbot will not reload the service."
         )
@@ -111,42 +113,39 @@ def judge_installer(lineage: Lineage) -> Iterator[Finding]:
         yield warning("hook", problem, remedy)
 
 
-def account_url(lineage: Lineage) -> str:
-    """Empty if certbot will register a new account."""
+def account_url(lineage: Lineage) -> str | None:
+    """Return the account's URL: empty if certbot will register one, and None if it is unclear."""
     directory = lineage.directory
     if directory == USUAL_DIRECTORY:  # another one has to be named to certbot, and then counts
         directory = Path(lineage.option("config_dir") or directory)
-    folders = certbot_rules.account_folders(directory, lineage.server)
+    url = urlsplit(lineage.server)
     wanted = lineage.option("account")
     remedy = f"Restore {directory / 'accounts'}, or issue the certificate again."
-    for folder in folders:
+    # certbot also finds an account that was made for the first version of Let's Encrypt's API.
+    for host in (url.netloc, url.netloc.replace("acme-v02", "acme-v01")):
+        folder = directory / "accounts" / f"{host}{url.path}"
         try:
             found = [path for path in folder.iterdir() if path.name == wanted or not wanted]
+            if found:
+                return _load_account(found[0]) if len(found) == 1 else None
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError as error:
             raise FreensError(f"Cannot read {folder}: {error.strerror}.", remedy) from None
-        if len(found) > 1:
-            problem = f"{folder} holds several accounts, and {lineage.path} names none."
-            raise FreensError(problem, "Add a line `account = ID` to its renewalparams.")
-        try:
-            if found:
-                return certbot_rules.account_url(found[0])
         except FreensError as error:
             raise FreensError(error.diagnosis.problem, remedy) from None
     if not wanted and lineage.is_on("agree_tos"):
         return ""
-    raise FreensError(f"{folders[0]} does not hold this certificate's account.", remedy)
+    raise FreensError(f"{directory / 'accounts'} does not hold this certificate's account.", remedy)
 
 
 def judge_server(lineage: Lineage) -> Iterator[Finding]:
-    stored = as_text(lineage.stored.get("server")) or certbot_rules.DEFAULT_SERVER
+    stored = as_text(lineage.stored.get("server")) or DEFAULT_SERVER
     if lineage.server == stored:
         return
     problem = f"{lineage.source('server')} changes the CA from {stored} to {lineage.server}."
-    to_staging = "staging" in lineage.server and "staging" not in stored
-    if to_staging and not lineage.is_on("break_my_certs"):
-        yield failure("renewal", f"{problem} certbot refuses that.", "Remove that line.")
+    if "staging" in lineage.server and "staging" not in stored:
+        yield failure("renewal", problem, "Remove that line.")
     else:
         yield warning("renewal", problem, "Remove that line, or issue the certificate again.")
 
@@ -155,7 +154,9 @@ def judge_hooks(lineage: Lineage) -> Iterator[Finding]:
     for name, kind in HOOKS.items():
         if program := missing_program(lineage.option(name)):
             problem = f"Its {kind} hook runs {program}, which is no program."
-            yield warning("hook", problem, f"Restore it, or correct {lineage.source(name)}.")
+            # certbot does not start with such a hook in cli.ini, but only logs a stored one.
+            judge = failure if name in lineage.overrides else warning
+            yield judge("hook", problem, f"Restore it, or correct {lineage.source(name)}.")
 
 
 def hook_words(line: str) -> list[str]:
@@ -165,28 +166,34 @@ def hook_words(line: str) -> list[str]:
         raise FreensError("A manual hook has an unclosed quote.", "Correct it.") from None
 
 
-def _shown(word: str) -> str:
-    return word.partition("=")[0]  # what is assigned may be the key
+@functools.cache
+def _load_account(folder: Path) -> str:
+    values: dict[str, Any] = {}
+    for name, field in ACCOUNT_FILES.items():
+        path = folder / name
+        try:
+            values[field] = json.loads(read_secret_file(str(path), str(path)).text)[field]
+        except (ValueError, LookupError, TypeError):
+            raise FreensError(f"{path} is damaged.") from None
+    return str(values["uri"])
 
 
-def _archive(lineage: Lineage) -> Path:
-    usual = lineage.directory / "archive" / lineage.path.stem
-    return Path(as_text(lineage.setting("archive_dir")) or usual)
+@functools.cache
+def _accepts_cli_file(path: Path) -> bool:
+    """Ask certbot itself, with folders of its own so that it locks and writes nothing of ours."""
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            folders = [f"--{kind}-dir={scratch}" for kind in ("config", "work", "logs")]
+            command = [*CERTBOT, "plugins", "--config", os.fspath(path), *folders]
+            run = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=CERTBOT_SECONDS
+            )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise FreensError(f"Cannot ask certbot about {path}: {error}.") from None
+    return run.returncode == 0
 
 
-def _versions(archive: Path, kind: str) -> dict[str, Path]:
-    return {path.stem.removeprefix(kind): path for path in archive.glob(f"{kind}[0-9]*.pem")}
-
-
-def _check_reused_key(lineage: Lineage) -> None:
-    key = load_pem_private_key(lineage.file("privkey").read_bytes(), password=None)
-    actual = {}
-    if isinstance(key, rsa.RSAPrivateKey):
-        actual = {"key_type": "rsa", "rsa_key_size": str(key.key_size)}
-    elif isinstance(key, ec.EllipticCurvePrivateKey):
-        actual = {"key_type": "ecdsa", "elliptic_curve": key.curve.name}
-    defaults = {"key_type": "rsa", "rsa_key_size": "2048", "elliptic_curve": "secp256r1"}
-    for name, value in actual.items():
-        if (lineage.option(name) or defaults[name]).lower() != value:
-            problem = f"The key is to be reused, but {lineage.source(name)} has another {name}."
-            raise FreensError(problem, f"Set it to {value}, or renew once with --new-key.")
+@functools.cache
+def _plugins() -> set[str]:
+    points = [each for found in importlib.metadata.distributions() for each in found.entry_points]
+    return {point.name for point in points if point.group == "certbot.plugins"}

@@ -15,7 +15,7 @@ ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 
 
 def missing_program(shell_line: str) -> str | None:
-    """The first command of the line, if the shell would not find it."""
+    """Return the first command of a line, if the shell would not find it."""
     lexer = shlex.shlex(shell_line, posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     try:
