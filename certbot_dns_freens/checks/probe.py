@@ -64,5 +64,5 @@ def _write_and_remove(placer: Placer, placements: Sequence[Placement]) -> Second
         roll_back(account, entries)
         raise
     if left:
-        raise left_behind(left, next(iter(left.values())))
+        raise left_behind(left)
     return seconds

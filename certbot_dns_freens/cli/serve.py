@@ -22,7 +22,7 @@ from ..freens.settings import Settings, load_settings
 from ..freens.threads import submit
 from ..relay.hosts_file import Hosts
 from ..relay.janitor import Janitor
-from ..relay.refusals import StrangerSummary
+from ..relay.refusals import STRANGERS
 from ..relay.relay import Relay
 from ..relay.sockets import DnsServer, Peers
 from ..relay.state import State, default_path
@@ -67,7 +67,7 @@ def run(given: Namespace) -> int:
     relay = Relay(upstream, hosts, state)
     peers = Peers()
     stop = note_stop_signals()
-    with StrangerSummary() as strangers, ExitStack() as stack:
+    with ExitStack() as stack:
         stack.callback(state.save)
         pool = stack.enter_context(
             ThreadPoolExecutor(1 + len(given.https + given.http + given.dns))
@@ -83,7 +83,7 @@ def run(given: Namespace) -> int:
         while not stop.is_set():
             time.sleep(ROUND_SECONDS)
             peers.drop_idle()
-            strangers.tell()
+            STRANGERS.report()
             state.save()
             _stop_if_dead(listeners, janitor)
     logger.info("Stopped.")

@@ -45,7 +45,7 @@ def _delete_those_left(account: Account, before: list[Record]) -> bool:
     stale = [record for record in before if record in still_there]
     failures = delete_records(account, stale, lambda record: say(f"Deleted {record.entry}"))
     if failures:
-        raise left_behind([record.entry for record in failures], next(iter(failures.values())))
+        raise left_behind({record.entry: error for record, error in failures.items()})
     if is_complete and not stale:
         report("Nothing to delete: their owners have cleaned up.")
     return is_complete

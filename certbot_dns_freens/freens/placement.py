@@ -13,7 +13,7 @@ from .api import Account
 from .delegation import DnsClient
 from .diagnosis.dead_ends import DeadEnd, explain, extend_chain, not_granted, unseen_alias
 from .dns_facts import FREENS_SERVERS, NoAnswer, Route, Server, Walk, rdata
-from .errors import FreensError, Misplaced
+from .errors import ApiError, FreensError, Misplaced
 from .names import ancestors, below, is_digest
 from .records import Entry, Listing, Record, Zone, record_line
 from .threads import results, run_each
@@ -70,7 +70,7 @@ class Placer:
     def place_all(self, names: Sequence[Name]) -> dict[Name, Placement | FreensError]:
         if names:
             self._prefetch(names[0])
-        return run_each(self.account.deadline, self.place, names, PARALLEL_NAMES)
+        return run_each(self.account.deadline, self.place, names, PARALLEL_NAMES, ApiError)
 
     def place(self, name: Name) -> Placement:
         """Decide where a value for `name` goes. Raise `Misplaced` if it is not in the account."""

@@ -232,7 +232,7 @@ class Solver:
             self._ledger.forget(set(entries).difference(failures))
         left.update(failures.items())
         if left:
-            raise left_behind(left, next(iter(left.values())))
+            raise left_behind(left)
         if removed:
             self._progress(f"Removed {counted(removed, 'TXT record')}")
         else:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any, Callable, TypeVar, cast
 
 from .deadline import TICK_SECONDS, Deadline
-from .errors import FreensError
+from .errors import Cancelled, FreensError
 
 THREAD_NAME = "freens"
 
@@ -26,18 +26,26 @@ def submit(pool: ThreadPoolExecutor, action: Callable[..., R], *arguments: objec
 
 
 def run_each(
-    deadline: Deadline, action: Callable[[T], R], items: Iterable[T], workers: int
+    deadline: Deadline,
+    action: Callable[[T], R],
+    items: Iterable[T],
+    workers: int,
+    stop_at: type[FreensError] = Cancelled,
 ) -> dict[T, R | FreensError]:
     """Call `action` on each item in parallel. Return each item's result or error, in order.
 
+    After an error of the type `stop_at`, the items that have not begun get that error too.
     A signal cancels the deadline and waits for the calls in progress, so none ends unnoticed.
     """
+    fatal: list[FreensError] = []
 
     def attempt(item: T) -> R | FreensError:
         try:
             deadline.check()
-            return action(item)
+            return fatal[0] if fatal else action(item)
         except FreensError as error:
+            if isinstance(error, stop_at):
+                fatal.append(error)
             return error
 
     with ThreadPoolExecutor(workers, THREAD_NAME) as pool:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Callable, TypeVar
+from typing import Any, Callable, TypeVar
 
 from .api import Account
 from .deadline import Deadline
 from .errors import FreensError, RetriesSpent, counted
 from .http import MAX_CONNECTIONS
 from .records import Entry, Record
-from .threads import THREAD_NAME, run_each, submit
+from .threads import THREAD_NAME, results, run_each, submit
 
 logger = logging.getLogger(__name__)
 
@@ -23,18 +23,7 @@ T = TypeVar("T")
 
 def create_each(account: Account, create: Callable[[T], None], items: Iterable[T]) -> None:
     """Call `create` on each item, four at a time. The first failure stops the rest."""
-    errors: list[FreensError] = []
-
-    def attempt(item: T) -> None:
-        try:
-            if not errors:
-                create(item)
-        except FreensError as error:
-            errors.append(error)
-
-    run_each(account.deadline, attempt, items, MAX_CONNECTIONS)
-    if errors:
-        raise errors[0]
+    results(run_each(account.deadline, create, items, MAX_CONNECTIONS, stop_at=FreensError))
     account.deadline.check()
 
 
@@ -42,19 +31,13 @@ def delete_records(
     account: Account, records: Iterable[Record], on_deleted: Callable[[Record], None]
 ) -> dict[Record, FreensError]:
     """Delete the records, four at a time, and return the failures."""
-    outages: list[RetriesSpent] = []
 
     def delete(record: Record) -> None:
-        if outages:  # or each record would sit out the retry timeout again
-            raise outages[0]
-        try:
-            account.delete(record)
-        except RetriesSpent as error:
-            outages.append(error)
-            raise
+        account.delete(record)
         on_deleted(record)
 
-    outcomes = run_each(account.deadline, delete, records, MAX_CONNECTIONS)
+    # In an outage, each record would otherwise sit out the retry timeout again.
+    outcomes = run_each(account.deadline, delete, records, MAX_CONNECTIONS, stop_at=RetriesSpent)
     return {record: error for record, error in outcomes.items() if error}
 
 
@@ -100,7 +83,7 @@ def roll_back(account: Account, entries: Collection[Entry], stored: Collection[E
         fresh = Account(account.http, Deadline(), retry_seconds=ROLL_BACK_RETRY_SECONDS)
         removed, left = remove_entries(fresh, entries, stored=stored, unanswered=account.unanswered)
         if left:
-            logger.error("%s", left_behind(left, next(iter(left.values()))))
+            logger.error("%s", left_behind(left))
         elif removed:
             account.progress(f"Removed {counted(removed, 'TXT record')}")
 
@@ -108,7 +91,7 @@ def roll_back(account: Account, entries: Collection[Entry], stored: Collection[E
         if entries:
             finish_despite_signals(remove)
     except FreensError as error:
-        logger.error("%s", left_behind(entries, error))
+        logger.error("%s", left_behind(dict.fromkeys(entries, error)))
 
 
 def finish_despite_signals(action: Callable[[], None]) -> None:
@@ -124,10 +107,11 @@ def finish_despite_signals(action: Callable[[], None]) -> None:
     future.result()
 
 
-def left_behind(records: Iterable[object], cause: FreensError) -> FreensError:
+def left_behind(failures: Mapping[Any, FreensError]) -> FreensError:
     """Return the error for a clean-up that may have left these records."""
+    cause = next(iter(failures.values()))
     return cause.reworded(
         f"Clean-up failed. {cause.diagnosis.sentences}",
         "If these are still there, delete them by hand or with `freens-acme sweep --delete`:",
-        map(str, records),
+        map(str, failures),
     )

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import itertools
 import os
 import re
 import time
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from dns.name import Name
 
 from ..freens.errors import FreensError
-from ..freens.names import ancestors, is_challenge_name, show
+from ..freens.names import ancestors, challenge_name, is_challenge_name, show
 
 SECRET_BYTES = 32
 SUBTREE = "**."
@@ -74,38 +76,30 @@ def parse_host(text: str) -> str:
 
 
 class Grants:
-    """All grants at one moment. Names are kept as labels here, which hash ten times as fast."""
+    """All grants at one moment."""
 
     def __init__(self, by_host: dict[str, Grant]) -> None:
         self.by_host = by_host
-        self.aliases: list[Chain] = []
+        self.aliases = [chain for each in by_host.values() for chain in each.chains if chain[1:]]
         self._by_secret: dict[bytes, Grant] = {}
-        self._domains: set[tuple[bytes, ...]] = set()
-        self._above: set[tuple[bytes, ...]] = set()  # aliases' targets, and all that is above
         for grant in by_host.values():
             for secret in filter(None, [grant.secret, grant.old_secret]):
                 self._by_secret[_fingerprint(secret)] = grant
-            self._domains.update(base.labels for base in grant.subtrees)
-            self._domains.update(chain[0].labels[1:] for chain in grant.chains)
-            self.aliases += [chain for chain in grant.chains if len(chain) > 1]
-        self._above.update(target.labels for chain in self.aliases for target in chain[1:])
-        parents = {labels[1:] for labels in self._domains | self._above}
-        for labels in parents:
-            self._above.update(labels[start:] for start in range(len(labels)))
 
     def holder_of(self, secret: str) -> Grant | None:
         """Find a secret's grant, even if it has ended. By hash, so the time tells nothing."""
         return self._by_secret.get(_fingerprint(secret))
 
-    def leads_to_a_grant(self, name: Name) -> bool:
-        labels = name.parent().labels if is_challenge_name(name) else name.labels
-        return labels in self._domains or name.labels in self._above
+    @cached_property
+    def domains(self) -> set[Name]:
+        domains = {chain[0].parent() for each in self.by_host.values() for chain in each.chains}
+        return domains.union(*(each.subtrees for each in self.by_host.values()))
 
-    def granted_domain_above(self, name: Name) -> Name | None:
-        for above in ancestors(name):
-            if above.labels in self._domains:
-                return above
-        return None
+    @cached_property
+    def names_on_the_way(self) -> set[Name]:
+        """Return the granted challenge names, their aliases' targets, and all names above those."""
+        names = [*map(challenge_name, self.domains), *itertools.chain(*self.aliases)]
+        return {above for name in names for above in ancestors(name)}
 
 
 def hint_of(secret: str) -> str:

@@ -13,7 +13,7 @@ from ..freens.errors import FreensError
 from .decision import Request, challenge_names, decide
 from .grants import Grants
 from .refusals import Refusal
-from .relay import Relay, gather_facts, remove_claims
+from .relay import Relay, gather_facts, remove_claim
 from .state import Claim
 
 logger = logging.getLogger(__name__)
@@ -86,11 +86,11 @@ class Janitor:
     def _remove_if_over(self, account: Account, claim: Claim) -> None:
         has_expired = self._has_expired(claim)
         if has_expired or not self._is_allowed(account, claim):
-            if remove_claims(account, self._state, [claim]):
+            if remove_claim(account, self._state, claim):
                 reason = "it has expired" if has_expired else "its grant has ended"
                 logger.info("%s: removed %s, since %s", claim.host, claim.line, reason)
             if has_expired:
-                self._state.release([claim])
+                self._state.release(claim)
 
     def _has_expired(self, claim: Claim) -> bool:
         lifetime = self._lifetime if claim.is_confirmed else UNCONFIRMED_SECONDS

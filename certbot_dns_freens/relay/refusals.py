@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import re
 import threading
 import time
@@ -20,7 +19,6 @@ STRANGER = "(unknown)"
 OVERLAP_ENDED = "That is the old secret, whose overlap has ended."
 STRANGERS_LINES = 20
 SUMMARY_SECONDS = 10
-QUIET_SECONDS = 60
 
 
 class Refusal(Exception):
@@ -55,7 +53,7 @@ class Refusal(Exception):
         line = " ".join(f"{host} at {peer}: {subject}: {self.reason} {self.detail}".split())
         level = logging.ERROR if self.status >= 500 else logging.WARNING
         is_stranger = host == STRANGER or self.status == HTTPStatus.UNAUTHORIZED
-        logger.log(level, "%s", printable(line), extra={"stranger": peer if is_stranger else None})
+        logger.log(level, "%s", printable(line), extra={"is_strangers": is_stranger})
 
 
 def forbidden(reason: str, name: Name, detail: object = "") -> Refusal:
@@ -76,43 +74,27 @@ class StrangerSummary(logging.Filter):
     def __init__(self) -> None:
         super().__init__()
         self._lock = threading.Lock()
-        self._lines = 0
-        self._last_at = -math.inf
-        self._held_back = 0
-        self._held_since = 0.0
-        self._last_peer = ""
-
-    def __enter__(self) -> StrangerSummary:
-        logger.addFilter(self)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.tell(after_seconds=0)
+        self._count = 0
+        self._since = time.monotonic()
 
     def filter(self, record: logging.LogRecord) -> bool:
-        peer = getattr(record, "stranger", None)
-        if peer is None:
+        if not getattr(record, "is_strangers", False):
             return True
         with self._lock:
-            now = time.monotonic()
-            if now - self._last_at > QUIET_SECONDS:
-                self._lines = 0
-            self._last_at = now
-            self._lines += 1
-            if self._lines <= STRANGERS_LINES:
-                return True
-            if not self._held_back:
-                self._held_since = now
-            self._held_back += 1
-            self._last_peer = peer
-            return False
+            self._count += 1
+            return self._count <= STRANGERS_LINES
 
-    def tell(self, after_seconds: float = SUMMARY_SECONDS) -> None:
+    def report(self) -> None:
+        """Log the count, once its period is over."""
+        if time.monotonic() - self._since < SUMMARY_SECONDS:
+            return
         with self._lock:
-            if not self._held_back or time.monotonic() - self._held_since < after_seconds:
-                return
-            count = counted(self._held_back, "more request")
-            self._held_back = 0
-        logger.warning(
-            "Refused %s without a good secret, the last from %s.", count, self._last_peer
-        )
+            unlogged = self._count - STRANGERS_LINES
+            self._count = STRANGERS_LINES if unlogged > 0 else 0  # only counts, while a flood lasts
+            self._since = time.monotonic()
+        if unlogged > 0:
+            logger.warning("Refused %s without a good secret.", counted(unlogged, "more request"))
+
+
+STRANGERS = StrangerSummary()
+logger.addFilter(STRANGERS)

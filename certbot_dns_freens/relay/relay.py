@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from http import HTTPStatus
@@ -22,17 +22,7 @@ from ..freens.names import ancestors
 from ..freens.placement import Placer
 from ..freens.records import PROBE_PREFIX, Entry, Record, Zone
 from ..freens.threads import KeyedLock
-from ..freens.writes import create_each, left_behind, remove_entries
-from .decision import (
-    Change,
-    Decision,
-    Facts,
-    Request,
-    challenge_names,
-    check_change,
-    decide,
-    visible_records,
-)
+from .decision import Change, Facts, Request, challenge_names, check_change, decide, visible_records
 from .grants import Grant, Grants, hint_of
 from .hosts_file import Hosts
 from .refusals import STRANGER, Refusal, forbidden, upstream_failure
@@ -45,7 +35,6 @@ WORK_SECONDS = 21  # lego stops listening after 30 s, and there must be time to 
 MAX_REQUESTS_A_HOST = 100
 AT_ONCE_A_HOST = 4
 MAX_LIVE_RECORDS = 250
-STATE_CHECK_SECONDS = 2
 # Some clients close their sending side and then wait, which looks the same as hanging up.
 HANG_UP_AFTER_SECONDS = 1
 UNWRITABLE = "The relay cannot write its state file."
@@ -91,7 +80,6 @@ class Relay:
 
     def problems(self) -> list[str]:
         """Return why it cannot serve its hosts, in words that a stranger may read."""
-        self.state.save(or_after=STATE_CHECK_SECONDS)
         unwritable = self.state.error and UNWRITABLE
         return list(filter(None, [self.hosts.refresh(), self.upstream.problem(), unwritable]))
 
@@ -99,13 +87,15 @@ class Relay:
         """Return the zone that an RFC 2136 client should name, if some grant concerns it."""
         name = name.canonicalize()
         grants = self.hosts.current()
-        if not any(len(above) > 2 and grants.leads_to_a_grant(above) for above in ancestors(name)):
+        if not any(
+            len(above) > 2 and above in grants.names_on_the_way for above in ancestors(name)
+        ):
             return None
         with self._turn(STRANGER) as account:
             zone = account.zone_for(name)
-        if zone and grants.leads_to_a_grant(zone.name):
+        if zone and zone.name in grants.names_on_the_way:
             return zone.name
-        return grants.granted_domain_above(name)
+        return next((above for above in ancestors(name) if above in grants.domains), None)
 
     def wait_until_idle(self, seconds: float) -> None:
         with self._changed:
@@ -142,7 +132,7 @@ class HostRequest:
         self._caller = caller
         self._account = account
         self.grant = self._current_grant()
-        self._claims_at_first = self._state.claims(caller.host)
+        self._keys_at_first = {claim.key for claim in self._state.claims(caller.host)}
 
     def zones(self) -> set[Zone]:
         """Return the zones that the grant touches."""
@@ -167,90 +157,76 @@ class HostRequest:
         raise Refusal(HTTPStatus.NOT_FOUND, "There is no such record.")
 
     def apply(self, changes: Sequence[Change]) -> None:
-        """Make all the changes, or none if any is forbidden. A later one overrides an earlier."""
+        """Make the changes in order, unless any is for a name or a type outside the grant."""
         for change in changes:
             check_change(self.grant, change)
-        values = {change.value for change in changes if change.value}
-        values.update(claim.value for change in changes for claim in self._own_claims(change))
-        with self._relay.values.hold(self._account.deadline, values):
-            additions: list[Change] = []
-            removals: set[Claim] = set()
-            for change in changes:
-                if change.adds:
-                    additions.append(change)
-                    removals.difference_update(self._own_claims(change))
+        for change in changes:
+            own = self._own_claims(change)
+            values = [change.value] if change.value else [claim.value for claim in own]
+            with self._relay.values.hold(self._account.deadline, values):
+                if change.adds and change.value:
+                    self._add(Request(change.name, change.value, self._follow(change.name)))
                 else:
-                    self._refuse_foreign(change)
-                    additions = [each for each in additions if not self._undoes(change, each)]
-                    removals.update(self._own_claims(change))
-            if additions:
-                self._add(additions, removals)
-            for claim in remove_claims(self._account, self._state, removals):
-                self._log("removed", claim)
+                    self._remove(change)
+            self._account = self._account.afresh()
         self._state.save()
 
-    def _add(self, additions: Sequence[Change], removals: Collection[Claim]) -> None:
+    def _follow(self, name: Name) -> dict[Name, Name]:
+        """Find out where the public DNS takes the challenge names that a client may mean."""
         self._refuse_if_hung_up()
-        requests = self._follow(additions)
-        targets = [name for request in requests for name in request.leads_to.values()]
-        facts = gather_facts(self._account, self._relay.hosts.current(), self.grant, targets)
-        self._check_room(requests, removals)
-        with self._state.lock:  # or requests side by side could overfill a wildcard
-            claims: dict[Claim, tuple[Request, Decision]] = {}
-            for request in requests:
-                decision = decide(self.grant, request, facts, [*self._state.claims(), *claims])
-                if claim := self._claim_for(request, decision):
-                    claims[claim] = request, decision
-            self._state.claim(claims)
-        if not self._state.save():  # before the create, in case we are killed
-            self._state.release(claims)
-            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, UNWRITABLE, detail=self._state.error)
-
-        def create(claim: Claim) -> None:
-            request, decision = claims[claim]
-            if decision.hiding:
-                warning = hiding_warning(decision.hiding, decision.entry.zone.name)
-                logger.warning("%s: %s", claim.host, warning)
-            if not self._is_listed(*claim.key):
-                ttl = self._account.settings.ttl
-                self._account.create(decision.entry, ttl, lambda: self._recheck(request, facts))
-                self._log("added", claim)
-
-        # After a failure the claims stay unconfirmed, and the janitor removes what was stored.
-        create_each(self._account, create, {claim.key: claim for claim in claims}.values())
-        self._state.claim(claim._replace(is_confirmed=True) for claim in claims)
-        if not all(request.value.startswith(PROBE_PREFIX) for request in requests):
-            self._state.note(self.grant.host, challenged_at=time.time())
-
-    def _follow(self, additions: Sequence[Change]) -> list[Request]:
-        """Find out where the public DNS takes each name now."""
-        sources = {change: challenge_names(self.grant, change.name) for change in additions}
         placer = Placer(self._account, self._relay.upstream.dns())
-        outcomes = placer.place_all([name for names in sources.values() for name in names])
         targets = {}
-        for name, outcome in outcomes.items():
-            if isinstance(outcome, Misplaced):
-                logger.warning("%s: %s", self.grant.host, outcome.diagnosis.problem)
-            elif isinstance(outcome, FreensError):
-                raise outcome
-            else:
-                targets[name] = outcome.name
-        return [
-            Request(change.name, str(change.value), {n: targets[n] for n in names if n in targets})
-            for change, names in sources.items()
-        ]
+        for source in challenge_names(self.grant, name):
+            try:
+                targets[source] = placer.place(source).name
+            except Misplaced as error:
+                logger.warning("%s: %s", self.grant.host, error.diagnosis.problem)
+        return targets
 
-    def _claim_for(self, request: Request, decision: Decision) -> Claim | None:
-        """Return the claim on a record, or None if someone else has put it there already."""
+    def _add(self, request: Request) -> None:
         host = self.grant.host
-        name = decision.entry.name
-        claim = Claim(host, request.name, decision.name, name, request.value, time.time())
-        held = self._state.claim_on(*claim.key)
-        is_listed = self._is_listed(*claim.key)
-        if held and held.host != host and not is_listed:
-            raise forbidden("Another host holds that value.", name)
-        is_ours = held.host == host if held else not is_listed
-        return claim if is_ours else None
+        state = self._state
+        grants = self._relay.hosts.current()
+        facts = gather_facts(self._account, grants, self.grant, request.leads_to.values())
+        with state.lock:  # or requests side by side could overfill a wildcard
+            name, entry, hiding = decide(self.grant, request, facts, state.claims())
+            claim = Claim(host, request.name, name, entry.name, request.value, time.time())
+            held = state.claim_on(*claim.key)
+            is_listed = facts.listing(entry.zone).find(entry)
+            if is_listed and not (held and held.host == host):
+                return  # to ask for someone else's record does not make it this host's
+            if held and held.host != host:
+                raise forbidden("Another host holds that value.", entry.name)
+            if not held and len(state.claims(host)) >= MAX_LIVE_RECORDS:
+                reason = f"This host has {MAX_LIVE_RECORDS} live records. They will expire."
+                raise forbidden(reason, request.name)
+            state.claim(claim)
+        if not state.save():  # before the create, in case we are killed
+            state.release(claim)
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, UNWRITABLE, detail=state.error)
+        if hiding:
+            logger.warning("%s: %s", host, hiding_warning(hiding, entry.zone.name))
+        if not is_listed:
+            # After a failure the claim stays unconfirmed, and the janitor removes what was stored.
+            ttl = self._account.settings.ttl
+            self._account.create(entry, ttl, lambda: self._recheck(request, facts))
+            logger.info("%s at %s: added %s", host, self._caller.peer, claim.line)
+        state.claim(claim._replace(is_confirmed=True))
+        if not request.value.startswith(PROBE_PREFIX):
+            state.note(host, challenged_at=time.time())
+
+    def _remove(self, change: Change) -> None:
+        claims = self._own_claims(change)
+        for claim in claims:
+            if remove_claim(self._account, self._state, claim):
+                logger.info("%s at %s: removed %s", claim.host, self._caller.peer, claim.line)
+        if change.value and not claims:
+            for name in self._names_meant_by(change):
+                key = (name, change.value)
+                # An overlapping retry may have removed the host's record since it was listed.
+                is_listed = key not in self._keys_at_first and listed_records(self._account, *key)
+                if is_listed or self._state.claim_on(*key):
+                    raise forbidden("That record is not this host's.", name)
 
     def _recheck(self, request: Request, facts: Facts) -> None:
         """Refuse a write whose client has gone, or whose grant has changed while it waited."""
@@ -275,10 +251,6 @@ class HostRequest:
     def _names_meant_by(self, change: Change) -> set[Name]:
         return {change.name, *(chain[-1] for chain in self.grant.chains_for(change.name))}
 
-    def _undoes(self, removal: Change, addition: Change) -> bool:
-        is_same_name = self._names_meant_by(removal) & self._names_meant_by(addition)
-        return bool(is_same_name) and removal.value in (None, addition.value)
-
     def _own_claims(self, change: Change) -> list[Claim]:
         """Return the host's records that a change names, wherever their alias now leads."""
         names = self._names_meant_by(change)
@@ -287,36 +259,6 @@ class HostRequest:
             for claim in self._state.claims(self.grant.host)
             if change.value in (None, claim.value) and names & {claim.name, claim.asked}
         ]
-
-    def _refuse_foreign(self, removal: Change) -> None:
-        if removal.value is None or self._own_claims(removal):
-            return
-        # An overlapping retry may have removed the host's record since it was listed.
-        was_ours = {claim.key for claim in self._claims_at_first}
-        for name in self._names_meant_by(removal):
-            key = (name, removal.value)
-            if self._state.claim_on(*key) or (key not in was_ours and self._is_listed(*key)):
-                raise forbidden("That record is not this host's.", name)
-
-    def _check_room(self, requests: Sequence[Request], removals: Collection[Claim]) -> None:
-        def is_full() -> bool:
-            claims = set(self._state.claims(self.grant.host)).difference(removals)
-            live = {(claim.asked, claim.value) for claim in claims}
-            live.update((request.name, request.value) for request in requests)
-            return len(live) > MAX_LIVE_RECORDS
-
-        if is_full():  # some may have been swept away since
-            old = [claim for claim in self._claims_at_first if claim.is_confirmed]
-            self._state.release([claim for claim in old if not self._is_listed(*claim.key)])
-        if is_full():
-            reason = f"This host has {MAX_LIVE_RECORDS} live records. They will expire."
-            raise forbidden(reason, requests[0].name)
-
-    def _is_listed(self, record_name: Name, value: str) -> bool:
-        return listed_entry(self._account, record_name, value) is not None
-
-    def _log(self, verb: str, claim: Claim) -> None:
-        logger.info("%s at %s: %s %s", claim.host, self._caller.peer, verb, claim.line)
 
 
 def gather_facts(account: Account, grants: Grants, grant: Grant, names: Iterable[Name]) -> Facts:
@@ -328,21 +270,17 @@ def gather_facts(account: Account, grants: Grants, grant: Grant, names: Iterable
     return Facts(account.zones(), listings, grants.aliases, account.settings.allow_hiding)
 
 
-def listed_entry(account: Account, record_name: Name, value: str) -> Entry | None:
+def listed_records(account: Account, record_name: Name, value: str) -> list[Record]:
     zone = account.zone_for(record_name)
-    entry = Entry(zone, record_name, "TXT", value) if zone else None
-    return entry if entry and account.listing(entry.zone).find(entry) else None
+    return account.listing(zone).find(Entry(zone, record_name, "TXT", value)) if zone else []
 
 
-def remove_claims(account: Account, state: State, claims: Collection[Claim]) -> list[Claim]:
-    """Delete the records of these claims, and return the claims whose records were there."""
-    listed = {}
-    for claim in claims:
-        if entry := listed_entry(account, *claim.key):
-            listed[claim] = entry
-    _, left = remove_entries(account, listed.values())
-    if left:
-        raise left_behind(left, next(iter(left.values())))
+def remove_claim(account: Account, state: State, claim: Claim) -> bool:
+    """Delete a claim's record, and return whether it was there."""
+    records = listed_records(account, *claim.key)
+    for record in records:
+        account.delete(record)
     # A create that got no answer may yet land, so its claim stays until it expires.
-    state.release(claim for claim in claims if claim.is_confirmed or claim in listed)
-    return list(listed)
+    if records or claim.is_confirmed:
+        state.release(claim)
+    return bool(records)

@@ -72,7 +72,7 @@ class Exchange:
         self._signature: _Signature | None = None
         self._key: dns.tsig.Key | None = None  # once the signature has been found good
 
-    def reply(self, *, is_busy: bool = False) -> bytes | None:
+    def reply(self) -> bytes | None:
         flags = int.from_bytes(self._wire[2:4], "big")
         if len(self._wire) < HEADER_BYTES or flags & dns.flags.QR:
             return None  # to answer an answer could start a loop
@@ -85,8 +85,6 @@ class Exchange:
             if opcode not in map(dns.opcode.to_flags, [dns.opcode.QUERY, dns.opcode.UPDATE]):
                 raise Refusal(HTTPStatus.NOT_IMPLEMENTED, "That is no query and no update.")
             message, caller = self._read(response)
-            if is_busy:
-                raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, "Too many messages are in progress.")
             if message.opcode() == dns.opcode.UPDATE:
                 self._update(message, caller)
             else:

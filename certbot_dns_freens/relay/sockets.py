@@ -157,24 +157,20 @@ class DnsServer:
     def _receive(self) -> None:
         wire, ancillary, _, address = self._udp.recvmsg(65535, socket.CMSG_SPACE(32))
 
-        def answer(*, is_busy: bool) -> None:
-            if reply := Exchange(self._relay, wire, address[0]).reply(is_busy=is_busy):
-                with suppress(OSError):
-                    self._udp.sendmsg([reply], _reply_source(ancillary), 0, address)
-
-        def answer_and_leave() -> None:
+        def answer() -> None:
             try:
-                answer(is_busy=False)
+                if reply := Exchange(self._relay, wire, address[0]).reply():
+                    with suppress(OSError):
+                        self._udp.sendmsg([reply], _reply_source(ancillary), 0, address)
             finally:
                 self._slots.release()
 
+        # With too many in progress the message is dropped, and its client sends it again.
         if self._slots.acquire(blocking=False):
             try:
-                threading.Thread(target=answer_and_leave, daemon=True).start()
-                return
+                threading.Thread(target=answer, daemon=True).start()
             except RuntimeError:  # the system's own limit on threads
                 self._slots.release()
-        answer(is_busy=True)
 
 
 def _reply_source(ancillary: Ancillary) -> Ancillary:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 import logging
-import math
 import os
 import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from dns.name import Name
 
 from ..files import replace_file
 from ..freens.errors import FreensError
-from ..freens.names import parse_domain, parse_name, show
+from ..freens.names import parse_name, read_name, show
 from ..freens.records import record_line
 
 logger = logging.getLogger(__name__)
@@ -61,13 +60,9 @@ class State:
         self.error: str | None = None
         self._path = path
         self._saving = threading.Lock()
-        self._changes = 0
-        self._saved_changes = 0
-        self._tried_at = -math.inf
+        self._has_changed = True
         claims, self.activity = _load(path)
-        self._claims: dict[tuple[Name, str], Claim] = {}
-        self._rows: dict[tuple[Name, str], dict[str, Any]] = {}  # as text, for each write
-        self.claim(claims)
+        self._claims = {claim.key: claim for claim in claims}
 
     def claims(self, host: str | None = None) -> list[Claim]:
         with self.lock:
@@ -76,67 +71,53 @@ class State:
     def claim_on(self, record_name: Name, value: str) -> Claim | None:
         return self._claims.get((record_name, value))
 
-    def claim(self, claims: Iterable[Claim]) -> None:
-        """Add claims. A record stays with its first host, and stays confirmed once it is."""
+    def claim(self, claim: Claim) -> None:
+        """Add or renew a claim. It stays confirmed once it is."""
         with self.lock:
-            for claim in claims:
-                held = self._claims.get(claim.key, claim)
-                if held.host == claim.host:
-                    is_confirmed = held.is_confirmed or claim.is_confirmed
-                    self._claims[claim.key] = claim._replace(is_confirmed=is_confirmed)
-                    self._rows[claim.key] = _as_row(self._claims[claim.key])
-                    self._changes += 1
+            is_confirmed = claim.is_confirmed or self._claims.get(claim.key, claim).is_confirmed
+            self._claims[claim.key] = claim._replace(is_confirmed=is_confirmed)
+            self._has_changed = True
 
-    def release(self, claims: Iterable[Claim]) -> None:
-        """Drop claims. One that has been made again in the meantime stays."""
+    def release(self, claim: Claim) -> None:
+        """Drop a claim, unless it has been renewed in the meantime."""
         with self.lock:
-            for claim in claims:
-                if self._claims.get(claim.key) == claim:
-                    del self._claims[claim.key]
-                    del self._rows[claim.key]
-                    self._changes += 1
+            if self._claims.get(claim.key) == claim:
+                del self._claims[claim.key]
+                self._has_changed = True
 
     def note(self, host: str, **facts: Any) -> None:
         with self.lock:
             before = self.activity.get(host)
             self.activity[host] = replace(before or Activity(time.time()), **facts)
-            if self.activity[host] != before:
-                self._changes += 1
+            self._has_changed |= self.activity[host] != before
 
     def know_only(self, hosts: Collection[str]) -> None:
         with self.lock:
-            if self.activity.keys() != set(hosts):
-                new = Activity(time.time())
-                self.activity = {host: self.activity.get(host, new) for host in hosts}
-                self._changes += 1
+            new = Activity(time.time())
+            self.activity = {host: self.activity.get(host, new) for host in hosts}
+            self._has_changed = True
 
-    def save(self, *, or_after: float = math.inf) -> bool:
-        """Store any changes, and return whether that worked. `or_after` seconds force a write."""
-        wanted = self._changes
+    def save(self) -> bool:
+        """Store any changes, and return whether that worked."""
         with self._saving:
-            if self._saved_changes >= wanted and time.monotonic() - self._tried_at < or_after:
-                return True
             try:
-                self.write()
+                if self._has_changed or self.error:
+                    self.write()
             except FreensError as error:
                 if not self.error:
                     logger.error("%s No record is added until it can be written.", error)
                 self.error = str(error)
                 return False
-            if self.error:
-                logger.info("%s can be written again.", self._path)
             self.error = None
             return True
 
     def write(self) -> None:
-        self._tried_at = time.monotonic()
         with self.lock:
-            changes = self._changes
-            rows = list(self._rows.values())
+            self._has_changed = False
+            claims = self.claims()
             hosts = {host: vars(activity) for host, activity in self.activity.items()}
-        content = {"format": FORMAT, "records": rows, "hosts": hosts}
+        content = {"format": FORMAT, "records": list(map(_as_row, claims)), "hosts": hosts}
         replace_file(self._path, json.dumps(content))
-        self._saved_changes = changes
 
 
 def default_path(hosts_file: Path) -> Path:
@@ -175,15 +156,11 @@ def _from_row(row: dict[str, Any]) -> Claim:
         str(row["host"]),
         parse_name(row["asked"]),
         parse_name(row["name"]),
-        _parse_record_name(row["record_name"]),
+        read_name(row["record_name"]) or parse_name(row["name"]),
         str(row["value"]),
         float(row["made_at"]),
         bool(row["is_confirmed"]),
     )
-
-
-def _parse_record_name(text: str) -> Name:
-    return parse_domain(text) if text.startswith("*") else parse_name(text)
 
 
 def _from_format_2(host: str, text: str, value: str) -> Claim:

@@ -79,8 +79,8 @@ def test_a_state_that_cannot_be_written_is_named_and_stops_only_additions(lab, h
     assert present(relay, OTHER).ok
     network.run("mount", "-t", "tmpfs", "-o", "ro", "full", folder)
     try:
-        await_health(relay, 503, "cannot write its state file")
         reply = present(relay)
+        await_health(relay, 503, "cannot write its state file")
         assert (reply.status_code, "state file" in reply.text) == (503, True)
         assert "Read-only file system" in relay.process.output
         assert relay.change("httpreq", "web1", False, NAME, OTHER)

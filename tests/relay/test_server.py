@@ -96,12 +96,14 @@ def test_a_busy_host_starves_nobody_and_meets_its_limits(lab, relay):
     assert lab.api.most_at_once <= 4
 
     room = 251 - len(lab.account.txt())
-    update = relay.update("web1")
-    for number in range(room):
-        update.add(f"{NAME}.", 60, "TXT", f"x{number:042}")
-    assert relay.send(update) == "NOERROR"
+    lab.api.latency = 0
+    for first in range(0, room, 25):
+        update = relay.update("web1")
+        for number in range(room)[first : first + 25]:
+            update.add(f"{NAME}.", 60, "TXT", f"x{number:042}")
+        assert relay.send(update) == "NOERROR"
     assert "250 live records" in present(999).text
-    lab.account.delete(lab.account.zones[ZONE].records()[-1])  # as `sweep` would
+    assert relay.change("httpreq", "web1", False, NAME, f"x{0:042}")
     assert present(999).ok
 
 
