@@ -86,10 +86,10 @@ def hide_warnings() -> None:
 
 def stop_when_client_dies() -> None:
     """Stop, and so roll back, once our output is closed. A killed client gives no other sign."""
+    output = select.poll()
+    output.register(os.dup(1), 0)  # a copy, since `report` replaces the original once it fails
 
     def watch() -> None:
-        output = select.poll()
-        output.register(1, 0)
         if any(event & select.POLLERR for _, event in output.poll()):
             os.kill(os.getpid(), signal.SIGTERM)
 

@@ -18,7 +18,7 @@ def replace_file(path: Path, text: str) -> None:
 
 @contextmanager
 def replacing(path: Path, text: str) -> Iterator[None]:
-    """The new text takes effect only if the block succeeds."""
+    """Replace a file's text, if the block succeeds."""
     path = path.resolve()
     try:
         descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
@@ -41,7 +41,7 @@ def replacing(path: Path, text: str) -> Iterator[None]:
 
 
 def stamp(path: Path) -> object:
-    """Something that changes whenever the file does."""
+    """Return something that changes whenever the file does."""
     try:
         status = path.stat()
     except OSError:

@@ -140,11 +140,12 @@ def _obtain(stored: Stored, lego: Lego, need: Need, *, force: bool) -> int:
     """Run lego, verify what it made, and mark that as ready. Return lego's status."""
     conf = stored.conf
     run = _run_lego(stored, lego, need)
-    if need is Need.ASK and not run.has_begun and run.status:
+    is_idle = need is Need.ASK and not run.has_begun
+    if is_idle and run.status:
         return 0  # if the CA is out of reach, that can wait until renewal is due
     # lego exits 0 after our script's warnings, and after a failed clean-up.
-    needs_a_person = run.status or re.search(r"\b(warning|error): ", run.output)
-    if needs_a_person and not command.is_terminal():
+    needs_a_person = run.status or re.search(r"(?<!acme: )\b(warning|error): ", run.output)
+    if needs_a_person and not (is_idle or command.is_terminal()):
         print(run.output, end="", file=sys.stderr)
     if run.status:
         logger.error("%s: lego failed, and no certificate was replaced.", conf.path)
@@ -154,7 +155,7 @@ def _obtain(stored: Stored, lego: Lego, need: Need, *, force: bool) -> int:
     except FreensError as error:
         raise FreensError(f"lego's new certificate was not installed. {error}") from None
     if certificate is None:
-        if need is Need.ASK and not run.has_begun:
+        if is_idle:
             return 0
         raise FreensError("lego reported success, but made no new certificate.")
     # A wrapper around lego may have chosen the CA.
@@ -182,4 +183,4 @@ def _run_lego(stored: Stored, lego: Lego, need: Need) -> Run:
     keeps_key = bool(conf.switch("--reuse-key") and conf.accounts())
     work = install.prepare_work_folder(stored, with_certificate=keeps_key)
     second = lego.run(stored, work, Need.RENEWAL if keeps_key else Need.NEW, with_ari=False)
-    return second._replace(output=run.output + second.output)
+    return second._replace(output=run.output + second.output) if second.status else second

@@ -6,6 +6,8 @@ import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from ..freens.api import Account
+from ..freens.deadline import Deadline
 from ..freens.diagnosis.findings import Finding, ok, warning
 from ..freens.errors import FreensError
 from ..freens.names import CHALLENGE_LABEL, below
@@ -15,6 +17,7 @@ from ..freens.propagation import Propagation
 from ..freens.records import PROBE_PREFIX
 from ..freens.settings import Settings
 from ..freens.solver import create_value
+from ..freens.threads import run_to_the_end
 from ..freens.writes import create_each, left_behind, remove_entries, roll_back
 
 
@@ -27,7 +30,8 @@ def probe(placer: Placer, placements: Sequence[Placement]) -> Finding:
     if not harmless:
         return warning("probe", "Skipped: it would hide a host, and a relay allows no other name.")
     try:
-        seconds = _write_and_remove(placer, harmless)
+        cancel = placer.account.deadline.cancel
+        seconds = run_to_the_end(lambda: _write_and_remove(placer, harmless), cancel)
     except FreensError as error:
         return Finding("failure", "probe", error.diagnosis)
     times = []
@@ -59,10 +63,11 @@ def _write_and_remove(placer: Placer, placements: Sequence[Placement]) -> Second
         create_each(account, lambda entry: create_value(account, entries[entry], value), entries)
         propagation = Propagation(placer, {placement: [value] for placement in placements})
         seconds = propagation.wait_for_servers(timeout)
-        _, left = remove_entries(account.afresh(), entries)
-    except BaseException:  # signals too
+    except BaseException:
         roll_back(account, entries)
         raise
+    # With a deadline of its own, so that a signal does not stop it.
+    _, left = remove_entries(Account(account.http, Deadline()), entries)
     if left:
         raise left_behind(left)
     return seconds

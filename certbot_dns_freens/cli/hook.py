@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
+from contextlib import suppress
 
 from dns.name import Name
 
 from .. import command
-from ..freens.errors import Misplaced
+from ..freens.errors import FreensError
 from ..freens.names import challenge_name, parse_domain, parse_name, show
 from ..freens.records import Challenge
 from ..freens.settings import Settings, load_settings
@@ -49,9 +50,11 @@ def _authenticate(settings: Settings, challenge: Challenge) -> None:
     with Solver(settings, progress=command.say) as solver:
         try:
             solver.present([challenge], wait=False)
-        except Misplaced:
-            if is_last:  # certbot goes on, and with allow-subset-of-names the rest can be issued
-                solver.wait(map(show, names))
+        except FreensError:
+            # certbot goes on, and with allow-subset-of-names it drops each name that is not ready.
+            if is_last and len(names) > 1:
+                with suppress(FreensError):
+                    solver.wait(map(show, names))
             raise
         if not is_last:
             return

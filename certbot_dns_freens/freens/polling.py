@@ -92,14 +92,17 @@ class _Poller:
     def run(self, dns: DnsClient, deadline: Deadline) -> None:
         # Records appear about in order: watch the oldest, and fan out once it is there.
         width = 1
+        quick_until = 0.0
         while self.backlog.questions:
             deadline.check()
             batch = [dns.start(self._ask, dns, each) for each in self.backlog.questions[:width]]
             answers = [future.result() for future in batch]
             self.backlog.record(answers)
             width = PARALLEL_QUESTIONS if all(answers) else 1
+            if any(answers):  # the rest is about to show
+                quick_until = time.monotonic() + 2 * POLL_SECONDS
             if not all(answers):
-                deadline.sleep(POLL_SECONDS / 4 if any(answers) else POLL_SECONDS)
+                deadline.sleep(POLL_SECONDS / 4 if time.monotonic() < quick_until else POLL_SECONDS)
 
     def _ask(self, dns: DnsClient, target: Target) -> bool | None:
         assert self.endpoint

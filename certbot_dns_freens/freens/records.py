@@ -201,12 +201,9 @@ class Listing:
 
 
 def _with_ancestors(owners: Iterable[Name]) -> set[Name]:
-    names: set[Name] = set()
-    for owner in owners:
-        for name in ancestors(owner):
-            if name in names:
-                break
-            names.add(name)
+    names = set(owners)
+    for parent in {name.labels[1:] for name in names}:
+        names.update(ancestors(Name(parent)))
     return names
 
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import re
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Callable
+from collections.abc import Collection, Iterable, Mapping
+from typing import Callable, TypeVar
 
 from dns.name import Name
 
@@ -25,12 +23,12 @@ from .preflight import preflight, preview_refusals
 from .propagation import Propagation, for_a_ca
 from .records import Challenge, Entry, record_line
 from .settings import Settings
-from .threads import KeyedLock, results, run_each
-from .writes import create_each, finish_despite_signals, left_behind, remove_entries, roll_back
-
-logger = logging.getLogger(__name__)
+from .threads import KeyedLock, results, run_each, run_to_the_end
+from .writes import create_each, left_behind, remove_entries, roll_back
 
 CLOSE_SECONDS = 120  # for cancelled calls to roll back
+
+T = TypeVar("T")
 
 
 class Solver:
@@ -71,7 +69,8 @@ class Solver:
         those that another call still needs.
         """
         names = dict(map(_parse, challenges))
-        with self._call(cancel) as placer:
+
+        def present(placer: Placer) -> dict[str, float | None]:
             account = placer.account
             self._ledger.begin(names)
             try:
@@ -81,11 +80,14 @@ class Solver:
                     preflight(placer.dns, _values_by_placement(plan), self._settings.ttl)
                     self._create(account, plan)
                 seconds = self._wait_for(placer, plan) if wait else {}
-            except BaseException as error:  # signals too
-                self._roll_back(account, names, error)
+                account.deadline.check()
+            except BaseException:
+                self._roll_back(account, names)
                 raise
             self._ledger.end(names, succeeded=True)
             return seconds
+
+        return self._call(present, cancel)
 
     def wait(
         self, names: Iterable[str], *, cancel: threading.Event | None = None
@@ -93,7 +95,8 @@ class Solver:
         """Wait for every dns-01 value now listed for these names, whoever presented it."""
         timeout = self._settings.propagation_timeout
         parsed = [parse_name(name) for name in names] if timeout else []
-        with self._call(cancel, retry_seconds=timeout) as placer:
+
+        def wait(placer: Placer) -> dict[str, float | None]:
             outcomes = placer.place_all(parsed)
             # Nothing can have been presented for a name that does not lead to the account.
             placed = results({n: o for n, o in outcomes.items() if not isinstance(o, Misplaced)})
@@ -109,6 +112,8 @@ class Solver:
             propagation.wait_for_ca_cache(own_counts)
             return seconds
 
+        return self._call(wait, cancel, retry_seconds=timeout)
+
     def cleanup(self, challenges: Iterable[Challenge]) -> None:
         """Delete the TXT records with these names and values. Try all before raising an error."""
         names: dict[Challenge, Name] = {}
@@ -119,8 +124,7 @@ class Solver:
             except FreensError as error:
                 errors.append(error)
         if names:
-            with self._call() as placer:
-                finish_despite_signals(lambda: self._clean_up(placer, names))
+            self._call(lambda placer: self._clean_up(placer, names), outlasts_signals=True)
         if errors:
             raise errors[0]
 
@@ -130,8 +134,7 @@ class Solver:
         That is a wildcard, if a record of its own would hide a host. Nothing is written.
         """
         parsed = parse_name(name)
-        with self._call() as placer:
-            placement = results(placer.place_all([parsed]))[parsed]
+        placement = results(self._call(lambda placer: placer.place_all([parsed])))[parsed]
         for refusal in preview_refusals([placement]).values():
             raise FreensError.of(refusal)
         return show(placement.record_name)
@@ -148,22 +151,30 @@ class Solver:
             self._call_ended.wait_for(lambda: self._calls.isdisjoint(cancelled), CLOSE_SECONDS)
         self._http.close()
 
-    @contextmanager
     def _call(
-        self, cancel: threading.Event | None = None, retry_seconds: float = math.inf
-    ) -> Iterator[Placer]:
-        """Yield a fresh view of the account and the DNS, for a call that `close` can cancel."""
+        self,
+        action: Callable[[Placer], T],
+        cancel: threading.Event | None = None,
+        retry_seconds: float = math.inf,
+        *,
+        outlasts_signals: bool = False,
+    ) -> T:
+        """Run `action` on a fresh view of the account and the DNS. `close` or a signal stops it."""
         deadline = Deadline(math.inf, cancel)
         account = Account(self._http, deadline, self._progress, retry_seconds)
-        with self._call_ended:
-            self._calls.add(deadline)
-        try:
-            with open_placer(account) as placer:
-                yield placer
-        finally:
+
+        def run() -> T:
             with self._call_ended:
-                self._calls.remove(deadline)
-                self._call_ended.notify_all()
+                self._calls.add(deadline)
+            try:
+                with open_placer(account) as placer:
+                    return action(placer)
+            finally:
+                with self._call_ended:
+                    self._calls.remove(deadline)
+                    self._call_ended.notify_all()
+
+        return run_to_the_end(run, (lambda: None) if outlasts_signals else deadline.cancel)
 
     def _create(self, account: Account, plan: Mapping[Challenge, Placement]) -> None:
         missing: dict[Entry, Challenge] = {}
@@ -195,19 +206,12 @@ class Solver:
         propagation.wait_for_ca_cache(Counter(entry.name for entry in entries))
         return seconds
 
-    def _roll_back(
-        self, account: Account, challenges: Collection[Challenge], cause: BaseException
-    ) -> None:
+    def _roll_back(self, account: Account, challenges: Collection[Challenge]) -> None:
         self._ledger.end(challenges, succeeded=False)
-        try:
-            with self._locks.hold(Deadline(), self._ledger.written().keys() & challenges):
-                unused = self._ledger.take_unused(challenges)
-                stored = {each.entry for each in unused if each.is_stored}
-                roll_back(account, [each.entry for each in unused], stored)
-        except BaseException:  # a signal, which is about to take the place of the first error
-            if isinstance(cause, FreensError):
-                logger.error("%s", cause)
-            raise
+        with self._locks.hold(Deadline(), self._ledger.written().keys() & challenges):
+            unused = self._ledger.take_unused(challenges)
+            stored = {each.entry for each in unused if each.is_stored}
+            roll_back(account, [each.entry for each in unused], stored)
 
     def _clean_up(self, placer: Placer, names: Mapping[Challenge, Name]) -> None:
         account = placer.account

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import logging
+import queue
 import threading
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Callable, TypeVar, cast
 
 from .deadline import TICK_SECONDS, Deadline
 from .errors import Cancelled, FreensError
 
+logger = logging.getLogger(__name__)
+
 THREAD_NAME = "freens"
+NO_THREAD = ("Cannot start a thread.", "Raise this service's limit on tasks or memory.")
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,8 +26,51 @@ def submit(pool: ThreadPoolExecutor, action: Callable[..., R], *arguments: objec
     try:
         return pool.submit(action, *arguments)
     except RuntimeError:
-        remedy = "Raise this service's limit on tasks or memory."
-        raise FreensError("Cannot start a thread.", remedy) from None
+        raise FreensError(*NO_THREAD) from None
+
+
+def run_to_the_end(action: Callable[[], R], on_signal: Callable[[], None]) -> R:
+    """Run `action` where no signal can cut it short. A signal is raised once it has ended.
+
+    Python raises a signal's exception at any line of the main thread. Inside a thread pool, that
+    can leave a lock held, or a create running that the roll-back does not know of.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return action()
+    outcomes: list[Any] = []
+    # These queues are written in C, so they are safe to interrupt.
+    start: queue.SimpleQueue[None] = queue.SimpleQueue()
+    end: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def work() -> None:
+        start.get()
+        try:
+            outcomes.append(action())
+        except BaseException as error:  # noqa: BLE001 (raised again below)
+            outcomes.append(error)
+        end.put(None)
+
+    def finish() -> None:
+        start.put(None)
+        while not outcomes:
+            with suppress(queue.Empty):  # a wait with no timeout can miss a signal
+                end.get(timeout=TICK_SECONDS)
+
+    try:
+        threading.Thread(target=work, name=THREAD_NAME, daemon=True).start()
+    except RuntimeError:
+        raise FreensError(*NO_THREAD) from None
+    try:
+        finish()
+    except BaseException:
+        on_signal()
+        finish()
+        if isinstance(outcomes[0], FreensError) and not isinstance(outcomes[0], Cancelled):
+            logger.error("%s", outcomes[0])
+        raise
+    if isinstance(outcomes[0], BaseException):
+        raise outcomes[0]
+    return cast(R, outcomes[0])
 
 
 def run_each(
@@ -35,7 +83,6 @@ def run_each(
     """Call `action` on each item in parallel. Return each item's result or error, in order.
 
     After an error of the type `stop_at`, the items that have not begun get that error too.
-    A signal cancels the deadline and waits for the calls in progress, so none ends unnoticed.
     """
     fatal: list[FreensError] = []
 
@@ -48,13 +95,16 @@ def run_each(
                 fatal.append(error)
             return error
 
-    with ThreadPoolExecutor(workers, THREAD_NAME) as pool:
-        try:
-            futures = {item: submit(pool, attempt, item) for item in dict.fromkeys(items)}
-            return {item: future.result() for item, future in futures.items()}
-        except BaseException:
-            deadline.cancel()
-            raise
+    def run() -> dict[T, R | FreensError]:
+        with ThreadPoolExecutor(workers, THREAD_NAME) as pool:
+            try:
+                futures = {item: submit(pool, attempt, item) for item in dict.fromkeys(items)}
+                return {item: future.result() for item, future in futures.items()}
+            except BaseException:
+                deadline.cancel()
+                raise
+
+    return run_to_the_end(run, deadline.cancel)
 
 
 def results(outcomes: Mapping[T, R | FreensError]) -> dict[T, R]:

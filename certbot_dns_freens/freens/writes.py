@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable, TypeVar
 
 from .api import Account
@@ -12,7 +11,7 @@ from .deadline import Deadline
 from .errors import FreensError, RetriesSpent, counted
 from .http import MAX_CONNECTIONS
 from .records import Entry, Record
-from .threads import THREAD_NAME, results, run_each, submit
+from .threads import results, run_each
 
 logger = logging.getLogger(__name__)
 
@@ -77,34 +76,16 @@ def remove_entries(
 
 def roll_back(account: Account, entries: Collection[Entry], stored: Collection[Entry] = ()) -> None:
     """Remove what a failed call tried to create through `account`, and log what may be left."""
-
-    def remove() -> None:
-        # With a deadline of its own, since the call's may have been cancelled.
-        fresh = Account(account.http, Deadline(), retry_seconds=ROLL_BACK_RETRY_SECONDS)
-        removed, left = remove_entries(fresh, entries, stored=stored, unanswered=account.unanswered)
-        if left:
-            logger.error("%s", left_behind(left))
-        elif removed:
-            account.progress(f"Removed {counted(removed, 'TXT record')}")
-
+    # With a deadline of its own, since the call's may have been cancelled.
+    fresh = Account(account.http, Deadline(), retry_seconds=ROLL_BACK_RETRY_SECONDS)
     try:
-        if entries:
-            finish_despite_signals(remove)
+        removed, left = remove_entries(fresh, entries, stored=stored, unanswered=account.unanswered)
     except FreensError as error:
-        logger.error("%s", left_behind(dict.fromkeys(entries, error)))
-
-
-def finish_despite_signals(action: Callable[[], None]) -> None:
-    """Run `action` to its end. A signal that comes meanwhile is raised afterwards."""
-    with ThreadPoolExecutor(1, THREAD_NAME) as pool:  # only the main thread gets signals
-        future = submit(pool, action)
-        try:
-            future.exception()
-        except BaseException:
-            if isinstance(error := future.exception(), FreensError):
-                logger.error("%s", error)
-            raise
-    future.result()
+        removed, left = 0, dict.fromkeys(entries, error)
+    if left:
+        logger.error("%s", left_behind(left))
+    elif removed:
+        account.progress(f"Removed {counted(removed, 'TXT record')}")
 
 
 def left_behind(failures: Mapping[Any, FreensError]) -> FreensError:

@@ -82,6 +82,7 @@ def test_the_quick_start_renews_and_reloads_then_upgrades_and_removes(lab, boot,
     assert certbot_names(machine) == BOTH
     live = f"/etc/letsencrypt/live/{ZONE}"
     start_nginx(lab, machine, f"{live}/fullchain.pem", f"{live}/privkey.pem")
+    machine.shell("/etc/init.d/nginx start")  # with no init system, the package does not
     certificate = machine.root / CERTIFICATE
     first = certificate.read_bytes()
 

@@ -74,3 +74,10 @@ def test_stopping_certbot_and_its_hook_leaves_nothing(lab, host):
 def test_an_http_challenge_is_wrong_usage(lab, host):
     last_auth_hook(host, CERTBOT_TOKEN="token").ends(2, "--preferred-challenges dns")
     assert lab.api.requests == []
+
+
+def test_a_last_hook_that_fails_still_waits_for_the_other_names(lab, host):
+    lab.account.lag["b"] = 3
+    host.present(f"_acme-challenge.www.{ZONE}", OTHER, FREENS_PROPAGATION_TIMEOUT=0).ends(0)
+    lab.api.fail("POST", 400)
+    last_auth_hook(host, f"www.{ZONE},{ZONE}").ends(1, "b.freens.ru is ready", "HTTP 400")

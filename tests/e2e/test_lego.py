@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -109,3 +110,15 @@ def test_cleanup_finishes_through_a_signal_and_a_closed_pipe(lab, host):
     os.killpg(run.pid, signal.SIGINT)
     assert run.ends(0) == ""
     assert lab.account.txt() == []
+
+
+@pytest.mark.parametrize("way", ["signal", "closed pipe"])
+def test_a_stop_at_any_moment_around_the_create_leaves_no_record(lab, host, way):
+    lab.account.lag.update(a=NEVER, b=NEVER)
+    for milliseconds in range(0, 30, 3):
+        run = host.command("lego-freens", "present", NAME, VALUE, stdout=subprocess.PIPE)
+        assert run.stdout.readline().startswith(b"Adding")
+        time.sleep(milliseconds / 1000)
+        run.terminate() if way == "signal" else run.stdout.close()
+        run.ends(1, "Interrupted", seconds=60)
+        assert lab.account.txt() == []

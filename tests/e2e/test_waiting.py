@@ -266,7 +266,7 @@ def test_a_stale_replica_behind_the_same_address_is_waited_for(lab, count, stale
 
 @pytest.mark.slow
 @pytest.mark.parametrize("client", ["plugin", "hooks"])
-def test_a_second_host_outwaits_the_value_that_the_ca_has_cached(lab, host, client):
+def test_a_second_host_waits_out_the_value_that_the_ca_has_cached(lab, host, client):
     lab.account.add(ZONE, f"_acme-challenge TXT {OTHER}")
     lab.publish()
     assert network.ask(network.RESOLVER, NAME).answer  # the first host's validation
@@ -275,7 +275,7 @@ def test_a_second_host_outwaits_the_value_that_the_ca_has_cached(lab, host, clie
     assert lab.account.txt() == [f"{ZONE}: _acme-challenge TXT {OTHER}"]
 
 
-def test_a_value_that_only_a_lagging_server_still_shows_is_outwaited_within_the_timeout(lab, host):
+def test_a_value_that_only_a_lagging_server_still_shows_means_a_wait_within_the_timeout(lab, host):
     lab.account.add(ZONE, f"_acme-challenge TXT {OTHER}")
     lab.publish()
     lab.account.lag["b"] = 4

@@ -153,7 +153,7 @@ def test_the_owners_txt_records_cause_no_wait_and_are_never_swept(lab, host):
     assert lab.account.txt() == owners
 
 
-def test_another_runs_value_at_the_wildcard_is_outwaited(lab, host):
+def test_another_runs_value_at_the_wildcard_means_a_wait(lab, host):
     lab.account.add(ZONE, f"* TXT {OTHER}")
     lab.publish()
     host.present(AT_APP, VALUE, FREENS_PROPAGATION_TIMEOUT=3).ends(0, "Another run's value")

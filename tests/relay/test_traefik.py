@@ -37,8 +37,8 @@ def test_one_host_then_another_with_the_old_secret_and_a_server_down(lab, host, 
         text = text.replace("https://relay.dev.example.com:8443", URL)
         return text.replace('":443"', f"{network.SPARE}:443")  # the lab has its own servers there
 
-    [variables] = map(here, recipes.blocks("docs/relay.md", "Traefik", "ini"))
-    static, sites = map(here, recipes.blocks("docs/relay.md", "Traefik", "yaml"))
+    [variables] = map(here, recipes.blocks("docs/relay-clients.md", "Traefik", "ini"))
+    static, sites = map(here, recipes.blocks("docs/relay-clients.md", "Traefik", "yaml"))
     lab.account.add(ZONE, f"* A {ADDRESS}")
     lab.account.lag.update(a=2, b=4)
     lab.publish()
