@@ -127,7 +127,10 @@ def test_a_disk_that_fills_at_any_point_leaves_a_whole_set(host, sets):
     ("damage", "cause"),
     [
         ("rm $new.key; exit 1", "lego failed"),
-        ("cp lego/certificates/*.key $new.key", "not a certificate and its key"),
+        (
+            "cp lego/certificates/*.key lego/certificates/*.pem ${new%/*}",
+            "not a certificate and its key",
+        ),
         ("rm $new.pem", ".pem: No such file"),
         ("cp lego/certificates/*.pem $new.pem", "not a certificate and its key"),
         ("cp server.pem $new.crt; cp server.pem $new.key", f"lacks the name {ZONE}"),
