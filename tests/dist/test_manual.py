@@ -190,7 +190,7 @@ def test_the_russian_quick_start_mail_servers_and_upkeep(lab, boot):
         echo 'postfix postfix/mailname string {ZONE}' | debconf-set-selections
         apt-get install --yes postfix dovecot-imapd
         postconf smtpd_tls_cert_file={live}/fullchain.pem smtpd_tls_key_file={live}/privkey.pem
-        postconf myhostname={ZONE} default_process_limit=1
+        postconf myhostname={ZONE} default_process_limit=1 max_idle=3600s
         systemctl restart postfix dovecot""")
     wait_until(lambda: "on ports 25, 993" in machine.shell("freens-acme status --all"), "mail")
     for way in ("true", "mv /run/systemd/system /run/systemd/hidden"):
