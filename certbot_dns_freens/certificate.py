@@ -10,7 +10,7 @@ from typing import Any
 
 from dns.name import Name
 
-from .freens.errors import FreensError
+from .freens.errors import FreensError, os_errors
 from .freens.names import parse_domain
 
 DAY = 86400
@@ -68,18 +68,14 @@ def read_certificate(path: Path) -> Certificate:
 
 def read_any_certificate(path: Path) -> Certificate:
     """Read the first certificate in a file, with those of its names that are domain names."""
+    _check_readable(path)
     try:
-        if path.stat().st_size == 0:  # a pipe or a device too, which would never end
-            raise ValueError
-        path.open().close()  # OpenSSL would not say why it cannot
         # The standard library's only way to read a file; the single-file script has no other.
         fields: dict[str, Any] = vars(ssl)["_ssl"]._test_decode_cert(str(path))
         begins = ssl.cert_time_to_seconds(fields["notBefore"])
         expires = ssl.cert_time_to_seconds(fields["notAfter"])
-    except (ssl.SSLError, ValueError, KeyError):
+    except (OSError, ValueError, KeyError):
         raise FreensError(f"Cannot read {path}: it is not a PEM certificate.") from None
-    except OSError as error:
-        raise FreensError(f"Cannot read {path}: {error.strerror}.") from None
     names = []
     addresses = []
     for kind, text in fields.get("subjectAltName", ()):
@@ -93,16 +89,22 @@ def read_any_certificate(path: Path) -> Certificate:
     return Certificate(tuple(names), begins, expires, serial, issuer, tuple(addresses))
 
 
-def check_key(chain: Path, key: Path) -> None:
-    """Raise an error unless a server could load the two."""
-    for path in (chain, key):
-        try:
-            if path.stat().st_size == 0:
-                raise FreensError(f"{path} is empty.")
-            path.open().close()
-        except OSError as error:
-            raise FreensError(f"Cannot read {path}: {error.strerror}.") from None
+def load_pair(chain: Path, key: Path) -> ssl.SSLContext:
+    """Load a certificate and its key as a server would, or raise an error."""
+    _check_readable(chain)
+    _check_readable(key)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(chain, key, password="")
+        context.load_cert_chain(chain, key, password="")
     except OSError:
         raise FreensError(f"{chain} and {key} are not a certificate and its key.") from None
+    return context
+
+
+def _check_readable(path: Path) -> None:
+    """Give the reason why a file cannot be read, which OpenSSL would not."""
+    with os_errors(f"read {path}"):
+        if path.stat().st_size == 0:  # a pipe or a device too, which would never end
+            raise FreensError(f"{path} is empty.")
+        path.open().close()

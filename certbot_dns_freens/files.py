@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .freens.errors import FreensError
+from .freens.errors import os_errors
 
 
 def replace_file(path: Path, text: str) -> None:
@@ -20,7 +20,7 @@ def replace_file(path: Path, text: str) -> None:
 def replacing(path: Path, text: str) -> Iterator[None]:
     """Replace a file's text, if the block succeeds."""
     path = path.resolve()
-    try:
+    with os_errors(f"write {path}"):
         descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
         try:
             with open(descriptor, "w", encoding="utf-8") as file:
@@ -36,8 +36,6 @@ def replacing(path: Path, text: str) -> Iterator[None]:
         except BaseException:
             Path(draft).unlink(missing_ok=True)  # a signal may come just after it has been moved
             raise
-    except OSError as error:
-        raise FreensError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def stamp(path: Path) -> object:

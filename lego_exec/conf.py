@@ -31,7 +31,7 @@ SYNTAX = 'Write NAME="value", with the quotes and with no space around the =.'
 class LegoConf:
     def __init__(self, path: Path) -> None:
         self.path = path
-        text, is_exposed = read_secret_file(str(path), str(path))
+        text, is_exposed = read_secret_file(path)
         self.environ = _evaluate(text, path)
         self.exposes_key = is_exposed and bool(re.search(r"\bFREENS_API_KEY=[\"']?[^\s\"'$]", text))
         for name in ("EMAIL", "DOMAINS"):
@@ -118,7 +118,7 @@ def usual_files() -> list[Path]:
 
 def _is_blank(path: Path) -> bool:
     with suppress(FreensError):
-        text = read_secret_file(str(path), str(path)).text
+        text = read_secret_file(path).text
         return re.findall(r"(?m)^\s*(?:export\s+)?DOMAINS=(\S*)", text) == ['""']
     return False
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from certbot_dns_freens.certificate import Certificate, check_key, read_certificate
+from certbot_dns_freens.certificate import Certificate, load_pair, read_certificate
 from certbot_dns_freens.command import STOP_SIGNALS
 from certbot_dns_freens.files import replace_file
 from certbot_dns_freens.freens.errors import FreensError
@@ -66,7 +66,7 @@ def verify(stored: Stored) -> Certificate | None:
     certificate = read_certificate(chain)
     if stored.certificate and certificate.serial == stored.certificate.serial:
         return None
-    check_key(chain, key)
+    load_pair(chain, key)
     if missing := [name for name in stored.conf.names if name not in certificate.names]:
         raise FreensError(f"It lacks the name {show(missing[0])}.")
     if certificate.expires < time.time():
@@ -75,8 +75,8 @@ def verify(stored: Stored) -> Certificate | None:
         raise FreensError(f"Its key type is not {stored.key_type}.")
     pem, pfx = work_file(stored, ".pem"), work_file(stored, ".pfx")
     if "pem" in stored.formats:
-        check_key(pem, pem)
-        check_key(pem, key)
+        load_pair(pem, pem)
+        load_pair(pem, key)
     if "pfx" in stored.formats and not (pfx.exists() and pfx_opens_with(pfx, stored.pfx_password)):
         raise FreensError(f"{pfx} is missing or damaged.")
     return certificate

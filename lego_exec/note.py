@@ -47,7 +47,7 @@ def write_note(path: Path, note: Note) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     with suppress(FreensError, ValueError):
-        content = json.loads(read_secret_file(str(path), str(path)).text)
+        content = json.loads(read_secret_file(path).text)
         if isinstance(content, dict):
             return content
     return {}

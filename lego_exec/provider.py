@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from certbot_dns_freens import command
 from certbot_dns_freens.freens.api import open_account
-from certbot_dns_freens.freens.errors import FreensError, Misplaced
+from certbot_dns_freens.freens.errors import FreensError, Misplaced, os_errors
 from certbot_dns_freens.freens.names import (
     challenge_name,
     digest_of,
@@ -67,13 +67,9 @@ def read_challenge_log(log: Path) -> list[Logged]:
 
 
 def _append(log: Path | None, action: str, challenges: Iterable[Challenge]) -> None:
-    if log is None:
-        return
-    try:
-        with log.open("a") as file:
+    if log:
+        with os_errors(f"write {log}"), log.open("a") as file:
             file.writelines(f"{action} {name} {value}\n" for name, value in challenges)
-    except OSError as error:
-        raise FreensError(f"Cannot write {log}: {error.strerror}.") from None
 
 
 def _present(settings: Settings, challenges: list[Challenge], earlier_names: list[str]) -> None:

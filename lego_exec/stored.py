@@ -10,7 +10,7 @@ from dataclasses import replace
 from enum import Enum
 from pathlib import Path
 
-from certbot_dns_freens.certificate import DAY, Certificate, check_key, read_certificate
+from certbot_dns_freens.certificate import DAY, Certificate, load_pair, read_certificate
 from certbot_dns_freens.freens.errors import Diagnosis, FreensError
 from certbot_dns_freens.freens.names import show
 
@@ -48,7 +48,7 @@ class Stored:
     @property
     def has_working_pair(self) -> bool:
         try:
-            check_key(self.file(".crt"), self.file(".key"))
+            load_pair(self.file(".crt"), self.file(".key"))
         except FreensError:
             return False
         return True

@@ -16,7 +16,7 @@ from ..freens.settings import Settings, load_settings
 from ..freens.threads import results, run_each
 from ..times import day
 from .caa import LETS_ENCRYPT
-from .domains import Inspector, Subject, covered_names, inspect_files, without_repeats
+from .domains import Inspector, Subject, covered_names, inspect_files
 from .job import Job
 
 KEY_VARIABLES = ("FREENS_API_KEY", "FREENS_API_KEY_FILE")
@@ -109,8 +109,8 @@ def _inspect_names(inspector: Inspector, job: Job, other_ca: str) -> list[Findin
     ca = LETS_ENCRYPT if is_lets_encrypt else other_ca
     inspections = inspector.domains([Subject(name, ca, job.account) for name in job.names])
     distinct = {}
-    for findings in without_repeats(inspections.values()):
-        for finding in findings:
+    for inspection in inspections.values():
+        for finding in inspection.findings:
             if finding.step != "leftovers":  # some renewal may be using them right now
                 distinct[finding.step, str(finding.diagnosis)] = finding
     if is_lets_encrypt:

@@ -10,15 +10,36 @@ from typing import Any
 
 from dns.name import Name
 
+from ..freens.delegation import DnsClient
+from ..freens.diagnosis.dead_ends import extend_chain
 from ..freens.diagnosis.delegation import unanswered
-from ..freens.diagnosis.findings import Finding, failure, mark_transient, ok, warning
+from ..freens.diagnosis.findings import Finding, failure, from_error, mark_transient, ok, warning
 from ..freens.dns_facts import Walk, names_of
-from ..freens.names import show
+from ..freens.errors import Misplaced
+from ..freens.names import ancestors, base_of, show
 
 LETS_ENCRYPT = "letsencrypt.org"
 CRITICAL = 128
 TAKEN_FOR_CRITICAL = 1  # by Boulder, since so many people mean it that way
 KNOWN_TAGS = {b"issue", b"issuewild", b"iodef", b"issuemail", b"issuevmc"}
+
+
+def inspect(dns: DnsClient, domain: Name, ca: str, account: str | None) -> Finding:
+    """Judge the CAA records at a domain, or at the nearest name above it that has any."""
+    for name in ancestors(base_of(domain)):
+        chain = [name]
+        walk = dns.walk(name, "CAA")
+        while aliases := walk.found("CNAME"):
+            try:
+                extend_chain(chain, aliases[0].target)
+            except Misplaced as error:
+                return from_error("caa", error)
+            walk = dns.walk(chain[-1], "CAA")
+        if walk.error:
+            return _judge_no_answer(walk)
+        if records := walk.found("CAA"):
+            return judge(walk.name, records, ca, wildcard=domain.is_wild(), account=account)
+    return ok("caa", "no CAA records, so any CA may issue")
 
 
 def judge(
@@ -75,7 +96,7 @@ def judge(
     return ok("caa", f"{where} allows {ca}")
 
 
-def judge_no_answer(walk: Walk) -> Finding:
+def _judge_no_answer(walk: Walk) -> Finding:
     if walk.port_53_blocked:
         return unanswered(walk, "caa", "CAA was not checked.")
     finding = failure(

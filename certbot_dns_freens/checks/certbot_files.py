@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,22 +30,14 @@ OLD_WINDOW = 30 * DAY  # before certbot 4
 UNIT_SECONDS = {"h": 3600, "d": DAY, "w": 7 * DAY, "mo": 30 * DAY, "y": 365 * DAY, "": DAY}
 
 
-def certbot_jobs(directory: Path) -> Iterator[Job]:
-    """Yield a job for each certificate, also for those of other authenticators."""
+def certbot_jobs(directory: Path) -> list[Job]:
+    """Return a job for each certificate of any authenticator, or one for a folder that fails."""
     whole_folder = Job("certbot", directory.name, str(directory))
-    try:
-        names = sorted(os.listdir(directory / "renewal"))
+    with whole_folder.checking():
+        paths = sorted((directory / "renewal").iterdir())
         overrides = read_overrides(cli_files(directory))
-    except OSError as error:
-        problem = f"Cannot read {error.filename}: {error.strerror}."
-        finding = failure("renewal", problem, "Check the path, and run this as certbot's user.")
-        yield replace(whole_folder, findings=[finding])
-    except FreensError as error:
-        yield replace(whole_folder, findings=[Finding("failure", "renewal", error.diagnosis)])
-    else:
-        for name in names:
-            if name.endswith(".conf") and not name.startswith("."):
-                yield _job(directory, directory / "renewal" / name, overrides)
+        return [_job(directory, path, overrides) for path in paths if path.match("[!.]*.conf")]
+    return [whole_folder]
 
 
 def _job(directory: Path, path: Path, overrides: dict[str, Override]) -> Job:
@@ -55,28 +45,17 @@ def _job(directory: Path, path: Path, overrides: dict[str, Override]) -> Job:
     if directory != USUAL_DIRECTORY:
         command += ["--config-dir", str(directory)]
     job = Job("certbot", path.stem, str(path), shlex.join(command))
-    try:
+    with job.checking("certbot cannot renew it like this. Restore the file, or issue it again."):
         lineage = Lineage(directory, path, overrides)
         if _is_ours(lineage.authenticator, lineage.option("manual_auth_hook")):
             _fill(job, lineage)
         else:
             _fill_other(job, lineage)
-    except FreensError as error:
-        remedy = "certbot cannot renew it like this. Restore the file, or issue it again."
-        job.findings.append(failure("renewal", error.diagnosis.problem, remedy))
     return job
 
 
 def _is_ours(authenticator: str, hook: str) -> bool:
     return authenticator.endswith(PLUGIN) or (authenticator == "manual" and "certbot-hook" in hook)
-
-
-@contextmanager
-def _noting_failure(job: Job) -> Iterator[None]:
-    try:
-        yield
-    except FreensError as error:
-        job.findings.append(Finding("failure", "renewal", error.diagnosis))
 
 
 def _fill(job: Job, lineage: Lineage) -> None:
@@ -85,13 +64,13 @@ def _fill(job: Job, lineage: Lineage) -> None:
     job.names = certificate.names
     job.server = lineage.server
     job.former_serials = lambda: certbot_needs.former_serials(lineage)
-    with _noting_failure(job):
+    with job.checking("Restore the folder with its links, or issue the certificate again."):
         certbot_needs.check_files(lineage, certificate)
-    with _noting_failure(job):
+    with job.checking("Restore certbot's accounts folder, or issue the certificate again."):
         job.account = certbot_needs.account_url(lineage)
-    with _noting_failure(job):
+    with job.checking():
         certbot_needs.check_options(lineage, certificate)
-    with _noting_failure(job):
+    with job.checking():
         if lineage.authenticator == PLUGIN:
             job.credentials = lineage.option("dns_freens_credentials") or None
             # Only the certbot beside us can load the plugin. A hook's may be another one.

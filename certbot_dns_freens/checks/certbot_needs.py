@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..certificate import Certificate, check_key, read_any_certificate
+from ..certificate import Certificate, load_pair, read_any_certificate
 from ..freens.credentials import RawValue, read_secret_file
 from ..freens.diagnosis.findings import Finding, failure, warning
 from ..freens.errors import FreensError
@@ -30,7 +30,6 @@ from .programs import ASSIGNMENT, is_program, missing_program
 KINDS = ("cert", "privkey", "chain", "fullchain")
 HOOKS = {"renew_hook": "deploy", "deploy_hook": "deploy", "pre_hook": "pre", "post_hook": "post"}
 ACCOUNT_FILES = {"private_key.json": "kty", "meta.json": "creation_dt", "regr.json": "uri"}
-RESTORE = "Restore the folder with its links, or remove the certificate and issue it again."
 CERTBOT = [sys.executable, "-c", "import sys, certbot.main; sys.exit(certbot.main.main())"]
 CERTBOT_SECONDS = 60
 
@@ -40,20 +39,13 @@ def check_files(lineage: Lineage, certificate: Certificate) -> None:
     for kind in KINDS:
         link = lineage.file(kind)
         if not lineage.setting(kind):
-            raise FreensError(f"{lineage.path} has no line for {kind}.", RESTORE)
-        try:
-            link.stat()
-        except OSError as error:
-            raise FreensError(f"Cannot read {link}: {error.strerror}.", RESTORE) from None
-        if not link.is_symlink():
-            raise FreensError(f"{link} is a plain file, where certbot needs a link.", RESTORE)
-    try:
-        check_key(lineage.file("fullchain"), lineage.file("privkey"))
-        read_any_certificate(lineage.file("chain"))
-        if read_any_certificate(lineage.file("fullchain")).serial != certificate.serial:
-            raise FreensError(f"{lineage.file('fullchain')} holds another certificate.")
-    except FreensError as error:
-        raise FreensError(error.diagnosis.problem, RESTORE) from None
+            raise FreensError(f"{lineage.path} has no line for {kind}.")
+        if link.exists() and not link.is_symlink():
+            raise FreensError(f"{link} is a plain file, where certbot needs a link.")
+    load_pair(lineage.file("fullchain"), lineage.file("privkey"))
+    read_any_certificate(lineage.file("chain"))
+    if read_any_certificate(lineage.file("fullchain")).serial != certificate.serial:
+        raise FreensError(f"{lineage.file('fullchain')} holds another certificate.")
 
 
 def former_serials(lineage: Lineage) -> list[str]:
@@ -120,23 +112,16 @@ def account_url(lineage: Lineage) -> str | None:
         directory = Path(lineage.option("config_dir") or directory)
     url = urlsplit(lineage.server)
     wanted = lineage.option("account")
-    remedy = f"Restore {directory / 'accounts'}, or issue the certificate again."
     # certbot also finds an account that was made for the first version of Let's Encrypt's API.
     for host in (url.netloc, url.netloc.replace("acme-v02", "acme-v01")):
         folder = directory / "accounts" / f"{host}{url.path}"
-        try:
+        with suppress(FileNotFoundError, NotADirectoryError):
             found = [path for path in folder.iterdir() if path.name == wanted or not wanted]
             if found:
                 return _load_account(found[0]) if len(found) == 1 else None
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        except OSError as error:
-            raise FreensError(f"Cannot read {folder}: {error.strerror}.", remedy) from None
-        except FreensError as error:
-            raise FreensError(error.diagnosis.problem, remedy) from None
     if not wanted and lineage.is_on("agree_tos"):
         return ""
-    raise FreensError(f"{directory / 'accounts'} does not hold this certificate's account.", remedy)
+    raise FreensError(f"{directory / 'accounts'} does not hold this certificate's account.")
 
 
 def judge_server(lineage: Lineage) -> Iterator[Finding]:
@@ -172,7 +157,7 @@ def _load_account(folder: Path) -> str:
     for name, field in ACCOUNT_FILES.items():
         path = folder / name
         try:
-            values[field] = json.loads(read_secret_file(str(path), str(path)).text)[field]
+            values[field] = json.loads(read_secret_file(path).text)[field]
         except (ValueError, LookupError, TypeError):
             raise FreensError(f"{path} is damaged.") from None
     return str(values["uri"])

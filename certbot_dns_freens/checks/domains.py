@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from dns.name import Name
 
-from ..freens.diagnosis.dead_ends import extend_chain
 from ..freens.diagnosis.delegation import (
     INACTIVE,
     OPEN_PORT,
@@ -22,15 +21,13 @@ from ..freens.diagnosis.leftovers import judge_crowding, judge_leftovers
 from ..freens.diagnosis.wildcards import hiding_warning
 from ..freens.dns_facts import Cut, Intercepted, Lame, NoAddress, NoAnswer, Server, txt_value
 from ..freens.errors import Diagnosis, FreensError, Undelegated, counted
-from ..freens.names import ancestors, base_of, challenge_name, show
+from ..freens.names import challenge_name, show
 from ..freens.placement import PARALLEL_NAMES, Placement, Placer
 from ..freens.preflight import fetch_signings, preview_refusals
 from ..freens.records import record_line
 from ..freens.settings import Settings, exposure
 from ..freens.threads import Memo, results, run_each
 from . import caa
-
-ZONE_STEPS = ("zone", "delegation", "server", "dnssec", "leftovers")
 
 
 class Subject(NamedTuple):
@@ -69,21 +66,6 @@ def covered_names(domains: Sequence[Name]) -> dict[Name, Finding]:
     return findings
 
 
-def without_repeats(inspections: Iterable[Inspection]) -> Iterator[list[Finding]]:
-    """Yield each one's findings, less what an earlier one has said about its zone."""
-    said = set()
-    for findings, placement, _ in inspections:
-        news = []
-        for finding in findings:
-            if placement and finding.step in ZONE_STEPS:
-                statement = (placement.zone, str(finding.diagnosis))
-                if statement in said:
-                    continue
-                said.add(statement)
-            news.append(finding)
-        yield news
-
-
 class Inspector:
     """Runs the read-only checks for domains."""
 
@@ -112,11 +94,12 @@ class Inspector:
 
         def inspect(subject: Subject) -> Inspection:
             found = outcomes[subject]
+            caa_finding = caa.inspect(self._dns, subject.domain, subject.ca, subject.account)
             if isinstance(found, FreensError):
                 step = "delegation" if isinstance(found, Undelegated) else "record"
-                return Inspection([from_error(step, found), self._judge_caa(subject)], None)
+                return Inspection([from_error(step, found), caa_finding], None)
             findings = self._judge_placement(found)
-            findings += [_judge_wildcard(found, refusals.get(found)), self._judge_caa(subject)]
+            findings += [_judge_wildcard(found, refusals.get(found)), caa_finding]
             return Inspection(findings, found, found in refusals)
 
         return results(run_each(deadline, inspect, outcomes, PARALLEL_NAMES))
@@ -158,12 +141,6 @@ class Inspector:
                 return failure("alias", problem, "Delete the TXT records at that name.")
         return None
 
-    def _judge_caa(self, subject: Subject) -> Finding:
-        try:
-            return self._caa(subject)
-        except FreensError as error:
-            return from_error("caa", error)
-
     def _servers(self, placement: Placement) -> list[Finding]:
         zone = placement.zone.name
         cut = placement.route.walk.cut if placement.route else None
@@ -178,22 +155,6 @@ class Inspector:
         return list(
             results(run_each(self._dns.deadline, judge, placement.servers, PARALLEL_NAMES)).values()
         )
-
-    def _caa(self, subject: Subject) -> Finding:
-        for name in ancestors(base_of(subject.domain)):
-            chain = [name]
-            walk = self._dns.walk(name, "CAA")
-            while aliases := walk.found("CNAME"):
-                extend_chain(chain, aliases[0].target)
-                walk = self._dns.walk(chain[-1], "CAA")
-            if walk.error:
-                return caa.judge_no_answer(walk)
-            if records := walk.found("CAA"):
-                wildcard = subject.domain.is_wild()
-                return caa.judge(
-                    walk.name, records, subject.ca, wildcard=wildcard, account=subject.account
-                )
-        return ok("caa", "no CAA records, so any CA may issue")
 
 
 def _judge_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Callable
 
 from dns.name import Name
 
 from ..certificate import Certificate
-from ..freens.diagnosis.findings import Finding
+from ..freens.diagnosis.findings import Finding, failure
+from ..freens.errors import FreensError
 
 
 @dataclass(eq=False)
@@ -31,3 +33,16 @@ class Job:
     @property
     def uses_freens(self) -> bool:
         return not self.other_authenticator
+
+    @contextmanager
+    def checking(self, remedy: str = "") -> Iterator[None]:
+        """End the block at its first error, and keep that as a failure, with `remedy` if given."""
+        try:
+            yield
+        except FreensError as error:
+            found = error.diagnosis
+            self.findings.append(failure("renewal", found.problem, remedy or found.remedy))
+        except OSError as error:
+            problem = f"Cannot read {error.filename}: {error.strerror}."
+            remedy = "Check the path, and run this as the user that renews."
+            self.findings.append(failure("renewal", problem, remedy))

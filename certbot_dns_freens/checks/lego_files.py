@@ -15,7 +15,7 @@ from lego_exec.lego import Lego
 from lego_exec.note import read_json
 from lego_exec.stored import Stored
 
-from ..certificate import check_key, read_certificate
+from ..certificate import load_pair, read_certificate
 from ..freens.credentials import read_secret_file
 from ..freens.diagnosis.findings import Finding, failure, warning
 from ..freens.errors import FreensError
@@ -26,26 +26,24 @@ from .programs import is_program, missing_program
 
 def lego_job(path: Path) -> Job:
     job = Job("lego", path.name, str(path), shlex.join(["lego-renew", str(path)]))
-    try:
-        conf = LegoConf(path)
-    except FreensError as error:
-        job.findings.append(Finding("failure", "renewal", error.diagnosis))
-        return job
+    with job.checking():
+        _fill(job, LegoConf(path))
+    return job
+
+
+def _fill(job: Job, conf: LegoConf) -> None:
     job.name = conf.domains[0]
     job.names = conf.names
     job.server = conf.ca
     job.environ = {name: text for name, text in conf.environ.items() if os.getenv(name) != text}
     if conf.exposes_key:
-        job.findings.append(Finding("warning", "file", exposure(str(path))))
-    for check in (_check_programs, _check_account, _check_certificate):
-        try:
-            check(job, conf)
-        except FreensError as error:
-            job.findings.append(Finding("failure", "renewal", error.diagnosis))
-        except OSError as error:
-            problem = f"Cannot read {error.filename}: {error.strerror}."
-            job.findings.append(failure("renewal", problem, "Run this as lego's user."))
-    return job
+        job.findings.append(Finding("warning", "file", exposure(job.source)))
+    with job.checking():
+        _check_programs(job, conf)
+    with job.checking():
+        _check_account(job, conf)
+    with job.checking():
+        _check_certificate(job, conf)
 
 
 def _check_programs(job: Job, conf: LegoConf) -> None:
@@ -65,25 +63,22 @@ def _check_account(job: Job, conf: LegoConf) -> None:
     if len(accounts) != 1:  # with a wrapper around lego, there is no telling which it uses
         return
     [folder] = accounts
-    try:
-        _load_account(folder)
-    except FreensError as error:
-        remedy = f"Restore it, or remove {folder} and run `{job.renew_command} --force`."
-        raise FreensError(error.diagnosis.problem, remedy) from None
+    with job.checking(f"Restore it, or remove {folder} and run `{job.renew_command} --force`."):
+        _check_account_files(folder)
     registration = read_json(folder / "account.json").get("registration")
     if isinstance(registration, dict):
         job.account = registration.get("uri") or registration.get("accountURL")
 
 
-def _load_account(folder: Path) -> None:
+def _check_account_files(folder: Path) -> None:
     path = folder / "account.json"
     try:
-        json.loads(read_secret_file(str(path), str(path)).text)
+        json.loads(read_secret_file(path).text)
         keys = sorted(folder.rglob("*.key"))
         if not keys:
             raise FreensError(f"{folder} has lost its key.")
         path = keys[0]
-        load_pem_private_key(read_secret_file(str(path), str(path)).text.encode(), password=None)
+        load_pem_private_key(read_secret_file(path).text.encode(), password=None)
     except (ValueError, TypeError):
         raise FreensError(f"{path} is damaged.") from None
 
@@ -95,11 +90,11 @@ def _check_certificate(job: Job, conf: LegoConf) -> None:
     stored = Stored(conf)
     job.certificate = stored.certificate
     job.former_serials = lambda: [stored.note.former_serial]
-    try:
+    with job.checking(run_it):
         read_certificate(stored.file(".crt"))
-        check_key(stored.file(".crt"), stored.file(".key"))
-    except FreensError as error:
-        raise FreensError(error.diagnosis.problem, run_it) from None
+        load_pair(stored.file(".crt"), stored.file(".key"))
+    if stored.certificate is None:
+        return
     if conf.reload_hook and not stored.note.is_reloaded:
         problem = "RELOAD_HOOK has not worked since the last renewal."
         remedy = f"Run `{job.renew_command}` to try it again, and to see its output."

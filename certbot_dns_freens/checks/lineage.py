@@ -36,7 +36,7 @@ class Lineage:
         self.directory = directory
         self.path = path
         self.overrides = overrides
-        text = read_secret_file(str(path), str(path)).text
+        text = read_secret_file(path).text
         if "\N{REPLACEMENT CHARACTER}" in text:
             raise FreensError(f"{path} is not UTF-8.")
         lines = text.splitlines()
@@ -104,7 +104,7 @@ def read_overrides(paths: list[Path]) -> dict[str, Override]:
 
 
 def _read_cli_file(path: Path) -> dict[str, Any]:
-    lines = read_secret_file(str(path), str(path)).text.splitlines()
+    lines = read_secret_file(path).text.splitlines()
     try:
         return dict(configargparse.DefaultConfigFileParser().parse(lines))
     except configargparse.ConfigFileParserException:  # it quotes the line, which may hold a secret

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from .. import command
 from ..checks.caa import LETS_ENCRYPT
-from ..checks.domains import Inspector, Subject, covered_names, inspect_files, without_repeats
+from ..checks.domains import Inspector, Subject, covered_names, inspect_files
 from ..checks.probe import probe
 from ..freens.api import open_account
 from ..freens.diagnosis.findings import Finding, worst
@@ -17,6 +17,8 @@ from ..freens.names import show
 from ..freens.placement import open_placer
 from ..freens.settings import load_settings
 from .checklist import Checklist, as_json
+
+ZONE_STEPS = ("zone", "delegation", "server", "dnssec", "leftovers")
 
 
 def run(given: Namespace) -> int:
@@ -63,11 +65,16 @@ def _rehearse(given: Namespace, checklist: Checklist) -> Iterator[tuple[str | No
         subjects = [Subject(name, given.ca) for names in given.names for name in names]
         inspections = inspector.domains(subjects)
         covered = covered_names([subject.domain for subject in subjects])
-        for subject, findings in zip(inspections, without_repeats(inspections.values())):
+        said = set()
+        for subject, (findings, placement, _) in inspections.items():
             if subject.ca == LETS_ENCRYPT and subject.domain in covered:
                 yield show(subject.domain), covered[subject.domain]
             for finding in findings:
-                yield show(subject.domain), finding
+                about = placement.zone if placement and finding.step in ZONE_STEPS else subject
+                statement = (about, finding.step, str(finding.diagnosis))
+                if statement not in said:
+                    said.add(statement)
+                    yield show(subject.domain), finding
         usable = [each for each in inspections.values() if not each.is_refused]
         placements = [each.placement for each in usable if each.placement]
         if placements and not given.no_probe:

@@ -8,9 +8,10 @@ import os
 import re
 import stat
 from collections.abc import Collection
+from pathlib import Path
 from typing import NamedTuple
 
-from .errors import FreensError
+from .errors import FreensError, os_errors
 
 MAX_FILE_BYTES = 64 * 1024
 SAVE_AS_UTF8 = "Save the file as UTF-8, not as UTF-16."
@@ -26,22 +27,19 @@ class RawValue(NamedTuple):
     source: str  # where it was set, for messages
 
 
-def read_secret_file(path: str, label: str, limit: int = MAX_FILE_BYTES) -> SecretFile:
-    """Read a small text file, which messages call `label`."""
-    try:
+def read_secret_file(path: str | Path, label: str = "", limit: int = MAX_FILE_BYTES) -> SecretFile:
+    """Read a small text file. Messages call it `label`, if its path may not be shown."""
+    label = label or str(path)
+    with (
+        os_errors(f"read {label}", "Check its path and its permissions."),
         # Every valid value is ASCII or UTF-8, so a comment in another encoding can be let go.
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            text = file.read(limit + 1)
-            mode = os.fstat(file.fileno()).st_mode
-    except OSError as error:
-        raise FreensError(
-            f"Cannot read {label}: {error.strerror}.", "Check its path and its permissions."
-        ) from None
+        open(path, encoding="utf-8-sig", errors="replace") as file,
+    ):
+        text = file.read(limit + 1)
+        mode = os.fstat(file.fileno()).st_mode
     if len(text) > limit:
-        raise FreensError(
-            f"Cannot read {label}: it is over {limit // 1024} KiB.",
-            "Check that it is the right file.",
-        )
+        problem = f"Cannot read {label}: it is over {limit // 1024} KiB."
+        raise FreensError(problem, "Check that it is the right file.")
     return SecretFile(text, exposed=bool(mode & (stat.S_IROTH | stat.S_IWOTH)))
 
 

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 
-from .errors import Cancelled, DeadlineExceeded
+from .errors import Cancelled, FreensError
 
 TICK_SECONDS = 0.1
 
@@ -38,7 +38,7 @@ class Deadline:
         if any(event.is_set() for event in self._events):
             raise Cancelled("The call was cancelled.")
         if self.seconds_left <= 0:
-            raise DeadlineExceeded("The time limit has run out.", "Try again later.")
+            raise FreensError("The time limit has run out.", "Try again later.")
 
     def sleep(self, seconds: float) -> None:
         """Sleep, but raise an error as soon as the call should stop."""

@@ -184,6 +184,8 @@ class DnsClient:
 
     def _race(self, ask: Callable[[T], R], candidates: Sequence[T]) -> R:
         """Return the first answer. Each candidate has a head start, so one is usually enough."""
+        if len(candidates) == 1:
+            return ask(candidates[0])
         end = time.monotonic() + RACE_SECONDS
         errors: list[NoAnswer] = []
         waiting = list(candidates)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 MAX_LINE_CHARACTERS = 1000
@@ -79,10 +80,6 @@ class Cancelled(FreensError):
     """The call was cancelled, or its solver closed."""
 
 
-class DeadlineExceeded(FreensError):
-    """The call's time has run out."""
-
-
 class ApiError(FreensError):
     """An API request failed. `status` is None unless the API itself has answered."""
 
@@ -121,6 +118,15 @@ class RateLimited(Transient):
 
 class RetriesSpent(ApiError):
     """The API went on failing for as long as the caller would retry."""
+
+
+@contextmanager
+def os_errors(action: str, remedy: str = "") -> Iterator[None]:
+    """Turn an `OSError` into the message "Cannot ACTION: its reason."."""
+    try:
+        yield
+    except OSError as error:
+        raise FreensError(f"Cannot {action}: {error.strerror}.", remedy) from None
 
 
 def printable(text: str, limit: int = MAX_LINE_CHARACTERS) -> str:

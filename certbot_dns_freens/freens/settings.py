@@ -89,7 +89,7 @@ def load_settings(
     settings = Settings(
         **values,
         proxy=_proxy(values.get("api_url", Settings.api_url), transport),
-        ca_bundle=_first_set(transport, "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
+        ca_bundle=_variable(transport, "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
         key_source=raw["api_key"].source,
         files=tuple(exposed),
         exposed_files=tuple(file for file, is_exposed in exposed.items() if is_exposed),
@@ -102,7 +102,7 @@ def load_settings(
 def credentials_path(named: str | os.PathLike[str] | None, environ: Mapping[str, str]) -> str:
     """Return the file to read, or an empty string. The default is for when nothing is given."""
     path = os.path.expanduser(named or _variable(environ, "FREENS_CREDENTIALS"))
-    has_key = _first_set(environ, "FREENS_API_KEY", "FREENS_API_KEY_FILE")
+    has_key = _variable(environ, "FREENS_API_KEY", "FREENS_API_KEY_FILE")
     if path or has_key or not os.path.lexists(DEFAULT_CREDENTIALS):
         return path
     return DEFAULT_CREDENTIALS
@@ -116,8 +116,12 @@ def _credentials_label(path: str) -> str:
     return "the credentials file (its name is not shown, in case it is the key)"
 
 
-def _variable(environ: Mapping[str, str], name: str) -> str:
-    return _unquoted(environ.get(name, ""))
+def _variable(environ: Mapping[str, str], *names: str) -> str:
+    """Return the value of the first of these variables that is set, or an empty string."""
+    for name in names:
+        if text := _unquoted(environ.get(name, "")):
+            return text
+    return ""
 
 
 def _unquoted(text: str) -> str:
@@ -155,8 +159,8 @@ def parse_setting(name: str, value: RawValue) -> Any:
 
 def _proxy(api_url: str, environ: Mapping[str, str]) -> str:
     """Return the URL of the proxy for the API, or an empty string."""
-    proxy = _first_set(environ, "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY")
-    exempt = _first_set(environ, "no_proxy", "NO_PROXY")
+    proxy = _variable(environ, "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY")
+    exempt = _variable(environ, "no_proxy", "NO_PROXY")
     if not proxy or requests.utils.should_bypass_proxies(api_url, exempt):
         return ""
     # Checked here: requests would quote a bad URL, or take a part of the password for the host.
@@ -167,13 +171,6 @@ def _proxy(api_url: str, environ: Mapping[str, str]) -> str:
             "In a password, write # as %23, / as %2F and ? as %3F.",
         )
     return proxy
-
-
-def _first_set(environ: Mapping[str, str], *names: str) -> str:
-    for name in names:
-        if text := _variable(environ, name):
-            return text
-    return ""
 
 
 def _matching(pattern: str, text: str) -> str:

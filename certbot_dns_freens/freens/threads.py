@@ -84,6 +84,7 @@ def run_each(
 
     After an error of the type `stop_at`, the items that have not begun get that error too.
     """
+    distinct = dict.fromkeys(items)
     fatal: list[FreensError] = []
 
     def attempt(item: T) -> R | FreensError:
@@ -96,9 +97,11 @@ def run_each(
             return error
 
     def run() -> dict[T, R | FreensError]:
+        if len(distinct) <= 1:
+            return {item: attempt(item) for item in distinct}
         with ThreadPoolExecutor(workers, THREAD_NAME) as pool:
             try:
-                futures = {item: submit(pool, attempt, item) for item in dict.fromkeys(items)}
+                futures = {item: submit(pool, attempt, item) for item in distinct}
                 return {item: future.result() for item, future in futures.items()}
             except BaseException:
                 deadline.cancel()

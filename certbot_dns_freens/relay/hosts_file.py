@@ -18,7 +18,7 @@ from pathlib import Path
 
 from ..files import replacing, stamp
 from ..freens.credentials import SAVE_AS_UTF8, read_secret_file
-from ..freens.errors import FreensError
+from ..freens.errors import FreensError, os_errors
 from ..freens.names import challenge_name, parse_domain, parse_name
 from ..freens.settings import exposure
 from ..times import timestamp
@@ -128,11 +128,9 @@ class Edit:
 
 @contextmanager
 def editing(path: Path) -> Iterator[Edit]:
-    try:
+    with os_errors(f"use {path.parent}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         folder = os.open(path.resolve().parent, os.O_RDONLY)
-    except OSError as error:
-        raise FreensError(f"Cannot use {path.parent}: {error.strerror}.") from None
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)  # not the file, which is about to be replaced
         yield Edit(path)
@@ -145,7 +143,7 @@ def read_grants(path: Path) -> dict[str, Grant]:
 
 
 def read_text(path: Path) -> str:
-    text, exposed = read_secret_file(str(path), str(path), MAX_FILE_BYTES)
+    text, exposed = read_secret_file(path, limit=MAX_FILE_BYTES)
     if exposed:
         logger.warning("%s", exposure(str(path)))
     # configparser would take an indented `[host]` for one more name of the host before it.

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 import socket
-import ssl
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from cheroot import server, wsgi
 
+from ..certificate import load_pair
 from ..files import stamp
 from ..freens.errors import FreensError
 from ..freens.names import Endpoint
@@ -30,13 +30,13 @@ class Tls:
         self._paths = (certificate, key)
         self._stamps = list(map(stamp, self._paths))
         self._failed_stamps = self._stamps
-        self._context = self._load()
+        self._context = load_pair(*self._paths)
 
     def wrap(self, sock: socket.socket) -> socket.socket:
         now = list(map(stamp, self._paths))
         if now != self._stamps:
             try:
-                self._context = self._load()
+                self._context = load_pair(*self._paths)
             except FreensError as error:  # so the next connection tries again
                 if now != self._failed_stamps:
                     logger.error("%s The old certificate stays in use.", error)
@@ -46,19 +46,6 @@ class Tls:
                 logger.info("Read %s again", self._paths[0])
         # The handshake comes with the first read, on the connection's own thread.
         return self._context.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
-
-    def _load(self) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.minimum_version = ssl.TLSVersion.TLSv1_2
-        try:
-            context.load_cert_chain(*self._paths, password="")
-        except OSError as error:
-            is_content = isinstance(error, ssl.SSLError)
-            cause = "they are not a PEM chain and its key" if is_content else error.strerror
-            raise FreensError(
-                f"Cannot use {self._paths[0]} and {self._paths[1]}: {cause}."
-            ) from None
-        return context
 
 
 class _Request(server.HTTPRequest):

@@ -22,8 +22,6 @@ ROUND_SECONDS = 0.5
 RETRY_SECONDS = 15
 UNCONFIRMED_SECONDS = 90  # time for a create that got no answer to land
 
-Key = tuple[Name, str]
-
 
 class Janitor:
     def __init__(self, relay: Relay, lifetime: int) -> None:
@@ -31,27 +29,16 @@ class Janitor:
         self._state = relay.state
         self._lifetime = lifetime
         self._grants: Grants | None = None  # as in the last hosts file that was sound
-        self._to_review: set[Key] = set()  # their hosts' grants have changed
-        self._retry_at: dict[Key, float] = {}
+        self._to_review: set[tuple[Name, str]] = set()  # their hosts' grants have changed
+        self._paused_until = 0.0
 
     def run(self, deadline: Deadline) -> None:
         self._relay.upstream.problem()  # for the log: the relay starts even while FreeNS is down
         while True:
             deadline.sleep(ROUND_SECONDS)
             self._note_changed_grants()
-            now = time.monotonic()
-            self._retry_at = {key: at for key, at in self._retry_at.items() if at > now}
-            due = [
-                claim.key
-                for claim in self._state.claims()
-                if claim.key in self._to_review or self._has_expired(claim)
-            ]
-            self._to_review.intersection_update(due)
-            if keys := [key for key in due if key not in self._retry_at]:
-                with self._relay.values.hold(deadline, [value for _, value in keys]):
-                    self._review(
-                        Account(self._relay.upstream.http, deadline, retry_seconds=0), keys
-                    )
+            if time.monotonic() >= self._paused_until:
+                self._review(Account(self._relay.upstream.http, deadline, retry_seconds=0))
 
     def _note_changed_grants(self) -> None:
         self._relay.hosts.refresh()
@@ -65,21 +52,27 @@ class Janitor:
             if before is None or before != grants.by_host.get(claim.host):
                 self._to_review.add(claim.key)
         self._grants = grants
+        self._paused_until = 0
 
-    def _review(self, account: Account, keys: list[Key]) -> None:
+    def _review(self, account: Account) -> None:
         """Handle each record by itself, so that a zone that fails holds up no other."""
+        claims = self._state.claims()
+        keys = [
+            each.key for each in claims if each.key in self._to_review or self._has_expired(each)
+        ]
+        self._to_review.intersection_update(keys)
         problems = set()
-        for key in keys:
-            claim = self._state.claim_on(*key)
-            try:
-                if claim:
-                    self._remove_if_over(account, claim)
-                self._to_review.discard(key)
-            except FreensError as error:
-                account.deadline.check()
-                self._retry_at[key] = time.monotonic() + RETRY_SECONDS
-                self._relay.upstream.note_failure(error)
-                problems.add(error.diagnosis.problem)
+        with self._relay.values.hold(account.deadline, [value for _, value in keys]):
+            for key in keys:
+                try:
+                    if claim := self._state.claim_on(*key):
+                        self._remove_if_over(account, claim)
+                    self._to_review.discard(key)
+                except FreensError as error:
+                    account.deadline.check()
+                    self._paused_until = time.monotonic() + RETRY_SECONDS
+                    self._relay.upstream.note_failure(error)
+                    problems.add(error.diagnosis.problem)
         for problem in problems:
             logger.error("%s", problem)
 

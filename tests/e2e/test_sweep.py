@@ -52,7 +52,8 @@ def test_keeps_to_the_named_zones(lab, host):
 
 def test_a_failed_delete_is_named_and_the_rest_go(lab, host):
     lab.account.add(ZONE, *LEFTOVERS)
-    lab.api.fail("DELETE", 400, times=1)
+    [stuck] = [each for each in lab.account.zones[ZONE].records() if each.content == VALUE]
+    lab.api.fail("DELETE", 400, path=f"/{stuck.id}")
     sweep(host, "--delete", "--grace=0").ends(1, "Deleted _acme-challenge.www", "Clean-up failed")
     assert lab.account.txt() == [STORED]
 

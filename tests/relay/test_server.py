@@ -185,7 +185,7 @@ def test_what_stops_it_from_starting_is_named(host, relay):
     relay.command("serve", "--http", "0.0.0.0:8081").ends(2, "only to loopback")
     relay.command("serve", "--https", ":8444").ends(2, "go together")
     relay.command("serve", "--dns", f"{network.RELAY}:{DNS_PORT}").ends(1, "Cannot listen")
-    relay.command("serve", "--https=:1", "--cert=/none", "--key=/none").ends(1, "Cannot use /none")
+    relay.command("serve", "--https=:1", "--cert=/none", "--key=/none").ends(1, "Cannot read /none")
     (host.directory / "cheroot.py").write_text("raise ImportError")
     run = relay.command("serve", "--http", "127.0.0.1:8081", env={"PYTHONPATH": host.directory})
     run.ends(1, "pip install '.[relay]'")

@@ -6,21 +6,14 @@ from collections.abc import Sequence
 
 from dns.name import Name
 
-from ..dns_facts import (
-    FREENS_SERVERS,
-    Cut,
-    ResolverFailed,
-    Route,
-    Server,
-    Walk,
-    names_of,
-)
+from ..dns_facts import FREENS_SERVERS, Cut, ResolverFailed, Route, Server, Walk, names_of
 from ..errors import FreensError
 from ..names import show
 from ..records import Zone
 from .findings import Finding, failure, mark_transient, ok, warning
 
 INACTIVE = "FreeNS marks the zone inactive (is_active is false)."
+CHECK_RESOLVER = "Check this host's DNS, or the resolvers setting."
 OPEN_PORT = "Is port 53 closed or intercepted here? Allow outgoing UDP and TCP to it."
 # Under a country's domain, these are registries too: com.au, co.uk, net.ru.
 REGISTRY_LABELS = {b"ac", b"co", b"com", b"edu", b"gov", b"net", b"org"}
@@ -46,17 +39,12 @@ def delegation_records(zone: Name) -> list[str]:
 
 def unanswered(walk: Walk, step: str, consequence: str) -> Finding:
     """Explain a failed walk, telling "this host cannot ask" from "nobody answers there"."""
-    return mark_transient(_unanswered(walk, step, consequence))
-
-
-def _unanswered(walk: Walk, step: str, consequence: str) -> Finding:
     cut = walk.cut
     if walk.port_53_blocked:
         subject = show(cut.name if len(cut.name) > 1 else walk.name)
         problem = f"Cannot ask the name servers of {subject}: {walk.error}. {consequence}"
-        if isinstance(walk.error, ResolverFailed):
-            return warning(step, problem, "Check this host's DNS, or the resolvers setting.")
-        return warning(step, problem, OPEN_PORT)
+        remedy = CHECK_RESOLVER if isinstance(walk.error, ResolverFailed) else OPEN_PORT
+        return mark_transient(warning(step, problem, remedy))
     if all(server.has_freens_name for server in cut.servers):
         remedy = "FreeNS may be down, or out of this host's reach: try again later."
     else:
@@ -64,12 +52,11 @@ def _unanswered(walk: Walk, step: str, consequence: str) -> Finding:
             f"Try again later. If it lasts, tell their operator. {where_to_change(cut)}, "
             "check that they are the right ones."
         )
-    return failure(
-        step,
+    problem = (
         f"The name servers of {show(cut.name)} ({names_of(cut.servers[:4])}) are silent, although "
-        f"those of {show(cut.parent_name)} answer. The CA will fail if it sees the same.",
-        remedy,
+        f"those of {show(cut.parent_name)} answer. The CA will fail if it sees the same."
     )
+    return mark_transient(failure(step, problem, remedy))
 
 
 def judge_route(route: Route) -> Finding:
