@@ -15,10 +15,8 @@ from ..freens.dns_facts import Route, Server
 from ..freens.errors import FreensError
 from ..freens.names import base_of, below, show
 from ..freens.placement import Placer
-from ..freens.records import Entry, Listing, Record, Zone
-from ..freens.wildcards import find_hiding, names_created_by
-
-ADDRESS_TYPES = ("A", "AAAA")
+from ..freens.records import ADDRESS_TYPES, Entry, Listing, Record, Zone
+from ..freens.wildcards import Hiding, find_hiding, names_created_by
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,8 @@ class Plan:
     servers: tuple[Server, ...]
     route: Route | None
     listing: Listing
-    kept: list[Entry]  # addresses that a wildcard gave to the names that now come into existence
+    hiding: Hiding | None  # what the new records take from a wildcard
+    kept: list[Record]  # addresses that a wildcard gave the names that now come into existence
 
     @property
     def addresses(self) -> set[str]:
@@ -54,9 +53,8 @@ class Plan:
 
         A name's first record takes it from the wildcard, so what the wildcard gave comes first.
         """
-        hiding = find_hiding(self.listing, self.zone.name, self.name)
-        served = {record.type for record in hiding.records} if hiding else set()
-        entries = [*self.kept, *self.new]
+        served = {record.type for record in self.hiding.records} if self.hiding else set()
+        entries = [record.entry for record in self.kept] + self.new
         return sorted(entries, key=lambda e: (len(e.name), e.type not in served, e.type))
 
     @property
@@ -98,29 +96,24 @@ def make_plan(placer: Placer, name: Name, kind: str, addresses: Sequence[str]) -
         problem = f"{show(name)} is delegated away from the account by `{delegation[0].entry}`."
         raise FreensError(problem, "Change it where that zone is kept.")
     wanted = [Entry(zone, name, kind, address) for address in dict.fromkeys(addresses)]
-    kept = _addresses_to_keep(listing, zone, name, kind) if wanted else []
-    return Plan(zone, name, kind, wanted, servers, route, listing, kept)
+    hiding = find_hiding(listing, zone.name, name) if wanted else None
+    kept = _addresses_to_keep(hiding, kind) if hiding else []
+    return Plan(zone, name, kind, wanted, servers, route, listing, hiding, kept)
 
 
-def _addresses_to_keep(listing: Listing, zone: Zone, name: Name, kind: str) -> list[Entry]:
+def _addresses_to_keep(hiding: Hiding, kind: str) -> list[Record]:
     """Return copies of the wildcard's addresses, for the hosts that a new name takes from it."""
-    hiding = find_hiding(listing, zone.name, name)
-    if hiding is None:
-        return []
     if aliases := [record for record in hiding.records if record.type == "CNAME"]:
         # There are no addresses to copy. Every client can use IPv4, so that much is enough.
         for host in hiding.hosts:
-            if host != name or kind != "A":
+            if host != hiding.name or kind != "A":
                 raise FreensError(
                     f"{show(host)} would lose the addresses that it has from `{aliases[0].entry}`.",
                     f"First run `freens-acme set {show(host)} A ADDRESS`.",
                 )
-    return [
-        Entry(zone, host, record.type, record.content)
-        for host in hiding.hosts
-        for record in hiding.records
-        if record.type in ADDRESS_TYPES and (host, record.type) != (name, kind)
-    ]
+    addresses = [each for each in hiding.copies if each.type in ADDRESS_TYPES]
+    at_hosts = [each for each in addresses if not each.name.is_wild()]
+    return [each for each in at_hosts if (each.name, each.type) != (hiding.name, kind)]
 
 
 def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
@@ -128,19 +121,12 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
         yield undelegated(plan.zone, plan.route).problem
     elif plan.route and plan.route.is_doubtful:
         yield judge_route(plan.route).diagnosis.problem
-    if plan.new and (hiding := find_hiding(plan.listing, plan.zone.name, plan.name)):
-        others = [each for each in hiding.records if each.type not in (*ADDRESS_TYPES, "CNAME")]
-        needed: dict[Name, Sequence[Record]] = {}
-        for host in hiding.hosts:
-            needed |= {host: others, below(host, "*"): hiding.records}
-        if plan.name.is_wild():
-            needed[plan.name] = [each for each in hiding.records if each.type != plan.kind]
+    if plan.hiding and (lost := _lost_records(plan, plan.hiding)):
         problem = (
-            f"Once {show(hiding.hosts[0])} has records, the wildcard {show(hiding.wildcard)} no "
-            "longer answers for it or for the names below it."
+            f"Once {show(plan.hiding.hosts[0])} has records, the wildcard "
+            f"{show(plan.hiding.wildcard)} no longer answers for it or for the names below it."
         )
-        if any(needed.values()):
-            yield str(with_records(problem, "If you need the rest, add these records:", needed))
+        yield str(with_records(problem, "If you need the rest, add these records:", lost))
     if plan.old and not plan.wanted and not plan.from_a_wildcard():
         hosts = show(plan.name)
         if plan.name.is_wild():
@@ -155,15 +141,26 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
             yield f"{record.entry} keeps its TTL of {record.ttl} s: FreeNS cannot edit a record."
 
 
+def _lost_records(plan: Plan, hiding: Hiding) -> list[Record]:
+    """Return what the wildcard gave the hidden names, and they will have no longer."""
+    lost = []
+    for record in hiding.copies:
+        is_replaced = (record.name, record.type) == (plan.name, plan.kind)
+        is_host_address = not record.name.is_wild() and record.type in (*ADDRESS_TYPES, "CNAME")
+        if not (is_replaced or is_host_address):
+            lost.append(record)
+    return lost
+
+
 def summary(plan: Plan) -> Iterator[str]:
     if not (plan.new or plan.old or plan.duplicates):
         addresses = ", ".join(entry.content for entry in plan.wanted) or "unset"
         yield f"Nothing to change: {show(plan.name)} {plan.kind} is already {addresses}."
     if not (plan.new or plan.old):
         return
-    for entry in plan.kept:
-        address = f"{entry.type} {entry.content}"
-        yield f"Note: {show(entry.name)} keeps {address}, which the wildcard gave it."
+    for kept in plan.kept:
+        address = f"{kept.type} {kept.content}"
+        yield f"Note: {show(kept.name)} keeps {address}, which the wildcard gave it."
     if untouched := plan.other_type:
         addresses = ", ".join(record.content for record in untouched)
         kind = untouched[0].type

@@ -10,7 +10,7 @@ import errno
 import logging
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Callable
@@ -20,8 +20,9 @@ from dns.name import Name
 from ..freens.api import Account
 from ..freens.deadline import TICK_SECONDS
 from ..freens.diagnosis.delegation import still_missing
+from ..freens.diagnosis.wildcards import with_records
 from ..freens.dns_facts import names_of
-from ..freens.errors import FreensError
+from ..freens.errors import Diagnosis, FreensError
 from ..freens.names import digest_of, show
 from ..freens.placement import Placer
 from ..freens.polling import Lagging, Poll, Target
@@ -89,12 +90,18 @@ class Switch:
             else:
                 self._unset()
         except FreensError as error:
-            raise error.reworded(
-                error.diagnosis.sentences, AGAIN, error.diagnosis.records
-            ) from None
+            found = error.diagnosis
+            raise FreensError.of(self._unfinished(found.sentences, found.records)) from None
         except KeyboardInterrupt:
-            logger.error("The change may be unfinished. %s", AGAIN)
+            logger.error("%s", self._unfinished("The change may be unfinished."))
             raise
+
+    def _unfinished(self, problem: str, records: Sequence[str] = ()) -> Diagnosis:
+        """Say how to finish. Once the name exists, no later run can tell what `*` gave it."""
+        if not self._plan.kept:
+            return Diagnosis(problem, AGAIN, records)
+        remedy = f"{AGAIN} Then run these, to keep what the wildcard gave:"
+        return with_records(" ".join([problem, *records]), remedy, self._plan.kept)
 
     def _set(self) -> None:
         plan = self._plan

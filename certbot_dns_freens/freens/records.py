@@ -13,6 +13,7 @@ from dns.name import Name
 from .errors import printable
 from .names import ancestors, is_challenge_name, is_digest, read_name
 
+ADDRESS_TYPES = ("A", "AAAA")
 MAX_SHOWN_CONTENT = 300
 PROBE_PREFIX = "freens-acme-check-"  # of the value that `check` writes, which no CA reads
 # A value at a wildcard has no `_acme-challenge` in its name. Its shape and this TTL mark it.

@@ -33,6 +33,12 @@ class Hiding(NamedTuple):
     def wildcard(self) -> Name:
         return self.records[0].name
 
+    @property
+    def copies(self) -> list[Record]:
+        """Return the records that would keep the hosts, and the names below them, as they are."""
+        names = [name for host in self.hosts for name in (host, below(host, "*"))]
+        return [record._replace(name=name) for name in names for record in self.records]
+
 
 def find_hiding(listing: Listing, zone: Name, name: Name) -> Hiding | None:
     """Return what a record at `name` would hide, or None if it would hide no host."""

@@ -27,6 +27,13 @@ def acme(host, *arguments, **env):
     return host.command("freens-acme", *arguments, env=env)
 
 
+def paste(host, output):
+    """Run the commands that a message prints."""
+    pasted = "\n".join(line for line in output.splitlines() if line.startswith("  "))
+    env = {"PATH": f"{BIN}:/usr/bin", "FREENS_CREDENTIALS": host.credentials}
+    host.start("/bin/sh", "-ec", pasted, env=env).ends(0)
+
+
 def shown(name, kind="A", server=network.SERVER_A):
     return sorted(
         item.address for rrset in network.ask(server, name, kind).answer for item in rrset
@@ -160,6 +167,21 @@ def test_a_new_name_gets_ipv6_only_once_it_has_its_ipv4(lab, host, star):
     assert [request.body["type"] for request in lab.api.calls("POST")] == ["A"]
 
 
+@pytest.mark.parametrize("creates", range(6))
+def test_the_remedy_for_a_new_name_that_fails_halfway_restores_every_address(
+    lab, host, star, creates
+):
+    name = f"a.b.{ZONE}"
+    lab.api.fail("POST", 400, after=2 + creates)
+    output = acme(host, "set", name, "A", *NEW).ends(1, "Run the same command again")
+    assert len(lab.api.calls("POST")) == creates + 1
+    lab.api.faults.clear()
+    acme(host, "set", name, "A", *NEW).ends(0)
+    paste(host, output.partition("error:")[2])
+    assert (shown(name), shown(name, "AAAA")) == (NEW, ["2001:db8::1"])
+    assert (shown(f"b.{ZONE}"), shown(f"b.{ZONE}", "AAAA")) == (OLD, ["2001:db8::1"])
+
+
 def test_a_name_under_a_wildcard_cname_cannot_get_ipv6_alone(lab, host):
     lab.account.add(ZONE, f"* CNAME www.{ZONE}")
     acme(host, "set", f"app.{ZONE}", "AAAA", "2001:db8::2").ends(1, f"set app.{ZONE} A ADDRESS")
@@ -179,9 +201,7 @@ def test_the_commands_in_the_wildcard_warning_can_be_pasted_and_prevent_it(lab, 
     lab.account.add(ZONE, "* TXT $(touch planted); `touch planted`")
     name = f"_acme-challenge.app.{ZONE}"
     output = host.present(name, "no digest").ends(1, f"would hide app.{ZONE}")
-    pasted = "\n".join(line for line in output.splitlines() if line.startswith("  "))
-    env = {"PATH": f"{BIN}:/usr/bin", "FREENS_CREDENTIALS": host.credentials}
-    host.start("/bin/sh", "-ec", pasted, env=env).ends(0)
+    paste(host, output)
     assert not (host.directory / "planted").exists()
     for each in (f"app.{ZONE}", f"below.app.{ZONE}"):
         assert (shown(each), shown(each, "AAAA")) == (OLD, ["2001:db8::1"])

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from dns.name import Name
 
 from ..errors import Diagnosis
-from ..names import below, is_address, show
-from ..records import Record, record_line
+from ..names import is_address, show
+from ..records import ADDRESS_TYPES, Record, record_line
 from ..wildcards import Hiding
 
 ALLOW_HIDING = "set `dns_freens_allow_hiding = yes` to accept an outage of up to an hour"
@@ -26,7 +26,7 @@ def wildcard_failed(hiding: Hiding, problem: str, lead: str = "") -> Diagnosis:
         f"{lead}You can ask for a wildcard certificate, {show(hiding.wildcard)}, if that covers "
         f"the name; or {ALLOW_HIDING}; or give {show(hiding.hosts[-1])} records of its own:"
     )
-    return with_records(problem, remedy, _own_records(hiding))
+    return with_records(problem, remedy, hiding.copies)
 
 
 def hiding_warning(hiding: Hiding, zone: Name) -> Diagnosis:
@@ -38,15 +38,23 @@ def hiding_warning(hiding: Hiding, zone: Name) -> Diagnosis:
             f"Run `freens-acme sweep --delete {show(zone)}`.",
         )
     problem = f"{_hides(hiding, 'hides')}, for up to an hour."
-    return with_records(problem, "To prevent that, add these records:", _own_records(hiding))
+    return with_records(problem, "To prevent that, add these records:", hiding.copies)
 
 
-def with_records(problem: str, remedy: str, needed: dict[Name, Sequence[Record]]) -> Diagnosis:
-    """Return a diagnosis with copies of some records under new names, as commands if possible."""
-    records = [record_line(name, r.type, r.data) for name, each in needed.items() for r in each]
-    commands = [line for name, each in needed.items() for line in _commands(name, each)]
-    has_commands = any(not line.startswith("#") for line in commands)
-    return Diagnosis(problem, remedy, records, commands if has_commands else ())
+def with_records(problem: str, remedy: str, records: Iterable[Record]) -> Diagnosis:
+    """Return a diagnosis with some records to add, as commands if any of them is an address."""
+    lines = []
+    comments = []
+    addresses: dict[tuple[str, str], list[str]] = {}
+    for record in records:
+        line = record_line(record.name, record.type, record.data)
+        lines.append(line)
+        if record.type in ADDRESS_TYPES and is_address(record.content):
+            addresses.setdefault((show(record.name), record.type), []).append(record.content)
+        else:
+            comments.append(f"# and add in FreeNS: {line}")
+    commands = [shlex.join(["freens-acme", "set", *key, *each]) for key, each in addresses.items()]
+    return Diagnosis(problem, remedy, lines, commands + comments if commands else ())
 
 
 def _hides(hiding: Hiding, verb: str) -> str:
@@ -54,22 +62,3 @@ def _hides(hiding: Hiding, verb: str) -> str:
         f"A record at {show(hiding.name)} {verb} {show(hiding.hosts[0])} and the names below it "
         f"from the wildcard {show(hiding.wildcard)}"
     )
-
-
-def _own_records(hiding: Hiding) -> dict[Name, Sequence[Record]]:
-    return {name: hiding.records for host in hiding.hosts for name in (host, below(host, "*"))}
-
-
-def _commands(name: Name, records: Iterable[Record]) -> list[str]:
-    addresses: dict[str, list[str]] = {}
-    comments = []
-    for record in records:
-        if record.type in ("A", "AAAA") and is_address(record.content):
-            addresses.setdefault(record.type, []).append(record.content)
-        else:
-            comments.append(f"# and add in FreeNS: {record_line(name, record.type, record.data)}")
-    commands = [
-        shlex.join(["freens-acme", "set", show(name), kind, *contents])
-        for kind, contents in addresses.items()
-    ]
-    return commands + comments
