@@ -161,6 +161,14 @@ def test_a_new_name_keeps_the_other_type_that_the_wildcard_gave_it(host, star, k
     assert (shown(f"b.{ZONE}"), shown(f"b.{ZONE}", "AAAA")) == (OLD, ["2001:db8::1"])
 
 
+def test_a_new_wildcard_keeps_its_base_and_the_printed_commands_keep_the_rest(host, star):
+    output = acme(host, "set", f"*.preview.{ZONE}", "A", NEW[0]).ends(0, "If you need the rest")
+    assert shown(f"preview.{ZONE}") == OLD
+    paste(host, output)
+    below = f"x.preview.{ZONE}"
+    assert (shown(below), shown(below, "AAAA")) == (NEW[:1], ["2001:db8::1"])
+
+
 def test_a_new_name_gets_ipv6_only_once_it_has_its_ipv4(lab, host, star):
     lab.api.fail("POST", 400, times=1)
     acme(host, "set", f"app.{ZONE}", "AAAA", "2001:db8::2").ends(1)

@@ -170,6 +170,11 @@ def test_with_allow_subset_of_names_a_domain_that_has_left_the_account_is_droppe
     assert (host.names(), lab.account.txt()) == ({ZONE}, [])
 
 
+def test_with_allow_subset_of_names_the_ca_is_not_asked_if_no_name_is_left(lab, host):
+    host.issue(["example.net"], "--allow-subset-of-names").ends(1, "None of the names")
+    assert lab.ca.validations() == 0
+
+
 def test_with_allow_subset_of_names_no_name_is_dropped_for_a_fault_that_may_pass(lab, host):
     lab.account.add_zone("other.example.com")
     lab.delegate("other.example.com")

@@ -148,6 +148,18 @@ def test_caa_follows_the_hosts_cname(lab, host):
     assert "lb.example.net" in step(findings, "caa")["message"]
 
 
+def test_a_cname_loop_at_the_host_fails_its_caa(lab, host):
+    lab.account.add(ZONE, f"shop CNAME lb.{ZONE}", f"lb CNAME shop.{ZONE}")
+    findings = check(lab, host, f"shop.{ZONE}", status=1)
+    assert troubles(findings) == ["failure caa"]
+    assert "CNAME loop" in step(findings, "caa")["message"]
+
+
+def test_a_top_level_domain_that_does_not_exist(lab, host):
+    findings = check(lab, host, "example.comm", status=1)
+    assert "no top-level domain comm" in step(findings, "record")["message"]
+
+
 def test_a_host_under_a_wildcard_cname_fails_and_is_never_hidden_by_the_probe(lab, host):
     lab.account.add(ZONE, f"* CNAME www.{ZONE}")
     assert troubles(check(lab, host, f"app.{ZONE}", status=1)) == ["failure wildcard"]

@@ -144,6 +144,23 @@ def test_a_bad_result_is_not_installed(host, sets, damage, cause):
     assert (served(host), (host.directory / "loaded").exists()) == (sets[0], False)
 
 
+@pytest.mark.parametrize(
+    ("flags", "days_left", "cause"),
+    [
+        ("", -1, "It has expired"),
+        ("--key-type rsa2048", 5, "key type is not rsa2048"),
+        ("--pfx", 5, ".pfx is missing or damaged"),
+    ],
+)
+def test_a_sound_pair_that_was_not_asked_for_is_not_installed(host, sets, flags, days_left, cause):
+    pki.write_certificates(host.directory, [ZONE], left=days_left)
+    script(host, f"{REPLAY}for each in $LEGO_PATH/certificates/*; do cp server.pem $each; done\n")
+    with (host.directory / "lego.conf").open("a") as conf:
+        conf.write(f"LEGO_FLAGS='{flags}'\n")
+    renew(host, "--force").ends(1, cause)
+    assert (served(host), (host.directory / "loaded").exists()) == (sets[0], False)
+
+
 def test_a_file_that_cannot_be_replaced_fails_each_run_until_it_can(host, sets):
     key = host.lego_certificate.with_suffix(".key")
     key.chmod(0o640)
@@ -169,3 +186,15 @@ def test_the_account_survives_a_failed_run(lab, host):
     lab.time_passes()
     renew(host).ends(0)
     assert key.read_bytes() == first
+
+
+def test_an_account_key_that_a_full_disk_left_empty_is_made_again(lab, host):
+    configure(host, ZONE)
+    renew(host).ends(0)
+    [key] = host.directory.glob("lego/accounts/*/*/keys/*.key")
+    key.write_text("")
+    (key.parent.parent / "account.json").unlink()
+    shutil.rmtree(host.directory / "lego/certificates")
+    lab.time_passes()
+    renew(host).ends(0)
+    assert "PRIVATE KEY" in key.read_text()

@@ -207,6 +207,7 @@ def test_a_fault_that_may_pass_needs_a_person_only_from_a_week_before_renewal(la
     )
     assert quiet.ends(0) == ""
     whole.ends(0, phrase, "needs nobody until")
+    assert '"can_wait": true' in status(host, "--json", **quick).ends(0)
     assert set(re.findall(r'severity="(\w+)"', metrics.ends(0))) == {"notice"}
     add(host, days=(90, 36))
     near = status(host, "-q", **quick)

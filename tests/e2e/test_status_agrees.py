@@ -98,6 +98,7 @@ CERTBOT_DAMAGE = {
     "cli.ini, server": (cli_ini(f"server = {Pebble.DIRECTORY}2"), "cli.ini changes the CA"),
     "cli.ini, staging": (cli_ini("staging = true"), "cli.ini changes the CA"),
     "cli.ini, webroot": (cli_ini("authenticator = webroot"), "cli.ini makes certbot use webroot"),
+    "cli.ini, plugin flag": (cli_ini("webroot = true"), "cli.ini makes certbot use webroot"),
     "cli.ini, domains": (cli_ini(f"domains = {ZONE}"), None),
     "cli.ini, dry run": (cli_ini("dry-run = true"), "sets dry-run"),
     "cli.ini, hook": (cli_ini("deploy-hook = /none"), "/none, which is no program"),
@@ -199,6 +200,7 @@ LEGO_DAMAGE = {
     "account key gone": (remove(f"{LEGO_ACCOUNT}/keys"), "has lost its key"),
     "lego gone": (setting("LEGO=/none"), "Cannot use /none"),
     "script gone": (setting("EXEC_PATH=/none"), "/none is no program"),
+    "conf": (setting("LEGO_FLAGS=$UNSET"), "The shell cannot read"),
     "flag": (setting("LEGO_FLAGS=--no-such-flag"), "does not know --no-such-flag"),
     "credentials gone": (remove("freens.ini"), "freens.ini: No such file"),
 }

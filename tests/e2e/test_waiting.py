@@ -110,6 +110,14 @@ def test_unable_to_ask_it_still_follows_an_alias_from_outside_the_account(lab, h
     assert set(challenge_questions(lab)) == {"_acme-challenge.example.com."}
 
 
+def test_an_alias_that_cannot_be_looked_up_is_not_called_missing(lab, host):
+    lab.registrar["example.com."] += [f"_acme-challenge CNAME _acme-challenge.main.{ZONE}."]
+    lab.publish()
+    run = host.present("_acme-challenge.example.com", VALUE, FREENS_RESOLVERS=network.SPARE)
+    assert "set this alias" not in run.ends(1, "its CNAME cannot be looked up")
+    assert lab.api.calls("POST") == []
+
+
 def test_a_dead_resolver_costs_no_renewal(lab, host):
     run = host.present(NAME, VALUE, FREENS_RESOLVERS=network.SPARE, FREENS_PROPAGATION_TIMEOUT=1)
     run.ends(0, "the resolver gave no answer", "Waiting a fixed 1 s")

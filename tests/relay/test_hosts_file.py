@@ -88,6 +88,14 @@ def test_the_relay_does_not_start_on_a_damaged_file(idle, old, new, cause):
     idle.command("serve", "--http", "127.0.0.1:8080").ends(1, cause)
 
 
+@pytest.mark.parametrize(("title", "cause"), [("WEB1", "repeats"), ("web2", "the same secret")])
+def test_a_copied_section_needs_its_own_name_and_secret(idle, title, cause):
+    idle.grant("web1", ZONE)
+    text = idle.hosts.read_text()
+    idle.hosts.write_text(text + text.replace("[web1]", f"[{title}]"))
+    idle.command("serve", "--http", "127.0.0.1:8080").ends(1, cause)
+
+
 def test_the_file_as_windows_saves_it(lab, idle):
     idle.grant("web1", ZONE)
     text = idle.hosts.read_text().replace(f"\n    {ZONE}", f' "*.{ZONE.upper()}., x.org" ; стенд')
