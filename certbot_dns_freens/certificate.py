@@ -14,6 +14,7 @@ from .freens.errors import FreensError, os_errors
 from .freens.names import parse_domain
 
 DAY = 86400
+LETS_ENCRYPT_SERVER = "https://acme-v02.api.letsencrypt.org/directory"
 STAGING_MARKS = ("(STAGING)", "Fake LE ")
 
 

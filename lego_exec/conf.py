@@ -12,12 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from certbot_dns_freens.certificate import LETS_ENCRYPT_SERVER
 from certbot_dns_freens.freens.credentials import SAVE_AS_UTF8, read_secret_file
 from certbot_dns_freens.freens.errors import FreensError
 from certbot_dns_freens.freens.names import parse_domain, show
 
 USUAL_FILE = Path("/etc/freens/lego.conf")
-LETS_ENCRYPT_SERVER = "https://acme-v02.api.letsencrypt.org/directory"
 READ_SECONDS = 30
 # These would move the certificate or its account, or reload a service before it is installed.
 RESERVED_FLAGS = (

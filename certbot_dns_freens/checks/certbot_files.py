@@ -8,21 +8,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ..certificate import DAY, Certificate, read_certificate
+from ..certificate import DAY, LETS_ENCRYPT_SERVER, Certificate, read_certificate
 from ..freens.diagnosis.findings import Finding, failure, warning
 from ..freens.errors import Diagnosis, FreensError
 from ..freens.names import show
 from . import certbot_needs
 from .job import Job
-from .lineage import (
-    DEFAULT_SERVER,
-    USUAL_DIRECTORY,
-    Lineage,
-    Override,
-    as_text,
-    cli_files,
-    read_overrides,
-)
+from .lineage import USUAL_DIRECTORY, Lineage, Override, as_text, cli_files, read_overrides
 from .programs import ASSIGNMENT
 
 PLUGIN = "dns-freens"
@@ -91,8 +83,8 @@ def _fill_other(job: Job, lineage: Lineage) -> None:
     job.other_authenticator = lineage.authenticator
     with suppress(FreensError):
         job.certificate = _with_window(job, read_certificate(lineage.file("cert")), lineage)
-    stored = {name: as_text(value) for name, value in lineage.stored.items()}
-    if _is_ours(stored["authenticator"], stored.get("manual_auth_hook", "")):
+    stored = lineage.stored
+    if _is_ours(as_text(stored["authenticator"]), as_text(stored.get("manual_auth_hook"))):
         name = "authenticator" if "authenticator" in lineage.overrides else "manual_auth_hook"
         source = lineage.source(name)
         problem = f"{source} makes certbot use {lineage.authenticator} in place of FreeNS."
@@ -107,7 +99,7 @@ def _fill_other(job: Job, lineage: Lineage) -> None:
 def _moving_command(lineage: Lineage, certificate: Certificate) -> str:
     command = ["certbot", "certonly", "--authenticator", PLUGIN, "--force-renewal"]
     command += ["--cert-name", lineage.path.stem, "-d", ",".join(map(show, certificate.names))]
-    if lineage.server != DEFAULT_SERVER:
+    if lineage.server != LETS_ENCRYPT_SERVER:
         command += ["--server", lineage.server]
     if lineage.directory != USUAL_DIRECTORY:
         command += ["--config-dir", str(lineage.directory)]

@@ -19,12 +19,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..certificate import Certificate, load_pair, read_any_certificate
+from ..certificate import LETS_ENCRYPT_SERVER, Certificate, load_pair, read_any_certificate
 from ..freens.credentials import RawValue, read_secret_file
 from ..freens.diagnosis.findings import Finding, failure, warning
 from ..freens.errors import FreensError
 from ..freens.settings import parse_setting
-from .lineage import DEFAULT_SERVER, USUAL_DIRECTORY, Lineage, as_text
+from .lineage import USUAL_DIRECTORY, Lineage, as_text
 from .programs import ASSIGNMENT, is_program, missing_program
 
 KINDS = ("cert", "privkey", "chain", "fullchain")
@@ -125,7 +125,7 @@ def account_url(lineage: Lineage) -> str | None:
 
 
 def judge_server(lineage: Lineage) -> Iterator[Finding]:
-    stored = as_text(lineage.stored.get("server")) or DEFAULT_SERVER
+    stored = as_text(lineage.stored.get("server")) or LETS_ENCRYPT_SERVER
     if lineage.server == stored:
         return
     problem = f"{lineage.source('server')} changes the CA from {stored} to {lineage.server}."

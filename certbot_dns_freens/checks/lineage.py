@@ -10,11 +10,11 @@ from typing import Any
 import configargparse  # these two are certbot's own readers, and come with it
 import configobj
 
+from ..certificate import LETS_ENCRYPT_SERVER
 from ..freens.credentials import read_secret_file
 from ..freens.errors import FreensError
 
 USUAL_DIRECTORY = Path("/etc/letsencrypt")
-DEFAULT_SERVER = "https://acme-v02.api.letsencrypt.org/directory"
 STAGING_SERVER = "https://acme-staging-v02.api.letsencrypt.org/directory"
 # The flags of `cli.ini` that have another name in a renewal file.
 STORED_NAMES = {
@@ -75,7 +75,7 @@ class Lineage:
 
     @property
     def server(self) -> str:
-        return self.option("server") or DEFAULT_SERVER
+        return self.option("server") or LETS_ENCRYPT_SERVER
 
 
 def cli_files(directory: Path) -> list[Path]:

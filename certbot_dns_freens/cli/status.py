@@ -169,13 +169,12 @@ def _as_json(
     findings = [as_json(finding, None) for finding in general]
     for job in jobs:
         findings += [as_json(finding, job.name) for finding in job.findings]
-    certificates = list(map(_summary, jobs))
-    report: dict[str, Any] = {
+    report = {
         "status": worst(everything),
-        "certificates": certificates,
+        "certificates": list(map(_summary, jobs)),
         "findings": findings,
+        "unchecked": [job.name for job in unchecked],
     }
-    report["unchecked"] = [job.name for job in unchecked]
     return json.dumps(report, indent=2)
 
 

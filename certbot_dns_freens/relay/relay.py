@@ -161,8 +161,10 @@ class HostRequest:
         for change in changes:
             check_change(self.grant, change)
         for change in changes:
-            own = self._own_claims(change)
-            values = [change.value] if change.value else [claim.value for claim in own]
+            if change.value:
+                values = [change.value]
+            else:
+                values = [claim.value for claim in self._own_claims(change)]
             with self._relay.values.hold(self._account.deadline, values):
                 if change.adds and change.value:
                     self._add(Request(change.name, change.value, self._follow(change.name)))
