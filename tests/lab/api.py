@@ -18,6 +18,9 @@ from .daemons import Pebble
 
 KEY = "fns_Lab7Secret9Key%(x)s+Zq/4w="
 
+# For a test that ends a fault by hand: a retry that is on its way just then would get through.
+NO_RETRY_SOON = {"Retry-After": "8"}
+
 
 class Request(NamedTuple):
     method: str

@@ -21,6 +21,7 @@ from certbot_dns_freens.relay.rfc2136 import _find_signature
 
 from ..e2e.common import NAME, OTHER, STORED, VALUE
 from ..lab import network, pki
+from ..lab.api import NO_RETRY_SOON
 from ..lab.daemons import wait_until
 from ..lab.relay import DNS_PORT, PLAIN
 from ..lab.world import ZONE
@@ -193,7 +194,7 @@ def test_a_create_that_lands_after_its_clean_up_is_removed(lab, relay):
 
 @pytest.mark.parametrize("protocol", ["http", "dns"])
 def test_nothing_is_written_for_clients_that_hang_up_in_an_outage(lab, relay, protocol):
-    lab.api.fail("POST", 503)
+    lab.api.fail("POST", 503, headers=NO_RETRY_SOON)
     with ExitStack() as clients:
         for number in range(10):
             if protocol == "http":
@@ -221,7 +222,7 @@ def test_a_client_that_hangs_up_still_has_its_record_removed(lab, relay):
 
 @pytest.mark.parametrize(("names", "status"), [([], 401), ([ZONE], 403)])
 def test_a_revocation_stops_a_request_that_is_retrying(lab, relay, names, status):
-    lab.api.fail("POST", 500)
+    lab.api.fail("POST", 500, headers=NO_RETRY_SOON)
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(present, relay)
         wait_until(lambda: lab.api.calls("POST"), "the first try")

@@ -9,7 +9,7 @@ from ..e2e.common import VALUE, names_written
 from ..e2e.test_wildcards import ADDRESS, addresses, digests, hook, plugin, visitor
 from ..lab import network
 from ..lab.account import NEVER
-from ..lab.api import KEY
+from ..lab.api import KEY, NO_RETRY_SOON
 from ..lab.daemons import wait_until
 from ..lab.host import BIN
 from ..lab.world import ZONE
@@ -221,7 +221,7 @@ def test_no_sequence_of_requests_proves_a_name_outside_the_grant(lab, relay):
 @pytest.mark.parametrize("kept", [PR, f"**.{PR}"])
 def test_a_retry_does_not_write_at_the_wildcard_of_a_revoked_subtree(lab, relay, kept):
     relay.command("grant", "web1", kept, "--add").ends(0)
-    lab.api.fail("POST", 502)
+    lab.api.fail("POST", 502, headers=NO_RETRY_SOON)
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(relay.httpreq, "web1", "present", {"fqdn": at(PR), "value": VALUE})
         wait_until(lambda: lab.api.calls("POST"), "the first try")
