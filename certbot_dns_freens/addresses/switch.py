@@ -137,7 +137,7 @@ class Switch:
                     raise
                 alarm = f"{show(now.name)} NOW HAS NO {now.kind} ADDRESS."
                 problem = f"{alarm} Adding it again failed. {error.diagnosis.problem}"
-                raise error.reworded(problem, error.diagnosis.remedy) from None
+                raise FreensError(problem, error.diagnosis.remedy) from None
         if now.old:
             raise self._other_writer(f"added {now.old[0].content}", now)
 
@@ -172,7 +172,7 @@ class Switch:
 
         for record, error in delete_records(self._account, records, done).items():
             problem = f"Cannot remove {record.entry}. {error.diagnosis.problem}"
-            raise error.reworded(problem, error.diagnosis.remedy)
+            raise FreensError(problem, error.diagnosis.remedy)
 
     def _await(
         self,

@@ -16,9 +16,8 @@ from ..freens.polling import SecondsByServer
 from ..freens.propagation import Propagation
 from ..freens.records import PROBE_PREFIX
 from ..freens.settings import Settings
-from ..freens.solver import create_value
 from ..freens.threads import run_to_the_end
-from ..freens.writes import create_each, left_behind, remove_entries, roll_back
+from ..freens.writes import create_values, left_behind, remove_entries, roll_back
 
 
 def probe(placer: Placer, placements: Sequence[Placement]) -> Finding:
@@ -56,18 +55,17 @@ def _hiding_no_host(placements: Sequence[Placement]) -> Iterator[Placement]:
 def _write_and_remove(placer: Placer, placements: Sequence[Placement]) -> SecondsByServer:
     account = placer.account
     value = PROBE_PREFIX + secrets.token_urlsafe(32)[len(PROBE_PREFIX) :]
-    entries = {placement.entry(value): placement for placement in placements}
+    values = {placement: [value] for placement in placements}
     # Seeing the record is the point, so the wait stays on even where issuance skips it.
     timeout = account.settings.propagation_timeout or Settings.propagation_timeout
     try:
-        create_each(account, lambda entry: create_value(account, entries[entry], value), entries)
-        propagation = Propagation(placer, {placement: [value] for placement in placements})
-        seconds = propagation.wait_for_servers(timeout)
+        create_values(account, values)
+        seconds = Propagation(placer, values).wait_for_servers(timeout)
     except BaseException:
-        roll_back(account, entries)
+        roll_back(account)
         raise
     # With a deadline of its own, so that a signal does not stop it.
-    _, left = remove_entries(Account(account.http, Deadline()), entries)
+    _, left = remove_entries(Account(account.http, Deadline()), account.creates)
     if left:
         raise left_behind(left)
     return seconds

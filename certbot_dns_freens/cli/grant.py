@@ -223,7 +223,7 @@ def _revoke(path: Path, host: str, names: Names) -> None:
             edit.store(host, grant)
     except Damaged as error:
         consequence = f"Nothing was revoked, so the secret of {host} still works."
-        raise error.reworded(
+        raise FreensError(
             f"{error.diagnosis.sentences} {consequence}",
             f"To end it now, delete the [{host}] section by hand: a running relay heeds that even "
             "in a damaged file.",

@@ -45,6 +45,7 @@ class Account:
         self.settings = http.settings
         self.deadline = deadline
         self.progress = progress
+        self.creates: dict[Entry, bool] = {}  # each that was tried, and whether it is stored
         self.unanswered: set[Entry] = set()  # creates that FreeNS may store at any later time
         self._retry_seconds = min(retry_seconds, self.settings.retry_timeout)
         self._fetched = Memo()
@@ -102,7 +103,7 @@ class Account:
             return self._retry(lambda: self._get_records(zone))
         except ApiError as error:
             problem = f"Cannot list {show(zone.name)}. {error.diagnosis.problem}"
-            raise error.reworded(problem, error.diagnosis.remedy) from None
+            raise type(error)(problem, error.diagnosis.remedy, error.status) from None
 
     def create(
         self, entry: Entry, ttl: int, before_sending: Callable[[], None] = lambda: None
@@ -113,7 +114,7 @@ class Account:
         if entry.type == "TXT" and entry.name.is_wild():
             ttl = WILDCARD_TTL
         body = {"name": name, "type": entry.type, "content": entry.content, "ttl": ttl}
-        may_be_stored = False
+        may_be_stored = self.creates[entry] = False
 
         def attempt() -> None:
             nonlocal may_be_stored
@@ -133,6 +134,7 @@ class Account:
             is_doubtful = error.status in DUPLICATE_STATUSES or isinstance(error, WebPage)
             if not (is_doubtful and self.fresh_listing(entry.zone).find(entry)):
                 raise
+        self.creates[entry] = True
         self.unanswered.discard(entry)
 
     def delete(self, record: Record) -> None:

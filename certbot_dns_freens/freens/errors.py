@@ -48,13 +48,6 @@ class FreensError(Exception):
         error.args = (str(diagnosis),)
         return error
 
-    def reworded(self: E, problem: str, remedy: str, records: Iterable[str] = ()) -> E:
-        """Return a copy in other words, which callers can still tell by its type."""
-        error = type(self).__new__(type(self))
-        vars(error).update(vars(self))
-        FreensError.__init__(error, problem, remedy, records)
-        return error
-
 
 class MissingKey(FreensError):
     """No source supplied an API key."""
@@ -86,11 +79,6 @@ class ApiError(FreensError):
     def __init__(self, problem: str, remedy: str, status: int | None = None) -> None:
         super().__init__(problem, remedy)
         self.status = status
-
-    @property
-    def may_concern_the_record(self) -> bool:
-        """Tell whether a failed create may be the refusal of that record, and not an outage."""
-        return self.status in (400, 403, 409, 422, 500)
 
 
 class WebPage(ApiError):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -48,6 +48,13 @@ class Placement:
 
     def entry(self, value: str) -> Entry:
         return Entry(self.zone, self.record_name, "TXT", value)
+
+    def missing(self, values: Iterable[str]) -> list[Entry]:
+        """Return the records for those of the values that the zone did not list."""
+        return [entry for entry in map(self.entry, values) if not self.listing.find(entry)]
+
+
+Values = Mapping[Placement, Collection[str]]
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable
 
 from dns.name import Name
 
@@ -14,13 +14,11 @@ from .diagnosis.leftovers import judge_crowding
 from .diagnosis.wildcards import hiding_refused, hiding_warning
 from .dns_facts import Cut, Signing
 from .errors import BrokenDnssec, Diagnosis, FreensError
-from .placement import PARALLEL_NAMES, Placement
+from .placement import PARALLEL_NAMES, Placement, Values
 from .threads import results, run_each
 from .wildcards import why_unusable
 
 logger = logging.getLogger(__name__)
-
-Values = Mapping[Placement, Collection[str]]
 
 
 def preflight(dns: DnsClient, values: Values, ttl: int) -> None:

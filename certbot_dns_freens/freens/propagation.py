@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from dns.name import Name
@@ -15,7 +15,7 @@ from .diagnosis.wildcards import wildcard_failed
 from .dns_facts import names_of
 from .errors import FreensError, counted
 from .names import is_digest, show
-from .placement import Placement, Placer
+from .placement import Placement, Placer, Values
 from .polling import Lagging, Poll, SecondsByServer, Target
 from .records import PROBE_PREFIX, WILDCARD_TTL
 
@@ -26,15 +26,27 @@ RELIST_SECONDS = 3
 class Propagation:
     """One wait for the values of some placements, polled at the names that the CA will ask for."""
 
-    def __init__(self, placer: Placer, values: Mapping[Placement, Collection[str]]) -> None:
-        """Give the newest records last, since the last of each zone is watched most closely."""
+    def __init__(self, placer: Placer, values: Values) -> None:
         self._account = placer.account
         self._dns = placer.dns
         self._started = time.monotonic()
+        # The newest records go last, since the last of each zone is watched most closely.
+        ordered = sorted(values.items(), key=lambda item: bool(item[0].missing(item[1])))
         self._targets = {
             each: Target(each.zone.name, each.name, "TXT", each.servers, each.route, set(wanted))
-            for each, wanted in values.items()
+            for each, wanted in ordered
         }
+        self._entries = {each.entry(value) for each, own in ordered for value in own}
+
+    def wait(
+        self, own_values: Collection[str] | None = None, own_counts: Counter[Name] | None = None
+    ) -> SecondsByServer:
+        """Wait for the servers, and then for the CA. By default, all values are this order's."""
+        seconds = self.wait_for_servers(self._account.settings.propagation_timeout, own_values)
+        if own_counts is None:
+            own_counts = Counter(each.name for each in self._entries if is_for_a_ca(each.content))
+        self._wait_for_ca_cache(own_counts)
+        return seconds
 
     def wait_for_servers(
         self, timeout: int, own_values: Collection[str] | None = None
@@ -46,10 +58,10 @@ class Propagation:
         targets = list(self._targets.values())
         if not (targets and timeout):
             return {}
-        entries = {each.entry(v) for each, target in self._targets.items() for v in target.wanted}
+        records = counted(len(self._entries), "record")
         servers = names_of(server for target in targets for server in target.servers)
         progress = self._account.progress
-        progress(f"Waiting up to {timeout} s for {counted(len(entries), 'record')} on {servers}")
+        progress(f"Waiting up to {timeout} s for {records} on {servers}")
 
         def on_report() -> None:
             if own_values is not None:
@@ -60,7 +72,7 @@ class Propagation:
         except Lagging as lagging:
             raise self._explain(lagging, timeout) from None
 
-    def wait_for_ca_cache(self, own_counts: Counter[Name]) -> None:
+    def _wait_for_ca_cache(self, own_counts: Counter[Name]) -> None:
         """Wait one TTL if the CA may have cached another order's value, and then for `min_wait`.
 
         `own_counts` says how many values this order has at each record name.
@@ -126,9 +138,9 @@ def names_shared_with_other_orders(
         if not (placement.wildcard or placement.zone.is_in_subtree(placement.name)):
             # Until a name exists, a wildcard answers for it with values that are listed elsewhere.
             found[name] |= seen[placement] - placement.listing.texts - all_wanted
-    return [name for name, values in found.items() if len(for_a_ca(values)) > own_counts[name]]
+    return [name for name in found if sum(map(is_for_a_ca, found[name])) > own_counts[name]]
 
 
-def for_a_ca(values: Iterable[str]) -> set[str]:
-    """Return the values that a CA may read: the dns-01 digests, less the probe of `check`."""
-    return {value for value in values if is_digest(value) and not value.startswith(PROBE_PREFIX)}
+def is_for_a_ca(value: str) -> bool:
+    """Tell whether a CA may read a value: it is a dns-01 digest, and not the probe of `check`."""
+    return is_digest(value) and not value.startswith(PROBE_PREFIX)

@@ -6,27 +6,26 @@ import math
 import re
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Callable, TypeVar
 
 from dns.name import Name
 
 from .api import Account
 from .deadline import Deadline
-from .diagnosis.wildcards import wildcard_failed
-from .errors import ApiError, FreensError, Misplaced, counted
+from .errors import FreensError, Misplaced, counted
 from .http import HttpClient
-from .ledger import Ledger
 from .names import parse_name, show
 from .placement import PARALLEL_NAMES, Placement, Placer, open_placer
 from .preflight import preflight, preview_refusals
-from .propagation import Propagation, for_a_ca
+from .propagation import Propagation
 from .records import Challenge, Entry, record_line
 from .settings import Settings
 from .threads import KeyedLock, results, run_each, run_to_the_end
-from .writes import create_each, left_behind, remove_entries, roll_back
+from .writes import create_values, left_behind, remove_entries, roll_back
 
 CLOSE_SECONDS = 120  # for cancelled calls to roll back
+MAX_REMEMBERED = 2000  # for callers that clean up from another process, and never tell this one
 
 T = TypeVar("T")
 
@@ -44,8 +43,8 @@ class Solver:
         self._settings = settings
         self._progress = progress
         self._http = HttpClient(settings)
-        self._ledger = Ledger()
-        self._locks = KeyedLock()
+        self._locks = KeyedLock()  # calls for the same challenge take turns
+        self._created: dict[Challenge, Entry] = {}  # for clean-up, since an alias may move
         self._calls: set[Deadline] = set()
         self._call_ended = threading.Condition()
 
@@ -65,26 +64,31 @@ class Solver:
         """Create the records that are not there yet, and wait until every server has them.
 
         Returns the seconds that each server took, with None for one that could not be asked.
-        If it fails or is interrupted, it first removes the records that it created, except for
-        those that another call still needs.
+        If it fails or is interrupted, it first removes the records that it created.
         """
         names = dict(map(_parse, challenges))
 
         def present(placer: Placer) -> dict[str, float | None]:
             account = placer.account
-            self._ledger.begin(names)
-            try:
-                # Under the lock, or two threads could both find a record missing and create it.
-                with self._locks.hold(account.deadline, names):
-                    plan = _plan(placer, names)
-                    preflight(placer.dns, _values_by_placement(plan), self._settings.ttl)
-                    self._create(account, plan)
-                seconds = self._wait_for(placer, plan) if wait else {}
-                account.deadline.check()
-            except BaseException:
-                self._roll_back(account, names)
-                raise
-            self._ledger.end(names, succeeded=True)
+            with self._locks.hold(account.deadline, names):
+                placements = results(placer.place_all(list(names.values())))
+                values: dict[Placement, list[str]] = {}
+                for challenge, name in names.items():
+                    values.setdefault(placements[name], []).append(challenge.value)
+                preflight(placer.dns, values, self._settings.ttl)
+                try:
+                    create_values(account, values)
+                    seconds = Propagation(placer, values).wait() if wait else {}
+                    account.deadline.check()
+                except BaseException:
+                    roll_back(account)
+                    raise
+                for challenge, name in names.items():
+                    entry = placements[name].entry(challenge.value)
+                    if entry in account.creates:
+                        self._created[challenge] = entry
+            for oldest in list(self._created)[:-MAX_REMEMBERED]:
+                self._created.pop(oldest, None)
             return seconds
 
         return self._call(present, cancel)
@@ -102,15 +106,12 @@ class Solver:
             placed = results({n: o for n, o in outcomes.items() if not isinstance(o, Misplaced)})
             values = {each: each.listing.values_at(each.record_name) for each in placed.values()}
             own_values = set()
-            for challenge in self._ledger.written():  # in case the listing is paged
+            for challenge in list(self._created):  # in case the listing is paged
                 if placement := placed.get(parse_name(challenge.name)):
                     values[placement].add(challenge.value)
                     own_values.add(challenge.value)
-            propagation = Propagation(placer, values)
-            seconds = propagation.wait_for_servers(timeout, own_values)
             own_counts = Counter(placed[name].record_name for name in parsed if name in placed)
-            propagation.wait_for_ca_cache(own_counts)
-            return seconds
+            return Propagation(placer, values).wait(own_values, own_counts)
 
         return self._call(wait, cancel, retry_seconds=timeout)
 
@@ -176,64 +177,26 @@ class Solver:
 
         return run_to_the_end(run, (lambda: None) if outlasts_signals else deadline.cancel)
 
-    def _create(self, account: Account, plan: Mapping[Challenge, Placement]) -> None:
-        missing: dict[Entry, Challenge] = {}
-        for challenge, placement in plan.items():
-            if not _is_listed(challenge, placement):
-                missing[placement.entry(challenge.value)] = challenge
-        for wildcard, count in Counter(e.name for e in missing if e.name.is_wild()).items():
-            values = counted(count, "value")
-            self._progress(f"Putting {values} at {show(wildcard)}, so that no host is hidden")
-        if missing:
-            zones = ", ".join(dict.fromkeys(show(entry.zone.name) for entry in missing))
-            self._progress(f"Adding {counted(len(missing), 'TXT record')} to {zones}")
-
-        def create(entry: Entry) -> None:
-            challenge = missing[entry]
-            written = self._ledger.add(challenge, entry)
-            create_value(account, plan[challenge], challenge.value)
-            written.is_stored = True
-
-        create_each(account, create, missing)
-
-    def _wait_for(
-        self, placer: Placer, plan: Mapping[Challenge, Placement]
-    ) -> dict[str, float | None]:
-        newest_last = dict(sorted(plan.items(), key=lambda item: not _is_listed(*item)))
-        propagation = Propagation(placer, _values_by_placement(newest_last))
-        seconds = propagation.wait_for_servers(self._settings.propagation_timeout)
-        entries = {each.entry(value) for (_, value), each in plan.items() if for_a_ca([value])}
-        propagation.wait_for_ca_cache(Counter(entry.name for entry in entries))
-        return seconds
-
-    def _roll_back(self, account: Account, challenges: Collection[Challenge]) -> None:
-        self._ledger.end(challenges, succeeded=False)
-        with self._locks.hold(Deadline(), self._ledger.written().keys() & challenges):
-            unused = self._ledger.take_unused(challenges)
-            stored = {each.entry for each in unused if each.is_stored}
-            roll_back(account, [each.entry for each in unused], stored)
-
     def _clean_up(self, placer: Placer, names: Mapping[Challenge, Name]) -> None:
         account = placer.account
-
-        def find(challenge: Challenge) -> list[Entry]:
-            return placer.find(names[challenge], challenge.value)
-
         left: dict[object, FreensError] = {}
         with self._locks.hold(account.deadline, names):
-            # The ledger saves a look-up, and finds a record whose alias has moved since.
-            written = self._ledger.written()
-            known = [written[each] for each in names if each in written]
-            entries = [each.entry for each in known]
-            unknown = [each for each in names if each not in written]
+            created = {each: entry for each in names if (entry := self._created.get(each))}
+
+            def find(challenge: Challenge) -> list[Entry]:
+                return placer.find(names[challenge], challenge.value)
+
+            entries = list(created.values())
+            unknown = [each for each in names if each not in created]
             for each, found in run_each(account.deadline, find, unknown, PARALLEL_NAMES).items():
                 if isinstance(found, FreensError):
                     left[record_line(f"{each.name}.", "TXT", each.value)] = found
                 else:
                     entries += found
-            stored = {each.entry for each in known if each.is_stored}
-            removed, failures = remove_entries(account, entries, stored=stored)
-            self._ledger.forget(set(entries).difference(failures))
+            removed, failures = remove_entries(account, entries, stored=set(created.values()))
+            for challenge, entry in created.items():
+                if entry not in failures:
+                    self._created.pop(challenge, None)
         left.update(failures.items())
         if left:
             raise left_behind(left)
@@ -241,19 +204,6 @@ class Solver:
             self._progress(f"Removed {counted(removed, 'TXT record')}")
         else:
             self._progress("Nothing to remove: FreeNS lists no such TXT record")
-
-
-def create_value(account: Account, placement: Placement, value: str) -> None:
-    """Create a placement's record. If FreeNS refuses one at a wildcard, name the ways round it."""
-    try:
-        account.create(placement.entry(value), account.settings.ttl)
-    except ApiError as error:
-        if not (placement.wildcard and placement.hiding and error.may_concern_the_record):
-            raise
-        problem = (
-            f"Cannot add a TXT record at {show(placement.wildcard)}. {error.diagnosis.problem}"
-        )
-        raise FreensError.of(wildcard_failed(placement.hiding, problem)) from None
 
 
 def _parse(challenge: Challenge) -> tuple[Challenge, Name]:
@@ -267,19 +217,3 @@ def _parse(challenge: Challenge) -> tuple[Challenge, Name]:
             "Give 1 to 255 printable ASCII characters, with no quote or backslash.",
         )
     return Challenge(show(name), value), name
-
-
-def _plan(placer: Placer, names: Mapping[Challenge, Name]) -> dict[Challenge, Placement]:
-    placements = results(placer.place_all(list(names.values())))
-    return {challenge: placements[name] for challenge, name in names.items()}
-
-
-def _is_listed(challenge: Challenge, placement: Placement) -> bool:
-    return bool(placement.listing.find(placement.entry(challenge.value)))
-
-
-def _values_by_placement(plan: Mapping[Challenge, Placement]) -> dict[Placement, list[str]]:
-    values: dict[Placement, list[str]] = {}
-    for challenge, placement in plan.items():
-        values.setdefault(placement, []).append(challenge.value)
-    return values

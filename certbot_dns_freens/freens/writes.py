@@ -3,26 +3,47 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable
 
 from .api import Account
 from .deadline import Deadline
-from .errors import FreensError, RetriesSpent, counted
+from .diagnosis.wildcards import wildcard_failed
+from .errors import ApiError, FreensError, RetriesSpent, counted
 from .http import MAX_CONNECTIONS
+from .names import show
+from .placement import Values
 from .records import Entry, Record
 from .threads import results, run_each
 
 logger = logging.getLogger(__name__)
 
 ROLL_BACK_RETRY_SECONDS = 15
+REFUSAL_STATUSES = (400, 403, 409, 422, 500)  # may concern the one record, and be no outage
 
-T = TypeVar("T")
 
+def create_values(account: Account, values: Values) -> None:
+    """Create the records that are not listed, four at a time. The first failure stops the rest."""
+    missing = {entry: each for each, own in values.items() for entry in each.missing(own)}
+    for wildcard, count in Counter(e.name for e in missing if e.name.is_wild()).items():
+        what = counted(count, "value")
+        account.progress(f"Putting {what} at {show(wildcard)}, so that no host is hidden")
+    if missing:
+        zones = ", ".join(dict.fromkeys(show(entry.zone.name) for entry in missing))
+        account.progress(f"Adding {counted(len(missing), 'TXT record')} to {zones}")
 
-def create_each(account: Account, create: Callable[[T], None], items: Iterable[T]) -> None:
-    """Call `create` on each item, four at a time. The first failure stops the rest."""
-    results(run_each(account.deadline, create, items, MAX_CONNECTIONS, stop_at=FreensError))
+    def create(entry: Entry) -> None:
+        try:
+            account.create(entry, account.settings.ttl)
+        except ApiError as error:
+            placement = missing[entry]
+            if not (placement.wildcard and placement.hiding and error.status in REFUSAL_STATUSES):
+                raise
+            problem = f"Cannot add a TXT record at {show(entry.name)}. {error.diagnosis.problem}"
+            raise FreensError.of(wildcard_failed(placement.hiding, problem)) from None
+
+    results(run_each(account.deadline, create, missing, MAX_CONNECTIONS, stop_at=FreensError))
     account.deadline.check()
 
 
@@ -43,7 +64,6 @@ def delete_records(
 def remove_entries(
     account: Account,
     entries: Iterable[Entry],
-    *,
     stored: Collection[Entry] = (),
     unanswered: Collection[Entry] = (),
 ) -> tuple[int, dict[Entry, FreensError]]:
@@ -74,14 +94,15 @@ def remove_entries(
     return len(records) - len(failures), left
 
 
-def roll_back(account: Account, entries: Collection[Entry], stored: Collection[Entry] = ()) -> None:
+def roll_back(account: Account) -> None:
     """Remove what a failed call tried to create through `account`, and log what may be left."""
     # With a deadline of its own, since the call's may have been cancelled.
     fresh = Account(account.http, Deadline(), retry_seconds=ROLL_BACK_RETRY_SECONDS)
+    stored = {entry for entry, is_stored in account.creates.items() if is_stored}
     try:
-        removed, left = remove_entries(fresh, entries, stored=stored, unanswered=account.unanswered)
+        removed, left = remove_entries(fresh, account.creates, stored, account.unanswered)
     except FreensError as error:
-        removed, left = 0, dict.fromkeys(entries, error)
+        removed, left = 0, dict.fromkeys(account.creates, error)
     if left:
         logger.error("%s", left_behind(left))
     elif removed:
@@ -91,7 +112,7 @@ def roll_back(account: Account, entries: Collection[Entry], stored: Collection[E
 def left_behind(failures: Mapping[Any, FreensError]) -> FreensError:
     """Return the error for a clean-up that may have left these records."""
     cause = next(iter(failures.values()))
-    return cause.reworded(
+    return FreensError(
         f"Clean-up failed. {cause.diagnosis.sentences}",
         "If these are still there, delete them by hand or with `freens-acme sweep --delete`:",
         map(str, failures),

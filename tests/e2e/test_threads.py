@@ -3,7 +3,7 @@
 import gc
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 
 import pytest
 
@@ -20,7 +20,7 @@ PAIR = [Challenge(NAME, VALUE)]
 
 @pytest.fixture
 def pool():
-    with ThreadPoolExecutor(20) as pool:
+    with futures.ThreadPoolExecutor(20) as pool:
         yield pool
 
 
@@ -96,38 +96,27 @@ def test_a_repointed_alias_is_seen_and_its_old_record_still_cleaned_up(lab, in_t
     assert lab.account.txt() == []
 
 
-def waiting(pool, freens, lines):
-    """Start presenting the pair, and return once that is waiting for the slow server."""
-    cancel, before = threading.Event(), len(lines)
-    call = pool.submit(freens.present, PAIR, cancel=cancel)
-    wait_until(lambda: any("a.freens.ru is ready" in line for line in lines[before:]), "the wait")
-
-    def cancelled():
+def test_a_failed_call_takes_no_record_from_another_call_for_the_same_pair(lab, pool):
+    lab.account.lag["b"] = NEVER
+    lines, cancel = [], threading.Event()
+    with solver(progress=lines.append) as freens:
+        first = pool.submit(freens.present, PAIR, cancel=cancel)
+        wait_until(lambda: any("a.freens.ru is ready" in line for line in lines), "the wait")
+        second = pool.submit(freens.present, PAIR, wait=False)
+        futures.wait([second], timeout=2)  # time to find the record there, and to rely on it
         cancel.set()
         with pytest.raises(FreensError, match="cancelled"):
-            call.result(30)
+            first.result(30)
+        second.result(30)
+    assert lab.account.txt() == [STORED]
 
-    return cancelled
 
-
-def test_the_last_thread_to_give_up_on_a_pair_removes_it(lab, pool):
+def test_a_failed_call_leaves_a_pair_that_an_earlier_call_has_handed_to_the_ca(lab):
     lab.account.lag["b"] = NEVER
-    lines = []
-    with solver(progress=lines.append) as freens:
-        cancel_its_maker, cancel_the_other = (waiting(pool, freens, lines) for _ in range(2))
-        cancel_its_maker()
-        assert lab.account.txt() == [STORED]
-        cancel_the_other()
-        assert lab.account.txt() == []
-
-
-def test_a_failure_leaves_a_pair_that_another_thread_has_handed_to_the_ca(lab, pool):
-    lab.account.lag["b"] = NEVER
-    lines = []
-    with solver(progress=lines.append) as freens:
-        cancel = waiting(pool, freens, lines)
+    with solver(FREENS_PROPAGATION_TIMEOUT="2") as freens:
         freens.present(PAIR, wait=False)
-        cancel()
+        with pytest.raises(FreensError, match="still missing"):
+            freens.present(PAIR)
     assert lab.account.txt() == [STORED]
 
 

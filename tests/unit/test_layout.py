@@ -14,11 +14,11 @@ SHARED = "certbot_dns_freens.freens"
 LAYERS = [
     ["errors", "names", "records", "dns_facts", "wildcards"],
     ["diagnosis"],
-    ["deadline", "threads", "credentials", "settings", "ledger"],
-    ["responses", "http", "api", "writes"],
+    ["deadline", "threads", "credentials", "settings"],
+    ["responses", "http", "api"],
     ["dns_query", "delegation", "polling"],
     ["placement"],
-    ["preflight", "propagation"],
+    ["preflight", "writes", "propagation"],
     ["solver"],
 ]
 
