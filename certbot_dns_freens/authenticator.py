@@ -15,7 +15,6 @@ from certbot.display import util as display
 from certbot.plugins import common
 
 from .freens.api import open_account
-from .freens.credentials import RawValue
 from .freens.errors import BrokenDnssec, FreensError, Misplaced, MissingKey
 from .freens.names import parse_name
 from .freens.placement import open_placer
@@ -23,6 +22,7 @@ from .freens.preflight import check_dnssec
 from .freens.records import Challenge
 from .freens.settings import (
     DEFAULT_CREDENTIALS,
+    RawValue,
     Settings,
     credentials_path,
     load_settings,

@@ -13,9 +13,9 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from certbot_dns_freens.certificate import LETS_ENCRYPT_SERVER
-from certbot_dns_freens.freens.credentials import SAVE_AS_UTF8, read_secret_file
 from certbot_dns_freens.freens.errors import FreensError
 from certbot_dns_freens.freens.names import parse_domain, show
+from certbot_dns_freens.freens.settings import SAVE_AS_UTF8, exposure, read_file
 
 USUAL_FILE = Path("/etc/freens/lego.conf")
 READ_SECONDS = 30
@@ -31,9 +31,10 @@ SYNTAX = 'Write NAME="value", with the quotes and with no space around the =.'
 class LegoConf:
     def __init__(self, path: Path) -> None:
         self.path = path
-        text, is_exposed = read_secret_file(path)
+        text = read_file(path)
         self.environ = _evaluate(text, path)
-        self.exposes_key = is_exposed and bool(re.search(r"\bFREENS_API_KEY=[\"']?[^\s\"'$]", text))
+        holds_key = re.search(r"\bFREENS_API_KEY=[\"']?[^\s\"'$]", text)
+        self.exposure = exposure(path) if holds_key else None
         for name in ("EMAIL", "DOMAINS"):
             if not self.environ.get(name, "").strip(", "):
                 raise FreensError(f"{path} does not set {name}.", f'Add a line {name}="...".')
@@ -118,7 +119,7 @@ def usual_files() -> list[Path]:
 
 def _is_blank(path: Path) -> bool:
     with suppress(FreensError):
-        text = read_secret_file(path).text
+        text = read_file(path)
         return re.findall(r"(?m)^\s*(?:export\s+)?DOMAINS=(\S*)", text) == ['""']
     return False
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from certbot_dns_freens.files import replace_file
-from certbot_dns_freens.freens.credentials import read_secret_file
 from certbot_dns_freens.freens.errors import FreensError
+from certbot_dns_freens.freens.settings import read_file
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def write_note(path: Path, note: Note) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     with suppress(FreensError, ValueError):
-        content = json.loads(read_secret_file(path).text)
+        content = json.loads(read_file(path))
         if isinstance(content, dict):
             return content
     return {}

@@ -14,7 +14,6 @@ from pathlib import Path
 from certbot_dns_freens import __version__, command
 from certbot_dns_freens.command import logger
 from certbot_dns_freens.freens.errors import FreensError
-from certbot_dns_freens.freens.settings import exposure
 from certbot_dns_freens.times import day
 
 from . import install
@@ -99,8 +98,8 @@ def _using(directory: Path) -> Iterator[None]:
 
 
 def _renew(conf: LegoConf, *, force: bool) -> int:
-    if conf.exposes_key:
-        logger.warning("%s", exposure(str(conf.path)))
+    if conf.exposure:
+        logger.warning("%s", conf.exposure)
     install.install(conf.directory)
     lego = Lego(conf)
     stored = Stored(conf)

@@ -10,8 +10,8 @@ from ..certificate import DAY, Certificate
 from ..freens.api import open_account
 from ..freens.diagnosis.findings import Finding, failure, from_error, ok, warning
 from ..freens.errors import Diagnosis, FreensError, KeyRejected, MissingKey
+from ..freens.http import key_remedy
 from ..freens.placement import PARALLEL_NAMES, Placer, open_placer
-from ..freens.responses import key_remedy
 from ..freens.settings import Settings, load_settings
 from ..freens.threads import results, run_each
 from ..times import day

@@ -20,10 +20,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ..certificate import LETS_ENCRYPT_SERVER, Certificate, load_pair, read_any_certificate
-from ..freens.credentials import RawValue, read_secret_file
 from ..freens.diagnosis.findings import Finding, failure, warning
 from ..freens.errors import FreensError
-from ..freens.settings import parse_setting
+from ..freens.settings import RawValue, parse_setting, read_file
 from .lineage import USUAL_DIRECTORY, Lineage, as_text
 from .programs import ASSIGNMENT, is_program, missing_program
 
@@ -157,7 +156,7 @@ def _load_account(folder: Path) -> str:
     for name, field in ACCOUNT_FILES.items():
         path = folder / name
         try:
-            values[field] = json.loads(read_secret_file(path).text)[field]
+            values[field] = json.loads(read_file(path))[field]
         except (ValueError, LookupError, TypeError):
             raise FreensError(f"{path} is damaged.") from None
     return str(values["uri"])

@@ -45,8 +45,8 @@ class Inspection(NamedTuple):
 def inspect_files(settings: Settings) -> list[Finding]:
     findings = []
     for path in settings.files:
-        if path in settings.exposed_files:
-            findings.append(Finding("warning", "file", exposure(path)))
+        if exposed := exposure(path):
+            findings.append(Finding("warning", "file", exposed))
         else:
             findings.append(ok("file", f"{path} is private"))
     return findings

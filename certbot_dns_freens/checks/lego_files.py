@@ -16,10 +16,9 @@ from lego_exec.note import read_json
 from lego_exec.stored import Stored
 
 from ..certificate import load_pair, read_certificate
-from ..freens.credentials import read_secret_file
 from ..freens.diagnosis.findings import Finding, failure, warning
 from ..freens.errors import FreensError
-from ..freens.settings import exposure
+from ..freens.settings import read_file
 from .job import Job
 from .programs import is_program, missing_program
 
@@ -36,8 +35,8 @@ def _fill(job: Job, conf: LegoConf) -> None:
     job.names = conf.names
     job.server = conf.ca
     job.environ = {name: text for name, text in conf.environ.items() if os.getenv(name) != text}
-    if conf.exposes_key:
-        job.findings.append(Finding("warning", "file", exposure(job.source)))
+    if conf.exposure:
+        job.findings.append(Finding("warning", "file", conf.exposure))
     with job.checking():
         _check_programs(job, conf)
     with job.checking():
@@ -73,12 +72,12 @@ def _check_account(job: Job, conf: LegoConf) -> None:
 def _check_account_files(folder: Path) -> None:
     path = folder / "account.json"
     try:
-        json.loads(read_secret_file(path).text)
+        json.loads(read_file(path))
         keys = sorted(folder.rglob("*.key"))
         if not keys:
             raise FreensError(f"{folder} has lost its key.")
         path = keys[0]
-        load_pem_private_key(read_secret_file(path).text.encode(), password=None)
+        load_pem_private_key(read_file(path).encode(), password=None)
     except (ValueError, TypeError):
         raise FreensError(f"{path} is damaged.") from None
 

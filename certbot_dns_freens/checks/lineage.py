@@ -11,8 +11,8 @@ import configargparse  # these two are certbot's own readers, and come with it
 import configobj
 
 from ..certificate import LETS_ENCRYPT_SERVER
-from ..freens.credentials import read_secret_file
 from ..freens.errors import FreensError
+from ..freens.settings import read_file
 
 USUAL_DIRECTORY = Path("/etc/letsencrypt")
 STAGING_SERVER = "https://acme-staging-v02.api.letsencrypt.org/directory"
@@ -36,7 +36,7 @@ class Lineage:
         self.directory = directory
         self.path = path
         self.overrides = overrides
-        text = read_secret_file(path).text
+        text = read_file(path)
         if "\N{REPLACEMENT CHARACTER}" in text:
             raise FreensError(f"{path} is not UTF-8.")
         lines = text.splitlines()
@@ -104,7 +104,7 @@ def read_overrides(paths: list[Path]) -> dict[str, Override]:
 
 
 def _read_cli_file(path: Path) -> dict[str, Any]:
-    lines = read_secret_file(path).text.splitlines()
+    lines = read_file(path).splitlines()
     try:
         return dict(configargparse.DefaultConfigFileParser().parse(lines))
     except configargparse.ConfigFileParserException:  # it quotes the line, which may hold a secret

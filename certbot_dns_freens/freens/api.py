@@ -16,10 +16,9 @@ from dns.name import Name
 
 from .deadline import Deadline
 from .errors import ApiError, FreensError, RateLimited, RetriesSpent, Transient, WebPage
-from .http import MAX_CONNECTIONS, MAX_RETRY_AFTER_SECONDS, HttpClient
+from .http import CHECK_URL, MAX_CONNECTIONS, MAX_RETRY_AFTER_SECONDS, HttpClient
 from .names import ancestors, read_name, show
 from .records import WILDCARD_TTL, Entry, Listing, Record, Zone
-from .responses import CHECK_URL
 from .settings import Settings
 from .threads import Memo, run_each
 

@@ -46,11 +46,15 @@ def responses(
     )
     if not recursive:
         query.flags &= ~dns.flags.RD
+    host, port = endpoint
     for attempt in attempts:
         deadline.check()
         response = None
         with suppress(dns.exception.DNSException, OSError, EOFError, ValueError):
-            response = _exchange(query, endpoint, attempt)
+            if attempt.tcp:
+                response = dns.query.tcp(query, host, attempt.seconds, port)
+            else:
+                response = dns.query.udp(query, host, attempt.seconds, port, ignore_unexpected=True)
         if logger.isEnabledFor(logging.DEBUG):
             way = f"{endpoint} over {'TCP' if attempt.tcp else 'UDP'}"
             logger.debug("DNS %s %s at %s: %s", name, kind, way, _summary(response))
@@ -60,13 +64,6 @@ def responses(
 
 def is_definite(response: Message) -> bool:
     return response.rcode() in (dns.rcode.NOERROR, dns.rcode.NXDOMAIN)
-
-
-def _exchange(query: Message, endpoint: Endpoint, attempt: Attempt) -> Message:
-    host, port = endpoint
-    if attempt.tcp:
-        return dns.query.tcp(query, host, attempt.seconds, port)
-    return dns.query.udp(query, host, attempt.seconds, port, ignore_unexpected=True)
 
 
 def _summary(response: Message | None) -> str:

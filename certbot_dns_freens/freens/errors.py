@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 MAX_LINE_CHARACTERS = 1000
-
-E = TypeVar("E", bound="FreensError")
 
 
 class Diagnosis:
@@ -42,7 +39,7 @@ class FreensError(Exception):
         super().__init__(str(self.diagnosis))
 
     @classmethod
-    def of(cls: type[E], diagnosis: Diagnosis) -> E:
+    def of(cls, diagnosis: Diagnosis) -> FreensError:
         error = cls(diagnosis.problem)
         error.diagnosis = diagnosis
         error.args = (str(diagnosis),)

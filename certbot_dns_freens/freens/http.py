@@ -1,31 +1,45 @@
-"""One HTTPS request to the API. The key is sent from here alone."""
+"""One HTTPS request to the API, and the error for its failure. The key is sent from here alone."""
 
 from __future__ import annotations
 
+import json
 import logging
+import re
+import ssl
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, Callable
 
 import requests
+from urllib3.exceptions import InvalidHeader
+from urllib3.util import Retry
 
 from .. import __version__
 from .deadline import TICK_SECONDS, Deadline
-from .errors import ApiError, Transient
-from .responses import CHECK_URL, Response, check_response, connection_error
+from .errors import ApiError, KeyRejected, RateLimited, Transient, WebPage
 from .settings import Settings
 
 logger = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 4
 CONNECT_SECONDS = 3  # for each address, so that one that drops packets gives way to the next
-MAX_RESPONSE_BYTES = 16 * 1024 * 1024
+MAX_RESPONSE_MIB = 16
 MAX_RETRY_AFTER_SECONDS = 60
 FIRST_GAP_SECONDS = 0.5
 MAX_GAP_SECONDS = 2
 NO_GAP_SECONDS = 0.05
+MAX_ERROR_BYTES = 64 * 1024
+MAX_QUOTED_CHARACTERS = 200
+CHECK_URL = "Check the api_url setting and any proxy, or try again later."
+RELAY_REALM = 'realm="freens-acme"'  # in WWW-Authenticate, when a relay refuses a secret
+# Phrases, or a first word: an error may quote a record's name, which can hold any word.
+RATE_LIMIT_WORDS = re.compile(
+    r"^(rate.?limit|throttl)(?!\S*\.\w)|rate limit|too many (requests|calls)|slow down"
+    r"|(is|was|being) throttled|слишком (много запросов|часто)",
+    re.IGNORECASE,
+)
 
 
 class Throttle:
@@ -100,9 +114,10 @@ class HttpClient:
             started = time.monotonic()
             outcome = "interrupted"
             try:
-                response = self._send(deadline, method, path, body)
-                outcome = f"HTTP {response.status}, {len(response.content)} bytes"
-                check_response(method, path, response, self.settings)
+                answer, content = self._send(deadline, method, path, body)
+                status = answer.status_code
+                outcome = f"HTTP {status}, {len(content)} bytes"
+                check_response(f"{method} {path}", status, answer.headers, content, self.settings)
             except Transient as error:
                 self._throttle.slow_down(started, error.retry_after)
                 if error.status is None:
@@ -113,7 +128,7 @@ class HttpClient:
                 took = 1000 * (time.monotonic() - started)
                 logger.debug("API %s %s%s, %.0f ms: %s", method, path, subject, took, outcome)
             self._throttle.speed_up()
-        return response.content
+        return content
 
     @contextmanager
     def _slot(self, deadline: Deadline) -> Iterator[None]:
@@ -133,8 +148,9 @@ class HttpClient:
 
     def _send(
         self, deadline: Deadline, method: str, path: str, body: dict[str, Any] | None
-    ) -> Response:
+    ) -> tuple[requests.Response, bytes]:
         seconds = self._timeout(deadline)
+        content = bytearray()
         try:
             with self._session.request(
                 method,
@@ -144,20 +160,85 @@ class HttpClient:
                 allow_redirects=False,  # requests would send the key on to the new host
                 stream=True,
             ) as answer:
-                return Response(answer.status_code, answer.headers, _read(answer, method, path))
+                for chunk in answer.iter_content(16 * 1024):
+                    content += chunk
+                    if len(content) > MAX_RESPONSE_MIB * 1024**2:
+                        limit = f"the limit of {MAX_RESPONSE_MIB} MiB"
+                        raise ApiError(f"The answer to {method} {path} is over {limit}.", CHECK_URL)
+                return answer, bytes(content)
         except requests.ReadTimeout:
             problem = f"The FreeNS API did not answer {method} {path} within {seconds:.0f} s."
             raise Transient(problem, "Try again later, or raise http_timeout.") from None
         except (OSError, ValueError) as error:
-            raise connection_error(error, self.settings) from None
+            raise _connection_error(error, self.settings) from None
 
 
-def _read(answer: requests.Response, method: str, path: str) -> bytes:
-    content = bytearray()
-    for chunk in answer.iter_content(16 * 1024):
-        content += chunk
-        if len(content) > MAX_RESPONSE_BYTES:
-            limit = f"{MAX_RESPONSE_BYTES // 1024**2} MiB"
-            problem = f"The answer to {method} {path} is over the limit of {limit}."
-            raise ApiError(problem, CHECK_URL)
-    return bytes(content)
+def check_response(
+    call: str, status: int, headers: Mapping[str, str], content: bytes, settings: Settings
+) -> None:
+    """Raise the error that a response stands for, unless it is the API's own success."""
+    is_markup = content.lstrip().startswith(b"<")
+    if 200 <= status < 300:
+        if is_markup and not call.startswith("GET"):
+            raise _web_page(call, status)
+        return
+    text = ""
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        text = str(json.loads(content[:MAX_ERROR_BYTES])["error"])
+    detail = f"HTTP {status}: {_quote(text, settings)}" if text else f"HTTP {status}"
+    problem = f"The FreeNS API answered {call} with {detail}."
+    if status < 400:
+        raise ApiError(problem, f"Redirects are not followed. {CHECK_URL}", status)
+    is_outage = status >= 500 or status == 408
+    is_limited = status in (420, 429) or "Retry-After" in headers or RATE_LIMIT_WORDS.search(text)
+    if is_outage or is_limited:
+        error = (Transient if is_outage else RateLimited)(problem, "Try again later.", status)
+        with suppress(InvalidHeader, ValueError, OverflowError):
+            error.retry_after = Retry().parse_retry_after(headers.get("Retry-After", "0"))
+        raise error
+    if is_markup or ("html" in headers.get("Content-Type", "") and not text):
+        raise _web_page(call, status)
+    if RELAY_REALM in headers.get("WWW-Authenticate", ""):
+        problem = f"The relay refused this host's secret ({detail})."
+        raise KeyRejected(problem, key_remedy(settings), status)
+    if status == 401 or (status == 403 and call.startswith("GET")):
+        raise KeyRejected(f"FreeNS rejected the API key ({detail}).", key_remedy(settings), status)
+    raise ApiError(problem, "Check the zone in your account, and api_url.", status)
+
+
+def key_remedy(settings: Settings) -> str:
+    remedy = (
+        "Check dns_freens_api_key or FREENS_API_KEY against your FreeNS account, or your "
+        f"relay's grant. This one is from: {settings.key_source}."
+    )
+    if re.fullmatch(r"[.~]*/[\w./-]+", settings.api_key):
+        remedy += " It looks like the path of a file."
+    return remedy
+
+
+def _connection_error(error: BaseException, settings: Settings) -> ApiError:
+    """Return the error for a request that got no response."""
+    check_settings = "Check api_url, HTTPS_PROXY and REQUESTS_CA_BUNDLE."
+    cause = error
+    while cause.__context__ and not isinstance(cause, ssl.SSLError):
+        cause = cause.__context__
+    problem = f"Cannot reach {settings.api_url}: {_quote(str(cause), settings)}."
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        return ApiError(problem, "Check the clock, or name your CA in REQUESTS_CA_BUNDLE.")
+    if isinstance(error, ValueError):  # its text may quote the proxy's URL, password and all
+        return ApiError(f"Cannot reach {settings.api_url}: {type(error).__name__}.", check_settings)
+    if not isinstance(error, requests.RequestException):
+        return ApiError(problem, check_settings)
+    return Transient(problem, "Check the network and any proxy, or try again later.")
+
+
+def _web_page(call: str, status: int) -> WebPage:
+    return WebPage(
+        f"The answer to {call} is not the API's: it is a web page, with HTTP {status}.",
+        f"A firewall or a proxy may be in the way. {CHECK_URL}",
+    )
+
+
+def _quote(text: str, settings: Settings) -> str:
+    # Redact first: a cut could leave part of the key unrecognised.
+    return settings.redact(text)[:MAX_QUOTED_CHARACTERS].rstrip(".")

@@ -1,23 +1,26 @@
-"""The credentials file and the environment, as one frozen and validated object."""
+"""The credentials file and the environment, as one object. No message here quotes a value."""
 
 from __future__ import annotations
 
 import configparser
+import difflib
 import logging
 import os
 import re
 import shlex
+import stat
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Callable
+from pathlib import Path
+from typing import Any, Callable, NamedTuple
 from urllib.parse import urlsplit
 
 import requests.utils
 from dns.name import Name
 
-from .credentials import RawValue, parse_credentials, read_secret_file
-from .errors import Diagnosis, FreensError, MissingKey
+from .errors import Diagnosis, FreensError, MissingKey, os_errors
 from .names import Endpoint, is_address, parse_endpoint, parse_name
 from .records import DEFAULT_TTL
 
@@ -25,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_CREDENTIALS = "/etc/freens/credentials.ini"
 PROXY_URL = r"(\w+://)?([^/?#\\]*@)?([\w.-]+|\[[\w:.]+\])(:(?P<port>[0-9]{1,5}))?(/[^@]*)?"
+MAX_FILE_BYTES = 64 * 1024
+SAVE_AS_UTF8 = "Save the file as UTF-8, not as UTF-16."
 
 
 @dataclass(frozen=True)
@@ -47,10 +52,14 @@ class Settings:
     # Where the values came from. Settings that differ only in these can share a solver.
     key_source: str = field(default="", compare=False)
     files: tuple[str, ...] = field(default=(), compare=False)
-    exposed_files: tuple[str, ...] = field(default=(), compare=False)
 
     def redact(self, text: str) -> str:
         return text.replace(self.api_key, "[key]")
+
+
+class RawValue(NamedTuple):
+    text: str
+    source: str  # where it was set, for messages
 
 
 def load_settings(
@@ -59,18 +68,17 @@ def load_settings(
     """Read `credentials` (by default `FREENS_CREDENTIALS`), and let `environ` override it."""
     environ = os.environ if environ is None else environ
     raw: dict[str, RawValue] = {}
-    exposed: dict[str, bool] = {}
-
+    files = []
     path = credentials_path(credentials, environ)
     if path:
-        text, exposed[path] = read_secret_file(path, _credentials_label(path))
-        raw = parse_credentials(text, path, RULES)
+        raw = _parse_credentials(read_file(path, _credentials_label(path)), path)
+        files.append(path)
     key_path = os.path.expanduser(_variable(environ, "FREENS_API_KEY_FILE"))
     if key_path and not _variable(environ, "FREENS_API_KEY"):
         # Not named by its path, which may be the key itself, put in the wrong variable.
         label = "the file in FREENS_API_KEY_FILE"
-        text, exposed[key_path] = read_secret_file(key_path, label)
-        raw["api_key"] = RawValue(_unquoted(text), f"The content of {label}")
+        raw["api_key"] = RawValue(_unquoted(read_file(key_path, label)), f"The content of {label}")
+        files.append(key_path)
     for name in RULES:
         variable = f"FREENS_{name.upper()}"
         if text := _variable(environ, variable):
@@ -86,17 +94,15 @@ def load_settings(
     values = {name: parse_setting(name, value) for name, value in raw.items()}
     # A caller that passes only a key still has to get out through this host's proxy.
     transport = {**os.environ, **environ}
-    settings = Settings(
+    for warning in filter(None, map(exposure, files)):
+        logger.warning("%s", warning)
+    return Settings(
         **values,
         proxy=_proxy(values.get("api_url", Settings.api_url), transport),
         ca_bundle=_variable(transport, "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
         key_source=raw["api_key"].source,
-        files=tuple(exposed),
-        exposed_files=tuple(file for file, is_exposed in exposed.items() if is_exposed),
+        files=tuple(files),
     )
-    for exposed_path in settings.exposed_files:
-        logger.warning("%s", exposure(exposed_path))
-    return settings
 
 
 def credentials_path(named: str | os.PathLike[str] | None, environ: Mapping[str, str]) -> str:
@@ -143,9 +149,28 @@ def _refuse_what_is_no_key(key: RawValue) -> None:
         )
 
 
-def exposure(path: str) -> Diagnosis:
-    path = shlex.quote(path)
-    return Diagnosis(f"Other users can read or change {path}.", f"Run `chmod 600 {path}`.")
+def read_file(path: str | Path, label: str = "", limit: int = MAX_FILE_BYTES) -> str:
+    """Read a small text file. Messages call it `label`, if its path may not be shown."""
+    label = label or str(path)
+    with (
+        os_errors(f"read {label}", "Check its path and its permissions."),
+        # Every valid value is ASCII or UTF-8, so a comment in another encoding can be let go.
+        open(path, encoding="utf-8-sig", errors="replace") as file,
+    ):
+        text = file.read(limit + 1)
+    if len(text) > limit:
+        problem = f"Cannot read {label}: it is over {limit // 1024} KiB."
+        raise FreensError(problem, "Check that it is the right file.")
+    return text
+
+
+def exposure(path: str | Path) -> Diagnosis | None:
+    """Return a warning if a file is open to all users."""
+    with suppress(OSError):
+        if os.stat(path).st_mode & (stat.S_IROTH | stat.S_IWOTH):
+            path = shlex.quote(str(path))
+            return Diagnosis(f"Other users can read or change {path}.", f"Run `chmod 600 {path}`.")
+    return None
 
 
 def parse_setting(name: str, value: RawValue) -> Any:
@@ -207,6 +232,56 @@ def _endpoints(text: str, *, names: bool) -> tuple[Endpoint, ...]:
     if not (names or all(is_address(endpoint.host) for endpoint in endpoints)):
         raise ValueError
     return endpoints
+
+
+def _parse_credentials(text: str, path: str) -> dict[str, RawValue]:
+    """Map each setting's short name, such as `api_key`, to its value."""
+    # Each line gets a section of its own, since configparser keeps no line numbers.
+    lines = enumerate(text.split("\n"), start=1)
+    parser = configparser.ConfigParser(
+        interpolation=None, inline_comment_prefixes=("#", ";"), strict=False
+    )
+    try:
+        parser.read_string("".join(f"[{number}]\n{line.strip()}\n" for number, line in lines))
+    except configparser.ParsingError as error:
+        raise FreensError(
+            f"{path}, line {error.errors[0][0] // 2}: this is not a `name = value` line.",
+            f"Write `dns_freens_api_key = KEY`, and start comments with #. {SAVE_AS_UTF8}",
+        ) from None
+    values: dict[str, RawValue] = {}
+    for number in parser.sections():
+        where = f"{path}, line {number}"
+        for written_name, written_value in parser.items(number):
+            name = _short_name(written_name, where)
+            value = RawValue(_file_value(written_value, where), f"{where}: dns_freens_{name}")
+            if value.text and values.setdefault(name, value).text != value.text:
+                raise FreensError(
+                    f"{value.source} is set a second time, to another value.", "Keep one line."
+                )
+    return values
+
+
+def _short_name(written: str, where: str) -> str:
+    """Return a setting's short name. Its environment variable will do, as in a shell's file."""
+    name = re.sub(r"^(export\s+)?(dns_)?freens_", "", written.replace("-", "_"))
+    if name not in RULES:
+        likely = difflib.get_close_matches(name, RULES, n=1) or ["api_key"]
+        remedy = f"Did you mean `dns_freens_{likely[0]} = ...`?"
+        raise FreensError(
+            f"{where}: unknown setting name.", remedy if name.isprintable() else SAVE_AS_UTF8
+        )
+    return name
+
+
+def _file_value(value: str, where: str) -> str:
+    if quoted := re.fullmatch(r"""(["'])(.*?)\1([#;].*)?""", value):
+        return quoted[2].strip()
+    if re.search("[\"'#]", value):
+        raise FreensError(
+            f"{where}: the value has a stray quote or #.",
+            "Put the whole value in quotes, and a space before a comment.",
+        )
+    return value
 
 
 RULES: dict[str, tuple[Callable[[str], Any], str]] = {

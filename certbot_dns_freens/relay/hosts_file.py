@@ -17,10 +17,9 @@ from http import HTTPStatus
 from pathlib import Path
 
 from ..files import replacing, stamp
-from ..freens.credentials import SAVE_AS_UTF8, read_secret_file
 from ..freens.errors import FreensError, os_errors
 from ..freens.names import challenge_name, parse_domain, parse_name
-from ..freens.settings import exposure
+from ..freens.settings import SAVE_AS_UTF8, exposure, read_file
 from ..times import timestamp
 from .grants import SECRET_BYTES, SUBTREE, Grant, Grants, parse_host
 from .refusals import Refusal
@@ -143,9 +142,9 @@ def read_grants(path: Path) -> dict[str, Grant]:
 
 
 def read_text(path: Path) -> str:
-    text, exposed = read_secret_file(path, limit=MAX_FILE_BYTES)
-    if exposed:
-        logger.warning("%s", exposure(str(path)))
+    text = read_file(path, limit=MAX_FILE_BYTES)
+    if warning := exposure(path):
+        logger.warning("%s", warning)
     # configparser would take an indented `[host]` for one more name of the host before it.
     return re.sub(r"(?m)^[^\S\n]+(?=\[)", "", text)
 

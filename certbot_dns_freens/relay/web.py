@@ -11,9 +11,9 @@ from http import HTTPStatus
 from typing import Any, Callable
 
 from ..freens.errors import FreensError
+from ..freens.http import RELAY_REALM
 from ..freens.names import challenge_name, digest_of, parse_domain, parse_name, read_name, show
 from ..freens.records import Record, Zone
-from ..freens.responses import RELAY_REALM
 from .decision import Change
 from .grants import Grant
 from .refusals import OVERLAP_ENDED, STRANGER, Refusal

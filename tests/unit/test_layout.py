@@ -14,8 +14,8 @@ SHARED = "certbot_dns_freens.freens"
 LAYERS = [
     ["errors", "names", "records", "dns_facts", "wildcards"],
     ["diagnosis"],
-    ["deadline", "threads", "credentials", "settings"],
-    ["responses", "http", "api"],
+    ["deadline", "threads", "settings"],
+    ["http", "api"],
     ["dns_query", "delegation", "polling"],
     ["placement"],
     ["preflight", "writes", "propagation"],
