@@ -4,21 +4,15 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
+from typing import Callable
 
 from .freens.errors import os_errors
 
 
-def replace_file(path: Path, text: str) -> None:
-    with replacing(path, text):
-        pass
-
-
-@contextmanager
-def replacing(path: Path, text: str) -> Iterator[None]:
-    """Replace a file's text, if the block succeeds."""
+def replace_file(path: Path, text: str, when_written: Callable[[], None] = lambda: None) -> None:
+    """Replace a file's text. If `when_written` fails, the old text stays."""
     path = path.resolve()
     with os_errors(f"write {path}"):
         descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
@@ -31,7 +25,7 @@ def replacing(path: Path, text: str) -> Iterator[None]:
                 file.write(text)
                 file.flush()
                 os.fsync(descriptor)
-            yield
+            when_written()
             os.replace(draft, path)
         except BaseException:
             Path(draft).unlink(missing_ok=True)  # a signal may come just after it has been moved

@@ -64,4 +64,4 @@ jobs:
           persist-credentials: false
       - run: docker build -f packaging/Dockerfile -t certbot-dns-freens .
       - run: docker run --rm certbot-dns-freens plugins | grep dns-freens
-      - run: docker run --rm --entrypoint python certbot-dns-freens -c 'import certbot_dns_freens.relay.http_server'
+      - run: docker run --rm --entrypoint python certbot-dns-freens -c 'import certbot_dns_freens.relay.web'

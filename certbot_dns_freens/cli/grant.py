@@ -21,7 +21,7 @@ from ..freens.placement import Placer, open_placer
 from ..freens.settings import load_settings
 from ..relay.decision import Request, decide, foreign_alias_targets
 from ..relay.grants import SUBTREE, Chain, Grant, Grants, describe, new_secret, parse_host
-from ..relay.hosts_file import Damaged, Edit, editing
+from ..relay.hosts_file import Damaged, editing
 from ..relay.refusals import Refusal
 from ..relay.relay import gather_facts
 from ..times import timestamp
@@ -59,12 +59,6 @@ def _parse_names(arguments: Iterable[str]) -> Names:
     return names
 
 
-def _existing(edit: Edit, path: Path, host: str, consequence: str) -> Grant:
-    if host not in edit.grants:
-        raise FreensError(f"{path} has no host {host}.", consequence)
-    return edit.grants[host]
-
-
 def _grant(given: Namespace, host: str, names: Names) -> None:
     with open_account(load_settings(given.credentials)) as account, open_placer(account) as placer:
         sources = dict.fromkeys(map(challenge_name, names.domains))
@@ -73,13 +67,13 @@ def _grant(given: Namespace, host: str, names: Names) -> None:
         granted = Grant(host, new_secret(), chains, tuple(dict.fromkeys(names.subtrees)))
         with editing(given.hosts) as edit:
             if given.add:
-                before = _existing(edit, given.hosts, host, "Grant it its names without --add.")
+                before = edit.existing(host, "Grant it its names without --add.")
                 grant = _merged(before, granted)
                 edit.store(host, grant)
             else:
                 grant = granted
-                with edit.storing(host, grant):
-                    report(grant.secret)  # if nobody gets it, the old grant stands
+                # If nobody gets the secret, the old grant stands.
+                edit.store(host, grant, lambda: report(grant.secret))
                 if host in edit.grants:
                     _tell_of_losses(edit.grants[host], grant)
         _tell_of_names(granted, names)
@@ -202,11 +196,10 @@ def _warn_of_refusals(account: Account, grants: Grants, grant: Grant, chains: li
 
 def _rotate(path: Path, host: str, overlap: int) -> None:
     with editing(path) as edit:
-        before = _existing(edit, path, host, "Nothing was changed.")
+        before = edit.existing(host, "Nothing was changed.")
         ends = math.ceil(time.time()) + overlap if overlap else 0
         grant = replace(before, secret=new_secret(), old_secret=before.secret, overlap_ends=ends)
-        with edit.storing(host, grant):
-            report(grant.secret)
+        edit.store(host, grant, lambda: report(grant.secret))
     if before.old_secret in before.secrets:
         logger.warning("The secret from before the last rotation has now ended.")
     if overlap:
@@ -218,7 +211,7 @@ def _rotate(path: Path, host: str, overlap: int) -> None:
 def _revoke(path: Path, host: str, names: Names) -> None:
     try:
         with editing(path) as edit:
-            before = _existing(edit, path, host, "Nothing was revoked.")
+            before = edit.existing(host, "Nothing was revoked.")
             grant = _without(before, names) if any(names) else None
             edit.store(host, grant)
     except Damaged as error:

@@ -8,9 +8,9 @@ import logging
 import socket
 import time
 from argparse import Namespace
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 import dns.version
 
@@ -27,29 +27,17 @@ from ..relay.relay import Relay
 from ..relay.sockets import DnsServer, Peers
 from ..relay.state import State, default_path
 from ..relay.upstream import Upstream
-from ..relay.web import Application
 
+KINDS = ("https", "http", "dns")
 RETRY_SECONDS = 20
 CALL_SECONDS = 9  # so that a call that hangs can be made again within a request's time
 DRAIN_SECONDS = 10
 ROUND_SECONDS = 0.2
+STOPPING = "Stopping, so that the service manager starts the relay again."
 INSTALL = (
     "Install the extra: `pip install '.[relay]'` in the project's folder, with the pip of this "
     "installation."
 )
-
-
-class Listener(NamedTuple):
-    place: str
-    task: Future[None]
-    socket: socket.socket
-
-    @property
-    def is_alive(self) -> bool:
-        """Tell whether it still listens. cheroot would go on trying a socket that does not."""
-        if self.task.done() or self.socket.fileno() < 0:
-            return False
-        return bool(self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
 
 
 def run(given: Namespace) -> int:
@@ -61,31 +49,36 @@ def run(given: Namespace) -> int:
     try:
         state.write()
     except FreensError as error:
-        raise FreensError(
-            str(error), "Name a file that the relay can write with --state."
-        ) from None
+        remedy = "Name a file that the relay can write with --state."
+        raise FreensError(str(error), remedy) from None
     relay = Relay(upstream, hosts, state)
     peers = Peers()
     stop = note_stop_signals()
+    running = Deadline()
+    places = [(kind, at) for kind in KINDS for at in dict.fromkeys(getattr(given, kind))]
     with ExitStack() as stack:
         stack.callback(state.save)
-        pool = stack.enter_context(
-            ThreadPoolExecutor(1 + len(given.https + given.http + given.dns))
-        )
+        pool = stack.enter_context(ThreadPoolExecutor(1 + len(places)))
         stack.callback(time.sleep, 0.1)  # for the last replies to be sent
         stack.callback(relay.wait_until_idle, DRAIN_SECONDS)
-        listeners = _listen(pool, stack, given, relay, peers)
-        running = Deadline()
         stack.callback(running.cancel)
+        listeners = {}
+        for kind, at in places:
+            server = _listen(given, kind, at, relay, peers)
+            stack.callback(server.stop)
+            listeners[f"{kind} at {at.host} port {at.port}"] = server, submit(pool, server.serve)
         janitor = submit(pool, Janitor(relay, given.record_lifetime).run, running)
-        places = ", ".join(listener.place for listener in listeners)
-        logger.info("Serving %s, for the hosts in %s", places, given.hosts)
+        logger.info("Serving %s, for the hosts in %s", ", ".join(listeners), given.hosts)
         while not stop.is_set():
             time.sleep(ROUND_SECONDS)
             peers.drop_idle()
             STRANGERS.report()
             state.save()
-            _stop_if_dead(listeners, janitor)
+            for place, (server, task) in listeners.items():
+                if task.done() or not _is_listening(server.socket):
+                    raise FreensError(f"The listener for {place} has died.", STOPPING)
+            if janitor.done():
+                raise FreensError("The removal of expired records has died.", STOPPING)
     logger.info("Stopped.")
     return 0
 
@@ -110,36 +103,19 @@ def _settings(credentials: str | None) -> Settings:
     )
 
 
-def _listen(
-    pool: ThreadPoolExecutor, stack: ExitStack, given: Namespace, relay: Relay, peers: Peers
-) -> list[Listener]:
-    def start(kind: str, at: Endpoint) -> Any:
+def _listen(given: Namespace, kind: str, at: Endpoint, relay: Relay, peers: Peers) -> Any:
+    try:
         if kind == "dns":
             return DnsServer(at, relay, peers)
-        try:
-            from ..relay.http_server import HttpServer, Tls
-        except ImportError:
-            raise FreensError("The relay's HTTP server, cheroot, is missing.", INSTALL) from None
-        tls = Tls(given.cert, given.key) if kind == "https" else None
-        return HttpServer(at, Application(relay, peers), peers, tls)
+        from ..relay.web import HttpServer, Tls
 
-    listeners = []
-    for kind in ("https", "http", "dns"):
-        for at in dict.fromkeys(getattr(given, kind)):
-            place = f"at {at.host} port {at.port}"
-            try:
-                server = start(kind, at)
-            except OSError as error:
-                raise FreensError(f"Cannot listen {place}: {error}.") from None
-            stack.callback(server.stop)
-            listeners.append(Listener(f"{kind} {place}", submit(pool, server.serve), server.socket))
-    return listeners
+        return HttpServer(at, relay, peers, Tls(given.cert, given.key) if kind == "https" else None)
+    except ImportError:
+        raise FreensError("The relay's HTTP server, cheroot, is missing.", INSTALL) from None
+    except OSError as error:
+        raise FreensError(f"Cannot listen at {at.host} port {at.port}: {error}.") from None
 
 
-def _stop_if_dead(listeners: list[Listener], janitor: Future[None]) -> None:
-    remedy = "Stopping, so that the service manager starts the relay again."
-    for listener in listeners:
-        if not listener.is_alive:
-            raise FreensError(f"The listener for {listener.place} has died.", remedy)
-    if janitor.done():
-        raise FreensError("The removal of expired records has died.", remedy)
+def _is_listening(sock: socket.socket) -> bool:
+    """Tell whether a socket still listens. cheroot would go on trying one that does not."""
+    return sock.fileno() >= 0 and bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))

@@ -15,8 +15,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from http import HTTPStatus
 from pathlib import Path
+from typing import Callable
 
-from ..files import replacing, stamp
+from ..files import replace_file, stamp
 from ..freens.errors import FreensError, os_errors
 from ..freens.names import challenge_name, parse_domain, parse_name
 from ..freens.settings import SAVE_AS_UTF8, exposure, read_file
@@ -103,9 +104,15 @@ class Edit:
         self._head, *sections = SECTION_START.split(text)
         self._sections = dict(zip(self.grants, sections))
 
-    @contextmanager
-    def storing(self, host: str, grant: Grant | None) -> Iterator[None]:
-        """Replace or remove one host, if the block succeeds. People's comments all stay."""
+    def existing(self, host: str, consequence: str) -> Grant:
+        if host not in self.grants:
+            raise FreensError(f"{self._path} has no host {host}.", consequence)
+        return self.grants[host]
+
+    def store(
+        self, host: str, grant: Grant | None, tell: Callable[[], None] = lambda: None
+    ) -> None:
+        """Replace or remove one host, unless `tell` fails. People's comments all stay."""
         sections = dict(self._sections)
         own = _section(grant) if grant else ""
         if host in sections:
@@ -117,12 +124,7 @@ class Edit:
         if len(text.encode()) > MAX_FILE_BYTES:
             limit = f"{MAX_FILE_BYTES // 1024} KiB"
             raise FreensError(f"{self._path} would be over the limit of {limit}.")
-        with replacing(self._path, text):
-            yield
-
-    def store(self, host: str, grant: Grant | None) -> None:
-        with self.storing(host, grant):
-            pass
+        replace_file(self._path, text, tell)
 
 
 @contextmanager

@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
 from typing import Callable
@@ -26,18 +25,13 @@ IP_PKTINFO = 8  # Linux's, which Python names only from 3.12
 Ancillary = list[tuple[int, int, bytes]]
 
 
-@dataclass
-class _Peer:
-    sock: socket.socket
-    idle_since: float | None  # None while the relay works on its request
-
-
 class Peers:
     """The open connections. Silent ones cannot keep the others out."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._peers: dict[threading.Thread, _Peer] = {}
+        self._sockets: dict[threading.Thread, socket.socket] = {}
+        self._idle_since: dict[threading.Thread, float] = {}  # the longest idle first
 
     def admit(self, sock: socket.socket, address: str, serve: Callable[[], None]) -> None:
         """Serve a connection on a thread. When full, drop the one that has been idle longest."""
@@ -51,54 +45,53 @@ class Peers:
                 Refusal.of(error).log(STRANGER, address)
             finally:
                 with self._lock:
-                    self._peers.pop(thread, None)
+                    self._sockets.pop(thread, None)
+                    self._idle_since.pop(thread, None)
                     sock.close()
 
         thread = threading.Thread(target=run, daemon=True)
-        with self._lock:
-            if len(self._peers) >= MAX_CONNECTIONS:
-                self._drop_longest_idle()
-            try:
-                if len(self._peers) < MAX_CONNECTIONS:
-                    thread.start()
-                    self._peers[thread] = _Peer(sock, time.monotonic())
-                    return
-            except RuntimeError:  # the system's own limit on threads
-                pass
+        with self._lock, suppress(RuntimeError):  # the system's own limit on threads
+            if len(self._sockets) >= MAX_CONNECTIONS and self._idle_since:
+                self._drop(next(iter(self._idle_since)))
+            if len(self._sockets) < MAX_CONNECTIONS:
+                thread.start()
+                self._sockets[thread] = sock
+                self._idle_since[thread] = time.monotonic()
+                return
         sock.close()
         Refusal(HTTPStatus.TOO_MANY_REQUESTS, "Too many connections.").log(STRANGER, address)
 
     @contextmanager
     def working(self) -> Iterator[Callable[[], bool]]:
         """Stop this thread's connection from counting as idle. Yields a test for a hang-up."""
-        self._mark(None)
-        peer = self._peers.get(threading.current_thread())
+        with self._lock:
+            self._idle_since.pop(threading.current_thread(), None)
+            sock = self._sockets.get(threading.current_thread())
         try:
-            yield lambda: peer is None or _has_hung_up(peer.sock)
+            yield lambda: sock is None or _has_hung_up(sock)
         finally:
             self.rest()
 
     def rest(self) -> None:
         """Give this thread's connection its full idle time again."""
-        self._mark(time.monotonic())
+        thread = threading.current_thread()
+        with self._lock:
+            self._idle_since.pop(thread, None)
+            if thread in self._sockets:
+                self._idle_since[thread] = time.monotonic()
 
     def drop_idle(self) -> None:
         """Hang up on idle peers. A socket's timeout would start again with each byte."""
         with self._lock:
-            for peer in self._peers.values():
-                if peer.idle_since and time.monotonic() - peer.idle_since > IDLE_SECONDS:
-                    _hang_up(peer.sock)
+            for thread, since in list(self._idle_since.items()):
+                if time.monotonic() - since > IDLE_SECONDS:
+                    self._drop(thread)
 
-    def _drop_longest_idle(self) -> None:
-        idle = {thread: peer.idle_since for thread, peer in self._peers.items() if peer.idle_since}
-        if idle:
-            longest = min(idle, key=lambda thread: idle[thread])
-            _hang_up(self._peers.pop(longest).sock)
-
-    def _mark(self, idle_since: float | None) -> None:
-        with self._lock:
-            if peer := self._peers.get(threading.current_thread()):
-                peer.idle_since = idle_since
+    def _drop(self, thread: threading.Thread) -> None:
+        del self._idle_since[thread]
+        # Not the socket's own method, which for TLS would take its state from under the reader.
+        with suppress(OSError, TypeError):
+            socket.socket.shutdown(self._sockets.pop(thread), socket.SHUT_RDWR)
 
 
 class DnsServer:
@@ -183,12 +176,6 @@ def _reply_source(ancillary: Ancillary) -> Ancillary:
         else:
             source.append((level, kind, info[:16] + bytes(4)))
     return source
-
-
-def _hang_up(sock: socket.socket) -> None:
-    # Not the socket's own method, which for TLS would take its state from under the reader.
-    with suppress(OSError, TypeError):
-        socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
 
 def _has_hung_up(sock: socket.socket) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-import os
 import threading
 import time
 from collections.abc import Collection
@@ -15,8 +14,8 @@ from typing import Any, NamedTuple
 from dns.name import Name
 
 from ..files import replace_file
-from ..freens.errors import FreensError
-from ..freens.names import parse_name, read_name, show
+from ..freens.errors import FreensError, os_errors
+from ..freens.names import below, parse_name, show
 from ..freens.records import record_line
 
 logger = logging.getLogger(__name__)
@@ -116,27 +115,20 @@ class State:
             self._has_changed = False
             claims = self.claims()
             hosts = {host: vars(activity) for host, activity in self.activity.items()}
-        content = {"format": FORMAT, "records": list(map(_as_row, claims)), "hosts": hosts}
-        replace_file(self._path, json.dumps(content))
+        content = {"format": FORMAT, "records": [each._asdict() for each in claims], "hosts": hosts}
+        replace_file(self._path, json.dumps(content, default=show))
 
 
 def default_path(hosts_file: Path) -> Path:
     return hosts_file.with_name(f"{hosts_file.name}.state")
 
 
-def _as_row(claim: Claim) -> dict[str, Any]:
-    names = {field: show(getattr(claim, field)) for field in ("asked", "name", "record_name")}
-    return claim._asdict() | names
-
-
 def _load(path: Path) -> tuple[list[Claim], dict[str, Activity]]:
-    try:
+    with os_errors(f"read {path}"):
+        if not path.exists():
+            return [], {}
         with path.open("rb") as file:
-            content = file.read(min(os.fstat(file.fileno()).st_size, MAX_FILE_BYTES))
-    except (FileNotFoundError, NotADirectoryError):
-        return [], {}
-    except OSError as error:
-        raise FreensError(f"Cannot read {path}: {error.strerror}.") from None
+            content = file.read(min(path.stat().st_size, MAX_FILE_BYTES))
     try:
         stored = json.loads(content)
         if isinstance(stored, list):
@@ -144,23 +136,17 @@ def _load(path: Path) -> tuple[list[Claim], dict[str, Activity]]:
         activity = {host: Activity(**facts) for host, facts in stored["hosts"].items()}
         return [_from_row(row) for row in stored["records"]], activity
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError, FreensError):
-        cause = (
-            "" if content.strip(b"\0") else " It holds nothing but NUL bytes, as after a power cut."
-        )
+        cause = "" if content.strip(b"\0") else " It holds only NUL bytes, as after a power cut."
         remedy = "Delete it, and run `freens-acme sweep --delete` for the records that it knew."
         raise FreensError(f"{path} is damaged.{cause}", remedy) from None
 
 
 def _from_row(row: dict[str, Any]) -> Claim:
-    return Claim(
-        str(row["host"]),
-        parse_name(row["asked"]),
-        parse_name(row["name"]),
-        read_name(row["record_name"]) or parse_name(row["name"]),
-        str(row["value"]),
-        float(row["made_at"]),
-        bool(row["is_confirmed"]),
-    )
+    asked, name = parse_name(row["asked"]), parse_name(row["name"])
+    base = parse_name(row["record_name"].removeprefix("*."))
+    record_name = below(base, "*") if row["record_name"].startswith("*.") else base
+    host, value, made_at = str(row["host"]), str(row["value"]), float(row["made_at"])
+    return Claim(host, asked, name, record_name, value, made_at, bool(row["is_confirmed"]))
 
 
 def _from_format_2(host: str, text: str, value: str) -> Claim:

@@ -1,38 +1,87 @@
-"""The two HTTP protocols, as a WSGI application: FreeNS's own API, and lego's httpreq."""
+"""The relay over HTTP: FreeNS's own API, and lego's httpreq. Only this file needs the extra."""
 
 from __future__ import annotations
 
 import base64
 import json
+import logging
 import re
+import socket
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any, Callable
 
+from cheroot import server, wsgi
+
+from ..certificate import load_pair
+from ..files import stamp
 from ..freens.errors import FreensError
 from ..freens.http import RELAY_REALM
-from ..freens.names import challenge_name, digest_of, parse_domain, parse_name, read_name, show
+from ..freens.names import (
+    Endpoint,
+    challenge_name,
+    digest_of,
+    parse_domain,
+    parse_name,
+    read_name,
+    show,
+)
 from ..freens.records import Record, Zone
 from .decision import Change
 from .grants import Grant
 from .refusals import OVERLAP_ENDED, STRANGER, Refusal
 from .relay import Caller, HostRequest, Relay
-from .sockets import Peers
+from .sockets import IDLE_SECONDS, MAX_CONNECTIONS, Peers
+
+logger = logging.getLogger(__name__)
 
 API_PREFIX = "/api/v1/"
 API_ROUTE = re.compile(rf"{API_PREFIX}domains(?:/([0-9]{{1,20}})/records(?:/([0-9]{{1,20}}))?)?")
 HTTPREQ_PATHS = ("/present", "/cleanup")
 
 Json = dict[str, Any]
+MAX_BODY_BYTES = 16 * 1024
 
 
-class Application:
-    def __init__(self, relay: Relay, peers: Peers) -> None:
+class HttpServer(wsgi.Server):
+    """Serves each connection on a thread of its own.
+
+    cheroot's own pool has a fixed size, and its own TLS shakes hands on the accepting thread.
+    Either would let a few silent peers block everyone.
+    """
+
+    max_request_header_size = max_request_body_size = MAX_BODY_BYTES
+    keep_alive_conn_limit = MAX_CONNECTIONS
+
+    def __init__(self, at: Endpoint, relay: Relay, peers: Peers, tls: Tls | None) -> None:
+        super().__init__(
+            tuple(at),
+            self._application,
+            numthreads=1,
+            server_name="freens-acme",
+            request_queue_size=MAX_CONNECTIONS,
+            timeout=2 * IDLE_SECONDS,
+        )
+        self.ConnectionClass = _Connection
+        self.tls = tls
         self._relay = relay
         self._peers = peers
+        self.prepare()
 
-    def __call__(self, environ: Json, start: Callable[..., object]) -> Iterable[bytes]:
+    def process_conn(self, conn: Any) -> None:
+        def serve() -> None:
+            with closing(conn):
+                while conn.communicate():
+                    self._peers.rest()
+
+        self._peers.admit(conn.socket, conn.remote_addr, serve)
+
+    def error_log(self, msg: Any = "", level: int = 0, traceback: bool = False) -> None:
+        """Log nothing: these messages are about broken connections, and may quote the peer."""
+
+    def _application(self, environ: Json, start: Callable[..., object]) -> Iterable[bytes]:
         content = environ["wsgi.input"].read()  # the server has seen to its size
         path = environ["PATH_INFO"]
         status, reply = self._health() if path == "/healthz" else self._answer(environ, content)
@@ -178,3 +227,57 @@ def _json_object(content: bytes) -> Json:
         if isinstance(body, dict):
             return body
     raise Refusal(HTTPStatus.BAD_REQUEST, "The body is not a JSON object.")
+
+
+class Tls:
+    """A certificate that is read again when its files change."""
+
+    def __init__(self, certificate: Path, key: Path) -> None:
+        self._paths = (certificate, key)
+        self._stamps = list(map(stamp, self._paths))
+        self._failed_stamps = self._stamps
+        self._context = load_pair(*self._paths)
+
+    def wrap(self, sock: socket.socket) -> socket.socket:
+        now = list(map(stamp, self._paths))
+        if now != self._stamps:
+            try:
+                self._context = load_pair(*self._paths)
+            except FreensError as error:  # so the next connection tries again
+                if now != self._failed_stamps:
+                    logger.error("%s The old certificate stays in use.", error)
+                self._failed_stamps = now
+            else:
+                self._stamps = now
+                logger.info("Read %s again", self._paths[0])
+        # The handshake comes with the first read, on the connection's own thread.
+        return self._context.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
+
+
+class _Request(server.HTTPRequest):
+    def parse_request(self) -> None:
+        try:
+            super().parse_request()
+        except (ValueError, LookupError, NameError):  # what cheroot lets out, on odd headers
+            self.simple_response("400 Bad Request")
+
+    def read_request_headers(self) -> bool:
+        if not super().read_request_headers():  # type: ignore[no-untyped-call]
+            return False
+        # cheroot would read a chunk's size, or a body of negative length, without limit.
+        if self.chunked_read or int(self.inheaders.get(b"Content-Length", 0)) < 0:
+            self.simple_response("411 Length Required")
+            return False
+        return True
+
+    def simple_response(self, status: Any, msg: Any = "") -> None:
+        code = HTTPStatus(int(status[:3]))
+        Refusal(code, f"HTTP {code.value} {code.phrase}.").log(STRANGER, self.conn.remote_addr)
+        super().simple_response(status, msg)
+
+
+class _Connection(server.HTTPConnection):
+    RequestHandlerClass = _Request
+
+    def __init__(self, owner: HttpServer, sock: socket.socket, makefile: Any) -> None:
+        super().__init__(owner, owner.tls.wrap(sock) if owner.tls else sock, makefile)
