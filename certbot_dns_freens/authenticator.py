@@ -14,10 +14,9 @@ from certbot.display import ops
 from certbot.display import util as display
 from certbot.plugins import common
 
-from .freens.api import open_account
 from .freens.errors import BrokenDnssec, FreensError, Misplaced, MissingKey
 from .freens.names import parse_name
-from .freens.placement import open_placer
+from .freens.placement import connect
 from .freens.preflight import check_dnssec
 from .freens.records import Challenge
 from .freens.settings import (
@@ -174,7 +173,7 @@ def _without_lost_names(settings: Settings, wanted: list[Challenge]) -> list[Cha
     Any other failure stops the whole order: certbot never asks for a dropped name again.
     """
     kept = []
-    with open_account(settings) as account, open_placer(account) as placer:
+    with connect(settings) as placer:
         for challenge in wanted:
             try:
                 check_dnssec(placer.dns, [placer.place(parse_name(challenge.name))])

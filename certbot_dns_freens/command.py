@@ -59,7 +59,7 @@ def report(text: str, end: str = "\n") -> None:
     """Print what the command was run for, or fail."""
     with _output_lock:
         if sys.stdout is None:
-            raise FreensError("Cannot write the output: standard output is closed.")
+            raise FreensError("Cannot write the output: it is closed, or a write has failed.")
         try:
             print(text, end=end, flush=True)
         except OSError as error:

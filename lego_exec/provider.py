@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from certbot_dns_freens import command
-from certbot_dns_freens.freens.api import open_account
 from certbot_dns_freens.freens.errors import FreensError, Misplaced, os_errors
 from certbot_dns_freens.freens.names import (
     challenge_name,
@@ -21,7 +20,7 @@ from certbot_dns_freens.freens.names import (
     parse_name,
     show,
 )
-from certbot_dns_freens.freens.placement import Placement, open_placer
+from certbot_dns_freens.freens.placement import Placement, connect
 from certbot_dns_freens.freens.records import Challenge
 from certbot_dns_freens.freens.settings import Settings, load_settings
 from certbot_dns_freens.freens.solver import Solver
@@ -97,7 +96,7 @@ def _shares_a_name(settings: Settings, challenges: list[Challenge], earlier: lis
     """Tell whether the CA has already asked for a name at which one of these challenges ends."""
     now = [parse_name(name) for name, _ in challenges]
     before = list(map(parse_name, earlier))
-    with open_account(settings, command.say) as account, open_placer(account) as placer:
+    with connect(settings, command.say) as placer:
         outcomes = placer.place_all([*now, *before])
     ends = {name: each.name for name, each in outcomes.items() if isinstance(each, Placement)}
     return not {ends.get(name, name) for name in now}.isdisjoint(ends.get(n, n) for n in before)

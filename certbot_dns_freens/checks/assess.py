@@ -7,11 +7,10 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..certificate import DAY, Certificate
-from ..freens.api import open_account
 from ..freens.diagnosis.findings import Finding, failure, from_error, ok, warning
 from ..freens.errors import Diagnosis, FreensError, KeyRejected, MissingKey
 from ..freens.http import key_remedy
-from ..freens.placement import PARALLEL_NAMES, Placer, open_placer
+from ..freens.placement import PARALLEL_NAMES, Placer, connect
 from ..freens.settings import Settings, load_settings
 from ..freens.threads import results, run_each
 from ..times import day
@@ -39,7 +38,7 @@ def assess(jobs: Sequence[Job], other_ca: str) -> None:
         job.findings += inspect_files(settings)
         groups.setdefault(settings, {})[job] = settings
     for settings, members in groups.items():
-        with open_account(settings) as account, open_placer(account) as placer:
+        with connect(settings) as placer:
             _inspect(placer, members, other_ca)
     for job in jobs:
         job.findings = [_weigh(finding, job.certificate) for finding in job.findings]

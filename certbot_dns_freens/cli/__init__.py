@@ -1,4 +1,4 @@
-"""`freens-acme`: its arguments. Each command has a file of its own."""
+"""`freens-acme`: its arguments. The commands are in the other files."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import warnings
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Callable, TypeVar
+from typing import Any, Callable, TypeVar
 
 from dns.name import Name
 
@@ -19,6 +19,7 @@ from ..freens.names import Endpoint, parse_domain, parse_endpoint, parse_name, s
 from ..freens.settings import DEFAULT_CREDENTIALS
 
 DAY = 86400
+REPEATED: dict[str, Any] = {"action": "append", "default": []}
 USUAL_HOSTS_FILE = Path("/etc/freens/hosts.ini")
 DESCRIPTION = """\
 Check and watch certificates that are issued through FreeNS.
@@ -47,11 +48,8 @@ def _parser() -> argparse.ArgumentParser:
     # Accepted before the command or after it. SUPPRESS keeps one from erasing the other.
     shared = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
     shared.add_argument("--version", action="version", version=f"freens-acme {__version__}")
-    shared.add_argument(
-        "--credentials",
-        metavar="FILE",
-        help=f"the credentials file (default: $FREENS_CREDENTIALS, or {DEFAULT_CREDENTIALS})",
-    )
+    text = f"the credentials file (default: $FREENS_CREDENTIALS, or {DEFAULT_CREDENTIALS})"
+    _option(shared, "--credentials FILE", str, text)
     shared.add_argument("--verbose", action="store_true", help="log each API call and DNS question")
     parser = argparse.ArgumentParser(
         prog="freens-acme",
@@ -72,76 +70,68 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     _certificate_commands(add)
-    _address_commands(add)
+    _record_commands(add)
     hook = add("certbot-hook", "act as certbot's manual auth or cleanup hook", "hook")
     hook.add_argument("stage", choices=["auth", "cleanup"], help="which of the two")
     _relay_commands(add)
     return parser
 
 
+def _option(
+    parser: argparse.ArgumentParser, usage: str, parse: Callable[[str], Any], text: str, **more: Any
+) -> None:
+    """Add an option that takes a value. `usage` is its flag and its placeholder: `--ttl N`."""
+    flag, placeholder = usage.split()
+    if more.get("default"):
+        text += " (default: %(default)s)"
+    parser.add_argument(flag, metavar=placeholder, type=parse, help=text, **more)
+
+
+def _formats(parser: argparse.ArgumentParser) -> None:
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument("--json", action="store_true", help="print JSON")
+    formats.add_argument("--prometheus", action="store_true", help="print metrics")
+
+
 def _certificate_commands(add: Add) -> None:
     check = add("check", "rehearse issuance, with no CA involved")
-    check.add_argument(
-        "names", metavar="NAME", nargs="+", type=_domains, help="as you would give it to certbot"
-    )
-    check.add_argument(
-        "--ca",
-        metavar="DOMAIN",
-        type=_ca,
-        default=LETS_ENCRYPT,
-        help="the CA's name in CAA records (default: %(default)s)",
-    )
+    check.add_argument("names", metavar="NAME", nargs="+", type=_domains, help="as for certbot")
+    _option(check, "--ca DOMAIN", _ca, "the CA's name in CAA records", default=LETS_ENCRYPT)
     check.add_argument("--no-probe", action="store_true", help="write no test record")
-    check.add_argument("--json", action="store_true", help="print the findings as JSON")
+    check.add_argument("--json", action="store_true", help="print JSON")
 
     status = add("status", "tell whether certificates will be renewed and served")
-    status.add_argument(
-        "--certbot-dir",
-        metavar="DIR",
-        type=Path,
-        help="certbot's folder (default: /etc/letsencrypt)",
-    )
-    status.add_argument(
-        "--lego-conf",
-        metavar="FILE",
-        type=Path,
-        action="append",
-        default=[],
-        help="a file of lego-renew; may be repeated (default: /etc/freens/lego*.conf)",
-    )
-    status.add_argument(
-        "--ca",
-        metavar="DOMAIN",
-        type=_ca,
-        default=LETS_ENCRYPT,
-        help="the name in CAA records of a CA that is not Let's Encrypt",
-    )
-    status.add_argument(
-        "--served",
-        metavar="HOST[:PORT]",
-        type=_tls_endpoint,
-        action="append",
-        default=[],
-        help="a TLS endpoint to watch, on any machine; may be repeated (default port: 443)",
-    )
-    formats = status.add_mutually_exclusive_group()
-    formats.add_argument("--json", action="store_true", help="print the findings as JSON")
-    formats.add_argument(
-        "--prometheus", action="store_true", help="print metrics for node_exporter"
-    )
+    _option(status, "--certbot-dir DIR", Path, "certbot's folder (default: /etc/letsencrypt)")
+    text = "a file of lego-renew; may be repeated (default: /etc/freens/lego*.conf)"
+    _option(status, "--lego-conf FILE", Path, text, **REPEATED)
+    text = "the name in CAA records of a CA that is not Let's Encrypt"
+    _option(status, "--ca DOMAIN", _ca, text, default=LETS_ENCRYPT)
+    text = "a TLS endpoint to watch, on any machine; may be repeated (default port: 443)"
+    _option(status, "--served HOST[:PORT]", _tls_endpoint, text, **REPEATED)
+    _formats(status)
     status.add_argument("--all", action="store_true", help="also list every step that passed")
     status.add_argument("-q", "--quiet", action="store_true", help="print only what needs a person")
 
-    sweep = add("sweep", "list or delete the records that killed runs left behind")
-    sweep.add_argument("zones", metavar="ZONE", nargs="*", type=_name, help="default: all")
+
+def _record_commands(add: Add) -> None:
+    sweep = add("sweep", "list or delete the records that killed runs left behind", "records")
+    records = add("records", "list the records of the account's zones")
+    for each in (sweep, records):
+        each.add_argument("zones", metavar="ZONE", nargs="*", type=_name, help="default: all")
     sweep.add_argument("--delete", action="store_true", help="delete what outlasts the grace")
-    sweep.add_argument(
-        "--grace",
-        metavar="SECONDS",
-        type=_seconds(0),
-        default=600,
-        help="time for validations in flight to finish (default: %(default)s)",
-    )
+    text = "time for validations in flight to finish"
+    _option(sweep, "--grace SECONDS", _seconds(0), text, default=600)
+    records.add_argument("--json", action="store_true", help="print JSON")
+
+    setting = add("set", "switch a name to these addresses, never leaving it without", "addresses")
+    unsetting = add("unset", "remove a name's addresses of one type", "addresses")
+    for each in (setting, unsetting):
+        each.add_argument("name", metavar="NAME", type=_domain, help="in full; may start with *.")
+        each.add_argument("type", type=str.upper, choices=["A", "AAAA"], help="IPv4 or IPv6")
+        each.add_argument("--dry-run", action="store_true", help="only say what would change")
+    unsetting.set_defaults(addresses=[], ttl=None)
+    setting.add_argument("addresses", metavar="ADDRESS", nargs="+", help="all that it should have")
+    _option(setting, "--ttl N", _seconds(60), "for new records (default: the ttl setting)")
 
 
 def _relay_commands(add: Add) -> None:
@@ -152,78 +142,26 @@ def _relay_commands(add: Add) -> None:
     serve = add("serve", "run the relay, which keeps the account's key from the hosts")
     for each in (grant, revoke, rotate):
         each.add_argument("host", metavar="HOST", help="a name of your choice, such as web1")
-    grant.add_argument(
-        "names", metavar="NAME", nargs="+", help="all that it may have; **.NAME is a whole subtree"
-    )
+    text = "all that it may have; **.NAME is a whole subtree"
+    grant.add_argument("names", metavar="NAME", nargs="+", help=text)
     grant.add_argument("--add", action="store_true", help="keep its secret and its other names")
     revoke.add_argument("names", metavar="NAME", nargs="*", help="take only these away")
     rotate.set_defaults(names=[])
-    rotate.add_argument(
-        "--overlap",
-        metavar="SECONDS",
-        type=_seconds(0, 366 * DAY),
-        default=DAY,
-        help="how long the old secret works (default: %(default)s)",
-    )
-    formats = grants.add_mutually_exclusive_group()
-    formats.add_argument("--json", action="store_true", help="print them as JSON")
-    formats.add_argument("--prometheus", action="store_true", help="print metrics")
+    text = "how long the old secret works"
+    _option(rotate, "--overlap SECONDS", _seconds(0, 366 * DAY), text, default=DAY)
+    _formats(grants)
     for each in (grant, revoke, rotate, grants, serve):
-        each.add_argument(
-            "--hosts",
-            metavar="FILE",
-            type=Path,
-            default=USUAL_HOSTS_FILE,
-            help="the hosts file (default: %(default)s)",
-        )
+        _option(each, "--hosts FILE", Path, "the hosts file", default=USUAL_HOSTS_FILE)
     for each in (grants, serve):
-        each.add_argument(
-            "--state",
-            metavar="FILE",
-            type=Path,
-            help="the relay's note of who made which record (default: the hosts file + .state)",
-        )
-    _serve_flags(serve)
-
-
-def _serve_flags(serve: argparse.ArgumentParser) -> None:
-    serve.add_argument(
-        "--record-lifetime",
-        metavar="SECONDS",
-        type=_seconds(1, 30 * DAY),
-        default=7200,
-        help="how long a host's record may stay (default: %(default)s)",
-    )
-    for flag, purpose in {
-        "--https": "serve the FreeNS API and httpreq",
-        "--http": "the same on loopback, for a proxy in front",
-        "--dns": "serve RFC 2136 updates, over UDP and TCP",
-    }.items():
-        serve.add_argument(
-            flag, metavar="ADDR:PORT", type=_listener, action="append", default=[], help=purpose
-        )
-    for flag, purpose in {
-        "--cert": "the certificate chain for --https, read again when it changes",
-        "--key": "its private key",
-    }.items():
-        serve.add_argument(flag, metavar="FILE", type=Path, help=purpose)
-
-
-def _address_commands(add: Add) -> None:
-    records = add("records", "list the records of the account's zones")
-    records.add_argument("zones", metavar="ZONE", nargs="*", type=_name, help="default: all")
-    records.add_argument("--json", action="store_true", help="print them as JSON")
-    setting = add("set", "switch a name to these addresses, never leaving it without", "addresses")
-    unsetting = add("unset", "remove a name's addresses of one type", "addresses")
-    for each in (setting, unsetting):
-        each.add_argument("name", metavar="NAME", type=_domain, help="in full; may start with *.")
-        each.add_argument("type", type=str.upper, choices=["A", "AAAA"], help="IPv4 or IPv6")
-        each.add_argument("--dry-run", action="store_true", help="only say what would change")
-    unsetting.set_defaults(addresses=[], ttl=None)
-    setting.add_argument("addresses", metavar="ADDRESS", nargs="+", help="all that it should have")
-    setting.add_argument(
-        "--ttl", metavar="N", type=_seconds(60), help="for new records (default: the ttl setting)"
-    )
+        text = "the relay's note of who made which record (default: the hosts file + .state)"
+        _option(each, "--state FILE", Path, text)
+    text = "how long a host's record may stay"
+    _option(serve, "--record-lifetime SECONDS", _seconds(1, 30 * DAY), text, default=7200)
+    _option(serve, "--https ADDR:PORT", _listener, "serve the FreeNS API and httpreq", **REPEATED)
+    _option(serve, "--http ADDR:PORT", _listener, "the same on loopback, for a proxy", **REPEATED)
+    _option(serve, "--dns ADDR:PORT", _listener, "serve RFC 2136, over UDP and TCP", **REPEATED)
+    _option(serve, "--cert FILE", Path, "the chain for --https, read again when it changes")
+    _option(serve, "--key FILE", Path, "its private key")
 
 
 def _argument(parse: Callable[[str], T]) -> Callable[[str], T]:
@@ -262,9 +200,7 @@ def _tls_endpoint(text: str) -> Endpoint:
     try:
         return parse_endpoint(text, default_port=443)
     except (ValueError, FreensError):
-        raise argparse.ArgumentTypeError(
-            "give a host, like example.com or example.com:993"
-        ) from None
+        raise argparse.ArgumentTypeError("give a host, like example.com:993") from None
 
 
 def _listener(text: str) -> Endpoint:

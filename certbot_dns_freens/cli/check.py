@@ -10,11 +10,10 @@ from .. import command
 from ..checks.caa import LETS_ENCRYPT
 from ..checks.domains import Inspector, Subject, covered_names, inspect_files
 from ..checks.probe import probe
-from ..freens.api import open_account
 from ..freens.diagnosis.findings import Finding, worst
 from ..freens.errors import Diagnosis, FreensError
 from ..freens.names import show
-from ..freens.placement import open_placer
+from ..freens.placement import connect
 from ..freens.settings import load_settings
 from .checklist import Checklist, as_json
 
@@ -54,7 +53,7 @@ def _rehearse(given: Namespace, checklist: Checklist) -> Iterator[tuple[str | No
         return
     for finding in inspect_files(settings):
         yield None, finding
-    with open_account(settings, checklist.progress) as account, open_placer(account) as placer:
+    with connect(settings, checklist.progress) as placer:
         inspector = Inspector(placer)
         checklist.progress("Asking the FreeNS API")
         key = inspector.key()

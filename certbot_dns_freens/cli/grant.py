@@ -14,10 +14,10 @@ from typing import NamedTuple
 from dns.name import Name
 
 from ..command import logger, report
-from ..freens.api import Account, open_account
+from ..freens.api import Account
 from ..freens.errors import Diagnosis, FreensError
 from ..freens.names import base_of, below, challenge_name, parse_domain, parse_name, show
-from ..freens.placement import Placer, open_placer
+from ..freens.placement import Placer, connect
 from ..freens.settings import load_settings
 from ..relay.decision import Request, decide, foreign_alias_targets
 from ..relay.grants import SUBTREE, Chain, Grant, Grants, describe, new_secret, parse_host
@@ -60,7 +60,7 @@ def _parse_names(arguments: Iterable[str]) -> Names:
 
 
 def _grant(given: Namespace, host: str, names: Names) -> None:
-    with open_account(load_settings(given.credentials)) as account, open_placer(account) as placer:
+    with connect(load_settings(given.credentials)) as placer:
         sources = dict.fromkeys(map(challenge_name, names.domains))
         chains = tuple(_follow(placer, source) for source in sources)
         samples = [chain for base in names.subtrees for chain in _try_subtree(placer, base)]
@@ -82,7 +82,7 @@ def _grant(given: Namespace, host: str, names: Names) -> None:
                 _warn_of_sharing(granted, other)
         everyone = Grants({**edit.grants, host: grant})
         try:
-            _warn_of_refusals(account, everyone, grant, [*chains, *samples])
+            _warn_of_refusals(placer.account, everyone, grant, [*chains, *samples])
         except FreensError as error:  # the grant is stored, so this must not look like a failure
             logger.warning("%s", error)
 

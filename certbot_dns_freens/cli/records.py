@@ -1,34 +1,79 @@
-"""`freens-acme records`: what the account's zones hold."""
+"""`freens-acme records` and `sweep`: what the zones hold, and what killed runs left in them."""
 
 from __future__ import annotations
 
 import json
 from argparse import Namespace
+from collections.abc import Iterable
 
-from ..command import logger, report
-from ..freens.api import open_account
-from ..freens.errors import FreensError, printable
+from ..command import logger, report, say
+from ..freens.api import Account
+from ..freens.errors import FreensError, counted, printable
 from ..freens.names import show
-from ..freens.records import MAX_SHOWN_CONTENT, Record
+from ..freens.placement import connect
+from ..freens.records import MAX_SHOWN_CONTENT, Record, Zone
 from ..freens.settings import load_settings
+from ..freens.writes import delete_records, left_behind
 
 
 def run(given: Namespace) -> int:
-    records: list[Record] = []
-    status = 0
     settings = load_settings(given.credentials)
-    with open_account(settings) as account:
-        listings = account.listings(account.zones(given.zones).values())
-    for listing in listings.values():
+    is_sweep = given.command == "sweep"
+    with connect(settings, say if is_sweep else lambda line: None) as placer:
+        account = placer.account
+        records, is_complete = _list(account, account.zones(given.zones).values())
+        if is_sweep:
+            is_complete &= _sweep(account, records, given, is_complete=is_complete)
+        else:
+            shown = [each._replace(content=settings.redact(each.content)) for each in records]
+            shown.sort(key=lambda each: (each.zone.name, each.name, each.type, each.content))
+            report(_as_json(shown) if given.json else _as_table(shown))
+    return 0 if is_complete else 1
+
+
+def _list(account: Account, zones: Iterable[Zone]) -> tuple[list[Record], bool]:
+    """Return the zones' records, and whether every zone could be listed."""
+    records = []
+    is_complete = True
+    for listing in account.listings(zones).values():
         if isinstance(listing, FreensError):
             logger.error("%s", listing)
-            status = 1
-            continue
-        for record in listing.records:
-            records.append(record._replace(content=settings.redact(record.content)))
-    records.sort(key=lambda record: (record.zone.name, record.name, record.type, record.content))
-    report(_as_json(records) if given.json else _as_table(records))
-    return status
+            is_complete = False
+        else:
+            records += listing.records
+    return records, is_complete
+
+
+def _sweep(account: Account, records: list[Record], given: Namespace, *, is_complete: bool) -> bool:
+    """Name our challenge records, and delete them on request. Return False if a listing fails."""
+    challenges = [record for record in records if record.is_challenge]
+    ours = []
+    for record in challenges:
+        if record.looks_like_ours(account.settings.ttl):
+            ours.append(record)
+        else:
+            report(f"Kept {record.entry}: its TTL of {record.ttl} s is not one that we write.")
+    if not ours:
+        whose = " of ours" if challenges else ""
+        report(f"No challenge records{whose}{'' if is_complete else ' in the other zones'}.")
+        return True
+    report("\n".join(str(record.entry) for record in ours))
+    found = f"Found {counted(len(ours), 'challenge record')}."
+    if not given.delete:
+        report(f"{found} Add --delete to remove those not in use.")
+        return True
+    report(f"{found} Waiting {given.grace} s, in case a validation is in flight.")
+    account.deadline.sleep(given.grace)
+
+    after, is_complete = _list(account.afresh(), [record.zone for record in ours])
+    still_there = set(after)
+    stale = [record for record in ours if record in still_there]
+    failures = delete_records(account, stale, lambda record: say(f"Deleted {record.entry}"))
+    if failures:
+        raise left_behind({record.entry: error for record, error in failures.items()})
+    if is_complete and not stale:
+        report("Nothing to delete: their owners have cleaned up.")
+    return is_complete
 
 
 def _as_json(records: list[Record]) -> str:

@@ -7,8 +7,8 @@ import json
 import math
 import random
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Callable, TypeVar
 
@@ -19,7 +19,6 @@ from .errors import ApiError, FreensError, RateLimited, RetriesSpent, Transient,
 from .http import CHECK_URL, MAX_CONNECTIONS, MAX_RETRY_AFTER_SECONDS, HttpClient
 from .names import ancestors, read_name, show
 from .records import WILDCARD_TTL, Entry, Listing, Record, Zone
-from .settings import Settings
 from .threads import Memo, run_each
 
 FIRST_BACKOFF_SECONDS = 0.5
@@ -209,13 +208,6 @@ class Account:
         except (LookupError, TypeError, RecursionError):
             pass
         raise ApiError(f"The answer to GET {path} is not a JSON list of {key}.", CHECK_URL)
-
-
-@contextmanager
-def open_account(settings: Settings, progress: Progress = lambda line: None) -> Iterator[Account]:
-    """Connect to the account for one command."""
-    with closing(HttpClient(settings)) as http:
-        yield Account(http, Deadline(), progress)
 
 
 def _holding(zones: Iterable[Name]) -> str:

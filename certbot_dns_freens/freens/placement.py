@@ -9,13 +9,16 @@ from dataclasses import dataclass, field
 
 from dns.name import Name
 
-from .api import Account
+from .api import Account, Progress
+from .deadline import Deadline
 from .delegation import DnsClient
 from .diagnosis.dead_ends import DeadEnd, explain, extend_chain, not_granted, unseen_alias
 from .dns_facts import FREENS_SERVERS, NoAnswer, Route, Server, Walk, rdata
 from .errors import ApiError, FreensError, Misplaced
+from .http import HttpClient
 from .names import ancestors, below, is_digest
 from .records import Entry, Listing, Record, Zone, record_line
+from .settings import Settings
 from .threads import results, run_each
 from .wildcards import Hiding, choose_wildcard, find_hiding
 
@@ -244,3 +247,11 @@ def open_placer(account: Account) -> Iterator[Placer]:
     """Yield a placer with a DNS client of its own."""
     with closing(DnsClient(account.settings.resolvers, account.deadline)) as dns:
         yield Placer(account, dns)
+
+
+@contextmanager
+def connect(settings: Settings, progress: Progress = lambda line: None) -> Iterator[Placer]:
+    """Yield a placer, and with it the account, for one command."""
+    account = Account(HttpClient(settings), Deadline(), progress)
+    with closing(account.http), open_placer(account) as placer:
+        yield placer

@@ -1,1 +1,0 @@
-"""What `set` and `unset` do: make a plan, and then apply it."""
