@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import ssl
 from contextlib import suppress
 from dataclasses import dataclass
@@ -58,6 +59,10 @@ class Certificate:
     def covers(self, name: Name) -> bool:
         wildcard_bases = [each.parent() for each in self.names if each.is_wild()]
         return name in self.names or name.parent() in wildcard_bases
+
+
+def is_staging_server(url: str) -> bool:
+    return bool(re.match(r"(https://)?[^/]*(staging|test-api)", url))
 
 
 def read_certificate(path: Path) -> Certificate:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import shlex
 import subprocess
@@ -82,9 +83,9 @@ class Lego:
                     raise
         finally:
             # lego asks for no clean-up after a signal.
-            if left := [each for each in read_challenge_log(log) if not each.is_removed]:
-                pairs = [word for each in left for word in (each.name, each.value)]
-                cleanup = [self._conf.script, "cleanup", *pairs]
+            actions = read_challenge_log(log)
+            if left := [each for each in actions if actions[each] == "present"]:
+                cleanup = [self._conf.script, "cleanup", *itertools.chain(*left)]
                 subprocess.run(cleanup, env=environ, stdout=subprocess.DEVNULL, check=False)
         return Run(lego.returncode, "".join(lines), has_challenged=log.exists())
 

@@ -6,9 +6,7 @@ import dataclasses
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from certbot_dns_freens import command
 from certbot_dns_freens.freens.errors import FreensError, Misplaced, os_errors
@@ -30,12 +28,6 @@ CHALLENGE_LOG = "FREENS_CHALLENGE_LOG"
 CA_CACHE_SECONDS = 60
 
 
-class Logged(NamedTuple):
-    name: str
-    value: str
-    is_removed: bool
-
-
 def run(action: str, operands: list[str]) -> int:
     if operands[0] == "--":
         _, domain, _, key_authorization = operands
@@ -44,7 +36,7 @@ def run(action: str, operands: list[str]) -> int:
     else:
         challenges = list(map(Challenge, operands[::2], operands[1::2]))
     log = Path(os.environ[CHALLENGE_LOG]) if CHALLENGE_LOG in os.environ else None
-    earlier = read_challenge_log(log) if log else []
+    earlier = read_challenge_log(log) if log else {}
     if action == "present":
         _append(log, action, challenges)
         _present(load_settings(), challenges, [each.name for each in earlier])
@@ -57,12 +49,11 @@ def run(action: str, operands: list[str]) -> int:
     return 0
 
 
-def read_challenge_log(log: Path) -> list[Logged]:
-    latest = {}
-    with suppress(FileNotFoundError):
-        for action, name, value in re.findall(r"(\w+) (\S+) (\S+)\n", log.read_text()):
-            latest[name, value] = Logged(name, value, is_removed=action == "cleanup")
-    return list(latest.values())
+def read_challenge_log(log: Path) -> dict[Challenge, str]:
+    """Return the last action on each challenge."""
+    text = log.read_text() if log.exists() else ""
+    lines = re.findall(r"(\w+) (\S+) (\S+)\n", text)
+    return {Challenge(name, value): action for action, name, value in lines}
 
 
 def _append(log: Path | None, action: str, challenges: Iterable[Challenge]) -> None:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from certbot_dns_freens import __version__, command
+from certbot_dns_freens.certificate import is_staging_server
 from certbot_dns_freens.command import logger
 from certbot_dns_freens.freens.errors import FreensError
 from certbot_dns_freens.times import day
@@ -22,7 +23,7 @@ from .der import key_type_of
 from .lego import Lego, Run
 from .note import note_path, read_json, read_note, write_note
 from .reload import run_reload_hook
-from .stored import Need, Stored, is_staging_server, staging_refused
+from .stored import Need, Stored, staging_refused
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

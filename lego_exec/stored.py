@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import hashlib
-import re
 import time
 from contextlib import suppress
 from dataclasses import replace
 from enum import Enum
 from pathlib import Path
 
-from certbot_dns_freens.certificate import DAY, Certificate, load_pair, read_certificate
+from certbot_dns_freens.certificate import (
+    DAY,
+    Certificate,
+    is_staging_server,
+    load_pair,
+    read_certificate,
+)
 from certbot_dns_freens.freens.errors import Diagnosis, FreensError
 from certbot_dns_freens.freens.names import show
 
@@ -183,10 +188,6 @@ class Stored:
         custom = replace(certificate, window=int(days) * DAY)
         self.has_long_window = custom.is_always_due
         return certificate if self.has_long_window else custom
-
-
-def is_staging_server(url: str) -> bool:
-    return bool(re.match(r"(https://)?[^/]*(staging|test-api)", url))
 
 
 def staging_refused(conf: LegoConf) -> FreensError:

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from ..certificate import DAY, Certificate
+from ..certificate import DAY, Certificate, is_staging_server
 from ..freens.diagnosis.findings import Finding, failure, from_error, ok, warning
 from ..freens.errors import Diagnosis, FreensError, KeyRejected, MissingKey
 from ..freens.http import key_remedy
@@ -15,7 +15,7 @@ from ..freens.settings import Settings, load_settings
 from ..freens.threads import results, run_each
 from ..times import day
 from .caa import LETS_ENCRYPT
-from .domains import Inspector, Subject, covered_names, inspect_files
+from .domains import Inspector, covered_names, inspect_files
 from .job import Job
 
 KEY_VARIABLES = ("FREENS_API_KEY", "FREENS_API_KEY_FILE")
@@ -56,7 +56,7 @@ def _weigh(finding: Finding, certificate: Certificate | None) -> Finding:
 
 
 def _judge_certificate(job: Job, certificate: Certificate) -> Iterator[Finding]:
-    if job.uses_freens and (certificate.is_staging or "staging" in job.server):
+    if job.uses_freens and (certificate.is_staging or is_staging_server(job.server)):
         problem = "Its CA is a staging one, whose certificates no browser trusts."
         yield warning("trust", problem, "Issue it again from the production CA.")
     now = time.time()
@@ -86,13 +86,12 @@ def _settings(job: Job) -> Settings:
 def _inspect(placer: Placer, members: Mapping[Job, Settings], other_ca: str) -> None:
     try:
         placer.account.zones()
-    except KeyRejected as error:
-        for job, settings in members.items():  # each may have the key from a file of its own
-            job.findings.append(failure("key", error.diagnosis.problem, key_remedy(settings)))
-        return
     except FreensError as error:
-        for job in members:
-            job.findings.append(from_error("key", error))
+        for job, settings in members.items():
+            if isinstance(error, KeyRejected):  # each may have the key from a file of its own
+                job.findings.append(failure("key", error.diagnosis.problem, key_remedy(settings)))
+            else:
+                job.findings.append(from_error("key", error))
         return
     inspector = Inspector(placer)
 
@@ -106,7 +105,7 @@ def _inspect(placer: Placer, members: Mapping[Job, Settings], other_ca: str) -> 
 def _inspect_names(inspector: Inspector, job: Job, other_ca: str) -> list[Finding]:
     is_lets_encrypt = f".{LETS_ENCRYPT}/" in job.server or job.server.startswith("letsencrypt")
     ca = LETS_ENCRYPT if is_lets_encrypt else other_ca
-    inspections = inspector.domains([Subject(name, ca, job.account) for name in job.names])
+    inspections = inspector.domains(job.names, ca, job.account)
     distinct = {}
     for inspection in inspections.values():
         for finding in inspection.findings:

@@ -30,12 +30,6 @@ from ..freens.threads import Memo, results, run_each
 from . import caa
 
 
-class Subject(NamedTuple):
-    domain: Name
-    ca: str  # its name in CAA records
-    account: str | None = None  # the URL of the one that will order, if that is known
-
-
 class Inspection(NamedTuple):
     findings: list[Finding]
     placement: Placement | None
@@ -82,23 +76,27 @@ class Inspector:
             return from_error("key", error)
         return ok("key", f"accepted, with {counted(len(zones), 'zone')}")
 
-    def domains(self, subjects: Sequence[Subject]) -> dict[Subject, Inspection]:
-        """Check the names of one certificate, whose values have to fit in side by side."""
+    def domains(
+        self, domains: Sequence[Name], ca: str, account: str | None = None
+    ) -> dict[Name, Inspection]:
+        """Check one certificate's names. `account` is the URL of the one that orders, if known."""
 
-        def place(subject: Subject) -> Placement:
-            return self._placer.place(challenge_name(subject.domain))
+        def place(domain: Name) -> Placement:
+            return self._placer.place(challenge_name(domain))
 
         deadline = self._account.deadline
-        outcomes = run_each(deadline, place, subjects, PARALLEL_NAMES)
+        outcomes = run_each(deadline, place, domains, PARALLEL_NAMES)
         refusals = preview_refusals(o for o in outcomes.values() if isinstance(o, Placement))
 
-        def inspect(subject: Subject) -> Inspection:
-            found = outcomes[subject]
-            caa_finding = caa.inspect(self._dns, subject.domain, subject.ca, subject.account)
+        def inspect(domain: Name) -> Inspection:
+            found = outcomes[domain]
+            caa_finding = caa.inspect(self._dns, domain, ca, account)
             if isinstance(found, FreensError):
                 step = "delegation" if isinstance(found, Undelegated) else "record"
                 return Inspection([from_error(step, found), caa_finding], None)
             findings = self._judge_placement(found)
+            if found in refusals:  # the record will go nowhere
+                findings = [each for each in findings if each.step != "record"]
             findings += [_judge_wildcard(found, refusals.get(found)), caa_finding]
             return Inspection(findings, found, found in refusals)
 
@@ -152,9 +150,8 @@ class Inspector:
                 return _judge_server_trouble(server, zone, cut, error)
             return ok("server", f"{server} is authoritative")
 
-        return list(
-            results(run_each(self._dns.deadline, judge, placement.servers, PARALLEL_NAMES)).values()
-        )
+        findings = run_each(self._dns.deadline, judge, placement.servers, PARALLEL_NAMES)
+        return list(results(findings).values())
 
 
 def _judge_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
@@ -192,8 +189,5 @@ def _judge_server_trouble(server: Server, zone: Name, cut: Cut | None, error: No
         remedy = "If that lasts, tell its operator, or stop listing it."
         return mark_transient(failure("server", problem, remedy))
     problem = f"Cannot ask {server}: {error}. Issuance will go on without it."
-    if isinstance(error, Intercepted):
-        return mark_transient(warning("server", problem, OPEN_PORT))
-    return mark_transient(
-        warning("server", problem, "It may be down, or out of this host's reach.")
-    )
+    remedy = OPEN_PORT if isinstance(error, Intercepted) else "It may be down, or out of reach."
+    return mark_transient(warning("server", problem, remedy))

@@ -12,7 +12,6 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from lego_exec.conf import LegoConf
 from lego_exec.install import READY
 from lego_exec.lego import Lego
-from lego_exec.note import read_json
 from lego_exec.stored import Stored
 
 from ..certificate import load_pair, read_certificate
@@ -37,12 +36,9 @@ def _fill(job: Job, conf: LegoConf) -> None:
     job.environ = {name: text for name, text in conf.environ.items() if os.getenv(name) != text}
     if conf.exposure:
         job.findings.append(Finding("warning", "file", conf.exposure))
-    with job.checking():
-        _check_programs(job, conf)
-    with job.checking():
-        _check_account(job, conf)
-    with job.checking():
-        _check_certificate(job, conf)
+    for check in (_check_programs, _check_account, _check_certificate):
+        with job.checking():
+            check(job, conf)
 
 
 def _check_programs(job: Job, conf: LegoConf) -> None:
@@ -63,23 +59,17 @@ def _check_account(job: Job, conf: LegoConf) -> None:
         return
     [folder] = accounts
     with job.checking(f"Restore it, or remove {folder} and run `{job.renew_command} --force`."):
-        _check_account_files(folder)
-    registration = read_json(folder / "account.json").get("registration")
-    if isinstance(registration, dict):
-        job.account = registration.get("uri") or registration.get("accountURL")
-
-
-def _check_account_files(folder: Path) -> None:
-    path = folder / "account.json"
-    try:
-        json.loads(read_file(path))
-        keys = sorted(folder.rglob("*.key"))
-        if not keys:
-            raise FreensError(f"{folder} has lost its key.")
-        path = keys[0]
-        load_pem_private_key(read_file(path).encode(), password=None)
-    except (ValueError, TypeError):
-        raise FreensError(f"{path} is damaged.") from None
+        path = folder / "account.json"
+        try:
+            registration = json.loads(read_file(path)).get("registration") or {}
+            job.account = registration.get("uri") or registration.get("accountURL")
+            keys = sorted(folder.rglob("*.key"))
+            if not keys:
+                raise FreensError(f"{folder} has lost its key.")
+            path = keys[0]
+            load_pem_private_key(read_file(path).encode(), password=None)
+        except (ValueError, TypeError, AttributeError):
+            raise FreensError(f"{path} is damaged.") from None
 
 
 def _check_certificate(job: Job, conf: LegoConf) -> None:

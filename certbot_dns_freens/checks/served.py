@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import ipaddress
+import os
+import smtplib
+import socket
+import ssl
 import struct
 import time
 from collections.abc import Collection, Iterator, Sequence
@@ -12,7 +17,7 @@ from pathlib import Path
 
 from dns.name import Name
 
-from ..certificate import DAY, Certificate
+from ..certificate import DAY, Certificate, read_any_certificate
 from ..freens.deadline import Deadline
 from ..freens.diagnosis.findings import Finding, failure, ok, warning
 from ..freens.errors import FreensError
@@ -20,7 +25,6 @@ from ..freens.names import Endpoint, is_address, parse_name, show
 from ..freens.threads import results, run_each
 from ..times import minute
 from .job import Job
-from .tls import Unreachable, Untrusted, fetch
 
 WATCHED_PORTS = (443, 25, 465, 587, 993, 995)
 PARALLEL_ENDPOINTS = 64
@@ -28,6 +32,10 @@ PARALLEL_LOCAL = 8
 LONGEST_WINDOW = 30 * DAY  # a certificate of a year is not replaced with four months left
 LISTENING = "0A"
 RELOAD = "Reload the service there, and add it to the reload hook."
+CONNECT_SECONDS = 4  # for each address
+HANDSHAKE_SECONDS = 6
+STARTTLS_PORTS = (25, 587)
+GREETING_SECONDS = 20  # mail servers make strangers wait
 
 
 class OwnPorts:
@@ -56,7 +64,10 @@ class OwnPorts:
                 stale.setdefault(port, (name, replace(served, window=stored.window)))
         if stale:
             name, oldest = min(stale.values(), key=lambda each: each[1].expires)
-            job.findings.append(_judge_stale(_ports(stale), name, oldest))
+            old = f"an older certificate for {show(name)}, which {_expiry(oldest)}"
+            problem = f"On {_ports(stale)}, this host still serves {old}."
+            judge = failure if time.time() >= oldest.overdue else warning
+            job.findings.append(judge("served", problem, RELOAD))
         elif fresh:
             job.findings.append(ok("served", f"this host serves it on {_ports(fresh)}"))
 
@@ -66,7 +77,7 @@ class OwnPorts:
             for endpoint, is_alive in self._endpoints.items():
                 try:
                     if is_alive:
-                        yield endpoint.port, name, fetch(endpoint, asked)
+                        yield endpoint.port, name, _fetch(endpoint, asked)
                 except Unreachable:
                     self._endpoints[endpoint] = False
                 except FreensError:  # it has no site of this name
@@ -92,10 +103,10 @@ def _endpoint_job(at: Endpoint) -> Job:
     distrust = None
     try:
         try:
-            served = fetch(at, at.host, verify=True)
+            served = _fetch(at, at.host, verify=True)
         except Untrusted as error:
             distrust = error
-            served = fetch(at, at.host)
+            served = _fetch(at, at.host)
     except FreensError as error:
         problem = f"Cannot get a certificate from {job.source}: {error}."
         job.findings.append(failure("served", problem, "Check that the service is running."))
@@ -119,13 +130,10 @@ def _judge_endpoint(
         problem = f"Its certificate is valid only from {minute(served.begins)}."
         yield failure("served", problem, "Check the clocks.")
     elif now >= served.overdue:
-        verb = "expires" if now < served.expires else "expired"
-        problem = f"Renewal is overdue: its certificate {verb} on {minute(served.expires)}."
-        yield failure(
-            "served", problem, "Check that its client renews it, and reloads the service."
-        )
+        problem = f"Renewal is overdue: its certificate {_expiry(served)}."
+        yield failure("served", problem, "Check that it is renewed, and the service reloaded.")
     else:
-        yield ok("served", f"its certificate expires {minute(served.expires)}")
+        yield ok("served", f"its certificate {_expiry(served)}")
     if distrust and served.begins <= now < served.expires:
         problem = f"This host does not trust its chain, from {served.issuer}: {distrust}."
         yield warning("trust", problem, "Serve the full chain, from a production CA.")
@@ -138,19 +146,12 @@ def _is_for(certificate: Certificate, host: str) -> bool:
     return ipaddress.ip_address(host) in addresses
 
 
+def _expiry(served: Certificate) -> str:
+    return f"{'expires' if time.time() < served.expires else 'expired'} on {minute(served.expires)}"
+
+
 def _ports(numbers: Collection[int]) -> str:
     return f"port{'s' if len(numbers) > 1 else ''} {', '.join(map(str, sorted(numbers)))}"
-
-
-def _judge_stale(ports: str, name: Name, served: Certificate) -> Finding:
-    is_overdue = time.time() >= served.overdue
-    verb = "expires" if time.time() < served.expires else "expired"
-    problem = (
-        f"On {ports}, this host still serves an older certificate for {show(name)}, "
-        f"which {verb} on {minute(served.expires)}."
-    )
-    judge = failure if is_overdue else warning
-    return judge("served", problem, RELOAD)
 
 
 def _other_listeners() -> Iterator[Endpoint]:
@@ -166,3 +167,66 @@ def _other_listeners() -> Iterator[Endpoint]:
                 address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
                 if not (address.is_loopback or address.is_unspecified):
                     yield Endpoint(str(address), int(port, 16))
+
+
+class Unreachable(FreensError):
+    """No certificate is to be had there, whatever the name."""
+
+
+class Untrusted(FreensError):
+    """The chain does not lead to a CA that this host trusts."""
+
+
+def _fetch(at: Endpoint, name: str, *, verify: bool = False) -> Certificate:
+    """Return the certificate that an endpoint presents for a name."""
+    try:
+        der = _handshake(at, name, verify)
+    except socket.timeout:
+        raise Unreachable("it did not answer in time") from None
+    except ssl.SSLCertVerificationError as error:
+        raise Untrusted(error.verify_message) from None
+    except ssl.SSLError as error:
+        raise FreensError(f"the TLS handshake failed ({error.reason or 'closed'})") from None
+    except smtplib.SMTPException:
+        raise Unreachable("it does not offer STARTTLS") from None
+    except (ConnectionResetError, BrokenPipeError):
+        raise FreensError("it hung up") from None
+    except OSError as error:
+        raise Unreachable(str(error.strerror)) from None
+    # Python decodes a certificate that it has not verified only from a file.
+    with open(os.memfd_create("certificate"), "w") as file:
+        print(ssl.DER_cert_to_PEM_cert(der), file=file, flush=True)
+        try:
+            return read_any_certificate(Path(f"/proc/self/fd/{file.fileno()}"))
+        except FreensError:
+            raise FreensError("its certificate cannot be read") from None
+
+
+def _handshake(at: Endpoint, name: str, verify: bool) -> bytes:
+    with socket.create_connection(at, CONNECT_SECONDS) as plain:
+        if at.port in STARTTLS_PORTS:
+            _ask_for_tls(plain)
+        plain.settimeout(HANDSHAKE_SECONDS)
+        with _context(verify).wrap_socket(plain, server_hostname=name) as secured:
+            return secured.getpeercert(binary_form=True) or b""
+
+
+def _ask_for_tls(plain: socket.socket) -> None:
+    """Speak SMTP up to STARTTLS. `SMTP.starttls` would name the address, and not the site."""
+    plain.settimeout(GREETING_SECONDS)
+    smtp = smtplib.SMTP(local_hostname="localhost")
+    smtp.sock = plain
+    with plain.makefile("rb") as smtp.file:
+        if smtp.getreply()[0] != 220 or smtp.ehlo()[0] != 250 or smtp.docmd("STARTTLS")[0] != 220:
+            raise smtplib.SMTPNotSupportedError
+
+
+@functools.cache
+def _context(verify: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False  # a wrong name is a finding of its own
+    if verify:
+        context.load_default_certs()
+    else:
+        context.verify_mode = ssl.CERT_NONE
+    return context

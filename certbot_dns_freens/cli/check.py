@@ -8,14 +8,14 @@ from collections.abc import Iterator
 
 from .. import command
 from ..checks.caa import LETS_ENCRYPT
-from ..checks.domains import Inspector, Subject, covered_names, inspect_files
+from ..checks.domains import Inspector, covered_names, inspect_files
 from ..checks.probe import probe
 from ..freens.diagnosis.findings import Finding, worst
 from ..freens.errors import Diagnosis, FreensError
 from ..freens.names import show
 from ..freens.placement import connect
 from ..freens.settings import load_settings
-from .checklist import Checklist, as_json
+from .output import Checklist, as_json
 
 ZONE_STEPS = ("zone", "delegation", "server", "dnssec", "leftovers")
 
@@ -61,19 +61,19 @@ def _rehearse(given: Namespace, checklist: Checklist) -> Iterator[tuple[str | No
         if key.status == "failure":
             return
         checklist.progress("Asking the DNS")
-        subjects = [Subject(name, given.ca) for names in given.names for name in names]
-        inspections = inspector.domains(subjects)
-        covered = covered_names([subject.domain for subject in subjects])
+        domains = [name for names in given.names for name in names]
+        inspections = inspector.domains(domains, given.ca)
+        covered = covered_names(domains) if given.ca == LETS_ENCRYPT else {}
         said = set()
-        for subject, (findings, placement, _) in inspections.items():
-            if subject.ca == LETS_ENCRYPT and subject.domain in covered:
-                yield show(subject.domain), covered[subject.domain]
+        for domain, (findings, placement, _) in inspections.items():
+            if domain in covered:
+                yield show(domain), covered[domain]
             for finding in findings:
-                about = placement.zone if placement and finding.step in ZONE_STEPS else subject
+                about = placement.zone if placement and finding.step in ZONE_STEPS else domain
                 statement = (about, finding.step, str(finding.diagnosis))
                 if statement not in said:
                     said.add(statement)
-                    yield show(subject.domain), finding
+                    yield show(domain), finding
         usable = [each for each in inspections.values() if not each.is_refused]
         placements = [each.placement for each in usable if each.placement]
         if placements and not given.no_probe:

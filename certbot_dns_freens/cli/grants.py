@@ -18,7 +18,7 @@ from ..relay.hosts_file import read_grants
 from ..relay.state import Activity, Claim, State, default_path
 from ..times import timestamp
 from . import USUAL_HOSTS_FILE
-from .metrics import gauge
+from .output import gauge
 
 SERVICES_STATE = Path("/var/lib/freens-relay/state")  # as freens-relay.service names it
 

@@ -7,7 +7,7 @@ import os
 import time
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,7 @@ from ..freens.diagnosis.findings import Finding, failure, worst
 from ..freens.errors import Diagnosis, counted, printable
 from ..freens.names import show
 from ..times import day, timestamp
-from .checklist import Checklist, as_json
-from .metrics import Sample, gauge
+from .output import Checklist, Sample, as_json, gauge
 
 FAILED_RELOAD = Path("/var/lib/freens/reload-failed")  # left by packaging/reload
 NAMES_LISTED = 20
@@ -42,17 +41,18 @@ def run(given: Namespace) -> int:
     general = list(_judge_host(jobs, has_certificates=bool(stored) or not endpoints))
 
     everything = general + [finding for job in jobs for finding in job.findings]
+    status = worst(everything)
     if given.prometheus:
-        command.report("\n".join(_metrics(jobs, general, everything)))
+        command.report("\n".join(_metrics(jobs, general, status)))
     elif given.quiet and not any(finding.needs_a_person for finding in everything):
         pass
     elif given.json:
-        command.report(_as_json(jobs, unchecked, general, everything))
+        command.report(_as_json(jobs, unchecked, general, status))
     elif given.all and not given.quiet:
         _print_every_step(jobs, unchecked, general)
     else:
         _print_summary(jobs, unchecked, general, quiet=given.quiet)
-    return 1 if worst(everything) == "failure" else 0
+    return 1 if status == "failure" else 0
 
 
 def _stored_jobs(given: Namespace) -> list[Job]:
@@ -72,12 +72,10 @@ def _stored_jobs(given: Namespace) -> list[Job]:
     return jobs
 
 
-def _judge_host(jobs: Sequence[Job], *, has_certificates: bool) -> Iterator[Finding]:
+def _judge_host(jobs: list[Job], *, has_certificates: bool) -> Iterator[Finding]:
     if not any(job.uses_freens for job in jobs):
         problem = "Found no certificate that renews through FreeNS, so nothing is being watched."
-        yield failure(
-            "search", problem, "Name a place with --certbot-dir, --lego-conf or --served."
-        )
+        yield failure("search", problem, "Name one with --certbot-dir, --lego-conf or --served.")
     if has_certificates and os.path.exists(FAILED_RELOAD):
         problem = "The last reload failed, so a service may still be serving an old certificate."
         remedy = f"Run the reload hook again. Once that works, it removes {FAILED_RELOAD}."
@@ -85,14 +83,15 @@ def _judge_host(jobs: Sequence[Job], *, has_certificates: bool) -> Iterator[Find
 
 
 def _print_summary(
-    jobs: Sequence[Job], unchecked: Sequence[Job], general: Sequence[Finding], *, quiet: bool
+    jobs: list[Job], unchecked: list[Job], general: list[Finding], *, quiet: bool
 ) -> None:
     """Print a line for each healthy certificate, and then each cause with all that it affects."""
     checklist = Checklist()
     if not quiet:
         for job in jobs:
-            if worst(job.findings) == "ok":
-                checklist.line("ok", f"{_label(job)}: {_dates(job)}")
+            if job.certificate and worst(job.findings) == "ok":
+                expires, due = day(job.certificate.expires), day(job.certificate.due)
+                checklist.line("ok", f"{_label(job)}: expires {expires}, renewal due {due}")
         _print_unchecked(checklist, unchecked)
     causes: dict[tuple[str, str, str], list[tuple[Job, Finding]]] = {}
     for job in jobs:
@@ -108,7 +107,7 @@ def _print_summary(
     checklist.total([*general, *firsts], f"{counted(len(jobs), 'certificate')}: ")
 
 
-def _merged(affected: Sequence[tuple[Job, Finding]]) -> Finding:
+def _merged(affected: list[tuple[Job, Finding]]) -> Finding:
     """Return one finding for a cause, with the certificates that it affects and every remedy."""
     jobs = sorted(dict(affected), key=lambda job: job.certificate.expires if job.certificate else 0)
     names = ", ".join(map(_label, jobs[:NAMES_LISTED]))
@@ -127,9 +126,7 @@ def _merged(affected: Sequence[tuple[Job, Finding]]) -> Finding:
     return affected[0][1]._replace(diagnosis=diagnosis)
 
 
-def _print_every_step(
-    jobs: Sequence[Job], unchecked: Sequence[Job], general: Sequence[Finding]
-) -> None:
+def _print_every_step(jobs: list[Job], unchecked: list[Job], general: list[Finding]) -> None:
     checklist = Checklist()
     for finding in general:
         checklist.add(finding)
@@ -143,7 +140,7 @@ def _print_every_step(
     checklist.total([*general, *(finding for job in jobs for finding in job.findings)])
 
 
-def _print_unchecked(checklist: Checklist, jobs: Sequence[Job]) -> None:
+def _print_unchecked(checklist: Checklist, jobs: list[Job]) -> None:
     for job in jobs:
         reason = f"not checked, since it uses {job.other_authenticator}"
         expiry = f"; expires {day(job.certificate.expires)}" if job.certificate else ""
@@ -154,23 +151,12 @@ def _label(job: Job) -> str:
     return job.source if job.client == "served" else job.name
 
 
-def _dates(job: Job) -> str:
-    if job.certificate is None:
-        return "no certificate"
-    return f"expires {day(job.certificate.expires)}, renewal due {day(job.certificate.due)}"
-
-
-def _as_json(
-    jobs: Sequence[Job],
-    unchecked: Sequence[Job],
-    general: Sequence[Finding],
-    everything: Sequence[Finding],
-) -> str:
+def _as_json(jobs: list[Job], unchecked: list[Job], general: list[Finding], status: str) -> str:
     findings = [as_json(finding, None) for finding in general]
     for job in jobs:
         findings += [as_json(finding, job.name) for finding in job.findings]
     report = {
-        "status": worst(everything),
+        "status": status,
         "certificates": list(map(_summary, jobs)),
         "findings": findings,
         "unchecked": [job.name for job in unchecked],
@@ -191,9 +177,7 @@ def _summary(job: Job) -> dict[str, Any]:
     }
 
 
-def _metrics(
-    jobs: Sequence[Job], general: Sequence[Finding], everything: Sequence[Finding]
-) -> Iterator[str]:
+def _metrics(jobs: list[Job], general: list[Finding], status: str) -> Iterator[str]:
     failures: list[Sample] = []
     warnings: list[Sample] = []
     expiries: list[Sample] = []
@@ -208,7 +192,7 @@ def _metrics(
         if job.certificate:
             expiries.append((labels, job.certificate.expires))
             due_times.append((labels, job.certificate.due))
-    yield gauge("status_ok", "1 unless there is a failure.", [({}, worst(everything) != "failure")])
+    yield gauge("status_ok", "1 unless there is a failure.", [({}, status != "failure")])
     yield gauge("status_timestamp_seconds", "When this was written.", [({}, time.time())])
     yield gauge("findings", "What is not ok, by step and severity.", kinds)
     yield gauge("certificate_failures", "Findings that will cost it its freshness.", failures)
@@ -217,7 +201,7 @@ def _metrics(
     yield gauge("certificate_due_timestamp_seconds", "When its renewal is due.", due_times)
 
 
-def _kinds(labels: dict[str, str], findings: Sequence[Finding]) -> list[Sample]:
+def _kinds(labels: dict[str, str], findings: list[Finding]) -> list[Sample]:
     counts = Counter((each.step, each.severity) for each in findings if each.status != "ok")
     return [
         ({**labels, "step": step, "severity": severity}, count)

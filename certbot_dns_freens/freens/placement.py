@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from dns.name import Name
 
@@ -17,7 +17,7 @@ from .dns_facts import FREENS_SERVERS, NoAnswer, Route, Server, Walk, rdata
 from .errors import ApiError, FreensError, Misplaced
 from .http import HttpClient
 from .names import ancestors, below, is_digest
-from .records import Entry, Listing, Record, Zone, record_line
+from .records import Entry, Listing, Zone, record_line
 from .settings import Settings
 from .threads import results, run_each
 from .wildcards import Hiding, choose_wildcard, find_hiding
@@ -36,7 +36,7 @@ class Placement:
     listing: Listing  # the zone as it was when this was decided
     servers: tuple[Server, ...] = ()
     route: Route | None = None  # None if the nameservers setting stands in for the delegation
-    walks: tuple[Walk, ...] = ()  # one for each name on the way that the DNS was asked about
+    walks: Sequence[Walk] = ()  # one for each name on the way that the DNS was asked about
     hiding: Hiding | None = None  # what a record at `name` would hide
     wildcard: Name | None = None  # set if the value goes there instead
 
@@ -60,15 +60,6 @@ class Placement:
 Values = Mapping[Placement, Collection[str]]
 
 
-@dataclass
-class _Trail:
-    """How far a name has been followed."""
-
-    chain: list[Name]
-    walks: list[Walk] = field(default_factory=list)
-    starts_in_account: bool = False
-
-
 class Placer:
     """Follows challenge names through the account and the public DNS, for one call."""
 
@@ -84,7 +75,7 @@ class Placer:
 
     def place(self, name: Name) -> Placement:
         """Decide where a value for `name` goes. Raise `Misplaced` if it is not in the account."""
-        placement = self._follow(_Trail([name]))
+        placement = self._follow([name])
         if not placement.zone.allows(placement.name):
             raise not_granted(placement.chain)
         return placement
@@ -93,10 +84,10 @@ class Placer:
         """Return the listed records of a challenge. Ask the DNS only if an alias may be in use."""
         if entries := self._listed_entries(name, value):
             return entries
-        trail = _Trail([name])
+        chain = [name]
         with suppress(Misplaced):  # the delegation may have gone since the record was written
-            self._follow(trail)
-        return [entry for each in trail.chain[1:] for entry in self._listed_entries(each, value)]
+            self._follow(chain)
+        return [entry for each in chain[1:] for entry in self._listed_entries(each, value)]
 
     def servers(self, zone: Zone) -> tuple[tuple[Server, ...], Route | None]:
         """Return the servers to wait for, and the route that led to them."""
@@ -135,43 +126,43 @@ class Placer:
         entries = [Entry(zone, each, "TXT", value) for each in [name, *wildcards]]
         return [entry for entry in entries if listing.find(entry)]
 
-    def _follow(self, trail: _Trail) -> Placement:
+    def _follow(self, chain: list[Name]) -> Placement:
+        """Follow a name's aliases to the account. Each target is added to `chain`."""
+        walks: list[Walk] = []
         while True:
-            found = self._step(trail)
-            if isinstance(found, Placement):
-                return found
-            extend_chain(trail.chain, found)
-
-    def _step(self, trail: _Trail) -> Placement | Name:
-        """Place the last name of the chain, or return its alias target."""
-        name = trail.chain[-1]
-        zone = self.account.zone_for(name)
-        if zone is None:
-            return self._step_outside(trail, None, None, [])
-        servers, route = self.servers(zone)
-        if route and route.is_elsewhere:
-            return self._step_outside(trail, zone, route, [])
-        listing = self.account.listing(zone)
-        if route and (delegation := listing.delegation(name)):
-            return self._step_outside(trail, zone, route, delegation)
-
-        if route:
-            trail.walks.append(route.walk)
-        if len(trail.chain) == 1:
-            trail.starts_in_account = True
-        # The listing, unlike the DNS, tells an explicit CNAME from a wildcard's.
-        if aliases := listing.at(name, "CNAME"):
-            return aliases[0].target
+            name = chain[-1]
+            zone = self._zone_serving(name)
+            if zone is None:
+                extend_chain(chain, self._alias_outside(chain, walks))
+                continue
+            servers, route = self.servers(zone)
+            listing = self.account.listing(zone)
+            if route:
+                walks.append(route.walk)
+            # The listing, unlike the DNS, tells an explicit CNAME from a wildcard's.
+            if not (aliases := listing.at(name, "CNAME")):
+                break
+            extend_chain(chain, aliases[0].target)
         hiding = find_hiding(listing, zone.name, name)
         wildcard = choose_wildcard(hiding, allow_hiding=self.account.settings.allow_hiding)
-        chain, walks = tuple(trail.chain), tuple(trail.walks)
-        return Placement(chain, zone, listing, servers, route, walks, hiding, wildcard)
+        return Placement(tuple(chain), zone, listing, servers, route, walks, hiding, wildcard)
 
-    def _step_outside(
-        self, trail: _Trail, zone: Zone | None, route: Route | None, delegation: list[Record]
-    ) -> Name:
+    def _zone_serving(self, name: Name) -> Zone | None:
+        """Return the account's zone for a name, unless the DNS leads elsewhere."""
+        zone = self.account.zone_for(name)
+        if zone and (route := self.servers(zone)[1]):
+            is_away = route.is_elsewhere or self.account.listing(zone).delegation(name)
+            return None if is_away else zone
+        return zone
+
+    def _alias_outside(self, chain: list[Name], walks: list[Walk]) -> Name:
         """Return the alias target of a name that FreeNS does not serve, or raise the reason."""
-        name = trail.chain[-1]
+        name = chain[-1]
+        zone = self.account.zone_for(name)
+        route = self.servers(zone)[1] if zone else None
+        delegation = []
+        if zone and route and not route.is_elsewhere:
+            delegation = self.account.listing(zone).delegation(name)
         walk = self.dns.walk(name, "CNAME")
         aliases = walk.found("CNAME")
         is_unanswered = walk.error and not walk.is_lame
@@ -185,19 +176,20 @@ class Placer:
                 walk = walk._replace(error=None)  # the resolver has answered in its place
         # A `*` CNAME at the old provider can lead away from a zone that awaits delegation.
         if aliases and not (zone and self._is_foreign_wildcard_cname(name, aliases[0].target)):
-            trail.walks.append(walk)
+            walks.append(walk)
             return Name(aliases[0].target.labels)
 
-        first_walk = trail.walks[0] if trail.walks else walk
+        starts_in_account = self._zone_serving(chain[0]) is not None
+        first_walk = walks[0] if walks else walk
         dead_end = DeadEnd(
-            trail.chain,
+            chain,
             walk,
             zone,
             route,
             delegation,
-            trail.starts_in_account,
+            starts_in_account,
             alias_target_zones=self._alias_target_zones(),
-            host_records=[] if trail.starts_in_account else self._wildcard_host_records(first_walk),
+            host_records=[] if starts_in_account else self._wildcard_host_records(first_walk),
             account=self.account.describe(),
             through_relay=any(each.granted is not None for each in self.account.zones().values()),
         )

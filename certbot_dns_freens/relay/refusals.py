@@ -10,7 +10,7 @@ from http import HTTPStatus
 
 from dns.name import Name
 
-from ..freens.errors import FreensError, KeyRejected, counted, printable
+from ..freens.errors import counted, printable
 from ..freens.names import show
 
 logger = logging.getLogger(__name__)
@@ -58,14 +58,6 @@ class Refusal(Exception):
 
 def forbidden(reason: str, name: Name, detail: object = "") -> Refusal:
     return Refusal(HTTPStatus.FORBIDDEN, reason, name, detail)
-
-
-def upstream_failure(error: FreensError) -> Refusal:
-    # Never 401, which would make the host blame its own secret.
-    cause = "The relay's call to FreeNS failed"
-    if isinstance(error, KeyRejected):
-        cause = "FreeNS rejected the relay's own key"
-    return Refusal(HTTPStatus.BAD_GATEWAY, f"{cause}. The relay's log says more.", detail=error)
 
 
 class StrangerSummary(logging.Filter):

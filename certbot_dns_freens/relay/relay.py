@@ -17,7 +17,7 @@ from dns.name import Name
 from ..freens.api import Account
 from ..freens.deadline import Deadline
 from ..freens.diagnosis.wildcards import hiding_warning
-from ..freens.errors import FreensError, Misplaced, printable
+from ..freens.errors import FreensError, KeyRejected, Misplaced, printable
 from ..freens.names import ancestors
 from ..freens.placement import Placer
 from ..freens.records import PROBE_PREFIX, Entry, Record, Zone
@@ -25,7 +25,7 @@ from ..freens.threads import KeyedLock
 from .decision import Change, Facts, Request, challenge_names, check_change, decide, visible_records
 from .grants import Grant, Grants, hint_of
 from .hosts_file import Hosts
-from .refusals import STRANGER, Refusal, forbidden, upstream_failure
+from .refusals import STRANGER, Refusal, forbidden
 from .state import Claim, State
 from .upstream import Upstream
 
@@ -116,7 +116,11 @@ class Relay:
                 yield Account(self.upstream.http, deadline)
         except FreensError as error:
             self.upstream.note_failure(error)
-            raise upstream_failure(error) from None
+            cause = "The relay's call to FreeNS failed"
+            if isinstance(error, KeyRejected):  # never 401, or the host would blame its own secret
+                cause = "FreeNS rejected the relay's own key"
+            reason = f"{cause}. The relay's log says more."
+            raise Refusal(HTTPStatus.BAD_GATEWAY, reason, detail=error) from None
         finally:
             with self._changed:
                 self._in_progress -= Counter([host])

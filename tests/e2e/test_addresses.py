@@ -285,6 +285,13 @@ def test_the_other_type_is_noted_and_a_link_local_address_is_warned_of(host, sta
     assert ("warning" in output, "also has" in output) == (False, False)
 
 
+def test_a_switch_whose_output_is_lost_is_finished_and_then_fails(host, star):
+    with open("/dev/full", "w") as full:
+        run = host.command("freens-acme", "set", STAR, "A", *NEW, stdout=full)
+        run.ends(1, "Cannot write the output")
+    assert shown(f"any.{ZONE}") == NEW
+
+
 def test_records_are_aligned_and_stay_text(lab, host):
     lab.account.add_zone("other.example.com", f"note TXT \x1b[2J\n{KEY}" + "x" * 9000)
     assert acme(host, "records", ZONE).ends(0).splitlines() == [

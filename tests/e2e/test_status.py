@@ -253,9 +253,12 @@ def test_a_file_that_may_not_be_read_is_not_called_damaged(host, name):
     (host.directory / "etc/archive/site" / name).chmod(0o600)
 
 
-def test_a_staging_certificate_is_a_warning(host):
+@pytest.mark.parametrize(
+    "ca", ["acme-staging-v02.api.letsencrypt.org", "dv.acme-v02.test-api.pki.goog"]
+)
+def test_a_staging_certificate_is_a_warning(host, ca):
     ours = f"authenticator = dns-freens\ndns_freens_credentials = {host.credentials}\n"
-    add(host, options=f"{ours}server = https://acme-staging-v02.api.letsencrypt.org/directory")
+    add(host, options=f"{ours}server = https://{ca}/directory")
     status(host, "-q").ends(0, "no browser trusts")
 
 

@@ -115,6 +115,7 @@ HOOK_DAMAGE = {
     "none": (both(), None),
     "program gone": (edit(r"^(manual_auth_hook = )", r"\1/none"), "which is no program"),
     "cleanup gone": (edit(r"^(manual_cleanup_hook = )", r"\1/none"), "which is no program"),
+    "assignment": (edit(r"^(manual_auth_hook = )", r"\1A=b "), "does not start with a program"),
     "no preference": (edit(r"^pref_challs.*", ""), "choose dns-01"),
 }
 ON_EACH = (

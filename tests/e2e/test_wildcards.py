@@ -249,7 +249,8 @@ def test_each_remedy_for_a_wildcard_cname_works(lab, host, remedy):
 def test_an_order_over_the_limit_is_refused_and_64_values_fit_in_an_answer(lab, host):
     domains = [f"n{number}.{ZONE}" for number in range(70)]
     host.issue(domains).ends(1, "over the limit of 64 values", SETTING)
-    host.command("freens-acme", "check", *domains).ends(1, "over the limit of 64 values")
+    check = host.command("freens-acme", "check", *domains)
+    assert f"* in zone {ZONE}" not in check.ends(1, "over the limit of 64 values")
     assert lab.api.calls("POST") == []
     challenges = list(map(Challenge, (f"_acme-challenge.{name}" for name in domains), digests(64)))
     with solver() as library:

@@ -50,3 +50,9 @@ def test_the_hosts_and_state_files_of_the_third_release_open_whole(lab, host, id
     assert relay.change("httpreq", "web1", False, "_acme-challenge.example.com", VALUE)
     assert relay.change("rfc2136", "web2", False, f"_acme-challenge.a.preview.{ZONE}", OTHER)
     assert lab.account.txt() == []
+
+
+def test_a_record_name_that_cannot_be_read_is_damage(host, idle):
+    text = (STORED.with_name("format-3") / "hosts.ini.state").read_text()
+    host.write_secret("hosts.ini.state", text.replace("*.preview", "*..preview"))
+    idle.command("grants").ends(1, "hosts.ini.state is damaged")

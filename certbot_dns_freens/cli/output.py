@@ -1,11 +1,12 @@
-"""How `check` and `status` print their findings: for a person, or as JSON."""
+"""The forms of a report: a checklist for a person, JSON, and gauges for Prometheus."""
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..command import is_terminal, report, say
@@ -14,6 +15,7 @@ from ..freens.errors import counted, printable
 
 COLOURS = {"ok": 32, "warning": 33, "failure": 31}
 INDENT = " " * 20
+Sample = tuple[Mapping[str, str], float]
 
 
 def as_json(finding: Finding, name: str | None) -> dict[str, Any]:
@@ -86,3 +88,14 @@ class Checklist:
         if self._colour and status in COLOURS:
             return f"\033[{COLOURS[status]}m{status:8}\033[0m"
         return f"{status:8}"
+
+
+def gauge(name: str, meaning: str, samples: Iterable[Sample]) -> str:
+    lines = [f"# HELP freens_{name} {meaning}", f"# TYPE freens_{name} gauge"]
+    for labels, value in samples:
+        # Printable text is escaped in a label just as it is in JSON.
+        texts = (json.dumps(printable(text), ensure_ascii=False) for text in labels.values())
+        pairs = ",".join(f"{label}={text}" for label, text in zip(labels, texts))
+        selector = "{" + pairs + "}" if pairs else ""
+        lines.append(f"freens_{name}{selector} {value:.0f}")
+    return "\n".join(lines)
