@@ -15,6 +15,7 @@ from ..freens.errors import counted, printable
 
 COLOURS = {"ok": 32, "warning": 33, "failure": 31}
 INDENT = " " * 20
+
 Sample = tuple[Mapping[str, str], float]
 
 

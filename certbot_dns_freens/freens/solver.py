@@ -83,12 +83,7 @@ class Solver:
                 except BaseException:
                     roll_back(account)
                     raise
-                for challenge, name in names.items():
-                    entry = placements[name].entry(challenge.value)
-                    if entry in account.creates:
-                        self._created[challenge] = entry
-            for oldest in list(self._created)[:-MAX_REMEMBERED]:
-                self._created.pop(oldest, None)
+                self._remember(account, {each: placements[name] for each, name in names.items()})
             return seconds
 
         return self._call(present, cancel)
@@ -176,6 +171,14 @@ class Solver:
                     self._call_ended.notify_all()
 
         return run_to_the_end(run, (lambda: None) if outlasts_signals else deadline.cancel)
+
+    def _remember(self, account: Account, placements: Mapping[Challenge, Placement]) -> None:
+        """Note the records that a call has created, and forget the oldest past the limit."""
+        for challenge, placement in placements.items():
+            if (entry := placement.entry(challenge.value)) in account.creates:
+                self._created[challenge] = entry
+        for oldest in list(self._created)[:-MAX_REMEMBERED]:
+            self._created.pop(oldest, None)
 
     def _clean_up(self, placer: Placer, names: Mapping[Challenge, Name]) -> None:
         account = placer.account

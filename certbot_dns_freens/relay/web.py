@@ -40,9 +40,9 @@ logger = logging.getLogger(__name__)
 API_PREFIX = "/api/v1/"
 API_ROUTE = re.compile(rf"{API_PREFIX}domains(?:/([0-9]{{1,20}})/records(?:/([0-9]{{1,20}}))?)?")
 HTTPREQ_PATHS = ("/present", "/cleanup")
+MAX_BODY_BYTES = 16 * 1024
 
 Json = dict[str, Any]
-MAX_BODY_BYTES = 16 * 1024
 
 
 class HttpServer(wsgi.Server):
