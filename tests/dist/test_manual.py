@@ -115,6 +115,9 @@ def test_the_quick_start_renews_and_reloads_then_upgrades_and_removes(lab, boot,
         f"echo '# mine' >>{HOOK}; echo '# newer' | tee -a packaging/reload packaging/{ours}"
     )
     machine.shell("sed -i 's/^__version__.*/__version__ = \"9.9\"/' certbot_dns_freens/__init__.py")
+    # The build of an earlier version has left a package where there is now a module.
+    stale = "build/lib/certbot_dns_freens/freens/api"
+    machine.shell(f"mkdir -p {stale} && touch {stale}/__init__.py")
     output = machine.shell("packaging/install")
     assert [f"Kept your {HOOK}" in output, "freens-acme 9.9" in output] == [True, True]
     holders = machine.shell("grep -rlx '# newer' /etc").split()
