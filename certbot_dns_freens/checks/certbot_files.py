@@ -36,7 +36,7 @@ from ..freens.names import show
 from ..freens.settings import RawValue, parse_setting, read_file
 from .job import Job
 from .lineage import USUAL_DIRECTORY, Lineage, Override, as_text, cli_files, read_overrides
-from .programs import ASSIGNMENT, missing_program
+from .programs import ASSIGNMENT, is_program, missing_program
 
 PLUGIN = "dns-freens"
 OLD_WINDOW = 30 * DAY  # before certbot 4
@@ -95,7 +95,8 @@ def _fill(job: Job, lineage: Lineage) -> None:
             job.findings += _judge_installer(lineage)
             _check_cli_files(lineage)
         else:
-            _read_hooks(job, lineage)
+            _read_hook(job, _hook_words(lineage.option("manual_auth_hook")))
+            _check_hook_programs(lineage)
     job.findings += _judge_server(lineage)
     job.findings += _judge_hooks(lineage)
     if lineage.option("autorenew").lower() == "false":
@@ -151,26 +152,36 @@ def _with_window(job: Job, certificate: Certificate, lineage: Lineage) -> Certif
     return custom
 
 
-def _read_hooks(job: Job, lineage: Lineage) -> None:
-    """Take the settings from the auth hook's words, and see that both hooks can be started."""
+def _read_hook(job: Job, words: list[str]) -> None:
+    job.environ = dict(word.split("=", 1) for word in words if ASSIGNMENT.match(word))
+    for word, following in zip(words, [*words[1:], ""]):
+        flag, equals, value = word.partition("=")
+        if flag.startswith("--c") and "--credentials".startswith(flag):
+            job.credentials = value if equals else following
+
+
+def _check_hook_programs(lineage: Lineage) -> None:
+    """Check the manual hooks. certbot refuses one unless its very first word is a program."""
     for name in ("manual_auth_hook", "manual_cleanup_hook"):
         line = lineage.option(name)
-        try:
-            words = shlex.split(line)
-        except ValueError:
-            raise FreensError("A manual hook has an unclosed quote.", "Correct it.") from None
-        if name == "manual_auth_hook":
-            job.environ = dict(word.split("=", 1) for word in words if ASSIGNMENT.match(word))
-            for word, following in zip(words, [*words[1:], ""]):
-                flag, equals, value = word.partition("=")
-                if flag.startswith("--c") and "--credentials".startswith(flag):
-                    job.credentials = value if equals else following
         where = f"{name} in {lineage.source(name)}"
-        if ASSIGNMENT.match(line) and not lineage.is_on("disable_hook_validation"):
+        programs = [word for word in _hook_words(line) if word.endswith("freens-acme")]
+        if not ASSIGNMENT.match(line):
+            programs += line.split()[:1]
+        elif not lineage.is_on("disable_hook_validation"):
             raise FreensError(f"{where} does not start with a program.", "Put `env` before it.")
-        ours = [shlex.quote(word) for word in words if word.endswith("freens-acme")]
-        for program in filter(None, map(missing_program, [line, *ours])):
-            raise FreensError(f"{where} runs {program}, which is no program.", "Correct that line.")
+        for program in programs:
+            if not is_program(program):
+                shown = program.partition("=")[0]  # what is assigned may be the key
+                problem = f"{where} runs {shown}, which is no program."
+                raise FreensError(problem, "Correct that line.")
+
+
+def _hook_words(line: str) -> list[str]:
+    try:
+        return shlex.split(line)
+    except ValueError:
+        raise FreensError("A manual hook has an unclosed quote.", "Correct it.") from None
 
 
 def _check_files(lineage: Lineage, certificate: Certificate) -> None:

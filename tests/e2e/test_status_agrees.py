@@ -116,6 +116,7 @@ HOOK_DAMAGE = {
     "program gone": (edit(r"^(manual_auth_hook = )", r"\1/none"), "which is no program"),
     "cleanup gone": (edit(r"^(manual_cleanup_hook = )", r"\1/none"), "which is no program"),
     "assignment": (edit(r"^(manual_auth_hook = )", r"\1A=b "), "does not start with a program"),
+    "variable": (edit(r"^(manual_auth_hook = )", r"\1$HOME"), "which is no program"),
     "no preference": (edit(r"^pref_challs.*", ""), "choose dns-01"),
 }
 ON_EACH = (
