@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import threading
 import time
 from collections.abc import Collection
@@ -128,7 +129,8 @@ def _load(path: Path) -> tuple[list[Claim], dict[str, Activity]]:
         if not path.exists():
             return [], {}
         with path.open("rb") as file:
-            content = file.read(min(path.stat().st_size, MAX_FILE_BYTES))
+            # The open file's own size: a running relay may have replaced it since.
+            content = file.read(min(os.fstat(file.fileno()).st_size, MAX_FILE_BYTES))
     try:
         stored = json.loads(content)
         if isinstance(stored, list):
