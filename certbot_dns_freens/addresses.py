@@ -22,7 +22,7 @@ from .freens.diagnosis.dead_ends import undelegated
 from .freens.diagnosis.delegation import judge_route, still_missing
 from .freens.diagnosis.wildcards import with_records
 from .freens.dns_facts import Route, Server, names_of
-from .freens.errors import Diagnosis, FreensError, os_errors
+from .freens.errors import Diagnosis, FreensError
 from .freens.names import base_of, below, digest_of, show
 from .freens.placement import Placer
 from .freens.polling import Lagging, Poll, Target
@@ -34,7 +34,6 @@ logger = logging.getLogger(__name__)
 
 AGAIN = "Run the same command again to finish."
 TURN_SECONDS = 900
-UNREACHABLE_SORTS = ("link_local", "loopback", "multicast", "unspecified")
 
 
 @dataclass(frozen=True)
@@ -152,12 +151,24 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
         version = "IPv4" if plan.kind == "A" else "IPv6"
         yield f"{hosts} will stop resolving{f' over {version}' if plan.other_type else ''}."
     for entry in plan.wanted:
-        for sort in UNREACHABLE_SORTS:
-            if getattr(ipaddress.ip_address(entry.content), f"is_{sort}"):
-                yield f"{entry.content} is {sort.replace('_', '-')}, so visitors cannot reach it."
+        if sort := _unreachable_sort(entry.content):
+            yield f"{entry.content} is {sort} address, so visitors from elsewhere cannot reach it."
     for record in plan.present:
         if asked_ttl and record.entry in plan.wanted and record.ttl != asked_ttl:
             yield f"{record.entry} keeps its TTL of {record.ttl} s: FreeNS cannot edit a record."
+
+
+def _unreachable_sort(text: str) -> str:
+    address = ipaddress.ip_address(text)
+    if address.is_link_local:
+        return "a link-local"
+    if address.is_loopback:
+        return "a loopback"
+    if address.is_multicast:
+        return "a multicast"
+    if address.is_unspecified:
+        return "the unspecified"
+    return ""
 
 
 def _lost_records(plan: Plan, hiding: Hiding) -> list[Record]:
@@ -209,13 +220,12 @@ def taking_turns(account: Account, name: Name, kind: str) -> Iterator[None]:
     subject = f"{show(name)} {kind}"
     with socket.socket(socket.AF_UNIX) as lock:
         for seconds in range(TURN_SECONDS):
-            with os_errors(f"lock {subject}"):
-                try:
-                    lock.bind(f"\0freens-acme set {digest_of(subject)}")
-                    break
-                except OSError as error:
-                    if error.errno != errno.EADDRINUSE:
-                        raise
+            try:
+                lock.bind(f"\0freens-acme set {digest_of(subject)}")
+                break
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise FreensError(f"Cannot lock {subject}: {error.strerror}.") from None
             if not seconds:
                 account.progress(f"Another command on this machine is changing {subject}. Waiting")
             account.deadline.sleep(1)

@@ -18,17 +18,22 @@ from ..freens.writes import delete_records, left_behind
 
 def run(given: Namespace) -> int:
     settings = load_settings(given.credentials)
-    is_sweep = given.command == "sweep"
-    with connect(settings, say if is_sweep else lambda line: None) as placer:
-        account = placer.account
-        records, is_complete = _list(account, account.zones(given.zones).values())
-        if is_sweep:
-            is_complete &= _sweep(account, records, given, is_complete=is_complete)
-        else:
-            shown = [each._replace(content=settings.redact(each.content)) for each in records]
-            shown.sort(key=lambda each: (each.zone.name, each.name, each.type, each.content))
-            report(_as_json(shown) if given.json else _as_table(shown))
+    if given.command == "sweep":
+        with connect(settings, say) as placer:
+            is_complete = _sweep(placer.account, given)
+    else:
+        with connect(settings) as placer:
+            is_complete = _show(placer.account, given)
     return 0 if is_complete else 1
+
+
+def _show(account: Account, given: Namespace) -> bool:
+    """Print the records. Return whether every zone could be listed."""
+    records, is_complete = _list(account, account.zones(given.zones).values())
+    shown = [each._replace(content=account.settings.redact(each.content)) for each in records]
+    shown.sort(key=lambda each: (each.zone.name, each.name, each.type, each.content))
+    report(_as_json(shown) if given.json else _as_table(shown))
+    return is_complete
 
 
 def _list(account: Account, zones: Iterable[Zone]) -> tuple[list[Record], bool]:
@@ -44,8 +49,9 @@ def _list(account: Account, zones: Iterable[Zone]) -> tuple[list[Record], bool]:
     return records, is_complete
 
 
-def _sweep(account: Account, records: list[Record], given: Namespace, *, is_complete: bool) -> bool:
+def _sweep(account: Account, given: Namespace) -> bool:
     """Name our challenge records, and delete them on request. Return False if a listing fails."""
+    records, is_complete = _list(account, account.zones(given.zones).values())
     challenges = [record for record in records if record.is_challenge]
     ours = []
     for record in challenges:
@@ -56,24 +62,24 @@ def _sweep(account: Account, records: list[Record], given: Namespace, *, is_comp
     if not ours:
         whose = " of ours" if challenges else ""
         report(f"No challenge records{whose}{'' if is_complete else ' in the other zones'}.")
-        return True
+        return is_complete
     report("\n".join(str(record.entry) for record in ours))
     found = f"Found {counted(len(ours), 'challenge record')}."
     if not given.delete:
         report(f"{found} Add --delete to remove those not in use.")
-        return True
+        return is_complete
     report(f"{found} Waiting {given.grace} s, in case a validation is in flight.")
     account.deadline.sleep(given.grace)
 
-    after, is_complete = _list(account.afresh(), [record.zone for record in ours])
+    after, is_relisted = _list(account.afresh(), [record.zone for record in ours])
     still_there = set(after)
     stale = [record for record in ours if record in still_there]
     failures = delete_records(account, stale, lambda record: say(f"Deleted {record.entry}"))
     if failures:
         raise left_behind({record.entry: error for record, error in failures.items()})
-    if is_complete and not stale:
+    if is_relisted and not stale:
         report("Nothing to delete: their owners have cleaned up.")
-    return is_complete
+    return is_complete and is_relisted
 
 
 def _as_json(records: list[Record]) -> str:

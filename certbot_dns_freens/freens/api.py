@@ -112,7 +112,8 @@ class Account:
         if entry.type == "TXT" and entry.name.is_wild():
             ttl = WILDCARD_TTL
         body = {"name": name, "type": entry.type, "content": entry.content, "ttl": ttl}
-        may_be_stored = self.creates[entry] = False
+        self.creates[entry] = False
+        may_be_stored = False
 
         def attempt() -> None:
             nonlocal may_be_stored

@@ -279,7 +279,7 @@ def test_an_address_that_is_lost_during_the_delete_is_made_again(lab, host, star
 
 def test_the_other_type_is_noted_and_a_link_local_address_is_warned_of(host, star):
     acme(host, "set", STAR, "A", "169.254.0.7").ends(
-        0, "warning: 169.254.0.7 is link-local", "also has AAAA 2001:db8::1"
+        0, "warning: 169.254.0.7 is a link-local address", "also has AAAA 2001:db8::1"
     )
     output = acme(host, "set", f"www.{ZONE}", "A", NEW[0]).ends(0)
     assert ("warning" in output, "also has" in output) == (False, False)
