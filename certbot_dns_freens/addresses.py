@@ -199,15 +199,17 @@ def summary(plan: Plan) -> Iterator[str]:
         return
     ttl = max(record.ttl for record in plan.present)
     yield f"Caches may keep the old address for up to {ttl} s after the change."
-    if plan.name.is_wild():
-        old = {(record.type, record.content) for record in plan.old}
-        lines = ""
-        for record in plan.listing.records:
-            is_below = record.name != plan.name and record.name.is_subdomain(plan.name.parent())
-            if is_below and (record.type, record.content) in old:
-                lines += f"\n  {record.entry}"
-        if lines:
-            yield f"These names do not follow *, and still have the old address:{lines}"
+    if plan.name.is_wild() and (stragglers := _stragglers(plan)):
+        lines = "".join(f"\n  {record.entry}" for record in stragglers)
+        yield f"These names do not follow *, and still have the old address:{lines}"
+
+
+def _stragglers(plan: Plan) -> list[Record]:
+    """Return the records of other names below the wildcard that hold one of its old addresses."""
+    old = {(record.type, record.content) for record in plan.old}
+    same = [each for each in plan.listing.records if (each.type, each.content) in old]
+    base = base_of(plan.name)
+    return [each for each in same if each.name != plan.name and each.name.is_subdomain(base)]
 
 
 @contextmanager

@@ -94,22 +94,21 @@ class Inspector:
             if isinstance(found, FreensError):
                 step = "delegation" if isinstance(found, Undelegated) else "record"
                 return Inspection([from_error(step, found), caa_finding], None)
-            findings = self._judge_placement(found)
-            if found in refusals:  # the record will go nowhere
-                findings = [each for each in findings if each.step != "record"]
+            findings = self._judge_placement(found, is_refused=found in refusals)
             findings += [_judge_wildcard(found, refusals.get(found)), caa_finding]
             return Inspection(findings, found, found in refusals)
 
         return results(run_each(deadline, inspect, outcomes, PARALLEL_NAMES))
 
-    def _judge_placement(self, placement: Placement) -> list[Finding]:
+    def _judge_placement(self, placement: Placement, *, is_refused: bool) -> list[Finding]:
         zone = placement.zone
         route = placement.route
         findings: list[Finding | None] = [
             self._judge_txt_beside_aliases(placement) or _judge_aliases(placement)
         ]
-        relative = show(placement.record_name.relativize(zone.name))
-        findings.append(ok("record", f"{relative} in zone {show(zone.name)}"))
+        if not is_refused:
+            relative = show(placement.record_name.relativize(zone.name))
+            findings.append(ok("record", f"{relative} in zone {show(zone.name)}"))
         if not zone.active:
             findings.append(warning("zone", INACTIVE, "Look at it in your account."))
         if route:

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import requests
 from urllib3.exceptions import InvalidHeader
@@ -40,6 +40,12 @@ RATE_LIMIT_WORDS = re.compile(
     r"|(is|was|being) throttled|слишком (много запросов|часто)",
     re.IGNORECASE,
 )
+
+
+class Response(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    content: bytes
 
 
 class Throttle:
@@ -114,10 +120,9 @@ class HttpClient:
             started = time.monotonic()
             outcome = "interrupted"
             try:
-                answer, content = self._send(deadline, method, path, body)
-                status = answer.status_code
-                outcome = f"HTTP {status}, {len(content)} bytes"
-                check_response(f"{method} {path}", status, answer.headers, content, self.settings)
+                response = self._send(deadline, method, path, body)
+                outcome = f"HTTP {response.status}, {len(response.content)} bytes"
+                check_response(method, path, response, self.settings)
             except Transient as error:
                 self._throttle.slow_down(started, error.retry_after)
                 if error.status is None:
@@ -128,7 +133,7 @@ class HttpClient:
                 took = 1000 * (time.monotonic() - started)
                 logger.debug("API %s %s%s, %.0f ms: %s", method, path, subject, took, outcome)
             self._throttle.speed_up()
-        return content
+        return response.content
 
     @contextmanager
     def _slot(self, deadline: Deadline) -> Iterator[None]:
@@ -148,7 +153,7 @@ class HttpClient:
 
     def _send(
         self, deadline: Deadline, method: str, path: str, body: dict[str, Any] | None
-    ) -> tuple[requests.Response, bytes]:
+    ) -> Response:
         seconds = self._timeout(deadline)
         content = bytearray()
         try:
@@ -165,7 +170,7 @@ class HttpClient:
                     if len(content) > MAX_RESPONSE_MIB * 1024**2:
                         limit = f"the limit of {MAX_RESPONSE_MIB} MiB"
                         raise ApiError(f"The answer to {method} {path} is over {limit}.", CHECK_URL)
-                return answer, bytes(content)
+                return Response(answer.status_code, answer.headers, bytes(content))
         except requests.ReadTimeout:
             problem = f"The FreeNS API did not answer {method} {path} within {seconds:.0f} s."
             raise Transient(problem, "Try again later, or raise http_timeout.") from None
@@ -173,13 +178,13 @@ class HttpClient:
             raise _connection_error(error, self.settings) from None
 
 
-def check_response(
-    call: str, status: int, headers: Mapping[str, str], content: bytes, settings: Settings
-) -> None:
+def check_response(method: str, path: str, response: Response, settings: Settings) -> None:
     """Raise the error that a response stands for, unless it is the API's own success."""
+    status, headers, content = response
+    call = f"{method} {path}"
     is_markup = content.lstrip().startswith(b"<")
     if 200 <= status < 300:
-        if is_markup and not call.startswith("GET"):
+        if is_markup and method != "GET":
             raise _web_page(call, status)
         return
     text = ""
@@ -201,7 +206,7 @@ def check_response(
     if RELAY_REALM in headers.get("WWW-Authenticate", ""):
         problem = f"The relay refused this host's secret ({detail})."
         raise KeyRejected(problem, key_remedy(settings), status)
-    if status == 401 or (status == 403 and call.startswith("GET")):
+    if status == 401 or (status == 403 and method == "GET"):
         raise KeyRejected(f"FreeNS rejected the API key ({detail}).", key_remedy(settings), status)
     raise ApiError(problem, "Check the zone in your account, and api_url.", status)
 

@@ -81,12 +81,18 @@ def parse_endpoint(text: str, default_port: int = 53) -> Endpoint:
     return Endpoint(host, url.port or default_port)
 
 
+def parse_name_or_wildcard(text: str) -> Name:
+    base = parse_name(text.removeprefix("*."))
+    return below(base, "*") if text.startswith("*.") else base
+
+
 def parse_domain(text: str) -> Name:
     """Parse a name for a certificate or an address, which may start with `*.`."""
-    base = parse_name(text.strip().removeprefix("*."))
+    domain = parse_name_or_wildcard(text.strip())
+    base = base_of(domain)
     if len(CHALLENGE_LABEL) + sum(len(label) + 1 for label in base.labels) >= MAX_NAME_BYTES:
         raise _no_name(f"{CHALLENGE_LABEL}.{base}")
-    return below(base, "*") if text.strip().startswith("*.") else base
+    return domain
 
 
 def base_of(domain: Name) -> Name:

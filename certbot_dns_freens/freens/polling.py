@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Callable, Optional
+from typing import Any, Callable, Optional
 
 from dns.name import Name
 
@@ -114,10 +114,8 @@ class _Poller:
             self.error = error
             return None
         self.answered_at = time.monotonic()
-        values = set()
-        for item in rdata(response.answer, target.name, target.kind):
-            is_text = target.kind == "TXT"
-            values.add(txt_value(item) if is_text else str(ipaddress.ip_address(item.address)))
+        items = rdata(response.answer, target.name, target.kind)
+        values = {_text(item, target.kind) for item in items}
         target.seen |= values
         return target.wanted <= values and not any(map(target.is_unwanted, values - target.wanted))
 
@@ -244,3 +242,9 @@ def _warn_of_silence(pollers: list[_Poller], consequence: str) -> None:
     if reasons:
         servers = ", ".join(f"{server} ({reason})" for server, reason in reasons.items())
         logger.warning("No authoritative answer from %s. %s", servers, consequence)
+
+
+def _text(item: Any, kind: str) -> str:
+    if kind == "TXT":
+        return txt_value(item)
+    return str(ipaddress.ip_address(item.address))

@@ -16,7 +16,7 @@ from dns.name import Name
 
 from ..files import replace_file
 from ..freens.errors import FreensError, os_errors
-from ..freens.names import below, parse_name, show
+from ..freens.names import parse_name, parse_name_or_wildcard, show
 from ..freens.records import record_line
 
 logger = logging.getLogger(__name__)
@@ -145,8 +145,7 @@ def _load(path: Path) -> tuple[list[Claim], dict[str, Activity]]:
 
 def _from_row(row: dict[str, Any]) -> Claim:
     asked, name = parse_name(row["asked"]), parse_name(row["name"])
-    base = parse_name(row["record_name"].removeprefix("*."))
-    record_name = below(base, "*") if row["record_name"].startswith("*.") else base
+    record_name = parse_name_or_wildcard(row["record_name"])
     host, value, made_at = str(row["host"]), str(row["value"]), float(row["made_at"])
     return Claim(host, asked, name, record_name, value, made_at, bool(row["is_confirmed"]))
 

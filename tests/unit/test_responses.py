@@ -5,7 +5,7 @@ import json
 import pytest
 
 from certbot_dns_freens.freens import errors, load_settings
-from certbot_dns_freens.freens.http import check_response
+from certbot_dns_freens.freens.http import Response, check_response
 
 SETTINGS = load_settings(environ={"FREENS_API_KEY": "secret"})
 
@@ -29,5 +29,5 @@ SETTINGS = load_settings(environ={"FREENS_API_KEY": "secret"})
 def test_a_failed_write(status, body, meaning):
     content = body if isinstance(body, bytes) else json.dumps({"error": body}).encode()
     with pytest.raises(errors.ApiError) as caught:
-        check_response("POST /", status, {}, content, SETTINGS)
+        check_response("POST", "/", Response(status, {}, content), SETTINGS)
     assert caught.type is meaning
