@@ -4,6 +4,8 @@ BIN := .venv/bin
 VENV := .venv/installed
 LAB := .tools/lab/installed
 SEAL := tests/lab/seal
+SHELLCHECK := .tools/shellcheck/usr/bin/shellcheck
+SCRIPTS := $(shell grep -rlE '^.!(/bin/sh|/usr/bin/env bash)$$' .ci packaging tests/dist/run tests/lab/seal tests/lab/unpack-debs)
 
 .PHONY: help demo test lint lab compat test-live bench dist test-dist lint-workflows clean
 
@@ -16,10 +18,11 @@ demo: lab ## get certificates in the sealed lab, with no account
 test: lab ## unit, end-to-end and conformance tests
 	$(BIN)/pytest
 
-lint: $(VENV) ## ruff on all code, strict mypy on the source
+lint: $(VENV) $(SHELLCHECK) ## ruff on all code, strict mypy on the source, shellcheck on the scripts
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	PATH="$(dir $(SHELLCHECK)):$$PATH" shellcheck --external-sources --check-sourced $(SCRIPTS)
 
 lab: $(VENV) $(LAB) ## only install
 
@@ -58,3 +61,6 @@ $(LAB): tests/lab/unpack-debs Makefile
 		$< $(@D) curl iproute2 lego nftables nginx nsd openssl pebble unbound && \
 		$< $(@D) --suite trixie acme.sh promtool && touch $@; \
 	else echo "No apt-get: put the programs that docs/contributing.md lists on PATH"; fi
+
+$(SHELLCHECK):
+	@if command -v apt-get >/dev/null; then tests/lab/unpack-debs .tools/shellcheck shellcheck; fi

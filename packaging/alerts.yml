@@ -30,8 +30,12 @@ groups:
         annotations:
           summary: "`freens-acme status` has stopped running on {{ $labels.instance }}."
       - alert: RelayHostHasStoppedRenewing
-        # For certificates of 90 days. Use 46 for those of 64 days, and 33 for those of 45.
-        expr: time() - freens_relay_host_last_challenge_timestamp_seconds > 65 * 86400
+        # Let's Encrypt's certificates last 90 days, 64 if issued from 2027-02-10, and 45 from
+        # 2028-02-16. Each limit is a few days after renewal is due.
+        expr: |
+          time() - freens_relay_host_last_challenge_timestamp_seconds > 65 * 86400
+          or time() - (freens_relay_host_last_challenge_timestamp_seconds >= 1802217600) > 46 * 86400
+          or time() - (freens_relay_host_last_challenge_timestamp_seconds >= 1834272000) > 33 * 86400
         labels:
           severity: warning
         annotations:

@@ -1,6 +1,7 @@
 """Bare Debian systems, booted with systemd inside the lab. `tests/dist/run` prepares their base."""
 
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -23,7 +24,7 @@ case $1 in *.ini) cat /key >"$1" ;;
 sed -i 's/^EMAIL=""/EMAIL=you@example.com/; s/^DOMAINS=""/DOMAINS="*.dev.example.com"/' "$1" ;; esac
 """
 NEVER = "[Timer]\nOnCalendar=\nOnCalendar=2099-01-01\n"
-SENDMAIL = "#!/bin/sh\ncat >/mail.new && mv /mail.new /mail\n"
+SENDMAIL = '#!/bin/sh\nmkdir -p /mail && cat >"/mail/$(date +%s%N)"\n'
 # Each system gets a control group of its own, below the one that the tests run in.
 BOOT = """
 mount -t cgroup2 none /sys/fs/cgroup
@@ -37,14 +38,15 @@ sh -c 'echo $$ >"$0/cgroup.procs" && exec "$@"' "$group" systemd-nspawn --quiet 
 
 
 class Machine:
-    def __init__(self, lab, host, directory):
+    def __init__(self, lab, host, directory, has_mailer):
         self._lab, self._host = lab, host
         self.root = directory / "root"
         network.run("cp", "-a", os.environ["DEBIAN_ROOT"], self.root)
         self.write("etc/resolv.conf", lab.network.resolv_conf.read_text())
         self.write("key", f"dns_freens_api_key = {KEY}\n")
         self.write("usr/bin/editor", EDITOR)
-        self.write("usr/sbin/sendmail", SENDMAIL)
+        if has_mailer:
+            self.write("usr/sbin/sendmail", SENDMAIL)
         # The tests start the services themselves, so no timer may do so in between.
         self.write("etc/systemd/system/timer.d/never.conf", NEVER)
         name = "lab-" + secrets.token_hex(4)
@@ -113,13 +115,42 @@ class Machine:
                 self.shell(f"echo | {{\n{block}}}")
             recipes.note_followed(page, heading)
 
-    def mail(self):
-        """The next message to root."""
-        path = self.root / "mail"
-        wait_until(path.exists, "mail")
-        text = " ".join(path.read_text().split())
-        path.unlink()
-        return text
+    def hide_systemd(self):
+        self.shell("mv /run/systemd/system /run/systemd/hidden")
+
+    def run_job(self, name, status=0):
+        """Run a job as its schedule would, and return the mails that this has brought."""
+        if (self.root / f"etc/cron.d/{name}").exists():
+            printed = self.run_cron_entry(name).ends(status)
+            return self.mails() + ([f"From cron: {printed}"] if printed else [])
+        self.shell(f"systemctl is-active --quiet {name}.timer")
+        self.shell(f"systemctl start {name}", status)
+        return self.mails()
+
+    def run_cron_entry(self, name, **changes):
+        lines = (self.root / f"etc/cron.d/{name}").read_text().splitlines()
+        variables = dict(line.split("=", 1) for line in lines if re.match(r"\w+=", line))
+        [command] = [line.split(maxsplit=6)[6] for line in lines if line[:1].isdigit()]
+        assert "%" not in command  # cron would cut the line there
+        bare = {"HOME": "/root", "LOGNAME": "root", "SHELL": "/bin/sh"}
+        env = bare | variables | {"MAX_DELAY": "0"} | changes
+        return self.start("/bin/sh", "-c", command, env=env)
+
+    def mails(self):
+        """The messages since the last call, once systemd has no more to send."""
+        self.shell("while systemctl list-jobs | grep -q freens; do sleep 0.1; done")
+        messages = []
+        for path in sorted(self.root.glob("mail/*")):
+            messages.append(" ".join(path.read_text().split()))
+            path.unlink()
+        return messages
+
+    def log_in(self):
+        """What a login at a terminal shows."""
+        self.write("root/.profile", "echo logged in; exit\n")
+        screen = self.shell("script --quiet --command 'login -f root' /dev/null")
+        assert "logged in" in screen
+        return screen
 
 
 @pytest.fixture
@@ -128,8 +159,8 @@ def boot(lab, host, tmp_path_factory):
     network.run("ip", "route", "replace", "local", "192.0.2.0/24", "dev", "lo")
     machines = []
 
-    def boot():
-        machines.append(Machine(lab, host, tmp_path_factory.mktemp("machine")))
+    def boot(has_mailer=True):
+        machines.append(Machine(lab, host, tmp_path_factory.mktemp("machine"), has_mailer))
         return machines[-1]
 
     yield boot
@@ -140,4 +171,5 @@ def boot(lab, host, tmp_path_factory):
     finally:
         for machine in machines:
             machine.stop()
+            shutil.rmtree(machine.root)
     assert holders <= {"/etc/freens/credentials.ini"}

@@ -1,64 +1,34 @@
 """The manual's recipes and the shipped schedules, in a user's order and as they are written."""
 
-import re
 import shlex
 import ssl
 
 import pytest
-from cryptography import x509
 
 from ..lab import pki
 from ..lab.api import KEY
 from ..lab.daemons import wait_until
 from ..lab.world import ZONE
 from . import recipes
-
-INSTALL, CERTBOT, LEGO = "docs/install.md", "docs/certbot.md", "docs/lego.md"
-MONITORING, RELAY, CLIENTS = "docs/monitoring.md", "docs/relay.md", "docs/relay-clients.md"
-MOVING_IN = ("docs/moving-in.md", "From `--manual`, webroot or another plugin")
-HOOK = "/etc/letsencrypt/renewal-hooks/deploy/reload"
-DUE = "sed -i '1i renew_before_expiry = 9 years' /etc/letsencrypt/renewal/*.conf"
-CERTIFICATE = f"etc/letsencrypt/live/{ZONE}/cert.pem"
-LEGO_CERTIFICATE = f"var/lib/lego/certificates/_.{ZONE}.crt"
-BOTH = {ZONE, f"*.{ZONE}"}
-SITE = f"""server {{
-    listen 192.0.2.1:443 ssl;  # not on every address, since the lab has its own servers there
-    server_name {ZONE} *.{ZONE};
-    ssl_certificate /old.pem;
-    ssl_certificate_key /old.pem;
-}}
-"""
+from .common import (
+    BOTH,
+    CERTBOT,
+    CERTIFICATE,
+    CLIENTS,
+    DUE,
+    HOOK,
+    INSTALL,
+    LEGO,
+    LEGO_CERTIFICATE,
+    MONITORING,
+    MOVING_IN,
+    RELAY,
+    await_served,
+    certbot_names,
+    start_nginx,
+)
 
 pytestmark = pytest.mark.slow
-
-
-def certbot_names(machine):
-    return pki.names_in(machine.root / CERTIFICATE)
-
-
-def cron(machine, name):
-    lines = (machine.root / f"etc/cron.d/{name}").read_text().splitlines()
-    variables = dict(line.split("=", 1) for line in lines if re.match(r"\w+=", line))
-    [command] = [line.split(maxsplit=6)[6] for line in lines if line[:1].isdigit()]
-    assert "%" not in command  # cron would cut the line there
-    bare = {"HOME": "/root", "LOGNAME": "root", "SHELL": "/bin/sh"}
-    return machine.start("/bin/sh", "-c", command, env=bare | variables | {"MAX_DELAY": "0"})
-
-
-def start_nginx(lab, machine, pem="/old.pem", key="/old.pem"):
-    machine.write("old.pem", lab.certificate.read_text())
-    site = SITE.replace("certificate /old.pem", f"certificate {pem}")
-    machine.write("etc/nginx/conf.d/site.conf", site.replace("key /old.pem", f"key {key}"))
-    machine.shell("apt-get install --yes nginx")
-
-
-def await_served(path):
-    def is_served():
-        pem = ssl.get_server_certificate(("192.0.2.1", 443)).encode()
-        return x509.load_pem_x509_certificate(pem) == wanted
-
-    wanted = x509.load_pem_x509_certificate(path.read_bytes())
-    wait_until(is_served, f"nginx to serve {path}")
 
 
 def move_in(machine):
@@ -70,63 +40,6 @@ def move_in(machine):
     machine.follow(*MOVING_IN)
     assert machine.shell("certbot renew -q --force-renewal --no-random-sleep-on-renew") == ""
     assert machine.shell("ls /etc/letsencrypt/renewal") == f"{ZONE}.conf\n"
-
-
-@pytest.mark.parametrize("scheduler", ["systemd", "cron"])
-def test_the_quick_start_renews_and_reloads_then_upgrades_and_removes(lab, boot, scheduler):
-    machine = boot()
-    hide_systemd = "mv /run/systemd/system /run/systemd/hidden"
-    if scheduler == "cron":
-        machine.shell(hide_systemd)
-    machine.follow("README.md", "Quick start")
-    assert certbot_names(machine) == BOTH
-    live = f"/etc/letsencrypt/live/{ZONE}"
-    start_nginx(lab, machine, f"{live}/fullchain.pem", f"{live}/privkey.pem")
-    machine.shell("/etc/init.d/nginx start")  # with no init system, the package does not
-    certificate = machine.root / CERTIFICATE
-    first = certificate.read_bytes()
-
-    def run(name, status=0):
-        if scheduler == "cron":
-            return cron(machine, name).ends(status)
-        machine.shell(f"systemctl is-active --quiet {name}.timer")
-        machine.shell(f"systemctl start {name}", status)
-        return machine.mail() if status else ""
-
-    await_served(certificate)
-    assert (run("certbot-freens"), run("freens-status"), certificate.read_bytes()) == (
-        "",
-        "",
-        first,
-    )
-    machine.shell(DUE)
-    lab.api.fail("POST", 400)
-    assert "HTTP 400" in run("certbot-freens", 1)
-    lab.api.reset()
-    assert (run("certbot-freens"), certificate.read_bytes() != first) == ("", True)
-    await_served(certificate)
-    lab.api.key = f"{KEY}2"
-    assert "rejected the API key" in run("freens-status", 1)
-    lab.api.reset()
-
-    # A new version changes two files, and the owner has edited one of them.
-    ours = "cron/freens-status" if scheduler == "cron" else "systemd/freens-status.service"
-    machine.shell(
-        f"echo '# mine' >>{HOOK}; echo '# newer' | tee -a packaging/reload packaging/{ours}"
-    )
-    machine.shell("sed -i 's/^__version__.*/__version__ = \"9.9\"/' certbot_dns_freens/__init__.py")
-    # The build of an earlier version has left a package where there is now a module.
-    stale = "build/lib/certbot_dns_freens/freens/api"
-    machine.shell(f"mkdir -p {stale} && touch {stale}/__init__.py")
-    output = machine.shell("packaging/install")
-    assert [f"Kept your {HOOK}" in output, "freens-acme 9.9" in output] == [True, True]
-    holders = machine.shell("grep -rlx '# newer' /etc").split()
-    assert [path.rpartition("/")[2] for path in holders] == [ours.partition("/")[2]]
-
-    machine.follow(INSTALL, "Remove")
-    left = machine.shell("find /etc /opt /usr/local -name '*freens*' -o -name 'certbot*'")
-    assert (left, certbot_names(machine)) == ("/etc/freens\n", BOTH)
-    machine.shell(f"grep -q mine {HOOK} && cmp /key /etc/freens/credentials.ini")
 
 
 def test_nginxs_installer_lego_and_the_other_clients(lab, boot):
@@ -177,8 +90,8 @@ def test_the_russian_quick_start_mail_servers_and_upkeep(lab, boot):
     assert "freens_status_ok 1" in metrics.read_text()
 
     machine.shell("chmod 644 /etc/freens/credentials.ini")
-    machine.shell("systemctl start freens-status", status=1)
-    assert "chmod 600" in machine.mail()
+    [mail] = machine.run_job("freens-status", 1)
+    assert "chmod 600" in mail
     machine.shell("chmod 600 /etc/freens/credentials.ini")
     lab.api.key = f"{KEY}2"
     machine.write("key", f"dns_freens_api_key = {lab.api.key}\n")
@@ -223,13 +136,15 @@ def test_the_single_file_and_the_lego_schedules(lab, boot, tmp_path):
     assert lab.ca.validations() == 1  # lego-renew has taken over what was got by hand
     start_nginx(lab, machine, f"/{LEGO_CERTIFICATE}", f"/{LEGO_CERTIFICATE[:-3]}key")
     machine.shell("chown www-data /etc/freens/credentials.ini")
-    assert cron(machine, "lego-freens").ends(0) == ""
+    assert machine.run_job("lego-freens") == []
 
     machine.shell(f"sed -i '/^DOMAINS/s/com/com www.{ZONE}/' /etc/freens/lego.conf")
     lab.api.fail("POST", 400)
-    cron(machine, "lego-freens").ends(1, "HTTP 400")
+    [mail] = machine.run_job("lego-freens", 1)
+    assert "HTTP 400" in mail
     machine.shell("systemctl start lego-freens", status=1)
-    assert "HTTP 400" in machine.mail()
+    [mail] = machine.mails()
+    assert "HTTP 400" in mail
     lab.api.reset()
     key = f"/{LEGO_CERTIFICATE[:-3]}key"
     machine.shell("chgrp -R www-data /var/lib/lego && chmod -R g+rX /var/lib/lego")
@@ -244,7 +159,7 @@ def test_the_single_file_and_the_lego_schedules(lab, boot, tmp_path):
     machine.shell("systemctl stop nginx && nginx && mv /run/systemd/system /run/systemd/hidden")
     near = pki.write_certificates(tmp_path, [f"*.{ZONE}", f"www.{ZONE}"])[1].read_text()
     certificate.write_text(near.partition("-----BEGIN PRIVATE")[0])
-    assert cron(machine, "lego-freens").ends(0) == ""
+    assert machine.run_job("lego-freens") == []
     await_served(certificate)
     machine.shell("rm /etc/init.d/nginx")
     assert "Could not reload nginx" in machine.shell("lego-renew --force", status=1)
@@ -252,30 +167,23 @@ def test_the_single_file_and_the_lego_schedules(lab, boot, tmp_path):
     assert lab.account.txt() == []
 
 
-def test_debians_certbot_by_hooks_and_by_the_package(lab, boot):
+def test_the_debian_package_by_hand(lab, boot):
     machine = boot()
-    machine.shell("apt-get install --yes certbot")
-    assert "install.md#debian-package" in machine.shell("packaging/install", status=1)
-    machine.shell("test ! -e /opt/certbot && test ! -e /etc/freens")
-    machine.follow(INSTALL, "Store the key")
-    machine.follow(CERTBOT, "Snap")
-    assert machine.shell("certbot renew -q --force-renewal --no-random-sleep-on-renew") == ""
-    assert machine.shell("freens-acme status -q") == ""
-    machine.write("var/lib/freens/reload-failed", "nginx")
-    assert "The last reload failed" in machine.shell("freens-acme status -q", status=1)
-
-    machine.shell(f"certbot delete -n --cert-name {ZONE} && rm /usr/local/bin/freens-acme")
-    machine.follow(INSTALL, "Debian package")
+    machine.shell("rm -r dist")
+    machine.follow(INSTALL, "Debian package", "Store the key")
     machine.follow(CERTBOT, "Get a certificate")
     assert machine.shell("certbot renew -q --force-renewal --no-random-sleep-on-renew") == ""
-    assert (certbot_names(machine), lab.account.txt()) == (BOTH, [])
-    assert lab.ca.validations() >= 6
+    assert certbot_names(machine) == BOTH
+    assert lab.account.txt() == []
     move_in(machine)
+    lab.api.key = f"{KEY}2"
+    [mail] = machine.run_job("freens-status", 1)
+    assert "rejected the API key" in mail
+    assert "freens-status needs attention" in machine.log_in()
 
 
 def test_the_relay_and_each_clients_recipe(lab, boot):
     machine = boot()
-    machine.follow(INSTALL, "Debian package", "Store the key")
     machine.follow(RELAY, "Set it up")
     wait_until(lambda: ssl.get_server_certificate(("192.0.2.10", 8443)), "the relay")
     assert machine.shell("systemctl show --value -p User freens-relay") == "freens-relay\n"

@@ -3,11 +3,12 @@
 import json
 import re
 import subprocess
+from datetime import datetime
 from pathlib import Path
 
 
-def firing(metrics, directory):
-    """The alerts that fire once these metrics have stood for three hours."""
+def firing(metrics, directory, date=None):
+    """The alerts that fire once these metrics have stood for three hours, as if from `date`."""
     subprocess.run(["promtool", "check", "metrics"], input=metrics, text=True, check=True)
     samples = [line.rpartition(" ") for line in metrics.splitlines() if not line.startswith("#")]
     # promtool's clock starts at 0, so times are given from the moment of writing.
@@ -19,8 +20,11 @@ def firing(metrics, directory):
     question = {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "eval_time": "3h"}
     test = {"interval": "1m", "input_series": series, "promql_expr_test": [question]}
     path = directory / "rules-test.json"
-    rules = str(Path("packaging/alerts.yml").absolute())
-    path.write_text(json.dumps({"rule_files": [rules], "tests": [test]}))
+    start = int(datetime.fromisoformat(f"{date}T00:00+00:00").timestamp()) if date else now
+    shipped = Path("packaging/alerts.yml").read_text()
+    rules = directory / "rules.yml"
+    rules.write_text(re.sub(r"\b\d{10}\b", lambda moment: str(int(moment[0]) - start), shipped))
+    path.write_text(json.dumps({"rule_files": [str(rules)], "tests": [test]}))
     # No sample is expected, so its complaint lists those that there are.
     run = subprocess.run(["promtool", "test", "rules", path], capture_output=True, text=True)
     alerts = re.findall(r'alertname="(\w+)"', run.stdout + run.stderr)

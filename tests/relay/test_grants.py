@@ -121,8 +121,10 @@ def test_grants_tells_what_each_host_did_also_after_a_restart(host, relay):
 
 
 @pytest.mark.parametrize("fact", ["challenged_at", "known_since"])
-@pytest.mark.parametrize(("days", "alerts"), [(61, []), (66, ["RelayHostHasStoppedRenewing"])])
-def test_a_shipped_rule_tells_of_a_host_that_has_stopped(host, relay, fact, days, alerts):
+@pytest.mark.parametrize(
+    ("days", "late_from"), [(31, 4), (34, 3), (44, 3), (47, 2), (61, 2), (66, 0)]
+)
+def test_a_shipped_rule_tells_of_a_host_that_has_stopped(host, relay, fact, days, late_from):
     state = host.directory / "hosts.ini.state"
     wait_until(lambda: "web1" in state.read_text(), "the relay to note the host")
     relay.stop()
@@ -130,4 +132,7 @@ def test_a_shipped_rule_tells_of_a_host_that_has_stopped(host, relay, fact, days
     state.write_text(re.sub(f'"{fact}": [^,]+', f'"{fact}": {then}', state.read_text()))
     relay.start()
     metrics = relay.command("grants", "--prometheus").ends(0)
-    assert prometheus.firing(metrics, host.directory) == alerts
+    # The last certificate is one of 90 days on the first two dates, then of 64, and then of 45.
+    for number, date in enumerate(["2027-01-01", "2027-03-01", "2027-05-01", "2028-05-01"]):
+        alerts = ["RelayHostHasStoppedRenewing"] if number >= late_from else []
+        assert prometheus.firing(metrics, host.directory, date) == alerts, date

@@ -1,0 +1,45 @@
+"""The pages, paths and servers that the tests on booted systems share."""
+
+import ssl
+
+from cryptography import x509
+
+from ..lab import pki
+from ..lab.daemons import wait_until
+from ..lab.world import ZONE
+
+INSTALL, CERTBOT, LEGO = "docs/install.md", "docs/certbot.md", "docs/lego.md"
+MONITORING, RELAY, CLIENTS = "docs/monitoring.md", "docs/relay.md", "docs/relay-clients.md"
+MOVING_IN = ("docs/moving-in.md", "From `--manual`, webroot or another plugin")
+HOOK = "/etc/letsencrypt/renewal-hooks/deploy/reload"
+DUE = "sed -i '1i renew_before_expiry = 9 years' /etc/letsencrypt/renewal/*.conf"
+CERTIFICATE = f"etc/letsencrypt/live/{ZONE}/cert.pem"
+LEGO_CERTIFICATE = f"var/lib/lego/certificates/_.{ZONE}.crt"
+BOTH = {ZONE, f"*.{ZONE}"}
+SITE = f"""server {{
+    listen 192.0.2.1:443 ssl;  # not on every address, since the lab has its own servers there
+    server_name {ZONE} *.{ZONE};
+    ssl_certificate /old.pem;
+    ssl_certificate_key /old.pem;
+}}
+"""
+
+
+def certbot_names(machine):
+    return pki.names_in(machine.root / CERTIFICATE)
+
+
+def start_nginx(lab, machine, pem="/old.pem", key="/old.pem"):
+    machine.write("old.pem", lab.certificate.read_text())
+    site = SITE.replace("certificate /old.pem", f"certificate {pem}")
+    machine.write("etc/nginx/conf.d/site.conf", site.replace("key /old.pem", f"key {key}"))
+    machine.shell("apt-get install --yes nginx")
+
+
+def await_served(path):
+    def is_served():
+        pem = ssl.get_server_certificate(("192.0.2.1", 443)).encode()
+        return x509.load_pem_x509_certificate(pem) == wanted
+
+    wanted = x509.load_pem_x509_certificate(path.read_bytes())
+    wait_until(is_served, f"nginx to serve {path}")
