@@ -9,10 +9,10 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-from lego_exec.conf import LegoConf
-from lego_exec.install import READY
-from lego_exec.lego import Lego
-from lego_exec.stored import Stored
+from lego_exec.renew.conf import LegoConf
+from lego_exec.renew.install import READY
+from lego_exec.renew.lego import Lego
+from lego_exec.renew.stored import StoredCertificate
 
 from ..certificate import load_pair, read_certificate
 from ..freens.diagnosis.findings import Finding, failure, warning
@@ -76,15 +76,15 @@ def _check_certificate(job: Job, conf: LegoConf) -> None:
     run_it = f"Run `{job.renew_command}`."
     if (conf.directory / READY).exists():
         raise FreensError("A new certificate has not been installed completely.", run_it)
-    stored = Stored(conf)
+    stored = StoredCertificate(conf)
     job.certificate = stored.certificate
-    job.former_serials = lambda: [stored.note.former_serial]
+    job.former_serials = lambda: [stored.record.former_serial]
     with job.checking(run_it):
         read_certificate(stored.file(".crt"))
         load_pair(stored.file(".crt"), stored.file(".key"))
     if stored.certificate is None:
         return
-    if conf.reload_hook and not stored.note.is_reloaded:
+    if conf.reload_hook and not stored.record.is_reloaded:
         problem = "RELOAD_HOOK has not worked since the last renewal."
         remedy = f"Run `{job.renew_command}` to try it again, and to see its output."
         job.findings.append(failure("reload", problem, remedy))

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lego_exec.conf import usual_files
+from lego_exec.renew.conf import usual_files
 
 from .. import command
 from ..checks.assess import assess

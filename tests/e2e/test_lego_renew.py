@@ -190,7 +190,7 @@ def test_every_usual_file_is_renewed_although_others_fail(lab, host):
         configure(host, domains).rename(usual / f"{name}.conf")
 
     def renew_usual(*flags):
-        program = "import pathlib, sys, lego_exec.conf as conf"
+        program = "import pathlib, sys, lego_exec.renew.conf as conf"
         program += "; conf.USUAL_FILE = pathlib.Path('freens/lego.conf')"
         program += "; from lego_exec.renew import main; sys.exit(main())"
         env = {"EXEC_PATH": BIN / "lego-freens"}

@@ -22,15 +22,15 @@ from certbot_dns_freens.freens.errors import FreensError
 from certbot_dns_freens.freens.names import show
 
 from .der import key_type_of, pfx_opens_with
-from .note import Note, note_path, read_json, read_note, write_note
-from .stored import Stored
+from .record import IssuanceRecord, read_json, read_record, record_path, write_record
+from .stored import StoredCertificate
 
 WORK = "lego-renew/work"
 READY = "lego-renew/ready"
 BASIC_FILES = (".key", ".crt", ".issuer.crt", ".json")
 
 
-def prepare_work_folder(stored: Stored, *, with_certificate: bool) -> Path:
+def prepare_work_folder(stored: StoredCertificate, *, with_certificate: bool) -> Path:
     """Make the folder for lego to work in. The account is shared, so it outlasts a failure."""
     directory = stored.conf.directory
     work = directory / WORK
@@ -54,11 +54,11 @@ def remove_work_folder(directory: Path) -> None:
         shutil.rmtree(directory / WORK)
 
 
-def work_file(stored: Stored, extension: str) -> Path:
+def work_file(stored: StoredCertificate, extension: str) -> Path:
     return stored.conf.directory / WORK / "certificates" / f"{stored.conf.stem}{extension}"
 
 
-def verify(stored: Stored) -> Certificate | None:
+def verify(stored: StoredCertificate) -> Certificate | None:
     """Return lego's new certificate, or None if it made none. Raise an error if it is unfit."""
     chain, key = work_file(stored, ".crt"), work_file(stored, ".key")
     if not chain.exists():
@@ -82,14 +82,14 @@ def verify(stored: Stored) -> Certificate | None:
     return certificate
 
 
-def commit(stored: Stored, note: Note) -> None:
+def commit(stored: StoredCertificate, record: IssuanceRecord) -> None:
     """Mark the verified files as ready to install."""
     directory = stored.conf.directory
     work = directory / WORK
     for path in (work / "certificates").iterdir():
         with path.open("rb") as file:
             os.fsync(file.fileno())
-    write_note(work / "note.json", note)
+    write_record(work / "note.json", record)
     replace_file(work / "stems.json", json.dumps({"stems": stored.stems}))
     work.rename(directory / READY)
     _sync(work.parent)
@@ -111,7 +111,7 @@ def install(directory: Path) -> None:
     keys = [served / f"{stem}.key" for stem in stems]
     _replace_all(sources, next(filter(Path.exists, keys), None))
     for stem in stems:
-        write_note(note_path(directory, stem), read_note(ready / "note.json"))
+        write_record(record_path(directory, stem), read_record(ready / "note.json"))
     remove_work_folder(directory)
     ready.rename(directory / WORK)  # so that no half-deleted folder passes for a ready one
     remove_work_folder(directory)

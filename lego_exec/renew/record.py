@@ -14,7 +14,9 @@ from certbot_dns_freens.freens.settings import read_file
 
 
 @dataclass(frozen=True)
-class Note:
+class IssuanceRecord:
+    """How a certificate was issued, and for which settings file."""
+
     serial: str = ""  # of the certificate that the rest is about
     former_serial: str = ""
     conf: str = ""  # the path of the file that describes it
@@ -28,21 +30,23 @@ class Note:
     is_reloaded: bool = True
 
 
-def note_path(directory: Path, stem: str) -> Path:
+def record_path(directory: Path, stem: str) -> Path:
     return directory / "lego-renew" / f"{stem.lower()}.json"
 
 
-def read_note(path: Path) -> Note:
-    """Read a note. A missing or damaged one reads as blank."""
+def read_record(path: Path) -> IssuanceRecord:
+    """Read a record. A missing or damaged one reads as blank."""
     stored = read_json(path)
     if stored.get("is_running"):  # format 3: lego may have replaced the files, with no reload
         stored["is_reloaded"] = False
-    return Note(**{each.name: stored[each.name] for each in fields(Note) if each.name in stored})
+    return IssuanceRecord(
+        **{each.name: stored[each.name] for each in fields(IssuanceRecord) if each.name in stored}
+    )
 
 
-def write_note(path: Path, note: Note) -> None:
+def write_record(path: Path, record: IssuanceRecord) -> None:
     path.parent.mkdir(exist_ok=True)
-    replace_file(path, json.dumps(asdict(note), indent=2))
+    replace_file(path, json.dumps(asdict(record), indent=2))
 
 
 def read_json(path: Path) -> dict[str, Any]:

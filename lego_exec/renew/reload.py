@@ -11,14 +11,14 @@ import tempfile
 from certbot_dns_freens import command
 from certbot_dns_freens.freens.errors import FreensError
 
-from .stored import Stored
+from .stored import StoredCertificate
 
 HOOK_SECONDS = 120  # as lego allows
 PATHS = {"CERT_PATH": ".crt", "CERT_KEY_PATH": ".key", "ISSUER_CERT_PATH": ".issuer.crt"}
 PATHS |= {"CERT_PEM_PATH": ".pem", "CERT_PFX_PATH": ".pfx"}
 
 
-def run_reload_hook(stored: Stored) -> None:
+def run_reload_hook(stored: StoredCertificate) -> None:
     conf = stored.conf
     if not conf.reload_hook:
         return
@@ -50,7 +50,7 @@ def run_reload_hook(stored: Stored) -> None:
         )
 
 
-def _variables(stored: Stored) -> dict[str, str]:
+def _variables(stored: StoredCertificate) -> dict[str, str]:
     """Return what lego gives a hook, under the names of lego 4 and of lego 5."""
     conf = stored.conf
     facts = {
@@ -59,7 +59,7 @@ def _variables(stored: Stored) -> dict[str, str]:
         "CERT_DOMAINS": ",".join(conf.domains),
         "CERT_NAME": conf.domains[0],
         "CERT_NAME_SANITIZED": conf.stem,
-        "CERT_KEY_TYPE": stored.note.key_type.upper(),
+        "CERT_KEY_TYPE": stored.record.key_type.upper(),
     }
     for name, extension in PATHS.items():
         if stored.file(extension).exists():

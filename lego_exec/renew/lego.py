@@ -14,9 +14,9 @@ from certbot_dns_freens import command
 from certbot_dns_freens.certificate import DAY, Certificate
 from certbot_dns_freens.freens.errors import FreensError
 
+from ..provider import CHALLENGE_LOG, read_challenge_log
 from .conf import LegoConf
-from .provider import CHALLENGE_LOG, read_challenge_log
-from .stored import Need, Stored
+from .stored import Need, StoredCertificate
 
 HELP_SECONDS = 30
 # lego refuses any of these beside our own way of turning its propagation check off.
@@ -24,6 +24,8 @@ PROPAGATION_FLAGS = r"--dns\.(disable-cp|propagation[.-](wait|disable-ans))"
 
 
 class Run(NamedTuple):
+    """The outcome of one run of lego."""
+
     status: int  # negative for a signal
     output: str
     has_challenged: bool
@@ -35,7 +37,7 @@ class Run(NamedTuple):
 
 
 class Lego:
-    """Versions are told by their flags, since some builds call themselves `dev`."""
+    """The lego program. Versions are told by their flags: some builds call themselves `dev`."""
 
     def __init__(self, conf: LegoConf) -> None:
         self._conf = conf
@@ -60,7 +62,9 @@ class Lego:
         # lego 4 counts whole days, and with none left it renews whatever it is told.
         return has_ari and certificate.expires - time.time() > 1.1 * DAY
 
-    def run(self, stored: Stored, work: Path, need: Need, *, with_ari: bool = True) -> Run:
+    def run(
+        self, stored: StoredCertificate, work: Path, need: Need, *, with_ari: bool = True
+    ) -> Run:
         """Run lego in the folder `work`, and remove any record that it leaves."""
         log = work / "challenges"
         environ = self._environment(work, log)
@@ -100,7 +104,9 @@ class Lego:
             environ["LEGO_DNS_PROPAGATION_DISABLE_ANS"] = "true"
         return environ
 
-    def _command(self, stored: Stored, work: Path, need: Need, with_ari: bool) -> list[str]:
+    def _command(
+        self, stored: StoredCertificate, work: Path, need: Need, with_ari: bool
+    ) -> list[str]:
         conf = self._conf
         shared = ["--accept-tos", "--email", conf.email, "--path", str(work), "--dns", "exec"]
         if conf.server:
@@ -121,14 +127,18 @@ class Lego:
         groups = self._users_flags(action)
         if action == "renew":
             # The timer and the cron entry have already waited a random time.
-            groups[action] += ["--no-random-sleep", "--days", "0" if need is Need.ASK else "99999"]
+            groups[action] += [
+                "--no-random-sleep",
+                "--days",
+                "0" if need is Need.ARI_CHECK else "99999",
+            ]
             if not with_ari and "--ari-disable" in self._flags[action]:
                 groups[action].append("--ari-disable")
         return [conf.lego, *shared, *groups[""], action, *groups[action]]
 
     def _flags_for_5(self, need: Need, with_ari: bool) -> list[str]:
         flags = ["--no-random-sleep", "--force-cert-domains"]
-        if need is not Need.ASK:
+        if need is not Need.ARI_CHECK:
             flags.append("--renew-force")
         if need is Need.NEW or not with_ari:
             flags.append("--ari-disable")

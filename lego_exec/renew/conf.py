@@ -29,6 +29,8 @@ SYNTAX = 'Write NAME="value", with the quotes and with no space around the =.'
 
 
 class LegoConf:
+    """The settings of one certificate, as the shell reads them from one file."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         text = read_file(path)

@@ -21,9 +21,9 @@ from . import install
 from .conf import USUAL_FILE, LegoConf, usual_files
 from .der import key_type_of
 from .lego import Lego, Run
-from .note import note_path, read_json, read_note, write_note
+from .record import read_json, read_record, record_path, write_record
 from .reload import run_reload_hook
-from .stored import Need, Stored, staging_refused
+from .stored import Need, StoredCertificate, staging_refused
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -46,12 +46,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         type=Path,
         help=f"the settings, in shell syntax (default: {USUAL_FILE.parent}/lego*.conf)",
     )
-    given = parser.parse_args(arguments)
-    paths = given.configs or ([USUAL_FILE] if given.force else usual_files())
+    args = parser.parse_args(arguments)
+    paths = args.configs or ([USUAL_FILE] if args.force else usual_files())
     # The schedule is silent while the sample is blank. Anyone else is told what is missing.
     if not paths and (command.is_terminal() or not USUAL_FILE.exists()):
         paths = [USUAL_FILE]
-    return command.run(lambda: _renew_all(paths, force=given.force))
+    return command.run(lambda: _renew_all(paths, force=args.force))
 
 
 def _renew_all(paths: Sequence[Path], *, force: bool) -> int:
@@ -103,15 +103,15 @@ def _renew(conf: LegoConf, *, force: bool) -> int:
         logger.warning("%s", conf.exposure)
     install.install(conf.directory)
     lego = Lego(conf)
-    stored = Stored(conf)
+    stored = StoredCertificate(conf)
     if stored.has_long_window:
         logger.warning("%s", stored.window_warning)
     if not force:
         stored.refuse_harm()
-    _save_note(stored)
+    _save_record(stored)
     need = stored.need(force=force)
     status = 0
-    if stored.certificate and need is Need.ASK and not lego.can_ask(stored.certificate):
+    if stored.certificate and need is Need.ARI_CHECK and not lego.can_ask(stored.certificate):
         if command.is_terminal():
             due = day(stored.certificate.due)
             command.say(f"{conf.domains[0]} is not due for renewal until {due}.")
@@ -122,25 +122,25 @@ def _renew(conf: LegoConf, *, force: bool) -> int:
             install.remove_work_folder(conf.directory)
         install.install(conf.directory)
 
-    stored = Stored(conf)
-    if not stored.note.is_reloaded and stored.has_working_pair:
+    stored = StoredCertificate(conf)
+    if not stored.record.is_reloaded and stored.has_working_pair:
         run_reload_hook(stored)
-        stored.note = replace(stored.note, is_reloaded=True)
-        _save_note(stored)
+        stored.record = replace(stored.record, is_reloaded=True)
+        _save_record(stored)
     return status
 
 
-def _save_note(stored: Stored) -> None:
-    path = note_path(stored.conf.directory, stored.stem)
-    if stored.note != read_note(path):
-        write_note(path, stored.note)
+def _save_record(stored: StoredCertificate) -> None:
+    path = record_path(stored.conf.directory, stored.stem)
+    if stored.record != read_record(path):
+        write_record(path, stored.record)
 
 
-def _obtain(stored: Stored, lego: Lego, need: Need, *, force: bool) -> int:
+def _obtain(stored: StoredCertificate, lego: Lego, need: Need, *, force: bool) -> int:
     """Run lego, verify what it made, and mark that as ready. Return lego's status."""
     conf = stored.conf
     run = _run_lego(stored, lego, need)
-    is_idle = need is Need.ASK and not run.has_begun
+    is_idle = need is Need.ARI_CHECK and not run.has_begun
     if is_idle and run.status:
         return 0  # if the CA is out of reach, that can wait until renewal is due
     # lego exits 0 after our script's warnings, and after a failed clean-up.
@@ -164,11 +164,11 @@ def _obtain(stored: Stored, lego: Lego, need: Need, *, force: bool) -> int:
     if is_staging and stored.certificate and not (stored.is_staging or force):
         raise staging_refused(conf)
     key_type = key_type_of(install.work_file(stored, ".crt"))
-    install.commit(stored, stored.note_for(certificate, key_type))
+    install.commit(stored, stored.record_for(certificate, key_type))
     return 0
 
 
-def _run_lego(stored: Stored, lego: Lego, need: Need) -> Run:
+def _run_lego(stored: StoredCertificate, lego: Lego, need: Need) -> Run:
     """Run lego. If a renewal fails before its first challenge, try once more as a plain order.
 
     A CA that refuses the predecessor (ARI), or an account that has gone, would fail at every run.
@@ -176,7 +176,7 @@ def _run_lego(stored: Stored, lego: Lego, need: Need) -> Run:
     conf = stored.conf
     work = install.prepare_work_folder(stored, with_certificate=need is not Need.NEW)
     run = lego.run(stored, work, need)
-    is_renewal = need is Need.RENEWAL or (need is Need.ASK and run.has_begun)
+    is_renewal = need is Need.RENEWAL or (need is Need.ARI_CHECK and run.has_begun)
     if not is_renewal or run.status <= 0 or run.has_challenged:
         return run
     # Only `renew` can keep the key, and only `run` can register an account.

@@ -21,7 +21,7 @@ from certbot_dns_freens.freens.names import show
 
 from .conf import LegoConf, stem_of, usual_files
 from .der import key_type_of, pfx_opens_with
-from .note import Note, note_path, read_json, read_note
+from .record import IssuanceRecord, read_json, read_record, record_path
 
 FORMATS = ("pem", "pfx")
 SHAPING_FLAGS = ("--preferred-chain", "--profile", "--pfx.format")
@@ -29,12 +29,16 @@ SHAPING_SWITCHES = ("--no-bundle", "--must-staple")
 
 
 class Need(Enum):
+    """What lego has to get."""
+
     NEW = "a certificate that follows no earlier one"
     RENEWAL = "a successor, by the same account at the same CA"
-    ASK = "nothing, unless the CA wants an early renewal"
+    ARI_CHECK = "nothing, unless the CA wants an early renewal"
 
 
-class Stored:
+class StoredCertificate:
+    """The files in LEGO_PATH for one certificate, and our record of how it was issued."""
+
     def __init__(self, conf: LegoConf) -> None:
         self.conf = conf
         found = _stems_on_disk(conf)
@@ -45,7 +49,7 @@ class Stored:
         self.has_long_window = False
         with suppress(FreensError):
             self.certificate = self._with_window(read_certificate(self.file(".crt")))
-        self.note = self._read_note()
+        self.record = self._read_record()
 
     def file(self, extension: str) -> Path:
         return self.conf.file(self.stem, extension)
@@ -62,7 +66,7 @@ class Stored:
     def key_type(self) -> str:
         """Return the key type to ask for, or an empty string for lego's default."""
         asked = self.conf.flag_value("--key-type", "-k") or self.conf.environ.get("LEGO_KEY_TYPE")
-        return (asked or self.note.key_type).lower()
+        return (asked or self.record.key_type).lower()
 
     @property
     def formats(self) -> list[str]:
@@ -70,7 +74,7 @@ class Stored:
         wanted = []
         for name in FORMATS:
             is_on = self.conf.switch(f"--{name}")
-            if is_on or (is_on is None and name in self.note.formats):
+            if is_on or (is_on is None and name in self.record.formats):
                 wanted.append(name)
         return wanted
 
@@ -81,7 +85,7 @@ class Stored:
 
     @property
     def is_staging(self) -> bool:
-        issuer = read_json(self.file(".json")).get("certUrl") or self.note.ca
+        issuer = read_json(self.file(".json")).get("certUrl") or self.record.ca
         has_mark = self.certificate is not None and self.certificate.is_staging
         return has_mark or is_staging_server(str(issuer))
 
@@ -96,20 +100,20 @@ class Stored:
     def change(self) -> tuple[Need, str] | None:
         """Return what the settings call for and why, if the certificate does not match them."""
         conf = self.conf
-        note = self.note
-        is_other_ca = note.ca and note.ca.rstrip("/") != conf.ca.rstrip("/")
+        record = self.record
+        is_other_ca = record.ca and record.ca.rstrip("/") != conf.ca.rstrip("/")
         is_stuck_on_staging = (
-            note.is_taken_over and self.is_staging and not is_staging_server(conf.ca)
+            record.is_taken_over and self.is_staging and not is_staging_server(conf.ca)
         )
         if conf.ca and (is_other_ca or is_stuck_on_staging):
             return Need.NEW, "The certificate is from another CA than the settings name."
-        if conf.email != note.email:
+        if conf.email != record.email:
             return Need.NEW, "The certificate is from another account than the settings name."
-        if sorted(conf.domains) != note.names or self.stem.lower() != conf.stem:
+        if sorted(conf.domains) != record.names or self.stem.lower() != conf.stem:
             return Need.NEW, "The certificate's names differ from DOMAINS."
-        if self.key_type != note.key_type:
+        if self.key_type != record.key_type:
             return Need.NEW, "The certificate's key type differs from LEGO_FLAGS."
-        if not set(self.formats) <= set(note.formats) or note.flags != self._hash_flags():
+        if not set(self.formats) <= set(record.formats) or record.flags != self._hash_flags():
             return Need.RENEWAL, "The certificate's files differ from what LEGO_FLAGS asks for."
         return None
 
@@ -118,7 +122,7 @@ class Stored:
             return Need.NEW
         if change := self.change():
             return change[0]
-        return Need.RENEWAL if force or time.time() >= self.certificate.due else Need.ASK
+        return Need.RENEWAL if force or time.time() >= self.certificate.due else Need.ARI_CHECK
 
     def refuse_harm(self) -> None:
         """Raise an error if a new certificate with these settings would break a site."""
@@ -128,9 +132,9 @@ class Stored:
         force = f"If that is meant, run `lego-renew --force {conf.path}`."
         if is_staging_server(conf.ca) and not self.is_staging:
             raise staging_refused(conf)
-        if not self.note.is_taken_over:
+        if not self.record.is_taken_over:
             return
-        if lost := [name for name in self.note.names if name not in conf.domains]:
+        if lost := [name for name in self.record.names if name not in conf.domains]:
             problem = f"DOMAINS lacks {', '.join(lost)}, which {self.file('.crt')} has."
             raise FreensError(problem, f"Add that to DOMAINS. {force}")
         pfx = self.file(".pfx")
@@ -138,11 +142,11 @@ class Stored:
             problem = f"A renewal would change the password of {pfx}."
             raise FreensError(problem, f"Give it in LEGO_FLAGS, with --pfx.pass. {force}")
 
-    def note_for(self, certificate: Certificate, key_type: str) -> Note:
-        """Return the note for a certificate that has the present settings."""
-        return Note(
+    def record_for(self, certificate: Certificate, key_type: str) -> IssuanceRecord:
+        """Return the record for a certificate that has the present settings."""
+        return IssuanceRecord(
             serial=certificate.serial,
-            former_serial=self.note.serial,
+            former_serial=self.record.serial,
             conf=str(self.conf.path.resolve()),
             ca=self.conf.ca,
             email=self.conf.email,
@@ -153,27 +157,29 @@ class Stored:
             is_reloaded=False,
         )
 
-    def _read_note(self) -> Note:
-        """Read the note, and bring it up to date with what the files say."""
+    def _read_record(self) -> IssuanceRecord:
+        """Read the record, and bring it up to date with what the files say."""
         conf = self.conf
-        note = read_note(note_path(conf.directory, self.stem))
+        record = read_record(record_path(conf.directory, self.stem))
         certificate = self.certificate
         if certificate is None:
-            return note
-        if certificate.serial != note.serial:
+            return record
+        if certificate.serial != record.serial:
             # Its CA and its account cannot be told, so take them to be those of the settings.
             names = sorted(map(show, certificate.names))
-            taken_over = Note(certificate.serial, note.serial, ca=conf.ca, email=conf.email)
-            note = replace(
-                taken_over, names=names, is_taken_over=True, is_reloaded=note.is_reloaded
+            taken_over = IssuanceRecord(
+                certificate.serial, record.serial, ca=conf.ca, email=conf.email
+            )
+            record = replace(
+                taken_over, names=names, is_taken_over=True, is_reloaded=record.is_reloaded
             )
         return replace(
-            note,
+            record,
             conf=str(conf.path.resolve()),
-            email=note.email or conf.email,
+            email=record.email or conf.email,
             key_type=key_type_of(self.file(".crt")),
             formats=[name for name in FORMATS if self.file(f".{name}").exists()],
-            flags=note.flags or self._hash_flags(),
+            flags=record.flags or self._hash_flags(),
         )
 
     def _hash_flags(self) -> str:
@@ -213,10 +219,10 @@ def _stems_on_disk(conf: LegoConf) -> list[str]:
 
 def _was_ours(conf: LegoConf, stem: str, *, has_own_files: bool) -> bool:
     """Tell whether files under another name are from before the first name was changed."""
-    note = read_note(note_path(conf.directory, stem))
-    if note.conf == str(conf.path.resolve()):
-        return not set(note.names).isdisjoint(conf.domains)
-    is_anothers = bool(note.conf) and Path(note.conf).exists()
+    record = read_record(record_path(conf.directory, stem))
+    if record.conf == str(conf.path.resolve()):
+        return not set(record.names).isdisjoint(conf.domains)
+    is_anothers = bool(record.conf) and Path(record.conf).exists()
     if is_anothers or has_own_files or stem.lower() not in map(stem_of, conf.domains):
         return False
     try:
