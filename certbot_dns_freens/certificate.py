@@ -2,31 +2,45 @@
 
 from __future__ import annotations
 
+import calendar
 import re
-import ssl
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from dns.name import Name
 
+from .files import check_readable
 from .freens.errors import FreensError, os_errors
 from .freens.names import parse_domain
 
 DAY = 86400
 LETS_ENCRYPT_SERVER = "https://acme-v02.api.letsencrypt.org/directory"
 STAGING_MARKS = ("(STAGING)", "Fake LE ")
+MAX_FILE_BYTES = 1024 * 1024
+CURVES = {"secp256r1": "ec256", "secp384r1": "ec384"}
+MALFORMED = (
+    ValueError,
+    x509.InvalidVersion,
+    x509.DuplicateExtension,
+    x509.UnsupportedGeneralNameType,
+)
 
 
 @dataclass(frozen=True)
 class Certificate:
+    """What we need to know of a certificate. Times are in seconds since the epoch."""
+
     names: tuple[Name, ...]
     begins: float
     expires: float
     serial: str = ""
     issuer: str = ""
     addresses: tuple[str, ...] = ()
+    key_type: str = ""  # as lego names it, if it does
     window: float | None = None  # seconds before expiry, if the client is told when to renew
 
     @property
@@ -74,43 +88,71 @@ def read_certificate(path: Path) -> Certificate:
 
 def read_any_certificate(path: Path) -> Certificate:
     """Read the first certificate in a file, with those of its names that are domain names."""
-    _check_readable(path)
+    check_readable(path)
+    with os_errors(f"read {path}"), path.open("rb") as file:
+        pem = file.read(MAX_FILE_BYTES)
     try:
-        # The standard library's only way to read a file; the single-file script has no other.
-        fields: dict[str, Any] = vars(ssl)["_ssl"]._test_decode_cert(str(path))
-        begins = ssl.cert_time_to_seconds(fields["notBefore"])
-        expires = ssl.cert_time_to_seconds(fields["notAfter"])
-    except (OSError, ValueError, KeyError):
+        return parse_certificate(pem)
+    except FreensError:
         raise FreensError(f"Cannot read {path}: it is not a PEM certificate.") from None
-    names = []
-    addresses = []
-    for kind, text in fields.get("subjectAltName", ()):
-        if kind == "IP Address":
-            addresses.append(text.strip())
-        elif kind == "DNS":
-            with suppress(FreensError):
-                names.append(parse_domain(text))
-    issuer = ", ".join(text for part in fields["issuer"] for _, text in part)
-    serial = fields["serialNumber"]
-    return Certificate(tuple(names), begins, expires, serial, issuer, tuple(addresses))
 
 
-def load_pair(chain: Path, key: Path) -> ssl.SSLContext:
-    """Load a certificate and its key as a server would, or raise an error."""
-    _check_readable(chain)
-    _check_readable(key)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
+def parse_certificate(pem: bytes) -> Certificate:
     try:
-        context.load_cert_chain(chain, key, password="")
-    except OSError:
-        raise FreensError(f"{chain} and {key} are not a certificate and its key.") from None
-    return context
+        parsed = x509.load_pem_x509_certificate(pem)
+        alternatives = _alternative_names(parsed)
+        begins, expires = _validity(parsed)
+        return Certificate(
+            names=_domains(alternatives),
+            begins=begins,
+            expires=expires,
+            serial=serial_of(parsed),
+            issuer=", ".join(str(part.value) for part in parsed.issuer),
+            addresses=tuple(
+                str(each.value) for each in alternatives if isinstance(each, x509.IPAddress)
+            ),
+            key_type=_key_type(parsed),
+        )
+    except MALFORMED:
+        raise FreensError("its certificate cannot be read") from None
 
 
-def _check_readable(path: Path) -> None:
-    """Give the reason why a file cannot be read, which OpenSSL would not."""
-    with os_errors(f"read {path}"):
-        if path.stat().st_size == 0:  # a pipe or a device too, which would never end
-            raise FreensError(f"{path} is empty.")
-        path.open().close()
+def serial_of(parsed: x509.Certificate) -> str:
+    """Return the serial as OpenSSL prints it, in whole bytes, which is how it is stored."""
+    digits = f"{parsed.serial_number:X}"
+    return f"0{digits}" if len(digits) % 2 else digits
+
+
+def _alternative_names(parsed: x509.Certificate) -> list[x509.GeneralName]:
+    try:
+        return list(parsed.extensions.get_extension_for_class(x509.SubjectAlternativeName).value)
+    except x509.ExtensionNotFound:
+        return []
+
+
+def _domains(alternatives: list[x509.GeneralName]) -> tuple[Name, ...]:
+    names = []
+    for each in alternatives:
+        if isinstance(each, x509.DNSName):
+            with suppress(FreensError):
+                names.append(parse_domain(each.value))
+    return tuple(names)
+
+
+def _validity(parsed: x509.Certificate) -> tuple[int, int]:
+    # These names came with cryptography 42, which warns about the older ones.
+    if hasattr(parsed, "not_valid_after_utc"):
+        begins, expires = parsed.not_valid_before_utc, parsed.not_valid_after_utc
+    else:
+        begins, expires = parsed.not_valid_before, parsed.not_valid_after
+    return calendar.timegm(begins.timetuple()), calendar.timegm(expires.timetuple())
+
+
+def _key_type(parsed: x509.Certificate) -> str:
+    with suppress(UnsupportedAlgorithm, ValueError):
+        key = parsed.public_key()
+        if isinstance(key, rsa.RSAPublicKey):
+            return f"rsa{key.key_size}"
+        if isinstance(key, ec.EllipticCurvePublicKey):
+            return CURVES.get(key.curve.name, "")
+    return ""

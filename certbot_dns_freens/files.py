@@ -1,4 +1,4 @@
-"""Private files that change all at once, or not at all."""
+"""Replacing a private file all at once, and looking at a file without reading it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable
 
-from .freens.errors import os_errors
+from .freens.errors import FreensError, os_errors
 
 
 def replace_file(path: Path, text: str, when_written: Callable[[], None] = lambda: None) -> None:
@@ -39,3 +39,11 @@ def stamp(path: Path) -> object:
     except OSError:
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def check_readable(path: Path) -> None:
+    """Raise an error that says why a file cannot be read, which OpenSSL would not."""
+    with os_errors(f"read {path}"):
+        if path.stat().st_size == 0:  # a pipe or a device too, which would never end
+            raise FreensError(f"{path} is empty.")
+        path.open().close()

@@ -26,7 +26,6 @@ from ..certificate import (
     LETS_ENCRYPT_SERVER,
     Certificate,
     is_staging_server,
-    load_pair,
     read_any_certificate,
     read_certificate,
 )
@@ -34,6 +33,7 @@ from ..freens.diagnosis.findings import Finding, failure, warning
 from ..freens.errors import Diagnosis, FreensError
 from ..freens.names import show
 from ..freens.settings import RawValue, parse_setting, read_file
+from ..key_pair import load_pair
 from .job import Job
 from .lineage import USUAL_DIRECTORY, Lineage, Override, as_text, cli_files, read_overrides
 from .programs import ASSIGNMENT, is_program, missing_program

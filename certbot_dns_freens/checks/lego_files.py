@@ -14,10 +14,11 @@ from lego_exec.renew.install import READY
 from lego_exec.renew.lego import Lego
 from lego_exec.renew.stored import StoredCertificate
 
-from ..certificate import load_pair, read_certificate
+from ..certificate import read_certificate
 from ..freens.diagnosis.findings import Finding, failure, warning
 from ..freens.errors import FreensError
 from ..freens.settings import read_file
+from ..key_pair import load_pair
 from .job import Job
 from .programs import is_program, missing_program
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import ipaddress
-import os
 import smtplib
 import socket
 import ssl
@@ -17,7 +16,7 @@ from pathlib import Path
 
 from dns.name import Name
 
-from ..certificate import DAY, Certificate, read_any_certificate
+from ..certificate import DAY, Certificate, parse_certificate
 from ..freens.deadline import Deadline
 from ..freens.diagnosis.findings import Finding, failure, ok, warning
 from ..freens.errors import FreensError
@@ -193,13 +192,7 @@ def _fetch(at: Endpoint, name: str, *, verify: bool = False) -> Certificate:
         raise FreensError("it hung up") from None
     except OSError as error:
         raise Unreachable(str(error.strerror)) from None
-    # Python decodes a certificate that it has not verified only from a file.
-    with open(os.memfd_create("certificate"), "w") as file:
-        print(ssl.DER_cert_to_PEM_cert(der), file=file, flush=True)
-        try:
-            return read_any_certificate(Path(f"/proc/self/fd/{file.fileno()}"))
-        except FreensError:
-            raise FreensError("its certificate cannot be read") from None
+    return parse_certificate(ssl.DER_cert_to_PEM_cert(der).encode())
 
 
 def _handshake(at: Endpoint, name: str, verify: bool) -> bytes:

@@ -15,7 +15,6 @@ from typing import Any, Callable
 
 from cheroot import server, wsgi
 
-from ..certificate import load_pair
 from ..files import stamp
 from ..freens.errors import FreensError
 from ..freens.http import RELAY_REALM
@@ -29,6 +28,7 @@ from ..freens.names import (
     show,
 )
 from ..freens.records import Record, Zone
+from ..key_pair import load_pair
 from .decision import Change
 from .grants import Grant
 from .refusals import OVERLAP_ENDED, STRANGER, Refusal

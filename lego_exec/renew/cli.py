@@ -19,7 +19,6 @@ from certbot_dns_freens.times import day
 
 from . import install
 from .conf import USUAL_FILE, LegoConf, usual_files
-from .der import key_type_of
 from .lego import Lego, Run
 from .record import read_json, read_record, record_path, write_record
 from .reload import run_reload_hook
@@ -163,8 +162,7 @@ def _obtain(stored: StoredCertificate, lego: Lego, need: Need, *, force: bool) -
     is_staging = certificate.is_staging or is_staging_server(issuer)
     if is_staging and stored.certificate and not (stored.is_staging or force):
         raise staging_refused(conf)
-    key_type = key_type_of(install.work_file(stored, ".crt"))
-    install.commit(stored, stored.record_for(certificate, key_type))
+    install.commit(stored, stored.record_for(certificate))
     return 0
 
 

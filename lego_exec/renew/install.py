@@ -15,13 +15,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from certbot_dns_freens.certificate import Certificate, load_pair, read_certificate
+from certbot_dns_freens.certificate import Certificate, read_certificate
 from certbot_dns_freens.command import STOP_SIGNALS
 from certbot_dns_freens.files import replace_file
 from certbot_dns_freens.freens.errors import FreensError
 from certbot_dns_freens.freens.names import show
+from certbot_dns_freens.key_pair import load_pair
 
-from .der import key_type_of, pfx_opens_with
+from .pfx import serial_in
 from .record import IssuanceRecord, read_json, read_record, record_path, write_record
 from .stored import StoredCertificate
 
@@ -71,13 +72,15 @@ def verify(stored: StoredCertificate) -> Certificate | None:
         raise FreensError(f"It lacks the name {show(missing[0])}.")
     if certificate.expires < time.time():
         raise FreensError("It has expired.")
-    if stored.key_type not in ("", key_type_of(chain)):
+    if stored.key_type not in ("", certificate.key_type):
         raise FreensError(f"Its key type is not {stored.key_type}.")
     pem, pfx = work_file(stored, ".pem"), work_file(stored, ".pfx")
     if "pem" in stored.formats:
         load_pair(pem, pem)
         load_pair(pem, key)
-    if "pfx" in stored.formats and not (pfx.exists() and pfx_opens_with(pfx, stored.pfx_password)):
+    if "pfx" in stored.formats and not (
+        pfx.exists() and serial_in(pfx.read_bytes(), stored.pfx_password)
+    ):
         raise FreensError(f"{pfx} is missing or damaged.")
     return certificate
 

@@ -13,14 +13,14 @@ from certbot_dns_freens.certificate import (
     DAY,
     Certificate,
     is_staging_server,
-    load_pair,
     read_certificate,
 )
 from certbot_dns_freens.freens.errors import Diagnosis, FreensError
 from certbot_dns_freens.freens.names import show
+from certbot_dns_freens.key_pair import load_pair
 
 from .conf import LegoConf, stem_of, usual_files
-from .der import key_type_of, pfx_opens_with
+from .pfx import serial_in
 from .record import IssuanceRecord, read_json, read_record, record_path
 
 FORMATS = ("pem", "pfx")
@@ -138,11 +138,15 @@ class StoredCertificate:
             problem = f"DOMAINS lacks {', '.join(lost)}, which {self.file('.crt')} has."
             raise FreensError(problem, f"Add that to DOMAINS. {force}")
         pfx = self.file(".pfx")
-        if "pfx" in self.formats and pfx.exists() and not pfx_opens_with(pfx, self.pfx_password):
+        if (
+            "pfx" in self.formats
+            and pfx.exists()
+            and not serial_in(pfx.read_bytes(), self.pfx_password)
+        ):
             problem = f"A renewal would change the password of {pfx}."
             raise FreensError(problem, f"Give it in LEGO_FLAGS, with --pfx.pass. {force}")
 
-    def record_for(self, certificate: Certificate, key_type: str) -> IssuanceRecord:
+    def record_for(self, certificate: Certificate) -> IssuanceRecord:
         """Return the record for a certificate that has the present settings."""
         return IssuanceRecord(
             serial=certificate.serial,
@@ -151,7 +155,7 @@ class StoredCertificate:
             ca=self.conf.ca,
             email=self.conf.email,
             names=sorted(self.conf.domains),
-            key_type=key_type,
+            key_type=certificate.key_type,
             formats=self.formats,
             flags=self._hash_flags(),
             is_reloaded=False,
@@ -177,7 +181,7 @@ class StoredCertificate:
             record,
             conf=str(conf.path.resolve()),
             email=record.email or conf.email,
-            key_type=key_type_of(self.file(".crt")),
+            key_type=certificate.key_type,
             formats=[name for name in FORMATS if self.file(f".{name}").exists()],
             flags=record.flags or self._hash_flags(),
         )

@@ -130,7 +130,13 @@ def test_the_single_file_and_the_lego_schedules(lab, boot, tmp_path):
     machine = boot()
     machine.follow(INSTALL, "Single file", "Store the key")
     machine.shell("! python3 -c 'import requests' 2>/dev/null")
-    machine.follow(LEGO, "Run lego by hand", "Without the install script")
+    machine.shell("apt-get remove --yes python3-cryptography")
+    machine.follow(LEGO, "Run lego by hand")
+    assert "apt-get install python3-cryptography" in machine.shell("lego-renew", status=1)
+    machine.shell(
+        "test ! -e /var/lib/lego/renew.lock && apt-get install --yes python3-cryptography"
+    )
+    machine.follow(LEGO, "Without the install script")
     machine.shell("cp packaging/cron/lego-freens /etc/cron.d/")
     certificate = machine.root / LEGO_CERTIFICATE
     assert lab.ca.validations() == 1  # lego-renew has taken over what was got by hand
