@@ -22,6 +22,7 @@ from .common import (
 pytestmark = pytest.mark.slow
 
 UNITS = "/etc/systemd/system"
+NOT_DUE = "sed -i /^renew_before_expiry/d /etc/letsencrypt/renewal/*.conf"
 FIRE_NOW = "[Timer]\nOnActiveSec=0\nAccuracySec=1ms\nRandomizedDelaySec=0\n"
 # The real snap needs its store. This has its paths and its timer, around Debian's certbot.
 SNAP = f"""
@@ -52,7 +53,7 @@ def renew_by_timer(machine, timer):
     machine.shell(f"{DUE} && systemctl daemon-reload && systemctl try-restart {timer}.timer")
     wait_until(lambda: certificate.read_bytes() != first, f"{timer}.timer to renew", 300)
     machine.shell(f"while systemctl list-jobs | grep -q {timer}; do sleep 0.1; done")
-    machine.shell("sed -i 1d /etc/letsencrypt/renewal/*.conf")
+    machine.shell(NOT_DUE)
 
 
 def packages(machine):
@@ -90,6 +91,7 @@ def test_on_a_bare_debian_it_renews_and_reloads_then_upgrades_and_removes(lab, b
     if scheduler == "cron":
         assert machine.run_job("certbot-freens") == []
     else:
+        machine.shell(NOT_DUE)
         renew_by_timer(machine, "certbot-freens")
         machine.shell(f"rm -r {UNITS}/certbot-freens.timer.d")
     assert certificate.read_bytes() != first
@@ -186,7 +188,7 @@ def test_it_claims_only_the_schedules_that_it_sees(boot, scheduler):
     assert ("cron is not running" in output) == (scheduler == "cron")
     machine.shell("grep -x LEGO=/usr/local/bin/lego /etc/freens/lego.conf")
 
-    machine.shell(f"systemctl start cron && rm -f /etc/cron.d/*freens* {UNITS}/*freens*.*")
+    machine.shell(f"/usr/sbin/cron && rm -f /etc/cron.d/*freens* {UNITS}/*freens*.*")
     output = machine.shell("packaging/install", status=1)
     assert "nothing renews certbot's certificates" in output
     assert "nothing checks" in output
@@ -204,7 +206,7 @@ def test_a_new_python_is_reported_and_the_installer_mends_it(lab, boot):
     machine = boot()
     machine.follow("README.md", "Quick start")
     machine.shell("/opt/certbot/bin/pip install certbot-nginx")
-    machine.shell("apt-get -c /next/apt.conf install --yes python3-venv")
+    machine.shell("apt-get -c /next/apt.conf install --yes python3-venv python3-pip-whl")
     assert "3.13" in machine.shell("python3 --version")
     for job in ("certbot-freens", "freens-status"):
         [mail] = machine.run_job(job, 1)
