@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 import os
 import shlex
+import time
 from pathlib import Path
 
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from lego_exec.renew.conf import LegoConf
+from lego_exec.renew.decision import decide
 from lego_exec.renew.install import READY
 from lego_exec.renew.lego import Lego
 from lego_exec.renew.stored import StoredCertificate
@@ -20,7 +22,7 @@ from ..freens.errors import FreensError
 from ..freens.settings import read_file
 from ..key_pair import load_pair
 from .job import Job
-from .programs import is_program, missing_program
+from .programs import missing_program
 
 
 def lego_job(path: Path) -> Job:
@@ -37,19 +39,19 @@ def _fill(job: Job, conf: LegoConf) -> None:
     job.environ = {name: text for name, text in conf.environ.items() if os.getenv(name) != text}
     if conf.exposure:
         job.findings.append(Finding("warning", "file", conf.exposure))
-    for check in (_check_programs, _check_account, _check_certificate):
-        with job.checking():
-            check(job, conf)
-
-
-def _check_programs(job: Job, conf: LegoConf) -> None:
     if program := missing_program(conf.reload_hook):
         problem = f"RELOAD_HOOK runs {program}, which is no program."
         job.findings.append(warning("hook", problem, f"Restore it, or correct {job.source}."))
-    if not is_program(conf.script):
-        raise FreensError(f"{conf.script} is no program.", f"Correct EXEC_PATH in {job.source}.")
-    if unknown := Lego(conf).unknown_flags():
-        raise FreensError(f"{conf.lego} does not know {unknown[0]}.", "Correct LEGO_FLAGS.")
+    with job.checking():
+        _check_account(job, conf)
+    if (conf.directory / READY).exists():
+        problem = "A new certificate has not been installed completely."
+        raise FreensError(problem, f"Run `{job.renew_command}`.")
+    stored = StoredCertificate(conf)
+    job.certificate = stored.certificate
+    job.former_serials = lambda: [stored.record.former_serial]
+    _judge_upkeep(job, stored)
+    _check_next_run(job, stored)
 
 
 def _check_account(job: Job, conf: LegoConf) -> None:
@@ -73,24 +75,25 @@ def _check_account(job: Job, conf: LegoConf) -> None:
             raise FreensError(f"{path} is damaged.") from None
 
 
-def _check_certificate(job: Job, conf: LegoConf) -> None:
-    run_it = f"Run `{job.renew_command}`."
-    if (conf.directory / READY).exists():
-        raise FreensError("A new certificate has not been installed completely.", run_it)
-    stored = StoredCertificate(conf)
-    job.certificate = stored.certificate
-    job.former_serials = lambda: [stored.record.former_serial]
-    with job.checking(run_it):
-        read_certificate(stored.file(".crt"))
-        load_pair(stored.file(".crt"), stored.file(".key"))
-    if stored.certificate is None:
-        return
-    if conf.reload_hook and not stored.record.is_reloaded:
+def _judge_upkeep(job: Job, stored: StoredCertificate) -> None:
+    if stored.certificate and stored.conf.reload_hook and not stored.record.is_reloaded:
         problem = "RELOAD_HOOK has not worked since the last renewal."
         remedy = f"Run `{job.renew_command}` to try it again, and to see its output."
         job.findings.append(failure("reload", problem, remedy))
     if stored.has_long_window:
         job.findings.append(Finding("warning", "renewal", stored.window_warning))
-    stored.refuse_harm()
-    if change := stored.change():
-        job.findings.append(warning("renewal", change[1], run_it))
+
+
+def _check_next_run(job: Job, stored: StoredCertificate) -> None:
+    """Raise what `lego-renew` would refuse, and note what it would mend."""
+    lego = Lego(stored.conf)
+    lego.check_script()
+    if unknown := lego.unknown_flags():
+        raise FreensError(f"{stored.conf.lego} does not know {unknown[0]}.", "Correct LEGO_FLAGS.")
+    order = decide(stored, lego.flags, time.time(), force=False)
+    run_it = f"Run `{job.renew_command}`."
+    with job.checking(run_it):
+        read_certificate(stored.file(".crt"))
+        load_pair(stored.file(".crt"), stored.file(".key"))
+    if order.change:
+        job.findings.append(warning("renewal", order.change, run_it))

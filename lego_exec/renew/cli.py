@@ -6,6 +6,7 @@ import argparse
 import fcntl
 import re
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -19,10 +20,11 @@ from certbot_dns_freens.times import day
 
 from . import install
 from .conf import USUAL_FILE, LegoConf, usual_files
+from .decision import Need, Order, decide, staging_refused
 from .lego import Lego, Run
-from .record import read_json, read_record, record_path, write_record
+from .record import read_json, read_record, record_path
 from .reload import run_reload_hook
-from .stored import Need, StoredCertificate, staging_refused
+from .stored import StoredCertificate, certificate_at
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -55,23 +57,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _renew_all(paths: Sequence[Path], *, force: bool) -> int:
     """Renew each certificate, whatever becomes of the others. Return the first failure's status."""
+    confs, errors = _read_all(paths)
     statuses = []
-    confs: dict[Path, LegoConf] = {}  # by the file that each writes
-    for path in dict.fromkeys(paths):
-        try:
-            conf = LegoConf(path)
-            first = confs.setdefault(conf.file(conf.stem, ".crt").resolve(), conf)
-            if first is not conf:
-                problem = f"{path} has the same first name and LEGO_PATH as {first.path}."
-                raise FreensError(problem, "Each would replace the other's files, so change one.")
-        except FreensError as error:
-            logger.error("%s", error)
-            statuses.append(1)
+    for problem in errors:
+        logger.error("%s", problem)
+        statuses.append(1)
     # Before any reload, since one service may read several of the certificates.
-    for conf in confs.values():
+    for conf in confs:
         with suppress(FreensError), _using(conf.directory):
             install.install(conf.directory)
-    for conf in confs.values():
+    for conf in confs:
         try:
             with _using(conf.directory):
                 statuses.append(_renew(conf, force=force))
@@ -79,6 +74,36 @@ def _renew_all(paths: Sequence[Path], *, force: bool) -> int:
             logger.error("%s: %s", conf.path, error)
             statuses.append(1)
     return next(filter(None, statuses), 0)
+
+
+def _read_all(paths: Sequence[Path]) -> tuple[list[LegoConf], list[FreensError]]:
+    """Return one settings file for each certificate, and an error for each of the others."""
+    errors = []
+    by_certificate: dict[Path, list[LegoConf]] = {}
+    for path in dict.fromkeys(paths):
+        try:
+            conf = LegoConf(path)
+        except FreensError as error:
+            errors.append(error)
+        else:
+            by_certificate.setdefault(conf.file(conf.stem, ".crt").resolve(), []).append(conf)
+    chosen = []
+    for rivals in by_certificate.values():
+        first, *others = sorted(rivals, key=_weakness_of_claim)
+        chosen.append(first)
+        for other in others:
+            problem = f"{other.path} has the same first name and LEGO_PATH as {first.path}."
+            remedy = "It is skipped. If it is a backup, give it a name that does not end in .conf."
+            errors.append(FreensError(problem, remedy))
+    return chosen, errors
+
+
+def _weakness_of_claim(conf: LegoConf) -> tuple[bool, bool, int]:
+    """Rank first the file that issued it, then those with all its names, then the shortest."""
+    record = read_record(record_path(conf.directory, conf.stem))
+    certificate = certificate_at(conf, conf.stem)
+    drops_a_name = certificate is not None and not set(certificate.names) <= set(conf.names)
+    return record.conf != conf.identity, drops_a_name, len(conf.path.name)
 
 
 @contextmanager
@@ -105,18 +130,16 @@ def _renew(conf: LegoConf, *, force: bool) -> int:
     stored = StoredCertificate(conf)
     if stored.has_long_window:
         logger.warning("%s", stored.window_warning)
-    if not force:
-        stored.refuse_harm()
-    _save_record(stored)
-    need = stored.need(force=force)
+    order = decide(stored, lego.flags, time.time(), force=force)
+    stored.save_record()
     status = 0
-    if stored.certificate and need is Need.ARI_CHECK and not lego.can_ask(stored.certificate):
+    if stored.certificate and order.need is Need.ARI_CHECK and not lego.can_ask(stored.certificate):
         if command.is_terminal():
             due = day(stored.certificate.due)
             command.say(f"{conf.domains[0]} is not due for renewal until {due}.")
     else:
         try:
-            status = _obtain(stored, lego, need, force=force)
+            status = _obtain(stored, lego, order, force=force)
         finally:
             install.remove_work_folder(conf.directory)
         install.install(conf.directory)
@@ -125,21 +148,18 @@ def _renew(conf: LegoConf, *, force: bool) -> int:
     if not stored.record.is_reloaded and stored.has_working_pair:
         run_reload_hook(stored)
         stored.record = replace(stored.record, is_reloaded=True)
-        _save_record(stored)
+        stored.save_record()
     return status
 
 
-def _save_record(stored: StoredCertificate) -> None:
-    path = record_path(stored.conf.directory, stored.stem)
-    if stored.record != read_record(path):
-        write_record(path, stored.record)
-
-
-def _obtain(stored: StoredCertificate, lego: Lego, need: Need, *, force: bool) -> int:
+def _obtain(stored: StoredCertificate, lego: Lego, order: Order, *, force: bool) -> int:
     """Run lego, verify what it made, and mark that as ready. Return lego's status."""
     conf = stored.conf
-    run = _run_lego(stored, lego, need)
-    is_idle = need is Need.ARI_CHECK and not run.has_begun
+    lego.check_script()
+    if order.need is not Need.ARI_CHECK:
+        install.check_replaceable(stored, order)
+    run = _run_lego(stored, lego, order)
+    is_idle = order.need is Need.ARI_CHECK and not run.has_begun
     if is_idle and run.status:
         return 0  # if the CA is out of reach, that can wait until renewal is due
     # lego exits 0 after our script's warnings, and after a failed clean-up.
@@ -150,7 +170,7 @@ def _obtain(stored: StoredCertificate, lego: Lego, need: Need, *, force: bool) -
         logger.error("%s: lego failed, and no certificate was replaced.", conf.path)
         return run.status if run.status > 0 else 128 - run.status
     try:
-        certificate = install.verify(stored)
+        certificate = install.verify(stored, order)
     except FreensError as error:
         raise FreensError(f"lego's new certificate was not installed. {error}") from None
     if certificate is None:
@@ -162,23 +182,19 @@ def _obtain(stored: StoredCertificate, lego: Lego, need: Need, *, force: bool) -
     is_staging = certificate.is_staging or is_staging_server(issuer)
     if is_staging and stored.certificate and not (stored.is_staging or force):
         raise staging_refused(conf)
-    install.commit(stored, stored.record_for(certificate))
+    install.commit(stored, certificate)
     return 0
 
 
-def _run_lego(stored: StoredCertificate, lego: Lego, need: Need) -> Run:
+def _run_lego(stored: StoredCertificate, lego: Lego, order: Order) -> Run:
     """Run lego. If a renewal fails before its first challenge, try once more as a plain order.
 
     A CA that refuses the predecessor (ARI), or an account that has gone, would fail at every run.
     """
-    conf = stored.conf
-    work = install.prepare_work_folder(stored, with_certificate=need is not Need.NEW)
-    run = lego.run(stored, work, need)
-    is_renewal = need is Need.RENEWAL or (need is Need.ARI_CHECK and run.has_begun)
+    run = lego.run(order, install.prepare_work_folder(stored, order))
+    is_renewal = order.need is Need.RENEWAL or (order.need is Need.ARI_CHECK and run.has_begun)
     if not is_renewal or run.status <= 0 or run.has_challenged:
         return run
-    # Only `renew` can keep the key, and only `run` can register an account.
-    keeps_key = bool(conf.switch("--reuse-key") and conf.accounts())
-    work = install.prepare_work_folder(stored, with_certificate=keeps_key)
-    second = lego.run(stored, work, Need.RENEWAL if keeps_key else Need.NEW, with_ari=False)
+    plain = replace(order, need=Need.NEW)
+    second = lego.run(plain, install.prepare_work_folder(stored, plain))
     return second._replace(output=run.output + second.output) if second.status else second

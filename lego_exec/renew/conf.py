@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import shlex
@@ -17,8 +18,14 @@ from certbot_dns_freens.freens.errors import FreensError
 from certbot_dns_freens.freens.names import parse_domain, show
 from certbot_dns_freens.freens.settings import SAVE_AS_UTF8, exposure, read_file
 
+from .pfx import DEFAULT_PASSWORD
+
 USUAL_FILE = Path("/etc/freens/lego.conf")
 READ_SECONDS = 30
+FORMATS = ("pem", "pfx")
+SHAPING_FLAGS = ("--preferred-chain", "--profile", "--pfx.format")
+SHAPING_SWITCHES = ("--no-bundle", "--must-staple")
+OFF = ("false", "f", "0")  # as Go reads a switch
 # These would move the certificate or its account, or reload a service before it is installed.
 RESERVED_FLAGS = (
     r"--?(d|c|domains|csr|filename|cert\.name|path|s|server|m|email|dns|(run|renew|deploy)-hook)"
@@ -33,6 +40,8 @@ class LegoConf:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.identity = str(path.resolve())
+        self.force_command = shlex.join(["lego-renew", "--force", str(path)])
         text = read_file(path)
         self.environ = _evaluate(text, path)
         holds_key = re.search(r"\bFREENS_API_KEY=[\"']?[^\s\"'$]", text)
@@ -56,22 +65,12 @@ class LegoConf:
         self.email = self.environ["EMAIL"]
         self.lego = self._path_in("LEGO") or "lego"
         self.server = self.environ.get("LEGO_SERVER", "")
+        self.ca = self._find_ca()  # its directory, or empty if a wrapper around lego may hide it
         self.reload_hook = self.environ.get("RELOAD_HOOK", "").strip()
         self.directory = Path(self._path_in("LEGO_PATH") or "/var/lib/lego").absolute()
         self.stem = stem_of(self.domains[0])
         # Old versions of lego take capitals, and name their files as the first name is typed.
         self.typed_stem = stem_of(typed[0].rstrip(".")) if typed[0].isascii() else self.stem
-
-    @property
-    def ca(self) -> str:
-        """Return the CA's directory, or an empty string if a wrapper around lego may hide it."""
-        if self.server:
-            return LETS_ENCRYPT_SERVER if self.server == "letsencrypt" else self.server
-        program = shutil.which(self.lego, path=self.environ.get("PATH"))
-        with suppress(OSError), open(program or self.lego, "rb") as file:
-            if file.read(2) == b"#!":
-                return ""
-        return LETS_ENCRYPT_SERVER
 
     @property
     def script(self) -> str:
@@ -81,24 +80,65 @@ class LegoConf:
         ours = Path(sys.argv[0]).resolve()
         if ours.name in ("lego-renew", "freens-acme"):
             return str(ours.with_name("lego-freens"))
+        if ours.name == "__main__.py":  # python -m lego_exec
+            folders = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+            return shutil.which("lego-freens", path=folders) or "lego-freens"
         return str(ours)
+
+    @property
+    def key_type(self) -> str:
+        """Return the key type that is asked for, or an empty string."""
+        asked = self.flag_value("--key-type", "-k") or self.environ.get("LEGO_KEY_TYPE", "")
+        return asked.lower()
+
+    @property
+    def pfx_password(self) -> str:
+        given = self.flag_value("--pfx.pass", "--pfx.password")
+        if given is not None:  # an empty one is a password too
+            return given
+        return self.environ.get("LEGO_PFX_PASSWORD") or DEFAULT_PASSWORD
+
+    @property
+    def pfx_format(self) -> str:
+        """Return the format that is asked for, or an empty string."""
+        return self.flag_value("--pfx.format") or self.environ.get("LEGO_PFX_FORMAT", "")
+
+    @property
+    def shaping_hash(self) -> str:
+        """Return a hash of the flags that shape the files. It is stored, so its form is fixed."""
+        values = [self.flag_value(name) or "" for name in SHAPING_FLAGS]
+        values.append(self.pfx_password or DEFAULT_PASSWORD)
+        switches = [bool(self.switch(name)) for name in SHAPING_SWITCHES]
+        return hashlib.sha256(repr([values, switches]).encode()).hexdigest()
 
     @property
     def flag_names(self) -> list[str]:
         return [word.partition("=")[0] for word in self.flags if word.startswith("-")]
 
-    def flag_value(self, *names: str) -> str:
+    def flag_value(self, *names: str) -> str | None:
+        """Return a flag's value, or None if it is not given. As with lego, the last one counts."""
+        found = None
         for word, following in zip(self.flags, [*self.flags[1:], ""]):
             flag, equals, value = word.partition("=")
-            if flag in names:
-                return value if equals else following
-        return ""
+            if long_form(flag) in map(long_form, names):
+                found = value if equals else following
+        return found
 
     def switch(self, name: str) -> bool | None:
         """Return whether a flag that takes no value is on, or None if it is not given."""
-        if f"{name}=false" in self.flags:
-            return False
-        return True if name in self.flag_names else None
+        is_on = None
+        for word in self.flags:
+            flag, _, value = word.partition("=")
+            if long_form(flag) == name:
+                is_on = value.lower() not in OFF
+        return is_on
+
+    def wants_format(self, name: str) -> bool | None:
+        """Return whether a further format is turned on, or None if the settings do not say."""
+        is_on = self.switch(f"--{name}")
+        if is_on is None and name == "pfx" and self.environ.get("LEGO_PFX"):
+            return self.environ["LEGO_PFX"].lower() not in OFF
+        return is_on
 
     def file(self, stem: str, extension: str) -> Path:
         return self.directory / "certificates" / f"{stem}{extension}"
@@ -109,6 +149,15 @@ class LegoConf:
         folders = [each / self.email for each in sorted(self.directory.glob("accounts/*"))]
         folders = [each for each in folders if host in ("", each.parent.name)]
         return [each for each in folders if (each / "account.json").exists()]
+
+    def _find_ca(self) -> str:
+        if self.server:
+            return LETS_ENCRYPT_SERVER if self.server == "letsencrypt" else self.server
+        program = shutil.which(self.lego, path=self.environ.get("PATH"))
+        with suppress(OSError), open(program or self.lego, "rb") as file:
+            if file.read(2) == b"#!":
+                return ""
+        return LETS_ENCRYPT_SERVER
 
     def _path_in(self, variable: str) -> str:
         return os.path.expanduser(self.environ.get(variable, ""))  # the shell leaves a quoted ~
@@ -124,6 +173,11 @@ def _is_blank(path: Path) -> bool:
         text = read_file(path)
         return re.findall(r"(?m)^\s*(?:export\s+)?DOMAINS=(\S*)", text) == ['""']
     return False
+
+
+def long_form(flag: str) -> str:
+    """Return a flag with two dashes, since lego takes any with one too."""
+    return re.sub(r"^-(?!-)", "--", flag)
 
 
 def stem_of(domain: str) -> str:

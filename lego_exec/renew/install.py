@@ -12,26 +12,40 @@ import shutil
 import signal
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from certbot_dns_freens.certificate import Certificate, read_certificate
 from certbot_dns_freens.command import STOP_SIGNALS
-from certbot_dns_freens.files import replace_file
+from certbot_dns_freens.files import check_readable, replace_file
 from certbot_dns_freens.freens.errors import FreensError
 from certbot_dns_freens.freens.names import show
 from certbot_dns_freens.key_pair import load_pair
 
-from .pfx import serial_in
+from .conf import FORMATS
+from .decision import Order
+from .pfx import format_of, serial_in
 from .record import IssuanceRecord, read_json, read_record, record_path, write_record
-from .stored import StoredCertificate
+from .stored import StoredCertificate, digest_of
 
 WORK = "lego-renew/work"
 READY = "lego-renew/ready"
 BASIC_FILES = (".key", ".crt", ".issuer.crt", ".json")
 
 
-def prepare_work_folder(stored: StoredCertificate, *, with_certificate: bool) -> Path:
+def check_replaceable(stored: StoredCertificate, order: Order) -> None:
+    """Try now what installing will need of each file's folder and owner, to waste no order."""
+    for stem in stored.stems:
+        for extension in [*BASIC_FILES, *(f".{name}" for name in order.formats)]:
+            target = stored.conf.file(stem, extension).resolve()
+            if target.exists():
+                try:
+                    _write(_draft_of(target), b"", target)
+                finally:
+                    _draft_of(target).unlink(missing_ok=True)
+
+
+def prepare_work_folder(stored: StoredCertificate, order: Order) -> Path:
     """Make the folder for lego to work in. The account is shared, so it outlasts a failure."""
     directory = stored.conf.directory
     work = directory / WORK
@@ -44,7 +58,7 @@ def prepare_work_folder(stored: StoredCertificate, *, with_certificate: bool) ->
     for path in accounts.rglob("*"):
         if path.is_file() and not path.stat().st_size:  # left by a full disk, and fatal to lego
             path.unlink()
-    for extension in BASIC_FILES if with_certificate else ():
+    for extension in BASIC_FILES if order.starts_from_old_files else ():
         if stored.file(extension).exists():
             shutil.copyfile(stored.file(extension), work_file(stored, extension))
     return work
@@ -59,7 +73,7 @@ def work_file(stored: StoredCertificate, extension: str) -> Path:
     return stored.conf.directory / WORK / "certificates" / f"{stored.conf.stem}{extension}"
 
 
-def verify(stored: StoredCertificate) -> Certificate | None:
+def verify(stored: StoredCertificate, order: Order) -> Certificate | None:
     """Return lego's new certificate, or None if it made none. Raise an error if it is unfit."""
     chain, key = work_file(stored, ".crt"), work_file(stored, ".key")
     if not chain.exists():
@@ -72,30 +86,59 @@ def verify(stored: StoredCertificate) -> Certificate | None:
         raise FreensError(f"It lacks the name {show(missing[0])}.")
     if certificate.expires < time.time():
         raise FreensError("It has expired.")
-    if stored.key_type not in ("", certificate.key_type):
-        raise FreensError(f"Its key type is not {stored.key_type}.")
+    if order.key_type not in ("", certificate.key_type):
+        raise FreensError(f"Its key type is not {order.key_type}.")
+    if order.keeps_key:
+        load_pair(chain, stored.file(".key"))
     pem, pfx = work_file(stored, ".pem"), work_file(stored, ".pfx")
-    if "pem" in stored.formats:
+    if "pem" in order.formats:
         load_pair(pem, pem)
         load_pair(pem, key)
-    if "pfx" in stored.formats and not (
-        pfx.exists() and serial_in(pfx.read_bytes(), stored.pfx_password)
-    ):
-        raise FreensError(f"{pfx} is missing or damaged.")
+    if "pfx" in order.formats:
+        content = pfx.read_bytes() if pfx.exists() else b""
+        if serial_in(content, stored.conf.pfx_password) != certificate.serial:
+            raise FreensError(f"{pfx} is missing or damaged.")
     return certificate
 
 
-def commit(stored: StoredCertificate, record: IssuanceRecord) -> None:
+def commit(stored: StoredCertificate, certificate: Certificate) -> None:
     """Mark the verified files as ready to install."""
     directory = stored.conf.directory
     work = directory / WORK
-    for path in (work / "certificates").iterdir():
+    for name in FORMATS:
+        if stored.foreign_files[name]:  # a wrapper around lego may have asked for that format
+            work_file(stored, f".{name}").unlink(missing_ok=True)
+    files = sorted((work / "certificates").iterdir())
+    for path in files:
         with path.open("rb") as file:
             os.fsync(file.fileno())
-    write_record(work / "note.json", record)
-    replace_file(work / "stems.json", json.dumps({"stems": stored.stems}))
+    write_record(work / "note.json", _record_for(stored, certificate))
+    contents = {"stems": stored.stems, "files": [path.name for path in files]}
+    replace_file(work / "stems.json", json.dumps(contents))
     work.rename(directory / READY)
     _sync(work.parent)
+
+
+def _record_for(stored: StoredCertificate, certificate: Certificate) -> IssuanceRecord:
+    """Return the record of a certificate that lego has just made with the present settings."""
+    conf = stored.conf
+    paths = {name: work_file(stored, f".{name}") for name in FORMATS}
+    written = {name: path.read_bytes() for name, path in paths.items() if path.exists()}
+    digests = {name: digest_of(content) for name, content in written.items()}
+    return IssuanceRecord(
+        serial=certificate.serial,
+        former_serial=stored.record.serial,
+        conf=conf.identity,
+        ca=conf.ca,
+        email=conf.email,
+        names=sorted(conf.domains),
+        key_type=certificate.key_type,
+        formats=list(written),
+        pfx_format=format_of(written["pfx"]) if "pfx" in written else "",
+        digests=(stored.record.digests or {}) | digests,  # one that is turned off is still ours
+        flags=conf.shaping_hash,
+        is_reloaded=False,
+    )
 
 
 def install(directory: Path) -> None:
@@ -103,7 +146,7 @@ def install(directory: Path) -> None:
     ready = directory / READY
     if not ready.exists():
         return
-    stems = read_json(ready / "stems.json")["stems"]
+    stems = _check_ready(ready)
     served = directory / "certificates"
     served.mkdir(0o700, exist_ok=True)
     sources = {}
@@ -120,15 +163,36 @@ def install(directory: Path) -> None:
     remove_work_folder(directory)
 
 
+def _check_ready(ready: Path) -> list[str]:
+    """Return the names to install the ready files under, or raise an error if any is missing."""
+    contents = read_json(ready / "stems.json")
+    record = read_record(ready / "note.json")
+    stems: list[str] = contents.get("stems", [])
+    try:
+        if not (stems and record.serial):
+            raise FreensError("Its stems.json or its note.json is missing or damaged.")
+        folder = ready / "certificates"
+        load_pair(folder / f"{stems[0]}.crt", folder / f"{stems[0]}.key")
+        for name in contents.get("files", [f"{stems[0]}.{each}" for each in record.formats]):
+            check_readable(folder / name)
+    except FreensError as error:
+        raise FreensError(
+            f"The certificate that waits in {ready} cannot be installed. {error}",
+            "Delete that folder, and run lego-renew again.",
+        ) from None
+    return stems
+
+
 def _replace_all(sources: Mapping[Path, Path], usual_model: Path | None) -> None:
     """Replace each target with its source. All the writing comes first, and then only renames."""
-    drafts = {target: target.with_name(f".{target.name}.new") for target in sources}
+    drafts = {target: _draft_of(target) for target in sources}
     backups = {each: each.with_name(f".{each.name}.old") for each in sources if each.exists()}
     try:
         for target, source in sources.items():
-            _copy(source, drafts[target], target if target in backups else usual_model)
+            model = target if target in backups else usual_model
+            _write(drafts[target], source.read_bytes(), model)
         for target, backup in backups.items():
-            _copy(target, backup, target)
+            _write(backup, target.read_bytes(), target)
         with _signals_blocked():
             replaced = []
             try:
@@ -146,17 +210,35 @@ def _replace_all(sources: Mapping[Path, Path], usual_model: Path | None) -> None
             path.unlink(missing_ok=True)
 
 
-def _copy(source: Path, copy: Path, model: Path | None) -> None:
-    """Write a copy to the disk, with the owner, the mode and the ACL of `model`."""
-    copy.unlink(missing_ok=True)
-    with open(os.open(copy, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+def _draft_of(target: Path) -> Path:
+    return target.with_name(f".{target.name}.new")
+
+
+def _write(path: Path, content: bytes, model: Path | None) -> None:
+    """Write a new file to the disk, with the owner, the mode and the ACL of `model`."""
+    path.unlink(missing_ok=True)
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         if model:
-            owner = model.stat()
-            os.fchown(file.fileno(), owner.st_uid, owner.st_gid)
-            shutil.copystat(model, copy)
-        file.write(source.read_bytes())
+            _give_owner(file.fileno(), model)
+            shutil.copystat(model, path)
+        file.write(content)
         file.flush()
         os.fsync(file.fileno())
+
+
+def _give_owner(descriptor: int, model: Path) -> None:
+    status = model.stat()
+    try:
+        os.fchown(descriptor, status.st_uid, status.st_gid)
+    except PermissionError:
+        if status.st_uid != os.geteuid():
+            problem = f"Cannot replace {model} and keep its owner, who is another user."
+            raise FreensError(problem, "Run lego-renew as that user, or as root.") from None
+        group = str(status.st_gid)
+        with suppress(KeyError):
+            group = model.group()
+        problem = f"Cannot replace {model} and keep its group, {group}."
+        raise FreensError(problem, "Add this user to that group, or run as root.") from None
 
 
 def _sync(folder: Path) -> None:

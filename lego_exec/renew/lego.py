@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import shlex
+import shutil
 import subprocess
 import time
 from pathlib import Path
@@ -15,8 +16,8 @@ from certbot_dns_freens.certificate import DAY, Certificate
 from certbot_dns_freens.freens.errors import FreensError
 
 from ..provider import CHALLENGE_LOG, read_challenge_log
-from .conf import LegoConf
-from .stored import Need, StoredCertificate
+from .conf import LegoConf, long_form
+from .decision import Need, Order
 
 HELP_SECONDS = 30
 # lego refuses any of these beside our own way of turning its propagation check off.
@@ -49,10 +50,18 @@ class Lego:
         else:
             self._flags[""] = self._known_flags()
             self._flags["renew"] = self._known_flags("renew")
+        self.flags: set[str] = set().union(*self._flags.values())
+
+    def check_script(self) -> None:
+        """Raise an error if lego could not run our script, which it learns only mid-order."""
+        conf = self._conf
+        if not shutil.which(conf.script, path=conf.environ.get("PATH")):
+            raise FreensError(f"{conf.script} is no program.", f"Correct EXEC_PATH in {conf.path}.")
 
     def unknown_flags(self) -> list[str]:
-        known = set().union(*self._flags.values())
-        return [flag for flag in self._conf.flag_names if flag[:2] == "--" and flag not in known]
+        return [
+            flag for flag in self._conf.flag_names if flag[:2] == "--" and flag not in self.flags
+        ]
 
     def can_ask(self, certificate: Certificate) -> bool:
         """Tell whether lego can ask the CA for its renewal time (ARI), and do nothing else."""
@@ -62,16 +71,14 @@ class Lego:
         # lego 4 counts whole days, and with none left it renews whatever it is told.
         return has_ari and certificate.expires - time.time() > 1.1 * DAY
 
-    def run(
-        self, stored: StoredCertificate, work: Path, need: Need, *, with_ari: bool = True
-    ) -> Run:
+    def run(self, order: Order, work: Path) -> Run:
         """Run lego in the folder `work`, and remove any record that it leaves."""
         log = work / "challenges"
         environ = self._environment(work, log)
         lines = []
         try:
             with subprocess.Popen(
-                self._command(stored, work, need, with_ari),
+                self._command(order, work),
                 env=environ,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -98,49 +105,70 @@ class Lego:
         environ = {"EXEC_POLLING_INTERVAL": "1", "EXEC_SEQUENCE_INTERVAL": "0"}
         environ |= self._conf.environ
         environ |= {"EXEC_PATH": self._conf.script, "LEGO_PATH": str(work), CHALLENGE_LOG: str(log)}
+        environ.pop("LEGO_CERT_NAME", None)  # it would move the files
         environ["LEGO_DISABLE_CNAME_SUPPORT"] = "true"
         if self._turns_check_off:
             environ["LEGO_DNS_PROPAGATION_DISABLE_RNS"] = "true"
             environ["LEGO_DNS_PROPAGATION_DISABLE_ANS"] = "true"
         return environ
 
-    def _command(
-        self, stored: StoredCertificate, work: Path, need: Need, with_ari: bool
-    ) -> list[str]:
+    def _command(self, order: Order, work: Path) -> list[str]:
         conf = self._conf
         shared = ["--accept-tos", "--email", conf.email, "--path", str(work), "--dns", "exec"]
         if conf.server:
             shared += ["--server", conf.server]
-        if stored.key_type and not conf.flag_value("--key-type", "-k"):
-            shared += ["--key-type", stored.key_type]
-        shared += [f"--{name}" for name in stored.formats if conf.switch(f"--{name}") is None]
+        shared += self._flags_for_files(order)
         for domain in conf.domains:
             shared += ["--domains", domain]
         if self._is_version_5:
-            return [conf.lego, "run", *shared, *self._flags_for_5(need, with_ari)]
+            return [conf.lego, "run", *shared, *self._flags_for_5(order)]
 
+        # Or an older lego would name its files after the old certificate's common name.
+        shared += ["--filename", conf.stem]
         # The script has asked every server. lego's own check fails if one of them is silent.
         if self._turns_check_off:
             newer = "--dns.propagation-disable-ans"
             shared.append(newer if newer in self._flags[""] else "--dns.disable-cp")
-        action = "run" if need is Need.NEW else "renew"
+        action = "renew" if order.starts_from_old_files else "run"
         groups = self._users_flags(action)
         if action == "renew":
-            # The timer and the cron entry have already waited a random time.
-            groups[action] += [
-                "--no-random-sleep",
-                "--days",
-                "0" if need is Need.ARI_CHECK else "99999",
-            ]
-            if not with_ari and "--ari-disable" in self._flags[action]:
-                groups[action].append("--ari-disable")
+            groups[action] += self._flags_for_renew(order)
         return [conf.lego, *shared, *groups[""], action, *groups[action]]
 
-    def _flags_for_5(self, need: Need, with_ari: bool) -> list[str]:
+    def _flags_for_files(self, order: Order) -> list[str]:
+        """Return what LEGO_FLAGS leaves unsaid of the key and the formats."""
+        conf = self._conf
+        flags = []
+        if order.key_type and conf.flag_value("--key-type", "-k") is None:
+            flags += ["--key-type", order.key_type]
+        flags += [f"--{name}" for name in order.formats if conf.switch(f"--{name}") is None]
+        if "pfx" not in order.formats:
+            return flags
+        if "--pfx.format" in self.flags and conf.flag_value("--pfx.format") is None:
+            flags += ["--pfx.format", order.pfx_format]
+        # Every user can read a command line, so a password stays in the environment if it can.
+        is_in_environment = "$LEGO_PFX_PASSWORD" in self.flags and conf.environ.get(
+            "LEGO_PFX_PASSWORD"
+        )
+        if not is_in_environment and conf.flag_value("--pfx.pass", "--pfx.password") is None:
+            flag = "--pfx.password" if "--pfx.password" in self.flags else "--pfx.pass"
+            flags.append(f"{flag}={conf.pfx_password}")
+        return flags
+
+    def _flags_for_renew(self, order: Order) -> list[str]:
+        # The timer and the cron entry have already waited a random time.
+        flags = ["--no-random-sleep", "--days", "0" if order.need is Need.ARI_CHECK else "99999"]
+        if order.need is Need.NEW:
+            flags += [
+                flag for flag in ("--ari-disable", "--force-cert-domains") if flag in self.flags
+            ]
+        return flags
+
+    def _flags_for_5(self, order: Order) -> list[str]:
         flags = ["--no-random-sleep", "--force-cert-domains"]
-        if need is not Need.ARI_CHECK:
+        if order.need is not Need.ARI_CHECK:
             flags.append("--renew-force")
-        if need is Need.NEW or not with_ari:
+        if order.need is Need.NEW:
             flags.append("--ari-disable")
         return flags + self._users_flags("run")["run"]
 
@@ -150,7 +178,7 @@ class Lego:
         group = ""
         for word in self._conf.flags:
             if word.startswith("-"):
-                group = self._group_of(word.partition("=")[0], action)
+                group = self._group_of(long_form(word.partition("=")[0]), action)
             groups[group].append(word)
         return groups
 
@@ -164,11 +192,13 @@ class Lego:
         return ""
 
     def _known_flags(self, *action: str) -> set[str]:
+        """Return the flags that lego's help lists, and the variables, as `$NAME`."""
         lego = self._conf.lego
         try:
             usage = subprocess.run(
                 [lego, *action, "--help"],
-                env=self._conf.environ,
+                # Even for its help, lego makes its folder unless that exists.
+                env=self._conf.environ | {"LEGO_PATH": "/"},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 errors="replace",
@@ -179,7 +209,11 @@ class Lego:
             raise FreensError(f"Cannot use {lego}: {error.strerror}.", remedy) from None
         except subprocess.TimeoutExpired:
             raise FreensError(f"{lego} did not answer in {HELP_SECONDS} s.") from None
-        return set(re.findall(r"--[\w.-]+", usage.stdout))
+        flags = set(re.findall(r"--[\w.-]+|\$LEGO_\w+", usage.stdout))
+        if not flags:
+            asked = shlex.join([lego, *action, "--help"])
+            raise FreensError(f"`{asked}` lists no flags.", "Run it to see why.")
+        return flags
 
     def _refuse_unmigrated(self) -> None:
         directory = self._conf.directory

@@ -19,12 +19,14 @@ class IssuanceRecord:
 
     serial: str = ""  # of the certificate that the rest is about
     former_serial: str = ""
-    conf: str = ""  # the path of the file that describes it
+    conf: str = ""  # the path of the settings file that issued it
     ca: str = ""  # empty if a wrapper hid it
     email: str = ""
     names: list[str] = field(default_factory=list)  # as asked for: a CA may add some
-    key_type: str = ""  # this and the next outlast `lego revoke`, which takes the files away
-    formats: list[str] = field(default_factory=list)
+    key_type: str = ""  # this and the next two outlast `lego revoke`, which takes the files away
+    formats: list[str] = field(default_factory=list)  # the further ones that hold this certificate
+    pfx_format: str = ""
+    digests: dict[str, str] | None = None  # of our files, by format. Older records have none
     flags: str = ""  # a hash of the flags that shape the files, which may hold a password
     is_taken_over: bool = False  # we did not issue it
     is_reloaded: bool = True

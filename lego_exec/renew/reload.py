@@ -62,7 +62,8 @@ def _variables(stored: StoredCertificate) -> dict[str, str]:
         "CERT_KEY_TYPE": stored.record.key_type.upper(),
     }
     for name, extension in PATHS.items():
-        if stored.file(extension).exists():
+        is_foreign = stored.file(extension) in stored.foreign_files.get(extension[1:], [])
+        if stored.file(extension).exists() and not is_foreign:
             facts[name] = str(stored.file(extension))
     variables = {f"LEGO_HOOK_{name}": text for name, text in facts.items()}
     for name in facts.keys() & {"ACCOUNT_EMAIL", "CERT_DOMAIN", *PATHS}:

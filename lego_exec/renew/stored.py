@@ -1,16 +1,19 @@
-"""The certificate that LEGO_PATH holds for one `lego.conf`, and whether it needs replacing."""
+"""The certificate that LEGO_PATH holds for one settings file, and which files there are its own."""
 
 from __future__ import annotations
 
 import hashlib
-import time
+import os
 from contextlib import suppress
 from dataclasses import replace
-from enum import Enum
 from pathlib import Path
+
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from certbot_dns_freens.certificate import (
     DAY,
+    MAX_FILE_BYTES,
     Certificate,
     is_staging_server,
     read_certificate,
@@ -19,25 +22,13 @@ from certbot_dns_freens.freens.errors import Diagnosis, FreensError
 from certbot_dns_freens.freens.names import show
 from certbot_dns_freens.key_pair import load_pair
 
-from .conf import LegoConf, stem_of, usual_files
-from .pfx import serial_in
-from .record import IssuanceRecord, read_json, read_record, record_path
-
-FORMATS = ("pem", "pfx")
-SHAPING_FLAGS = ("--preferred-chain", "--profile", "--pfx.format")
-SHAPING_SWITCHES = ("--no-bundle", "--must-staple")
-
-
-class Need(Enum):
-    """What lego has to get."""
-
-    NEW = "a certificate that follows no earlier one"
-    RENEWAL = "a successor, by the same account at the same CA"
-    ARI_CHECK = "nothing, unless the CA wants an early renewal"
+from . import pfx
+from .conf import FORMATS, LegoConf, stem_of, usual_files
+from .record import IssuanceRecord, read_json, read_record, record_path, write_record
 
 
 class StoredCertificate:
-    """The files in LEGO_PATH for one certificate, and our record of how it was issued."""
+    """The files in LEGO_PATH for one certificate, and our record of it, as they were when read."""
 
     def __init__(self, conf: LegoConf) -> None:
         self.conf = conf
@@ -45,49 +36,47 @@ class StoredCertificate:
         self.stem = found[0] if found else conf.stem
         # Every name under which a service may be reading it. All are kept fresh.
         self.stems = list(dict.fromkeys([conf.stem, conf.typed_stem, *found]))
-        self.certificate: Certificate | None = None
         self.has_long_window = False
-        with suppress(FreensError):
-            self.certificate = self._with_window(read_certificate(self.file(".crt")))
-        self.record = self._read_record()
+        self.certificate = self._read_certificate()
+        keys = [conf.file(stem, ".key") for stem in self.stems]
+        self.keys = [key for key in keys if _is_private_key(_content(key))]
+        self.unmatched_keys = [key for key in self.keys if not _is_pair(self.file(".crt"), key)]
+        self.has_working_pair = _is_pair(self.file(".crt"), self.file(".key"))
+        self.has_account = bool(conf.accounts())
+        self.foreign_files = {name: self._foreign_files(name) for name in FORMATS}
+
+        earlier = read_record(record_path(conf.directory, self.stem))
+        self.record = self._updated(earlier)
+        self.own_formats = self._own_formats()
+        self.is_staging = self._is_staging()
+        is_first_sight = not earlier.serial or (earlier.is_taken_over and earlier.digests is None)
+        self.has_unexplained_pfx = is_first_sight and self._has_locked_pfx()
 
     def file(self, extension: str) -> Path:
         return self.conf.file(self.stem, extension)
 
-    @property
-    def has_working_pair(self) -> bool:
-        try:
-            load_pair(self.file(".crt"), self.file(".key"))
-        except FreensError:
-            return False
-        return True
+    def save_record(self) -> None:
+        """Store the record if it has changed. Copies under other names follow its settings file."""
+        for stem in self.stems:
+            path = record_path(self.conf.directory, stem)
+            stored = read_record(path)
+            if stem.lower() == self.stem.lower():
+                updated = self.record
+            elif stored.serial and stored.serial == self.record.serial:
+                updated = replace(stored, conf=self.record.conf)
+            else:
+                continue
+            if updated != stored:
+                write_record(path, updated)
 
     @property
-    def key_type(self) -> str:
-        """Return the key type to ask for, or an empty string for lego's default."""
-        asked = self.conf.flag_value("--key-type", "-k") or self.conf.environ.get("LEGO_KEY_TYPE")
-        return (asked or self.record.key_type).lower()
+    def dropped_names(self) -> list[str]:
+        """Return the certificate's names that the settings lack."""
+        return [name for name in self.record.names if name not in self.conf.domains]
 
     @property
-    def formats(self) -> list[str]:
-        """Return the further formats to ask for: those in LEGO_FLAGS, and those that it has."""
-        wanted = []
-        for name in FORMATS:
-            is_on = self.conf.switch(f"--{name}")
-            if is_on or (is_on is None and name in self.record.formats):
-                wanted.append(name)
-        return wanted
-
-    @property
-    def pfx_password(self) -> str:
-        given = self.conf.flag_value("--pfx.pass", "--pfx.password")
-        return given or self.conf.environ.get("LEGO_PFX_PASSWORD") or "changeit"
-
-    @property
-    def is_staging(self) -> bool:
-        issuer = read_json(self.file(".json")).get("certUrl") or self.record.ca
-        has_mark = self.certificate is not None and self.certificate.is_staging
-        return has_mark or is_staging_server(str(issuer))
+    def was_issued_for_conf(self) -> bool:
+        return self.record.conf == self.conf.identity and not self.record.is_taken_over
 
     @property
     def window_warning(self) -> Diagnosis:
@@ -97,115 +86,111 @@ class StoredCertificate:
             "Remove it from LEGO_FLAGS.",
         )
 
-    def change(self) -> tuple[Need, str] | None:
-        """Return what the settings call for and why, if the certificate does not match them."""
-        conf = self.conf
-        record = self.record
-        is_other_ca = record.ca and record.ca.rstrip("/") != conf.ca.rstrip("/")
-        is_stuck_on_staging = (
-            record.is_taken_over and self.is_staging and not is_staging_server(conf.ca)
-        )
-        if conf.ca and (is_other_ca or is_stuck_on_staging):
-            return Need.NEW, "The certificate is from another CA than the settings name."
-        if conf.email != record.email:
-            return Need.NEW, "The certificate is from another account than the settings name."
-        if sorted(conf.domains) != record.names or self.stem.lower() != conf.stem:
-            return Need.NEW, "The certificate's names differ from DOMAINS."
-        if self.key_type != record.key_type:
-            return Need.NEW, "The certificate's key type differs from LEGO_FLAGS."
-        if not set(self.formats) <= set(record.formats) or record.flags != self._hash_flags():
-            return Need.RENEWAL, "The certificate's files differ from what LEGO_FLAGS asks for."
-        return None
-
-    def need(self, *, force: bool) -> Need:
-        if self.certificate is None or not self.has_working_pair:
-            return Need.NEW
-        if change := self.change():
-            return change[0]
-        return Need.RENEWAL if force or time.time() >= self.certificate.due else Need.ARI_CHECK
-
-    def refuse_harm(self) -> None:
-        """Raise an error if a new certificate with these settings would break a site."""
-        if self.certificate is None:
-            return
-        conf = self.conf
-        force = f"If that is meant, run `lego-renew --force {conf.path}`."
-        if is_staging_server(conf.ca) and not self.is_staging:
-            raise staging_refused(conf)
-        if not self.record.is_taken_over:
-            return
-        if lost := [name for name in self.record.names if name not in conf.domains]:
-            problem = f"DOMAINS lacks {', '.join(lost)}, which {self.file('.crt')} has."
-            raise FreensError(problem, f"Add that to DOMAINS. {force}")
-        pfx = self.file(".pfx")
-        if (
-            "pfx" in self.formats
-            and pfx.exists()
-            and not serial_in(pfx.read_bytes(), self.pfx_password)
-        ):
-            problem = f"A renewal would change the password of {pfx}."
-            raise FreensError(problem, f"Give it in LEGO_FLAGS, with --pfx.pass. {force}")
-
-    def record_for(self, certificate: Certificate) -> IssuanceRecord:
-        """Return the record for a certificate that has the present settings."""
-        return IssuanceRecord(
-            serial=certificate.serial,
-            former_serial=self.record.serial,
-            conf=str(self.conf.path.resolve()),
-            ca=self.conf.ca,
-            email=self.conf.email,
-            names=sorted(self.conf.domains),
-            key_type=certificate.key_type,
-            formats=self.formats,
-            flags=self._hash_flags(),
-            is_reloaded=False,
-        )
-
-    def _read_record(self) -> IssuanceRecord:
-        """Read the record, and bring it up to date with what the files say."""
-        conf = self.conf
-        record = read_record(record_path(conf.directory, self.stem))
-        certificate = self.certificate
-        if certificate is None:
-            return record
-        if certificate.serial != record.serial:
-            # Its CA and its account cannot be told, so take them to be those of the settings.
-            names = sorted(map(show, certificate.names))
-            taken_over = IssuanceRecord(
-                certificate.serial, record.serial, ca=conf.ca, email=conf.email
-            )
-            record = replace(
-                taken_over, names=names, is_taken_over=True, is_reloaded=record.is_reloaded
-            )
-        return replace(
-            record,
-            conf=str(conf.path.resolve()),
-            email=record.email or conf.email,
-            key_type=certificate.key_type,
-            formats=[name for name in FORMATS if self.file(f".{name}").exists()],
-            flags=record.flags or self._hash_flags(),
-        )
-
-    def _hash_flags(self) -> str:
-        values = [*map(self.conf.flag_value, SHAPING_FLAGS), self.pfx_password]
-        switches = [bool(self.conf.switch(name)) for name in SHAPING_SWITCHES]
-        return hashlib.sha256(repr([values, switches]).encode()).hexdigest()
-
-    def _with_window(self, certificate: Certificate) -> Certificate:
-        days = self.conf.flag_value("--days", "--renew-days")
-        if not days.isdecimal():
+    def _read_certificate(self) -> Certificate | None:
+        """Read the certificate, with the window of --days unless that is too long."""
+        certificate = certificate_at(self.conf, self.stem)
+        days = self.conf.flag_value("--days", "--renew-days") or ""
+        if certificate is None or not days.isdecimal():
             return certificate
         custom = replace(certificate, window=int(days) * DAY)
         self.has_long_window = custom.is_always_due
         return certificate if self.has_long_window else custom
 
+    def _updated(self, record: IssuanceRecord) -> IssuanceRecord:
+        """Return the record as the files now have it, taking the certificate over if need be."""
+        conf = self.conf
+        certificate = self.certificate
+        if certificate is None:
+            return record
+        own = {name: _content(self.file(f".{name}")) for name in FORMATS if self._has_own(name)}
+        fresh = [name for name in own if self._is_fresh(name, record, certificate)]
+        if certificate.serial != record.serial:
+            # Its CA and its account cannot be told, so take them to be those of the settings.
+            record = IssuanceRecord(
+                serial=certificate.serial,
+                former_serial=record.serial,
+                conf=record.conf,
+                ca=conf.ca,
+                names=sorted(map(show, certificate.names)),
+                is_taken_over=True,
+                is_reloaded=record.is_reloaded,
+            )
+        # A file that has been renamed, and still has every name, keeps its certificate.
+        is_heir = not os.path.isfile(record.conf) and set(record.names) <= set(conf.domains)
+        return replace(
+            record,
+            conf=conf.identity if is_heir else record.conf,
+            email=record.email or conf.email,
+            key_type=certificate.key_type,
+            formats=fresh,
+            pfx_format=pfx.format_of(own["pfx"]) if "pfx" in own else "",
+            digests={name: digest_of(content) for name, content in own.items()},
+            flags=record.flags or conf.shaping_hash,
+        )
 
-def staging_refused(conf: LegoConf) -> FreensError:
-    return FreensError(
-        "A staging certificate, which no browser trusts, would replace a real one.",
-        "Correct LEGO_SERVER, or rehearse with another LEGO_PATH. If that is meant, run "
-        f"`lego-renew --force {conf.path}`.",
-    )
+    def _own_formats(self) -> list[str]:
+        """Return the formats that it has, or had before `lego revoke` took its files away."""
+        if self.certificate:
+            return list(self.record.digests or ())
+        return [name for name in self.record.formats if not self.foreign_files[name]]
+
+    def _has_own(self, name: str) -> bool:
+        path = self.file(f".{name}")
+        return path.exists() and path not in self.foreign_files[name]
+
+    def _is_fresh(self, name: str, record: IssuanceRecord, certificate: Certificate) -> bool:
+        """Tell whether our file of a format holds this certificate, as the settings want it."""
+        is_recorded = name in record.formats and record.serial == certificate.serial
+        if name == "pem" and is_recorded:  # whatever a hook has made of it since
+            return True
+        return _looks_like_legos(self.conf, self.stem, name)
+
+    def _foreign_files(self, name: str) -> list[Path]:
+        stems = [stem for stem in self.stems if self.conf.file(stem, f".{name}").exists()]
+        foreign = [stem for stem in stems if not _is_ours(self.conf, stem, name)]
+        return [self.conf.file(stem, f".{name}") for stem in foreign]
+
+    def _has_locked_pfx(self) -> bool:
+        path = self.file(".pfx")
+        return path.exists() and not pfx.serial_in(_content(path), self.conf.pfx_password)
+
+    def _is_staging(self) -> bool:
+        issuer = read_json(self.file(".json")).get("certUrl") or self.record.ca
+        has_mark = self.certificate is not None and self.certificate.is_staging
+        return has_mark or is_staging_server(str(issuer))
+
+
+def digest_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _is_ours(conf: LegoConf, stem: str, name: str) -> bool:
+    """Tell whether lego wrote a `.pem` or `.pfx` file. Its name alone says nothing."""
+    record = read_record(record_path(conf.directory, stem))
+    content = _content(conf.file(stem, f".{name}"))
+    if record.digests and name in record.digests:
+        if digest_of(content) == record.digests[name]:
+            return True
+        # A hook may have reworked it, as by adding parameters. An export has no key of ours.
+        if name == "pem":
+            return b"PRIVATE KEY" in content
+        return pfx.serial_in(content, conf.pfx_password) is not None
+    certificate = certificate_at(conf, stem)
+    is_new_to_us = record.digests is None or (certificate and certificate.serial != record.serial)
+    may_take_over = is_new_to_us or conf.wants_format(name)
+    return bool(may_take_over) and _looks_like_legos(conf, stem, name)
+
+
+def _looks_like_legos(conf: LegoConf, stem: str, name: str) -> bool:
+    """Tell whether a file is what lego would have written for the certificate beside it."""
+    content = _content(conf.file(stem, f".{name}"))
+    certificate = certificate_at(conf, stem)
+    if certificate is None:
+        return False
+    if name == "pfx":
+        return pfx.serial_in(content, conf.pfx_password) == certificate.serial
+    chain, key = _content(conf.file(stem, ".crt")), _content(conf.file(stem, ".key"))
+    return bool(key) and content.startswith(chain + key)
 
 
 def _stems_on_disk(conf: LegoConf) -> list[str]:
@@ -214,25 +199,30 @@ def _stems_on_disk(conf: LegoConf) -> list[str]:
     own = [stem for stem in stems if stem.lower() == conf.stem]
     own.sort(key=lambda stem: stem != conf.stem)
     others = [stem for stem in stems if stem not in own and not stem.endswith(".issuer")]
-    former = [stem for stem in others if _was_ours(conf, stem, has_own_files=bool(own))]
-    if former:
-        taken = _stems_of_other_confs(conf)
-        former = [stem for stem in former if stem.lower() not in taken]
-    return own + former
+    current = certificate_at(conf, own[0]) if own else None
+    former = [stem for stem in others if _was_ours(conf, stem, current)]
+    # Once we have dropped a name, its files are for any settings file that has it first.
+    dropped = {stem.lower() for stem in former} - set(map(stem_of, conf.domains))
+    given_up = dropped & _stems_of_other_confs(conf) if dropped else set()
+    return own + [stem for stem in former if stem.lower() not in given_up]
 
 
-def _was_ours(conf: LegoConf, stem: str, *, has_own_files: bool) -> bool:
+def _was_ours(conf: LegoConf, stem: str, current: Certificate | None) -> bool:
     """Tell whether files under another name are from before the first name was changed."""
     record = read_record(record_path(conf.directory, stem))
-    if record.conf == str(conf.path.resolve()):
+    certificate = certificate_at(conf, stem)
+    if certificate is None:
+        return False
+    if record.conf == conf.identity and record.serial == certificate.serial:
         return not set(record.names).isdisjoint(conf.domains)
-    is_anothers = bool(record.conf) and Path(record.conf).exists()
-    if is_anothers or has_own_files or stem.lower() not in map(stem_of, conf.domains):
+    if record.conf != conf.identity and os.path.isfile(record.conf):
         return False
-    try:
-        return set(read_certificate(conf.file(stem, ".crt")).names) <= set(conf.names)
-    except FreensError:
-        return False
+    # Its settings file has been renamed, or its record is lost.
+    is_one_of_our_names = stem.lower() in map(stem_of, conf.domains)
+    if current:
+        is_known = is_one_of_our_names or record.serial == certificate.serial
+        return is_known and certificate.serial == current.serial
+    return is_one_of_our_names and set(certificate.names) <= set(conf.names)
 
 
 def _stems_of_other_confs(conf: LegoConf) -> set[str]:
@@ -244,3 +234,34 @@ def _stems_of_other_confs(conf: LegoConf) -> set[str]:
                 if other.directory.resolve() == conf.directory.resolve():
                     stems.add(other.stem)
     return stems
+
+
+def certificate_at(conf: LegoConf, stem: str) -> Certificate | None:
+    with suppress(FreensError):
+        return read_certificate(conf.file(stem, ".crt"))
+    return None
+
+
+def _content(path: Path) -> bytes:
+    """Return a file's bytes, or none if it cannot be read."""
+    if not os.path.isfile(path):  # a pipe would never end
+        return b""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(MAX_FILE_BYTES)
+    return b""
+
+
+def _is_private_key(pem: bytes) -> bool:
+    try:
+        load_pem_private_key(pem, password=None)
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        return False
+    return True
+
+
+def _is_pair(chain: Path, key: Path) -> bool:
+    try:
+        load_pair(chain, key)
+    except FreensError:
+        return False
+    return True

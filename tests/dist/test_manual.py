@@ -162,6 +162,14 @@ def test_the_single_file_and_the_lego_schedules(lab, boot, tmp_path):
     assert (machine.shell(list_owners), len(pki.names_in(certificate))) == (owners, 2)
     assert f"{key} nobody www-data 640" in owners
 
+    machine.shell("cp -a /var/lib/lego /mine && cp /etc/freens/lego.conf /key /mine/")
+    machine.shell("printf '%s\\n' LEGO_PATH=/mine FREENS_CREDENTIALS=/mine/key >>/mine/lego.conf")
+    machine.shell("chown -R nobody:nogroup /mine && chgrp www-data /mine/certificates/*.key")
+    orders = lab.ca.orders()
+    output = machine.shell("runuser -u nobody -- lego-renew --force /mine/lego.conf", status=1)
+    assert f"/mine/certificates/_.{ZONE}.key and keep its group, www-data" in output
+    assert lab.ca.orders() == orders
+
     machine.shell("systemctl stop nginx && nginx && mv /run/systemd/system /run/systemd/hidden")
     near = pki.write_certificates(tmp_path, [f"*.{ZONE}", f"www.{ZONE}"])[1].read_text()
     certificate.write_text(near.partition("-----BEGIN PRIVATE")[0])

@@ -8,8 +8,8 @@ import pytest
 
 from ..lab import network, pki
 from ..lab.host import BIN, LEGO
+from ..lab.lego_renew import configure, renew, status
 from ..lab.world import ZONE
-from .test_lego_renew import configure, renew, status
 
 # Runs lego-renew, and interrupts it just before its Nth change to a file.
 INTERRUPTED = """
@@ -94,7 +94,9 @@ def test_an_interruption_at_any_step_leaves_a_set_or_the_next_run_completes_it(h
         outcomes.append(served(host) == new)
         shutil.rmtree(root / "lego")
         shutil.copytree(root / "before", root / "lego")
-    assert (outcomes[0], outcomes[-1], len(outcomes) > 15) == (False, True, True)
+    assert not outcomes[0]
+    assert outcomes[-1]
+    assert len(outcomes) > 15
 
 
 @pytest.mark.slow
@@ -175,6 +177,24 @@ def test_a_file_that_cannot_be_replaced_fails_each_run_until_it_can(host, sets):
     renew(host).ends(0)
     assert_was_loaded(host, sets[1])
     assert (key.stat().st_mode & 0o777, (host.directory / "orders").read_text()) == (0o640, "\n")
+
+
+@pytest.mark.parametrize("lost", ["stems.json", "note.json", "*/*.key", "*/*.issuer.crt"])
+def test_a_ready_folder_that_has_lost_a_file_stops_no_other_folder(lab, host, sets, lost):
+    key = host.lego_certificate.with_suffix(".key")
+    network.run("mount", "--bind", key, key)
+    renew(host, "--force").ends(1)
+    network.run("umount", key)
+    ready = host.directory / "lego/lego-renew/ready"
+    next(ready.glob(lost)).unlink()
+    first = (host.directory / "lego.conf").rename(host.directory / "first.conf")
+    configure(host, f"www.{ZONE}", "LEGO_PATH=other")
+    renew(host, first).ends(1, f"{ready} cannot be installed", "Delete that folder")
+    assert served(host) == sets[0]
+    assert (host.directory / f"other/certificates/www.{ZONE}.crt").exists()
+    shutil.rmtree(ready)
+    host.start(BIN / "lego-renew", "--force", first).ends(0)
+    assert served(host) == sets[1]
 
 
 def test_the_account_survives_a_failed_run(lab, host):

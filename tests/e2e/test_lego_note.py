@@ -9,9 +9,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import pkcs12
 
 from ..lab.daemons import Pebble
-from ..lab.host import BIN, LEGO, LEGO_RECIPE
+from ..lab.host import BIN
+from ..lab.lego_renew import age, by_hand, configure, reloads, renew, status, wrapper
 from ..lab.world import ZONE
-from .test_lego_renew import age, configure, reloads, renew, status
 
 pytestmark = pytest.mark.on_each_lego
 
@@ -45,21 +45,6 @@ def staging(lab, tmp_path):
 def is_lost_on_pebble(path):
     """Pebble 2.10 lets no order replace a certificate whose serial needs a sign byte in DER."""
     return x509.load_pem_x509_certificate(path.read_bytes()).serial_number.bit_length() % 8 == 0
-
-
-def wrapper(host, server=Pebble.DIRECTORY):
-    text = f'#!/bin/sh\nexec {LEGO} --server {server} "$@"\n'
-    path = host.write_secret("wrapper", text)
-    path.chmod(0o700)
-    return path
-
-
-def by_hand(host, *flags):
-    """Get a certificate as lego's manual says."""
-    env = LEGO_RECIPE | {"EXEC_PATH": BIN / "lego-freens", "FREENS_CREDENTIALS": host.credentials}
-    env |= {"EXEC_POLLING_INTERVAL": 1, "EXEC_SEQUENCE_INTERVAL": 0}
-    usual = ["--server", Pebble.DIRECTORY, "--email", "lab@example.com", "-a", "--path", "lego"]
-    host.start(LEGO, *usual, "--dns", "exec", "-d", ZONE, *flags, "run", env=env).ends(0)
 
 
 def key_in(path):
@@ -97,7 +82,7 @@ def test_a_folder_made_by_hand_keeps_its_key_type_its_formats_and_its_names(lab,
     configure(host, ZONE)
     renew(host).ends(1, f"DOMAINS lacks www.{ZONE}", "--force")
     configure(host, f"{ZONE} www.{ZONE}")
-    renew(host).ends(1, "would change the password")
+    renew(host).ends(1, "Cannot tell whether lego made", "--pfx.pass")
     configure(host, f"{ZONE} www.{ZONE}", "LEGO_FLAGS=--pfx.pass=hush")
     assert [issues(), issues("--force")] == [False, True]
     path = host.lego_certificate
@@ -122,7 +107,7 @@ def test_a_change_of_flags_takes_effect_at_the_next_run(host, issues):
 
 
 @pytest.mark.parametrize("note", ["kept", "lost"])
-def test_the_old_paths_stay_fresh_when_another_name_is_put_first(host, issues, note):
+def test_the_old_paths_stay_fresh_when_another_name_is_put_first(lab, host, issues, note):
     configure(host, ZONE)
     assert issues()
     if note == "lost":
@@ -133,9 +118,13 @@ def test_the_old_paths_stay_fresh_when_another_name_is_put_first(host, issues, n
         files = host.directory.glob(f"lego/certificates/*{ZONE}.{extension}")
         old, new = (path.read_bytes() for path in files)
         assert old == new
-    # Once another file has that first name, those paths are its own.
-    configure(host, ZONE).rename(host.directory / "lego-two.conf")
+    # A backup with that first name takes nothing. Once it has issued, those paths are its own.
+    backup = configure(host, ZONE).rename(host.directory / "lego-two.conf")
     configure(host, f"www.{ZONE} {ZONE}")
+    host.start(BIN / "lego-renew", backup).ends(1, f"DOMAINS lacks www.{ZONE}")
+    assert issues("--force")
+    lab.time_passes()
+    host.start(BIN / "lego-renew", "--force", backup).ends(0)
     assert not issues("--force")
 
 

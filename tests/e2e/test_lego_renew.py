@@ -12,36 +12,8 @@ from ..lab import network, pki
 from ..lab.api import KEY
 from ..lab.daemons import Pebble, wait_until
 from ..lab.host import BIN, LEGO
+from ..lab.lego_renew import configure, reloads, renew, status
 from ..lab.world import IDN_ZONE, ZONE
-
-
-def configure(host, domains, extra="", lego=LEGO):
-    hook = host.write_secret("hook", f"#!/bin/sh\necho >>{host.directory}/reloads\n")
-    hook.chmod(0o700)
-    settings = f"""EMAIL=lab@example.com\nDOMAINS="{domains}"\nLEGO={lego}\nRELOAD_HOOK={hook}
-        LEGO_PATH={host.directory}/lego\nFREENS_CREDENTIALS={host.credentials}
-        LEGO_SERVER={Pebble.DIRECTORY}\n{extra}\n"""
-    return host.write_secret("lego.conf", settings)
-
-
-def renew(host, *flags):
-    return host.start(BIN / "lego-renew", *flags, "lego.conf")
-
-
-def status(host, *flags, **env):
-    return host.start(BIN / "freens-acme", "status", "--lego-conf", "lego.conf", *flags, env=env)
-
-
-def age(host, lifetime, left):
-    """Replace the certificate and its key with some that no CA would give. Times are in days."""
-    both = pki.write_certificates(host.directory, [ZONE], lifetime, left)[1].read_text()
-    certificate, mark, key = both.partition("-----BEGIN PRIVATE")
-    host.lego_certificate.write_text(certificate)
-    host.lego_certificate.with_suffix(".key").write_text(mark + key)
-
-
-def reloads(host):
-    return len((host.directory / "reloads").read_text())
 
 
 @pytest.mark.on_each_lego

@@ -8,9 +8,9 @@ import pytest
 
 from ..lab.daemons import Pebble
 from ..lab.host import BIN
+from ..lab.lego_renew import configure, renew
+from ..lab.lego_renew import status as lego_status
 from ..lab.world import ZONE
-from .test_lego_renew import configure, renew
-from .test_lego_renew import status as lego_status
 
 CONF = "etc/renewal/lab.conf"
 CLI_INI = ".config/letsencrypt/cli.ini"

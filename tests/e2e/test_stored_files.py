@@ -1,19 +1,31 @@
 """What earlier releases stored still works. The files in format-* must never be edited."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
+from cryptography.hazmat.primitives.serialization import pkcs12
 
 from certbot_dns_freens.certificate import read_certificate
 
 from ..lab.api import KEY
 from ..lab.daemons import Pebble
 from ..lab.host import BIN, LEGO
+from ..lab.lego_renew import configure, reloads, renew, status, wrapper
 from ..lab.world import ZONE
-from .test_lego_note import wrapper
 
 STORED = Path(__file__).with_name("format-1")
+NOTE = f"lego/lego-renew/_.{ZONE}.json"
+FORMAT_4 = STORED.with_name("format-4")
+FORMAT_4_FLAGS = "LEGO_FLAGS='--pem --pfx --pfx.pass=hush'"
+
+
+def store_note(sample, certificate, path):
+    """Store a sample as the note of this certificate. A sample certificate would expire."""
+    note = json.loads(sample.read_text()) | {"serial": read_certificate(certificate).serial}
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(note))
 
 
 def stored(host, name):
@@ -36,7 +48,7 @@ def test_certbots_renewal_file_and_the_credentials(lab, host, name):
 
 
 @pytest.mark.parametrize("program", ["lego", "wrapper"])
-@pytest.mark.parametrize("release", [1, 2, 3])
+@pytest.mark.parametrize("release", [1, 2, 3, 4])
 def test_lego_conf_its_folder_and_its_note_are_taken_over(lab, host, release, program):
     host.lego(f"*.{ZONE}").ends(0)  # no release added to lego's own files, but for the note
     first = host.lego_certificate.read_bytes()
@@ -53,15 +65,53 @@ def test_lego_conf_its_folder_and_its_note_are_taken_over(lab, host, release, pr
         text = text.replace(usual, str(here))
     if program == "lego":
         text += f"LEGO_SERVER={Pebble.DIRECTORY}\n"
+    if release == 4:  # its sample is blank
+        text += f"EMAIL=lab@example.com DOMAINS='*.{ZONE}'\n"
     conf = host.write_secret("lego.conf", text)
     if release == 3:
-        note = json.loads((folder / "note.json").read_text())
-        note["serial"] = read_certificate(host.lego_certificate).serial
-        (host.directory / "lego/lego-renew").mkdir()
-        (host.directory / f"lego/lego-renew/_.{ZONE}.json").write_text(json.dumps(note))
+        store_note(folder / "note.json", host.lego_certificate, host.directory / NOTE)
     assert host.start(BIN / "lego-renew", conf).ends(0) == ""
     assert host.lego_certificate.read_bytes() == first
     assert host.start(BIN / "freens-acme", "status", "-q", "--lego-conf", conf).ends(0) == ""
     lab.time_passes()
     assert host.start(BIN / "lego-renew", "--force", conf).ends(0) == ""
     assert host.lego_certificate.read_bytes() != first
+
+
+@pytest.mark.on_each_lego
+@pytest.mark.parametrize("maker", ["lego", "owner"])
+def test_of_the_formats_in_a_note_of_format_4_only_legos_stay_fresh(lab, host, maker):
+    configure(host, f"*.{ZONE}", FORMAT_4_FLAGS)
+    renew(host).ends(0)
+    certificate = host.lego_certificate
+    pem, pfx = certificate.with_suffix(".pem"), certificate.with_suffix(".pfx")
+    store_note(FORMAT_4 / "note.json", certificate, host.directory / NOTE)
+    if maker == "owner":  # that note lists any file that it saw
+        pem.write_bytes(certificate.read_bytes())
+        pfx.write_bytes(b"an export")
+    first = certificate.read_bytes()
+    configure(host, f"*.{ZONE}", "LEGO_FLAGS=--pfx.pass=hush")
+    assert renew(host).ends(0) == ""
+    assert certificate.read_bytes() == first
+    lab.time_passes()
+    assert renew(host, "--force").ends(0) == ""
+    if maker == "owner":
+        assert pem.read_bytes() == first
+        assert pfx.read_bytes() == b"an export"
+    else:
+        assert pem.read_bytes().startswith(certificate.read_bytes())
+        in_pfx = pkcs12.load_key_and_certificates(pfx.read_bytes(), b"hush")[1]
+        assert in_pfx.serial_number == int(read_certificate(certificate).serial, 16)
+
+
+def test_a_ready_folder_of_format_4_is_installed_with_no_new_order(lab, host):
+    configure(host, f"*.{ZONE}", FORMAT_4_FLAGS)
+    renew(host).ends(0)
+    issued = host.lego_certificate.read_bytes()
+    ready = shutil.copytree(FORMAT_4 / "ready", host.directory / "lego/lego-renew/ready")
+    store_note(ready / "note.json", host.lego_certificate, ready / "note.json")
+    host.lego_certificate.parent.rename(ready / "certificates")
+    assert renew(host).ends(0) == ""
+    assert host.lego_certificate.read_bytes() == issued
+    assert reloads(host) == 2
+    assert status(host, "-q").ends(0) == ""

@@ -181,3 +181,6 @@ class Pebble(Daemon):
         valid authorization in a hundred. A test that needs a renewal to validate takes two names.
         """
         return self.log.read_text().count("Pulled a task from the Tasks queue")
+
+    def orders(self):
+        return self.log.read_text().count("Added order")
