@@ -32,7 +32,7 @@ from .freens.solver import Solver
 logger = logging.getLogger(__name__)
 
 
-class _Louder(logging.Handler):
+class _OutageWarningsAsErrors(logging.Handler):
     """Turns the warning of a hidden host into an error, which --quiet lets through to cron."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -42,7 +42,7 @@ class _Louder(logging.Handler):
             record.levelname = "ERROR"
 
 
-logging.getLogger("certbot_dns_freens").addHandler(_Louder())
+logging.getLogger("certbot_dns_freens").addHandler(_OutageWarningsAsErrors())
 
 
 class Authenticator(common.Plugin):

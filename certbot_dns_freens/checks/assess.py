@@ -16,32 +16,32 @@ from ..freens.threads import results, run_each
 from ..times import day
 from .caa import LETS_ENCRYPT
 from .domains import Inspector, covered_names, inspect_files
-from .job import Job
+from .watched import WatchedCertificate
 
 KEY_VARIABLES = ("FREENS_API_KEY", "FREENS_API_KEY_FILE")
 URGENT_BEFORE_DUE = 7 * DAY
 
 
-def assess(jobs: Sequence[Job], other_ca: str) -> None:
-    """Add the findings to each job. Jobs with the same settings share their API calls."""
-    groups: dict[Settings, dict[Job, Settings]] = {}
-    for job in jobs:
-        if job.certificate:
-            job.findings += _judge_certificate(job, job.certificate)
-        if not job.names:
+def assess(watchlist: Sequence[WatchedCertificate], other_ca: str) -> None:
+    """Add the findings to each certificate. Those with the same settings share their API calls."""
+    groups: dict[Settings, dict[WatchedCertificate, Settings]] = {}
+    for watched in watchlist:
+        if watched.certificate:
+            watched.findings += _judge_certificate(watched, watched.certificate)
+        if not watched.names:
             continue
         try:
-            settings = _settings(job)
+            settings = _settings(watched)
         except FreensError as error:
-            job.findings.append(from_error("settings", error))
+            watched.findings.append(from_error("settings", error))
             continue
-        job.findings += inspect_files(settings)
-        groups.setdefault(settings, {})[job] = settings
+        watched.findings += inspect_files(settings)
+        groups.setdefault(settings, {})[watched] = settings
     for settings, members in groups.items():
         with connect(settings) as placer:
             _inspect(placer, members, other_ca)
-    for job in jobs:
-        job.findings = [_weigh(finding, job.certificate) for finding in job.findings]
+    for watched in watchlist:
+        watched.findings = [_weigh(finding, watched.certificate) for finding in watched.findings]
 
 
 def _weigh(finding: Finding, certificate: Certificate | None) -> Finding:
@@ -55,8 +55,8 @@ def _weigh(finding: Finding, certificate: Certificate | None) -> Finding:
     return warning(finding.step, found.problem, remedy, found.records)._replace(can_wait=True)
 
 
-def _judge_certificate(job: Job, certificate: Certificate) -> Iterator[Finding]:
-    if job.uses_freens and (certificate.is_staging or is_staging_server(job.server)):
+def _judge_certificate(watched: WatchedCertificate, certificate: Certificate) -> Iterator[Finding]:
+    if watched.uses_freens and (certificate.is_staging or is_staging_server(watched.server)):
         problem = "Its CA is a staging one, whose certificates no browser trusts."
         yield warning("trust", problem, "Issue it again from the production CA.")
     now = time.time()
@@ -67,50 +67,56 @@ def _judge_certificate(job: Job, certificate: Certificate) -> Iterator[Finding]:
     # No dates or names in the sentences, so that certificates with this one cause are grouped.
     problem = "Renewal is overdue." if now < certificate.expires else "The certificate has expired."
     remedy = "Check that the timer or the cron entry runs, and see why this fails:"
-    if not job.uses_freens:
+    if not watched.uses_freens:
         remedy = f"If it is no longer needed, use `certbot delete`. {remedy}"
-    yield Finding("failure", "expiry", Diagnosis(problem, remedy, (), [job.renew_command]))
+    yield Finding("failure", "expiry", Diagnosis(problem, remedy, (), [watched.renew_command]))
 
 
-def _settings(job: Job) -> Settings:
-    """Load a job's settings. A key in this shell must not hide that its own is revoked."""
-    if job.credentials or "FREENS_CREDENTIALS" in job.environ:
+def _settings(watched: WatchedCertificate) -> Settings:
+    """Load a certificate's settings. A key in this shell must not hide that its own is revoked."""
+    if watched.credentials or "FREENS_CREDENTIALS" in watched.environ:
         inherited = {name: text for name, text in os.environ.items() if name not in KEY_VARIABLES}
         try:
-            return load_settings(job.credentials, {**inherited, **job.environ})
+            return load_settings(watched.credentials, {**inherited, **watched.environ})
         except MissingKey:
             pass
-    return load_settings(job.credentials, {**os.environ, **job.environ})
+    return load_settings(watched.credentials, {**os.environ, **watched.environ})
 
 
-def _inspect(placer: Placer, members: Mapping[Job, Settings], other_ca: str) -> None:
+def _inspect(placer: Placer, members: Mapping[WatchedCertificate, Settings], other_ca: str) -> None:
     try:
         placer.account.zones()
     except FreensError as error:
-        for job, settings in members.items():
+        for watched, settings in members.items():
             if isinstance(error, KeyRejected):  # each may have the key from a file of its own
-                job.findings.append(failure("key", error.diagnosis.problem, key_remedy(settings)))
+                watched.findings.append(
+                    failure("key", error.diagnosis.problem, key_remedy(settings))
+                )
             else:
-                job.findings.append(from_error("key", error))
+                watched.findings.append(from_error("key", error))
         return
     inspector = Inspector(placer)
 
-    def inspect(job: Job) -> None:
-        job.findings.append(inspector.key())
-        job.findings += _inspect_names(inspector, job, other_ca)
+    def inspect(watched: WatchedCertificate) -> None:
+        watched.findings.append(inspector.key())
+        watched.findings += _inspect_names(inspector, watched, other_ca)
 
     results(run_each(placer.account.deadline, inspect, members, PARALLEL_NAMES))
 
 
-def _inspect_names(inspector: Inspector, job: Job, other_ca: str) -> list[Finding]:
-    is_lets_encrypt = f".{LETS_ENCRYPT}/" in job.server or job.server.startswith("letsencrypt")
+def _inspect_names(
+    inspector: Inspector, watched: WatchedCertificate, other_ca: str
+) -> list[Finding]:
+    is_lets_encrypt = f".{LETS_ENCRYPT}/" in watched.server or watched.server.startswith(
+        "letsencrypt"
+    )
     ca = LETS_ENCRYPT if is_lets_encrypt else other_ca
-    inspections = inspector.domains(job.names, ca, job.account)
+    inspections = inspector.domains(watched.names, ca, watched.account)
     distinct = {}
     for inspection in inspections.values():
         for finding in inspection.findings:
             if finding.step != "leftovers":  # some renewal may be using them right now
                 distinct[finding.step, str(finding.diagnosis)] = finding
     if is_lets_encrypt:
-        return [*distinct.values(), *covered_names(job.names).values()]
+        return [*distinct.values(), *covered_names(watched.names).values()]
     return list(distinct.values())

@@ -10,10 +10,10 @@ from typing import Any
 
 from dns.name import Name
 
-from ..freens.delegation import DnsClient
 from ..freens.diagnosis.dead_ends import extend_chain
 from ..freens.diagnosis.delegation import unanswered
 from ..freens.diagnosis.findings import Finding, failure, from_error, mark_transient, ok, warning
+from ..freens.dns_client import DnsClient
 from ..freens.dns_facts import Walk, names_of
 from ..freens.errors import Misplaced
 from ..freens.names import ancestors, base_of, show

@@ -34,9 +34,9 @@ from ..freens.errors import Diagnosis, FreensError
 from ..freens.names import show
 from ..freens.settings import RawValue, parse_setting, read_file
 from ..key_pair import load_pair
-from .job import Job
 from .lineage import USUAL_DIRECTORY, Lineage, Override, as_text, cli_files, read_overrides
 from .programs import ASSIGNMENT, is_program, missing_program
+from .watched import WatchedCertificate
 
 PLUGIN = "dns-freens"
 OLD_WINDOW = 30 * DAY  # before certbot 4
@@ -48,78 +48,86 @@ CERTBOT = [sys.executable, "-c", "import sys, certbot.main; sys.exit(certbot.mai
 CERTBOT_SECONDS = 60
 
 
-def certbot_jobs(directory: Path) -> list[Job]:
-    """Return a job for each certificate of any authenticator, or one for a folder that fails."""
-    whole_folder = Job("certbot", directory.name, str(directory))
+def certbot_certificates(directory: Path) -> list[WatchedCertificate]:
+    """Return the certificates of every authenticator, or one entry for a folder that fails."""
+    whole_folder = WatchedCertificate("certbot", directory.name, str(directory))
     with whole_folder.checking():
         paths = sorted((directory / "renewal").iterdir())
         overrides = read_overrides(cli_files(directory))
-        return [_job(directory, path, overrides) for path in paths if path.match("[!.]*.conf")]
+        return [
+            _read_lineage(directory, path, overrides) for path in paths if path.match("[!.]*.conf")
+        ]
     return [whole_folder]
 
 
-def _job(directory: Path, path: Path, overrides: dict[str, Override]) -> Job:
+def _read_lineage(
+    directory: Path, path: Path, overrides: dict[str, Override]
+) -> WatchedCertificate:
     command = ["certbot", "renew", "--cert-name", path.stem]
     if directory != USUAL_DIRECTORY:
         command += ["--config-dir", str(directory)]
-    job = Job("certbot", path.stem, str(path), shlex.join(command))
-    with job.checking("certbot cannot renew it like this. Restore the file, or issue it again."):
+    watched = WatchedCertificate("certbot", path.stem, str(path), shlex.join(command))
+    with watched.checking(
+        "certbot cannot renew it like this. Restore the file, or issue it again."
+    ):
         lineage = Lineage(directory, path, overrides)
         if _is_ours(lineage.authenticator, lineage.option("manual_auth_hook")):
-            _fill(job, lineage)
+            _fill(watched, lineage)
         else:
-            _fill_other(job, lineage)
-    return job
+            _fill_other(watched, lineage)
+    return watched
 
 
 def _is_ours(authenticator: str, hook: str) -> bool:
     return authenticator.endswith(PLUGIN) or (authenticator == "manual" and "certbot-hook" in hook)
 
 
-def _fill(job: Job, lineage: Lineage) -> None:
+def _fill(watched: WatchedCertificate, lineage: Lineage) -> None:
     certificate = read_certificate(lineage.file("cert"))
-    job.certificate = _with_window(job, certificate, lineage)
-    job.names = certificate.names
-    job.server = lineage.server
-    job.former_serials = lambda: _former_serials(lineage)
-    with job.checking("Restore the folder with its links, or issue the certificate again."):
+    watched.certificate = _with_window(watched, certificate, lineage)
+    watched.names = certificate.names
+    watched.server = lineage.server
+    watched.former_serials = lambda: _former_serials(lineage)
+    with watched.checking("Restore the folder with its links, or issue the certificate again."):
         _check_files(lineage, certificate)
-    with job.checking("Restore certbot's accounts folder, or issue the certificate again."):
-        job.account = _account_url(lineage)
-    with job.checking():
+    with watched.checking("Restore certbot's accounts folder, or issue the certificate again."):
+        watched.account = _account_url(lineage)
+    with watched.checking():
         _check_options(lineage, certificate)
-    with job.checking():
+    with watched.checking():
         if lineage.authenticator == PLUGIN:
-            job.credentials = lineage.option("dns_freens_credentials") or None
+            watched.credentials = lineage.option("dns_freens_credentials") or None
             # Only the certbot beside us can load the plugin. A hook's may be another one.
-            job.findings += _judge_installer(lineage)
+            watched.findings += _judge_installer(lineage)
             _check_cli_files(lineage)
         else:
-            _read_hook(job, _hook_words(lineage.option("manual_auth_hook")))
+            _read_hook(watched, _hook_words(lineage.option("manual_auth_hook")))
             _check_hook_programs(lineage)
-    job.findings += _judge_server(lineage)
-    job.findings += _judge_hooks(lineage)
+    watched.findings += _judge_server(lineage)
+    watched.findings += _judge_hooks(lineage)
     if lineage.option("autorenew").lower() == "false":
         remedy = f"Remove that line of {lineage.source('autorenew')}."
-        job.findings.append(warning("renewal", "autorenew is off.", remedy))
+        watched.findings.append(warning("renewal", "autorenew is off.", remedy))
 
 
-def _fill_other(job: Job, lineage: Lineage) -> None:
+def _fill_other(watched: WatchedCertificate, lineage: Lineage) -> None:
     """Take the dates of a certificate that does not use FreeNS, and see if it can renew at all."""
-    job.other_authenticator = lineage.authenticator
+    watched.other_authenticator = lineage.authenticator
     with suppress(FreensError):
-        job.certificate = _with_window(job, read_certificate(lineage.file("cert")), lineage)
+        watched.certificate = _with_window(watched, read_certificate(lineage.file("cert")), lineage)
     stored = lineage.stored
     if _is_ours(as_text(stored["authenticator"]), as_text(stored.get("manual_auth_hook"))):
         name = "authenticator" if "authenticator" in lineage.overrides else "manual_auth_hook"
         source = lineage.source(name)
         problem = f"{source} makes certbot use {lineage.authenticator} in place of FreeNS."
-        job.findings.append(failure("renewal", problem, "Remove that line."))
+        watched.findings.append(failure("renewal", problem, "Remove that line."))
     elif lineage.authenticator == "manual" and not lineage.option("manual_auth_hook"):
         problem = "It was issued with --manual and no hook, so certbot cannot renew it."
         remedy = "To move it to FreeNS, run this, and add any hook or installer that it had:"
-        commands = [_moving_command(lineage, job.certificate)] if job.certificate else []
-        job.findings.append(Finding("warning", "renewal", Diagnosis(problem, remedy, (), commands)))
+        commands = [_moving_command(lineage, watched.certificate)] if watched.certificate else []
+        watched.findings.append(
+            Finding("warning", "renewal", Diagnosis(problem, remedy, (), commands))
+        )
 
 
 def _moving_command(lineage: Lineage, certificate: Certificate) -> str:
@@ -132,7 +140,9 @@ def _moving_command(lineage: Lineage, certificate: Certificate) -> str:
     return shlex.join(command)
 
 
-def _with_window(job: Job, certificate: Certificate, lineage: Lineage) -> Certificate:
+def _with_window(
+    watched: WatchedCertificate, certificate: Certificate, lineage: Lineage
+) -> Certificate:
     """Give the certificate the time before expiry at which certbot renews it, if that is fixed."""
     interval = lineage.setting("renew_before_expiry").lower()
     if not interval:
@@ -143,21 +153,23 @@ def _with_window(job: Job, certificate: Certificate, lineage: Lineage) -> Certif
     setting = f"renew_before_expiry in {lineage.path}"
     if not custom.window:
         problem = f"Cannot tell what {setting} means."
-        job.findings.append(warning("renewal", problem, "Write it like `30 days`, or remove it."))
+        watched.findings.append(
+            warning("renewal", problem, "Write it like `30 days`, or remove it.")
+        )
         return certificate
     if custom.is_always_due:
         problem = f"{setting} is about as long as the certificate lasts, or longer."
         remedy = "certbot renews at every run, and will reach the CA's rate limit. Remove it."
-        job.findings.append(warning("renewal", problem, remedy))
+        watched.findings.append(warning("renewal", problem, remedy))
     return custom
 
 
-def _read_hook(job: Job, words: list[str]) -> None:
-    job.environ = dict(word.split("=", 1) for word in words if ASSIGNMENT.match(word))
+def _read_hook(watched: WatchedCertificate, words: list[str]) -> None:
+    watched.environ = dict(word.split("=", 1) for word in words if ASSIGNMENT.match(word))
     for word, following in zip(words, [*words[1:], ""]):
         flag, equals, value = word.partition("=")
         if flag.startswith("--c") and "--credentials".startswith(flag):
-            job.credentials = value if equals else following
+            watched.credentials = value if equals else following
 
 
 def _check_hook_programs(lineage: Lineage) -> None:

@@ -23,7 +23,7 @@ from ..freens.errors import FreensError
 from ..freens.names import Endpoint, is_address, parse_name, show
 from ..freens.threads import results, run_each
 from ..times import minute
-from .job import Job
+from .watched import WatchedCertificate
 
 WATCHED_PORTS = (443, 25, 465, 587, 993, 995)
 PARALLEL_ENDPOINTS = 64
@@ -40,18 +40,18 @@ GREETING_SECONDS = 20  # mail servers make strangers wait
 class OwnPorts:
     """This host's web and mail ports. One at which nobody answers is asked no more."""
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        self._jobs = [job for job in jobs if job.uses_freens]
+    def __init__(self, watchlist: Sequence[WatchedCertificate]) -> None:
+        self._watchlist = [watched for watched in watchlist if watched.uses_freens]
         # One of these may be for the same names, as an RSA certificate beside an ECDSA one is.
-        self._current = {job.certificate.serial for job in jobs if job.certificate}
+        self._current = {watched.certificate.serial for watched in watchlist if watched.certificate}
         loopback = [Endpoint(host, port) for port in WATCHED_PORTS for host in ("127.0.0.1", "::1")]
         self._endpoints = dict.fromkeys([*loopback, *_other_listeners()], True)
 
     def inspect(self) -> None:
-        results(run_each(Deadline(), self._judge, self._jobs, PARALLEL_LOCAL))
+        results(run_each(Deadline(), self._judge, self._watchlist, PARALLEL_LOCAL))
 
-    def _judge(self, job: Job) -> None:
-        stored = job.certificate
+    def _judge(self, watched: WatchedCertificate) -> None:
+        stored = watched.certificate
         if stored is None:
             return
         fresh = set()
@@ -59,16 +59,16 @@ class OwnPorts:
         for port, name, served in self._answers(stored.names):
             if served.serial == stored.serial:
                 fresh.add(port)
-            elif self._is_predecessor(served, stored, job):
+            elif self._is_predecessor(served, stored, watched):
                 stale.setdefault(port, (name, replace(served, window=stored.window)))
         if stale:
             name, oldest = min(stale.values(), key=lambda each: each[1].expires)
             old = f"an older certificate for {show(name)}, which {_expiry(oldest)}"
             problem = f"On {_ports(stale)}, this host still serves {old}."
             judge = failure if time.time() >= oldest.overdue else warning
-            job.findings.append(judge("served", problem, RELOAD))
+            watched.findings.append(judge("served", problem, RELOAD))
         elif fresh:
-            job.findings.append(ok("served", f"this host serves it on {_ports(fresh)}"))
+            watched.findings.append(ok("served", f"this host serves it on {_ports(fresh)}"))
 
     def _answers(self, names: Sequence[Name]) -> Iterator[tuple[int, Name, Certificate]]:
         for name in names:
@@ -82,23 +82,25 @@ class OwnPorts:
                 except FreensError:  # it has no site of this name
                     pass
 
-    def _is_predecessor(self, served: Certificate, stored: Certificate, job: Job) -> bool:
+    def _is_predecessor(
+        self, served: Certificate, stored: Certificate, watched: WatchedCertificate
+    ) -> bool:
         if served.serial in self._current:
             return False
         if set(served.names) == set(stored.names) and served.begins <= stored.begins:
             return True
         shares_a_name = not set(served.names).isdisjoint(stored.names)
-        return shares_a_name and served.serial in job.former_serials()
+        return shares_a_name and served.serial in watched.former_serials()
 
 
-def endpoint_jobs(endpoints: Sequence[Endpoint]) -> list[Job]:
-    jobs = run_each(Deadline(), _endpoint_job, endpoints, PARALLEL_ENDPOINTS)
-    return list(results(jobs).values())
+def served_certificates(endpoints: Sequence[Endpoint]) -> list[WatchedCertificate]:
+    watchlist = run_each(Deadline(), _served_certificate, endpoints, PARALLEL_ENDPOINTS)
+    return list(results(watchlist).values())
 
 
-def _endpoint_job(at: Endpoint) -> Job:
+def _served_certificate(at: Endpoint) -> WatchedCertificate:
     host = f"[{at.host}]" if ":" in at.host else at.host
-    job = Job("served", at.host, f"{host}:{at.port}")
+    watched = WatchedCertificate("served", at.host, f"{host}:{at.port}")
     distrust = None
     try:
         try:
@@ -107,14 +109,14 @@ def _endpoint_job(at: Endpoint) -> Job:
             distrust = error
             served = _fetch(at, at.host)
     except FreensError as error:
-        problem = f"Cannot get a certificate from {job.source}: {error}."
-        job.findings.append(failure("served", problem, "Check that the service is running."))
-        return job
+        problem = f"Cannot get a certificate from {watched.source}: {error}."
+        watched.findings.append(failure("served", problem, "Check that the service is running."))
+        return watched
     window = min(served.expires - served.due, LONGEST_WINDOW)
-    job.certificate = replace(served, window=window)
-    job.names = served.names
-    job.findings += _judge_endpoint(at.host, job.certificate, distrust)
-    return job
+    watched.certificate = replace(served, window=window)
+    watched.names = served.names
+    watched.findings += _judge_endpoint(at.host, watched.certificate, distrust)
+    return watched
 
 
 def _judge_endpoint(

@@ -36,12 +36,12 @@ Add = Callable[..., argparse.ArgumentParser]
 
 
 def main() -> int:
-    given = _parser().parse_args(namespace=argparse.Namespace(credentials=None, verbose=False))
+    args = _parser().parse_args(namespace=argparse.Namespace(credentials=None, verbose=False))
     # Some libraries warn as they load, which cron would mail every day.
     warnings.simplefilter("ignore")
     # Only the chosen command is loaded: a hook starts twice for every name.
-    module = import_module(f".{given.module}", __name__)
-    return command.run(lambda: module.run(given), verbose=given.verbose)
+    module = import_module(f".{args.module}", __name__)
+    return command.run(lambda: module.run(args), verbose=args.verbose)
 
 
 def _parser() -> argparse.ArgumentParser:

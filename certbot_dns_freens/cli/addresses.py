@@ -12,17 +12,17 @@ from ..freens.placement import connect
 from ..freens.settings import load_settings
 
 
-def run(given: Namespace) -> int:
-    addresses = [_address(given, text) for text in given.addresses]
-    settings = load_settings(given.credentials)
+def run(args: Namespace) -> int:
+    addresses = [_address(args, text) for text in args.addresses]
+    settings = load_settings(args.credentials)
     with connect(settings, say) as placer, ExitStack() as stack:
-        if not given.dry_run:
-            stack.enter_context(taking_turns(placer.account, given.name, given.type))
-        plan = make_plan(placer, given.name, given.type, addresses)
-        for warning in warnings_for(plan, given.ttl):
+        if not args.dry_run:
+            stack.enter_context(taking_turns(placer.account, args.name, args.type))
+        plan = make_plan(placer, args.name, args.type, addresses)
+        for warning in warnings_for(plan, args.ttl):
             logger.warning("%s", warning)
-        switch = Switch(placer, plan, given.ttl or settings.ttl)
-        if given.dry_run:
+        switch = Switch(placer, plan, args.ttl or settings.ttl)
+        if args.dry_run:
             switch.rehearse()
         else:
             switch.perform()
@@ -31,11 +31,11 @@ def run(given: Namespace) -> int:
     return 0
 
 
-def _address(given: Namespace, text: str) -> str:
-    version = 4 if given.type == "A" else 6
+def _address(args: Namespace, text: str) -> str:
+    version = 4 if args.type == "A" else 6
     with suppress(ValueError):
         address = ipaddress.ip_address(text)
         if address.version == version and "%" not in text:
             return str(address)
-    problem = f"{text[:100]!r} is not an IPv{version} address, as {given.type} needs"
-    return str(given.refuse(problem))
+    problem = f"{text[:100]!r} is not an IPv{version} address, as {args.type} needs"
+    return str(args.refuse(problem))

@@ -20,13 +20,13 @@ from .output import Checklist, as_json
 ZONE_STEPS = ("zone", "delegation", "server", "dnssec", "leftovers")
 
 
-def run(given: Namespace) -> int:
+def run(args: Namespace) -> int:
     command.hide_warnings()
-    checklist = Checklist(silent=given.json)
+    checklist = Checklist(silent=args.json)
     found: list[tuple[str | None, Finding]] = []
     first_with: dict[tuple[str, str], tuple[str | None, Finding]] = {}
     try:
-        for name, finding in _rehearse(given, checklist):
+        for name, finding in _rehearse(args, checklist):
             if found and name != found[-1][0]:
                 checklist.print(f"\n{name}" if name else "")
             found.append((name, finding))
@@ -39,15 +39,15 @@ def run(given: Namespace) -> int:
         checklist.progress("")
     findings = [finding for _, finding in found]
     checklist.total([finding for _, finding in first_with.values()])
-    if given.json:
+    if args.json:
         listed = [as_json(finding, name) for name, finding in found]
         command.report(json.dumps({"status": worst(findings), "findings": listed}, indent=2))
     return 1 if worst(findings) == "failure" else 0
 
 
-def _rehearse(given: Namespace, checklist: Checklist) -> Iterator[tuple[str | None, Finding]]:
+def _rehearse(args: Namespace, checklist: Checklist) -> Iterator[tuple[str | None, Finding]]:
     try:
-        settings = load_settings(given.credentials)
+        settings = load_settings(args.credentials)
     except FreensError as error:
         yield None, Finding("failure", "settings", error.diagnosis)
         return
@@ -61,9 +61,9 @@ def _rehearse(given: Namespace, checklist: Checklist) -> Iterator[tuple[str | No
         if key.status == "failure":
             return
         checklist.progress("Asking the DNS")
-        domains = [name for names in given.names for name in names]
-        inspections = inspector.domains(domains, given.ca)
-        covered = covered_names(domains) if given.ca == LETS_ENCRYPT else {}
+        domains = [name for names in args.names for name in names]
+        inspections = inspector.domains(domains, args.ca)
+        covered = covered_names(domains) if args.ca == LETS_ENCRYPT else {}
         said = set()
         for domain, (findings, placement, _) in inspections.items():
             if domain in covered:
@@ -76,5 +76,5 @@ def _rehearse(given: Namespace, checklist: Checklist) -> Iterator[tuple[str | No
                     yield show(domain), finding
         usable = [each for each in inspections.values() if not each.is_refused]
         placements = [each.placement for each in usable if each.placement]
-        if placements and not given.no_probe:
+        if placements and not args.no_probe:
             yield None, probe(placer, placements)

@@ -32,19 +32,19 @@ class Names(NamedTuple):
     subtrees: list[Name]
 
 
-def run(given: Namespace) -> int:
+def run(args: Namespace) -> int:
     logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
     try:
-        host = parse_host(given.host)
-        names = _parse_names(given.names)
+        host = parse_host(args.host)
+        names = _parse_names(args.names)
     except FreensError as error:
-        given.refuse(str(error))
-    if given.command == "grant":
-        _grant(given, host, names)
-    elif given.command == "rotate":
-        _rotate(given.hosts, host, given.overlap)
+        args.refuse(str(error))
+    if args.command == "grant":
+        _grant(args, host, names)
+    elif args.command == "rotate":
+        _rotate(args.hosts, host, args.overlap)
     else:
-        _revoke(given.hosts, host, names)
+        _revoke(args.hosts, host, names)
     return 0
 
 
@@ -59,14 +59,14 @@ def _parse_names(arguments: Iterable[str]) -> Names:
     return names
 
 
-def _grant(given: Namespace, host: str, names: Names) -> None:
-    with connect(load_settings(given.credentials)) as placer:
+def _grant(args: Namespace, host: str, names: Names) -> None:
+    with connect(load_settings(args.credentials)) as placer:
         sources = dict.fromkeys(map(challenge_name, names.domains))
         chains = tuple(_follow(placer, source) for source in sources)
         samples = [chain for base in names.subtrees for chain in _try_subtree(placer, base)]
         granted = Grant(host, new_secret(), chains, tuple(dict.fromkeys(names.subtrees)))
-        with editing(given.hosts) as edit:
-            if given.add:
+        with editing(args.hosts) as edit:
+            if args.add:
                 before = edit.existing(host, "Grant it its names without --add.")
                 grant = _merged(before, granted)
                 edit.store(host, grant)

@@ -38,27 +38,27 @@ class Host(NamedTuple):
         return self.activity.secret_used not in ("", hint_of(self.grant.secret))
 
 
-def run(given: Namespace) -> int:
-    grants = read_grants(given.hosts)
-    state = State(_state_path(given))
+def run(args: Namespace) -> int:
+    grants = read_grants(args.hosts)
+    state = State(_state_path(args))
     hosts = {}
     for name, grant in sorted(grants.items()):
         hosts[name] = Host(grant, state.activity.get(name, Activity(time.time())), [])
     for claim in state.claims():
         if claim.is_confirmed and claim.host in hosts:
             hosts[claim.host].records.append(claim)
-    if given.json:
+    if args.json:
         report(json.dumps({"hosts": list(map(_as_json, hosts.values()))}, indent=2))
-    elif given.prometheus:
+    elif args.prometheus:
         report("\n".join(_metrics(list(hosts.values()))))
     else:
         report("\n\n".join(map(_as_text, hosts.values())) or "No hosts.")
     return 0
 
 
-def _state_path(given: Namespace) -> Path:
-    path: Path = given.state or default_path(given.hosts)
-    if not (given.state or path.exists()) and given.hosts == USUAL_HOSTS_FILE:
+def _state_path(args: Namespace) -> Path:
+    path: Path = args.state or default_path(args.hosts)
+    if not (args.state or path.exists()) and args.hosts == USUAL_HOSTS_FILE:
         path = SERVICES_STATE
     if not os.path.exists(path):
         logger.warning("Cannot find %s, so nothing is known of what the hosts did.", path)

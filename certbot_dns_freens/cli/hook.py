@@ -16,22 +16,22 @@ from ..freens.settings import Settings, load_settings
 from ..freens.solver import Solver
 
 
-def run(given: Namespace) -> int:
+def run(args: Namespace) -> int:
     domain = os.environ.get("CERTBOT_IDENTIFIER") or os.environ.get("CERTBOT_DOMAIN")
     value = os.environ.get("CERTBOT_VALIDATION")
     if not domain or not value:
         command.logger.error(
             "CERTBOT_DOMAIN and CERTBOT_VALIDATION are not set. "
             "Give this command to certbot as --manual-%s-hook.",
-            given.stage,
+            args.stage,
         )
         return 2
     if os.environ.get("CERTBOT_TOKEN"):
         command.logger.error("This is an http-01 challenge. Add --preferred-challenges dns.")
         return 2
     challenge = Challenge(show(_challenge_name(domain)), value)
-    settings = load_settings(given.credentials)
-    if given.stage == "auth":
+    settings = load_settings(args.credentials)
+    if args.stage == "auth":
         _authenticate(settings, challenge)
     else:
         with Solver(settings, progress=command.say) as solver:

@@ -16,23 +16,23 @@ from ..freens.settings import load_settings
 from ..freens.writes import delete_records, left_behind
 
 
-def run(given: Namespace) -> int:
-    settings = load_settings(given.credentials)
-    if given.command == "sweep":
+def run(args: Namespace) -> int:
+    settings = load_settings(args.credentials)
+    if args.command == "sweep":
         with connect(settings, say) as placer:
-            is_complete = _sweep(placer.account, given)
+            is_complete = _sweep(placer.account, args)
     else:
         with connect(settings) as placer:
-            is_complete = _show(placer.account, given)
+            is_complete = _show(placer.account, args)
     return 0 if is_complete else 1
 
 
-def _show(account: Account, given: Namespace) -> bool:
+def _show(account: Account, args: Namespace) -> bool:
     """Print the records. Return whether every zone could be listed."""
-    records, is_complete = _list(account, account.zones(given.zones).values())
+    records, is_complete = _list(account, account.zones(args.zones).values())
     shown = [each._replace(content=account.settings.redact(each.content)) for each in records]
     shown.sort(key=lambda each: (each.zone.name, each.name, each.type, each.content))
-    report(_as_json(shown) if given.json else _as_table(shown))
+    report(_as_json(shown) if args.json else _as_table(shown))
     return is_complete
 
 
@@ -49,9 +49,9 @@ def _list(account: Account, zones: Iterable[Zone]) -> tuple[list[Record], bool]:
     return records, is_complete
 
 
-def _sweep(account: Account, given: Namespace) -> bool:
+def _sweep(account: Account, args: Namespace) -> bool:
     """Name our challenge records, and delete them on request. Return False if a listing fails."""
-    records, is_complete = _list(account, account.zones(given.zones).values())
+    records, is_complete = _list(account, account.zones(args.zones).values())
     challenges = [record for record in records if record.is_challenge]
     ours = []
     for record in challenges:
@@ -65,11 +65,11 @@ def _sweep(account: Account, given: Namespace) -> bool:
         return is_complete
     report("\n".join(str(record.entry) for record in ours))
     found = f"Found {counted(len(ours), 'challenge record')}."
-    if not given.delete:
+    if not args.delete:
         report(f"{found} Add --delete to remove those not in use.")
         return is_complete
-    report(f"{found} Waiting {given.grace} s, in case a validation is in flight.")
-    account.deadline.sleep(given.grace)
+    report(f"{found} Waiting {args.grace} s, in case a validation is in flight.")
+    account.deadline.sleep(args.grace)
 
     after, is_relisted = _list(account.afresh(), [record.zone for record in ours])
     still_there = set(after)

@@ -22,11 +22,11 @@ from ..freens.settings import Settings, load_settings
 from ..freens.threads import submit
 from ..relay.hosts_file import Hosts
 from ..relay.janitor import Janitor
+from ..relay.link import FreensLink
 from ..relay.refusals import STRANGERS
 from ..relay.relay import Relay
 from ..relay.sockets import DnsServer, Peers
 from ..relay.state import State, default_path
-from ..relay.upstream import Upstream
 
 KINDS = ("https", "http", "dns")
 RETRY_SECONDS = 20
@@ -40,22 +40,22 @@ INSTALL = (
 )
 
 
-def run(given: Namespace) -> int:
-    _check_flags(given)
+def run(args: Namespace) -> int:
+    _check_flags(args)
     logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
-    upstream = Upstream(lambda: _settings(given.credentials))
-    state = State(given.state or default_path(given.hosts))
-    hosts = Hosts(given.hosts, had_hosts=bool(state.activity or state.claims()))
+    link = FreensLink(lambda: _settings(args.credentials))
+    state = State(args.state or default_path(args.hosts))
+    hosts = Hosts(args.hosts, had_hosts=bool(state.activity or state.claims()))
     try:
         state.write()
     except FreensError as error:
         remedy = "Name a file that the relay can write with --state."
         raise FreensError(str(error), remedy) from None
-    relay = Relay(upstream, hosts, state)
+    relay = Relay(link, hosts, state)
     peers = Peers()
     stop = note_stop_signals()
     running = Deadline()
-    places = [(kind, at) for kind in KINDS for at in dict.fromkeys(getattr(given, kind))]
+    places = [(kind, at) for kind in KINDS for at in dict.fromkeys(getattr(args, kind))]
     with ExitStack() as stack:
         stack.callback(state.save)
         pool = stack.enter_context(ThreadPoolExecutor(1 + len(places)))
@@ -64,11 +64,11 @@ def run(given: Namespace) -> int:
         stack.callback(running.cancel)
         listeners = {}
         for kind, at in places:
-            server = _listen(given, kind, at, relay, peers)
+            server = _listen(args, kind, at, relay, peers)
             stack.callback(server.stop)
             listeners[f"{kind} at {at.host} port {at.port}"] = server, submit(pool, server.serve)
-        janitor = submit(pool, Janitor(relay, given.record_lifetime).run, running)
-        logger.info("Serving %s, for the hosts in %s", ", ".join(listeners), given.hosts)
+        janitor = submit(pool, Janitor(relay, args.record_lifetime).run, running)
+        logger.info("Serving %s, for the hosts in %s", ", ".join(listeners), args.hosts)
         while not stop.is_set():
             time.sleep(ROUND_SECONDS)
             peers.drop_idle()
@@ -83,14 +83,14 @@ def run(given: Namespace) -> int:
     return 0
 
 
-def _check_flags(given: Namespace) -> None:
-    if not (given.https or given.http or given.dns):
-        given.refuse("give at least one of --https, --http and --dns")
-    if len({bool(given.https), bool(given.cert), bool(given.key)}) > 1:
-        given.refuse("--https, --cert and --key go together")
-    if not all(ipaddress.ip_address(at.host).is_loopback for at in given.http):
-        given.refuse("--http sends secrets in the clear, so it binds only to loopback: use --https")
-    if given.dns and (dns.version.MAJOR, dns.version.MINOR) < (2, 3):
+def _check_flags(args: Namespace) -> None:
+    if not (args.https or args.http or args.dns):
+        args.refuse("give at least one of --https, --http and --dns")
+    if len({bool(args.https), bool(args.cert), bool(args.key)}) > 1:
+        args.refuse("--https, --cert and --key go together")
+    if not all(ipaddress.ip_address(at.host).is_loopback for at in args.http):
+        args.refuse("--http sends secrets in the clear, so it binds only to loopback: use --https")
+    if args.dns and (dns.version.MAJOR, dns.version.MINOR) < (2, 3):
         raise FreensError("--dns needs dnspython 2.3 or later.", INSTALL)
 
 
@@ -103,13 +103,13 @@ def _settings(credentials: str | None) -> Settings:
     )
 
 
-def _listen(given: Namespace, kind: str, at: Endpoint, relay: Relay, peers: Peers) -> Any:
+def _listen(args: Namespace, kind: str, at: Endpoint, relay: Relay, peers: Peers) -> Any:
     try:
         if kind == "dns":
             return DnsServer(at, relay, peers)
         from ..relay.web import HttpServer, Tls
 
-        return HttpServer(at, relay, peers, Tls(given.cert, given.key) if kind == "https" else None)
+        return HttpServer(at, relay, peers, Tls(args.cert, args.key) if kind == "https" else None)
     except ImportError:
         raise FreensError("The relay's HTTP server, cheroot, is missing.", INSTALL) from None
     except OSError as error:

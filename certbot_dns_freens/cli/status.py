@@ -15,11 +15,11 @@ from lego_exec.renew.conf import usual_files
 
 from .. import command
 from ..checks.assess import assess
-from ..checks.certbot_files import certbot_jobs
-from ..checks.job import Job
-from ..checks.lego_files import lego_job
+from ..checks.certbot_files import certbot_certificates
+from ..checks.lego_files import lego_certificate
 from ..checks.lineage import USUAL_DIRECTORY
-from ..checks.served import OwnPorts, endpoint_jobs
+from ..checks.served import OwnPorts, served_certificates
+from ..checks.watched import WatchedCertificate
 from ..freens.diagnosis.findings import Finding, failure, worst
 from ..freens.errors import Diagnosis, counted, printable
 from ..freens.names import show
@@ -30,50 +30,56 @@ FAILED_RELOAD = Path("/var/lib/freens/reload-failed")  # left by packaging/reloa
 NAMES_LISTED = 20
 
 
-def run(given: Namespace) -> int:
+def run(args: Namespace) -> int:
     command.hide_warnings()
-    stored = _stored_jobs(given)
-    assess(stored, given.ca)
+    stored = _stored_certificates(args)
+    assess(stored, args.ca)
     OwnPorts(stored).inspect()
-    endpoints = endpoint_jobs(given.served)
-    unchecked = [job for job in stored if not job.uses_freens and worst(job.findings) == "ok"]
-    jobs = [job for job in stored if job.uses_freens or worst(job.findings) != "ok"] + endpoints
-    general = list(_judge_host(jobs, has_certificates=bool(stored) or not endpoints))
+    endpoints = served_certificates(args.served)
+    unchecked = [
+        watched for watched in stored if not watched.uses_freens and worst(watched.findings) == "ok"
+    ]
+    watchlist = [
+        watched for watched in stored if watched.uses_freens or worst(watched.findings) != "ok"
+    ] + endpoints
+    general = list(_judge_host(watchlist, has_certificates=bool(stored) or not endpoints))
 
-    everything = general + [finding for job in jobs for finding in job.findings]
+    everything = general + [finding for watched in watchlist for finding in watched.findings]
     status = worst(everything)
-    if given.prometheus:
-        command.report("\n".join(_metrics(jobs, general, status)))
-    elif given.quiet and not any(finding.needs_a_person for finding in everything):
+    if args.prometheus:
+        command.report("\n".join(_metrics(watchlist, general, status)))
+    elif args.quiet and not any(finding.needs_a_person for finding in everything):
         pass
-    elif given.json:
-        command.report(_as_json(jobs, unchecked, general, status))
-    elif given.all and not given.quiet:
-        _print_every_step(jobs, unchecked, general)
+    elif args.json:
+        command.report(_as_json(watchlist, unchecked, general, status))
+    elif args.all and not args.quiet:
+        _print_every_step(watchlist, unchecked, general)
     else:
-        _print_summary(jobs, unchecked, general, quiet=given.quiet)
+        _print_summary(watchlist, unchecked, general, quiet=args.quiet)
     return 1 if status == "failure" else 0
 
 
-def _stored_jobs(given: Namespace) -> list[Job]:
-    directory = given.certbot_dir
-    confs = given.lego_conf
-    if not (directory or confs or given.served):
-        # With no way in, the folder may still be there: that is for `certbot_jobs` to report.
+def _stored_certificates(args: Namespace) -> list[WatchedCertificate]:
+    directory = args.certbot_dir
+    confs = args.lego_conf
+    if not (directory or confs or args.served):
+        # With no way in, the folder may still be there: reading it will report that.
         is_locked = USUAL_DIRECTORY.exists() and not os.access(USUAL_DIRECTORY, os.X_OK)
         if is_locked or (USUAL_DIRECTORY / "renewal").exists():
             directory = USUAL_DIRECTORY
         confs = usual_files()
-    jobs = list(certbot_jobs(directory)) if directory else []
-    jobs += map(lego_job, dict.fromkeys(confs))
-    for job in jobs:
-        if not (job.credentials or "FREENS_CREDENTIALS" in job.environ):
-            job.credentials = given.credentials
-    return jobs
+    watchlist = list(certbot_certificates(directory)) if directory else []
+    watchlist += map(lego_certificate, dict.fromkeys(confs))
+    for watched in watchlist:
+        if not (watched.credentials or "FREENS_CREDENTIALS" in watched.environ):
+            watched.credentials = args.credentials
+    return watchlist
 
 
-def _judge_host(jobs: list[Job], *, has_certificates: bool) -> Iterator[Finding]:
-    if not any(job.uses_freens for job in jobs):
+def _judge_host(
+    watchlist: list[WatchedCertificate], *, has_certificates: bool
+) -> Iterator[Finding]:
+    if not any(watched.uses_freens for watched in watchlist):
         problem = "Found no certificate that renews through FreeNS, so nothing is being watched."
         yield failure("search", problem, "Name one with --certbot-dir, --lego-conf or --served.")
     if has_certificates and os.path.exists(FAILED_RELOAD):
@@ -83,39 +89,48 @@ def _judge_host(jobs: list[Job], *, has_certificates: bool) -> Iterator[Finding]
 
 
 def _print_summary(
-    jobs: list[Job], unchecked: list[Job], general: list[Finding], *, quiet: bool
+    watchlist: list[WatchedCertificate],
+    unchecked: list[WatchedCertificate],
+    general: list[Finding],
+    *,
+    quiet: bool,
 ) -> None:
     """Print a line for each healthy certificate, and then each cause with all that it affects."""
     checklist = Checklist()
     if not quiet:
-        for job in jobs:
-            if job.certificate and worst(job.findings) == "ok":
-                expires, due = day(job.certificate.expires), day(job.certificate.due)
-                checklist.line("ok", f"{_label(job)}: expires {expires}, renewal due {due}")
+        for watched in watchlist:
+            if watched.certificate and worst(watched.findings) == "ok":
+                expires, due = day(watched.certificate.expires), day(watched.certificate.due)
+                checklist.line("ok", f"{_label(watched)}: expires {expires}, renewal due {due}")
         _print_unchecked(checklist, unchecked)
-    causes: dict[tuple[str, str, str], list[tuple[Job, Finding]]] = {}
-    for job in jobs:
-        for each in job.findings:
+    causes: dict[tuple[str, str, str], list[tuple[WatchedCertificate, Finding]]] = {}
+    for watched in watchlist:
+        for each in watched.findings:
             if each.needs_a_person or (each.can_wait and not quiet):
                 key = (each.severity, each.step, each.diagnosis.problem)
-                causes.setdefault(key, []).append((job, each))
+                causes.setdefault(key, []).append((watched, each))
     for finding in general:
         checklist.add(finding)
     for affected in causes.values():
         checklist.add(_merged(affected))
     firsts = [affected[0][1] for affected in causes.values()]
-    checklist.total([*general, *firsts], f"{counted(len(jobs), 'certificate')}: ")
+    checklist.total([*general, *firsts], f"{counted(len(watchlist), 'certificate')}: ")
 
 
-def _merged(affected: list[tuple[Job, Finding]]) -> Finding:
+def _merged(affected: list[tuple[WatchedCertificate, Finding]]) -> Finding:
     """Return one finding for a cause, with the certificates that it affects and every remedy."""
-    jobs = sorted(dict(affected), key=lambda job: job.certificate.expires if job.certificate else 0)
-    names = ", ".join(map(_label, jobs[:NAMES_LISTED]))
-    if len(jobs) > NAMES_LISTED:
-        names += f" and {len(jobs) - NAMES_LISTED} more"
+    watchlist = sorted(
+        dict(affected),
+        key=lambda watched: watched.certificate.expires if watched.certificate else 0,
+    )
+    names = ", ".join(map(_label, watchlist[:NAMES_LISTED]))
+    if len(watchlist) > NAMES_LISTED:
+        names += f" and {len(watchlist) - NAMES_LISTED} more"
     scope = f"This affects {names}."
-    if expiries := [job.certificate.expires for job in jobs if job.certificate]:
-        scope += f" {'The first' if len(jobs) > 1 else 'Its'} expiry is on {day(min(expiries))}."
+    if expiries := [watched.certificate.expires for watched in watchlist if watched.certificate]:
+        scope += (
+            f" {'The first' if len(watchlist) > 1 else 'Its'} expiry is on {day(min(expiries))}."
+        )
     found = [finding.diagnosis for _, finding in affected]
     diagnosis = Diagnosis(
         f"{found[0].problem} {scope}",
@@ -126,72 +141,81 @@ def _merged(affected: list[tuple[Job, Finding]]) -> Finding:
     return affected[0][1]._replace(diagnosis=diagnosis)
 
 
-def _print_every_step(jobs: list[Job], unchecked: list[Job], general: list[Finding]) -> None:
+def _print_every_step(
+    watchlist: list[WatchedCertificate], unchecked: list[WatchedCertificate], general: list[Finding]
+) -> None:
     checklist = Checklist()
     for finding in general:
         checklist.add(finding)
     _print_unchecked(checklist, unchecked)
-    for job in jobs:
-        checklist.heading(printable(f"{job.name} ({job.client}, {job.source})"))
-        if job.names:
-            checklist.print(f"names: {', '.join(map(show, job.names))}")
-        for finding in job.findings:
+    for watched in watchlist:
+        checklist.heading(printable(f"{watched.name} ({watched.client}, {watched.source})"))
+        if watched.names:
+            checklist.print(f"names: {', '.join(map(show, watched.names))}")
+        for finding in watched.findings:
             checklist.add(finding)
-    checklist.total([*general, *(finding for job in jobs for finding in job.findings)])
+    checklist.total([*general, *(finding for watched in watchlist for finding in watched.findings)])
 
 
-def _print_unchecked(checklist: Checklist, jobs: list[Job]) -> None:
-    for job in jobs:
-        reason = f"not checked, since it uses {job.other_authenticator}"
-        expiry = f"; expires {day(job.certificate.expires)}" if job.certificate else ""
-        checklist.line("-", f"{job.name}: {reason}{expiry}")
+def _print_unchecked(checklist: Checklist, watchlist: list[WatchedCertificate]) -> None:
+    for watched in watchlist:
+        reason = f"not checked, since it uses {watched.other_authenticator}"
+        expiry = f"; expires {day(watched.certificate.expires)}" if watched.certificate else ""
+        checklist.line("-", f"{watched.name}: {reason}{expiry}")
 
 
-def _label(job: Job) -> str:
-    return job.source if job.client == "served" else job.name
+def _label(watched: WatchedCertificate) -> str:
+    return watched.source if watched.client == "served" else watched.name
 
 
-def _as_json(jobs: list[Job], unchecked: list[Job], general: list[Finding], status: str) -> str:
+def _as_json(
+    watchlist: list[WatchedCertificate],
+    unchecked: list[WatchedCertificate],
+    general: list[Finding],
+    status: str,
+) -> str:
     findings = [as_json(finding, None) for finding in general]
-    for job in jobs:
-        findings += [as_json(finding, job.name) for finding in job.findings]
+    for watched in watchlist:
+        findings += [as_json(finding, watched.name) for finding in watched.findings]
     report = {
         "status": status,
-        "certificates": list(map(_summary, jobs)),
+        "certificates": list(map(_summary, watchlist)),
         "findings": findings,
-        "unchecked": [job.name for job in unchecked],
+        "unchecked": [watched.name for watched in unchecked],
     }
     return json.dumps(report, indent=2)
 
 
-def _summary(job: Job) -> dict[str, Any]:
-    certificate = job.certificate
+def _summary(watched: WatchedCertificate) -> dict[str, Any]:
+    certificate = watched.certificate
     return {
-        "name": job.name,
-        "client": job.client,
-        "source": job.source,
-        "status": worst(job.findings),
-        "names": list(map(show, job.names)),
+        "name": watched.name,
+        "client": watched.client,
+        "source": watched.source,
+        "status": worst(watched.findings),
+        "names": list(map(show, watched.names)),
         "expires": timestamp(certificate.expires) if certificate else None,
         "renewal_due": timestamp(certificate.due) if certificate else None,
     }
 
 
-def _metrics(jobs: list[Job], general: list[Finding], status: str) -> Iterator[str]:
+def _metrics(
+    watchlist: list[WatchedCertificate], general: list[Finding], status: str
+) -> Iterator[str]:
     failures: list[Sample] = []
     warnings: list[Sample] = []
     expiries: list[Sample] = []
     due_times: list[Sample] = []
     kinds = _kinds({}, general)
-    for job in jobs:
-        labels = {"client": job.client, "certificate": job.name, "source": job.source}
-        severities = Counter(finding.severity for finding in job.findings)
+    for watched in watchlist:
+        labels = {"client": watched.client, "certificate": watched.name, "source": watched.source}
+        severities = Counter(finding.severity for finding in watched.findings)
         failures.append((labels, severities["failure"]))
         warnings.append((labels, severities["warning"]))
-        kinds += _kinds(labels, job.findings)
-        if job.certificate:
-            expiries.append((labels, job.certificate.expires))
-            due_times.append((labels, job.certificate.due))
+        kinds += _kinds(labels, watched.findings)
+        if watched.certificate:
+            expiries.append((labels, watched.certificate.expires))
+            due_times.append((labels, watched.certificate.due))
     yield gauge("status_ok", "1 unless there is a failure.", [({}, status != "failure")])
     yield gauge("status_timestamp_seconds", "When this was written.", [({}, time.time())])
     yield gauge("findings", "What is not ok, by step and severity.", kinds)

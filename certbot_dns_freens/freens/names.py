@@ -113,6 +113,11 @@ def is_digest(value: str) -> bool:
     return bool(re.fullmatch(r"[A-Za-z0-9_-]{43}", value))
 
 
+def placeholder_digest(number: int) -> str:
+    """Return a distinct value with the shape of dns-01, for asking what an order would get."""
+    return str(number).zfill(43)
+
+
 def digest_of(key_authorization: str) -> str:
     digest = hashlib.sha256(os.fsencode(key_authorization)).digest()
     return base64.urlsafe_b64encode(digest).decode().rstrip("=")

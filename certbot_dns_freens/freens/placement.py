@@ -11,8 +11,8 @@ from dns.name import Name
 
 from .api import Account, Progress
 from .deadline import Deadline
-from .delegation import DnsClient
 from .diagnosis.dead_ends import DeadEnd, explain, extend_chain, not_granted, unseen_alias
+from .dns_client import DnsClient
 from .dns_facts import FREENS_SERVERS, NoAnswer, Route, Server, Walk, rdata
 from .errors import ApiError, FreensError, Misplaced
 from .http import HttpClient

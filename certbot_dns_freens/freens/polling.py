@@ -14,7 +14,7 @@ from typing import Any, Callable, Optional
 from dns.name import Name
 
 from .deadline import TICK_SECONDS, Deadline
-from .delegation import DnsClient
+from .dns_client import DnsClient
 from .dns_facts import NoAddress, NoAnswer, Route, Server, names_of, rdata, txt_value
 from .errors import FreensError
 from .names import Endpoint
@@ -62,8 +62,9 @@ class Backlog:
 
     def __init__(self, targets: Sequence[Target]) -> None:
         self.targets = targets
-        newest = {target.zone: target for target in targets}
-        self.questions = [*targets, *list(newest.values()) * (STREAK - 1)]
+        newest_of_each_zone = list({target.zone: target for target in targets}.values())
+        rest_of_the_streaks = newest_of_each_zone * (STREAK - 1)
+        self.questions = [*targets, *rest_of_the_streaks]
         self._shown: set[Target] = set()
 
     def record(self, answers: Sequence[bool | None]) -> None:

@@ -7,13 +7,14 @@ from collections.abc import Iterable
 
 from dns.name import Name
 
-from .delegation import DnsClient
 from .diagnosis.delegation import judge_route, unanswered
 from .diagnosis.dnssec import is_certain, judge_signing
 from .diagnosis.leftovers import judge_crowding
 from .diagnosis.wildcards import hiding_refused, hiding_warning
+from .dns_client import DnsClient
 from .dns_facts import Cut, Signing
 from .errors import BrokenDnssec, Diagnosis, FreensError
+from .names import placeholder_digest
 from .placement import PARALLEL_NAMES, Placement, Values
 from .threads import results, run_each
 from .wildcards import why_unusable
@@ -68,7 +69,8 @@ def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
 
 def preview_refusals(placements: Iterable[Placement]) -> dict[Placement, Diagnosis]:
     """Return the refusals that an order with one value for each placement would get."""
-    return wildcard_refusals({each: [f"{number:043}"] for number, each in enumerate(placements)})
+    values = {each: [placeholder_digest(number)] for number, each in enumerate(placements)}
+    return wildcard_refusals(values)
 
 
 def check_dnssec(dns: DnsClient, placements: Iterable[Placement]) -> list[Diagnosis]:

@@ -17,7 +17,7 @@ from .errors import FreensError, counted
 from .names import is_digest, show
 from .placement import Placement, Placer, Values
 from .polling import Lagging, Poll, SecondsByServer, Target
-from .records import PROBE_PREFIX, WILDCARD_TTL
+from .records import PROBE_PREFIX, WILDCARD_TTL, Entry
 
 FIXED_WAIT_SECONDS = 60  # if no server can be asked. FreeNS is reported to publish within a minute
 RELIST_SECONDS = 3
@@ -30,13 +30,14 @@ class Propagation:
         self._account = placer.account
         self._dns = placer.dns
         self._started = time.monotonic()
-        # The newest records go last, since the last of each zone is watched most closely.
-        ordered = sorted(values.items(), key=lambda item: bool(item[0].missing(item[1])))
-        self._targets = {
-            each: Target(each.zone.name, each.name, "TXT", each.servers, each.route, set(wanted))
-            for each, wanted in ordered
-        }
-        self._entries = {each.entry(value) for each, own in ordered for value in own}
+        self._targets: dict[Placement, Target] = {}
+        self._entries: set[Entry] = set()
+        for each in _newest_last(values):
+            wanted = set(values[each])
+            self._targets[each] = Target(
+                each.zone.name, each.name, "TXT", each.servers, each.route, wanted
+            )
+            self._entries.update(map(each.entry, wanted))
 
     def wait(
         self, own_values: Collection[str] | None = None, own_counts: Counter[Name] | None = None
@@ -115,6 +116,18 @@ class Propagation:
             lead = f"{error.diagnosis.remedy} FreeNS may also not serve TXT records at {wildcard}. "
             return error.of(wildcard_failed(placement.hiding, error.diagnosis.problem, lead))
         return error
+
+
+def _newest_last(values: Values) -> list[Placement]:
+    """Put last those with new records, since the last of each zone is watched most closely."""
+    listed_before = []
+    just_created = []
+    for placement, own in values.items():
+        if placement.missing(own):
+            just_created.append(placement)
+        else:
+            listed_before.append(placement)
+    return listed_before + just_created
 
 
 def names_shared_with_other_orders(

@@ -24,6 +24,8 @@ UNCONFIRMED_SECONDS = 90  # time for a create that got no answer to land
 
 
 class Janitor:
+    """Removes, in the background, the records that hosts have left or may no longer have."""
+
     def __init__(self, relay: Relay, lifetime: int) -> None:
         self._relay = relay
         self._state = relay.state
@@ -33,12 +35,12 @@ class Janitor:
         self._paused_until = 0.0
 
     def run(self, deadline: Deadline) -> None:
-        self._relay.upstream.problem()  # for the log: the relay starts even while FreeNS is down
+        self._relay.link.problem()  # for the log: the relay starts even while FreeNS is down
         while True:
             deadline.sleep(ROUND_SECONDS)
             self._note_changed_grants()
             if time.monotonic() >= self._paused_until:
-                self._review(Account(self._relay.upstream.http, deadline, retry_seconds=0))
+                self._review(Account(self._relay.link.http, deadline, retry_seconds=0))
 
     def _note_changed_grants(self) -> None:
         self._relay.hosts.refresh()
@@ -71,7 +73,7 @@ class Janitor:
                 except FreensError as error:
                     account.deadline.check()
                     self._paused_until = time.monotonic() + RETRY_SECONDS
-                    self._relay.upstream.note_failure(error)
+                    self._relay.link.note_failure(error)
                     problems.add(error.diagnosis.problem)
         for problem in problems:
             logger.error("%s", problem)

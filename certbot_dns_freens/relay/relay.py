@@ -25,9 +25,9 @@ from ..freens.threads import KeyedLock
 from .decision import Change, Facts, Request, challenge_names, check_change, decide, visible_records
 from .grants import Grant, Grants, hint_of
 from .hosts_file import Hosts
+from .link import FreensLink
 from .refusals import STRANGER, Refusal, forbidden
 from .state import Claim, State
-from .upstream import Upstream
 
 logger = logging.getLogger(__name__)
 
@@ -54,8 +54,8 @@ class Caller:
 class Relay:
     """What all requests share."""
 
-    def __init__(self, upstream: Upstream, hosts: Hosts, state: State) -> None:
-        self.upstream = upstream
+    def __init__(self, link: FreensLink, hosts: Hosts, state: State) -> None:
+        self.link = link
         self.hosts = hosts
         self.state = state
         self.values = KeyedLock()  # held from the listing to the write, so that retries can overlap
@@ -81,7 +81,7 @@ class Relay:
     def problems(self) -> list[str]:
         """Return why it cannot serve its hosts, in words that a stranger may read."""
         unwritable = self.state.error and UNWRITABLE
-        return list(filter(None, [self.hosts.refresh(), self.upstream.problem(), unwritable]))
+        return list(filter(None, [self.hosts.refresh(), self.link.problem(), unwritable]))
 
     def apex_of(self, name: Name) -> Name | None:
         """Return the zone that an RFC 2136 client should name, if some grant concerns it."""
@@ -113,9 +113,9 @@ class Relay:
             turns = self._turns.setdefault(host, threading.Semaphore(AT_ONCE_A_HOST))
         try:
             with turns:  # those ahead came first, so they are past their deadlines before this one
-                yield Account(self.upstream.http, deadline)
+                yield Account(self.link.http, deadline)
         except FreensError as error:
-            self.upstream.note_failure(error)
+            self.link.note_failure(error)
             cause = "The relay's call to FreeNS failed"
             if isinstance(error, KeyRejected):  # never 401, or the host would blame its own secret
                 cause = "FreeNS rejected the relay's own key"
@@ -180,7 +180,7 @@ class HostRequest:
     def _follow(self, name: Name) -> dict[Name, Name]:
         """Find out where the public DNS takes the challenge names that a client may mean."""
         self._refuse_if_hung_up()
-        placer = Placer(self._account, self._relay.upstream.dns())
+        placer = Placer(self._account, self._relay.link.dns())
         targets = {}
         for source in challenge_names(self.grant, name):
             try:

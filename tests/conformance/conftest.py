@@ -11,7 +11,7 @@ import requests
 
 from certbot_dns_freens.freens import Solver, load_settings
 from certbot_dns_freens.freens.deadline import Deadline
-from certbot_dns_freens.freens.delegation import DnsClient
+from certbot_dns_freens.freens.dns_client import DnsClient
 from certbot_dns_freens.freens.dns_facts import FREENS_SERVERS, rdata
 
 from ..lab.api import KEY

@@ -18,7 +18,7 @@ LAYERS = [
     ["diagnosis"],
     ["deadline", "threads", "settings"],
     ["http", "api"],
-    ["dns_query", "delegation", "polling"],
+    ["dns_query", "dns_client", "polling"],
     ["placement"],
     ["preflight", "writes", "propagation"],
     ["solver"],

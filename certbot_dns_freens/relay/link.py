@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 from ..freens.api import Account
 from ..freens.deadline import Deadline
-from ..freens.delegation import DnsClient
+from ..freens.dns_client import DnsClient
 from ..freens.errors import FreensError, KeyRejected
 from ..freens.http import HttpClient
 from ..freens.settings import Settings
@@ -61,7 +61,9 @@ class SharingClient(HttpClient):
             return content
 
 
-class Upstream:
+class FreensLink:
+    """The connections and the answers that all requests share, and the link's health."""
+
     def __init__(self, load: Callable[[], Settings]) -> None:
         self.http = SharingClient(load())
         self._load = load

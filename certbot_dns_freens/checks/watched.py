@@ -15,7 +15,9 @@ from ..freens.errors import FreensError
 
 
 @dataclass(eq=False)
-class Job:
+class WatchedCertificate:
+    """A certificate that `status` looks at, with what it has found."""
+
     client: str
     name: str
     source: str  # the file that describes it, or the endpoint that serves it
