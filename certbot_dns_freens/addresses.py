@@ -21,10 +21,10 @@ from .freens.api import Account
 from .freens.diagnosis.dead_ends import undelegated
 from .freens.diagnosis.delegation import judge_route, still_missing
 from .freens.diagnosis.wildcards import with_records
+from .freens.dns_client import DnsClient
 from .freens.dns_facts import Route, Server, names_of
 from .freens.errors import Diagnosis, FreensError
 from .freens.names import base_of, below, digest_of, show
-from .freens.placement import Placer
 from .freens.polling import Lagging, Poll, Target
 from .freens.records import ADDRESS_TYPES, Entry, Listing, Record, Zone
 from .freens.wildcards import Hiding, find_hiding, names_created_by
@@ -96,15 +96,16 @@ class Plan:
         return {record.content for record in served if record.type == self.kind}
 
 
-def make_plan(placer: Placer, name: Name, kind: str, addresses: Sequence[str]) -> Plan:
-    account = placer.account
+def make_plan(
+    account: Account, dns: DnsClient, name: Name, kind: str, addresses: Sequence[str]
+) -> Plan:
     zone = account.zone_for(name)
     if zone is None:
         problem = f"{show(name)} is in no zone of {account.describe()}."
         raise FreensError(problem, "Give the full name.")
     if zone.granted is not None:
         raise FreensError("A relay changes no addresses.", "Use the account's own key.")
-    servers, route = placer.servers(zone)
+    servers, route = dns.servers(zone.name), dns.route(zone.name)
     listing = account.listing(zone)
     if aliases := listing.at(name, "CNAME"):
         remedy = "Set the addresses of its target, or first delete the CNAME in FreeNS."
@@ -239,12 +240,12 @@ def taking_turns(account: Account, name: Name, kind: str) -> Iterator[None]:
 class Switch:
     """Applies a plan, and reports each change as progress."""
 
-    def __init__(self, placer: Placer, plan: Plan, ttl: int) -> None:
-        self._account = placer.account
-        self._dns = placer.dns
+    def __init__(self, account: Account, dns: DnsClient, plan: Plan, ttl: int) -> None:
+        self._account = account
+        self._dns = dns
         self._plan = plan
         self._ttl = ttl
-        self._tell = placer.account.progress
+        self._tell = account.progress
 
     def rehearse(self) -> None:
         for entry in self._plan.additions:

@@ -14,9 +14,10 @@ from certbot.display import ops
 from certbot.display import util as display
 from certbot.plugins import common
 
+from .freens.connection import open_account, open_dns
 from .freens.errors import BrokenDnssec, FreensError, Misplaced, MissingKey
 from .freens.names import parse_name
-from .freens.placement import connect
+from .freens.placement import Placer
 from .freens.preflight import check_dnssec
 from .freens.records import Challenge
 from .freens.settings import (
@@ -173,10 +174,11 @@ def _without_lost_names(settings: Settings, wanted: list[Challenge]) -> list[Cha
     Any other failure stops the whole order: certbot never asks for a dropped name again.
     """
     kept = []
-    with connect(settings) as placer:
+    with open_account(settings) as account, open_dns(account) as dns:
+        placer = Placer(account, dns)
         for challenge in wanted:
             try:
-                check_dnssec(placer.dns, [placer.place(parse_name(challenge.name))])
+                check_dnssec(dns, [placer.place(parse_name(challenge.name))])
                 kept.append(challenge)
             except (Misplaced, BrokenDnssec) as error:
                 logger.error("%s", error)

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from certbot_dns_freens import command
+from certbot_dns_freens.freens.connection import open_account, open_dns
 from certbot_dns_freens.freens.errors import FreensError, Misplaced, os_errors
 from certbot_dns_freens.freens.names import (
     challenge_name,
@@ -18,7 +19,7 @@ from certbot_dns_freens.freens.names import (
     parse_name,
     show,
 )
-from certbot_dns_freens.freens.placement import Placement, connect
+from certbot_dns_freens.freens.placement import Placement, Placer
 from certbot_dns_freens.freens.records import Challenge
 from certbot_dns_freens.freens.settings import Settings, load_settings
 from certbot_dns_freens.freens.solver import Solver
@@ -87,7 +88,8 @@ def _shares_a_name(settings: Settings, challenges: list[Challenge], earlier: lis
     """Tell whether the CA has already asked for a name at which one of these challenges ends."""
     now = [parse_name(name) for name, _ in challenges]
     before = list(map(parse_name, earlier))
-    with connect(settings, command.say) as placer:
-        outcomes = placer.place_all([*now, *before])
+    with open_account(settings, command.say) as account, open_dns(account) as dns:
+        outcomes = Placer(account, dns).place_all([*now, *before])
     ends = {name: each.name for name, each in outcomes.items() if isinstance(each, Placement)}
-    return not {ends.get(name, name) for name in now}.isdisjoint(ends.get(n, n) for n in before)
+    earlier_ends = {ends.get(name, name) for name in before}
+    return any(ends.get(name, name) in earlier_ends for name in now)

@@ -7,10 +7,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..certificate import DAY, Certificate, is_staging_server
+from ..freens.api import Account
+from ..freens.connection import open_account, open_dns
 from ..freens.diagnosis.findings import Finding, failure, from_error, ok, warning
+from ..freens.dns_client import DnsClient
 from ..freens.errors import Diagnosis, FreensError, KeyRejected, MissingKey
 from ..freens.http import key_remedy
-from ..freens.placement import PARALLEL_NAMES, Placer, connect
+from ..freens.placement import PARALLEL_NAMES
 from ..freens.settings import Settings, load_settings
 from ..freens.threads import results, run_each
 from ..times import day
@@ -38,8 +41,8 @@ def assess(watchlist: Sequence[WatchedCertificate], other_ca: str) -> None:
         watched.findings += inspect_files(settings)
         groups.setdefault(settings, {})[watched] = settings
     for settings, members in groups.items():
-        with connect(settings) as placer:
-            _inspect(placer, members, other_ca)
+        with open_account(settings) as account, open_dns(account) as dns:
+            _inspect(account, dns, members, other_ca)
     for watched in watchlist:
         watched.findings = [_weigh(finding, watched.certificate) for finding in watched.findings]
 
@@ -83,9 +86,11 @@ def _settings(watched: WatchedCertificate) -> Settings:
     return load_settings(watched.credentials, {**os.environ, **watched.environ})
 
 
-def _inspect(placer: Placer, members: Mapping[WatchedCertificate, Settings], other_ca: str) -> None:
+def _inspect(
+    account: Account, dns: DnsClient, members: Mapping[WatchedCertificate, Settings], other_ca: str
+) -> None:
     try:
-        placer.account.zones()
+        account.zones()
     except FreensError as error:
         for watched, settings in members.items():
             if isinstance(error, KeyRejected):  # each may have the key from a file of its own
@@ -95,13 +100,13 @@ def _inspect(placer: Placer, members: Mapping[WatchedCertificate, Settings], oth
             else:
                 watched.findings.append(from_error("key", error))
         return
-    inspector = Inspector(placer)
+    inspector = Inspector(account, dns)
 
     def inspect(watched: WatchedCertificate) -> None:
         watched.findings.append(inspector.key())
         watched.findings += _inspect_names(inspector, watched, other_ca)
 
-    results(run_each(placer.account.deadline, inspect, members, PARALLEL_NAMES))
+    results(run_each(account.deadline, inspect, members, PARALLEL_NAMES))
 
 
 def _inspect_names(

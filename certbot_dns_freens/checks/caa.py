@@ -10,7 +10,7 @@ from typing import Any
 
 from dns.name import Name
 
-from ..freens.diagnosis.dead_ends import extend_chain
+from ..freens.diagnosis.dead_ends import extended
 from ..freens.diagnosis.delegation import unanswered
 from ..freens.diagnosis.findings import Finding, failure, from_error, mark_transient, ok, warning
 from ..freens.dns_client import DnsClient
@@ -27,11 +27,11 @@ KNOWN_TAGS = {b"issue", b"issuewild", b"iodef", b"issuemail", b"issuevmc"}
 def inspect(dns: DnsClient, domain: Name, ca: str, account: str | None) -> Finding:
     """Judge the CAA records at a domain, or at the nearest name above it that has any."""
     for name in ancestors(base_of(domain)):
-        chain = [name]
+        chain: tuple[Name, ...] = (name,)
         walk = dns.walk(name, "CAA")
         while aliases := walk.found("CNAME"):
             try:
-                extend_chain(chain, aliases[0].target)
+                chain = extended(chain, aliases[0].target)
             except Misplaced as error:
                 return from_error("caa", error)
             walk = dns.walk(chain[-1], "CAA")

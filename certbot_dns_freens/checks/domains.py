@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dns.name import Name
 
+from ..freens.api import Account
 from ..freens.diagnosis.delegation import (
     INACTIVE,
     OPEN_PORT,
@@ -19,6 +20,7 @@ from ..freens.diagnosis.dnssec import judge_signing
 from ..freens.diagnosis.findings import Finding, failure, from_error, mark_transient, ok, warning
 from ..freens.diagnosis.leftovers import judge_crowding, judge_leftovers
 from ..freens.diagnosis.wildcards import hiding_warning
+from ..freens.dns_client import DnsClient
 from ..freens.dns_facts import Cut, Intercepted, Lame, NoAddress, NoAnswer, Server, txt_value
 from ..freens.errors import Diagnosis, FreensError, Undelegated, counted
 from ..freens.names import challenge_name, show
@@ -63,10 +65,10 @@ def covered_names(domains: Sequence[Name]) -> dict[Name, Finding]:
 class Inspector:
     """Runs the read-only checks for domains."""
 
-    def __init__(self, placer: Placer) -> None:
-        self._placer = placer
-        self._account = placer.account
-        self._dns = placer.dns
+    def __init__(self, account: Account, dns: DnsClient) -> None:
+        self._placer = Placer(account, dns)
+        self._account = account
+        self._dns = dns
         self._by_zone = Memo()
 
     def key(self) -> Finding:

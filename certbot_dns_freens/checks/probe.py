@@ -9,18 +9,19 @@ from dataclasses import replace
 from ..freens.api import Account
 from ..freens.deadline import Deadline
 from ..freens.diagnosis.findings import Finding, ok, warning
+from ..freens.dns_client import DnsClient
 from ..freens.errors import FreensError
 from ..freens.names import CHALLENGE_LABEL, below
-from ..freens.placement import Placement, Placer
+from ..freens.placement import Placement
 from ..freens.polling import SecondsByServer
 from ..freens.propagation import Propagation
 from ..freens.records import PROBE_PREFIX
 from ..freens.settings import Settings
 from ..freens.threads import run_to_the_end
-from ..freens.writes import create_values, left_behind, remove_entries, roll_back
+from ..freens.writes import Journal, left_behind, remove_entries
 
 
-def probe(placer: Placer, placements: Sequence[Placement]) -> Finding:
+def probe(account: Account, dns: DnsClient, placements: Sequence[Placement]) -> Finding:
     """Write a value where issuance would, wait for it, and remove it."""
     usable = [each for each in placements if not (each.route and each.route.is_doubtful)]
     if not usable:
@@ -29,8 +30,8 @@ def probe(placer: Placer, placements: Sequence[Placement]) -> Finding:
     if not harmless:
         return warning("probe", "Skipped: it would hide a host, and a relay allows no other name.")
     try:
-        cancel = placer.account.deadline.cancel
-        seconds = run_to_the_end(lambda: _write_and_remove(placer, harmless), cancel)
+        cancel = account.deadline.cancel
+        seconds = run_to_the_end(lambda: _write_and_remove(account, dns, harmless), cancel)
     except FreensError as error:
         return Finding("failure", "probe", error.diagnosis)
     times = []
@@ -52,20 +53,22 @@ def _hiding_no_host(placements: Sequence[Placement]) -> Iterator[Placement]:
             yield replace(placement, chain=(name,))
 
 
-def _write_and_remove(placer: Placer, placements: Sequence[Placement]) -> SecondsByServer:
-    account = placer.account
+def _write_and_remove(
+    account: Account, dns: DnsClient, placements: Sequence[Placement]
+) -> SecondsByServer:
+    journal = Journal(account)
     value = PROBE_PREFIX + secrets.token_urlsafe(32)[len(PROBE_PREFIX) :]
     values = {placement: [value] for placement in placements}
     # Seeing the record is the point, so the wait stays on even where issuance skips it.
     timeout = account.settings.propagation_timeout or Settings.propagation_timeout
     try:
-        create_values(account, values)
-        seconds = Propagation(placer, values).wait_for_servers(timeout)
+        journal.create_missing(values)
+        seconds = Propagation(account, dns, values).wait_for_servers(timeout)
     except BaseException:
-        roll_back(account)
+        journal.roll_back()
         raise
     # With a deadline of its own, so that a signal does not stop it.
-    _, left = remove_entries(Account(account.http, Deadline()), account.creates)
+    _, left = remove_entries(Account(account.http, Deadline()), journal.attempted)
     if left:
         raise left_behind(left)
     return seconds

@@ -8,20 +8,20 @@ from contextlib import ExitStack, suppress
 
 from ..addresses import Switch, make_plan, summary, taking_turns, warnings_for
 from ..command import logger, report, say
-from ..freens.placement import connect
+from ..freens.connection import open_account, open_dns
 from ..freens.settings import load_settings
 
 
 def run(args: Namespace) -> int:
     addresses = [_address(args, text) for text in args.addresses]
     settings = load_settings(args.credentials)
-    with connect(settings, say) as placer, ExitStack() as stack:
+    with open_account(settings, say) as account, open_dns(account) as dns, ExitStack() as stack:
         if not args.dry_run:
-            stack.enter_context(taking_turns(placer.account, args.name, args.type))
-        plan = make_plan(placer, args.name, args.type, addresses)
+            stack.enter_context(taking_turns(account, args.name, args.type))
+        plan = make_plan(account, dns, args.name, args.type, addresses)
         for warning in warnings_for(plan, args.ttl):
             logger.warning("%s", warning)
-        switch = Switch(placer, plan, args.ttl or settings.ttl)
+        switch = Switch(account, dns, plan, args.ttl or settings.ttl)
         if args.dry_run:
             switch.rehearse()
         else:

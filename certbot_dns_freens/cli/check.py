@@ -10,10 +10,10 @@ from .. import command
 from ..checks.caa import LETS_ENCRYPT
 from ..checks.domains import Inspector, covered_names, inspect_files
 from ..checks.probe import probe
+from ..freens.connection import open_account, open_dns
 from ..freens.diagnosis.findings import Finding, worst
 from ..freens.errors import Diagnosis, FreensError
 from ..freens.names import show
-from ..freens.placement import connect
 from ..freens.settings import load_settings
 from .output import Checklist, as_json
 
@@ -53,8 +53,8 @@ def _rehearse(args: Namespace, checklist: Checklist) -> Iterator[tuple[str | Non
         return
     for finding in inspect_files(settings):
         yield None, finding
-    with connect(settings, checklist.progress) as placer:
-        inspector = Inspector(placer)
+    with open_account(settings, checklist.progress) as account, open_dns(account) as dns:
+        inspector = Inspector(account, dns)
         checklist.progress("Asking the FreeNS API")
         key = inspector.key()
         yield None, key
@@ -77,4 +77,4 @@ def _rehearse(args: Namespace, checklist: Checklist) -> Iterator[tuple[str | Non
         usable = [each for each in inspections.values() if not each.is_refused]
         placements = [each.placement for each in usable if each.placement]
         if placements and not args.no_probe:
-            yield None, probe(placer, placements)
+            yield None, probe(account, dns, placements)

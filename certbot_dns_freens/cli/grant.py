@@ -15,9 +15,11 @@ from dns.name import Name
 
 from ..command import logger, report
 from ..freens.api import Account
+from ..freens.connection import open_account, open_dns
+from ..freens.dns_client import DnsClient
 from ..freens.errors import Diagnosis, FreensError
 from ..freens.names import base_of, below, challenge_name, parse_domain, parse_name, show
-from ..freens.placement import Placer, connect
+from ..freens.placement import Placer
 from ..freens.settings import load_settings
 from ..relay.decision import Request, decide, foreign_alias_targets
 from ..relay.grants import SUBTREE, Chain, Grant, Grants, describe, new_secret, parse_host
@@ -60,10 +62,13 @@ def _parse_names(arguments: Iterable[str]) -> Names:
 
 
 def _grant(args: Namespace, host: str, names: Names) -> None:
-    with connect(load_settings(args.credentials)) as placer:
+    with open_account(load_settings(args.credentials)) as account, open_dns(account) as dns:
+        placer = Placer(account, dns)
         sources = dict.fromkeys(map(challenge_name, names.domains))
-        chains = tuple(_follow(placer, source) for source in sources)
-        samples = [chain for base in names.subtrees for chain in _try_subtree(placer, base)]
+        chains = tuple(_follow(placer, dns, source) for source in sources)
+        samples = [
+            chain for base in names.subtrees for chain in _try_subtree(placer, account, base)
+        ]
         granted = Grant(host, new_secret(), chains, tuple(dict.fromkeys(names.subtrees)))
         with editing(args.hosts) as edit:
             if args.add:
@@ -82,7 +87,7 @@ def _grant(args: Namespace, host: str, names: Names) -> None:
                 _warn_of_sharing(granted, other)
         everyone = Grants({**edit.grants, host: grant})
         try:
-            _warn_of_refusals(placer.account, everyone, grant, [*chains, *samples])
+            _warn_of_refusals(account, everyone, grant, [*chains, *samples])
         except FreensError as error:  # the grant is stored, so this must not look like a failure
             logger.warning("%s", error)
 
@@ -95,7 +100,7 @@ def _merged(before: Grant, added: Grant) -> Grant:
     return replace(before, chains=(*kept, *added.chains), subtrees=tuple(subtrees))
 
 
-def _follow(placer: Placer, name: Name) -> Chain:
+def _follow(placer: Placer, dns: DnsClient, name: Name) -> Chain:
     """Return a name's aliases, unless a value at their end would prove other names too."""
     chain = placer.place(name).chain
     for source, target in zip(chain, chain[1:]):
@@ -106,7 +111,7 @@ def _follow(placer: Placer, name: Name) -> Chain:
                 "Point that CNAME at a name of its own.",
             )
         parse_name(show(target))  # or the hosts file could not be read again
-        if placer.is_wildcard_cname(source, target):
+        if dns.is_wildcard_cname(source, target):
             raise FreensError(
                 f"{show(source)} leads to {show(target)} through a * CNAME, which is no alias: "
                 "a host that could write there could get a certificate for every name under it.",
@@ -115,9 +120,8 @@ def _follow(placer: Placer, name: Name) -> Chain:
     return chain
 
 
-def _try_subtree(placer: Placer, base: Name) -> list[Chain]:
+def _try_subtree(placer: Placer, account: Account, base: Name) -> list[Chain]:
     """Place a new name in a subtree, as its host will."""
-    account = placer.account
     if account.zone_for(base):
         return [placer.place(challenge_name(below(base, "any-new-name"))).chain]
     if not any(zone.is_subdomain(base) for zone in account.zones()):

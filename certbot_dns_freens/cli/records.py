@@ -8,9 +8,9 @@ from collections.abc import Iterable
 
 from ..command import logger, report, say
 from ..freens.api import Account
+from ..freens.connection import open_account
 from ..freens.errors import FreensError, counted, printable
 from ..freens.names import show
-from ..freens.placement import connect
 from ..freens.records import MAX_SHOWN_CONTENT, Record, Zone
 from ..freens.settings import load_settings
 from ..freens.writes import delete_records, left_behind
@@ -19,11 +19,11 @@ from ..freens.writes import delete_records, left_behind
 def run(args: Namespace) -> int:
     settings = load_settings(args.credentials)
     if args.command == "sweep":
-        with connect(settings, say) as placer:
-            is_complete = _sweep(placer.account, args)
+        with open_account(settings, say) as account:
+            is_complete = _sweep(account, args)
     else:
-        with connect(settings) as placer:
-            is_complete = _show(placer.account, args)
+        with open_account(settings) as account:
+            is_complete = _show(account, args)
     return 0 if is_complete else 1
 
 

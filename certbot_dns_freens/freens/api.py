@@ -43,8 +43,6 @@ class Account:
         self.settings = http.settings
         self.deadline = deadline
         self.progress = progress
-        self.creates: dict[Entry, bool] = {}  # each that was tried, and whether it is stored
-        self.unanswered: set[Entry] = set()  # creates that FreeNS may store at any later time
         self._retry_seconds = min(retry_seconds, self.settings.retry_timeout)
         self._fetched = Memo()
         self._last_success = 0.0
@@ -104,15 +102,21 @@ class Account:
             raise type(error)(problem, error.diagnosis.remedy, error.status) from None
 
     def create(
-        self, entry: Entry, ttl: int, before_sending: Callable[[], None] = lambda: None
+        self,
+        entry: Entry,
+        ttl: int,
+        before_sending: Callable[[], None] = lambda: None,
+        on_unanswered: Callable[[Entry], None] = lambda entry: None,
     ) -> None:
-        """Create a record. A failed POST may have been stored, so list before sending it again."""
+        """Create a record. A failed POST may have been stored, so list before sending it again.
+
+        `on_unanswered` hears of a POST that FreeNS may still store at any later time.
+        """
         path = f"/domains/{entry.zone.id}/records"
         name = show(entry.name.relativize(entry.zone.name))
         if entry.type == "TXT" and entry.name.is_wild():
             ttl = WILDCARD_TTL
         body = {"name": name, "type": entry.type, "content": entry.content, "ttl": ttl}
-        self.creates[entry] = False
         may_be_stored = False
 
         def attempt() -> None:
@@ -124,7 +128,7 @@ class Account:
             except Transient as error:
                 may_be_stored = not isinstance(error, RateLimited)
                 if error.outcome_unknown:
-                    self.unanswered.add(entry)
+                    on_unanswered(entry)
                 raise
 
         try:
@@ -133,8 +137,6 @@ class Account:
             is_doubtful = error.status in DUPLICATE_STATUSES or isinstance(error, WebPage)
             if not (is_doubtful and self.fresh_listing(entry.zone).find(entry)):
                 raise
-        self.creates[entry] = True
-        self.unanswered.discard(entry)
 
     def delete(self, record: Record) -> None:
         """Delete a record. One that is already gone is no error."""

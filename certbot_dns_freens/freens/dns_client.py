@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import secrets
 import time
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -35,7 +36,8 @@ from .dns_facts import (
 )
 from .dns_query import TCP_ONLY, UDP_FIRST, Attempt, is_definite, responses
 from .errors import FreensError
-from .names import Endpoint, ancestors, is_address, is_challenge_name, show
+from .names import Endpoint, ancestors, below, is_address, is_challenge_name, show
+from .settings import Settings
 from .threads import THREAD_NAME, Memo, results, run_each, submit
 
 MAX_REFERRALS = 16
@@ -52,9 +54,10 @@ FindAddresses = Callable[[Name], Sequence[str]]
 class DnsClient:
     """Asks the DNS for one call, and remembers the answers for that long."""
 
-    def __init__(self, resolvers: Sequence[Endpoint], deadline: Deadline) -> None:
+    def __init__(self, settings: Settings, deadline: Deadline) -> None:
         self.deadline = deadline.child()
-        self._resolvers = resolvers
+        self._resolvers = settings.resolvers
+        self._nameservers = tuple(Server(*endpoint) for endpoint in settings.nameservers)
         self._pool = ThreadPoolExecutor(MAX_THREADS, THREAD_NAME)
         self._memo = Memo()
         self._cuts: dict[Name, Cut] = {}
@@ -87,9 +90,28 @@ class DnsClient:
         """Follow referrals to an authoritative answer."""
         return self._memo.get(("walk", name, kind), lambda: self._walk(name, kind, self._addresses))
 
-    def route(self, zone: Name) -> Route:
-        """Find out which servers a zone is delegated to, and whether they are FreeNS's."""
+    def route(self, zone: Name) -> Route | None:
+        """Find out which servers a zone is delegated to, and whether they are FreeNS's.
+
+        Returns None if the nameservers setting stands in for the delegation.
+        """
+        if self._nameservers:
+            return None
         return self._memo.get(("route", zone), lambda: self._route(zone))
+
+    def servers(self, zone: Name) -> tuple[Server, ...]:
+        """Return the servers on which to wait for a zone's records."""
+        route = self.route(zone)
+        return route.servers if route else self._nameservers
+
+    def is_wildcard_cname(self, name: Name, target: Name) -> bool:
+        """Tell whether a name's CNAME comes from a wildcard, by asking for a random sibling."""
+        sibling = below(name.parent(), f"x{secrets.token_hex(6)}")
+        walk = self.walk(sibling, "CNAME")
+        aliases = walk.found("CNAME")
+        if walk.error:
+            aliases = rdata(self.resolve(sibling, "CNAME"), sibling, "CNAME")
+        return any(alias.target == target for alias in aliases)
 
     def signing(self, cut: Cut) -> Signing:
         """Fetch a zone's DS records, and its keys if there are any."""

@@ -12,10 +12,11 @@ from dns.name import Name
 from .api import Account
 from .diagnosis.delegation import still_missing
 from .diagnosis.wildcards import wildcard_failed
+from .dns_client import DnsClient
 from .dns_facts import names_of
 from .errors import FreensError, counted
 from .names import is_digest, show
-from .placement import Placement, Placer, Values
+from .placement import Placement, Values
 from .polling import Lagging, Poll, SecondsByServer, Target
 from .records import PROBE_PREFIX, WILDCARD_TTL, Entry
 
@@ -26,9 +27,9 @@ RELIST_SECONDS = 3
 class Propagation:
     """One wait for the values of some placements, polled at the names that the CA will ask for."""
 
-    def __init__(self, placer: Placer, values: Values) -> None:
-        self._account = placer.account
-        self._dns = placer.dns
+    def __init__(self, account: Account, dns: DnsClient, values: Values) -> None:
+        self._account = account
+        self._dns = dns
         self._started = time.monotonic()
         self._targets: dict[Placement, Target] = {}
         self._entries: set[Entry] = set()

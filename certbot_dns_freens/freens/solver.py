@@ -12,17 +12,19 @@ from typing import Callable, TypeVar
 from dns.name import Name
 
 from .api import Account
+from .connection import open_dns
 from .deadline import Deadline
+from .dns_client import DnsClient
 from .errors import FreensError, Misplaced, counted
 from .http import HttpClient
 from .names import parse_name, show
-from .placement import PARALLEL_NAMES, Placement, Placer, open_placer
+from .placement import PARALLEL_NAMES, Placement, Placer
 from .preflight import preflight, preview_refusals
 from .propagation import Propagation
 from .records import Challenge, Entry, record_line
 from .settings import Settings
 from .threads import KeyedLock, results, run_each, run_to_the_end
-from .writes import create_values, left_behind, remove_entries, roll_back
+from .writes import Journal, left_behind, remove_entries
 
 CLOSE_SECONDS = 120  # for cancelled calls to roll back
 MAX_REMEMBERED = 2000  # for callers that clean up from another process, and never tell this one
@@ -68,22 +70,22 @@ class Solver:
         """
         names = dict(map(_parse, challenges))
 
-        def present(placer: Placer) -> dict[str, float | None]:
-            account = placer.account
+        def present(account: Account, dns: DnsClient) -> dict[str, float | None]:
+            journal = Journal(account)
             with self._locks.hold(account.deadline, names):
-                placements = results(placer.place_all(list(names.values())))
+                placements = results(Placer(account, dns).place_all(list(names.values())))
                 values: dict[Placement, list[str]] = {}
                 for challenge, name in names.items():
                     values.setdefault(placements[name], []).append(challenge.value)
-                preflight(placer.dns, values, self._settings.ttl)
+                preflight(dns, values, self._settings.ttl)
                 try:
-                    create_values(account, values)
-                    seconds = Propagation(placer, values).wait() if wait else {}
+                    journal.create_missing(values)
+                    seconds = Propagation(account, dns, values).wait() if wait else {}
                     account.deadline.check()
                 except BaseException:
-                    roll_back(account)
+                    journal.roll_back()
                     raise
-                self._remember(account, {each: placements[name] for each, name in names.items()})
+                self._remember(journal, {each: placements[name] for each, name in names.items()})
             return seconds
 
         return self._call(present, cancel)
@@ -95,8 +97,8 @@ class Solver:
         timeout = self._settings.propagation_timeout
         parsed = [parse_name(name) for name in names] if timeout else []
 
-        def wait(placer: Placer) -> dict[str, float | None]:
-            outcomes = placer.place_all(parsed)
+        def wait(account: Account, dns: DnsClient) -> dict[str, float | None]:
+            outcomes = Placer(account, dns).place_all(parsed)
             # Nothing can have been presented for a name that does not lead to the account.
             placed = results({n: o for n, o in outcomes.items() if not isinstance(o, Misplaced)})
             values = {each: each.listing.values_at(each.record_name) for each in placed.values()}
@@ -106,7 +108,7 @@ class Solver:
                     values[placement].add(challenge.value)
                     own_values.add(challenge.value)
             own_counts = Counter(placed[name].record_name for name in parsed if name in placed)
-            return Propagation(placer, values).wait(own_values, own_counts)
+            return Propagation(account, dns, values).wait(own_values, own_counts)
 
         return self._call(wait, cancel, retry_seconds=timeout)
 
@@ -120,7 +122,9 @@ class Solver:
             except FreensError as error:
                 errors.append(error)
         if names:
-            self._call(lambda placer: self._clean_up(placer, names), outlasts_signals=True)
+            self._call(
+                lambda account, dns: self._clean_up(account, dns, names), outlasts_signals=True
+            )
         if errors:
             raise errors[0]
 
@@ -130,7 +134,9 @@ class Solver:
         That is a wildcard, if a record of its own would hide a host. Nothing is written.
         """
         parsed = parse_name(name)
-        placement = results(self._call(lambda placer: placer.place_all([parsed])))[parsed]
+        placement = results(
+            self._call(lambda account, dns: Placer(account, dns).place_all([parsed]))
+        )[parsed]
         for refusal in preview_refusals([placement]).values():
             raise FreensError.of(refusal)
         return show(placement.record_name)
@@ -149,7 +155,7 @@ class Solver:
 
     def _call(
         self,
-        action: Callable[[Placer], T],
+        action: Callable[[Account, DnsClient], T],
         cancel: threading.Event | None = None,
         retry_seconds: float = math.inf,
         *,
@@ -163,8 +169,8 @@ class Solver:
             with self._call_ended:
                 self._calls.add(deadline)
             try:
-                with open_placer(account) as placer:
-                    return action(placer)
+                with open_dns(account) as dns:
+                    return action(account, dns)
             finally:
                 with self._call_ended:
                     self._calls.remove(deadline)
@@ -172,16 +178,16 @@ class Solver:
 
         return run_to_the_end(run, (lambda: None) if outlasts_signals else deadline.cancel)
 
-    def _remember(self, account: Account, placements: Mapping[Challenge, Placement]) -> None:
+    def _remember(self, journal: Journal, placements: Mapping[Challenge, Placement]) -> None:
         """Note the records that a call has created, and forget the oldest past the limit."""
         for challenge, placement in placements.items():
-            if (entry := placement.entry(challenge.value)) in account.creates:
+            if (entry := placement.entry(challenge.value)) in journal.attempted:
                 self._created[challenge] = entry
         for oldest in list(self._created)[:-MAX_REMEMBERED]:
             self._created.pop(oldest, None)
 
-    def _clean_up(self, placer: Placer, names: Mapping[Challenge, Name]) -> None:
-        account = placer.account
+    def _clean_up(self, account: Account, dns: DnsClient, names: Mapping[Challenge, Name]) -> None:
+        placer = Placer(account, dns)
         left: dict[object, FreensError] = {}
         with self._locks.hold(account.deadline, names):
             created = {each: entry for each in names if (entry := self._created.get(each))}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from typing import Any, Callable
 
 from .api import Account
@@ -13,7 +14,7 @@ from .diagnosis.wildcards import wildcard_failed
 from .errors import ApiError, FreensError, RetriesSpent, counted
 from .http import MAX_CONNECTIONS
 from .names import show
-from .placement import Values
+from .placement import Placement, Values
 from .records import Entry, Record
 from .threads import results, run_each
 
@@ -23,28 +24,65 @@ ROLL_BACK_RETRY_SECONDS = 15
 REFUSAL_STATUSES = (400, 403, 409, 422, 500)  # may concern the one record, and be no outage
 
 
-def create_values(account: Account, values: Values) -> None:
-    """Create the records that are not listed, four at a time. The first failure stops the rest."""
-    missing = {entry: each for each, own in values.items() for entry in each.missing(own)}
-    for wildcard, count in Counter(e.name for e in missing if e.name.is_wild()).items():
-        what = counted(count, "value")
-        account.progress(f"Putting {what} at {show(wildcard)}, so that no host is hidden")
-    if missing:
-        zones = ", ".join(dict.fromkeys(show(entry.zone.name) for entry in missing))
-        account.progress(f"Adding {counted(len(missing), 'TXT record')} to {zones}")
+class Journal:
+    """Creates the records of one call, and notes each attempt so that all can be rolled back."""
 
-    def create(entry: Entry) -> None:
+    def __init__(self, account: Account) -> None:
+        self._account = account
+        self.attempted: list[Entry] = []
+        self._stored: set[Entry] = set()
+        self._unanswered: set[Entry] = set()
+
+    def create_missing(self, values: Values) -> None:
+        """Create the records that are not listed, four at a time. A failure stops the rest."""
+        missing: dict[Entry, Placement] = {}
+        for placement, own in values.items():
+            for entry in placement.missing(own):
+                missing[entry] = placement
+        self._announce(missing)
+        deadline = self._account.deadline
+        create = partial(self._create, missing)
+        results(run_each(deadline, create, missing, MAX_CONNECTIONS, stop_at=FreensError))
+        deadline.check()
+
+    def roll_back(self) -> None:
+        """Remove all that was attempted, and log what may be left."""
+        # With a deadline of its own, since the call's may have been cancelled.
+        account = Account(self._account.http, Deadline(), retry_seconds=ROLL_BACK_RETRY_SECONDS)
         try:
-            account.create(entry, account.settings.ttl)
+            removed, left = remove_entries(account, self.attempted, self._stored, self._unanswered)
+        except FreensError as error:
+            removed, left = 0, dict.fromkeys(self.attempted, error)
+        if left:
+            logger.error("%s", left_behind(left))
+        elif removed:
+            self._account.progress(f"Removed {counted(removed, 'TXT record')}")
+
+    def _announce(self, missing: Mapping[Entry, Placement]) -> None:
+        progress = self._account.progress
+        detours = Counter(entry.name for entry, each in missing.items() if each.wildcard)
+        for name, count in detours.items():
+            progress(
+                f"Putting {counted(count, 'value')} at {show(name)}, so that no host is hidden"
+            )
+        if missing:
+            zones = ", ".join(dict.fromkeys(show(entry.zone.name) for entry in missing))
+            progress(f"Adding {counted(len(missing), 'TXT record')} to {zones}")
+
+    def _create(self, placements: Mapping[Entry, Placement], entry: Entry) -> None:
+        placement = placements[entry]
+        self.attempted.append(entry)
+        try:
+            self._account.create(
+                entry, self._account.settings.ttl, on_unanswered=self._unanswered.add
+            )
         except ApiError as error:
-            placement = missing[entry]
             if not (placement.wildcard and placement.hiding and error.status in REFUSAL_STATUSES):
                 raise
             problem = f"Cannot add a TXT record at {show(entry.name)}. {error.diagnosis.problem}"
             raise FreensError.of(wildcard_failed(placement.hiding, problem)) from None
-
-    results(run_each(account.deadline, create, missing, MAX_CONNECTIONS, stop_at=FreensError))
-    account.deadline.check()
+        self._stored.add(entry)
+        self._unanswered.discard(entry)
 
 
 def delete_records(
@@ -92,21 +130,6 @@ def remove_entries(
     failures = delete_records(account, records, lambda record: None)
     left.update((record.entry, error) for record, error in failures.items())
     return len(records) - len(failures), left
-
-
-def roll_back(account: Account) -> None:
-    """Remove what a failed call tried to create through `account`, and log what may be left."""
-    # With a deadline of its own, since the call's may have been cancelled.
-    fresh = Account(account.http, Deadline(), retry_seconds=ROLL_BACK_RETRY_SECONDS)
-    stored = {entry for entry, is_stored in account.creates.items() if is_stored}
-    try:
-        removed, left = remove_entries(fresh, account.creates, stored, account.unanswered)
-    except FreensError as error:
-        removed, left = 0, dict.fromkeys(account.creates, error)
-    if left:
-        logger.error("%s", left_behind(left))
-    elif removed:
-        account.progress(f"Removed {counted(removed, 'TXT record')}")
 
 
 def left_behind(failures: Mapping[Any, FreensError]) -> FreensError:

@@ -79,7 +79,7 @@ class FreensLink:
         with self._dns_lock:
             if time.monotonic() - self._dns_made_at > DNS_SECONDS:
                 self._dns_made_at = time.monotonic()
-                self._dns_clients.append(DnsClient(self.http.settings.resolvers, Deadline()))
+                self._dns_clients.append(DnsClient(self.http.settings, Deadline()))
                 if len(self._dns_clients) > 2:  # a request may still be using the one before
                     self._dns_clients.pop(0).close()
             return self._dns_clients[-1]

@@ -68,7 +68,7 @@ class Service:
         name = dns.name.from_text(name)
 
         def values(server):
-            with closing(DnsClient(self.settings.resolvers, Deadline())) as client:
+            with closing(DnsClient(self.settings, Deadline())) as client:
                 answer = client.ask_server(server, self.zone, name, "TXT").answer
             return {item.strings[0].decode() for item in rdata(answer, name, "TXT")}
 

@@ -19,6 +19,7 @@ LAYERS = [
     ["deadline", "threads", "settings"],
     ["http", "api"],
     ["dns_query", "dns_client", "polling"],
+    ["connection", "dead_end_facts"],
     ["placement"],
     ["preflight", "writes", "propagation"],
     ["solver"],

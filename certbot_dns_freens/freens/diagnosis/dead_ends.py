@@ -98,8 +98,8 @@ def not_granted(chain: Sequence[Name]) -> Misplaced:
     )
 
 
-def extend_chain(chain: list[Name], target: Name) -> None:
-    """Add a CNAME's target, unless it is unusable, closes a loop or passes the limit."""
+def extended(chain: Sequence[Name], target: Name) -> tuple[Name, ...]:
+    """Return the chain with a CNAME's target, unless it is unusable, a loop or too long."""
     if len(target) < 2:
         raise Misplaced(f"The CNAME at {show(chain[-1])} has no usable target.", "Correct it.")
     if target in chain:
@@ -110,7 +110,7 @@ def extend_chain(chain: list[Name], target: Name) -> None:
             f"{show(chain[0])} starts a chain of more than {MAX_ALIASES} CNAME records.",
             "Point it straight at the last name.",
         )
-    chain.append(target.canonicalize())
+    return (*chain, target.canonicalize())
 
 
 def unseen_alias(walk: Walk, account: str, cause: FreensError) -> Unanswered:
