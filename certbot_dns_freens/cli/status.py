@@ -3,36 +3,32 @@
 from __future__ import annotations
 
 import json
-import os
 import time
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
-
-from lego_exec.renew.conf import usual_files
 
 from .. import command
 from ..checks.assess import assess
-from ..checks.certbot_files import certbot_certificates
-from ..checks.lego_files import lego_certificate
-from ..checks.lineage import USUAL_DIRECTORY
+from ..checks.host import judge_host, stored_certificates, usual_places
 from ..checks.served import OwnPorts, served_certificates
 from ..checks.watched import WatchedCertificate
-from ..freens.diagnosis.findings import Finding, failure, worst
+from ..freens.diagnosis.findings import Finding, worst
 from ..freens.errors import Diagnosis, counted, printable
 from ..freens.names import show
 from ..times import day, timestamp
 from .output import Checklist, Sample, as_json, gauge
 
-FAILED_RELOAD = Path("/var/lib/freens/reload-failed")  # left by packaging/reload
 NAMES_LISTED = 20
 
 
 def run(args: Namespace) -> int:
     command.hide_warnings()
-    stored = _stored_certificates(args)
+    directory, confs = args.certbot_dir, args.lego_conf
+    if not (directory or confs or args.served):
+        directory, confs = usual_places()
+    stored = stored_certificates(directory, confs, args.credentials)
     assess(stored, args.ca)
     OwnPorts(stored).inspect()
     endpoints = served_certificates(args.served)
@@ -42,7 +38,7 @@ def run(args: Namespace) -> int:
     watchlist = [
         watched for watched in stored if watched.uses_freens or worst(watched.findings) != "ok"
     ] + endpoints
-    general = list(_judge_host(watchlist, has_certificates=bool(stored) or not endpoints))
+    general = list(judge_host(watchlist, has_certificates=bool(stored) or not endpoints))
 
     everything = general + [finding for watched in watchlist for finding in watched.findings]
     status = worst(everything)
@@ -57,35 +53,6 @@ def run(args: Namespace) -> int:
     else:
         _print_summary(watchlist, unchecked, general, quiet=args.quiet)
     return 1 if status == "failure" else 0
-
-
-def _stored_certificates(args: Namespace) -> list[WatchedCertificate]:
-    directory = args.certbot_dir
-    confs = args.lego_conf
-    if not (directory or confs or args.served):
-        # With no way in, the folder may still be there: reading it will report that.
-        is_locked = USUAL_DIRECTORY.exists() and not os.access(USUAL_DIRECTORY, os.X_OK)
-        if is_locked or (USUAL_DIRECTORY / "renewal").exists():
-            directory = USUAL_DIRECTORY
-        confs = usual_files()
-    watchlist = list(certbot_certificates(directory)) if directory else []
-    watchlist += map(lego_certificate, dict.fromkeys(confs))
-    for watched in watchlist:
-        if not (watched.credentials or "FREENS_CREDENTIALS" in watched.environ):
-            watched.credentials = args.credentials
-    return watchlist
-
-
-def _judge_host(
-    watchlist: list[WatchedCertificate], *, has_certificates: bool
-) -> Iterator[Finding]:
-    if not any(watched.uses_freens for watched in watchlist):
-        problem = "Found no certificate that renews through FreeNS, so nothing is being watched."
-        yield failure("search", problem, "Name one with --certbot-dir, --lego-conf or --served.")
-    if has_certificates and os.path.exists(FAILED_RELOAD):
-        problem = "The last reload failed, so a service may still be serving an old certificate."
-        remedy = f"Run the reload hook again. Once that works, it removes {FAILED_RELOAD}."
-        yield failure("reload", problem, remedy)
 
 
 def _print_summary(

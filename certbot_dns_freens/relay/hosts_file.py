@@ -45,7 +45,7 @@ class Hosts:
     """The hosts file as a running relay sees it. It is parsed again whenever it changes."""
 
     def __init__(self, path: Path, *, had_hosts: bool) -> None:
-        self._path = path
+        self.path = path
         self._lock = threading.Lock()
         self._stamp: object = None
         self._problem: str | None = None
@@ -64,7 +64,7 @@ class Hosts:
     def refresh(self) -> str | None:
         """Read the file if it has changed, and return what is wrong with it, if anything is."""
         with self._lock:
-            now = stamp(self._path)
+            now = stamp(self.path)
             if now != self._stamp or self._problem == UNREADABLE:
                 self._problem = self._read()
                 self._stamp = now
@@ -72,23 +72,23 @@ class Hosts:
 
     def _read(self) -> str | None:
         try:
-            text = read_text(self._path)
+            text = read_text(self.path)
         except FreensError as error:
             if self._problem != UNREADABLE:
                 logger.error("%s No host is served until it can be read.", error)
             return UNREADABLE
         # A full disk leaves this, and `revoke` never does.
         if self._had_hosts and not text.strip("\0\n "):
-            logger.error("%s is empty. No host is served until it is restored.", self._path)
+            logger.error("%s is empty. No host is served until it is restored.", self.path)
             return EMPTY
         try:
-            grants = Grants(parse_grants(text, self._path))
+            grants = Grants(parse_grants(text, self.path))
         except Damaged as error:
             logger.error("%s Only the hosts that are still in it keep their grants.", error)
             self.last_read = Grants(_still_in(text, self.last_read))
             return DAMAGED
         if self.last_sound:
-            logger.info("Read %s again: %d hosts", self._path, len(grants.by_host))
+            logger.info("Read %s again: %d hosts", self.path, len(grants.by_host))
         self.last_read = self.last_sound = grants
         self._had_hosts = bool(grants.by_host)
         return None

@@ -1,0 +1,61 @@
+"""What `check` does: issuance, a step at a time, with no CA involved."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from dns.name import Name
+
+from ..freens.api import Progress
+from ..freens.connection import open_account, open_dns
+from ..freens.diagnosis.findings import Finding
+from ..freens.errors import FreensError
+from ..freens.names import show
+from ..freens.settings import load_settings
+from .caa import LETS_ENCRYPT
+from .domains import Inspector, covered_names, inspect_files
+from .probe import probe
+
+ZONE_STEPS = ("zone", "delegation", "server", "dnssec", "leftovers")
+
+
+def rehearse(
+    credentials: str | None,
+    domains: Sequence[Name],
+    ca: str,
+    progress: Progress,
+    *,
+    with_probe: bool,
+) -> Iterator[tuple[str | None, Finding]]:
+    """Yield each finding as it is made, with its domain if it concerns one."""
+    try:
+        settings = load_settings(credentials)
+    except FreensError as error:
+        yield None, Finding("failure", "settings", error.diagnosis)
+        return
+    for finding in inspect_files(settings):
+        yield None, finding
+    with open_account(settings, progress) as account, open_dns(account) as dns:
+        inspector = Inspector(account, dns)
+        progress("Asking the FreeNS API")
+        key = inspector.key()
+        yield None, key
+        if key.status == "failure":
+            return
+        progress("Asking the DNS")
+        inspections = inspector.domains(domains, ca)
+        covered = covered_names(domains) if ca == LETS_ENCRYPT else {}
+        said = set()
+        for domain, (findings, placement, _) in inspections.items():
+            if domain in covered:
+                yield show(domain), covered[domain]
+            for finding in findings:
+                about = placement.zone if placement and finding.step in ZONE_STEPS else domain
+                statement = (about, finding.step, str(finding.diagnosis))
+                if statement not in said:
+                    said.add(statement)
+                    yield show(domain), finding
+        usable = [each for each in inspections.values() if not each.is_refused]
+        placements = [each.placement for each in usable if each.placement]
+        if placements and with_probe:
+            yield None, probe(account, dns, placements)

@@ -1,0 +1,118 @@
+"""Running the relay until it is told to stop, or a part of it dies."""
+
+from __future__ import annotations
+
+import dataclasses
+import socket
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..command import logger, note_stop_signals
+from ..freens.deadline import Deadline
+from ..freens.errors import FreensError
+from ..freens.names import Endpoint
+from ..freens.settings import Settings, load_settings
+from ..freens.threads import submit
+from .hosts_file import Hosts
+from .janitor import Janitor
+from .link import FreensLink
+from .refusals import STRANGERS
+from .relay import Relay
+from .sockets import DnsServer, Peers
+from .state import State
+
+RETRY_SECONDS = 20
+CALL_SECONDS = 9  # so that a call that hangs can be made again within a request's time
+DRAIN_SECONDS = 10
+ROUND_SECONDS = 0.2
+STOPPING = "Stopping, so that the service manager starts the relay again."
+INSTALL = (
+    "Install the extra: `pip install '.[relay]'` in the project's folder, with the pip of this "
+    "installation."
+)
+
+
+class Listener(NamedTuple):
+    kind: str  # https, http or dns
+    at: Endpoint
+    pair: tuple[Path, Path] | None = None  # the certificate and the key, for https
+
+    def __str__(self) -> str:
+        return f"{self.kind} at {self.at.host} port {self.at.port}"
+
+
+def open_relay(credentials: str | None, hosts_file: Path, state_file: Path) -> Relay:
+    """Read the relay's files, and raise an error if it cannot start with them."""
+    link = FreensLink(lambda: _settings(credentials))
+    state = State(state_file)
+    hosts = Hosts(hosts_file, had_hosts=bool(state.activity or state.claims()))
+    try:
+        state.write()
+    except FreensError as error:
+        remedy = "Name a file that the relay can write with --state."
+        raise FreensError(str(error), remedy) from None
+    return Relay(link, hosts, state)
+
+
+def serve(relay: Relay, listeners: Sequence[Listener], record_lifetime: int) -> None:
+    """Serve until a signal comes. Raise an error if a listener or the janitor dies."""
+    peers = Peers()
+    stop = note_stop_signals()
+    running = Deadline()
+    with ExitStack() as stack:
+        stack.callback(relay.state.save)
+        pool = stack.enter_context(ThreadPoolExecutor(1 + len(listeners)))
+        stack.callback(time.sleep, 0.1)  # for the last replies to be sent
+        stack.callback(relay.wait_until_idle, DRAIN_SECONDS)
+        stack.callback(running.cancel)
+        servers = {}
+        for listener in listeners:
+            server = _listen(listener, relay, peers)
+            stack.callback(server.stop)
+            servers[listener] = server, submit(pool, server.serve)
+        janitor = submit(pool, Janitor(relay, record_lifetime).run, running)
+        places = ", ".join(map(str, listeners))
+        logger.info("Serving %s, for the hosts in %s", places, relay.hosts.path)
+        while not stop.is_set():
+            time.sleep(ROUND_SECONDS)
+            peers.drop_idle()
+            STRANGERS.report()
+            relay.state.save()
+            for listener, (server, task) in servers.items():
+                if task.done() or not _is_listening(server.socket):
+                    raise FreensError(f"The listener for {listener} has died.", STOPPING)
+            if janitor.done():
+                raise FreensError("The removal of expired records has died.", STOPPING)
+    logger.info("Stopped.")
+
+
+def _settings(credentials: str | None) -> Settings:
+    settings = load_settings(credentials)
+    return dataclasses.replace(
+        settings,
+        retry_timeout=min(settings.retry_timeout, RETRY_SECONDS),
+        http_timeout=min(settings.http_timeout, CALL_SECONDS),
+    )
+
+
+def _listen(listener: Listener, relay: Relay, peers: Peers) -> Any:
+    kind, at, pair = listener
+    try:
+        if kind == "dns":
+            return DnsServer(at, relay, peers)
+        from .web import HttpServer, Tls
+
+        return HttpServer(at, relay, peers, Tls(*pair) if pair else None)
+    except ImportError:
+        raise FreensError("The relay's HTTP server, cheroot, is missing.", INSTALL) from None
+    except OSError as error:
+        raise FreensError(f"Cannot listen at {at.host} port {at.port}: {error}.") from None
+
+
+def _is_listening(sock: socket.socket) -> bool:
+    """Tell whether a socket still listens. cheroot would go on trying one that does not."""
+    return sock.fileno() >= 0 and bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))

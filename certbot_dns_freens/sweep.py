@@ -1,0 +1,59 @@
+"""Finding and removing the challenge records that killed runs have left."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from dns.name import Name
+
+from .command import logger, report, say
+from .freens.api import Account
+from .freens.errors import FreensError, counted
+from .freens.records import Record, Zone
+from .freens.writes import delete_records, left_behind
+
+
+def list_records(account: Account, zones: Iterable[Zone]) -> tuple[list[Record], bool]:
+    """Return the zones' records, and whether every zone could be listed."""
+    records = []
+    is_complete = True
+    for listing in account.listings(zones).values():
+        if isinstance(listing, FreensError):
+            logger.error("%s", listing)
+            is_complete = False
+        else:
+            records += listing.records
+    return records, is_complete
+
+
+def sweep(account: Account, zones: Iterable[Name], *, delete: bool, grace: int) -> bool:
+    """Name our challenge records, and delete them on request. Return False if a listing fails."""
+    records, is_complete = list_records(account, account.zones(zones).values())
+    challenges = [record for record in records if record.is_challenge]
+    ours = []
+    for record in challenges:
+        if record.looks_like_ours(account.settings.ttl):
+            ours.append(record)
+        else:
+            report(f"Kept {record.entry}: its TTL of {record.ttl} s is not one that we write.")
+    if not ours:
+        whose = " of ours" if challenges else ""
+        report(f"No challenge records{whose}{'' if is_complete else ' in the other zones'}.")
+        return is_complete
+    report("\n".join(str(record.entry) for record in ours))
+    found = f"Found {counted(len(ours), 'challenge record')}."
+    if not delete:
+        report(f"{found} Add --delete to remove those not in use.")
+        return is_complete
+    report(f"{found} Waiting {grace} s, in case a validation is in flight.")
+    account.deadline.sleep(grace)
+
+    after, is_relisted = list_records(account.afresh(), [record.zone for record in ours])
+    still_there = set(after)
+    stale = [record for record in ours if record in still_there]
+    failures = delete_records(account, stale, lambda record: say(f"Deleted {record.entry}"))
+    if failures:
+        raise left_behind({record.entry: error for record, error in failures.items()})
+    if is_relisted and not stale:
+        report("Nothing to delete: their owners have cleaned up.")
+    return is_complete and is_relisted
