@@ -231,7 +231,7 @@ def test_lego(lab, host, kind):
     [
         (remove(f"lego/certificates/{ZONE}.key"), 1, "No such file"),
         (write(f"lego/certificates/{ZONE}.key", "junk"), 1, "not a certificate and its key"),
-        (write(f"lego/certificates/{ZONE}.crt", "junk"), 1, "not a PEM certificate"),
+        (write(f"lego/certificates/{ZONE}.crt", "junk"), 1, "certificate is missing or damaged"),
     ],
     ids=["key gone", "key", "certificate"],
 )
