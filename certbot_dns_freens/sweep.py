@@ -9,7 +9,8 @@ from dns.name import Name
 from .command import logger, report, say
 from .freens.api import Account
 from .freens.errors import FreensError, counted
-from .freens.records import Record, Zone
+from .freens.records import Listing, Record, Zone
+from .freens.wildcards import wildcard_cname_targets
 from .freens.writes import delete_records, left_behind
 
 
@@ -30,7 +31,7 @@ def sweep(account: Account, zones: Iterable[Name], *, delete: bool, grace: int) 
     """Name our challenge records, and delete them on request. Return False if a listing fails."""
     records, is_complete = list_records(account, account.zones(zones).values())
     challenges = [record for record in records if record.is_challenge]
-    ours = []
+    ours = _past_wildcard_cnames(account, records)
     for record in challenges:
         if record.looks_like_ours(account.settings.ttl):
             ours.append(record)
@@ -57,3 +58,13 @@ def sweep(account: Account, zones: Iterable[Name], *, delete: bool, grace: int) 
     if is_relisted and not stale:
         report("Nothing to delete: their owners have cleaned up.")
     return is_complete and is_relisted
+
+
+def _past_wildcard_cnames(account: Account, records: list[Record]) -> list[Record]:
+    """Return our values at the targets of `*` CNAMEs, which may be in any zone of the account."""
+    marked = [record for record in records if record.has_detour_mark and not record.is_challenge]
+    if not marked:
+        return []
+    listings = account.listings(account.zones().values()).values()
+    targets = wildcard_cname_targets(each for each in listings if isinstance(each, Listing))
+    return [record for record in marked if record.name in targets]

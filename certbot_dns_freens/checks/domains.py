@@ -125,8 +125,11 @@ class Inspector:
         )
         findings += map(judge_signing, signings)
         ttl = self._account.settings.ttl
-        for judge in (judge_leftovers, judge_crowding):
-            findings.append(judge(placement.listing, zone.name, placement.name, ttl))
+        listing = placement.listing
+        here = placement.digests(listing)
+        is_detour = bool(placement.detour)
+        findings.append(judge_leftovers(listing, zone.name, here, ttl, is_detour=is_detour))
+        findings.append(judge_crowding(here, ttl, is_detour=is_detour))
         return [finding for finding in findings if finding]
 
     def _judge_txt_beside_aliases(self, placement: Placement) -> Finding | None:
@@ -158,8 +161,8 @@ class Inspector:
 def _judge_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
     if refusal:
         return Finding("failure", "wildcard", refusal)
-    if placement.wildcard:
-        return ok("wildcard", "the value goes at the wildcard, so it hides no host")
+    if placement.detour:
+        return ok("wildcard", f"the value goes at {show(placement.detour)}, so it hides no host")
     if placement.hiding:
         return Finding("warning", "wildcard", hiding_warning(placement.hiding, placement.zone.name))
     # Of the zone that holds an alias, at another DNS host, nothing has been listed.

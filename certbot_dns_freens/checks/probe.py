@@ -45,12 +45,12 @@ def _hiding_no_host(placements: Sequence[Placement]) -> Iterator[Placement]:
     """Yield the placements, with another in place of each that would hide a host."""
     label = f"probe-{secrets.token_hex(4)}"
     for placement in placements:
-        if placement.wildcard or not placement.hiding:
+        if placement.detour or not placement.hiding:
             yield placement
         elif placement.zone.granted is None:
             # Under a random label it hides nobody, and `sweep` finds it if we are killed.
             name = below(below(placement.zone.name, label), CHALLENGE_LABEL)
-            yield replace(placement, chain=(name,))
+            yield replace(placement, chain=(name,), hiding=None)
 
 
 def _write_and_remove(

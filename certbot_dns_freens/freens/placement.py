@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dns.name import Name
 
 from .api import Account
 from .dead_end_facts import gather_dead_end
-from .diagnosis.dead_ends import explain, extended, not_granted, unseen_alias
+from .diagnosis.dead_ends import MAX_ALIASES, explain, extended, not_granted, unseen_alias
 from .dns_client import DnsClient
 from .dns_facts import FREENS_SERVERS, NoAnswer, Route, Server, Walk, rdata
 from .errors import ApiError, FreensError, Misplaced
 from .names import is_digest
-from .records import Entry, Listing, Zone
+from .records import Entry, Listing, Record, Zone
 from .threads import run_each
 from .wildcards import Hiding, choose_wildcard, find_hiding
 
@@ -33,8 +33,9 @@ class Placement:
     servers: tuple[Server, ...] = ()
     route: Route | None = None  # None if the nameservers setting stands in for the delegation
     walks: Sequence[Walk] = ()  # one for each name on the way that the DNS was asked about
-    hiding: Hiding | None = None  # what a record at `name` would hide
-    wildcard: Name | None = None  # set if the value goes there instead
+    hiding: Hiding | None = None  # what a record of its own would hide
+    # Where the value goes instead, among the owner's records: the wildcard, or its CNAME's target.
+    detour: Name | None = None
 
     @property
     def name(self) -> Name:
@@ -43,7 +44,24 @@ class Placement:
 
     @property
     def record_name(self) -> Name:
-        return self.wildcard or self.name
+        return self.detour or self.name
+
+    @property
+    def is_at_wildcard(self) -> bool:
+        """Tell whether the value is stored under another name than the CA asks for."""
+        return bool(self.record_name != self.name)
+
+    @property
+    def has_shared_answer(self) -> bool:
+        """Tell whether the CA ends up asking for the same name for every host under a `*` CNAME."""
+        return self.hiding is not None and self.hiding.name != self.name
+
+    def digests(self, listing: Listing) -> list[Record]:
+        """Return the dns-01 records that a listing has where the value goes."""
+        return listing.digests(self.record_name, is_detour=bool(self.detour))
+
+    def values(self, listing: Listing) -> set[str]:
+        return {record.content for record in self.digests(listing)}
 
     def entry(self, value: str) -> Entry:
         return Entry(self.zone, self.record_name, "TXT", value)
@@ -67,9 +85,10 @@ class Trail(NamedTuple):
 class Placer:
     """Follows challenge names through the account and the public DNS, for one call."""
 
-    def __init__(self, account: Account, dns: DnsClient) -> None:
+    def __init__(self, account: Account, dns: DnsClient, *, for_relay: bool = False) -> None:
         self._account = account
         self._dns = dns
+        self._for_relay = for_relay
 
     def place_all(self, names: Sequence[Name]) -> dict[Name, Placement | FreensError]:
         if names:
@@ -86,7 +105,11 @@ class Placer:
             )
         if not zone.allows(chain[-1]):
             raise not_granted(chain)
-        return self._place_in(zone, chain, walks)
+        placement = self._place_in(zone, chain, walks)
+        # A value past a `*` CNAME proves every name under it, so no host of a relay gets one.
+        if self._for_relay or zone.granted is not None:
+            return placement
+        return self._past_wildcard_cname(placement)
 
     def find(self, name: Name, value: str) -> list[Entry]:
         """Return the listed records of a challenge. Ask the DNS only if an alias may be in use."""
@@ -97,13 +120,30 @@ class Placer:
                     entries += self._listed_entries(target, value)
         return entries
 
-    def _place_in(self, zone: Zone, chain: tuple[Name, ...], walks: list[Walk]) -> Placement:
+    def _place_in(self, zone: Zone, chain: tuple[Name, ...], walks: Sequence[Walk]) -> Placement:
         listing = self._account.listing(zone)
         hiding = find_hiding(listing, zone.name, chain[-1])
         wildcard = choose_wildcard(hiding, allow_hiding=self._account.settings.allow_hiding)
         servers = self._dns.servers(zone.name)
         route = self._dns.route(zone.name)
         return Placement(chain, zone, listing, servers, route, walks, hiding, wildcard)
+
+    def _past_wildcard_cname(self, start: Placement) -> Placement:
+        """Move a value from a wildcard that is a CNAME to where that leads, as the CA will go.
+
+        If it leads to no name of the account, `start` stands, and the checks will refuse it.
+        """
+        end = start
+        while targets := end.listing.aliases.get(end.record_name):
+            zone = self._zone_serving(targets[0])
+            if zone is None or targets[0] in end.chain or len(end.chain) > MAX_ALIASES:
+                return start
+            route = self._dns.route(zone.name)
+            walks = [*end.walks, route.walk] if route else end.walks
+            end = self._place_in(zone, (*end.chain, targets[0]), walks)
+        if end is start or end.record_name not in end.listing.permanent_names:
+            return start
+        return replace(end, hiding=start.hiding, detour=end.record_name)
 
     def _prefetch(self, name: Name) -> None:
         """Ask the DNS in the background while the API lists the first name's zone."""
@@ -118,14 +158,23 @@ class Placer:
                 self._account.listing(zone)
 
     def _listed_entries(self, name: Name, value: str) -> list[Entry]:
-        zone = self._account.zone_for(name)
-        if zone is None:
-            return []
-        listing = self._account.listing(zone)
-        # The zone may have changed, so any wildcard above may have answered for the name.
-        wildcards = listing.wildcards_above(name) if is_digest(value) else []
-        entries = [Entry(zone, each, "TXT", value) for each in [name, *wildcards]]
-        return [entry for entry in entries if listing.find(entry)]
+        """Return a value's records at a name, or else wherever the listed aliases lead from it."""
+        names = [name]
+        for each in names:  # which grows
+            zone = self._account.zone_for(each)
+            if zone is None:
+                continue
+            listing = self._account.listing(zone)
+            # The zone may have changed, so any wildcard above may have answered for the name.
+            places = [each, *listing.wildcards_above(each)] if is_digest(value) else [each]
+            entries = [Entry(zone, place, "TXT", value) for place in places]
+            if found := [entry for entry in entries if listing.find(entry)]:
+                return found
+            for place in places:
+                names += [
+                    target for target in listing.aliases.get(place, []) if target not in names
+                ]
+        return []
 
     def _follow(self, chain: tuple[Name, ...]) -> Trail:
         """Follow the aliases of the chain's last name as far as they go."""

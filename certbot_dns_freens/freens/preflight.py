@@ -35,9 +35,11 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
             doubts.append(judge_route(placement.route).diagnosis)
         elif failed_walks:
             doubts.append(unanswered(failed_walks[0], "alias", "Going on.").diagnosis)
-        if crowding := judge_crowding(placement.listing, zone, placement.name, ttl):
+        if crowding := judge_crowding(
+            placement.digests(placement.listing), ttl, is_detour=bool(placement.detour)
+        ):
             doubts.append(crowding.diagnosis)
-        if placement.hiding and not placement.wildcard:
+        if placement.hiding and not placement.detour:
             outages.append(hiding_warning(placement.hiding, zone))
     for text in dict.fromkeys(map(str, doubts)):
         logger.warning("%s", text)
@@ -46,19 +48,19 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
 
 
 def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
-    """Return the placements whose wildcard cannot take their values, each with the reason."""
+    """Return the placements whose detour cannot take their values, each with the reason."""
     totals: dict[Name, set[str]] = {}
     for placement, own in values.items():
         totals.setdefault(placement.record_name, set()).update(own)
     reasons: dict[Name, str | None] = {}
     refusals = {}
     for placement in values:
-        wildcard = placement.wildcard
-        if not (wildcard and placement.hiding):
+        detour = placement.detour
+        if not (detour and placement.hiding):
             continue
-        if wildcard not in reasons:
-            reasons[wildcard] = why_unusable(placement.listing, wildcard, totals[wildcard])
-        reason = reasons[wildcard]
+        if detour not in reasons:
+            reasons[detour] = why_unusable(placement.listing, detour, totals[detour])
+        reason = reasons[detour]
         # A relay shows a host only those wildcards that it will not write to for that host.
         if not reason and placement.zone.granted is not None:
             reason = "the relay does not let this host write at the wildcard"

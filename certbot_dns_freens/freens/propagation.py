@@ -84,7 +84,8 @@ class Propagation:
         wanted = {each: target.wanted for each, target in self._targets.items()}
         seen = {each: target.seen for each, target in self._targets.items()}
         if shared := names_shared_with_other_orders(wanted, seen, own_counts):
-            ttl = max(WILDCARD_TTL if name.is_wild() else settings.ttl for name in shared)
+            detours = {each.detour for each in self._targets}
+            ttl = WILDCARD_TTL if detours.issuperset(shared) else settings.ttl
             pause = min(ttl + 1, self._started + settings.propagation_timeout - time.monotonic())
             if pause > 0:
                 account.progress(
@@ -93,6 +94,9 @@ class Propagation:
                 )
                 account.deadline.sleep(pause)
         least = settings.min_wait
+        if any(each.has_shared_answer for each in self._targets):
+            # Another certificate's order may just have left it in the CA's cache, with no trace.
+            least = max(least, min(WILDCARD_TTL + 1, settings.propagation_timeout))
         pause = self._started + least - time.monotonic()
         if pause > 0:
             account.progress(f"Waiting {pause:.0f} s more, to make the least wait of {least} s")
@@ -104,7 +108,7 @@ class Propagation:
         account = Account(self._account.http, deadline, retry_seconds=0)
         with suppress(FreensError):
             for placement, target in self._targets.items():
-                listed = account.listing(placement.zone).values_at(placement.record_name)
+                listed = placement.values(account.listing(placement.zone))
                 target.wanted = target.wanted & listed.union(own_values)
 
     def _explain(self, lagging: Lagging, timeout: int) -> FreensError:
@@ -112,8 +116,8 @@ class Propagation:
         placement = next(each for each in self._targets if self._targets[each] is target)
         what = f"the TXT record at {show(placement.name)} is still missing"
         error = still_missing(what, timeout, lagging.servers, placement.zone, placement.route)
-        if placement.wildcard and placement.hiding and not target.wanted <= target.seen:
-            wildcard = show(placement.wildcard)
+        if placement.is_at_wildcard and placement.hiding and not target.wanted <= target.seen:
+            wildcard = show(placement.record_name)
             lead = f"{error.diagnosis.remedy} FreeNS may also not serve TXT records at {wildcard}. "
             return error.of(wildcard_failed(placement.hiding, error.diagnosis.problem, lead))
         return error
@@ -146,10 +150,10 @@ def names_shared_with_other_orders(
     for placement in wanted:
         name = placement.record_name
         if name not in found:
-            found[name] = placement.listing.values_at(name)
+            found[name] = placement.values(placement.listing)
         found[name] |= wanted[placement]
         # In a subtree, a relay may have used a wildcard without saying so.
-        if not (placement.wildcard or placement.zone.is_in_subtree(placement.name)):
+        if not (placement.is_at_wildcard or placement.zone.is_in_subtree(placement.name)):
             # Until a name exists, a wildcard answers for it with values that are listed elsewhere.
             found[name] |= seen[placement] - placement.listing.texts - all_wanted
     return [name for name in found if sum(map(is_for_a_ca, found[name])) > own_counts[name]]

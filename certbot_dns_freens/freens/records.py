@@ -14,9 +14,11 @@ from .errors import printable
 from .names import ancestors, is_challenge_name, is_digest, read_name
 
 ADDRESS_TYPES = ("A", "AAAA")
+NAMING_TYPES = ("CNAME", "MX", "NS", "SRV")
 MAX_SHOWN_CONTENT = 300
 PROBE_PREFIX = "freens-acme-check-"  # of the value that `check` writes, which no CA reads
-# A value at a wildcard has no `_acme-challenge` in its name. Its shape and this TTL mark it.
+# A value at a wildcard, or at the target of its CNAME, has no `_acme-challenge` in its name. Its
+# shape and this TTL mark it.
 WILDCARD_TTL = 60
 DEFAULT_TTL = 60
 
@@ -96,11 +98,13 @@ class Record(NamedTuple):
     @property
     def is_challenge(self) -> bool:
         """Tell whether this has the name and the shape of a dns-01 record, whoever wrote it."""
-        if self.type != "TXT" or not is_digest(self.content):
-            return False
         if self.name.is_wild():
-            return self.ttl == WILDCARD_TTL
-        return is_challenge_name(self.name)
+            return self.has_detour_mark
+        return self.type == "TXT" and is_digest(self.content) and is_challenge_name(self.name)
+
+    @property
+    def has_detour_mark(self) -> bool:
+        return self.type == "TXT" and is_digest(self.content) and self.ttl == WILDCARD_TTL
 
     def looks_like_ours(self, ttl_setting: int) -> bool:
         """Tell whether this is a challenge with a TTL that we write, unlike a CDN's token."""
@@ -124,15 +128,12 @@ class Listing:
         records = self.at(entry.name, entry.type)
         return [record for record in records if record.content == entry.content]
 
-    def digests(self, name: Name) -> list[Record]:
-        """Return the dns-01 records at a name at which challenges are placed."""
+    def digests(self, name: Name, *, is_detour: bool = False) -> list[Record]:
+        """Return the dns-01 records at a name. Among the owner's, only marked ones count."""
         records = self.at(name, "TXT")
-        if name.is_wild():
-            return [record for record in records if record.is_challenge]
+        if is_detour or name.is_wild():
+            return [record for record in records if record.has_detour_mark]
         return [record for record in records if is_digest(record.content)]
-
-    def values_at(self, name: Name) -> set[str]:
-        return {record.content for record in self.digests(name)}
 
     def owners_records(self, name: Name) -> list[Record]:
         """Return the records at a name, less any challenges."""
@@ -212,4 +213,6 @@ def record_line(name: Name | str, kind: str, content: str) -> str:
     content = printable(content, MAX_SHOWN_CONTENT)
     if kind == "TXT":
         return f'{name} TXT "{content}"'
+    if kind in NAMING_TYPES and not content.endswith((".", "@")):
+        content += "."  # or a zone file would take it for a relative name
     return f"{name} {printable(kind)} {content}"

@@ -101,7 +101,7 @@ class Solver:
             outcomes = Placer(account, dns).place_all(parsed)
             # Nothing can have been presented for a name that does not lead to the account.
             placed = results({n: o for n, o in outcomes.items() if not isinstance(o, Misplaced)})
-            values = {each: each.listing.values_at(each.record_name) for each in placed.values()}
+            values = {each: each.values(each.listing) for each in placed.values()}
             own_values = set()
             for challenge in list(self._created):  # in case the listing is paged
                 if placement := placed.get(parse_name(challenge.name)):
@@ -131,7 +131,8 @@ class Solver:
     def locate(self, name: str) -> str:
         """Return the name at which a record for `name` would go, past any aliases.
 
-        That is a wildcard, if a record of its own would hide a host. Nothing is written.
+        If a record of its own would hide a host, that is the wildcard, or its CNAME's target.
+        Nothing is written.
         """
         parsed = parse_name(name)
         placement = results(

@@ -3,11 +3,13 @@
 A wildcard answers only for names that do not exist, and a record makes every name above it exist
 (RFC 4592). So `_acme-challenge.app` takes `app` away from `*`. But the wildcard that answers for
 `app` also answers for `_acme-challenge.app`, so a TXT record at `*` proves the name and hides none.
+
+No record can stand beside a CNAME. The CA follows one at `*`, so the value goes where that leads.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from dns.name import Name
@@ -69,19 +71,33 @@ def choose_wildcard(hiding: Hiding | None, *, allow_hiding: bool) -> Name | None
     return hiding.wildcard
 
 
-def why_unusable(listing: Listing, wildcard: Name, values: Collection[str]) -> str | None:
-    """Return the reason why a wildcard cannot take these values, or None if it can."""
+def wildcard_cname_targets(listings: Iterable[Listing]) -> set[Name]:
+    """Return the names that the `*` CNAMEs of these zones lead to, directly or by other aliases."""
+    aliases: dict[Name, list[Name]] = {}
+    for listing in listings:
+        aliases |= listing.aliases
+    sources = [name for name in aliases if name.is_wild()]
+    found: set[Name] = set()
+    while sources:
+        targets = set(aliases.get(sources.pop(), [])) - found
+        found |= targets
+        sources += targets
+    return found
+
+
+def why_unusable(listing: Listing, name: Name, values: Collection[str]) -> str | None:
+    """Return why a wildcard, or its CNAME's target, cannot take these values. None if it can."""
     for kind in ("CNAME", "NS"):
-        if listing.at(wildcard, kind):
-            return f"no TXT record can stand beside the {kind} at {show(wildcard)}"
+        if name.is_wild() and listing.at(name, kind):  # an apex may list its own NS
+            return f"no TXT record can stand beside the {kind} at {show(name)}"
     # Clean-up and `sweep` tell a value there from the owner's own records by its shape.
     if not all(map(is_digest, values)):
-        return f"{show(wildcard)} takes only dns-01 values, of 43 base64url characters"
-    texts = {record.content for record in listing.at(wildcard, "TXT")}.union(values)
+        return f"{show(name)} takes only dns-01 values, of 43 base64url characters"
+    texts = {record.content for record in listing.at(name, "TXT")}.union(values)
     size = sum(len(text.encode()) + RECORD_OVERHEAD_BYTES for text in texts)
     if len(texts) > MAX_VALUES or size > MAX_RECORD_BYTES:
         return (
-            f"{show(wildcard)} would hold {len(texts)} TXT values in {size:,} bytes, over the "
+            f"{show(name)} would hold {len(texts)} TXT values in {size:,} bytes, over the "
             f"limit of {MAX_VALUES} values or {MAX_RECORD_BYTES:,} bytes"
         )
     return None

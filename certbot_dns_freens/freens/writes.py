@@ -15,7 +15,7 @@ from .errors import ApiError, FreensError, RetriesSpent, counted
 from .http import MAX_CONNECTIONS
 from .names import show
 from .placement import Placement, Values
-from .records import Entry, Record
+from .records import WILDCARD_TTL, Entry, Record
 from .threads import results, run_each
 
 logger = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class Journal:
 
     def _announce(self, missing: Mapping[Entry, Placement]) -> None:
         progress = self._account.progress
-        detours = Counter(entry.name for entry, each in missing.items() if each.wildcard)
+        detours = Counter(entry.name for entry, each in missing.items() if each.detour)
         for name, count in detours.items():
             progress(
                 f"Putting {counted(count, 'value')} at {show(name)}, so that no host is hidden"
@@ -71,13 +71,12 @@ class Journal:
 
     def _create(self, placements: Mapping[Entry, Placement], entry: Entry) -> None:
         placement = placements[entry]
+        ttl = WILDCARD_TTL if placement.detour else self._account.settings.ttl
         self.attempted.append(entry)
         try:
-            self._account.create(
-                entry, self._account.settings.ttl, on_unanswered=self._unanswered.add
-            )
+            self._account.create(entry, ttl, on_unanswered=self._unanswered.add)
         except ApiError as error:
-            if not (placement.wildcard and placement.hiding and error.status in REFUSAL_STATUSES):
+            if not (placement.detour and placement.hiding and error.status in REFUSAL_STATUSES):
                 raise
             problem = f"Cannot add a TXT record at {show(entry.name)}. {error.diagnosis.problem}"
             raise FreensError.of(wildcard_failed(placement.hiding, problem)) from None

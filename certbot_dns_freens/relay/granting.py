@@ -42,7 +42,7 @@ def grant_names(
     account: Account, dns: DnsClient, path: Path, host: str, names: Names, *, add: bool
 ) -> None:
     """Give a host these names and print its new secret, or with `add`, add them to its grant."""
-    placer = Placer(account, dns)
+    placer = Placer(account, dns, for_relay=True)
     sources = dict.fromkeys(map(challenge_name, names.domains))
     chains = tuple(_follow(placer, dns, source) for source in sources)
     samples = [chain for base in names.subtrees for chain in _try_subtree(placer, account, base)]

@@ -180,7 +180,7 @@ class HostRequest:
     def _follow(self, name: Name) -> dict[Name, Name]:
         """Find out where the public DNS takes the challenge names that a client may mean."""
         self._refuse_if_hung_up()
-        placer = Placer(self._account, self._relay.link.dns())
+        placer = Placer(self._account, self._relay.link.dns(), for_relay=True)
         targets = {}
         for source in challenge_names(self.grant, name):
             try:

@@ -1,6 +1,8 @@
 from certbot_dns_freens.freens import Challenge, Solver, load_settings
 
+from ..lab import pki
 from ..lab.api import KEY
+from ..lab.host import BIN, LEGO
 from ..lab.world import ZONE
 
 NAME = f"_acme-challenge.{ZONE}"
@@ -25,3 +27,30 @@ def names_written(lab):
 
 def challenge_questions(lab):
     return [name for name in lab.resolver.questions() if "_acme-challenge" in name]
+
+
+def digests(count):
+    return [f"{number:042}x" for number in range(count)]
+
+
+def plugin(host, domains):
+    output = host.issue(domains).ends(0)
+    assert host.names() == set(domains)
+    return output
+
+
+def hook(host, domains):
+    output = host.issue_by_hooks(domains).ends(0)
+    assert host.names() == set(domains)
+    return output
+
+
+def lego(host, domains):
+    lines = f'EMAIL=a@example.com DOMAINS="{" ".join(domains)}" LEGO={LEGO} LEGO_PATH=lego'
+    output = host.command("lego-renew", host.write_secret("lego.conf", lines)).ends(0)
+    assert pki.names_in(host.lego_certificate) == set(domains)
+    return output
+
+
+def status(host, *flags, **env):
+    return host.start(BIN / "freens-acme", "status", "--certbot-dir", "etc", *flags, env=env)

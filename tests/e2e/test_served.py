@@ -17,7 +17,7 @@ from ..lab.certbot_folder import add
 from ..lab.daemons import wait_until
 from ..lab.host import BIN
 from ..lab.world import ZONE
-from .test_status import status
+from .common import status
 
 SITE = "site.example.net"
 

@@ -14,11 +14,7 @@ from ..lab.api import KEY
 from ..lab.certbot_folder import ACCOUNT_URL, add
 from ..lab.host import BIN
 from ..lab.world import ZONE
-from .common import APEX_AND_WILDCARD, challenge_questions
-
-
-def status(host, *flags, **env):
-    return host.start(BIN / "freens-acme", "status", "--certbot-dir", "etc", *flags, env=env)
+from .common import APEX_AND_WILDCARD, challenge_questions, status
 
 
 def test_a_healthy_host_is_described_or_silent_and_nothing_is_written(lab, host):

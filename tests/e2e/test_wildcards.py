@@ -1,8 +1,7 @@
 """Getting a certificate for a host under `*` does not take that host offline."""
 
-import threading
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import dns.flags
 import dns.message
@@ -11,72 +10,21 @@ import pytest
 
 from certbot_dns_freens.freens import Challenge, FreensError
 
-from ..lab import network, pki
+from ..lab import network
 from ..lab.account import NEVER
 from ..lab.daemons import Pebble
-from ..lab.host import LEGO
+from ..lab.visitors import ADDRESS, SERVERS, addresses, visitor
 from ..lab.world import ZONE
-from .common import NO_WAIT, OTHER, VALUE, names_written, solver
+from .common import NO_WAIT, OTHER, VALUE, digests, hook, lego, names_written, plugin, solver
 
 APP, SHOP = f"app.{ZONE}", f"shop.{ZONE}"
 AT_APP, AT_SHOP = f"_acme-challenge.{APP}", f"_acme-challenge.{SHOP}"
-ADDRESS = "192.0.2.7"
-SERVERS = (network.SERVER_A, network.SERVER_B)
 
 
 @pytest.fixture(autouse=True)
 def star(lab):
     lab.account.add(ZONE, f"* A {ADDRESS}")
     lab.publish()
-
-
-def digests(count):
-    return [f"{number:042}x" for number in range(count)]
-
-
-def addresses(server, name):
-    return [item.address for rrset in network.ask(server, name, "A").answer for item in rrset]
-
-
-@contextmanager
-def visitor(*names):
-    """Asks both servers all the time, and fails if an answer ever lacks the address."""
-    answers = []
-    done = threading.Event()
-
-    def visit():
-        while not done.wait(0.05):
-            answers.extend(addresses(server, name) for server in SERVERS for name in names)
-
-    thread = threading.Thread(target=visit)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-    answers += [addresses(network.RESOLVER, name) for name in names]
-    assert len(answers) > 4
-    assert [answer for answer in answers if answer != [ADDRESS]] == []
-
-
-def plugin(host, domains):
-    output = host.issue(domains).ends(0)
-    assert host.names() == set(domains)
-    return output
-
-
-def hook(host, domains):
-    output = host.issue_by_hooks(domains).ends(0)
-    assert host.names() == set(domains)
-    return output
-
-
-def lego(host, domains):
-    lines = f'EMAIL=a@example.com DOMAINS="{" ".join(domains)}" LEGO={LEGO} LEGO_PATH=lego'
-    output = host.command("lego-renew", host.write_secret("lego.conf", lines)).ends(0)
-    assert pki.names_in(host.lego_certificate) == set(domains)
-    return output
 
 
 CLIENTS = [plugin, hook, lego]
@@ -161,7 +109,7 @@ def test_another_runs_value_at_the_wildcard_means_a_wait(lab, host):
 
 def make_the_wildcard_a_cname(lab):
     lab.account.delete(lab.account.zones[ZONE].records()[-1])
-    lab.account.add(ZONE, f"* CNAME www.{ZONE}")
+    lab.account.add(ZONE, "* CNAME lb.example.net")
     lab.publish()
 
 
@@ -225,10 +173,10 @@ def test_a_visitor_gets_the_address_whatever_goes_wrong(lab, fault):
 
 
 @pytest.mark.parametrize("client", ["issue", "issue_by_hooks", "lego"])
-def test_under_a_wildcard_cname_every_client_is_refused_before_any_write(lab, host, client):
+def test_under_a_cname_that_leaves_the_account_every_client_is_refused(lab, host, client):
     make_the_wildcard_a_cname(lab)
     run = getattr(host, client)(APP if client == "lego" else [APP])
-    run.ends(1, f"would hide {APP}", f"*.{ZONE}, if that", SETTING, f"{APP}. CNAME www.{ZONE}")
+    run.ends(1, f"would hide {APP}", f"*.{ZONE}, if that", SETTING, f"{APP}. CNAME lb.example.net.")
     assert lab.api.calls("POST") == []
 
 

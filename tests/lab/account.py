@@ -25,7 +25,8 @@ class Record:
     deleted: float = float("inf")
 
     def zone_file_line(self, origin):
-        data = {"TXT": f'"{self.content}"', "CNAME": f"{self.content.rstrip('.')}."}
+        target = "@" if self.content == "@" else f"{self.content.rstrip('.')}."
+        data = {"TXT": f'"{self.content}"', "CNAME": target}
         owner = dns.name.from_text(self.name or "@", origin)
         return f"{owner} {self.ttl} {self.type} {data.get(self.type, self.content)}"
 

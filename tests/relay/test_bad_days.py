@@ -25,8 +25,7 @@ from ..lab.api import NO_RETRY_SOON
 from ..lab.daemons import wait_until
 from ..lab.relay import DNS_PORT, PLAIN
 from ..lab.world import ZONE
-from .test_decision import SHOP, THIRD
-from .test_server import connect
+from .common import SHOP, THIRD, connect
 
 PIDFD_GETFD = 438
 

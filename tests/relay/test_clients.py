@@ -14,6 +14,7 @@ from ..lab.daemons import Pebble, wait_until
 from ..lab.host import BIN
 from ..lab.relay import DNS_PORT, URL
 from ..lab.world import ZONE
+from .common import certbot_rfc2136, lego_httpreq
 
 
 def plugin(relay, host, domains):
@@ -28,13 +29,6 @@ def script(relay, host, domains):
     return host.lego_certificate
 
 
-def lego_httpreq(relay, host, domains, mode=""):
-    env = {"ENDPOINT": URL, "USERNAME": "web1", "PASSWORD": relay.secrets["web1"], "MODE": mode}
-    env = {f"HTTPREQ_{name}": value for name, value in {**env, "POLLING_INTERVAL": 1}.items()}
-    host.lego(*domains, provider="httpreq", env=env).ends(0)
-    return host.lego_certificate
-
-
 def lego_httpreq_raw(relay, host, domains):
     return lego_httpreq(relay, host, domains, "RAW")
 
@@ -44,15 +38,6 @@ def lego_rfc2136(relay, host, domains):
     env |= {"TSIG_SECRET": relay.secrets["web1"], "TSIG_ALGORITHM": "hmac-sha256."}
     host.lego(*domains, provider="rfc2136", env={f"RFC2136_{k}": v for k, v in env.items()}).ends(0)
     return host.lego_certificate
-
-
-def certbot_rfc2136(relay, host, domains):
-    lines = {"server": network.RELAY, "port": DNS_PORT, "name": "web1", "algorithm": "HMAC-SHA512"}
-    lines["secret"] = relay.secrets["web1"]
-    host.write_secret("rfc.ini", "".join(f"dns_rfc2136_{k} = {v}\n" for k, v in lines.items()))
-    flags = ["--dns-rfc2136-credentials=rfc.ini", "--dns-rfc2136-propagation-seconds=3"]
-    host.certonly(domains, "-n", "-a", "dns-rfc2136", *flags).ends(0)
-    return host.certificate
 
 
 def acme_sh(relay, host, domains):

@@ -20,10 +20,7 @@ from ..lab.api import KEY
 from ..lab.daemons import wait_until
 from ..lab.relay import DNS_PORT, PLAIN
 from ..lab.world import ZONE
-
-PROTOCOLS = ["rest", "httpreq", "rfc2136"]
-SHOP = f"_acme-challenge.shop.{ZONE}"
-THIRD = "c" * 43
+from .common import PROTOCOLS, SHOP, THIRD
 
 
 def writes(lab):

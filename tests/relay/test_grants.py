@@ -12,7 +12,7 @@ from ..e2e.common import NAME, OTHER, STORED, VALUE
 from ..lab import prometheus
 from ..lab.daemons import wait_until
 from ..lab.world import ZONE
-from .test_decision import PROTOCOLS, SHOP
+from .common import PROTOCOLS, SHOP
 
 
 def works(relay, secret):

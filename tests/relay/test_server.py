@@ -18,10 +18,7 @@ from ..lab.account import NEVER
 from ..lab.daemons import wait_until
 from ..lab.relay import DNS_PORT, PLAIN, URL
 from ..lab.world import ZONE
-
-
-def connect(port):
-    return socket.create_connection((network.RELAY, port), timeout=30)
+from .common import connect
 
 
 def exchange(port, data):

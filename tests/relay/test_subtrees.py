@@ -5,16 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ..e2e.common import VALUE, names_written
-from ..e2e.test_wildcards import ADDRESS, addresses, digests, hook, plugin, visitor
+from ..e2e.common import VALUE, digests, hook, names_written, plugin
 from ..lab import network
 from ..lab.account import NEVER
 from ..lab.api import KEY, NO_RETRY_SOON
 from ..lab.daemons import wait_until
 from ..lab.host import BIN
+from ..lab.visitors import ADDRESS, addresses, visitor
 from ..lab.world import ZONE
-from .test_clients import certbot_rfc2136, lego_httpreq
-from .test_decision import PROTOCOLS
+from .common import PROTOCOLS, certbot_rfc2136, lego_httpreq
 
 PREVIEW = f"preview.{ZONE}"
 PR = f"pr-1.{PREVIEW}"
@@ -111,6 +110,22 @@ def test_an_alias_in_another_zone_keeps_the_host_off_the_wildcard(lab, host, rel
     assert names_written(lab) == ["*.preview"]
 
 
+@pytest.mark.parametrize("granted", [f"app.a.{ZONE}", f"**.a.{ZONE}", f"**.{ZONE}"])
+def test_no_host_gets_a_value_past_a_wildcard_cname(lab, host, relay, granted):
+    app = f"app.a.{ZONE}"
+    lab.account.add(ZONE, f"*.a CNAME a.{ZONE}", f"a A {ADDRESS}")
+    lab.publish()
+    output = relay.grant("web2", granted)
+    assert f"at a.{ZONE}," not in output
+    assert "The relay will refuse" in output
+    reply = relay.httpreq("web2", "present", {"fqdn": at(app), "value": VALUE})
+    assert f"That would hide {app}" in reply.text
+    assert not relay.change("rfc2136", "web2", True, f"a.{ZONE}", VALUE)
+    relay.credentials("web2")
+    host.present(at(app), VALUE).ends(1, f"would hide {app}")
+    assert lab.api.calls("POST") == []
+
+
 def test_a_subtrees_listing_does_not_grow_with_its_names(lab, relay):
     lab.account.add(ZONE, *(f"n{number}.preview A {ADDRESS}" for number in range(1500)))
     path = f"/domains/{lab.account.zones[ZONE].id}/records"
@@ -167,13 +182,14 @@ def test_no_sequence_of_requests_proves_a_name_outside_the_grant(lab, relay):
     """The oracle is the real name server, asked as a CA would ask."""
     lab.registrar["example.com."] += [f"_acme-challenge CNAME {at('far.lab')}.{ZONE}."]
     lab.account.add(ZONE, f"*.lab A {ADDRESS}", f"{at('out.preview')} CNAME {at('shop')}.{ZONE}")
-    lab.account.add(ZONE, f"shop A {ADDRESS}")
+    lab.account.add(ZONE, f"shop A {ADDRESS}", f"*.shop CNAME shop.{ZONE}")
+    lab.account.add(ZONE, f"*.c.preview CNAME shop.{ZONE}")
     lab.account.add_zone("other.example.com", f"* CNAME lb.lab.{ZONE}")
     lab.publish()
     relay.grant("web2", f"**.lab.{ZONE}", f"**.app.{ZONE}")
     relay.grant("web3", "example.com", f"shop.{ZONE}", PR)
     labels = ["preview", "pr-1.preview", "x.y.preview", "out.preview", "xpreview", "lab", "a.lab"]
-    labels += ["far.lab", "app", "a.app", "shop", "www", "new"]
+    labels += ["far.lab", "app", "a.app", "shop", "www", "new", "a.shop", "a.c.preview"]
     domains = [ZONE, "example.com", *(f"{label}.{ZONE}" for label in labels)]
     allowed = {
         "web1": {name for name in domains if f".{name}".endswith(f".{PREVIEW}")},
@@ -215,6 +231,7 @@ def test_no_sequence_of_requests_proves_a_name_outside_the_grant(lab, relay):
             for each, granted in allowed.items():
                 assert proves(each.ljust(43, "v")) <= granted
     assert {"*.preview", "_acme-challenge.lab", "_acme-challenge.shop"} <= set(names_written(lab))
+    assert "shop" not in names_written(lab)
     assert lab.api.calls("DELETE")
 
 

@@ -9,10 +9,10 @@ from cryptography import x509
 
 from ..dist import recipes
 from ..e2e.common import names_written
-from ..e2e.test_wildcards import ADDRESS, visitor
 from ..lab import network
 from ..lab.daemons import wait_until
 from ..lab.relay import URL
+from ..lab.visitors import ADDRESS, visitor
 from ..lab.world import ZONE
 
 TRAEFIK = os.environ.get("TRAEFIK")

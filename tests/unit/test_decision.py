@@ -5,7 +5,7 @@ import random
 import dns.name
 import pytest
 
-from certbot_dns_freens.freens.names import ancestors, below, challenge_name
+from certbot_dns_freens.freens.names import ancestors, below, challenge_name, is_challenge_name
 from certbot_dns_freens.freens.records import Listing, Record, Zone
 from certbot_dns_freens.relay.decision import (
     Change,
@@ -74,6 +74,7 @@ def request(grant, listings, asked, value=DIGEST, allow_hiding=False):
         (["* A 1"], [], "%.a.p", None),
         (["*.p A 1"], [], "%.a.p", "*.p"),
         (["*.p CNAME www"], [], "%.a.p", None),
+        (["*.p CNAME p", "p A 1"], [], "%.a.p", None),
         (["*.p A 1"], ["* CNAME lb.p.z.test."], "%.a.p", None),
         (["*.p A 1"], ["% CNAME *.p.z.test."], "%.a.p", None),
         (["*.p A 1", "lb.p A 1"], ["* CNAME lb.p.z.test."], "%.a.p", "*.p"),
@@ -132,6 +133,7 @@ def test_no_requests_prove_a_name_outside_the_grant_or_hide_a_host(seed):
             value = f"{number:043}"
             if entry := request(grant, listings, asked, value):
                 written += 1
+                assert entry.name.is_wild() or is_challenge_name(entry.name)  # never a host's name
                 records.append(Record(entry.zone, 0, entry.name, "TXT", value))
                 after = resolver(records)
                 proved = [each for each in challenges if value in after(each, "TXT")]

@@ -26,4 +26,4 @@ def place(text, lines, allow_hiding=False):
     listed = listing(lines)
     hiding = find_hiding(listed, ZONE.name, name(text))
     wildcard = choose_wildcard(hiding, allow_hiding=allow_hiding)
-    return Placement((name(text),), ZONE, listed, hiding=hiding, wildcard=wildcard)
+    return Placement((name(text),), ZONE, listed, hiding=hiding, detour=wildcard)

@@ -2,37 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from dns.name import Name
 
 from ..errors import counted
 from ..names import show
-from ..records import Listing
+from ..records import Listing, Record
 from .findings import Finding, ok, warning
 
 CROWD = 10
 
 
-def judge_leftovers(listing: Listing, zone: Name, name: Name, ttl: int) -> Finding:
-    """Count the zone's leftovers. `name` is the record's name, and `ttl` the setting."""
-    at_an_alias_target = [record for record in listing.digests(name) if not record.is_challenge]
+def judge_leftovers(
+    listing: Listing, zone: Name, here: Sequence[Record], ttl: int, *, is_detour: bool
+) -> Finding:
+    """Count the zone's leftovers. `here` are those where the value goes, and `ttl` the setting."""
+    at_an_alias_target = [record for record in here if not record.is_challenge]
     count = len(listing.leftovers(ttl)) + len(at_an_alias_target)
     if not count:
         return ok("leftovers", "none")
     problem = f"{show(zone)} holds {counted(count, 'challenge record')}."
-    return warning("leftovers", problem, _remedy(listing, zone, name, ttl))
+    return warning("leftovers", problem, _remedy(zone, here, ttl, is_detour))
 
 
-def judge_crowding(listing: Listing, zone: Name, name: Name, ttl: int) -> Finding | None:
+def judge_crowding(here: Sequence[Record], ttl: int, *, is_detour: bool) -> Finding | None:
     """Warn of a name with so many values that a CA may refuse the answer."""
-    count = len(listing.digests(name))
-    if count < CROWD:
+    if len(here) < CROWD:
         return None
-    problem = f"{show(name)} already holds {count} values. A CA may refuse an answer that large."
-    return warning("crowding", problem, _remedy(listing, zone, name, ttl))
+    name = show(here[0].name)
+    problem = f"{name} already holds {len(here)} values. A CA may refuse an answer that large."
+    return warning("crowding", problem, _remedy(here[0].zone.name, here, ttl, is_detour))
 
 
-def _remedy(listing: Listing, zone: Name, name: Name, ttl: int) -> str:
+def _remedy(zone: Name, here: Sequence[Record], ttl: int, is_detour: bool) -> str:
     remedy = f"Unless in use, run `freens-acme sweep --delete {show(zone)}`."
-    if not all(record.looks_like_ours(ttl) for record in listing.digests(name)):
-        remedy += f" Delete those at {show(name)} by hand."
+    if not (is_detour or all(record.looks_like_ours(ttl) for record in here)):
+        remedy += f" Delete those at {show(here[0].name)} by hand."
     return remedy
