@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ipaddress
-import json
 import math
 import random
 import time
@@ -47,6 +46,7 @@ class Account:
         self._fetched = Memo()
         self._last_success = 0.0
         self._has_retried = False
+        self._limiter_statuses: set[int | None] = set()
 
     def afresh(self) -> Account:
         """Return a view that has fetched nothing yet."""
@@ -117,16 +117,19 @@ class Account:
         if entry.type == "TXT" and entry.name.is_wild():
             ttl = WILDCARD_TTL
         body = {"name": name, "type": entry.type, "content": entry.content, "ttl": ttl}
-        may_be_stored = False
+        failure: Transient | None = None
 
         def attempt() -> None:
-            nonlocal may_be_stored
-            if may_be_stored and self._get_records(entry.zone).find(entry):
+            nonlocal failure
+            doubt = failure if failure and self._may_have_stored(failure) else None
+            if doubt and self._get_records(entry.zone).find(entry):
                 return
             try:
                 self.http.request(self.deadline, "POST", path, body, before_sending)
             except Transient as error:
-                may_be_stored = not isinstance(error, RateLimited)
+                failure = error
+                if doubt and doubt.status == error.status:
+                    self._limiter_statuses.add(error.status)
                 if error.outcome_unknown:
                     on_unanswered(entry)
                 raise
@@ -149,6 +152,15 @@ class Account:
         except ApiError as error:
             if error.status != 404:
                 raise
+
+    def _may_have_stored(self, failure: Transient) -> bool:
+        """Tell whether a failed create calls for a listing before it is sent again.
+
+        A rate limiter may answer with any status, and the listing would then use up every turn.
+        So a status is taken for one once it has stored nothing, and come again after the listing.
+        At worst that stores a second copy, and clean-up removes every copy.
+        """
+        return not isinstance(failure, RateLimited) and failure.status not in self._limiter_statuses
 
     def _retry(self, attempt: Callable[[], T]) -> T:
         """Repeat an attempt until it works, or nothing has worked for the retry timeout.
@@ -198,18 +210,13 @@ class Account:
         return Listing(filter(None, (_record(zone, item) for item in items)))
 
     def _get_list(self, path: str, key: str, fields: set[str]) -> list[dict[str, Any]]:
-        content = self.http.request(self.deadline, "GET", path)
-        try:
-            items = json.loads(content)[key]
+        answer = self.http.get_json(self.deadline, path)
+        with suppress(LookupError, TypeError):
+            items = answer[key]
             if items is None:  # how some servers write an empty list
                 return []
             if isinstance(items, list) and all(_is_item(item, fields) for item in items):
                 return items
-        except ValueError:
-            if content.startswith((b"{", b"[")):
-                raise Transient(f"The answer to GET {path} was cut short.", CHECK_URL) from None
-        except (LookupError, TypeError, RecursionError):
-            pass
         raise ApiError(f"The answer to GET {path} is not a JSON list of {key}.", CHECK_URL)
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 MAX_LINE_CHARACTERS = 1000
+# A relay ends its reason with this when waiting will not mend the fault.
+FOR_THE_RELAYS_OWNER = "The relay's owner has to mend this."
 
 
 class Diagnosis:
@@ -37,6 +39,10 @@ class FreensError(Exception):
     def __init__(self, problem: str, remedy: str = "", records: Iterable[str] = ()) -> None:
         self.diagnosis = Diagnosis(problem, remedy, records)
         super().__init__(str(self.diagnosis))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Let it be pickled. By default its constructor would get the whole text, and no more."""
+        return Exception.__new__, (type(self), *self.args), vars(self)
 
     @classmethod
     def of(cls, diagnosis: Diagnosis) -> FreensError:

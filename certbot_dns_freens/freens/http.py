@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import re
+import socket
 import ssl
 import threading
 import time
@@ -94,6 +95,7 @@ class HttpClient:
         self.settings = settings
         self._slots = threading.Semaphore(MAX_CONNECTIONS)
         self._throttle = Throttle()
+        self._has_slow_handshakes = False
         self._session = requests.Session()
         self._session.trust_env = False  # or it would send a login from ~/.netrc
         self._session.verify = settings.ca_bundle or True
@@ -105,6 +107,20 @@ class HttpClient:
     def close(self) -> None:
         """Close the idle connections. A later request opens a new one."""
         self._session.close()
+
+    def get_json(
+        self, deadline: Deadline, path: str, before_sending: Callable[[], None] = lambda: None
+    ) -> Any:
+        """Send a GET once, and return its parsed answer, or None if that is no JSON."""
+        content = self.request(deadline, "GET", path, before_sending=before_sending)
+        try:
+            return json.loads(content)
+        except RecursionError:
+            return None
+        except ValueError:
+            if content.startswith((b"{", b"[")):
+                raise Transient(f"The answer to GET {path} was cut short.", CHECK_URL) from None
+            return None
 
     def request(
         self,
@@ -155,27 +171,42 @@ class HttpClient:
         self, deadline: Deadline, method: str, path: str, body: dict[str, Any] | None
     ) -> Response:
         seconds = self._timeout(deadline)
-        content = bytearray()
+        was_patient = self._has_slow_handshakes
+        connect_seconds = seconds if was_patient else min(CONNECT_SECONDS, seconds / 2)
+        started = time.monotonic()
         try:
-            with self._session.request(
-                method,
-                self.settings.api_url + path,
-                json=body,
-                timeout=(min(CONNECT_SECONDS, seconds / 2), seconds),
-                allow_redirects=False,  # requests would send the key on to the new host
-                stream=True,
-            ) as answer:
-                for chunk in answer.iter_content(16 * 1024):
-                    content += chunk
-                    if len(content) > MAX_RESPONSE_MIB * 1024**2:
-                        limit = f"the limit of {MAX_RESPONSE_MIB} MiB"
-                        raise ApiError(f"The answer to {method} {path} is over {limit}.", CHECK_URL)
-                return Response(answer.status_code, answer.headers, bytes(content))
-        except requests.ReadTimeout:
-            problem = f"The FreeNS API did not answer {method} {path} within {seconds:.0f} s."
-            raise Transient(problem, "Try again later, or raise http_timeout.") from None
+            return self._exchange(method, path, body, (connect_seconds, seconds))
         except (OSError, ValueError) as error:
-            raise _connection_error(error, self.settings) from None
+            waited = time.monotonic() - started
+            is_connected = not isinstance(error, requests.ConnectTimeout)
+            if not (is_connected and isinstance(_root_cause(error), socket.timeout)):
+                raise _connection_error(error, self.settings) from None
+        if waited < seconds and not was_patient:
+            # The limit on connecting also covers a proxy's tunnel and the TLS handshake. Only
+            # they can have timed out this soon, so the request has not been sent.
+            self._has_slow_handshakes = True
+            return self._send(deadline, method, path, body)
+        problem = f"The FreeNS API did not answer {method} {path} within {waited:.0f} s."
+        raise Transient(problem, "Try again later, or raise http_timeout.")
+
+    def _exchange(
+        self, method: str, path: str, body: dict[str, Any] | None, timeouts: tuple[float, float]
+    ) -> Response:
+        content = bytearray()
+        with self._session.request(
+            method,
+            self.settings.api_url + path,
+            json=body,
+            timeout=timeouts,
+            allow_redirects=False,  # requests would send the key on to the new host
+            stream=True,
+        ) as answer:
+            for chunk in answer.iter_content(16 * 1024):
+                content += chunk
+                if len(content) > MAX_RESPONSE_MIB * 1024**2:
+                    limit = f"the limit of {MAX_RESPONSE_MIB} MiB"
+                    raise ApiError(f"The answer to {method} {path} is over {limit}.", CHECK_URL)
+            return Response(answer.status_code, answer.headers, bytes(content))
 
 
 def check_response(method: str, path: str, response: Response, settings: Settings) -> None:
@@ -224,9 +255,7 @@ def key_remedy(settings: Settings) -> str:
 def _connection_error(error: BaseException, settings: Settings) -> ApiError:
     """Return the error for a request that got no response."""
     check_settings = "Check api_url, HTTPS_PROXY and REQUESTS_CA_BUNDLE."
-    cause = error
-    while cause.__context__ and not isinstance(cause, ssl.SSLError):
-        cause = cause.__context__
+    cause = _root_cause(error)
     problem = f"Cannot reach {settings.api_url}: {_quote(str(cause), settings)}."
     if isinstance(cause, ssl.SSLCertVerificationError):
         return ApiError(problem, "Check the clock, or name your CA in REQUESTS_CA_BUNDLE.")
@@ -235,6 +264,12 @@ def _connection_error(error: BaseException, settings: Settings) -> ApiError:
     if not isinstance(error, requests.RequestException):
         return ApiError(problem, check_settings)
     return Transient(problem, "Check the network and any proxy, or try again later.")
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    while error.__context__ and not isinstance(error, (ssl.SSLError, socket.timeout)):
+        error = error.__context__
+    return error
 
 
 def _web_page(call: str, status: int) -> WebPage:

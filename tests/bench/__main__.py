@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from ..lab.api import KEY
+from ..lab.api import KEY, Fault
 from ..lab.host import BIN, LEGO, Host
 from ..lab.world import ZONE, Lab
 from . import relay, status
@@ -32,9 +32,9 @@ def bench_certbot(lab, host, title, domains, target):
     floor, ours = figures(floor_and_ours)
     assert host.names() == set(domains)
     assert lab.account.txt() == []
-    ratio = ours.median / floor.median
+    over = ours.median - floor.median
     print(f"certbot, {title}: {ours:.2f} s; floor {floor:.2f} s")
-    print(f"  {ratio:.3f} x the floor, at most {target:.2f}: {verdict(ratio <= target)}")
+    print(f"  {over:.2f} s over the floor, at most {target:.1f} s: {verdict(over <= target)}")
     calls, limit = len(lab.api.requests), 2 * len(domains) + 3
     connections = len({request.connection for request in lab.api.requests})
     is_met = calls <= limit and lab.api.most_at_once <= 4 and connections <= 4
@@ -95,6 +95,21 @@ def bench_lego_renew(lab, host):
     print(f"lego-renew, five names, no lag: {took:.1f} s; under 30 s: {verdict(took.median < 30)}")
 
 
+def bench_rate_limit(lab, host):
+    pairs = [text for n in range(5) for text in (f"_acme-challenge.n{n}.{ZONE}", f"{n:043}")]
+
+    def seconds(code):
+        lab.reset()
+        lab.api.calls_per_second, lab.api.over_the_limit = 0.5, Fault("*", code)
+        started = time.monotonic()
+        host.command("lego-freens", "present", *pairs).ends(0)
+        return time.monotonic() - started
+
+    for code, took in zip((429, 503), figures(lambda: (seconds(429), seconds(503)))):
+        print(f"five names at one call in two seconds, refused with {code}: {took:.1f} s")
+        print(f"  under 60 s: {verdict(took.median < 60)}")
+
+
 def main(directory, chosen):
     sys.stdout.reconfigure(line_buffering=True)
     lab, host = Lab(directory), Host(directory)
@@ -105,12 +120,13 @@ def main(directory, chosen):
     (metadata / "entry_points.txt").write_text("[certbot.plugins]\nstock = stock:Authenticator\n")
     hundred = [f"n{number}.{ZONE}" for number in range(100)]
     parts = {
-        "two": lambda *on: bench_certbot(*on, "apex and wildcard", [ZONE, f"*.{ZONE}"], 1.06),
-        "hundred": lambda *on: bench_certbot(*on, "100 names", hundred, 1.22),
+        "two": lambda *on: bench_certbot(*on, "apex and wildcard", [ZONE, f"*.{ZONE}"], 0.8),
+        "hundred": lambda *on: bench_certbot(*on, "100 names", hundred, 3),
         "stock": bench_stock,
         "present": bench_present,
         "library": bench_library,
         "lego-renew": bench_lego_renew,
+        "rate-limit": bench_rate_limit,
         "status": status.bench,
         "relay-clients": relay.bench_clients,
         "relay-load": relay.bench_load,

@@ -8,6 +8,7 @@ import socket
 import socketserver
 import threading
 import time
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -162,29 +163,50 @@ def test_an_untrusted_certificate_stops_the_key(lab, host):
     assert lab.api.requests == []
 
 
-@pytest.mark.on_old_libraries
-def test_an_https_proxy_carries_the_calls_and_sees_no_key(lab, host):
+@contextmanager
+def tunnel(before_tunnel=0, before_handshake=0):
+    """Run a proxy that pauses for so many seconds. Yields its URL, and the requests it gets."""
     heads = []
 
     class Tunnel(socketserver.BaseRequestHandler):
         def handle(self):
-            heads.append(b"")
-            while b"\r\n\r\n" not in heads[-1]:
-                heads[-1] += self.request.recv(4096)
-            self.request.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
-            with socket.create_connection((network.API, 443)) as api:
+            head = b""
+            while b"\r\n\r\n" not in head:
+                head += self.request.recv(4096)
+            heads.append(head)
+            time.sleep(before_tunnel)
+            with suppress(OSError), socket.create_connection((network.API, 443)) as api:
+                self.request.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+                time.sleep(before_handshake)
                 peers = {api: self.request, self.request: api}
                 while data := (source := select.select(peers, [], [])[0][0]).recv(65536):
                     peers[source].sendall(data)
 
     with socketserver.ThreadingTCPServer((network.SPARE, 0), Tunnel) as proxy:
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
-        run = host.present(NAME, VALUE, HTTPS_PROXY="http://{}:{}".format(*proxy.server_address))
-        run.wait(60)
-        proxy.shutdown()
-    run.ends(0)
+        try:
+            yield "http://{}:{}".format(*proxy.server_address), heads
+        finally:
+            proxy.shutdown()
+
+
+@pytest.mark.on_old_libraries
+@pytest.mark.parametrize("pauses", [(0, 0), (4, 0), (0, 4)])
+def test_an_https_proxy_carries_the_calls_even_slowly_and_sees_no_key(lab, host, pauses):
+    with tunnel(*pauses) as (url, heads):
+        host.present(NAME, VALUE, HTTPS_PROXY=url, FREENS_RETRY_TIMEOUT=0).ends(0)
+    assert lab.account.txt() == [STORED]
     assert re.match(rb"CONNECT freens.ru:443 ", heads[0])
     assert KEY.encode() not in b"".join(heads)
+
+
+@pytest.mark.on_old_libraries
+def test_a_timeouts_message_gives_the_real_wait(host):
+    limits = {"FREENS_HTTP_TIMEOUT": 4, "FREENS_RETRY_TIMEOUT": 0}
+    with tunnel(before_handshake=9) as (url, _):
+        started = time.monotonic()
+        output = host.present(NAME, VALUE, HTTPS_PROXY=url, **limits).ends(1, "raise http_timeout")
+        assert 4 <= int(re.search(r"within (\d+) s", output)[1]) <= time.monotonic() - started
 
 
 def test_a_failed_cleanup_names_the_record(lab, host):

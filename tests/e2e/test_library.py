@@ -1,5 +1,7 @@
 """The public interface, in this process, against the lab."""
 
+import pickle
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -49,6 +51,18 @@ def test_one_refused_create_takes_back_the_rest(lab):
         freens.present(many(30))
     assert lab.api.calls("DELETE")
     assert lab.account.txt() == []
+
+
+@pytest.mark.parametrize("status", [401, 404, 503, None])
+def test_an_error_survives_pickling_as_for_a_process_pool(lab, status):
+    if status:
+        lab.api.fail("GET", status)
+    with solver(FREENS_RETRY_TIMEOUT="0") as freens, pytest.raises(FreensError) as caught:
+        freens.locate("_acme-challenge.example.net")
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert type(copy) is type(caught.value)
+    assert str(copy) == str(caught.value)
+    assert copy.diagnosis.remedy == caught.value.diagnosis.remedy
 
 
 def test_a_failure_leaves_a_value_that_was_there_before(lab):

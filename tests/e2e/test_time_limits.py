@@ -50,6 +50,23 @@ def test_one_call_a_second_only_slows_a_call_down(lab, wording):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("wording", ["a bare 429", "nginx's page", "a 500", "a closed connection"])
+def test_one_call_in_two_seconds_only_slows_a_call_down(lab, wording):
+    lab.api.calls_per_second, lab.api.over_the_limit = 0.5, REFUSALS[wording]
+    with solver() as freens:
+        freens.present(many(5))
+    assert len(lab.account.txt()) == 5
+
+
+@pytest.mark.slow
+def test_a_create_still_gets_its_turn_when_each_listing_would_use_it_up(lab):
+    lab.api.calls_per_second, lab.api.over_the_limit = 0.25, REFUSALS["a 500"]
+    with solver() as freens:
+        freens.present(PAIR)
+    assert len(lab.account.txt()) == 1
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [503, "hang"])
 def test_an_api_that_goes_down_does_not_hold_up_the_wait(lab, how):
     lab.account.lag["b"] = 13
