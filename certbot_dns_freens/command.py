@@ -9,11 +9,11 @@ import select
 import signal
 import sys
 import threading
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Callable
 
-from .freens.errors import FreensError
+from .freens.errors import Cancelled, FreensError
 from .freens.records import Challenge
 from .freens.solver import Solver
 
@@ -48,10 +48,10 @@ def run(action: Callable[[], int], *, verbose: bool = False) -> int:
             signal.signal(number, _interrupt)
     try:
         return action()
+    except (KeyboardInterrupt, Cancelled):
+        logger.error("Interrupted.")
     except FreensError as error:
         logger.error("%s", error)
-    except KeyboardInterrupt:
-        logger.error("Interrupted.")
     return 1
 
 
@@ -84,7 +84,41 @@ def hide_warnings() -> None:
         handler.addFilter(lambda record: record.levelno != logging.WARNING)
 
 
-def stop_when_client_dies() -> None:
+def note_stop_signals() -> threading.Event:
+    """Return an event that signals set from now on, so that they cut no step short."""
+    stop = threading.Event()
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) is _interrupt:
+            signal.signal(number, lambda *_: stop.set())
+    return stop
+
+
+@contextmanager
+def presenting() -> Iterator[threading.Event]:
+    """Yield the event that cancels a `present`. No signal ends the process from now on.
+
+    So a run either fails, having rolled back, or succeeds, and then its client cleans up.
+    """
+    stop = note_stop_signals()
+    _stop_when_client_dies()
+    try:
+        yield stop
+    except FreensError as error:
+        if not stop.is_set() or isinstance(error, Cancelled):
+            raise
+        logger.error("%s", error)
+        raise KeyboardInterrupt from None
+    finally:
+        _hold_signals()  # Python gives a handled signal its default back as it exits
+
+
+def clean_up(solver: Solver, challenges: Iterable[Challenge]) -> None:
+    """Clean up, even if told to stop: nobody will ask again."""
+    _hold_signals()
+    solver.cleanup(challenges)
+
+
+def _stop_when_client_dies() -> None:
     """Stop, and so roll back, once our output is closed. A killed client gives no other sign."""
     output = select.poll()
     output.register(os.dup(1), 0)  # a copy, since `report` replaces the original once it fails
@@ -95,21 +129,6 @@ def stop_when_client_dies() -> None:
 
     with suppress(RuntimeError):  # with no thread to be had, the run itself will fail and say so
         threading.Thread(target=watch, daemon=True).start()
-
-
-def note_stop_signals() -> threading.Event:
-    """Return an event that signals set from now on, so that they cut no step short."""
-    stop = threading.Event()
-    for number in STOP_SIGNALS:
-        if signal.getsignal(number) is _interrupt:
-            signal.signal(number, lambda *_: stop.set())
-    return stop
-
-
-def clean_up(solver: Solver, challenges: Iterable[Challenge]) -> None:
-    """Clean up, even if told to stop: nobody will ask again."""
-    _hold_signals()
-    solver.cleanup(challenges)
 
 
 def _interrupt(*_: object) -> None:

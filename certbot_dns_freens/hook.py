@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from . import command
-from .freens.errors import FreensError
+from .freens.errors import Cancelled, FreensError
 from .freens.names import challenge_name, parse_domain, parse_name, show
 from .freens.records import Challenge
 from .freens.settings import Settings
@@ -17,26 +17,25 @@ def authenticate(
     settings: Settings, challenge: Challenge, domains: Sequence[str], *, is_last: bool
 ) -> None:
     """Present one challenge of an order for `domains`. The last call waits for them all."""
-    command.stop_when_client_dies()
     # One entry for each challenge, so that `wait` can tell this run's values from another's.
     names = [challenge_name(parse_domain(domain)) for domain in domains]
     if parse_name(challenge.name) not in names:
         names.append(parse_name(challenge.name))
-    with Solver(settings, progress=command.say) as solver:
+    with command.presenting() as stop, Solver(settings, progress=command.say) as solver:
         try:
-            solver.present([challenge], wait=False)
+            solver.present([challenge], wait=False, cancel=stop)
         except FreensError:
             # certbot goes on, and with allow-subset-of-names it drops each name that is not ready.
             if is_last and len(names) > 1:
                 with suppress(FreensError):
-                    solver.wait(map(show, names))
+                    solver.wait(map(show, names), cancel=stop)
             raise
         if not is_last:
             return
         try:
             # On a timeout the record stays: certbot asks the CA whatever a hook's status.
-            solver.wait(map(show, names))
-        except KeyboardInterrupt:
+            solver.wait(map(show, names), cancel=stop)
+        except Cancelled:
             # certbot calls no cleanup hook for a challenge whose auth hook did not finish.
             solver.cleanup([challenge])
             raise

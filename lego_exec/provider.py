@@ -64,15 +64,14 @@ def _append(log: Path | None, action: str, challenges: Iterable[Challenge]) -> N
 
 
 def _present(settings: Settings, challenges: list[Challenge], earlier_names: list[str]) -> None:
-    command.stop_when_client_dies()
     try:
         if earlier_names and _shares_a_name(settings, challenges, earlier_names):
             # That value has been removed by now, so the solver cannot see it.
             command.say("The CA may have cached this certificate's earlier value at this name")
             pause = max(CA_CACHE_SECONDS, min(settings.ttl, settings.propagation_timeout)) + 1
             settings = dataclasses.replace(settings, min_wait=max(settings.min_wait, pause))
-        with Solver(settings, progress=command.say) as solver:
-            solver.present(challenges)
+        with command.presenting() as stop, Solver(settings, progress=command.say) as solver:
+            solver.present(challenges, cancel=stop)
     except Misplaced as error:
         if len(challenges) > 1 or is_challenge_name(parse_name(challenges[0].name)):
             raise

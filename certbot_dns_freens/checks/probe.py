@@ -30,8 +30,7 @@ def probe(account: Account, dns: DnsClient, placements: Sequence[Placement]) -> 
     if not harmless:
         return warning("probe", "Skipped: it would hide a host, and a relay allows no other name.")
     try:
-        cancel = account.deadline.cancel
-        seconds = run_to_the_end(lambda: _write_and_remove(account, dns, harmless), cancel)
+        seconds = run_to_the_end(account.deadline, _write_and_remove, account, dns, harmless)
     except FreensError as error:
         return Finding("failure", "probe", error.diagnosis)
     times = []

@@ -29,14 +29,15 @@ def submit(pool: ThreadPoolExecutor, action: Callable[..., R], *arguments: objec
         raise FreensError(*NO_THREAD) from None
 
 
-def run_to_the_end(action: Callable[[], R], on_signal: Callable[[], None]) -> R:
-    """Run `action` where no signal can cut it short. A signal is raised once it has ended.
+def run_to_the_end(deadline: Deadline, action: Callable[..., R], *arguments: object) -> R:
+    """Run `action` where no signal can cut it short. A signal cancels `deadline`, and is raised
+    once the action has ended.
 
     Python raises a signal's exception at any line of the main thread. Inside a thread pool, that
     can leave a lock held, or a create running that the roll-back does not know of.
     """
     if threading.current_thread() is not threading.main_thread():
-        return action()
+        return action(*arguments)
     outcomes: list[Any] = []
     # These queues are written in C, so they are safe to interrupt.
     start: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -45,7 +46,7 @@ def run_to_the_end(action: Callable[[], R], on_signal: Callable[[], None]) -> R:
     def work() -> None:
         start.get()
         try:
-            outcomes.append(action())
+            outcomes.append(action(*arguments))
         except BaseException as error:  # noqa: BLE001 (raised again below)
             outcomes.append(error)
         end.put(None)
@@ -63,7 +64,7 @@ def run_to_the_end(action: Callable[[], R], on_signal: Callable[[], None]) -> R:
     try:
         finish()
     except BaseException:
-        on_signal()
+        deadline.cancel()
         finish()
         if isinstance(outcomes[0], FreensError) and not isinstance(outcomes[0], Cancelled):
             logger.error("%s", outcomes[0])
@@ -71,6 +72,11 @@ def run_to_the_end(action: Callable[[], R], on_signal: Callable[[], None]) -> R:
     if isinstance(outcomes[0], BaseException):
         raise outcomes[0]
     return cast(R, outcomes[0])
+
+
+def run_uncancelled(action: Callable[..., R], *arguments: object) -> R:
+    """Run a clean-up to its end, whatever signal comes. The signal is raised afterwards."""
+    return run_to_the_end(Deadline(), action, *arguments)
 
 
 def run_each(
@@ -107,7 +113,7 @@ def run_each(
                 deadline.cancel()
                 raise
 
-    return run_to_the_end(run, deadline.cancel)
+    return run_to_the_end(deadline, run)
 
 
 def results(outcomes: Mapping[T, R | FreensError]) -> dict[T, R]:
@@ -139,23 +145,28 @@ class Memo:
 
 
 class KeyedLock:
-    """One lock for each key. All keys are taken at once, so callers cannot deadlock."""
+    """One lock for each key. All keys are taken at once, so callers cannot deadlock.
+
+    A thread never waits for itself, so a signal that cuts a release short does not hang clean-up.
+    """
 
     def __init__(self) -> None:
         self._released = threading.Condition()
-        self._held: set[Hashable] = set()
+        self._holders: dict[Hashable, threading.Thread] = {}
 
     @contextmanager
     def hold(self, deadline: Deadline, keys: Iterable[Hashable]) -> Iterator[None]:
         wanted = set(keys)
+        thread = threading.current_thread()
         with self._released:
-            while not self._held.isdisjoint(wanted):
+            while any(self._holders.get(key, thread) is not thread for key in wanted):
                 deadline.check()
                 self._released.wait(TICK_SECONDS)
-            self._held |= wanted
+            self._holders.update(dict.fromkeys(wanted, thread))
         try:
             yield
         finally:
             with self._released:
-                self._held -= wanted
+                for key in wanted:
+                    self._holders.pop(key, None)
                 self._released.notify_all()

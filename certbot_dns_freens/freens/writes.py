@@ -16,7 +16,7 @@ from .http import MAX_CONNECTIONS
 from .names import show
 from .placement import Placement, Values
 from .records import WILDCARD_TTL, Entry, Record
-from .threads import results, run_each
+from .threads import results, run_each, run_uncancelled
 
 logger = logging.getLogger(__name__)
 
@@ -50,9 +50,13 @@ class Journal:
         # With a deadline of its own, since the call's may have been cancelled.
         account = Account(self._account.http, Deadline(), retry_seconds=ROLL_BACK_RETRY_SECONDS)
         try:
-            removed, left = remove_entries(account, self.attempted, self._stored, self._unanswered)
+            if self.attempted:
+                run_uncancelled(self._remove_through, account)
         except FreensError as error:
-            removed, left = 0, dict.fromkeys(self.attempted, error)
+            logger.error("%s", left_behind(dict.fromkeys(self.attempted, error)))
+
+    def _remove_through(self, account: Account) -> None:
+        removed, left = remove_entries(account, self.attempted, self._stored, self._unanswered)
         if left:
             logger.error("%s", left_behind(left))
         elif removed:
