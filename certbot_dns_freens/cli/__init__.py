@@ -144,7 +144,9 @@ def _relay_commands(add: Add) -> None:
         each.add_argument("host", metavar="HOST", help="a name of your choice, such as web1")
     text = "all that it may have; **.NAME is a whole subtree"
     grant.add_argument("names", metavar="NAME", nargs="+", help=text)
-    grant.add_argument("--add", action="store_true", help="keep its secret and its other names")
+    ways = grant.add_mutually_exclusive_group()
+    ways.add_argument("--add", action="store_true", help="keep its secret and its other names")
+    ways.add_argument("--replace", action="store_true", help="end its secret and its other names")
     revoke.add_argument("names", metavar="NAME", nargs="*", help="take only these away")
     rotate.set_defaults(names=[])
     text = "how long the old secret works"

@@ -24,7 +24,7 @@ def run(args: Namespace) -> int:
         args.refuse(str(error))
     if args.command == "grant":
         with open_account(load_settings(args.credentials)) as account, open_dns(account) as dns:
-            grant_names(account, dns, args.hosts, host, names, add=args.add)
+            grant_names(account, dns, args.hosts, host, names, add=args.add, replaces=args.replace)
     elif args.command == "rotate":
         rotate(args.hosts, host, args.overlap)
     else:

@@ -24,11 +24,10 @@ from ..freens.names import (
 )
 from ..freens.placement import Placer
 from ..times import timestamp
-from .decision import Request, decide, foreign_alias_targets
+from .decision import Facts, Request, decide, foreign_alias_targets
 from .grants import SUBTREE, Chain, Grant, Grants, describe, new_secret
 from .hosts_file import Damaged, editing
 from .refusals import Refusal
-from .relay import gather_facts
 
 
 class Names(NamedTuple):
@@ -39,7 +38,14 @@ class Names(NamedTuple):
 
 
 def grant_names(
-    account: Account, dns: DnsClient, path: Path, host: str, names: Names, *, add: bool
+    account: Account,
+    dns: DnsClient,
+    path: Path,
+    host: str,
+    names: Names,
+    *,
+    add: bool,
+    replaces: bool,
 ) -> None:
     """Give a host these names and print its new secret, or with `add`, add them to its grant."""
     placer = Placer(account, dns, for_relay=True)
@@ -52,6 +58,11 @@ def grant_names(
             before = edit.existing(host, "Grant it its names without --add.")
             grant = _merged(before, granted)
             edit.store(host, grant)
+        elif host in edit.grants and not replaces:
+            raise FreensError(
+                f"{path} already has the host {host}, so nothing was changed.",
+                "Use --add to give it more names, or --replace to end its secret and its names.",
+            )
         else:
             grant = granted
             # If nobody gets the secret, the old grant stands.
@@ -161,7 +172,9 @@ def _warn_of_sharing(grant: Grant, other: Grant) -> None:
 
 def _warn_of_refusals(account: Account, grants: Grants, grant: Grant, chains: list[Chain]) -> None:
     """Ask the relay's rules now, so that the owner can act before a renewal is refused."""
-    facts = gather_facts(account, grants, grant, account.all_zones())
+    zones = account.all_zones() if grant.subtrees else account.zones()
+    listings = account.listings(zones.values())
+    facts = Facts(account.zones(), listings, grants.aliases, account.settings.allow_hiding)
     shared = foreign_alias_targets(grant, facts)
     for chain in chains:
         try:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Callable
 
 from ..files import replace_file, stamp
-from ..freens.errors import FreensError, os_errors
+from ..freens.errors import FOR_THE_RELAYS_OWNER, FreensError, os_errors
 from ..freens.names import challenge_name, parse_domain, parse_name
 from ..freens.settings import SAVE_AS_UTF8, exposure, read_file
 from ..times import timestamp
@@ -58,7 +58,7 @@ class Hosts:
         """Return the grants as they are now, or refuse the request if the file cannot tell."""
         problem = self.refresh()
         if problem in (UNREADABLE, EMPTY):
-            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, problem)
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"{problem} {FOR_THE_RELAYS_OWNER}")
         return self.last_read
 
     def refresh(self) -> str | None:

@@ -13,7 +13,7 @@ from ..freens.errors import FreensError
 from .decision import Request, challenge_names, decide
 from .grants import Grants
 from .refusals import Refusal
-from .relay import Relay, gather_facts, remove_claim
+from .relay import Relay, remove_claim
 from .state import Claim
 
 logger = logging.getLogger(__name__)
@@ -99,7 +99,7 @@ class Janitor:
         if grant is None:
             return False
         leads_to = dict.fromkeys(challenge_names(grant, claim.asked), claim.name)
-        facts = gather_facts(account, self._grants, grant, [claim.name])
+        facts = self._relay.gather_facts(account, self._grants, grant, [claim.name])
         try:
             decision = decide(grant, Request(claim.asked, claim.value, leads_to), facts)
         except Refusal:

@@ -6,21 +6,25 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Callable
 
 from ..freens.api import Account
 from ..freens.deadline import Deadline
 from ..freens.dns_client import DnsClient
-from ..freens.errors import FreensError, KeyRejected
-from ..freens.http import HttpClient
+from ..freens.errors import ApiError, FreensError, KeyRejected
+from ..freens.http import MAX_CONNECTIONS, HttpClient
+from ..freens.records import Listing, Zone
 from ..freens.settings import Settings
-from ..freens.threads import KeyedLock
+from ..freens.threads import KeyedLock, results, run_each
 
 logger = logging.getLogger(__name__)
 
 ZONES_SECONDS = 30  # for which the list of zones is used again
 DNS_SECONDS = 30  # and the answers of the DNS. It is longer than any request
+LISTING_SECONDS = 30  # and the listings of zones that a request does not write to
 HEALTHY_SECONDS = 30
 UNHEALTHY_SECONDS = 5
 CHECK_SECONDS = 5
@@ -34,31 +38,25 @@ class SharingClient(HttpClient):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.answers: dict[str, tuple[float, bytes]] = {}  # by path, with the time of sending
+        self.answers: dict[str, tuple[float, Any]] = {}  # by path, with the time of sending
         self._paths = KeyedLock()
 
-    def request(
-        self,
-        deadline: Deadline,
-        method: str,
-        path: str,
-        body: dict[str, Any] | None = None,
-        before_sending: Callable[[], None] = lambda: None,
-    ) -> bytes:
-        if method != "GET":
-            return super().request(deadline, method, path, body, before_sending)
+    def get_json(
+        self, deadline: Deadline, path: str, before_sending: Callable[[], None] = lambda: None
+    ) -> Any:
         oldest = time.monotonic() - (ZONES_SECONDS if path == "/domains" else 0)
         with self._paths.hold(deadline, [path]):
-            sent_at, content = self.answers.get(path, (-math.inf, b""))
+            sent_at, answer = self.answers.get(path, (-math.inf, None))
             if sent_at < oldest:
 
                 def note_time() -> None:
                     nonlocal sent_at
+                    before_sending()
                     sent_at = time.monotonic()
 
-                content = super().request(deadline, method, path, before_sending=note_time)
-                self.answers[path] = sent_at, content
-            return content
+                answer = super().get_json(deadline, path, note_time)
+                self.answers[path] = sent_at, answer
+            return answer
 
 
 class FreensLink:
@@ -73,6 +71,15 @@ class FreensLink:
         self._dns_lock = threading.Lock()
         self._dns_clients: list[DnsClient] = []
         self._dns_made_at = -math.inf
+        self._zone_locks = KeyedLock()
+        self._listings: dict[Zone, tuple[float, Listing | ApiError]] = {}  # with when each ends
+
+    def recent_listings(
+        self, account: Account, zones: Iterable[Zone]
+    ) -> dict[Zone, Listing | FreensError]:
+        """Return listings that may be 30 s old. They are only searched for aliases."""
+        listing_of = partial(self._recent_listing, account)
+        return run_each(account.deadline, listing_of, zones, MAX_CONNECTIONS)
 
     def dns(self) -> DnsClient:
         """Return the DNS client that requests share, so that each need not walk from the root."""
@@ -92,6 +99,15 @@ class FreensLink:
                 self._check()
             return self._problem
 
+    def subtree_problem(self) -> str | None:
+        """Return why no subtree can be served, by the listings that a request would get."""
+        account = Account(self.http, Deadline(CHECK_SECONDS), retry_seconds=1)
+        try:
+            results(self.recent_listings(account, account.all_zones().values()))
+        except FreensError:
+            return "A zone of the account cannot be listed, so hosts with a subtree are refused."
+        return None
+
     def note_failure(self, error: FreensError) -> None:
         """Drop the last good answer, and read the credentials again if the key was rejected."""
         self.http.answers.clear()
@@ -103,6 +119,20 @@ class FreensLink:
                 if settings != self.http.settings:
                     logger.info("Using the new credentials.")
                     self.http = SharingClient(settings)
+
+    def _recent_listing(self, account: Account, zone: Zone) -> Listing:
+        with self._zone_locks.hold(account.deadline, [zone]):
+            now = time.monotonic()
+            if zone not in self._listings or now > self._listings[zone][0]:
+                try:
+                    self._listings[zone] = now + LISTING_SECONDS, account.fresh_listing(zone)
+                except ApiError as error:  # kept too, since anyone may ask for the relay's health
+                    logger.error("%s", error)
+                    self._listings[zone] = time.monotonic() + UNHEALTHY_SECONDS, error
+            _, outcome = self._listings[zone]
+        if isinstance(outcome, ApiError):
+            raise outcome.with_traceback(None)
+        return outcome
 
     def _check(self) -> None:
         problem = None

@@ -17,7 +17,15 @@ from dns.name import Name
 from ..freens.api import Account
 from ..freens.deadline import Deadline
 from ..freens.diagnosis.wildcards import hiding_warning
-from ..freens.errors import FreensError, KeyRejected, Misplaced, printable
+from ..freens.errors import (
+    FOR_THE_RELAYS_OWNER,
+    ApiError,
+    FreensError,
+    KeyRejected,
+    Misplaced,
+    RetriesSpent,
+    printable,
+)
 from ..freens.names import ancestors
 from ..freens.placement import Placer
 from ..freens.records import PROBE_PREFIX, Entry, Record, Zone
@@ -81,7 +89,22 @@ class Relay:
     def problems(self) -> list[str]:
         """Return why it cannot serve its hosts, in words that a stranger may read."""
         unwritable = self.state.error and UNWRITABLE
-        return list(filter(None, [self.hosts.refresh(), self.link.problem(), unwritable]))
+        hosts_problem = self.hosts.refresh()
+        has_subtrees = any(grant.subtrees for grant in self.hosts.last_read.by_host.values())
+        link_problem = self.link.problem()
+        if has_subtrees and not link_problem:
+            link_problem = self.link.subtree_problem()
+        return list(filter(None, [hosts_problem, link_problem, unwritable]))
+
+    def gather_facts(
+        self, account: Account, grants: Grants, grant: Grant, names: Iterable[Name]
+    ) -> Facts:
+        """List the zones of these names, and for a subtree all others: any may hold an alias."""
+        listings = account.listings(filter(None, map(account.zone_for, names)))
+        if grant.subtrees:
+            others = [zone for zone in account.all_zones().values() if zone not in listings]
+            listings |= self.link.recent_listings(account, others)
+        return Facts(account.zones(), listings, grants.aliases, account.settings.allow_hiding)
 
     def apex_of(self, name: Name) -> Name | None:
         """Return the zone that an RFC 2136 client should name, if some grant concerns it."""
@@ -120,6 +143,8 @@ class Relay:
             if isinstance(error, KeyRejected):  # never 401, or the host would blame its own secret
                 cause = "FreeNS rejected the relay's own key"
             reason = f"{cause}. The relay's log says more."
+            if isinstance(error, ApiError) and not isinstance(error, RetriesSpent):
+                reason += f" {FOR_THE_RELAYS_OWNER}"
             raise Refusal(HTTPStatus.BAD_GATEWAY, reason, detail=error) from None
         finally:
             with self._changed:
@@ -148,7 +173,9 @@ class HostRequest:
         return zones
 
     def records(self, zone: Zone) -> list[Record]:
-        facts = gather_facts(self._account, self._relay.hosts.current(), self.grant, [zone.name])
+        facts = self._relay.gather_facts(
+            self._account, self._relay.hosts.current(), self.grant, [zone.name]
+        )
         return visible_records(self.grant, zone, facts, self._state.claims(self.grant.host))
 
     def delete(self, zone: Zone, number: int) -> None:
@@ -193,7 +220,9 @@ class HostRequest:
         host = self.grant.host
         state = self._state
         grants = self._relay.hosts.current()
-        facts = gather_facts(self._account, grants, self.grant, request.leads_to.values())
+        facts = self._relay.gather_facts(
+            self._account, grants, self.grant, request.leads_to.values()
+        )
         with state.lock:  # or requests side by side could overfill a wildcard
             name, entry, hiding = decide(self.grant, request, facts, state.claims())
             claim = Claim(host, request.name, name, entry.name, request.value, time.time())
@@ -209,7 +238,8 @@ class HostRequest:
             state.claim(claim)
         if not state.save():  # before the create, in case we are killed
             state.release(claim)
-            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, UNWRITABLE, detail=state.error)
+            reason = f"{UNWRITABLE} {FOR_THE_RELAYS_OWNER}"
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, reason, detail=state.error)
         if hiding:
             logger.warning("%s: %s", host, hiding_warning(hiding, entry.zone.name))
         if not is_listed:
@@ -265,15 +295,6 @@ class HostRequest:
             for claim in self._state.claims(self.grant.host)
             if change.value in (None, claim.value) and names & {claim.name, claim.asked}
         ]
-
-
-def gather_facts(account: Account, grants: Grants, grant: Grant, names: Iterable[Name]) -> Facts:
-    """List the zones of these names, or all zones for a subtree, since any may hold an alias."""
-    zones = set(filter(None, map(account.zone_for, names)))
-    if grant.subtrees:
-        zones.update(account.all_zones().values())
-    listings = account.listings(zones)
-    return Facts(account.zones(), listings, grants.aliases, account.settings.allow_hiding)
 
 
 def listed_records(account: Account, record_name: Name, value: str) -> list[Record]:

@@ -29,7 +29,8 @@ class Relay:
         return self.host.command("freens-acme", *arguments, "--hosts", self.hosts, **options)
 
     def grant(self, name, *domains, **options):
-        return self._take_secret(name, "grant", *domains, **options)
+        flags = ["--replace"] if name in self.secrets else []
+        return self._take_secret(name, "grant", *domains, *flags, **options)
 
     def rotate(self, name, *flags):
         return self._take_secret(name, "rotate", *flags)

@@ -19,9 +19,10 @@ import pytest
 
 from certbot_dns_freens.relay.rfc2136 import _find_signature
 
-from ..e2e.common import NAME, OTHER, STORED, VALUE
+from ..e2e.common import NAME, OTHER, STORED, VALUE, status
 from ..lab import network, pki
-from ..lab.api import NO_RETRY_SOON
+from ..lab.api import KEY, NO_RETRY_SOON
+from ..lab.certbot_folder import add
 from ..lab.daemons import wait_until
 from ..lab.relay import DNS_PORT, PLAIN
 from ..lab.world import ZONE
@@ -30,13 +31,13 @@ from .common import SHOP, THIRD, connect
 PIDFD_GETFD = 438
 
 
-def await_health(relay, status, cause=""):
+def await_health(relay, code, cause=""):
     def is_so():
         time.sleep(0.2)
         found, text = relay.health()
-        return found == status and cause in text
+        return found == code and cause in text
 
-    wait_until(is_so, f"/healthz to say {status} {cause}", 60)
+    wait_until(is_so, f"/healthz to say {code} {cause}", 60)
 
 
 def present(relay, value=VALUE):
@@ -62,6 +63,33 @@ def test_a_rejected_key_shows_with_no_request_and_clears_once_mended(lab, host, 
         host.write_secret("freens.ini", "dns_freens_api_key = another\n")
     await_health(relay, 200)
     assert present(relay).ok
+
+
+def test_a_list_of_zones_that_is_cut_short_is_asked_for_again(lab, idle):
+    idle.grant("web1", ZONE)
+    lab.api.fail("GET", "cut, with no length", times=3, path="/domains")
+    assert present(idle.start()).ok
+    assert lab.api.faults[0].times == 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "code", "phrase"),
+    [("key", 1, "rejected the relay's own key"), ("hosts", 1, "is empty"), ("outage", 0, "")],
+)
+def test_a_hosts_status_fails_at_once_only_for_what_waiting_will_not_mend(
+    lab, host, idle, fault, code, phrase
+):
+    idle.grant("web1", ZONE)
+    add(host, names=[ZONE])
+    if fault == "key":
+        lab.api.key = "another"
+    elif fault == "outage":
+        lab.api.fail("*", 503)
+    idle.start(FREENS_API_KEY=KEY, FREENS_CREDENTIALS="", FREENS_RETRY_TIMEOUT=0)
+    idle.credentials("web1")
+    if fault == "hosts":
+        idle.hosts.write_text("")
+    assert bool(status(host, "-q", FREENS_RETRY_TIMEOUT=0).ends(code, phrase)) == bool(code)
 
 
 def test_an_outage_shows_as_soon_as_a_host_has_met_it(lab, relay):
@@ -219,15 +247,15 @@ def test_a_client_that_hangs_up_still_has_its_record_removed(lab, relay):
     wait_until(lambda: not lab.account.txt(), "the record to go")
 
 
-@pytest.mark.parametrize(("names", "status"), [([], 401), ([ZONE], 403)])
-def test_a_revocation_stops_a_request_that_is_retrying(lab, relay, names, status):
+@pytest.mark.parametrize(("names", "code"), [([], 401), ([ZONE], 403)])
+def test_a_revocation_stops_a_request_that_is_retrying(lab, relay, names, code):
     lab.api.fail("POST", 500, headers=NO_RETRY_SOON)
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(present, relay)
         wait_until(lambda: lab.api.calls("POST"), "the first try")
         relay.command("revoke", "web1", *names).ends(0)
         lab.api.faults.clear()
-    assert reply.result().status_code == status
+    assert reply.result().status_code == code
     assert [record for record in lab.account.zones[ZONE].history if record.type == "TXT"] == []
 
 

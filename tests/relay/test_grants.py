@@ -54,8 +54,12 @@ def test_a_request_in_progress_outlives_every_change_that_spares_it(lab, relay):
     assert change.result()
 
 
-def test_a_plain_grant_says_what_it_took_away(idle):
+def test_a_host_is_replaced_only_on_request_and_the_losses_are_named(idle):
     idle.grant("web1", ZONE, f"shop.{ZONE}", f"a.b.{ZONE}", f"**.c.{ZONE}")
+    before = idle.hosts.read_text()
+    idle.command("grant", "WEB1", f"www.{ZONE}").ends(1, "--add", "--replace")
+    idle.command("grant", "web1", ZONE, "--add", "--replace").ends(2, "not allowed with")
+    assert idle.hosts.read_text() == before
     output = idle.grant("web1", ZONE, f"**.b.{ZONE}")
     assert f"It took away shop.{ZONE}, **.c.{ZONE}." in output
 
@@ -83,7 +87,7 @@ def test_the_old_secret_works_in_every_protocol_until_the_overlap_ends(relay):
     )
 
 
-@pytest.mark.parametrize("way", [["revoke", "web1"], ["grant", "web1", ZONE]])
+@pytest.mark.parametrize("way", [["revoke", "web1"], ["grant", "web1", ZONE, "--replace"]])
 def test_revoking_or_granting_anew_ends_both_secrets(relay, way):
     first = relay.secrets["web1"]
     relay.rotate("web1")

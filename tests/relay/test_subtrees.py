@@ -102,6 +102,8 @@ def test_requests_side_by_side_do_not_overfill_the_wildcard(lab, relay):
 
 def test_an_alias_in_another_zone_keeps_the_host_off_the_wildcard(lab, host, relay):
     lab.account.add_zone("other.example.com", f"* CNAME lb.{PREVIEW}")
+    relay.stop()  # it would take 30 s to learn of the zone
+    relay.start()
     assert not relay.change("httpreq", "web1", True, at(PR), VALUE)
     relay.credentials("web1")
     host.command("freens-acme", "check", "--no-probe", PR).ends(1, f"would hide {PR}")
@@ -124,6 +126,38 @@ def test_no_host_gets_a_value_past_a_wildcard_cname(lab, host, relay, granted):
     relay.credentials("web2")
     host.present(at(app), VALUE).ends(1, f"would hide {app}")
     assert lab.api.calls("POST") == []
+
+
+def test_the_other_zones_are_listed_once_for_many_values(lab, relay):
+    for number in range(29):
+        lab.account.add_zone(f"z{number}.example.com", served=False)
+    relay.stop()
+    lab.api.reset()
+    relay.start()
+
+    def present(value):
+        return relay.change("httpreq", "web1", True, at(f"n{value[-3:]}.{PREVIEW}"), value)
+
+    with ThreadPoolExecutor(20) as pool:
+        assert all(pool.map(present, digests(20)))
+    assert len(lab.account.txt()) == 20
+    assert len(lab.api.requests) < 110  # 29 for each 30 s, and two for each value
+
+
+def test_health_agrees_with_the_subtrees_about_a_zone_that_cannot_be_listed(lab, idle):
+    lab.account.add_zone("other.example.com")
+    idle.grant("web2", ZONE)
+    lab.api.fail("GET", 403, path=f"/{lab.account.zones['other.example.com'].id}/records")
+    relay = idle.start()
+    assert relay.health() == (200, "")
+    relay.grant("web1", f"**.{PREVIEW}")
+    assert relay.httpreq("web1", "present", {"fqdn": at(PR), "value": VALUE}).status_code == 502
+    status, cause = relay.health()
+    assert status == 503
+    assert "hosts with a subtree are refused" in cause
+    lab.api.faults.clear()
+    wait_until(lambda: relay.health() == (200, ""), "the relay to list the zone again")
+    assert relay.change("httpreq", "web1", True, at(PR), VALUE)
 
 
 def test_a_subtrees_listing_does_not_grow_with_its_names(lab, relay):

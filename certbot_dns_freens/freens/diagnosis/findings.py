@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from ..errors import Diagnosis, FreensError, RetriesSpent, Unanswered
+from ..errors import FOR_THE_RELAYS_OWNER, Diagnosis, FreensError, RetriesSpent, Unanswered
 
 Status = Literal["ok", "warning", "failure"]
 
@@ -40,7 +40,8 @@ def failure(step: str, problem: str, remedy: str = "", records: Iterable[str] = 
 
 
 def from_error(step: str, error: FreensError) -> Finding:
-    is_transient = isinstance(error, (RetriesSpent, Unanswered))
+    is_unanswered = isinstance(error, (RetriesSpent, Unanswered))
+    is_transient = is_unanswered and FOR_THE_RELAYS_OWNER not in error.diagnosis.problem
     return Finding("failure", step, error.diagnosis, is_transient=is_transient)
 
 
