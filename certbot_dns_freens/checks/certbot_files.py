@@ -31,7 +31,6 @@ from ..certificate import (
 )
 from ..freens.diagnosis.findings import Finding, failure, warning
 from ..freens.errors import Diagnosis, FreensError
-from ..freens.names import show
 from ..freens.settings import RawValue, parse_setting, read_file
 from ..key_pair import load_pair
 from .lineage import USUAL_DIRECTORY, Lineage, Override, as_text, cli_files, read_overrides
@@ -75,6 +74,7 @@ def _read_lineage(
             _fill(watched, lineage)
         else:
             _fill_other(watched, lineage)
+        watched.findings += _judge_forced_renewal(lineage)
     return watched
 
 
@@ -114,7 +114,9 @@ def _fill_other(watched: WatchedCertificate, lineage: Lineage) -> None:
     """Take the dates of a certificate that does not use FreeNS, and see if it can renew at all."""
     watched.other_authenticator = lineage.authenticator
     with suppress(FreensError):
-        watched.certificate = _with_window(watched, read_certificate(lineage.file("cert")), lineage)
+        watched.certificate = _with_window(
+            watched, read_any_certificate(lineage.file("cert")), lineage
+        )
     stored = lineage.stored
     if _is_ours(as_text(stored["authenticator"]), as_text(stored.get("manual_auth_hook"))):
         name = "authenticator" if "authenticator" in lineage.overrides else "manual_auth_hook"
@@ -123,18 +125,17 @@ def _fill_other(watched: WatchedCertificate, lineage: Lineage) -> None:
         watched.findings.append(failure("renewal", problem, "Remove that line."))
     elif lineage.authenticator == "manual" and not lineage.option("manual_auth_hook"):
         problem = "It was issued with --manual and no hook, so certbot cannot renew it."
-        remedy = "To move it to FreeNS, run this, and add any hook or installer that it had:"
-        commands = [_moving_command(lineage, watched.certificate)] if watched.certificate else []
+        remedy = "To move it to FreeNS, run:"
+        commands = [_moving_command(lineage)]
         watched.findings.append(
             Finding("warning", "renewal", Diagnosis(problem, remedy, (), commands))
         )
 
 
-def _moving_command(lineage: Lineage, certificate: Certificate) -> str:
-    command = ["certbot", "certonly", "--authenticator", PLUGIN, "--force-renewal"]
-    command += ["--cert-name", lineage.path.stem, "-d", ",".join(map(show, certificate.names))]
-    if lineage.server != LETS_ENCRYPT_SERVER:
-        command += ["--server", lineage.server]
+def _moving_command(lineage: Lineage) -> str:
+    """Return the command of docs/moving-in.md. `certonly` would drop the key and the hooks."""
+    command = ["certbot", "renew", "--cert-name", lineage.path.stem, "--authenticator", PLUGIN]
+    command += ["--preferred-challenges", "dns", "--force-renewal", "--no-random-sleep-on-renew"]
     if lineage.directory != USUAL_DIRECTORY:
         command += ["--config-dir", str(lineage.directory)]
     return shlex.join(command)
@@ -278,6 +279,14 @@ def _judge_server(lineage: Lineage) -> Iterator[Finding]:
         yield failure("renewal", problem, "Remove that line.")
     else:
         yield warning("renewal", problem, "Remove that line, or issue the certificate again.")
+
+
+def _judge_forced_renewal(lineage: Lineage) -> Iterator[Finding]:
+    for name in ("force_renewal", "renew_by_default"):
+        if name in lineage.overrides and lineage.is_on(name):
+            line = f"The line {name.replace('_', '-')} in {lineage.source(name)}"
+            problem = f"{line} makes certbot renew at every run, up to the CA's rate limit."
+            yield warning("renewal", problem, "Remove that line.")
 
 
 def _judge_hooks(lineage: Lineage) -> Iterator[Finding]:

@@ -36,7 +36,7 @@ def move_in(machine):
     conf = f"/etc/letsencrypt/renewal/{ZONE}.conf"
     machine.shell(f"sed -i '/^manual_/d; s/^authenticator.*/authenticator = manual/' {conf}")
     machine.shell("certbot renew -q --force-renewal --no-random-sleep-on-renew", status=1)
-    assert f"--force-renewal --cert-name {ZONE}" in machine.shell("freens-acme status || true")
+    assert f"certbot renew --cert-name {ZONE}" in machine.shell("freens-acme status || true")
     machine.follow(*MOVING_IN)
     assert machine.shell("certbot renew -q --force-renewal --no-random-sleep-on-renew") == ""
     assert machine.shell("ls /etc/letsencrypt/renewal") == f"{ZONE}.conf\n"
