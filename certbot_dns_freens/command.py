@@ -24,6 +24,10 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _output_lock = threading.Lock()
 
 
+class ReaderGone(FreensError):
+    """The output is a pipe whose reader has ended, as `head` does."""
+
+
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return f"{record.levelname.lower()}: {record.getMessage()}"
@@ -65,7 +69,8 @@ def report(text: str, end: str = "\n") -> None:
         except OSError as error:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or exit would fail to flush it again
             sys.stdout = None
-            raise FreensError(f"Cannot write the output: {error.strerror}.") from None
+            kind = ReaderGone if isinstance(error, BrokenPipeError) else FreensError
+            raise kind(f"Cannot write the output: {error.strerror}.") from None
 
 
 def say(line: str, end: str = "\n") -> None:

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from lego_exec.renew.conf import usual_files
 
 from ..freens.diagnosis.findings import Finding, failure
+from ..freens.errors import FreensError
+from ..freens.settings import read_file
 from .certbot_files import certbot_certificates
 from .lego_files import lego_certificate
 from .lineage import USUAL_DIRECTORY
 from .watched import WatchedCertificate
 
 FAILED_RELOAD = Path("/var/lib/freens/reload-failed")  # left by packaging/reload
+USUAL_HOOKS = ("/etc/letsencrypt/renewal-hooks/deploy/reload", "/etc/freens/reload")
 
 
 def usual_places() -> tuple[Path | None, list[Path]]:
@@ -42,6 +47,16 @@ def judge_host(watchlist: list[WatchedCertificate], *, has_certificates: bool) -
         problem = "Found no certificate that renews through FreeNS, so nothing is being watched."
         yield failure("search", problem, "Name one with --certbot-dir, --lego-conf or --served.")
     if has_certificates and os.path.exists(FAILED_RELOAD):
-        problem = "The last reload failed, so a service may still be serving an old certificate."
-        remedy = f"Run the reload hook again. Once that works, it removes {FAILED_RELOAD}."
-        yield failure("reload", problem, remedy)
+        yield _failed_reload()
+
+
+def _failed_reload() -> Finding:
+    """Read the hook's marker: a line of services and, from a newer hook, a line with its path."""
+    text = ""
+    with suppress(FreensError):
+        text = read_file(FAILED_RELOAD)
+    services, _, path = text.strip().partition("\n")
+    hook = path or next(filter(os.path.exists, USUAL_HOOKS), USUAL_HOOKS[0])
+    names = ", ".join(services.split()) or "a service"
+    problem = f"The last reload of {names} failed, so an old certificate may still be served."
+    return failure("reload", problem, f"Mend that service, and run `{shlex.quote(hook)}`.")

@@ -39,9 +39,19 @@ def main() -> int:
     args = _parser().parse_args(namespace=argparse.Namespace(credentials=None, verbose=False))
     # Some libraries warn as they load, which cron would mail every day.
     warnings.simplefilter("ignore")
+    return command.run(lambda: _run(args), verbose=args.verbose)
+
+
+def _run(args: argparse.Namespace) -> int:
     # Only the chosen command is loaded: a hook starts twice for every name.
     module = import_module(f".{args.module}", __name__)
-    return command.run(lambda: module.run(args), verbose=args.verbose)
+    try:
+        return int(module.run(args))
+    except command.ReaderGone:
+        # A command that was to change something has to say that it stopped.
+        if args.command not in ("check", "status", "records", "grants"):
+            raise
+        return 1
 
 
 def _parser() -> argparse.ArgumentParser:

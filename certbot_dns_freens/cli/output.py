@@ -50,17 +50,16 @@ class Checklist:
 
     def add(self, finding: Finding) -> None:
         diagnosis = finding.diagnosis
-        first, *rest = textwrap.wrap(
-            diagnosis.sentences,
-            self._width - len(INDENT),
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
+        first, *rest = self._wrap(diagnosis.sentences)
         lines = [f"{self._mark(finding.status)}{finding.step:12}{first}"]
         lines += [INDENT + line for line in rest]
         # These are never wrapped, so that they can be pasted.
         lines += [f"  {line}" for line in diagnosis.commands or diagnosis.records]
         self.print("\n".join(lines))
+
+    def explain(self, text: str) -> None:
+        """Add a paragraph to the last finding."""
+        self.print("\n".join(INDENT + line for line in self._wrap(printable(text))))
 
     def line(self, status: str, text: str) -> None:
         self.print(self._mark(status) + printable(text))
@@ -84,6 +83,10 @@ class Checklist:
         if not self._silent:
             report(text)
         self._has_printed = True
+
+    def _wrap(self, text: str) -> list[str]:
+        width = self._width - len(INDENT)
+        return textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
 
     def _mark(self, status: str) -> str:
         if self._colour and status in COLOURS:

@@ -79,33 +79,40 @@ def _print_summary(
     for finding in general:
         checklist.add(finding)
     for affected in causes.values():
-        checklist.add(_merged(affected))
+        checklist.add(_merged([finding for _, finding in affected]))
+        checklist.explain(_scope(affected))
     firsts = [affected[0][1] for affected in causes.values()]
-    checklist.total([*general, *firsts], f"{counted(len(watchlist), 'certificate')}: ")
+    count = counted(len(watchlist) + len(unchecked), "certificate")
+    checklist.total([*general, *firsts], f"{count}: ")
 
 
-def _merged(affected: list[tuple[WatchedCertificate, Finding]]) -> Finding:
-    """Return one finding for a cause, with the certificates that it affects and every remedy."""
-    watchlist = sorted(
-        dict(affected),
-        key=lambda watched: watched.certificate.expires if watched.certificate else 0,
-    )
-    names = ", ".join(map(_label, watchlist[:NAMES_LISTED]))
-    if len(watchlist) > NAMES_LISTED:
-        names += f" and {len(watchlist) - NAMES_LISTED} more"
-    scope = f"This affects {names}."
-    if expiries := [watched.certificate.expires for watched in watchlist if watched.certificate]:
-        scope += (
-            f" {'The first' if len(watchlist) > 1 else 'Its'} expiry is on {day(min(expiries))}."
-        )
-    found = [finding.diagnosis for _, finding in affected]
+def _merged(findings: list[Finding]) -> Finding:
+    """Return one finding for a cause, with every remedy."""
+    found = [finding.diagnosis for finding in findings]
     diagnosis = Diagnosis(
-        f"{found[0].problem} {scope}",
+        found[0].problem,
         " ".join(dict.fromkeys(each.remedy for each in found)),
         dict.fromkeys(line for each in found for line in each.records),
         dict.fromkeys(line for each in found for line in each.commands),
     )
-    return affected[0][1]._replace(diagnosis=diagnosis)
+    return findings[0]._replace(diagnosis=diagnosis)
+
+
+def _scope(affected: list[tuple[WatchedCertificate, Finding]]) -> str:
+    """Name the certificates that one cause affects, the first to expire first."""
+    watchlist = sorted(dict(affected), key=_expiry)
+    names = ", ".join(map(_label, watchlist[:NAMES_LISTED]))
+    if len(watchlist) > NAMES_LISTED:
+        names += f" and {len(watchlist) - NAMES_LISTED} more"
+    scope = f"This affects {names}."
+    expiries = [day(_expiry(each)) for each in watchlist if each.certificate]
+    if expiries and expiries[0] not in affected[0][1].diagnosis.problem:
+        scope += f" {'The first' if len(watchlist) > 1 else 'Its'} expiry is on {expiries[0]}."
+    return scope
+
+
+def _expiry(watched: WatchedCertificate) -> float:
+    return watched.certificate.expires if watched.certificate else 0
 
 
 def _print_every_step(

@@ -1,7 +1,9 @@
 """`freens-acme status`. Certificates are made directly, except where a client has to run."""
 
 import datetime
+import ipaddress
 import json
+import os
 import re
 import subprocess
 import time
@@ -20,7 +22,7 @@ from .common import APEX_AND_WILDCARD, challenge_questions, status
 def test_a_healthy_host_is_described_or_silent_and_nothing_is_written(lab, host):
     add(host)
     add(host, "other", ["example.org"], (90, 50), "authenticator = webroot")
-    status(host).ends(0, "other: not checked, since it uses webroot", "1 certificate: 0 failures")
+    status(host).ends(0, "other: not checked, since it uses webroot", "2 certificates: 0 failures")
     status(host, "--all").ends(
         0, f"names: {ZONE}, *.{ZONE}", "expires", "renewal is due", "0 failures"
     )
@@ -303,7 +305,9 @@ def test_six_certificates_take_a_line_each_and_one_cause_is_given_once(lab, host
     first = time.strftime("%Y-%m-%d", time.gmtime(time.time() + 75 * 86400))
     phrases = ["affects n5, n4, n3, n2, n1, n0.", f"first expiry is on {first}", "Check dns_freens"]
     output = status(host, "-q").ends(1, *phrases)
-    assert (output.count("rejected"), len(output.splitlines()) < 12) == (1, True)
+    assert output.count("rejected") == 1
+    assert len(output.splitlines()) < 12
+    assert output.index("rejected") < output.index("dns_freens_api_key") < output.index("affects")
 
 
 def test_a_failed_renewal_that_asked_for_ari_is_still_overdue(host):
@@ -338,3 +342,35 @@ def test_it_runs_although_certbot_cannot_be_imported(host):
     add(host)
     (host.directory / "certbot.py").write_text("raise ImportError")
     assert status(host, "-q", PYTHONPATH=host.directory).ends(0) == ""
+
+
+def test_the_total_agrees_with_the_list_when_no_certificate_is_ours(host):
+    for name in ("a", "b"):
+        add(host, name, options="authenticator = webroot")
+    status(host).ends(1, "a: not checked", "b: not checked", "2 certificates: 1 failure")
+
+
+def test_a_certificate_for_an_address_alone_can_be_overdue(host):
+    add(host)
+    add(host, "ip", [ipaddress.ip_address("192.0.2.1")], (6, -1), "authenticator = webroot")
+    status(host, "-q").ends(1, "has expired", "affects ip.")
+
+
+@pytest.mark.parametrize("line", ["renew-by-default = true", "force-renewal", "force-renewal=no"])
+def test_a_line_of_cli_ini_that_renews_at_every_run_is_named(host, line):
+    add(host, options="authenticator = webroot")
+    add(host, "ours")
+    (host.directory / "etc/cli.ini").write_text(f"{line}\n")
+    output = " ".join(status(host, "-q").ends(0).split())
+    warning = f"The line {line.split()[0]} in {host.directory}/etc/cli.ini makes certbot renew"
+    assert output.count(warning) == (0 if line.endswith("=no") else 1)
+    assert bool(output) == (warning in output)
+
+
+@pytest.mark.parametrize("command", ["status --all --certbot-dir=etc", "records", f"check {ZONE}"])
+def test_a_report_ends_quietly_when_its_reader_has_gone(host, command):
+    add(host)
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert host.command("freens-acme", *command.split(), stdout=writer).ends(1) == ""
+    os.close(writer)
