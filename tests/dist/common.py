@@ -17,7 +17,7 @@ CERTIFICATE = f"etc/letsencrypt/live/{ZONE}/cert.pem"
 LEGO_CERTIFICATE = f"var/lib/lego/certificates/_.{ZONE}.crt"
 BOTH = {ZONE, f"*.{ZONE}"}
 SITE = f"""server {{
-    listen 192.0.2.1:443 ssl;  # not on every address, since the lab has its own servers there
+    listen 443 ssl;
     server_name {ZONE} *.{ZONE};
     ssl_certificate /old.pem;
     ssl_certificate_key /old.pem;
@@ -42,4 +42,10 @@ def await_served(path):
         return x509.load_pem_x509_certificate(pem) == wanted
 
     wanted = x509.load_pem_x509_certificate(path.read_bytes())
-    wait_until(is_served, f"nginx to serve {path}")
+    wait_until(is_served, f"port 443 to serve {path}")
+
+
+def fetch_page(machine):
+    """What a visitor gets, who checks the chain and the name."""
+    address = f"--resolve app.{ZONE}:443:192.0.2.1"
+    return machine.shell(f"curl -fsS {address} https://app.{ZONE}/").strip()

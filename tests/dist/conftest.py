@@ -107,12 +107,12 @@ class Machine:
             status, seconds=400
         )
 
-    def follow(self, page, *headings):
+    def follow(self, page, *headings, variables=""):
         """Run the shell blocks under these headings as they are written. Questions get Enter."""
         for heading in headings:
             assert recipes.blocks(page, heading), f"{page} has no recipe under {heading}"
             for block in recipes.blocks(page, heading):
-                self.shell(f"echo | {{\n{block}}}")
+                self.shell(f"{variables}\necho | {{\n{block}}}")
             recipes.note_followed(page, heading)
 
     def hide_systemd(self):

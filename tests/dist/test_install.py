@@ -16,7 +16,7 @@ from .common import (
     INSTALL,
     await_served,
     certbot_names,
-    start_nginx,
+    fetch_page,
 )
 
 pytestmark = pytest.mark.slow
@@ -38,12 +38,10 @@ systemctl enable --now snap.certbot.renew.timer
 
 
 def quick_start(lab, machine):
-    machine.follow("README.md", "Quick start")
+    machine.follow("README.md", "Quick start", "Serve it")
     assert certbot_names(machine) == BOTH
-    live = f"/etc/letsencrypt/live/{ZONE}"
-    start_nginx(lab, machine, f"{live}/fullchain.pem", f"{live}/privkey.pem")
-    machine.shell("/etc/init.d/nginx start")  # with no init system, the package does not
-    await_served(machine.root / CERTIFICATE)
+    assert fetch_page(machine) == "Hello"
+    assert lab.ca.orders() == 1
 
 
 def renew_by_timer(machine, timer):
@@ -97,6 +95,7 @@ def test_on_a_bare_debian_it_renews_and_reloads_then_upgrades_and_removes(lab, b
     assert certificate.read_bytes() != first
     assert (machine.root / "deployed").exists()
     await_served(certificate)
+    assert fetch_page(machine) == "Hello"
 
     # A new version changes two files, and the owner has edited one of them.
     ours = "cron/freens-status" if scheduler == "cron" else "systemd/freens-status.service"
@@ -133,6 +132,7 @@ def test_with_debians_certbot_it_builds_the_package_and_leaves_the_timer_alone(l
     quick_start(lab, machine)
     renew_by_timer(machine, "certbot")
     await_served(machine.root / CERTIFICATE)
+    assert fetch_page(machine) == "Hello"
     assert machine.run_job("freens-status") == []
 
     machine.shell("systemctl disable --now certbot.timer")

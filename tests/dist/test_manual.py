@@ -5,9 +5,9 @@ import ssl
 
 import pytest
 
-from ..lab import pki
+from ..lab import network, pki
 from ..lab.api import KEY
-from ..lab.daemons import wait_until
+from ..lab.daemons import Pebble, wait_until
 from ..lab.world import ZONE
 from . import recipes
 from .common import (
@@ -25,6 +25,7 @@ from .common import (
     RELAY,
     await_served,
     certbot_names,
+    fetch_page,
     start_nginx,
 )
 
@@ -52,21 +53,23 @@ def test_nginxs_installer_lego_and_the_other_clients(lab, boot):
     move_in(machine)
     start_nginx(lab, machine)
     machine.shell("mv /etc/nginx/sites-enabled/default /default")
+    orders = lab.ca.orders()
     machine.follow(CERTBOT, "Install it in nginx")
+    assert lab.ca.orders() == orders
     machine.shell("mv /default /etc/nginx/sites-enabled/ && systemctl reload nginx")
     machine.shell(f"certbot certonly -n --webroot -w /var/www/html -d www.{ZONE}")
     files = [machine.root / CERTIFICATE, machine.root / CERTIFICATE.replace(ZONE, f"www.{ZONE}")]
     await_served(files[0])
     machine.follow(MONITORING, "Watch from outside")
 
-    # With no reload hook, only the installer can make nginx serve the new certificate.
-    machine.shell(f"rm {HOOK} && {DUE}")
+    machine.shell(DUE)
     old = [file.read_bytes() for file in files]
     machine.shell("systemctl start certbot-freens")
     assert [file.read_bytes() in old for file in files] == [False, False]
     await_served(files[0])
 
-    machine.shell("apt-get install --yes lego && packaging/install && systemctl start lego-freens")
+    machine.shell(f"rm {HOOK} && apt-get install --yes lego")
+    machine.shell("packaging/install && systemctl start lego-freens")
     machine.follow(LEGO, "Get a certificate")
     machine.shell(f"test ! -e {HOOK} && test $(stat -c %a /etc/freens/lego.conf) = 600")
     assert pki.names_in(machine.root / LEGO_CERTIFICATE) == {f"*.{ZONE}"}
@@ -83,7 +86,7 @@ def test_the_russian_quick_start_mail_servers_and_upkeep(lab, boot):
     machine = boot()
     page = "docs/quickstart.ru.md"
     machine.follow(page, *(each for each in recipes.sections(page) if recipes.blocks(page, each)))
-    assert certbot_names(machine) == BOTH
+    assert fetch_page(machine) == "Hello"
     machine.follow(MONITORING, "Monitoring", "With Prometheus")
     machine.shell("! PATH=/bin /etc/cron.daily/freens-metrics")
     metrics = machine.root / "var/lib/prometheus/node-exporter/freens.prom"
@@ -105,25 +108,72 @@ def test_the_russian_quick_start_mail_servers_and_upkeep(lab, boot):
     machine.shell(f"""
         echo 'postfix postfix/mailname string {ZONE}' | debconf-set-selections
         apt-get install --yes postfix dovecot-imapd
-        postconf smtpd_tls_cert_file={live}/fullchain.pem smtpd_tls_key_file={live}/privkey.pem
         postconf myhostname={ZONE} default_process_limit=1 max_idle=3600s
         systemctl restart postfix dovecot""")
-    wait_until(lambda: "on ports 25, 993" in machine.shell("freens-acme status --all"), "mail")
+    machine.follow(CERTBOT, "Postfix")
+    wait_until(lambda: "on ports 25, 443, 993" in machine.shell("freens-acme status --all"), "mail")
     for way in ("true", "mv /run/systemd/system /run/systemd/hidden"):
         machine.shell(way)
         renew = "certbot renew -q --force-renewal --no-random-sleep-on-renew"
         machine.shell(f"{renew} --no-directory-hooks")
-        assert "On ports 25, 993, this host still" in machine.shell("freens-acme status -q")
+        assert "On ports 25, 443, 993, this host still" in machine.shell("freens-acme status -q")
         machine.shell(HOOK)
         wait_until(lambda: machine.shell("freens-acme status -q") == "", "the reloads")
 
     machine.follow(CERTBOT, "Add a name")
     assert certbot_names(machine) == {*BOTH, f"*.www.{ZONE}"}
     machine.follow("docs/zone.md", "Hosts under a wildcard record")
-    machine.follow("docs/addresses.md", "Switching addresses")
+    machine.follow("docs/addresses.md", "Remove an address")
     assert [line.partition(": ")[2] for line in lab.account.contents()] == [
-        *["* A 192.0.2.20", "*.app A 192.0.2.1", "@ A 192.0.2.1", "app A 192.0.2.1"]
+        *["*.app A 192.0.2.1", "@ A 192.0.2.1", "app A 192.0.2.1"]
     ]
+
+
+def test_haproxy_on_one_of_two_hosts_and_a_switch_between_them(lab, boot):
+    first, second = boot(), boot()
+    for machine in (first, second):
+        machine.follow("README.md", "Quick start")
+    second.follow(CERTBOT, "HAProxy")
+    second.follow("docs/addresses.md", "A test subdomain on two hosts")
+    assert "192.0.2.20" in network.ask(network.RESOLVER, f"app.{ZONE}", "A").to_text()
+    assert "192.0.2.10" not in str(lab.account.contents())
+
+    second.shell(f"mv {HOOK} /reload")  # the recipe's hook has to reload by itself
+    for machine in (first, second):
+        old = (machine.root / CERTIFICATE).read_bytes()
+        machine.shell(DUE)
+        assert machine.run_job("certbot-freens") == []
+        assert (machine.root / CERTIFICATE).read_bytes() != old
+    await_served(second.root / CERTIFICATE)
+    assert fetch_page(second) == "Hello"
+    assert second.shell("stat -c %a /etc/haproxy/site.pem") == "600\n"
+
+    second.shell(f"mv /reload {HOOK} && echo oops >>/etc/haproxy/haproxy.cfg")
+    second.shell(HOOK, status=1)
+    report = " ".join(second.shell("freens-acme status -q", status=1).split())
+    assert "reload of haproxy failed" in report
+    assert f"run `{HOOK}`" in report
+    second.shell(f"sed -i /oops/d /etc/haproxy/haproxy.cfg && {HOOK}")
+    assert "reload" not in second.shell("freens-acme status -q")
+
+
+def test_each_client_moves_to_a_ca_with_external_account_binding(lab, boot, tmp_path):
+    hmac = "-" + "k" * 42 + "A"
+    lab.registrar["example.net."] += ["other A 127.0.3.9"]
+    lab.publish()
+    other = Pebble(tmp_path / "other", lab.certificate, "127.0.3.9", {"kid-1": hmac})
+    other.restart()
+    machine = boot()
+    machine.follow("README.md", "Quick start")
+    machine.follow(LEGO, "Get a certificate")
+    variables = f"CA=https://other.example.net/dir KID=kid-1 HMAC={hmac}"
+    machine.follow("docs/another-ca.md", "With certbot", "With lego", variables=variables)
+    assert other.orders() == 2
+    machine.shell("certbot renew -q --force-renewal --no-random-sleep-on-renew")
+    machine.shell("lego-renew --force")
+    assert other.orders() == 4
+    assert machine.run_job("freens-status") == []
+    other.stop()
 
 
 def test_the_single_file_and_the_lego_schedules(lab, boot, tmp_path):

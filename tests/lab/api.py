@@ -56,7 +56,7 @@ class Api:
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self._tls.load_cert_chain(certificate)
         self.reset()
-        server = _Server((network.API, 443), _Handler)
+        server = _Server((network.API, network.HTTPS_PORT), _Handler)
         server.api = self
         threading.Thread(target=server.serve_forever, daemon=True).start()
 

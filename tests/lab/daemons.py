@@ -155,14 +155,16 @@ class Pebble(Daemon):
     DIRECTORY = "https://ca.example.net/dir"
     NEWER = os.environ.get("PEBBLE")  # `make compat` has one with ARI, which reads large answers
 
-    def __init__(self, directory, certificate, address=network.CA):
-        super().__init__(directory, address, 443)
+    def __init__(self, directory, certificate, address=network.CA, eab_keys=None):
+        super().__init__(directory, address, network.HTTPS_PORT)
         config = {
-            "listenAddress": f"{address}:443",
+            "listenAddress": f"{address}:{network.HTTPS_PORT}",
             "managementListenAddress": f"{address}:15000",
             "httpPort": 80,
             "certificate": str(certificate),
             "privateKey": str(certificate),
+            "externalAccountBindingRequired": bool(eab_keys),
+            "externalAccountMACKeys": eab_keys or {},
         }
         (directory / "pebble.json").write_text(json.dumps({"pebble": config}))
 

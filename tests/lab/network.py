@@ -18,6 +18,8 @@ RESOLVER_FOR_CA = "127.0.0.54"  # the same cache, at an address that tells the C
 ROUTER = "127.0.4.1"
 SPARE = "127.0.5.1"
 BACK_DOOR = 5353  # each DNS server also listens here, past any firewall rule
+# On a booted system the manual's servers take port 443 of every address, so ours step aside.
+HTTPS_PORT = 4443 if os.environ.get("LAB_REAL_ROOT") else 443
 
 SEAL = Path(__file__).with_name("seal")
 
@@ -71,6 +73,10 @@ class Network:
         self.resolv_conf.write_text(f"nameserver {RESOLVER}\n")
         # Chains come with their first rule, so that an undisturbed lab needs no NAT support.
         run("nft", "flush ruleset; add table ip lab")
+        if HTTPS_PORT != 443:
+            run("nft", "add chain ip lab https { type nat hook output priority -100; }")
+            rule = f"ip daddr 127.0.3.0/24 tcp dport 443 dnat to :{HTTPS_PORT}"
+            run("nft", f"add rule ip lab https {rule}")
 
     def drop(self, match):
         """Silently lose the DNS queries that this host sends and that fit an nftables match."""
