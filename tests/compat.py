@@ -11,13 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 TOOLS = Path(".tools/compat").absolute()
-OLD = "josepy==1.15.0 pyOpenSSL==23.1.1 cryptography==40.0.2"
+OLD = "josepy==1.15.0 pyOpenSSL==23.1.1 cryptography==38.0.4"  # the last is Debian 12's
 OLDER = f"{OLD} setuptools==80.8.0"
 CERTBOT_TESTS = ["tests/e2e/test_certbot.py", "tests/e2e/test_hooks.py"]
-CERTBOT_TESTS += ["tests/e2e/test_status_agrees.py"]
+CERTBOT_TESTS += ["tests/e2e/test_status_agrees.py", "tests/e2e/test_moving_in.py"]
 LEGO_TESTS = ["tests/e2e", "tests/relay", "-k", "lego"]
 PEBBLE_WITH_ARI = "2.10"
 DEBIAN_TESTS = [*CERTBOT_TESTS, "tests/relay/test_bad_days.py"]  # Debian 12's versions run relays
+DEBIAN_TESTS += ["tests/e2e/test_lego_ownership.py"]
 ALL_TESTS = ["tests/e2e", "tests/unit/test_usage.py"]
 # Without --full, a row runs only the tests that are marked as turning on its versions.
 MARKS = {

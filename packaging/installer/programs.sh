@@ -49,7 +49,7 @@ install_package() {
     built=$(mktemp -d)
     trap 'rm -rf "$built"' EXIT
     chmod 755 "$built" # apt reads it as another user
-    apt-get -qq update || true # one broken source need not stop the packages of the others
+    apt-get -qq update || true # as in apt-install
     packaging/build-deb "$built"
     record package $package
     DEBIAN_FRONTEND=noninteractive apt-get -qq install --reinstall --no-install-recommends "$built"/*.deb

@@ -136,6 +136,7 @@ def test_a_pfx_keeps_its_format_or_nothing_is_ordered(lab, host):
         ("LEGO_PFX=true LEGO_PFX_PASSWORD='a b'", b"a b"),
     ],
 )
+@pytest.mark.on_old_libraries
 def test_each_way_to_give_the_password_takes_one_order(lab, host, settings, password):
     configure(host, ZONE, settings)
     assert renew(host).ends(0) == ""

@@ -3,7 +3,7 @@
 import fcntl
 import json
 import subprocess
-import time
+from pathlib import Path
 
 import pytest
 from cryptography import x509
@@ -175,12 +175,16 @@ def test_every_usual_file_is_renewed_although_others_fail(lab, host):
     assert (renew_usual("--force").ends(0), reloads(host)) == ("", 3)
 
 
+def is_script_running():
+    return any(path.read_text() == "lego-freens\n" for path in Path("/proc").glob("[0-9]*/comm"))
+
+
 @pytest.mark.on_each_lego
 def test_a_signal_while_the_ca_validates_leaves_no_record(lab, host):
     configure(host, ZONE, "EXEC_POLLING_INTERVAL=60")  # lego sleeps that long after `present`
     run = renew(host)
     wait_until(lambda: lab.served("b", f"_acme-challenge.{ZONE}"), "the record", 60)
-    time.sleep(3)
+    wait_until(lambda: not is_script_running(), "the script to hand over to lego")
     run.terminate()
     run.ends(1, "Interrupted")
     assert lab.account.txt() == []

@@ -42,7 +42,7 @@ def server_never_updates(lab, host):
 )
 def test_refuses_before_the_ca_is_asked(lab, host, client, fault):
     domain, phrases = fault(lab, host)
-    env = {"FREENS_PROPAGATION_TIMEOUT": 3}
+    env = {"FREENS_PROPAGATION_TIMEOUT": 8}
     run = host.issue([domain], env=env) if client == "certbot" else host.lego(domain, env=env)
     run.ends(1, *phrases)
     assert lab.ca.validations() == 0

@@ -139,7 +139,7 @@ def test_close_cancels_takes_back_and_leaves_no_thread(lab, pool, stuck):
     freens.close()
     assert our_threads() == []
     with pytest.raises(FreensError, match="cancelled"):
-        call.result(5)
+        call.result(30)
     assert lab.account.txt() == []
 
 

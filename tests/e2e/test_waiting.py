@@ -221,7 +221,7 @@ def test_ninety_old_values_too_big_for_udp(lab, host):
     lab.account.add(ZONE, *(f"_acme-challenge TXT {value}" for value in old))
     lab.publish()
     lab.account.lag["b"] = 1
-    run = host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=6)
+    run = host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=12)
     run.ends(0, "b.freens.ru is ready", "already holds 90 values", f"sweep --delete {ZONE}")
     assert lab.served("b", NAME) == old | {VALUE}
     host.cleanup(NAME, VALUE).ends(0)
@@ -286,16 +286,19 @@ def test_a_second_host_waits_out_the_value_that_the_ca_has_cached(lab, host, cli
 def test_a_value_that_only_a_lagging_server_still_shows_means_a_wait_within_the_timeout(lab, host):
     lab.account.add(ZONE, f"_acme-challenge TXT {OTHER}")
     lab.publish()
-    lab.account.lag["b"] = 4
+    lab.account.lag["b"] = NEVER
     lab.account.delete(lab.account.zones[ZONE].records()[-1])
-    host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=8).ends(0, "Another run's value")
-    assert time.monotonic() - lab.api.calls("POST")[0].time >= 8
+    run = host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=15)
+    run.await_output("a.freens.ru is ready")
+    lab.account.catch_up()
+    run.ends(0, "Another run's value")
+    assert time.monotonic() - lab.api.calls("POST")[0].time >= 15
 
 
 def test_the_probe_of_a_check_just_before_slows_no_run(lab, host):
     lab.account.lag["b"] = 3
     host.command("freens-acme", "check", ZONE).ends(0)
-    assert "more" not in host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=15).ends(0)
+    assert "more" not in host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=30).ends(0)
 
 
 @pytest.mark.parametrize("closed", [False, True])

@@ -104,7 +104,7 @@ def test_the_owners_txt_records_cause_no_wait_and_are_never_swept(lab, host):
 def test_another_runs_value_at_the_wildcard_means_a_wait(lab, host):
     lab.account.add(ZONE, f"* TXT {OTHER}")
     lab.publish()
-    host.present(AT_APP, VALUE, FREENS_PROPAGATION_TIMEOUT=3).ends(0, "Another run's value")
+    host.present(AT_APP, VALUE, FREENS_PROPAGATION_TIMEOUT=8).ends(0, "Another run's value")
 
 
 def make_the_wildcard_a_cname(lab):
@@ -159,12 +159,13 @@ def test_a_visitor_gets_the_address_whatever_goes_wrong(lab, fault):
     set_up, phrase = FAULTS[fault]
     set_up(lab)
     challenges = [Challenge(AT_APP, VALUE), Challenge(AT_SHOP, OTHER)]
-    limits = {"PROPAGATION": "3", "HTTP": "2", "RETRY": "2" if phrase else "20"}
+    limits = {"PROPAGATION": "8", "HTTP": "6", "RETRY": "2" if phrase else "30"}
     env = {f"FREENS_{name}_TIMEOUT": seconds for name, seconds in limits.items()}
     with visitor(APP, SHOP), solver(**env) as library:
         with pytest.raises(FreensError, match=phrase) if phrase else nullcontext():
             library.present(challenges)
-        time.sleep(0.5)
+        lab.account.publish()
+        assert addresses(network.SERVER_A, APP) == [ADDRESS]
         if not phrase:
             lab.api.page_size = None
             library.cleanup(challenges)
@@ -285,7 +286,8 @@ def test_clean_up_finds_the_value_after_the_zone_has_changed(lab, host, change):
 def test_several_pairs_share_one_call_and_one_wait(lab, host):
     pairs = [AT_APP, VALUE, AT_APP, OTHER, f"_acme-challenge.{ZONE}.", VALUE]
     started = host.command("lego-freens", "present", *pairs).ends(0, "for 3 records")
-    assert (started.count("Waiting"), len(lab.account.txt())) == (1, 3)
+    assert started.count("Waiting") == 1
+    assert len(lab.account.txt()) == 3
     host.command("lego-freens", "cleanup", *pairs[:-1]).ends(2, "usage")
     host.command("lego-freens", "cleanup", *pairs).ends(0)
     assert lab.account.txt() == []

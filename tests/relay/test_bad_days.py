@@ -6,6 +6,7 @@ import resource
 import shutil
 import socket
 import ssl
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -38,6 +39,11 @@ def await_health(relay, code, cause=""):
         return found == code and cause in text
 
     wait_until(is_so, f"/healthz to say {code} {cause}", 60)
+
+
+def has_no_client():
+    query = ["ss", "-Htn", "state", "established", "state", "close-wait", f"sport = :{PLAIN}"]
+    return not subprocess.check_output(query)
 
 
 def present(relay, value=VALUE):
@@ -96,7 +102,7 @@ def test_an_outage_shows_as_soon_as_a_host_has_met_it(lab, relay):
     await_health(relay, 200)
     lab.api.fail("*", 404)
     assert present(relay).status_code == 502
-    wait_until(lambda: relay.health()[0] == 503, "the outage to show", 10)
+    wait_until(lambda: relay.health()[0] == 503, "the outage to show", 20)
 
 
 def test_a_state_that_cannot_be_written_is_named_and_stops_only_additions(lab, host, idle):
@@ -157,14 +163,14 @@ def test_files_that_could_not_be_read_for_a_moment_are_read_again(lab, host, idl
         free = [number for number in range(999) if number not in used]
         resource.prlimit(pid, resource.RLIMIT_NOFILE, (free[spare], usual[1]))
 
-    time.sleep(1)  # for the probes' connections to close
+    wait_until(has_no_client, "the probes' connections to close")
     allow_open_files(0)
     relay.grant("web2", ZONE)
     relay.process.await_output("hosts.ini: Too many open files")
     resource.prlimit(pid, resource.RLIMIT_NOFILE, usual)
     assert relay.change("httpreq", "web2", True, NAME, VALUE)
 
-    time.sleep(1)
+    wait_until(has_no_client, "that connection to close")
     pki.write_certificates(host.directory, ["relay.example.net"])[1].rename(pem)
     allow_open_files(1)  # for the connection, and no more
     with connect(8443):

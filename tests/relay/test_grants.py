@@ -76,7 +76,7 @@ def test_the_old_secret_works_in_every_protocol_until_the_overlap_ends(relay):
 
     assert "before the last rotation has now ended" in relay.rotate("web1", "--overlap=2")
     assert relay.rest("web1", "GET", "/domains").ok
-    time.sleep(3)
+    wait_until(lambda: hosts(relay)["web1"]["old_secret_until"] is None, "the overlap to end")
     for secret in (first, second):
         with relay.using("web1", secret):
             assert relay.rest("web1", "GET", "/domains").status_code == 401
