@@ -72,6 +72,7 @@ def test_a_delete_whose_answer_was_lost_is_done(lab, host):
     assert len(lab.api.calls("DELETE")) == 2
 
 
+@pytest.mark.slow
 def test_retries_back_off_and_end(lab, host):
     lab.api.fail("POST", 500)
     run = host.present(NAME, VALUE, FREENS_RETRY_TIMEOUT=8)

@@ -91,7 +91,7 @@ def test_the_flag_overrides_the_limit_and_is_kept_for_renewal(lab, host):
 
 @pytest.mark.on_each_certbot
 def test_a_host_that_would_go_offline_is_heard_of_even_when_quiet(lab, host):
-    lab.account.add(ZONE, f"* CNAME www.{ZONE}")
+    lab.account.add(ZONE, "* CNAME lb.example.net")
     lab.publish()
     host.issue([f"app.{ZONE}"], "-q").ends(1, f"would hide app.{ZONE}")
     host.issue([f"app.{ZONE}"], "-q", env={"FREENS_ALLOW_HIDING": "yes"}).ends(0, "hides app")

@@ -160,12 +160,12 @@ def test_a_top_level_domain_that_does_not_exist(lab, host):
     assert "no top-level domain comm" in step(findings, "record")["message"]
 
 
-def test_a_host_under_a_wildcard_cname_fails_and_is_never_hidden_by_the_probe(lab, host):
-    lab.account.add(ZONE, f"* CNAME www.{ZONE}")
+def test_a_host_under_a_cname_out_of_the_account_fails_and_is_never_hidden(lab, host):
+    lab.account.add(ZONE, "* CNAME lb.example.net")
     assert troubles(check(lab, host, f"app.{ZONE}", status=1)) == ["failure wildcard"]
     findings = check(lab, host, f"app.{ZONE}", FREENS_ALLOW_HIDING="yes")
     assert troubles(findings) == ["warning wildcard"]
-    assert f"app.{ZONE}. CNAME www.{ZONE}" in step(findings, "wildcard")["records"]
+    assert f"app.{ZONE}. CNAME lb.example.net." in step(findings, "wildcard")["records"]
     [written] = names_written(lab)
     assert written.startswith("_acme-challenge.probe-")
 
@@ -202,7 +202,7 @@ def test_a_terminal_gets_colour_and_progress_and_ctrl_c_removes_the_probe(lab, h
 
 
 def test_a_pipe_gets_plain_lines_that_fit_80_columns(lab, host):
-    lab.account.add(ZONE, f"* CNAME www.{ZONE}")
+    lab.account.add(ZONE, "* CNAME lb.example.net")
     lab.publish()
     run = host.command(
         "freens-acme", "check", f"app.{ZONE}", env={"FREENS_CREDENTIALS": "freens.ini"}

@@ -49,6 +49,7 @@ def test_the_last_hook_waits_for_the_earlier_names_too(lab, host):
     assert len(lab.account.txt()) == 2
 
 
+@pytest.mark.slow
 def test_a_value_that_another_host_withdraws_is_not_waited_for(lab, host):
     lab.account.add(ZONE, f"_acme-challenge TXT {VALUE}")
     lab.publish()

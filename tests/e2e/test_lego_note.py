@@ -51,6 +51,7 @@ def key_in(path):
     return x509.load_pem_x509_certificate(path.read_bytes()).public_key()
 
 
+@pytest.mark.slow
 def test_reissues_after_switching_account_and_back(host, issues):
     for extra in ["", "EMAIL=other@example.com", ""]:
         configure(host, ZONE, extra)
@@ -58,6 +59,7 @@ def test_reissues_after_switching_account_and_back(host, issues):
 
 
 @pytest.mark.parametrize("way", ["setting", "wrapper"])
+@pytest.mark.slow
 def test_a_staging_certificate_replaces_a_real_one_only_by_force(lab, host, issues, staging, way):
     configure(host, ZONE)
     assert issues()
@@ -77,6 +79,7 @@ def test_a_staging_certificate_replaces_a_real_one_only_by_force(lab, host, issu
     assert [issues(), issues()] == [True, False]
 
 
+@pytest.mark.slow
 def test_a_folder_made_by_hand_keeps_its_key_type_its_formats_and_its_names(lab, host, issues):
     by_hand(host, "-d", f"www.{ZONE}", "-k", "rsa2048", "--pem", "--pfx", "--pfx.pass=hush")
     configure(host, ZONE)
@@ -93,6 +96,7 @@ def test_a_folder_made_by_hand_keeps_its_key_type_its_formats_and_its_names(lab,
     assert issues()
 
 
+@pytest.mark.slow
 def test_a_change_of_flags_takes_effect_at_the_next_run(host, issues):
     configure(host, ZONE)
     assert issues()
@@ -107,6 +111,7 @@ def test_a_change_of_flags_takes_effect_at_the_next_run(host, issues):
 
 
 @pytest.mark.parametrize("note", ["kept", "lost"])
+@pytest.mark.slow
 def test_the_old_paths_stay_fresh_when_another_name_is_put_first(lab, host, issues, note):
     configure(host, ZONE)
     assert issues()

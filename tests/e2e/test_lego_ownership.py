@@ -67,6 +67,7 @@ def test_a_backup_takes_no_name_and_a_renamed_file_keeps_its_certificate(lab, ho
     assert pki.names_in(file(host, ".crt")) == {ZONE}
 
 
+@pytest.mark.slow
 def test_the_owners_files_are_left_alone(lab, host):
     configure(host, ZONE)
     renew(host).ends(0)
@@ -155,6 +156,7 @@ def test_what_would_fail_afterwards_is_refused_before_the_order(lab, host, setti
     assert lab.ca.orders() == 0
 
 
+@pytest.mark.slow
 def test_it_renews_after_the_names_have_changed_places_and_back(lab, host):
     for domains in (f"{ZONE} {WWW}", f"{WWW} {ZONE}", f"{ZONE} {WWW}"):
         configure(host, domains)
@@ -165,6 +167,7 @@ def test_it_renews_after_the_names_have_changed_places_and_back(lab, host):
     assert lab.ca.orders() == 3
 
 
+@pytest.mark.slow
 def test_a_reused_key_stays_or_the_order_is_refused(lab, host):
     reuse = "LEGO_FLAGS=--reuse-key"
     configure(host, ZONE, reuse)

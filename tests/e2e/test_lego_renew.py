@@ -17,6 +17,7 @@ from ..lab.world import IDN_ZONE, ZONE
 
 
 @pytest.mark.on_each_lego
+@pytest.mark.slow
 def test_a_changed_name_and_a_revocation_each_bring_a_new_certificate(lab, host):
     configure(host, f"*.{ZONE}")
     status(host, "-q").ends(1, "Run `lego-renew lego.conf`")

@@ -1,5 +1,6 @@
 """Moving a certificate to FreeNS changes its authenticator, and nothing else."""
 
+import os
 import re
 import shlex
 from pathlib import Path
@@ -34,7 +35,8 @@ def test_the_key_the_hooks_the_installer_and_the_ca_stay(lab, host, authenticato
     key = host.certificate.with_name("privkey.pem").read_bytes()
     first = host.certificate.read_bytes()
     if authenticator == "manual":
-        status(host).ends(1, shlex.join(manuals_command()))
+        host.renew().ends(1)
+        status(host).ends(1, "certbot cannot renew it", shlex.join(manuals_command()))
 
     env = {"FREENS_CREDENTIALS": host.credentials}
     lab.time_passes()
@@ -49,5 +51,6 @@ def test_the_key_the_hooks_the_installer_and_the_ca_stay(lab, host, authenticato
     (host.directory / "ran").unlink()
     lab.time_passes()
     host.certbot("renew", "-q", "--force-renewal", "--no-random-sleep-on-renew").ends(0)
+    assert os.listdir(host.directory / "etc/renewal") == ["lab.conf"]
     assert (host.directory / "ran").read_text().split() == ["pre", "deploy", "post"]
     assert host.certificate.with_name("privkey.pem").read_bytes() == key

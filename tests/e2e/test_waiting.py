@@ -188,6 +188,7 @@ def test_every_address_of_a_server_must_have_the_value(lab, host):
 
 
 @pytest.mark.parametrize("down", ["a", "b"])
+@pytest.mark.slow
 def test_one_silent_server_is_left_after_ten_seconds(lab, host, down):
     lab.servers[down].stop()
     lab.account.lag[down] = NEVER
@@ -195,6 +196,7 @@ def test_one_silent_server_is_left_after_ten_seconds(lab, host, down):
     assert time.monotonic() - lab.api.calls("POST")[0].time >= 10
 
 
+@pytest.mark.slow
 def test_a_silent_server_does_not_excuse_a_lagging_one(lab, host):
     lab.network.drop(f"ip daddr {network.SERVER_A}")
     lab.account.lag["b"] = NEVER
@@ -216,6 +218,7 @@ def test_an_answer_without_authority_is_no_evidence(lab, host):
 
 
 @pytest.mark.on_old_libraries
+@pytest.mark.slow
 def test_ninety_old_values_too_big_for_udp(lab, host):
     old = {f"{number:043}" for number in range(90)}
     lab.account.add(ZONE, *(f"_acme-challenge TXT {value}" for value in old))
@@ -250,6 +253,7 @@ def test_every_value_at_a_name_must_show(lab):
     assert lab.served("a", NAME) == lab.served("b", NAME) == {VALUE, OTHER}
 
 
+@pytest.mark.slow
 def test_a_record_that_no_server_confirms_is_waited_for_although_another_is_confirmed(lab):
     def silent_on_one_name(query):
         return None if b"n1" in query.question[0].name else network.forward(query, network.SERVER_A)
@@ -283,6 +287,7 @@ def test_a_second_host_waits_out_the_value_that_the_ca_has_cached(lab, host, cli
     assert lab.account.txt() == [f"{ZONE}: _acme-challenge TXT {OTHER}"]
 
 
+@pytest.mark.slow
 def test_a_value_that_only_a_lagging_server_still_shows_means_a_wait_within_the_timeout(lab, host):
     lab.account.add(ZONE, f"_acme-challenge TXT {OTHER}")
     lab.publish()

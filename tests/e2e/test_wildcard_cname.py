@@ -46,6 +46,7 @@ def shorten_the_wait(host):
 
 @pytest.mark.on_each_lego
 @pytest.mark.parametrize("client", [plugin, hook, lego])
+@pytest.mark.slow
 def test_an_apex_and_www_are_issued_and_stay_as_they_were(lab, host, client):
     point_wildcard(lab)
     shorten_the_wait(host)

@@ -215,6 +215,7 @@ def test_a_certificate_for_as_many_hosts_as_the_wildcard_can_hold(lab, host):
     assert (names_written(lab), lab.account.txt()) == (["*"] * 64, [])
 
 
+@pytest.mark.slow
 def test_servers_that_cache_whole_answers_only_delay_the_next_certificate(lab, host):
     cache = {}
 

@@ -189,6 +189,7 @@ def test_revoke_on_a_damaged_file_tells_how_to_end_the_secret_and_that_works(rel
     assert [relay.rest(name, "GET", "/domains").ok for name in ("web1", "web2")] == [True, False]
 
 
+@pytest.mark.slow
 def test_records_expire_across_a_restart_and_no_other_is_touched(lab, idle):
     lab.account.add(ZONE, f"_acme-challenge.a CNAME end.{ZONE}", f"end TXT {THIRD}")
     before = lab.account.txt()
@@ -351,6 +352,7 @@ def test_any_other_opcode_is_not_implemented(relay, opcode):
     assert (reply[2] >> 3 & 15, reply[3] & 15) == (opcode, dns.rcode.NOTIMP)
 
 
+@pytest.mark.slow
 def test_a_strangers_flood_is_summed_up_and_a_hosts_refusal_still_shows(relay):
     for _ in range(1000):
         over_udp(dns.message.make_query("example.net", "A").to_wire())

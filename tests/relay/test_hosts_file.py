@@ -42,7 +42,9 @@ def test_a_secret_that_cannot_be_printed_replaces_nothing(idle):
     idle.grant("web1", ZONE)
     before = idle.hosts.read_text()
     with open("/dev/full", "w") as full:
-        idle.command("grant", "web1", ZONE, stdout=full).ends(1, "Cannot write the output")
+        idle.command("grant", "web1", ZONE, "--replace", stdout=full).ends(
+            1, "Cannot write the output"
+        )
     assert idle.hosts.read_text() == before
     assert list(idle.hosts.parent.glob(".hosts*")) == []
 

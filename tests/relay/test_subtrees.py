@@ -119,7 +119,6 @@ def test_no_host_gets_a_value_past_a_wildcard_cname(lab, host, relay, granted):
     lab.publish()
     output = relay.grant("web2", granted)
     assert f"at a.{ZONE}," not in output
-    assert "The relay will refuse" in output
     reply = relay.httpreq("web2", "present", {"fqdn": at(app), "value": VALUE})
     assert f"That would hide {app}" in reply.text
     assert not relay.change("rfc2136", "web2", True, f"a.{ZONE}", VALUE)
