@@ -52,7 +52,7 @@ class LegoConf:
         typed = self.environ["DOMAINS"].replace(",", " ").split()
         try:
             self.names = tuple(dict.fromkeys(map(parse_domain, typed)))
-            self.flags = shlex.split(self.environ.get("LEGO_FLAGS", ""))
+            self.flags = _split_flags(self.environ.get("LEGO_FLAGS", ""))
         except FreensError as error:
             raise FreensError(f"{path}, DOMAINS: {error}") from None
         except ValueError:
@@ -183,6 +183,14 @@ def long_form(flag: str) -> str:
 def stem_of(domain: str) -> str:
     """Return the name that lego gives a certificate's files."""
     return domain.replace("*", "_")
+
+
+def _split_flags(text: str) -> list[str]:
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace += "\N{NO-BREAK SPACE}"  # as a line copied from a web page may have
+    lexer.whitespace_split = True
+    lexer.commenters = ""
+    return list(lexer)
 
 
 def _evaluate(text: str, path: Path) -> dict[str, str]:

@@ -134,6 +134,7 @@ def test_a_pfx_keeps_its_format_or_nothing_is_ordered(lab, host):
     [
         ("LEGO_FLAGS='--pfx --pfx.pass='", b""),
         ("LEGO_FLAGS='-pfx --pfx.pass=old -pfx.pass new'", b"new"),
+        ("LEGO_FLAGS='--pfx.pass=a#b\N{NO-BREAK SPACE}--pfx'", b"a#b"),
         ("LEGO_PFX=true LEGO_PFX_PASSWORD='a b'", b"a b"),
     ],
 )

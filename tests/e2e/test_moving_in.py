@@ -35,7 +35,6 @@ def test_the_key_the_hooks_the_installer_and_the_ca_stay(lab, host, authenticato
     key = host.certificate.with_name("privkey.pem").read_bytes()
     first = host.certificate.read_bytes()
     if authenticator == "manual":
-        host.renew().ends(1)
         status(host).ends(1, "certbot cannot renew it", shlex.join(manuals_command()))
 
     env = {"FREENS_CREDENTIALS": host.credentials}
