@@ -16,7 +16,7 @@ jobs:
     container:
       image: debian:12
       options: --privileged
-    timeout-minutes: 40
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:

@@ -32,12 +32,8 @@ def run(args: Namespace) -> int:
     assess(stored, args.ca)
     OwnPorts(stored).inspect()
     endpoints = served_certificates(args.served)
-    unchecked = [
-        watched for watched in stored if not watched.uses_freens and worst(watched.findings) == "ok"
-    ]
-    watchlist = [
-        watched for watched in stored if watched.uses_freens or worst(watched.findings) != "ok"
-    ] + endpoints
+    unchecked = [each for each in stored if _is_healthy_elsewhere(each)]
+    watchlist = [each for each in stored if not _is_healthy_elsewhere(each)] + endpoints
     general = list(judge_host(watchlist, has_certificates=bool(stored) or not endpoints))
 
     everything = general + [finding for watched in watchlist for finding in watched.findings]
@@ -53,6 +49,10 @@ def run(args: Namespace) -> int:
     else:
         _print_summary(watchlist, unchecked, general, quiet=args.quiet)
     return 1 if status == "failure" else 0
+
+
+def _is_healthy_elsewhere(watched: WatchedCertificate) -> bool:
+    return not watched.uses_freens and worst(watched.findings) == "ok"
 
 
 def _print_summary(
