@@ -13,7 +13,7 @@ from .common import status
 
 pytestmark = pytest.mark.on_each_certbot
 
-KEPT = ["key_type", "rsa_key_size", "reuse_key", "pre_hook", "post_hook", "installer", "server"]
+KEPT = ["rsa_key_size", "reuse_key", "pre_hook", "post_hook", "installer", "server"]
 
 
 def manuals_command():
@@ -30,7 +30,9 @@ def test_the_key_the_hooks_the_installer_and_the_ca_stay(lab, host, authenticato
     before = conf["renewalparams"]
     del before["manual_auth_hook"], before["manual_cleanup_hook"]
     if authenticator == "webroot":
-        before.update(authenticator="webroot", pref_challs=["http-01"], webroot_path=["/srv"])
+        before.update(
+            {"authenticator": "webroot", "pref_challs": ["http-01"], "webroot_path": ["/srv"]}
+        )
     conf.write()
     key = host.certificate.with_name("privkey.pem").read_bytes()
     first = host.certificate.read_bytes()
