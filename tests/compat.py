@@ -109,7 +109,8 @@ def run_row(row, prepare, version, *, full):
     except NotRun as reason:
         return f"not run  {reason}"
     marks = MARKS.get(row, f"on_each_{row.partition('-')[0]}")
-    choice = [] if full else ["-n", "2", "-m", marks]
+    workers = "6" if row.startswith("lego") else "2"  # lego mostly sleeps
+    choice = [] if full else ["-n", workers, "-m", marks]
     # CI=true: a row whose tests all skipped must not count as passed.
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", f"--basetemp={TOOLS}/tmp-{row}", *choice, *tests],
