@@ -95,7 +95,6 @@ class HttpClient:
         self.settings = settings
         self._slots = threading.Semaphore(MAX_CONNECTIONS)
         self._throttle = Throttle()
-        self._has_slow_handshakes = False
         self._session = requests.Session()
         self._session.trust_env = False  # or it would send a login from ~/.netrc
         self._session.verify = settings.ca_bundle or True
@@ -168,11 +167,16 @@ class HttpClient:
         return min(self.settings.http_timeout, max(deadline.seconds_left, TICK_SECONDS))
 
     def _send(
-        self, deadline: Deadline, method: str, path: str, body: dict[str, Any] | None
+        self,
+        deadline: Deadline,
+        method: str,
+        path: str,
+        body: dict[str, Any] | None,
+        *,
+        is_patient: bool = False,
     ) -> Response:
         seconds = self._timeout(deadline)
-        was_patient = self._has_slow_handshakes
-        connect_seconds = seconds if was_patient else min(CONNECT_SECONDS, seconds / 2)
+        connect_seconds = seconds if is_patient else min(CONNECT_SECONDS, seconds / 2)
         started = time.monotonic()
         try:
             return self._exchange(method, path, body, (connect_seconds, seconds))
@@ -181,11 +185,10 @@ class HttpClient:
             is_connected = not isinstance(error, requests.ConnectTimeout)
             if not (is_connected and isinstance(_root_cause(error), socket.timeout)):
                 raise _connection_error(error, self.settings) from None
-        if waited < seconds and not was_patient:
+        if waited < seconds and not is_patient:
             # The limit on connecting also covers a proxy's tunnel and the TLS handshake. Only
             # they can have timed out this soon, so the request has not been sent.
-            self._has_slow_handshakes = True
-            return self._send(deadline, method, path, body)
+            return self._send(deadline, method, path, body, is_patient=True)
         problem = f"The FreeNS API did not answer {method} {path} within {waited:.0f} s."
         raise Transient(problem, "Try again later, or raise http_timeout.")
 

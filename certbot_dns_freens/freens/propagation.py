@@ -93,14 +93,18 @@ class Propagation:
                     f"for its TTL. Waiting {pause:.0f} s more"
                 )
                 account.deadline.sleep(pause)
-        least = settings.min_wait
         if any(each.has_shared_answer for each in self._targets):
-            # Another certificate's order may just have left it in the CA's cache, with no trace.
-            least = max(least, min(WILDCARD_TTL + 1, settings.propagation_timeout))
-        pause = self._started + least - time.monotonic()
+            # Another certificate's order may have ended just now, and left no trace in the zone.
+            seconds = min(WILDCARD_TTL + 1, settings.propagation_timeout)
+            self._wait_until(seconds, "in case the CA has cached the target of the * CNAME")
+        self._wait_until(settings.min_wait, f"to make the least wait of {settings.min_wait} s")
+
+    def _wait_until(self, seconds: int, reason: str) -> None:
+        """Sleep until the whole wait has lasted for so many seconds."""
+        pause = self._started + seconds - time.monotonic()
         if pause > 0:
-            account.progress(f"Waiting {pause:.0f} s more, to make the least wait of {least} s")
-            account.deadline.sleep(pause)
+            self._account.progress(f"Waiting {pause:.0f} s more, {reason}")
+            self._account.deadline.sleep(pause)
 
     def _drop_withdrawn(self, own_values: Collection[str]) -> None:
         # One short try: the next report will do, and the wait must not depend on the API.

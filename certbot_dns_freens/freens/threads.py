@@ -30,11 +30,11 @@ def submit(pool: ThreadPoolExecutor, action: Callable[..., R], *arguments: objec
 
 
 def run_to_the_end(deadline: Deadline, action: Callable[..., R], *arguments: object) -> R:
-    """Run `action` where no signal can cut it short. A signal cancels `deadline`, and is raised
-    once the action has ended.
+    """Run `action` where no signal can cut it short. A signal cancels `deadline` instead.
 
     Python raises a signal's exception at any line of the main thread. Inside a thread pool, that
-    can leave a lock held, or a create running that the roll-back does not know of.
+    can leave a lock held, or a create running that the roll-back does not know of. So the
+    exception is raised only once the action has ended.
     """
     if threading.current_thread() is not threading.main_thread():
         return action(*arguments)
