@@ -50,7 +50,7 @@ def decide(
     key_type = conf.key_type or stored.record.key_type
     formats = _wanted_formats(stored)
     pfx_format = conf.pfx_format or stored.record.pfx_format or pfx.DEFAULT_FORMAT
-    wants_same_key = bool(conf.switch("--reuse-key") and stored.keys)
+    wants_same_key = bool(stored.keys_to_reuse)
     obstacle = _why_key_cannot_stay(stored, key_type, lego_flags) if wants_same_key else None
 
     _refuse_foreign_files(stored, formats)
@@ -59,7 +59,8 @@ def decide(
     if not force:
         _refuse_harm(stored)
         if obstacle:
-            problem = f"--reuse-key cannot keep the key {stored.keys[0]}, since {obstacle}."
+            key = stored.keys_to_reuse[0]
+            problem = f"--reuse-key cannot keep the key {key}, since {obstacle}."
             raise FreensError(problem, f"To get a new key, run `{conf.force_command}`.")
 
     need, change = _need(stored, key_type, formats, now, force=force)

@@ -26,7 +26,7 @@ from .conf import FORMATS
 from .decision import Order
 from .pfx import format_of, serial_in
 from .record import IssuanceRecord, read_json, read_record, record_path, write_record
-from .stored import StoredCertificate, digest_of
+from .stored import StoredCertificate, checksum_of
 
 WORK = "lego-renew/work"
 READY = "lego-renew/ready"
@@ -124,7 +124,7 @@ def _record_for(stored: StoredCertificate, certificate: Certificate) -> Issuance
     conf = stored.conf
     paths = {name: work_file(stored, f".{name}") for name in FORMATS}
     written = {name: path.read_bytes() for name, path in paths.items() if path.exists()}
-    digests = {name: digest_of(content) for name, content in written.items()}
+    digests = {name: checksum_of(content) for name, content in written.items()}
     return IssuanceRecord(
         serial=certificate.serial,
         former_serial=stored.record.serial,

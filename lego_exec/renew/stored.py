@@ -38,10 +38,10 @@ class StoredCertificate:
         self.stems = list(dict.fromkeys([conf.stem, conf.typed_stem, *found]))
         self.has_long_window = False
         self.certificate = self._read_certificate()
-        keys = [conf.file(stem, ".key") for stem in self.stems]
-        self.keys = [key for key in keys if _is_private_key(_content(key))]
-        self.unmatched_keys = [key for key in self.keys if not _is_pair(self.file(".crt"), key)]
-        self.has_working_pair = _is_pair(self.file(".crt"), self.file(".key"))
+        self.keys_to_reuse = self._keys_to_reuse()
+        chain = self.file(".crt")
+        self.unmatched_keys = [key for key in self.keys_to_reuse if not _is_pair(chain, key)]
+        self.has_working_pair = _is_pair(chain, self.file(".key"))
         self.has_account = bool(conf.accounts())
         self.foreign_files = {name: self._foreign_files(name) for name in FORMATS}
 
@@ -96,6 +96,13 @@ class StoredCertificate:
         self.has_long_window = custom.is_always_due
         return certificate if self.has_long_window else custom
 
+    def _keys_to_reuse(self) -> list[Path]:
+        """Return the readable keys under all its names, if the settings have --reuse-key."""
+        if not self.conf.switch("--reuse-key"):
+            return []
+        keys = [self.conf.file(stem, ".key") for stem in self.stems]
+        return [key for key in keys if _is_private_key(_content(key))]
+
     def _updated(self, record: IssuanceRecord) -> IssuanceRecord:
         """Return the record as the files now have it, taking the certificate over if need be."""
         conf = self.conf
@@ -124,7 +131,7 @@ class StoredCertificate:
             key_type=certificate.key_type,
             formats=fresh,
             pfx_format=pfx.format_of(own["pfx"]) if "pfx" in own else "",
-            digests={name: digest_of(content) for name, content in own.items()},
+            digests={name: checksum_of(content) for name, content in own.items()},
             flags=record.flags or conf.shaping_hash,
         )
 
@@ -160,7 +167,7 @@ class StoredCertificate:
         return has_mark or is_staging_server(str(issuer))
 
 
-def digest_of(content: bytes) -> str:
+def checksum_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
@@ -169,7 +176,7 @@ def _is_ours(conf: LegoConf, stem: str, name: str) -> bool:
     record = read_record(record_path(conf.directory, stem))
     content = _content(conf.file(stem, f".{name}"))
     if record.digests and name in record.digests:
-        if digest_of(content) == record.digests[name]:
+        if checksum_of(content) == record.digests[name]:
             return True
         # A hook may have reworked it, as by adding parameters. An export has no key of ours.
         if name == "pem":
@@ -210,13 +217,13 @@ def _stems_on_disk(conf: LegoConf) -> list[str]:
 def _was_ours(conf: LegoConf, stem: str, current: Certificate | None) -> bool:
     """Tell whether files under another name are from before the first name was changed."""
     record = read_record(record_path(conf.directory, stem))
+    if record.conf != conf.identity and os.path.isfile(record.conf):
+        return False
     certificate = certificate_at(conf, stem)
     if certificate is None:
         return False
     if record.conf == conf.identity and record.serial == certificate.serial:
         return not set(record.names).isdisjoint(conf.domains)
-    if record.conf != conf.identity and os.path.isfile(record.conf):
-        return False
     # Its settings file has been renamed, or its record is lost.
     is_one_of_our_names = stem.lower() in map(stem_of, conf.domains)
     if current:
