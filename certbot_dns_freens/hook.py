@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 
-from . import command
+from . import console, signals
 from .freens.errors import Cancelled, FreensError
 from .freens.names import challenge_name, parse_domain, parse_name, show
 from .freens.records import Challenge
@@ -21,7 +21,7 @@ def authenticate(
     names = [challenge_name(parse_domain(domain)) for domain in domains]
     if parse_name(challenge.name) not in names:
         names.append(parse_name(challenge.name))
-    with command.presenting() as stop, Solver(settings, progress=command.say) as solver:
+    with signals.presenting() as stop, Solver(settings, progress=console.say) as solver:
         try:
             solver.present([challenge], wait=False, cancel=stop)
         except FreensError:

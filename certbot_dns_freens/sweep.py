@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from dns.name import Name
 
-from .command import logger, report, say
+from .console import logger, report, say
 from .freens.api import Account
 from .freens.errors import FreensError, counted
 from .freens.records import Listing, Record, Zone

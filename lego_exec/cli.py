@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from certbot_dns_freens import __version__, command
+from certbot_dns_freens import __version__, command, console
 
 from . import provider
 
@@ -42,9 +42,9 @@ def main() -> int:
 
         return renew.main(operands)
     if action == "--version":
-        command.say(f"lego-freens {__version__}")
+        console.say(f"lego-freens {__version__}")
     elif {"-h", "--help"} & {action, *operands}:
-        command.say(HELP)
+        console.say(HELP)
     else:
         print(USAGE, file=sys.stderr)
         return 2

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from certbot_dns_freens import command
+from certbot_dns_freens import console, signals
 from certbot_dns_freens.freens.connection import open_account, open_dns
 from certbot_dns_freens.freens.errors import FreensError, Misplaced, os_errors
 from certbot_dns_freens.freens.names import (
@@ -43,8 +43,8 @@ def run(action: str, operands: list[str]) -> int:
         _present(load_settings(), challenges, [each.name for each in earlier])
     else:
         try:
-            with Solver(load_settings(), progress=command.say) as solver:
-                command.clean_up(solver, challenges)
+            with Solver(load_settings(), progress=console.say) as solver:
+                signals.clean_up(solver, challenges)
         finally:
             _append(log, action, challenges)  # after a failure too, which has named the record
     return 0
@@ -67,10 +67,10 @@ def _present(settings: Settings, challenges: list[Challenge], earlier_names: lis
     try:
         if earlier_names and _shares_a_name(settings, challenges, earlier_names):
             # That value has been removed by now, so the solver cannot see it.
-            command.say("The CA may have cached this certificate's earlier value at this name")
+            console.say("The CA may have cached this certificate's earlier value at this name")
             pause = max(CA_CACHE_SECONDS, min(settings.ttl, settings.propagation_timeout)) + 1
             settings = dataclasses.replace(settings, min_wait=max(settings.min_wait, pause))
-        with command.presenting() as stop, Solver(settings, progress=command.say) as solver:
+        with signals.presenting() as stop, Solver(settings, progress=console.say) as solver:
             solver.present(challenges, cancel=stop)
     except Misplaced as error:
         if len(challenges) > 1 or is_challenge_name(parse_name(challenges[0].name)):
@@ -87,7 +87,7 @@ def _shares_a_name(settings: Settings, challenges: list[Challenge], earlier: lis
     """Tell whether the CA has already asked for a name at which one of these challenges ends."""
     now = [parse_name(name) for name, _ in challenges]
     before = list(map(parse_name, earlier))
-    with open_account(settings, command.say) as account, open_dns(account) as dns:
+    with open_account(settings, console.say) as account, open_dns(account) as dns:
         outcomes = Placer(account, dns).place_all([*now, *before])
     ends = {name: each.name for name, each in outcomes.items() if isinstance(each, Placement)}
     earlier_ends = {ends.get(name, name) for name in before}

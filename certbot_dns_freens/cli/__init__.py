@@ -12,7 +12,7 @@ from typing import Any, Callable, TypeVar
 
 from dns.name import Name
 
-from .. import __version__, command
+from .. import __version__, command, console
 from ..checks.caa import LETS_ENCRYPT
 from ..freens.errors import FreensError
 from ..freens.names import Endpoint, parse_domain, parse_endpoint, parse_name, show
@@ -47,7 +47,7 @@ def _run(args: argparse.Namespace) -> int:
     module = import_module(f".{args.module}", __name__)
     try:
         return int(module.run(args))
-    except command.ReaderGone:
+    except console.ReaderGone:
         # A command that was to change something has to say that it stopped.
         if args.command not in ("check", "status", "records", "grants"):
             raise

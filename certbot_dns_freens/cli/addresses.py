@@ -7,7 +7,7 @@ from argparse import Namespace
 from contextlib import ExitStack, suppress
 
 from ..addresses import Switch, make_plan, summary, taking_turns, warnings_for
-from ..command import logger, report, say
+from ..console import logger, report, say
 from ..freens.connection import open_account, open_dns
 from ..freens.settings import load_settings
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from argparse import Namespace
 
-from .. import command
+from .. import console
 from ..checks.rehearsal import rehearse
 from ..freens.diagnosis.findings import Finding, worst
 from ..freens.errors import Diagnosis
@@ -13,7 +13,7 @@ from .output import Checklist, as_json
 
 
 def run(args: Namespace) -> int:
-    command.hide_warnings()
+    console.hide_warnings()
     checklist = Checklist(silent=args.json)
     found: list[tuple[str | None, Finding]] = []
     first_with: dict[tuple[str, str], tuple[str | None, Finding]] = {}
@@ -37,5 +37,5 @@ def run(args: Namespace) -> int:
     checklist.total([finding for _, finding in first_with.values()])
     if args.json:
         listed = [as_json(finding, name) for name, finding in found]
-        command.report(json.dumps({"status": worst(findings), "findings": listed}, indent=2))
+        console.report(json.dumps({"status": worst(findings), "findings": listed}, indent=2))
     return 1 if worst(findings) == "failure" else 0

@@ -6,7 +6,7 @@ import logging
 from argparse import Namespace
 from collections.abc import Iterable
 
-from ..command import logger
+from ..console import logger
 from ..freens.connection import open_account, open_dns
 from ..freens.errors import FreensError
 from ..freens.names import parse_domain, parse_name

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
-from ..command import logger, report
+from ..console import logger, report
 from ..freens.errors import printable
 from ..freens.names import show
 from ..relay.grants import Grant, hint_of

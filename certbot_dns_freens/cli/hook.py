@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from argparse import Namespace
 
-from .. import command
+from .. import console, signals
 from ..freens.names import challenge_name, parse_domain, show
 from ..freens.records import Challenge
 from ..freens.settings import load_settings
@@ -17,14 +17,14 @@ def run(args: Namespace) -> int:
     domain = os.environ.get("CERTBOT_IDENTIFIER") or os.environ.get("CERTBOT_DOMAIN")
     value = os.environ.get("CERTBOT_VALIDATION")
     if not domain or not value:
-        command.logger.error(
+        console.logger.error(
             "CERTBOT_DOMAIN and CERTBOT_VALIDATION are not set. "
             "Give this command to certbot as --manual-%s-hook.",
             args.stage,
         )
         return 2
     if os.environ.get("CERTBOT_TOKEN"):
-        command.logger.error("This is an http-01 challenge. Add --preferred-challenges dns.")
+        console.logger.error("This is an http-01 challenge. Add --preferred-challenges dns.")
         return 2
     challenge = Challenge(show(challenge_name(parse_domain(domain))), value)
     settings = load_settings(args.credentials)
@@ -35,6 +35,6 @@ def run(args: Namespace) -> int:
         is_last = os.environ.get("CERTBOT_REMAINING_CHALLENGES", "0") == "0"
         authenticate(settings, challenge, listed.replace(",", " ").split(), is_last=is_last)
     else:
-        with Solver(settings, progress=command.say) as solver:
-            command.clean_up(solver, [challenge])
+        with Solver(settings, progress=console.say) as solver:
+            signals.clean_up(solver, [challenge])
     return 0

@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..command import is_terminal, report, say
+from ..console import is_terminal, report, say
 from ..freens.diagnosis.findings import Finding
 from ..freens.errors import counted, printable
 

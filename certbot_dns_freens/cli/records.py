@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from argparse import Namespace
 
-from ..command import report, say
+from ..console import report, say
 from ..freens.api import Account
 from ..freens.connection import open_account
 from ..freens.errors import printable

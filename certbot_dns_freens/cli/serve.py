@@ -8,7 +8,7 @@ from argparse import Namespace
 
 import dns.version
 
-from ..command import logger
+from ..console import logger
 from ..freens.errors import FreensError
 from ..relay.server import INSTALL, Listener, open_relay, serve
 from ..relay.state import default_path

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from .. import command
+from .. import console
 from ..checks.assess import assess
 from ..checks.host import judge_host, stored_certificates, usual_places
 from ..checks.served import OwnPorts, served_certificates
@@ -24,7 +24,7 @@ NAMES_LISTED = 20
 
 
 def run(args: Namespace) -> int:
-    command.hide_warnings()
+    console.hide_warnings()
     directory, confs = args.certbot_dir, args.lego_conf
     if not (directory or confs or args.served):
         directory, confs = usual_places()
@@ -39,11 +39,11 @@ def run(args: Namespace) -> int:
     everything = general + [finding for watched in watchlist for finding in watched.findings]
     status = worst(everything)
     if args.prometheus:
-        command.report("\n".join(_metrics(watchlist, general, status)))
+        console.report("\n".join(_metrics(watchlist, general, status)))
     elif args.quiet and not any(finding.needs_a_person for finding in everything):
         pass
     elif args.json:
-        command.report(_as_json(watchlist, unchecked, general, status))
+        console.report(_as_json(watchlist, unchecked, general, status))
     elif args.all and not args.quiet:
         _print_every_step(watchlist, unchecked, general)
     else:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from dns.name import Name
 
-from ..command import logger, report
+from ..console import logger, report
 from ..freens.api import Account
 from ..freens.dns_client import DnsClient
 from ..freens.errors import Diagnosis, FreensError

@@ -11,12 +11,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..command import logger, note_stop_signals
+from ..console import logger
 from ..freens.deadline import Deadline
 from ..freens.errors import FreensError
 from ..freens.names import Endpoint
 from ..freens.settings import Settings, load_settings
 from ..freens.threads import submit
+from ..signals import note_stop_signals
 from .hosts_file import Hosts
 from .janitor import Janitor
 from .link import FreensLink

@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from certbot_dns_freens import __version__, command
+from certbot_dns_freens import __version__, command, console
 from certbot_dns_freens.certificate import is_staging_server
-from certbot_dns_freens.command import logger
+from certbot_dns_freens.console import logger
 from certbot_dns_freens.freens.errors import FreensError
 from certbot_dns_freens.times import day
 
@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args = parser.parse_args(arguments)
     paths = args.configs or ([USUAL_FILE] if args.force else usual_files())
     # The schedule is silent while the sample is blank. Anyone else is told what is missing.
-    if not paths and (command.is_terminal() or not USUAL_FILE.exists()):
+    if not paths and (console.is_terminal() or not USUAL_FILE.exists()):
         paths = [USUAL_FILE]
     return command.run(lambda: _renew_all(paths, force=args.force))
 
@@ -134,9 +134,9 @@ def _renew(conf: LegoConf, *, force: bool) -> int:
     stored.save_record()
     status = 0
     if stored.certificate and order.need is Need.ARI_CHECK and not lego.can_ask(stored.certificate):
-        if command.is_terminal():
+        if console.is_terminal():
             due = day(stored.certificate.due)
-            command.say(f"{conf.domains[0]} is not due for renewal until {due}.")
+            console.say(f"{conf.domains[0]} is not due for renewal until {due}.")
     else:
         try:
             status = _obtain(stored, lego, order, force=force)
@@ -164,7 +164,7 @@ def _obtain(stored: StoredCertificate, lego: Lego, order: Order, *, force: bool)
         return 0  # if the CA is out of reach, that can wait until renewal is due
     # lego exits 0 after our script's warnings, and after a failed clean-up.
     needs_a_person = run.status or re.search(r"(?<!acme: )\b(warning|error): ", run.output)
-    if needs_a_person and not (is_idle or command.is_terminal()):
+    if needs_a_person and not (is_idle or console.is_terminal()):
         print(run.output, end="", file=sys.stderr)
     if run.status:
         logger.error("%s: lego failed, and no certificate was replaced.", conf.path)

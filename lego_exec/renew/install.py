@@ -16,11 +16,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from certbot_dns_freens.certificate import Certificate, read_certificate
-from certbot_dns_freens.command import STOP_SIGNALS
 from certbot_dns_freens.files import check_readable, replace_file
 from certbot_dns_freens.freens.errors import FreensError
 from certbot_dns_freens.freens.names import show
 from certbot_dns_freens.key_pair import load_pair
+from certbot_dns_freens.signals import STOP_SIGNALS
 
 from .conf import FORMATS
 from .decision import Order

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from certbot_dns_freens import command
+from certbot_dns_freens import console
 from certbot_dns_freens.certificate import DAY, Certificate
 from certbot_dns_freens.freens.errors import FreensError
 
@@ -87,8 +87,8 @@ class Lego:
                 try:
                     for line in lego.stdout or ():
                         lines.append(line)
-                        if command.is_terminal():
-                            command.say(line, end="")
+                        if console.is_terminal():
+                            console.say(line, end="")
                 except BaseException:
                     lego.terminate()
                     raise

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 
-from certbot_dns_freens import command
+from certbot_dns_freens import console
 from certbot_dns_freens.freens.errors import FreensError
 
 from .stored import StoredCertificate
@@ -40,7 +40,7 @@ def run_reload_hook(stored: StoredCertificate) -> None:
             if hook.poll() is None:
                 os.killpg(hook.pid, signal.SIGKILL)
                 hook.wait()
-        if hook.returncode or command.is_terminal():
+        if hook.returncode or console.is_terminal():
             output.seek(0)
             print(output.read(), end="", file=sys.stderr)
     if hook.returncode:

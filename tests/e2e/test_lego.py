@@ -73,7 +73,7 @@ def test_raw_mode_writes_the_digest_and_never_loads_certbot(lab, host):
     assert "requests" in modules
     assert not modules & {"certbot", "acme", "zope"}
     ours = set(re.findall(r"certbot_dns_freens\.(\w+)", imports))
-    assert ours == {"freens", "command"}
+    assert ours == {"freens", "command", "console", "signals"}
     # The SHA-256 of "abc" is the first example in FIPS 180.
     assert lab.served("a", NAME) == {"ungWv48Bz-pBQUDeXa4iI7ADYaOWF3qctBD_YfIAFa0"}
 
