@@ -13,9 +13,9 @@ from lego_exec.renew.conf import usual_files
 from ..freens.diagnosis.findings import Finding, failure
 from ..freens.errors import FreensError
 from ..freens.settings import read_file
-from .certbot_files import certbot_certificates
+from .certbot_files.folder import certbot_certificates
+from .certbot_files.lineage import USUAL_DIRECTORY
 from .lego_files import lego_certificate
-from .lineage import USUAL_DIRECTORY
 from .watched import WatchedCertificate
 
 FAILED_RELOAD = Path("/var/lib/freens/reload-failed")  # left by packaging/reload

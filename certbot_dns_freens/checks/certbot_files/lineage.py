@@ -10,11 +10,12 @@ from typing import Any
 import configargparse  # these two are certbot's own readers, and come with it
 import configobj
 
-from ..certificate import LETS_ENCRYPT_SERVER
-from ..freens.errors import FreensError
-from ..freens.settings import read_file
+from ...certificate import LETS_ENCRYPT_SERVER
+from ...freens.errors import FreensError
+from ...freens.settings import read_file
 
 USUAL_DIRECTORY = Path("/etc/letsencrypt")
+PLUGIN = "dns-freens"
 STAGING_SERVER = "https://acme-staging-v02.api.letsencrypt.org/directory"
 # The flags of `cli.ini` that have another name in a renewal file.
 STORED_NAMES = {

@@ -1,0 +1,55 @@
+"""A certificate's hooks: ours for the challenge, and the owner's around the renewal."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+
+from ...freens.diagnosis.findings import Finding, failure, warning
+from ...freens.errors import FreensError
+from ..programs import ASSIGNMENT, is_program, missing_program
+from ..watched import WatchedCertificate
+from .lineage import Lineage
+
+HOOKS = {"renew_hook": "deploy", "deploy_hook": "deploy", "pre_hook": "pre", "post_hook": "post"}
+
+
+def read_hook(watched: WatchedCertificate, words: list[str]) -> None:
+    watched.environ = dict(word.split("=", 1) for word in words if ASSIGNMENT.match(word))
+    for word, following in zip(words, [*words[1:], ""]):
+        flag, equals, value = word.partition("=")
+        if flag.startswith("--c") and "--credentials".startswith(flag):
+            watched.credentials = value if equals else following
+
+
+def check_hook_programs(lineage: Lineage) -> None:
+    """Check the manual hooks. certbot refuses one unless its very first word is a program."""
+    for name in ("manual_auth_hook", "manual_cleanup_hook"):
+        line = lineage.option(name)
+        where = f"{name} in {lineage.source(name)}"
+        programs = [word for word in hook_words(line) if word.endswith("freens-acme")]
+        if not ASSIGNMENT.match(line):
+            programs += line.split()[:1]
+        elif not lineage.is_on("disable_hook_validation"):
+            raise FreensError(f"{where} does not start with a program.", "Put `env` before it.")
+        for program in programs:
+            if not is_program(program):
+                shown = program.partition("=")[0]  # what is assigned may be the key
+                problem = f"{where} runs {shown}, which is no program."
+                raise FreensError(problem, "Correct that line.")
+
+
+def hook_words(line: str) -> list[str]:
+    try:
+        return shlex.split(line)
+    except ValueError:
+        raise FreensError("A manual hook has an unclosed quote.", "Correct it.") from None
+
+
+def judge_hooks(lineage: Lineage) -> Iterator[Finding]:
+    for name, kind in HOOKS.items():
+        if program := missing_program(lineage.option(name)):
+            problem = f"Its {kind} hook runs {program}, which is no program."
+            # certbot does not start with such a hook in cli.ini, but only logs a stored one.
+            judge = failure if name in lineage.overrides else warning
+            yield judge("hook", problem, f"Restore it, or correct {lineage.source(name)}.")

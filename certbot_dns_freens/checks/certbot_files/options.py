@@ -1,0 +1,82 @@
+"""The options of a renewal file and of `cli.ini` that stop a renewal, or move it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ...certificate import (
+    DAY,
+    LETS_ENCRYPT_SERVER,
+    Certificate,
+    is_staging_server,
+)
+from ...freens.diagnosis.findings import Finding, failure, warning
+from ...freens.errors import FreensError
+from ...freens.settings import RawValue, parse_setting
+from ..watched import WatchedCertificate
+from .lineage import Lineage, as_text
+
+OLD_WINDOW = 30 * DAY  # before certbot 4
+UNIT_SECONDS = {"h": 3600, "d": DAY, "w": 7 * DAY, "mo": 30 * DAY, "y": 365 * DAY, "": DAY}
+
+
+def with_window(
+    watched: WatchedCertificate, certificate: Certificate, lineage: Lineage
+) -> Certificate:
+    """Give the certificate the time before expiry at which certbot renews it, if that is fixed."""
+    interval = lineage.setting("renew_before_expiry").lower()
+    if not interval:
+        is_old_certbot = re.match(r"[0-3]\.", lineage.setting("version"))
+        return replace(certificate, window=OLD_WINDOW) if is_old_certbot else certificate
+    terms = re.findall(r"([0-9]+) *(h|d|w|mo|y|$)", interval)
+    custom = replace(certificate, window=sum(int(n) * UNIT_SECONDS[unit] for n, unit in terms))
+    setting = f"renew_before_expiry in {lineage.path}"
+    if not custom.window:
+        problem = f"Cannot tell what {setting} means."
+        watched.findings.append(
+            warning("renewal", problem, "Write it like `30 days`, or remove it.")
+        )
+        return certificate
+    if custom.is_always_due:
+        problem = f"{setting} is about as long as the certificate lasts, or longer."
+        remedy = "certbot renews at every run, and will reach the CA's rate limit. Remove it."
+        watched.findings.append(warning("renewal", problem, remedy))
+    return custom
+
+
+def check_options(lineage: Lineage, certificate: Certificate) -> None:
+    if seconds := lineage.option("dns_freens_propagation_seconds"):
+        where = f"The propagation seconds in {lineage.source('dns_freens_propagation_seconds')}"
+        parse_setting("propagation_timeout", RawValue(seconds, where))
+    if lineage.is_on("dry_run"):
+        problem = f"{lineage.source('dry_run')} sets dry-run, so certbot saves no certificate."
+        raise FreensError(problem, "Remove that line.")
+    preferred = lineage.option("pref_challs").replace(",", " ").split()
+    # The hook can be given either kind, and only a wildcard leaves the CA no choice.
+    is_hook = lineage.authenticator == "manual"
+    needs_first_place = is_hook and not all(name.is_wild() for name in certificate.names)
+    usable = preferred[:1] if needs_first_place else preferred or ["dns"]
+    if {"dns", "dns-01"}.isdisjoint(usable):
+        problem = f"{lineage.source('pref_challs')} does not make certbot choose dns-01."
+        raise FreensError(problem, "Set the preferred challenges to dns-01.")
+
+
+def judge_server(lineage: Lineage) -> Iterator[Finding]:
+    stored = as_text(lineage.stored.get("server")) or LETS_ENCRYPT_SERVER
+    if lineage.server == stored:
+        return
+    problem = f"{lineage.source('server')} changes the CA from {stored} to {lineage.server}."
+    if is_staging_server(lineage.server) and not is_staging_server(stored):
+        yield failure("renewal", problem, "Remove that line.")
+    else:
+        yield warning("renewal", problem, "Remove that line, or issue the certificate again.")
+
+
+def judge_forced_renewal(lineage: Lineage) -> Iterator[Finding]:
+    for name in ("force_renewal", "renew_by_default"):
+        if name in lineage.overrides and lineage.is_on(name):
+            line = f"The line {name.replace('_', '-')} in {lineage.source(name)}"
+            problem = f"{line} makes certbot renew at every run, up to the CA's rate limit."
+            yield warning("renewal", problem, "Remove that line.")
