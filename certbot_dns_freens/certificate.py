@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from dns.name import Name
 
 from .files import check_readable
-from .freens.errors import FreensError, os_errors
+from .freens.errors import FreensError, read_errors
 from .freens.names import parse_domain
 
 DAY = 86400
@@ -79,6 +79,11 @@ def is_staging_server(url: str) -> bool:
     return bool(re.match(r"(https://)?[^/]*(staging|test-api)", url))
 
 
+def is_lets_encrypt_server(url: str) -> bool:
+    """Tell whether a URL, or one of lego 5's short names, is Let's Encrypt's."""
+    return ".letsencrypt.org/" in url or url.startswith("letsencrypt")
+
+
 def read_certificate(path: Path) -> Certificate:
     certificate = read_any_certificate(path)
     if not certificate.names:
@@ -89,7 +94,7 @@ def read_certificate(path: Path) -> Certificate:
 def read_any_certificate(path: Path) -> Certificate:
     """Read the first certificate in a file, with those of its names that are domain names."""
     check_readable(path)
-    with os_errors(f"read {path}"), path.open("rb") as file:
+    with read_errors(path), path.open("rb") as file:
         pem = file.read(MAX_FILE_BYTES)
     try:
         return parse_certificate(pem)

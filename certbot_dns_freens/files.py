@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable
 
-from .freens.errors import FreensError, os_errors
+from .freens.errors import FreensError, os_errors, read_errors
 
 
 def replace_file(path: Path, text: str, when_written: Callable[[], None] = lambda: None) -> None:
@@ -43,7 +43,7 @@ def stamp(path: Path) -> object:
 
 def check_readable(path: Path) -> None:
     """Raise an error that says why a file cannot be read, which OpenSSL would not."""
-    with os_errors(f"read {path}"):
+    with read_errors(path):
         if path.stat().st_size == 0:  # a pipe or a device too, which would never end
             raise FreensError(f"{path} is empty.")
         path.open().close()

@@ -5,19 +5,22 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Callable
 
-from ..certificate import DAY, Certificate, is_staging_server
+from ..certificate import DAY, Certificate, is_lets_encrypt_server, is_staging_server
 from ..freens.api import Account
 from ..freens.connection import open_account, open_dns
-from ..freens.diagnosis.findings import Finding, failure, from_error, ok, warning
+from ..freens.diagnosis.findings import Finding, failure, from_error, notice, ok, warning
 from ..freens.dns_client import DnsClient
 from ..freens.errors import Diagnosis, FreensError, KeyRejected, MissingKey
 from ..freens.http import key_remedy
 from ..freens.placement import PARALLEL_NAMES
 from ..freens.settings import Settings, load_settings
-from ..freens.threads import results, run_each
+from ..freens.threads import Memo, results, run_each
 from ..times import day
-from .caa import LETS_ENCRYPT
+from .ca_names import fetch_ca_names
+from .caa import LETS_ENCRYPT, CaNames
 from .domains import Inspector, covered_names, inspect_files
 from .watched import WatchedCertificate
 
@@ -25,11 +28,23 @@ KEY_VARIABLES = ("FREENS_API_KEY", "FREENS_API_KEY_FILE")
 URGENT_BEFORE_DUE = 7 * DAY
 
 
-def assess(watchlist: Sequence[WatchedCertificate], other_ca: str) -> None:
-    """Add the findings to each certificate. Those with the same settings share their API calls."""
+def assess(watchlist: Sequence[WatchedCertificate], other_ca: str | None) -> None:
+    """Add the findings to each certificate. Those with the same settings share their API calls.
+
+    `other_ca` is the name in CAA records of any CA that is not Let's Encrypt.
+    """
+    directories = Memo()
+
+    def names_of_ca(watched: WatchedCertificate) -> list[str]:
+        if _is_from_lets_encrypt(watched):
+            return [LETS_ENCRYPT]
+        if other_ca:
+            return [other_ca]
+        return directories.get(watched.server, lambda: fetch_ca_names(watched.server))
+
     groups: dict[Settings, dict[WatchedCertificate, Settings]] = {}
     for watched in watchlist:
-        if watched.certificate:
+        if watched.certificate and watched.is_claimed:
             watched.findings += _judge_certificate(watched, watched.certificate)
         if not watched.names:
             continue
@@ -42,7 +57,7 @@ def assess(watchlist: Sequence[WatchedCertificate], other_ca: str) -> None:
         groups.setdefault(settings, {})[watched] = settings
     for settings, members in groups.items():
         with open_account(settings) as account, open_dns(account) as dns:
-            _inspect(account, dns, members, other_ca)
+            _inspect(account, dns, members, names_of_ca)
     for watched in watchlist:
         watched.findings = [_weigh(finding, watched.certificate) for finding in watched.findings]
 
@@ -55,7 +70,7 @@ def _weigh(finding: Finding, certificate: Certificate | None) -> Finding:
         return finding
     found = finding.diagnosis
     remedy = f"{found.remedy} This needs nobody until a week before renewal is due."
-    return warning(finding.step, found.problem, remedy, found.records)._replace(can_wait=True)
+    return notice(finding.step, found.problem, remedy, found.records)
 
 
 def _judge_certificate(watched: WatchedCertificate, certificate: Certificate) -> Iterator[Finding]:
@@ -87,7 +102,10 @@ def _settings(watched: WatchedCertificate) -> Settings:
 
 
 def _inspect(
-    account: Account, dns: DnsClient, members: Mapping[WatchedCertificate, Settings], other_ca: str
+    account: Account,
+    dns: DnsClient,
+    members: Mapping[WatchedCertificate, Settings],
+    names_of_ca: Callable[[WatchedCertificate], list[str]],
 ) -> None:
     try:
         account.zones()
@@ -104,24 +122,27 @@ def _inspect(
 
     def inspect(watched: WatchedCertificate) -> None:
         watched.findings.append(inspector.key())
-        watched.findings += _inspect_names(inspector, watched, other_ca)
+        watched.findings += _inspect_names(inspector, watched, partial(names_of_ca, watched))
 
     results(run_each(account.deadline, inspect, members, PARALLEL_NAMES))
 
 
+def _is_from_lets_encrypt(watched: WatchedCertificate) -> bool:
+    if watched.server:
+        return is_lets_encrypt_server(watched.server)
+    # A wrapper around lego hides the server.
+    return watched.certificate is not None and "Let's Encrypt" in watched.certificate.issuer
+
+
 def _inspect_names(
-    inspector: Inspector, watched: WatchedCertificate, other_ca: str
+    inspector: Inspector, watched: WatchedCertificate, ca_names: CaNames
 ) -> list[Finding]:
-    is_lets_encrypt = f".{LETS_ENCRYPT}/" in watched.server or watched.server.startswith(
-        "letsencrypt"
-    )
-    ca = LETS_ENCRYPT if is_lets_encrypt else other_ca
-    inspections = inspector.domains(watched.names, ca, watched.account)
+    inspections = inspector.domains(watched.names, ca_names, watched.account)
     distinct = {}
     for inspection in inspections.values():
         for finding in inspection.findings:
             if finding.step != "leftovers":  # some renewal may be using them right now
                 distinct[finding.step, str(finding.diagnosis)] = finding
-    if is_lets_encrypt:
+    if _is_from_lets_encrypt(watched):
         return [*distinct.values(), *covered_names(watched.names).values()]
     return list(distinct.values())

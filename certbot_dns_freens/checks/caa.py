@@ -6,25 +6,37 @@ Let's Encrypt reads them more strictly than the RFCs ask; its rules are in Bould
 from __future__ import annotations
 
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Callable
 
 from dns.name import Name
 
 from ..freens.diagnosis.dead_ends import extended
 from ..freens.diagnosis.delegation import unanswered
-from ..freens.diagnosis.findings import Finding, failure, from_error, mark_transient, ok, warning
+from ..freens.diagnosis.findings import (
+    Finding,
+    failure,
+    from_error,
+    mark_transient,
+    notice,
+    ok,
+    warning,
+)
 from ..freens.dns_client import DnsClient
 from ..freens.dns_facts import Walk, names_of
-from ..freens.errors import Misplaced
+from ..freens.errors import FreensError, Misplaced, Unanswered
 from ..freens.names import ancestors, base_of, show
 
 LETS_ENCRYPT = "letsencrypt.org"
 CRITICAL = 128
 TAKEN_FOR_CRITICAL = 1  # by Boulder, since so many people mean it that way
 KNOWN_TAGS = {b"issue", b"issuewild", b"iodef", b"issuemail", b"issuevmc"}
+VERDICTS = ("ok", "warning", "failure")
+
+CaNames = Callable[[], Sequence[str]]  # called only where there are records to judge
 
 
-def inspect(dns: DnsClient, domain: Name, ca: str, account: str | None) -> Finding:
+def inspect(dns: DnsClient, domain: Name, ca_names: CaNames, account: str | None) -> Finding:
     """Judge the CAA records at a domain, or at the nearest name above it that has any."""
     for name in ancestors(base_of(domain)):
         chain: tuple[Name, ...] = (name,)
@@ -38,8 +50,57 @@ def inspect(dns: DnsClient, domain: Name, ca: str, account: str | None) -> Findi
         if walk.error:
             return _judge_no_answer(walk)
         if records := walk.found("CAA"):
-            return judge(walk.name, records, ca, wildcard=domain.is_wild(), account=account)
+            finding = _judge_by_any_name(walk.name, records, ca_names, domain, account)
+            return _past_alias(finding, chain) if len(chain) > 1 else finding
     return ok("caa", "no CAA records, so any CA may issue")
+
+
+def _judge_by_any_name(
+    owner: Name, records: list[Any], ca_names: CaNames, domain: Name, account: str | None
+) -> Finding:
+    """Return the best verdict among the CA's names, since a record may allow any of them."""
+    _, values = _restrictions(records, wildcard=domain.is_wild())
+    try:
+        names = ca_names()
+    except FreensError as error:
+        if not values:  # no CA is named, so the verdict is the same for all
+            return judge(owner, records, "", wildcard=domain.is_wild())
+        found = error.diagnosis
+        problem = f"Cannot tell whether CAA at {show(owner)} allows this CA: {found.problem}."
+        if isinstance(error, Unanswered):
+            return mark_transient(warning("caa", problem, found.remedy))
+        return notice("caa", problem, found.remedy)
+    mentioned = [name for name in names if name in map(_issuer, values)]
+    findings = [
+        judge(owner, records, name, wildcard=domain.is_wild(), account=account)
+        for name in mentioned or names[:1]
+    ]
+    return min(findings, key=lambda finding: VERDICTS.index(finding.status))
+
+
+def _past_alias(finding: Finding, chain: tuple[Name, ...]) -> Finding:
+    """Name the CNAME. The records at its target are often a platform's, and not the owner's."""
+    if finding.status != "failure":
+        return finding
+    alias, target = show(chain[0]), show(chain[-1])
+    return failure(
+        "caa",
+        f"{alias} is a CNAME that leads to {target}, and {finding.diagnosis.problem}",
+        f"Replace that CNAME with address records, or take {alias} out of the certificate. "
+        f"Only the owner of {target} can change its CAA.",
+    )
+
+
+def _restrictions(records: list[Any], *, wildcard: bool) -> tuple[str, list[str]]:
+    """Return the tag that applies to a name, and the values of the records that have it."""
+    has_issuewild = any(record.tag.lower() == b"issuewild" for record in records)
+    tag = "issuewild" if wildcard and has_issuewild else "issue"
+    relevant = [record for record in records if record.tag.lower() == tag.encode()]
+    return tag, [record.value.decode("latin-1") for record in relevant]
+
+
+def _issuer(value: str) -> str:
+    return value.partition(";")[0].strip(" \t").lower()
 
 
 def judge(
@@ -58,14 +119,11 @@ def judge(
                 f"and forbids issuance: `{owner} CAA {record.to_text()}`.",
                 "Remove that record, or set its flag to 0.",
             )
-    has_issuewild = any(record.tag.lower() == b"issuewild" for record in records)
-    tag = "issuewild" if wildcard and has_issuewild else "issue"
-    relevant = [record for record in records if record.tag.lower() == tag.encode()]
-    values = [record.value.decode("latin-1") for record in relevant]
+    tag, values = _restrictions(records, wildcard=wildcard)
     if not values:
         return ok("caa", f"{where} does not restrict this name")
 
-    grants = [value for value in values if value.partition(";")[0].strip(" \t").lower() == ca]
+    grants = [value for value in values if _issuer(value) == ca]
     usable = [grant for grant in grants if "dns-01" in _methods(grant.lower())]
     sound = [grant for grant in usable if not _flaw(grant, ca)]
     accounts = [dict(_parameters(grant)).get("accounturi") for grant in sound or usable]

@@ -79,7 +79,7 @@ class Inspector:
         return ok("key", f"accepted, with {counted(len(zones), 'zone')}")
 
     def domains(
-        self, domains: Sequence[Name], ca: str, account: str | None = None
+        self, domains: Sequence[Name], ca_names: caa.CaNames, account: str | None = None
     ) -> dict[Name, Inspection]:
         """Check one certificate's names. `account` is the URL of the one that orders, if known."""
 
@@ -92,7 +92,7 @@ class Inspector:
 
         def inspect(domain: Name) -> Inspection:
             found = outcomes[domain]
-            caa_finding = caa.inspect(self._dns, domain, ca, account)
+            caa_finding = caa.inspect(self._dns, domain, ca_names, account)
             if isinstance(found, FreensError):
                 step = "delegation" if isinstance(found, Undelegated) else "record"
                 return Inspection([from_error(step, found), caa_finding], None)

@@ -19,14 +19,13 @@ from .lego_files import lego_certificate
 from .watched import WatchedCertificate
 
 FAILED_RELOAD = Path("/var/lib/freens/reload-failed")  # left by packaging/reload
-USUAL_HOOKS = ("/etc/letsencrypt/renewal-hooks/deploy/reload", "/etc/freens/reload")
 
 
 def usual_places() -> tuple[Path | None, list[Path]]:
     """Return certbot's folder, if it is in use, and the settings files of `lego-renew`."""
     # With no way in, the folder may still be there: reading it will report that.
     is_locked = USUAL_DIRECTORY.exists() and not os.access(USUAL_DIRECTORY, os.X_OK)
-    is_in_use = is_locked or (USUAL_DIRECTORY / "renewal").exists()
+    is_in_use = is_locked or any((USUAL_DIRECTORY / name).exists() for name in ("renewal", "live"))
     return USUAL_DIRECTORY if is_in_use else None, usual_files()
 
 
@@ -43,20 +42,24 @@ def stored_certificates(
 
 
 def judge_host(watchlist: list[WatchedCertificate], *, has_certificates: bool) -> Iterator[Finding]:
+    """Judge the host. `watchlist` has all that was found, the endpoints too."""
     if not any(watched.uses_freens for watched in watchlist):
         problem = "Found no certificate that renews through FreeNS, so nothing is being watched."
-        yield failure("search", problem, "Name one with --certbot-dir, --lego-conf or --served.")
+        remedy = "Get one, or name one with --certbot-dir, --lego-conf or --served."
+        if watchlist:
+            remedy = "To move one in, see docs/moving-in.md."
+        yield failure("search", problem, remedy)
     if has_certificates and os.path.exists(FAILED_RELOAD):
         yield _failed_reload()
 
 
 def _failed_reload() -> Finding:
-    """Read the hook's marker: a line of services and, from a newer hook, a line with its path."""
+    """Read the hook's marker: a line of services, and a line with the hook's path."""
     text = ""
     with suppress(FreensError):
         text = read_file(FAILED_RELOAD)
-    services, _, path = text.strip().partition("\n")
-    hook = path or next(filter(os.path.exists, USUAL_HOOKS), USUAL_HOOKS[0])
+    services, _, hook = text.strip().partition("\n")
     names = ", ".join(services.split()) or "a service"
     problem = f"The last reload of {names} failed, so an old certificate may still be served."
-    return failure("reload", problem, f"Mend that service, and run `{shlex.quote(hook)}`.")
+    command = f"`{shlex.quote(hook)}`" if hook else "the reload hook"  # a full disk leaves it empty
+    return failure("reload", problem, f"Mend that service, and run {command}.")

@@ -1,4 +1,4 @@
-"""Whether the program that a hook starts is still there."""
+"""Finding the programs that a schedule or a hook will start."""
 
 from __future__ import annotations
 
@@ -11,7 +11,15 @@ import sys
 
 # The timer's PATH is not known. These are where ours and certbot's own search look.
 USUAL_FOLDERS = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"]
+USUAL_FOLDERS += ["/snap/bin"]
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+
+
+def search_path() -> str:
+    """Return where to look for a program. Our own folder is last: on a snap's host it has a
+    certbot that renews nothing.
+    """
+    return os.pathsep.join([*os.get_exec_path(), *USUAL_FOLDERS, os.path.dirname(sys.argv[0])])
 
 
 def missing_program(shell_line: str) -> str | None:
@@ -32,7 +40,6 @@ def is_program(word: str) -> bool:
     if "/" in word:
         path = os.path.expanduser(word)
         return os.path.isfile(path) and os.access(path, os.X_OK)
-    folders = [*os.get_exec_path(), *USUAL_FOLDERS, os.path.dirname(sys.argv[0])]
     question = ["/bin/sh", "-c", 'command -v -- "$0"', word]  # it knows its built-ins too
-    answer = subprocess.run(question, env={"PATH": os.pathsep.join(folders)}, capture_output=True)
+    answer = subprocess.run(question, env={"PATH": search_path()}, capture_output=True)
     return answer.returncode == 0

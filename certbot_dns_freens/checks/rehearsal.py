@@ -43,7 +43,7 @@ def rehearse(
         if key.status == "failure":
             return
         progress("Asking the DNS")
-        inspections = inspector.domains(domains, ca)
+        inspections = inspector.domains(domains, lambda: [ca])
         covered = covered_names(domains) if ca == LETS_ENCRYPT else {}
         said = set()
         for domain, (findings, placement, _) in inspections.items():

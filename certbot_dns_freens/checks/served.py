@@ -43,7 +43,8 @@ class OwnPorts:
     def __init__(self, watchlist: Sequence[WatchedCertificate]) -> None:
         self._watchlist = [watched for watched in watchlist if watched.uses_freens]
         # One of these may be for the same names, as an RSA certificate beside an ECDSA one is.
-        self._current = {watched.certificate.serial for watched in watchlist if watched.certificate}
+        claimed = [watched.certificate for watched in watchlist if watched.is_claimed]
+        self._current = {certificate.serial for certificate in claimed if certificate}
         loopback = [Endpoint(host, port) for port in WATCHED_PORTS for host in ("127.0.0.1", "::1")]
         self._endpoints = dict.fromkeys([*loopback, *_other_listeners()], True)
 

@@ -114,8 +114,8 @@ def _certificate_commands(add: Add) -> None:
     _option(status, "--certbot-dir DIR", Path, "certbot's folder (default: /etc/letsencrypt)")
     text = "a file of lego-renew; may be repeated (default: /etc/freens/lego*.conf)"
     _option(status, "--lego-conf FILE", Path, text, **REPEATED)
-    text = "the name in CAA records of a CA that is not Let's Encrypt"
-    _option(status, "--ca DOMAIN", _ca, text, default=LETS_ENCRYPT)
+    text = "the name in CAA records of a CA that is not Let's Encrypt (default: ask that CA)"
+    _option(status, "--ca DOMAIN", _ca, text)
     text = "a TLS endpoint to watch, on any machine; may be repeated (default port: 443)"
     _option(status, "--served HOST[:PORT]", _tls_endpoint, text, **REPEATED)
     _formats(status)

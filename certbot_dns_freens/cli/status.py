@@ -34,7 +34,7 @@ def run(args: Namespace) -> int:
     endpoints = served_certificates(args.served)
     unchecked = [each for each in stored if _is_healthy_elsewhere(each)]
     watchlist = [each for each in stored if not _is_healthy_elsewhere(each)] + endpoints
-    general = list(judge_host(watchlist, has_certificates=bool(stored) or not endpoints))
+    general = list(judge_host(stored + endpoints, has_certificates=bool(stored) or not endpoints))
 
     everything = general + [finding for watched in watchlist for finding in watched.findings]
     status = worst(everything)
@@ -134,6 +134,8 @@ def _print_every_step(
 def _print_unchecked(checklist: Checklist, watchlist: list[WatchedCertificate]) -> None:
     for watched in watchlist:
         reason = f"not checked, since it uses {watched.other_authenticator}"
+        if not watched.is_claimed:
+            reason = f"nothing is known to renew {watched.source}"
         expiry = f"; expires {day(watched.certificate.expires)}" if watched.certificate else ""
         checklist.line("-", f"{watched.name}: {reason}{expiry}")
 

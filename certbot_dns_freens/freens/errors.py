@@ -8,6 +8,7 @@ from contextlib import contextmanager
 MAX_LINE_CHARACTERS = 1000
 # A relay ends its reason with this when waiting will not mend the fault.
 FOR_THE_RELAYS_OWNER = "The relay's owner has to mend this."
+RUN_AS_ROOT = "Run this as root, or as a user who may read it."
 
 
 class Diagnosis:
@@ -50,6 +51,10 @@ class FreensError(Exception):
         error.diagnosis = diagnosis
         error.args = (str(diagnosis),)
         return error
+
+
+class NotPermitted(FreensError):
+    """This user may not read a file, which says nothing of the file's health."""
 
 
 class MissingKey(FreensError):
@@ -118,6 +123,16 @@ def os_errors(action: str, remedy: str = "") -> Iterator[None]:
         yield
     except OSError as error:
         raise FreensError(f"Cannot {action}: {error.strerror}.", remedy) from None
+
+
+@contextmanager
+def read_errors(what: object, remedy: str = "") -> Iterator[None]:
+    """Do as `os_errors` for a read. A private file is meant to be so, and needs another user."""
+    with os_errors(f"read {what}", remedy):
+        try:
+            yield
+        except PermissionError as error:
+            raise NotPermitted(f"Cannot read {what}: {error.strerror}.", RUN_AS_ROOT) from None
 
 
 def printable(text: str, limit: int = MAX_LINE_CHARACTERS) -> str:

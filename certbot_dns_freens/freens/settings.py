@@ -20,7 +20,7 @@ from urllib.parse import urlsplit
 import requests.utils
 from dns.name import Name
 
-from .errors import Diagnosis, FreensError, MissingKey, os_errors
+from .errors import Diagnosis, FreensError, MissingKey, read_errors
 from .names import Endpoint, is_address, parse_endpoint, parse_name
 from .records import DEFAULT_TTL
 
@@ -153,7 +153,7 @@ def read_file(path: str | Path, label: str = "", limit: int = MAX_FILE_BYTES) ->
     """Read a small text file. Messages call it `label`, if its path may not be shown."""
     label = label or str(path)
     with (
-        os_errors(f"read {label}", "Check its path and its permissions."),
+        read_errors(label, "Check its path."),
         # Every valid value is ASCII or UTF-8, so a comment in another encoding can be let go.
         open(path, encoding="utf-8-sig", errors="replace") as file,
     ):

@@ -21,6 +21,7 @@ BACK_DOOR = 5353  # each DNS server also listens here, past any firewall rule
 # On a booted system the manual's servers take port 443 of every address, so ours step aside.
 HTTPS_PORT = 4443 if os.environ.get("LAB_REAL_ROOT") else 443
 
+HOSTS_CERTBOTS = ["/usr/bin/certbot", "/usr/local/bin/certbot", "/snap/bin/certbot"]
 SEAL = Path(__file__).with_name("seal")
 
 
@@ -54,6 +55,8 @@ class Network:
         run("mount", "-t", "tmpfs", "lab", "/run")
         for folder in filter(os.path.isdir, ["/etc/freens", "/var/lib/freens"]):
             run("mount", "-t", "tmpfs", "lab", folder)  # the developer's own key and certificates
+        for program in filter(os.path.exists, HOSTS_CERTBOTS):  # `status` would ask it
+            run("mount", "--bind", "/dev/null", program)
         target = Path("/etc/resolv.conf").resolve()
         if target.is_relative_to("/run"):
             target.parent.mkdir(parents=True, exist_ok=True)

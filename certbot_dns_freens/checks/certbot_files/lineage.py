@@ -16,6 +16,7 @@ from ...freens.settings import read_file
 
 USUAL_DIRECTORY = Path("/etc/letsencrypt")
 PLUGIN = "dns-freens"
+KINDS = ("cert", "privkey", "chain", "fullchain")
 STAGING_SERVER = "https://acme-staging-v02.api.letsencrypt.org/directory"
 # The flags of `cli.ini` that have another name in a renewal file.
 STORED_NAMES = {
@@ -70,6 +71,15 @@ class Lineage:
     def source(self, name: str) -> Path:
         return self.overrides[name].path if name in self.overrides else self.path
 
+    def line(self, name: str) -> str:
+        """Name an option's line, as its file spells it, to start a sentence."""
+        spelled = name.replace("_", "-") if name in self.overrides else name
+        return f"The line {spelled} in {self.source(name)}"
+
+    @property
+    def archive(self) -> Path:
+        return Path(self.setting("archive_dir") or self.directory / "archive" / self.path.stem)
+
     @property
     def authenticator(self) -> str:
         return self.option("authenticator").rpartition(":")[2]  # old certbots name the package too
@@ -77,6 +87,14 @@ class Lineage:
     @property
     def server(self) -> str:
         return self.option("server") or LETS_ENCRYPT_SERVER
+
+
+def leads_into(link: Path, folder: Path) -> bool:
+    """Tell whether a path is a link to a file of this folder."""
+    try:
+        return (link.parent / link.readlink()).parent.samefile(folder)
+    except OSError:
+        return False
 
 
 def cli_files(directory: Path) -> list[Path]:

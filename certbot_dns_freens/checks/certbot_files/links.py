@@ -8,25 +8,39 @@ from ...certificate import (
     Certificate,
     read_any_certificate,
 )
-from ...freens.errors import FreensError
+from ...freens.diagnosis.findings import Finding
+from ...freens.errors import Diagnosis, FreensError
 from ...key_pair import load_pair
-from .lineage import Lineage
-
-KINDS = ("cert", "privkey", "chain", "fullchain")
+from .lineage import KINDS, Lineage, leads_into
+from .remedies import relinking_commands
 
 
 def check_files(lineage: Lineage, certificate: Certificate) -> None:
-    """Check the four links, and that they lead to one certificate and its key."""
+    """Check that the four files are one certificate and its key."""
     for kind in KINDS:
-        link = lineage.file(kind)
         if not lineage.setting(kind):
             raise FreensError(f"{lineage.path} has no line for {kind}.")
-        if link.exists() and not link.is_symlink():
-            raise FreensError(f"{link} is a plain file, where certbot needs a link.")
     load_pair(lineage.file("fullchain"), lineage.file("privkey"))
     read_any_certificate(lineage.file("chain"))
     if read_any_certificate(lineage.file("fullchain")).serial != certificate.serial:
         raise FreensError(f"{lineage.file('fullchain')} holds another certificate.")
+
+
+def judge_links(lineage: Lineage) -> Finding | None:
+    """Find a live file that is no link into the archive, where certbot puts each new one."""
+    for link in map(lineage.file, KINDS):
+        if not link.is_symlink():
+            problem = f"{link} is a plain file, where certbot needs a link."
+        elif not leads_into(link, lineage.archive):
+            problem = (
+                f"The links in {link.parent} lead outside {lineage.archive}, so certbot gets a "
+                "certificate at each run, and never puts it live."
+            )
+        else:
+            continue
+        diagnosis = Diagnosis(problem, "To mend that, run:", (), relinking_commands(lineage))
+        return Finding("failure", "renewal", diagnosis)
+    return None
 
 
 def former_serials(lineage: Lineage) -> list[str]:

@@ -10,6 +10,7 @@ from ...certificate import (
     DAY,
     LETS_ENCRYPT_SERVER,
     Certificate,
+    is_lets_encrypt_server,
     is_staging_server,
 )
 from ...freens.diagnosis.findings import Finding, failure, warning
@@ -74,9 +75,21 @@ def judge_server(lineage: Lineage) -> Iterator[Finding]:
         yield warning("renewal", problem, "Remove that line, or issue the certificate again.")
 
 
-def judge_forced_renewal(lineage: Lineage) -> Iterator[Finding]:
+def judge_common_options(lineage: Lineage, certificate: Certificate) -> Iterator[Finding]:
+    """Judge the lines that spoil a renewal, whatever its authenticator."""
+    remedy = "Remove that line."
     for name in ("force_renewal", "renew_by_default"):
         if name in lineage.overrides and lineage.is_on(name):
-            line = f"The line {name.replace('_', '-')} in {lineage.source(name)}"
-            problem = f"{line} makes certbot renew at every run, up to the CA's rate limit."
-            yield warning("renewal", problem, "Remove that line.")
+            effect = "makes certbot renew at every run, up to the CA's rate limit"
+            yield warning("renewal", f"{lineage.line(name)} {effect}.", remedy)
+    if lineage.is_on("must_staple") and is_lets_encrypt_server(lineage.server):
+        effect = "asks for what Let's Encrypt refuses to issue"
+        yield failure("renewal", f"{lineage.line('must_staple')} {effect}.", remedy)
+    if "cert_name" in lineage.overrides and lineage.option("cert_name") != lineage.path.stem:
+        effect = "makes certbot renew no certificate but that one"
+        yield failure("renewal", f"{lineage.line('cert_name')} {effect}.", remedy)
+    keeps_key = lineage.is_on("reuse_key") and not lineage.is_on("new_key")
+    asked = lineage.option("key_type").lower() if "key_type" in lineage.overrides else ""
+    if keeps_key and asked and (asked == "rsa") != certificate.key_type.startswith("rsa"):
+        effect = "asks for another type than that of the key to reuse, so certbot will not renew"
+        yield failure("renewal", f"{lineage.line('key_type')} {effect}.", remedy)

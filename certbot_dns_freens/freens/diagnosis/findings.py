@@ -16,7 +16,7 @@ class Finding(NamedTuple):
     diagnosis: Diagnosis
     seconds: dict[str, float | None] | None = None  # of a finished probe, by server
     is_transient: bool = False  # something did not answer, which may end with nobody's help
-    can_wait: bool = False  # and renewal is so far off that nobody need look yet
+    can_wait: bool = False  # nobody need look yet
 
     @property
     def severity(self) -> str:
@@ -33,6 +33,11 @@ def ok(step: str, text: str) -> Finding:
 
 def warning(step: str, problem: str, remedy: str = "", records: Iterable[str] = ()) -> Finding:
     return Finding("warning", step, Diagnosis(problem, remedy, records))
+
+
+def notice(step: str, problem: str, remedy: str = "", records: Iterable[str] = ()) -> Finding:
+    """Return a finding that is not ok, and yet calls nobody."""
+    return warning(step, problem, remedy, records)._replace(can_wait=True)
 
 
 def failure(step: str, problem: str, remedy: str = "", records: Iterable[str] = ()) -> Finding:
