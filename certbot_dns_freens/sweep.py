@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterable
 
 from dns.name import Name
@@ -9,6 +10,7 @@ from dns.name import Name
 from .console import logger, report, say
 from .freens.api import Account
 from .freens.errors import FreensError, counted
+from .freens.names import show
 from .freens.records import Listing, Record, Zone
 from .freens.wildcards import wildcard_cname_targets
 from .freens.writes import delete_records, left_behind
@@ -27,18 +29,26 @@ def list_records(account: Account, zones: Iterable[Zone]) -> tuple[list[Record],
     return records, is_complete
 
 
-def sweep(account: Account, zones: Iterable[Name], *, delete: bool, grace: int) -> bool:
+def sweep(
+    account: Account, zones: Iterable[Name], *, delete: bool, grace: int, credentials: str | None
+) -> bool:
     """Name our challenge records, and delete them on request. Return False if a listing fails."""
     records, is_complete = list_records(account, account.zones(zones).values())
     challenges = [record for record in records if record.is_challenge]
-    ours = _past_wildcard_cnames(account, records)
+    doubtful = _past_wildcard_cnames(account, records)
+    for record in doubtful:
+        report(
+            f"Kept {record.entry}: it is at the target of a * CNAME, where it may be your own "
+            f"token. If it is not, run:\n  {_removal(record, credentials)}"
+        )
+    ours = []
     for record in challenges:
         if record.looks_like_ours(account.settings.ttl):
             ours.append(record)
         else:
             report(f"Kept {record.entry}: its TTL of {record.ttl} s is not one that we write.")
     if not ours:
-        whose = " of ours" if challenges else ""
+        whose = " of ours" if challenges or doubtful else ""
         report(f"No challenge records{whose}{'' if is_complete else ' in the other zones'}.")
         return is_complete
     report("\n".join(str(record.entry) for record in ours))
@@ -61,10 +71,18 @@ def sweep(account: Account, zones: Iterable[Name], *, delete: bool, grace: int) 
 
 
 def _past_wildcard_cnames(account: Account, records: list[Record]) -> list[Record]:
-    """Return our values at the targets of `*` CNAMEs, which may be in any zone of the account."""
+    """Return the values at the targets of `*` CNAMEs that may be ours. Nothing proves that."""
     marked = [record for record in records if record.has_detour_mark and not record.is_challenge]
     if not marked:
         return []
     listings = account.listings(account.zones().values()).values()
     targets = wildcard_cname_targets(each for each in listings if isinstance(each, Listing))
     return [record for record in marked if record.name in targets]
+
+
+def _removal(record: Record, credentials: str | None) -> str:
+    """Return the command that deletes exactly this value, with the key that listed it."""
+    command = ["lego-freens", "cleanup", show(record.name), record.content]
+    if credentials:
+        command = ["env", f"FREENS_CREDENTIALS={credentials}", *command]
+    return shlex.join(command)

@@ -19,7 +19,13 @@ def run(args: Namespace) -> int:
     settings = load_settings(args.credentials)
     if args.command == "sweep":
         with open_account(settings, say) as account:
-            is_complete = sweep(account, args.zones, delete=args.delete, grace=args.grace)
+            is_complete = sweep(
+                account,
+                args.zones,
+                delete=args.delete,
+                grace=args.grace,
+                credentials=args.credentials,
+            )
     else:
         with open_account(settings) as account:
             is_complete = _show(account, args)

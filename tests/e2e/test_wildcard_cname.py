@@ -6,6 +6,8 @@ from certbot_dns_freens.freens import FreensError
 
 from ..lab import network
 from ..lab.certbot_folder import add
+from ..lab.host import BIN
+from ..lab.stored import follow
 from ..lab.visitors import ADDRESS, visitor
 from ..lab.world import ZONE
 from .common import (
@@ -91,7 +93,23 @@ def test_every_command_knows_where_the_target_leads(lab, host, target, records, 
     host.cleanup(AT_WWW, VALUE).ends(0, "Removed 1")
     host.command("freens-acme", "check", "--no-probe", WWW).ends(0, "holds 1 challenge record")
     zone = ELSEWHERE if ELSEWHERE in place else ZONE
-    host.command("freens-acme", "sweep", zone, "--delete", "--grace=0").ends(0, f"Deleted {place}.")
+    output = host.command("freens-acme", "sweep", zone, "--delete", "--grace=0").ends(0)
+    if place.startswith("*"):
+        assert f"Deleted {place}." in output
+    else:
+        follow(host, output, {"PATH": BIN})
+    assert lab.account.contents() == before
+
+
+def test_sweep_keeps_all_at_the_target_and_its_command_removes_only_that_value(lab, host):
+    point_wildcard(lab, ZONE, f"@ TXT {VALUE}")  # the owner's token, of the very same shape
+    before = lab.account.contents()
+    host.present(AT_WWW, OTHER, **NO_WAIT).ends(0)  # as a killed run leaves it
+    sweep = ["sweep", "--delete", "--grace=0", "--credentials", host.credentials]
+    output = host.start(BIN / "freens-acme", *sweep).ends(0, f'Kept {ZONE}. TXT "{VALUE}"')
+    assert lab.api.calls("DELETE") == []
+    [command] = [line for line in output.splitlines() if line.endswith(f" {OTHER}")]
+    host.start("/bin/sh", "-c", command, env={"PATH": f"{BIN}:/usr/bin"}).ends(0, "Removed 1")
     assert lab.account.contents() == before
 
 
@@ -135,7 +153,10 @@ def test_status_tells_of_a_crowd_there_and_its_remedy_works(lab, host, wildcard,
     lab.publish()
     add(host, names=[WWW])
     assert status(host, "-q").ends(0) == ""
-    lab.account.add(ZONE, *(f"{place} TXT {value}" for value in digests(60)))
-    assert "by hand" not in status(host, "-q").ends(0, "already holds 60 values", "sweep --delete")
-    host.command("freens-acme", "sweep", "--delete", ZONE, "--grace=0").ends(0)
+    lab.account.add(ZONE, *(f"{place} TXT {value}" for value in digests(10)))
+    assert "by hand" not in status(host, "-q").ends(0, "already holds 10 values", "sweep --delete")
+    output = host.command("freens-acme", "sweep", "--delete", ZONE, "--grace=0").ends(0)
+    if place == "@":
+        follow(host, output, {"PATH": BIN})
+    assert [line for line in lab.account.txt() if line.endswith(tuple(digests(10)))] == []
     assert status(host, "-q").ends(0) == ""

@@ -157,6 +157,7 @@ class Pebble(Daemon):
 
     def __init__(self, directory, certificate, address=network.CA, eab_keys=None):
         super().__init__(directory, address, network.HTTPS_PORT)
+        self.starts = 0
         config = {
             "listenAddress": f"{address}:{network.HTTPS_PORT}",
             "managementListenAddress": f"{address}:15000",
@@ -169,6 +170,7 @@ class Pebble(Daemon):
         (directory / "pebble.json").write_text(json.dumps({"pebble": config}))
 
     def restart(self, accept_everything=False, reuse_authorizations=False):
+        self.starts += 1
         self._launch(
             self.NEWER or "pebble",
             *["-config", "pebble.json", "-dnsserver", f"{network.RESOLVER_FOR_CA}:53"],

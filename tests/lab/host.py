@@ -14,7 +14,8 @@ from .daemons import Pebble, wait_until
 
 # Both can be set, to put another installation or another lego through the same tests.
 BIN = Path(os.environ.get("PRODUCT_BIN") or Path(sys.executable).parent)
-LEGO = os.environ.get("LEGO") or shutil.which("lego")
+LEGO_4 = shutil.which("lego")
+LEGO = os.environ.get("LEGO") or LEGO_4
 
 LEGO_RECIPE = {"LEGO_DISABLE_CNAME_SUPPORT": "true", "LEGO_DNS_PROPAGATION_DISABLE_RNS": "true"}
 
@@ -118,7 +119,7 @@ class Host:
         flags = ["--server", Pebble.DIRECTORY, "--email", "lab@example.com", "--accept-tos"]
         flags += ["--path", self.directory / "lego", "--dns", provider]
         flags += [f"--domains={domain}" for domain in domains]
-        if _is_lego_5():
+        if is_lego_5():
             arguments = ["run", *flags, *["--renew-force", "--no-random-sleep"] * renew]
         elif renew:
             arguments = [*flags, "renew", "--days", "9999", "--no-random-sleep"]
@@ -155,7 +156,14 @@ class Host:
                 process.wait()
 
 
-@functools.cache
-def _is_lego_5():
+def is_lego_5():
     # Some builds report their version as "dev", so go by a flag that came with 5.
-    return "--deploy-hook" in subprocess.check_output([LEGO, "run", "--help"], text=True)
+    return lego_knows("--deploy-hook")
+
+
+@functools.cache
+def lego_knows(flag):
+    env = {"LEGO_PATH": "/"}  # or even its help makes a folder
+    helps = [[LEGO, *action, "--help"] for action in ([], ["run"], ["renew"])]
+    runs = [subprocess.run(command, env=env, capture_output=True, text=True) for command in helps]
+    return any(flag in run.stdout for run in runs)

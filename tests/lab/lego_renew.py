@@ -1,8 +1,13 @@
 """Setting up and running `lego-renew` on a host of the lab."""
 
+import subprocess
+
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import pkcs12
+
 from . import pki
 from .daemons import Pebble
-from .host import BIN, LEGO, LEGO_RECIPE
+from .host import BIN, LEGO, LEGO_RECIPE, is_lego_5
 from .world import ZONE
 
 
@@ -35,16 +40,59 @@ def reloads(host):
     return len((host.directory / "reloads").read_text())
 
 
-def wrapper(host, server=Pebble.DIRECTORY):
-    text = f'#!/bin/sh\nexec {LEGO} --server {server} "$@"\n'
-    path = host.write_secret("wrapper", text)
+def wrapper(host, server=Pebble.DIRECTORY, flags=""):
+    """A script that gives lego its CA. lego 4 takes flags before the action, and lego 5 after."""
+    ours = f"--server {server} {flags}"
+    arguments = f'"$@" {ours}' if is_lego_5() else f'{ours} "$@"'
+    path = host.write_secret("wrapper", f"#!/bin/sh\nexec {LEGO} {arguments}\n")
     path.chmod(0o700)
     return path
 
 
-def by_hand(host, *flags):
-    """Get a certificate as lego's manual says."""
+def by_hand(host, *flags, first=ZONE):
+    """Get a certificate as lego's manual says. The flags are those of lego 4."""
     env = LEGO_RECIPE | {"EXEC_PATH": BIN / "lego-freens", "FREENS_CREDENTIALS": host.credentials}
     env |= {"EXEC_POLLING_INTERVAL": 1, "EXEC_SEQUENCE_INTERVAL": 0}
     usual = ["--server", Pebble.DIRECTORY, "--email", "lab@example.com", "-a", "--path", "lego"]
-    host.start(LEGO, *usual, "--dns", "exec", "-d", ZONE, *flags, "run", env=env).ends(0)
+    usual += ["--dns", "exec", "-d", first]
+    arguments = [*usual, *flags, "run"]
+    if is_lego_5():
+        flags = [each.replace("--pfx.pass", "--pfx.password") for each in flags]
+        flags = [each.replace("--filename", "--cert.name") for each in flags]
+        arguments = ["run", *usual, *flags, "--renew-force", "--no-random-sleep", "--ari-disable"]
+    host.start(LEGO, *arguments, env=env).ends(0)
+
+
+def account_key(host):
+    [key] = host.directory.glob("lego/accounts/**/*.key")
+    return key
+
+
+def file(host, extension, name=ZONE):
+    return host.directory / f"lego/certificates/{name}{extension}"
+
+
+def run(lab, host, *flags):
+    """Run `lego-renew` once the CA has forgotten the last challenge."""
+    lab.time_passes()
+    return renew(host, *flags)
+
+
+def export_pfx(host, password, name=ZONE):
+    chain, key, pfx = (file(host, extension, name) for extension in (".crt", ".key", ".pfx"))
+    export = ["openssl", "pkcs12", "-export", "-passout", f"pass:{password}"]
+    subprocess.run([*export, "-in", chain, "-inkey", key, "-out", pfx], check=True)
+
+
+def assert_pfx_is_fresh(host, password, name=ZONE):
+    inside = pkcs12.load_key_and_certificates(file(host, ".pfx", name).read_bytes(), password)[1]
+    assert inside == x509.load_pem_x509_certificate(file(host, ".crt", name).read_bytes())
+
+
+def renew_usual(host, *flags):
+    """Run `lego-renew` as the schedule does, with `freens/` in place of /etc/freens."""
+    program = "import pathlib, sys, lego_exec.renew.conf as conf"
+    program += "; conf.USUAL_FILE = pathlib.Path('freens/lego.conf')"
+    program += f"; sys.argv[0] = '{BIN}/lego-renew'"
+    program += "; from lego_exec.renew import main; sys.exit(main())"
+    return host.start(BIN / "python", "-c", program, *flags)

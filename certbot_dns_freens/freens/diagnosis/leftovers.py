@@ -37,6 +37,8 @@ def judge_crowding(here: Sequence[Record], ttl: int, *, is_detour: bool) -> Find
 
 def _remedy(zone: Name, here: Sequence[Record], ttl: int, is_detour: bool) -> str:
     remedy = f"Unless in use, run `freens-acme sweep --delete {show(zone)}`."
-    if not (is_detour or all(record.looks_like_ours(ttl) for record in here)):
-        remedy += f" Delete those at {show(here[0].name)} by hand."
-    return remedy
+    if all(record.looks_like_ours(ttl) for record in here):
+        return remedy
+    if is_detour:
+        return f"{remedy} It keeps those at {show(here[0].name)}, and prints a command for each."
+    return f"{remedy} Delete those at {show(here[0].name)} by hand."
