@@ -20,3 +20,11 @@ def load_pair(chain: Path, key: Path) -> ssl.SSLContext:
     except OSError:
         raise FreensError(f"{chain} and {key} are not a certificate and its key.") from None
     return context
+
+
+def is_pair(chain: Path, key: Path) -> bool:
+    try:
+        load_pair(chain, key)
+    except FreensError:
+        return False
+    return True

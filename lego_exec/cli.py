@@ -19,13 +19,15 @@ HELP = f"""\
 
 Adds or removes dns-01 TXT records in FreeNS. `present` returns once every
 authoritative server has them all. The second form is for EXEC_MODE=RAW, and
-`renew` is lego-renew. Run lego with --dns exec --dns.disable-cp, and set:
+`renew` is lego-renew. Run lego with --dns exec, and set these. lego 4 also
+needs --dns.disable-cp, which lego 5 does not take.
 
   EXEC_PATH                              the full path of this program
   FREENS_CREDENTIALS                     a file with dns_freens_api_key = KEY,
                                          if not /etc/freens/credentials.ini
   LEGO_DISABLE_CNAME_SUPPORT=true        these two keep lego from teaching your
   LEGO_DNS_PROPAGATION_DISABLE_RNS=true  resolver that the record is missing
+  LEGO_DNS_PROPAGATION_DISABLE_ANS=true  lego 5's way to leave the check to us
   FREENS_DEBUG=1                         to log each API call and DNS question"""
 
 

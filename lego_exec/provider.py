@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from certbot_dns_freens import console, signals
+from certbot_dns_freens.console import logger
 from certbot_dns_freens.freens.connection import open_account, open_dns
 from certbot_dns_freens.freens.errors import FreensError, Misplaced, os_errors
 from certbot_dns_freens.freens.names import (
@@ -38,6 +40,8 @@ def run(action: str, operands: list[str]) -> int:
         challenges = list(map(Challenge, operands[::2], operands[1::2]))
     log = Path(os.environ[CHALLENGE_LOG]) if CHALLENGE_LOG in os.environ else None
     earlier = read_challenge_log(log) if log else {}
+    if log:
+        logger.addHandler(_error_handler(log))
     if action == "present":
         _append(log, action, challenges)
         _present(load_settings(), challenges, [each.name for each in earlier])
@@ -55,6 +59,17 @@ def read_challenge_log(log: Path) -> dict[Challenge, str]:
     text = log.read_text() if log.exists() else ""
     lines = re.findall(r"(\w+) (\S+) (\S+)\n", text)
     return {Challenge(name, value): action for action, name, value in lines}
+
+
+def error_log_beside(log: Path) -> Path:
+    """Return the file for our errors. Each lego buries them in its output in its own way."""
+    return log.with_suffix(".errors")
+
+
+def _error_handler(log: Path) -> logging.Handler:
+    handler = logging.FileHandler(error_log_beside(log), encoding="utf-8", delay=True)
+    handler.setLevel(logging.ERROR)
+    return handler
 
 
 def _append(log: Path | None, action: str, challenges: Iterable[Challenge]) -> None:

@@ -8,33 +8,33 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from lego_exec.renew.conf import usual_files
+from lego_exec.renew.conf import USUAL_LEGO_PATH, usual_files
 
 from ..freens.diagnosis.findings import Finding, failure
 from ..freens.errors import FreensError
 from ..freens.settings import read_file
 from .certbot_files.folder import certbot_certificates
 from .certbot_files.lineage import USUAL_DIRECTORY
-from .lego_files import lego_certificate
+from .lego_files import lego_certificates
 from .watched import WatchedCertificate
 
 FAILED_RELOAD = Path("/var/lib/freens/reload-failed")  # left by packaging/reload
 
 
-def usual_places() -> tuple[Path | None, list[Path]]:
-    """Return certbot's folder, if it is in use, and the settings files of `lego-renew`."""
+def usual_places() -> tuple[Path | None, list[Path], list[Path]]:
+    """Return certbot's folder if it is in use, the settings files of lego, and its folder."""
     # With no way in, the folder may still be there: reading it will report that.
     is_locked = USUAL_DIRECTORY.exists() and not os.access(USUAL_DIRECTORY, os.X_OK)
     is_in_use = is_locked or any((USUAL_DIRECTORY / name).exists() for name in ("renewal", "live"))
-    return USUAL_DIRECTORY if is_in_use else None, usual_files()
+    return USUAL_DIRECTORY if is_in_use else None, usual_files(), [USUAL_LEGO_PATH]
 
 
 def stored_certificates(
-    directory: Path | None, confs: Iterable[Path], credentials: str | None
+    directory: Path | None, confs: Iterable[Path], folders: Iterable[Path], credentials: str | None
 ) -> list[WatchedCertificate]:
     """Read the certificates. `credentials` is for those that name no file of their own."""
     watchlist = certbot_certificates(directory) if directory else []
-    watchlist += map(lego_certificate, dict.fromkeys(confs))
+    watchlist += lego_certificates(confs, folders)
     for watched in watchlist:
         if not (watched.credentials or "FREENS_CREDENTIALS" in watched.environ):
             watched.credentials = credentials

@@ -7,6 +7,7 @@ import time
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from .. import console
@@ -26,9 +27,10 @@ NAMES_LISTED = 20
 def run(args: Namespace) -> int:
     console.hide_warnings()
     directory, confs = args.certbot_dir, args.lego_conf
+    lego_folders: list[Path] = []
     if not (directory or confs or args.served):
-        directory, confs = usual_places()
-    stored = stored_certificates(directory, confs, args.credentials)
+        directory, confs, lego_folders = usual_places()
+    stored = stored_certificates(directory, confs, lego_folders, args.credentials)
     assess(stored, args.ca)
     OwnPorts(stored).inspect()
     endpoints = served_certificates(args.served)

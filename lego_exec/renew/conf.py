@@ -9,27 +9,26 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from certbot_dns_freens.certificate import LETS_ENCRYPT_SERVER
 from certbot_dns_freens.freens.errors import FreensError
 from certbot_dns_freens.freens.names import parse_domain, show
 from certbot_dns_freens.freens.settings import SAVE_AS_UTF8, exposure, read_file
 
+from .flags import parse_flags
 from .pfx import DEFAULT_PASSWORD
 
 USUAL_FILE = Path("/etc/freens/lego.conf")
+USUAL_LEGO_PATH = Path("/var/lib/lego")
+SCHEDULED = "lego*.conf"
 READ_SECONDS = 30
 FORMATS = ("pem", "pfx")
 SHAPING_FLAGS = ("--preferred-chain", "--profile", "--pfx.format")
 SHAPING_SWITCHES = ("--no-bundle", "--must-staple")
 OFF = ("false", "f", "0")  # as Go reads a switch
-# These would move the certificate or its account, or reload a service before it is installed.
-RESERVED_FLAGS = (
-    r"--?(d|c|domains|csr|filename|cert\.name|path|s|server|m|email|dns|(run|renew|deploy)-hook)"
-)
 SHELL_WORD = r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\$\([^)]*\)|\$\{[^}]*\}|`[^`]*`|\\.|[^\s"';&|])*"""
 ASSIGNMENTS = rf"^[ \t]*(?:(?:export[ \t]+)?\w+={SHELL_WORD}[ \t;]*|\w+[ \t]+(?==))+([^\n]*)"
 SYNTAX = 'Write NAME="value", with the quotes and with no space around the =.'
@@ -52,22 +51,19 @@ class LegoConf:
         typed = self.environ["DOMAINS"].replace(",", " ").split()
         try:
             self.names = tuple(dict.fromkeys(map(parse_domain, typed)))
-            self.flags = _split_flags(self.environ.get("LEGO_FLAGS", ""))
         except FreensError as error:
             raise FreensError(f"{path}, DOMAINS: {error}") from None
-        except ValueError:
-            raise FreensError(f"{path}: LEGO_FLAGS has an unclosed quote.") from None
-        for flag in self.flag_names:
-            if re.fullmatch(RESERVED_FLAGS, flag):
-                remedy = "Use EMAIL, DOMAINS, LEGO_PATH, LEGO_SERVER and RELOAD_HOOK."
-                raise FreensError(f"{path}: LEGO_FLAGS may not hold {flag}.", remedy)
+        try:
+            self.flags = parse_flags(self.environ.get("LEGO_FLAGS", ""))
+        except FreensError as error:
+            raise FreensError(f"{path}: {error}") from None
         self.domains = list(map(show, self.names))
         self.email = self.environ["EMAIL"]
         self.lego = self._path_in("LEGO") or "lego"
         self.server = self.environ.get("LEGO_SERVER", "")
         self.ca = self._find_ca()  # its directory, or empty if a wrapper around lego may hide it
         self.reload_hook = self.environ.get("RELOAD_HOOK", "").strip()
-        self.directory = Path(self._path_in("LEGO_PATH") or "/var/lib/lego").absolute()
+        self.directory = self._find_directory()
         self.stem = stem_of(self.domains[0])
         # Old versions of lego take capitals, and name their files as the first name is typed.
         self.typed_stem = stem_of(typed[0].rstrip(".")) if typed[0].isascii() else self.stem
@@ -75,25 +71,32 @@ class LegoConf:
     @property
     def script(self) -> str:
         """Return the path of `lego-freens`."""
-        if named := self._path_in("EXEC_PATH"):
-            return named
-        ours = Path(sys.argv[0]).resolve()
-        if ours.name in ("lego-renew", "freens-acme"):
-            return str(ours.with_name("lego-freens"))
-        if ours.name == "__main__.py":  # python -m lego_exec
-            folders = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-            return shutil.which("lego-freens", path=folders) or "lego-freens"
-        return str(ours)
+        return self._path_in("EXEC_PATH") or _our_script()
+
+    @property
+    def program(self) -> str:
+        """Return the path of lego, past any links."""
+        return os.path.realpath(shutil.which(self.lego, path=self.environ.get("PATH")) or self.lego)
+
+    @property
+    def has_wrapper(self) -> bool:
+        """Tell whether lego or our script is run by another, which may give it settings."""
+        is_ours = os.path.realpath(self.script) == os.path.realpath(_our_script())
+        return _is_script(self.program) or not is_ours
 
     @property
     def key_type(self) -> str:
         """Return the key type that is asked for, or an empty string."""
-        asked = self.flag_value("--key-type", "-k") or self.environ.get("LEGO_KEY_TYPE", "")
+        asked = self.flag_value("--key-type") or self.environ.get("LEGO_KEY_TYPE", "")
         return asked.lower()
 
     @property
+    def reuses_key(self) -> bool:
+        return bool(self.wants("reuse-key"))
+
+    @property
     def pfx_password(self) -> str:
-        given = self.flag_value("--pfx.pass", "--pfx.password")
+        given = self.flag_value("--pfx.pass")
         if given is not None:  # an empty one is a password too
             return given
         return self.environ.get("LEGO_PFX_PASSWORD") or DEFAULT_PASSWORD
@@ -111,53 +114,46 @@ class LegoConf:
         switches = [bool(self.switch(name)) for name in SHAPING_SWITCHES]
         return hashlib.sha256(repr([values, switches]).encode()).hexdigest()
 
-    @property
-    def flag_names(self) -> list[str]:
-        return [word.partition("=")[0] for word in self.flags if word.startswith("-")]
-
-    def flag_value(self, *names: str) -> str | None:
+    def flag_value(self, name: str) -> str | None:
         """Return a flag's value, or None if it is not given. As with lego, the last one counts."""
-        found = None
-        for word, following in zip(self.flags, [*self.flags[1:], ""]):
-            flag, equals, value = word.partition("=")
-            if long_form(flag) in map(long_form, names):
-                found = value if equals else following
-        return found
+        values = [flag.value or "" for flag in self.flags if flag.name == name]
+        return values[-1] if values else None
 
     def switch(self, name: str) -> bool | None:
         """Return whether a flag that takes no value is on, or None if it is not given."""
-        is_on = None
-        for word in self.flags:
-            flag, _, value = word.partition("=")
-            if long_form(flag) == name:
-                is_on = value.lower() not in OFF
-        return is_on
+        value = self.flag_value(name)
+        return None if value is None else value.lower() not in OFF
 
-    def wants_format(self, name: str) -> bool | None:
-        """Return whether a further format is turned on, or None if the settings do not say."""
+    def wants(self, name: str) -> bool | None:
+        """Return whether a switch or its variable is on, or None if the settings do not say."""
         is_on = self.switch(f"--{name}")
-        if is_on is None and name == "pfx" and self.environ.get("LEGO_PFX"):
-            return self.environ["LEGO_PFX"].lower() not in OFF
+        variable = self.environ.get(f"LEGO_{name.upper().replace('-', '_')}")
+        if is_on is None and variable:
+            return variable.lower() not in OFF
         return is_on
 
     def file(self, stem: str, extension: str) -> Path:
         return self.directory / "certificates" / f"{stem}{extension}"
 
-    def accounts(self) -> list[Path]:
-        """Return the folders of the accounts that lego may use with these settings."""
-        host = urlsplit(self.ca).netloc.replace(":", "_")  # none in a short name, as lego 5 takes
-        folders = [each / self.email for each in sorted(self.directory.glob("accounts/*"))]
-        folders = [each for each in folders if host in ("", each.parent.name)]
-        return [each for each in folders if (each / "account.json").exists()]
-
     def _find_ca(self) -> str:
         if self.server:
             return LETS_ENCRYPT_SERVER if self.server == "letsencrypt" else self.server
-        program = shutil.which(self.lego, path=self.environ.get("PATH"))
-        with suppress(OSError), open(program or self.lego, "rb") as file:
-            if file.read(2) == b"#!":
-                return ""
-        return LETS_ENCRYPT_SERVER
+        return "" if _is_script(self.program) else LETS_ENCRYPT_SERVER
+
+    def _find_directory(self) -> Path:
+        """Return LEGO_PATH. A relative one would be one folder by hand, and another by schedule."""
+        directory = Path(self._path_in("LEGO_PATH") or USUAL_LEGO_PATH)
+        if directory.is_absolute():
+            return directory
+        starts = [Path(os.path.expanduser("~")), self.path.parent, Path()]
+        meant = dict.fromkeys(os.path.abspath(start / directory) for start in starts)
+        in_use = [each for each in meant if os.path.isdir(f"{each}/certificates")]
+        choices = in_use or [os.path.abspath(directory)]
+        lines = [f"LEGO_PATH={shlex.quote(each)}" for each in choices]
+        raise FreensError(
+            f"{self.path}: LEGO_PATH is relative, so a schedule would use another folder than you.",
+            f"Name in full the one that your server reads: {' or '.join(lines)}",
+        )
 
     def _path_in(self, variable: str) -> str:
         return os.path.expanduser(self.environ.get(variable, ""))  # the shell leaves a quoted ~
@@ -165,19 +161,25 @@ class LegoConf:
 
 def usual_files() -> list[Path]:
     """Return the files that need not be named, less the sample until it is filled in."""
-    return [path for path in sorted(USUAL_FILE.parent.glob("lego*.conf")) if not _is_blank(path)]
+    return [path for path in sorted(USUAL_FILE.parent.glob(SCHEDULED)) if not _is_blank(path)]
 
 
 def _is_blank(path: Path) -> bool:
+    """Tell whether a file leaves DOMAINS empty. A file with no such line is a mistake instead."""
     with suppress(FreensError):
-        text = read_file(path)
-        return re.findall(r"(?m)^\s*(?:export\s+)?DOMAINS=(\S*)", text) == ['""']
+        return _evaluate(read_file(path), path).get("DOMAINS") == ""
     return False
 
 
-def long_form(flag: str) -> str:
-    """Return a flag with two dashes, since lego takes any with one too."""
-    return re.sub(r"^-(?!-)", "--", flag)
+def with_neighbours(confs: Sequence[LegoConf]) -> list[LegoConf]:
+    """Return these settings, and all others in sight that may share a LEGO_PATH with them."""
+    known = {conf.identity: conf for conf in confs}
+    for folder in {USUAL_FILE.parent, *(conf.path.parent for conf in confs)}:
+        for path in folder.glob(SCHEDULED):
+            if os.path.realpath(path) not in known:
+                with suppress(FreensError):
+                    known[os.path.realpath(path)] = LegoConf(path)
+    return list(known.values())
 
 
 def stem_of(domain: str) -> str:
@@ -185,12 +187,21 @@ def stem_of(domain: str) -> str:
     return domain.replace("*", "_")
 
 
-def _split_flags(text: str) -> list[str]:
-    lexer = shlex.shlex(text, posix=True)
-    lexer.whitespace += "\N{NO-BREAK SPACE}"  # as a line copied from a web page may have
-    lexer.whitespace_split = True
-    lexer.commenters = ""
-    return list(lexer)
+def _our_script() -> str:
+    """Return the path of the `lego-freens` that came with this program."""
+    ours = Path(sys.argv[0]).resolve()
+    if ours.name in ("lego-renew", "freens-acme"):
+        return str(ours.with_name("lego-freens"))
+    if ours.name == "__main__.py":  # python -m lego_exec
+        folders = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+        return shutil.which("lego-freens", path=folders) or "lego-freens"
+    return str(ours)
+
+
+def _is_script(path: str) -> bool:
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(2) == b"#!"
+    return False
 
 
 def _evaluate(text: str, path: Path) -> dict[str, str]:

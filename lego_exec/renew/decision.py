@@ -1,21 +1,29 @@
-"""What to ask of lego for one settings file, or why nothing may be asked. It touches no file.
+"""What to ask of lego for one settings file, or why nothing may be asked. It changes no file.
 
-A CA allows five certificates a week for the same names. So whatever would do harm, or would make
-us reject the result, is refused here, before the order.
+A refusal repeats at every run, until the certificate lapses. So only harm is refused: a lost name,
+a lost key that was to be reused, a staging certificate over a real one, and a wasted order.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
+from pathlib import Path
 
-from certbot_dns_freens.certificate import is_staging_server
-from certbot_dns_freens.freens.errors import FreensError
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-from . import pfx
-from .conf import FORMATS, LegoConf
+from certbot_dns_freens.certificate import DAY, Certificate, is_staging_server
+from certbot_dns_freens.freens.errors import Diagnosis, FreensError
+from certbot_dns_freens.key_pair import is_pair
+
+from .accounts import account_folders
+from .conf import LegoConf
+from .side_files import SideFiles, content_of, plan_side_files
 from .stored import StoredCertificate
+
+ONLY_IN_5 = "--deploy-hook"
 
 
 class Need(Enum):
@@ -34,8 +42,7 @@ class Order:
     change: str  # how the certificate differs from the settings, if it does
     key_type: str  # empty for lego's default
     keeps_key: bool
-    formats: list[str]
-    pfx_format: str
+    side_files: SideFiles
 
     @property
     def starts_from_old_files(self) -> bool:
@@ -48,23 +55,42 @@ def decide(
     """Return the order that the settings call for, or raise the reason for refusing it."""
     conf = stored.conf
     key_type = conf.key_type or stored.record.key_type
-    formats = _wanted_formats(stored)
-    pfx_format = conf.pfx_format or stored.record.pfx_format or pfx.DEFAULT_FORMAT
-    wants_same_key = bool(stored.keys_to_reuse)
-    obstacle = _why_key_cannot_stay(stored, key_type, lego_flags) if wants_same_key else None
+    side_files = plan_side_files(conf, stored.records, stored.stems, lego_flags)
+    keys = _keys_to_reuse(stored)
+    obstacle = _why_key_cannot_stay(stored, keys, key_type, lego_flags) if keys else None
 
-    _refuse_foreign_files(stored, formats)
-    if "pfx" in formats:
-        _refuse_unwritable_pfx(conf, pfx_format, lego_flags)
+    # With nothing to lapse yet, the order would only have to be made again.
+    if side_files.pfx_obstacle and conf.wants("pfx") and not stored.record.serial:
+        raise FreensError.of(side_files.pfx_obstacle)
     if not force:
         _refuse_harm(stored)
         if obstacle:
-            key = stored.keys_to_reuse[0]
-            problem = f"--reuse-key cannot keep the key {key}, since {obstacle}."
+            problem = f"--reuse-key cannot keep the key {keys[0]}, since {obstacle}."
             raise FreensError(problem, f"To get a new key, run `{conf.force_command}`.")
 
-    need, change = _need(stored, key_type, formats, now, force=force)
-    return Order(need, change, key_type, wants_same_key and not obstacle, formats, pfx_format)
+    need, change = _need(stored, key_type, side_files, now, force=force)
+    return Order(need, change, key_type, bool(keys) and not obstacle, side_files)
+
+
+def with_window(conf: LegoConf, certificate: Certificate) -> tuple[Certificate, Diagnosis | None]:
+    """Give a certificate the window of --days, or return a warning that this is too long."""
+    days = conf.flag_value("--days") or ""
+    if not days.isdecimal():
+        return certificate, None
+    custom = replace(certificate, window=int(days) * DAY)
+    if not custom.is_always_due:
+        return custom, None
+    return certificate, Diagnosis(
+        f"--days in {conf.path} is about as long as the certificate lasts, so it would "
+        "renew at every run. The usual window is used instead.",
+        "Remove it from LEGO_FLAGS.",
+    )
+
+
+def has_lagging_copies(stored: StoredCertificate, order: Order) -> bool:
+    """Tell whether files under an earlier name need only a copy of the present ones."""
+    is_behind = any(each.serial != stored.record.serial for each in stored.records.values())
+    return order.need is Need.ARI_CHECK and (is_behind or bool(order.side_files.stale))
 
 
 def staging_refused(conf: LegoConf) -> FreensError:
@@ -75,23 +101,13 @@ def staging_refused(conf: LegoConf) -> FreensError:
     )
 
 
-def _wanted_formats(stored: StoredCertificate) -> list[str]:
-    """Return the further formats to ask for: those in the settings, and those that it has."""
-    wanted = []
-    for name in FORMATS:
-        is_on = stored.conf.wants_format(name)
-        if is_on or (is_on is None and name in stored.own_formats):
-            wanted.append(name)
-    return wanted
-
-
 def _need(
-    stored: StoredCertificate, key_type: str, formats: list[str], now: float, *, force: bool
+    stored: StoredCertificate, key_type: str, side_files: SideFiles, now: float, *, force: bool
 ) -> tuple[Need, str]:
     """Return what lego has to get, and how the certificate differs from the settings."""
     conf = stored.conf
     record = stored.record
-    if stored.certificate is None or not stored.has_working_pair:
+    if stored.certificate is None or not is_pair(stored.file(".crt"), stored.file(".key")):
         return Need.NEW, ""
     if _is_from_another_ca(stored):
         return Need.NEW, "The certificate is from another CA than the settings name."
@@ -101,11 +117,18 @@ def _need(
         return Need.NEW, "The certificate's names differ from DOMAINS."
     if key_type != record.key_type:
         return Need.NEW, "The certificate's key type differs from LEGO_FLAGS."
-    if not set(formats) <= set(record.formats) or record.flags != conf.shaping_hash:
+    if _lacks_a_format(stored, side_files) or record.flags != conf.shaping_hash:
         return Need.RENEWAL, "The certificate's files differ from what LEGO_FLAGS asks for."
-    if force or now >= stored.certificate.due:
+    if force or now >= with_window(conf, stored.certificate)[0].due:
         return Need.RENEWAL, ""
     return Need.ARI_CHECK, ""
+
+
+def _lacks_a_format(stored: StoredCertificate, side_files: SideFiles) -> bool:
+    """Tell whether a side file is missing or stale, with none under the first name to copy."""
+    sources = {stored.file(path.suffix) for path in side_files.stale}
+    unusable = [*side_files.stale, *side_files.left]
+    return any(source in unusable or not source.exists() for source in sources)
 
 
 def _is_from_another_ca(stored: StoredCertificate) -> bool:
@@ -118,21 +141,42 @@ def _is_from_another_ca(stored: StoredCertificate) -> bool:
     return bool(recorded) and recorded.rstrip("/") != wanted.rstrip("/")
 
 
+def _keys_to_reuse(stored: StoredCertificate) -> list[Path]:
+    """Return the readable keys under all its names, if the settings have --reuse-key."""
+    if not stored.conf.reuses_key:
+        return []
+    keys = [stored.conf.file(stem, ".key") for stem in stored.stems]
+    return [key for key in keys if _is_private_key(content_of(key))]
+
+
+def _is_private_key(pem: bytes) -> bool:
+    try:
+        load_pem_private_key(pem, password=None)
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        return False
+    return True
+
+
 def _why_key_cannot_stay(
-    stored: StoredCertificate, key_type: str, lego_flags: Collection[str]
+    stored: StoredCertificate, keys: list[Path], key_type: str, lego_flags: Collection[str]
 ) -> str | None:
-    """Return why lego cannot keep the key, or None. Only its `renew` can, and not always."""
-    if stored.certificate is None or not stored.has_working_pair:
+    """Return why lego cannot keep the key, or None. Only its renewal can, and not always."""
+    chain = stored.file(".crt")
+    if stored.certificate is None or not is_pair(chain, stored.file(".key")):
         return "its certificate is missing or damaged"
-    if stored.unmatched_keys:
-        return f"it would replace another, {stored.unmatched_keys[0]}"
+    if others := [key for key in keys if not is_pair(chain, key)]:
+        return f"it would replace another, {others[0]}"
     if key_type != stored.record.key_type:
         return "the settings ask for another key type"
-    if not stored.has_account:
+    if ONLY_IN_5 not in lego_flags and not account_folders(stored.conf):
         return "lego has to register an account, and then makes a new key"
-    if stored.dropped_names and "--force-cert-domains" not in lego_flags:
-        return f"this lego would then keep {stored.dropped_names[0]} too"
+    if (dropped := _dropped_names(stored)) and "--force-cert-domains" not in lego_flags:
+        return f"this lego would then keep {dropped[0]} too"
     return None
+
+
+def _dropped_names(stored: StoredCertificate) -> list[str]:
+    return [name for name in stored.record.names if name not in stored.conf.domains]
 
 
 def _refuse_harm(stored: StoredCertificate) -> None:
@@ -141,42 +185,12 @@ def _refuse_harm(stored: StoredCertificate) -> None:
         return
     conf = stored.conf
     record = stored.record
-    force = f"If that is meant, run `{conf.force_command}`."
     if is_staging_server(conf.ca) and not stored.is_staging:
         raise staging_refused(conf)
-    if stored.dropped_names and not stored.was_issued_for_conf:
-        problem = (
-            f"DOMAINS lacks {', '.join(stored.dropped_names)}, which {stored.file('.crt')} has."
-        )
+    was_issued_for_conf = record.conf == conf.identity and not record.is_taken_over
+    if (dropped := _dropped_names(stored)) and not was_issued_for_conf:
+        problem = f"DOMAINS lacks {', '.join(dropped)}, which {stored.file('.crt')} has."
         if record.conf and not record.is_taken_over:
             problem += f" That certificate was issued for {record.conf}."
-        raise FreensError(problem, f"Add that to DOMAINS. {force}")
-    # It may be lego's, which would go stale if it were left alone in silence.
-    if stored.has_unexplained_pfx and conf.wants_format("pfx") is None:
-        raise FreensError(
-            f"Cannot tell whether lego made {stored.file('.pfx')}, since it does not open with the "
-            "password of the settings.",
-            "If lego did, give --pfx.pass in LEGO_FLAGS. If not, put --pfx=false there.",
-        )
-
-
-def _refuse_foreign_files(stored: StoredCertificate, formats: list[str]) -> None:
-    for name in formats:
-        for path in stored.foreign_files[name]:
-            remedy = f"Move it away, or put --{name}=false in LEGO_FLAGS."
-            if name == "pfx":
-                remedy += " If lego made it, give its password with --pfx.pass."
-            raise FreensError(
-                f"lego would replace {path}, which is not known to be its own.", remedy
-            )
-
-
-def _refuse_unwritable_pfx(conf: LegoConf, pfx_format: str, lego_flags: Collection[str]) -> None:
-    if pfx_format != pfx.DEFAULT_FORMAT and "--pfx.format" not in lego_flags:
-        raise FreensError(
-            f"The .pfx file needs the format {pfx_format}, and this lego writes only RC2.",
-            "Install a newer lego, or put --pfx=false in LEGO_FLAGS.",
-        )
-    if any(ord(character) > 0xFFFF for character in conf.pfx_password):
-        problem = "The .pfx password has a character, such as an emoji, that PKCS #12 cannot hold."
-        raise FreensError(problem, "Choose another.")
+        remedy = f"Add that to DOMAINS. If that is meant, run `{conf.force_command}`."
+        raise FreensError(problem, remedy)

@@ -6,6 +6,7 @@ it stays until every served file has been replaced. So any later run can finish 
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ import signal
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from certbot_dns_freens.certificate import Certificate, read_certificate
@@ -24,25 +26,51 @@ from certbot_dns_freens.signals import STOP_SIGNALS
 
 from .conf import FORMATS
 from .decision import Order
-from .pfx import format_of, serial_in
+from .pfx import format_of, may_hold
 from .record import IssuanceRecord, read_json, read_record, record_path, write_record
-from .stored import StoredCertificate, checksum_of
+from .stored import StoredCertificate
 
 WORK = "lego-renew/work"
 READY = "lego-renew/ready"
 BASIC_FILES = (".key", ".crt", ".issuer.crt", ".json")
+LASTING_ERRORS = (errno.EACCES, errno.EBUSY, errno.EPERM, errno.EROFS)
 
 
-def check_replaceable(stored: StoredCertificate, order: Order) -> None:
+def check_replaceable(stored: StoredCertificate) -> None:
     """Try now what installing will need of each file's folder and owner, to waste no order."""
     for stem in stored.stems:
-        for extension in [*BASIC_FILES, *(f".{name}" for name in order.formats)]:
+        for extension in BASIC_FILES:
             target = stored.conf.file(stem, extension).resolve()
             if target.exists():
                 try:
                     _write(_draft_of(target), b"", target)
                 finally:
                     _draft_of(target).unlink(missing_ok=True)
+
+
+def with_mended_side_files(stored: StoredCertificate) -> StoredCertificate:
+    """Try again each side file that could not be written, and forget those that now can."""
+    records = {}
+    for stem, record in stored.records.items():
+        files = {name: stored.conf.file(stem, f".{name}") for name in record.unwritable}
+        reasons = {name: _why_unwritable(path) for name, path in files.items()}
+        unwritable = {name: reason for name, reason in reasons.items() if reason}
+        records[stem] = replace(record, unwritable=unwritable)
+    return replace(stored, records=records)
+
+
+def _why_unwritable(path: Path) -> str | None:
+    """Replace a file with itself, and return any lasting reason why that fails."""
+    target = path.resolve()
+    try:
+        if target.is_file():
+            _replace_all({target: target}, None)
+    except FreensError as error:
+        return error.diagnosis.problem
+    except OSError as error:
+        if error.errno in LASTING_ERRORS:
+            return f"Cannot replace {path}: {error.strerror}."
+    return None
 
 
 def prepare_work_folder(stored: StoredCertificate, order: Order) -> Path:
@@ -61,6 +89,10 @@ def prepare_work_folder(stored: StoredCertificate, order: Order) -> Path:
     for extension in BASIC_FILES if order.starts_from_old_files else ():
         if stored.file(extension).exists():
             shutil.copyfile(stored.file(extension), work_file(stored, extension))
+    resource = work_file(stored, ".json")
+    if order.starts_from_old_files and not read_json(resource):
+        # Without it lego 5 would make a first order, with a new key.
+        resource.write_text(json.dumps({"domains": stored.record.names}))
     return work
 
 
@@ -91,54 +123,63 @@ def verify(stored: StoredCertificate, order: Order) -> Certificate | None:
     if order.keeps_key:
         load_pair(chain, stored.file(".key"))
     pem, pfx = work_file(stored, ".pem"), work_file(stored, ".pfx")
-    if "pem" in order.formats:
+    if "pem" in order.side_files.formats:
         load_pair(pem, pem)
         load_pair(pem, key)
-    if "pfx" in order.formats:
+    if "pfx" in order.side_files.formats:
         content = pfx.read_bytes() if pfx.exists() else b""
-        if serial_in(content, stored.conf.pfx_password) != certificate.serial:
+        if not may_hold(content, stored.conf.pfx_password, certificate.serial):
             raise FreensError(f"{pfx} is missing or damaged.")
     return certificate
 
 
-def commit(stored: StoredCertificate, certificate: Certificate) -> None:
-    """Mark the verified files as ready to install."""
-    directory = stored.conf.directory
-    work = directory / WORK
-    for name in FORMATS:
-        if stored.foreign_files[name]:  # a wrapper around lego may have asked for that format
-            work_file(stored, f".{name}").unlink(missing_ok=True)
-    files = sorted((work / "certificates").iterdir())
-    for path in files:
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-    write_record(work / "note.json", _record_for(stored, certificate))
-    contents = {"stems": stored.stems, "files": [path.name for path in files]}
-    replace_file(work / "stems.json", json.dumps(contents))
-    work.rename(directory / READY)
-    _sync(work.parent)
-
-
-def _record_for(stored: StoredCertificate, certificate: Certificate) -> IssuanceRecord:
-    """Return the record of a certificate that lego has just made with the present settings."""
+def commit(stored: StoredCertificate, order: Order, certificate: Certificate) -> None:
+    """Mark the certificate that lego has made, once verified, as ready to install."""
     conf = stored.conf
-    paths = {name: work_file(stored, f".{name}") for name in FORMATS}
-    written = {name: path.read_bytes() for name, path in paths.items() if path.exists()}
-    digests = {name: checksum_of(content) for name, content in written.items()}
-    return IssuanceRecord(
+    pfx = work_file(stored, ".pfx")
+    record = IssuanceRecord(
         serial=certificate.serial,
         former_serial=stored.record.serial,
         conf=conf.identity,
+        first=conf.stem,
         ca=conf.ca,
         email=conf.email,
         names=sorted(conf.domains),
         key_type=certificate.key_type,
-        formats=list(written),
-        pfx_format=format_of(written["pfx"]) if "pfx" in written else "",
-        digests=(stored.record.digests or {}) | digests,  # one that is turned off is still ours
+        reuses_key=conf.reuses_key,
         flags=conf.shaping_hash,
-        is_reloaded=False,
+        pfx_format=format_of(pfx.read_bytes()) if pfx.exists() else stored.record.pfx_format,
     )
+    _mark_ready(stored, order, record)
+
+
+def commit_copies(stored: StoredCertificate, order: Order) -> None:
+    """Mark the present files as ready to install, for the names whose files lag behind."""
+    prepare_work_folder(stored, order)
+    for path in (stored.file(f".{name}") for name in order.side_files.formats):
+        if path.exists() and path not in order.side_files.left:
+            shutil.copyfile(path, work_file(stored, path.suffix))
+    _mark_ready(stored, order, stored.record)
+
+
+def _mark_ready(stored: StoredCertificate, order: Order, record: IssuanceRecord) -> None:
+    conf = stored.conf
+    work = conf.directory / WORK
+    files = sorted((work / "certificates").iterdir())
+    for path in files:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    # The files not to write, each with the reason if that is not already known.
+    left = dict.fromkeys((path.name for path in order.side_files.left), "")
+    suffixes = [path.suffix for path in files if path.suffix[1:] in FORMATS]
+    for path in (conf.file(stem, suffix) for stem in stored.stems for suffix in suffixes):
+        if path.name not in left and (reason := _why_unwritable(path)):
+            left[path.name] = reason
+    write_record(work / "note.json", replace(record, is_reloaded=False))
+    contents = {"stems": stored.stems, "files": [path.name for path in files], "left": left}
+    replace_file(work / "stems.json", json.dumps(contents))
+    work.rename(conf.directory / READY)
+    _sync(work.parent)
 
 
 def install(directory: Path) -> None:
@@ -149,18 +190,36 @@ def install(directory: Path) -> None:
     stems = _check_ready(ready)
     served = directory / "certificates"
     served.mkdir(0o700, exist_ok=True)
+    left = read_json(ready / "stems.json").get("left", {})
     sources = {}
     for stem in stems:
         for source in sorted((ready / "certificates").iterdir()):
-            sources[(served / source.name.replace(stems[0], stem, 1)).resolve()] = source
+            name = source.name.replace(stems[0], stem, 1)
+            if name not in left:
+                sources[(served / name).resolve()] = source
     # A file that is new gets the owner and the mode of the key, since it may hold the key.
     keys = [served / f"{stem}.key" for stem in stems]
     _replace_all(sources, next(filter(Path.exists, keys), None))
     for stem in stems:
-        write_record(record_path(directory, stem), read_record(ready / "note.json"))
+        _record_installed(directory, stem, left)
     remove_work_folder(directory)
     ready.rename(directory / WORK)  # so that no half-deleted folder passes for a ready one
     remove_work_folder(directory)
+
+
+def _record_installed(directory: Path, stem: str, left: Mapping[str, str]) -> None:
+    """Record the new certificate under one name, with what was decided of the side files there."""
+    ready = directory / READY
+    note, before = read_record(ready / "note.json"), read_record(record_path(directory, stem))
+    side_files, unwritable = dict(before.side_files or {}), dict(before.unwritable)
+    for name in FORMATS:
+        if reason := left.get(f"{stem}.{name}"):
+            unwritable[name] = reason
+        elif f"{stem}.{name}" not in left and any(ready.glob(f"certificates/*.{name}")):
+            side_files[name] = note.serial
+    record = replace(note, side_files=side_files, unwritable=unwritable)
+    record = replace(record, is_pfx_doubtful=before.is_pfx_doubtful)
+    write_record(record_path(directory, stem), record)
 
 
 def _check_ready(ready: Path) -> list[str]:

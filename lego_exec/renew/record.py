@@ -15,21 +15,28 @@ from certbot_dns_freens.freens.settings import read_file
 
 @dataclass(frozen=True)
 class IssuanceRecord:
-    """How a certificate was issued, and for which settings file."""
+    """How the certificate under one name was issued, and what has been decided of its files."""
 
     serial: str = ""  # of the certificate that the rest is about
     former_serial: str = ""
     conf: str = ""  # the path of the settings file that issued it
+    first: str = ""  # the first name that it is renewed under, as lego spells it in a file's name
     ca: str = ""  # empty if a wrapper hid it
     email: str = ""
     names: list[str] = field(default_factory=list)  # as asked for: a CA may add some
-    key_type: str = ""  # this and the next two outlast `lego revoke`, which takes the files away
-    formats: list[str] = field(default_factory=list)  # the further ones that hold this certificate
-    pfx_format: str = ""
-    digests: dict[str, str] | None = None  # of our files, by format. Older records have none
+    key_type: str = ""
+    reuses_key: bool = False
     flags: str = ""  # a hash of the flags that shape the files, which may hold a password
+    # These two go by format. The first has lego's files, each with the serial that it holds.
+    side_files: dict[str, str] | None = None  # None until that has been decided
+    unwritable: dict[str, str] = field(default_factory=dict)  # with the reason
+    pfx_format: str = ""
+    is_pfx_doubtful: bool = False  # it may be lego's, with a password that we have not been given
     is_taken_over: bool = False  # we did not issue it
     is_reloaded: bool = True
+    # Formats 4 and 5 had these in place of `side_files`. They are emptied once that is filled.
+    formats: list[str] = field(default_factory=list)
+    digests: dict[str, str] | None = None
 
 
 def record_path(directory: Path, stem: str) -> Path:

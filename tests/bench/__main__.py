@@ -81,7 +81,8 @@ def bench_library(lab, host):
 
 def bench_lego_renew(lab, host):
     names = " ".join(f"n{number}.{ZONE}" for number in range(5))
-    settings = f'EMAIL=a@example.com DOMAINS="{names}" LEGO={LEGO} LEGO_PATH=renewed'
+    settings = f'EMAIL=a@example.com DOMAINS="{names}" LEGO={LEGO} '
+    settings += f"LEGO_PATH={host.directory}/renewed"
     host.write_secret("lego.conf", settings)
 
     def once():

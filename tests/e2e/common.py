@@ -46,7 +46,8 @@ def hook(host, domains):
 
 
 def lego(host, domains):
-    lines = f'EMAIL=a@example.com DOMAINS="{" ".join(domains)}" LEGO={LEGO} LEGO_PATH=lego'
+    lines = f'EMAIL=a@example.com DOMAINS="{" ".join(domains)}" LEGO={LEGO}'
+    lines += f" LEGO_PATH={host.directory}/lego"
     output = host.command("lego-renew", host.write_secret("lego.conf", lines)).ends(0)
     assert pki.names_in(host.lego_certificate) == set(domains)
     return output

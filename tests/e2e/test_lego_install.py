@@ -8,7 +8,7 @@ import pytest
 
 from ..lab import network, pki
 from ..lab.host import BIN, LEGO
-from ..lab.lego_renew import configure, renew, status
+from ..lab.lego_renew import account_key, configure, renew, status
 from ..lab.world import ZONE
 
 # Runs lego-renew, and interrupts it just before its Nth change to a file.
@@ -30,7 +30,7 @@ sys.exit(main(sys.argv[3:]))
 """
 # Stands in for lego with the files of a real run, to spare the lab a hundred orders.
 REPLAY = f"""#!/bin/sh
-case $* in *--help*) exec {LEGO} "$@" ;; *"--days 0"*) exit ;; esac
+case $* in *--help*) exec {LEGO} "$@" ;; *days[\\ =]0*) exit ;; esac
 echo >>orders
 cp issued/* "$LEGO_PATH/certificates/"
 """
@@ -188,7 +188,7 @@ def test_a_ready_folder_that_has_lost_a_file_stops_no_other_folder(lab, host, se
     ready = host.directory / "lego/lego-renew/ready"
     next(ready.glob(lost)).unlink()
     first = (host.directory / "lego.conf").rename(host.directory / "first.conf")
-    configure(host, f"www.{ZONE}", "LEGO_PATH=other")
+    configure(host, f"www.{ZONE}", f"LEGO_PATH={host.directory}/other")
     renew(host, first).ends(1, f"{ready} cannot be installed", "Delete that folder")
     assert served(host) == sets[0]
     assert (host.directory / f"other/certificates/www.{ZONE}.crt").exists()
@@ -201,7 +201,7 @@ def test_the_account_survives_a_failed_run(lab, host):
     configure(host, ZONE)
     lab.api.fail("POST", 400, times=1)
     renew(host).ends(1)
-    [key] = host.directory.glob("lego/accounts/*/*/keys/*.key")
+    key = account_key(host)
     first = key.read_bytes()
     lab.time_passes()
     renew(host).ends(0)
@@ -211,9 +211,9 @@ def test_the_account_survives_a_failed_run(lab, host):
 def test_an_account_key_that_a_full_disk_left_empty_is_made_again(lab, host):
     configure(host, ZONE)
     renew(host).ends(0)
-    [key] = host.directory.glob("lego/accounts/*/*/keys/*.key")
+    key = account_key(host)
     key.write_text("")
-    (key.parent.parent / "account.json").unlink()
+    next(host.directory.glob("lego/accounts/*/*/account.json")).unlink()
     shutil.rmtree(host.directory / "lego/certificates")
     lab.time_passes()
     renew(host).ends(0)

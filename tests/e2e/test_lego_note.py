@@ -1,6 +1,7 @@
 """`lego-renew` issues when something has changed or renewal is due, and at no other time."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -8,9 +9,20 @@ import requests
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import pkcs12
 
+from ..lab import pki
 from ..lab.daemons import Pebble
 from ..lab.host import BIN
-from ..lab.lego_renew import age, by_hand, configure, reloads, renew, status, wrapper
+from ..lab.lego_renew import (
+    account_key,
+    age,
+    by_hand,
+    configure,
+    file,
+    reloads,
+    renew,
+    status,
+    wrapper,
+)
 from ..lab.world import ZONE
 
 pytestmark = pytest.mark.on_each_lego
@@ -123,14 +135,15 @@ def test_the_old_paths_stay_fresh_when_another_name_is_put_first(lab, host, issu
         files = host.directory.glob(f"lego/certificates/*{ZONE}.{extension}")
         old, new = (path.read_bytes() for path in files)
         assert old == new
-    # A backup with that first name takes nothing. Once it has issued, those paths are its own.
+    # A first name is for the file that has it first, but only --force takes a name from its files.
     backup = configure(host, ZONE).rename(host.directory / "lego-two.conf")
     configure(host, f"www.{ZONE} {ZONE}")
     host.start(BIN / "lego-renew", backup).ends(1, f"DOMAINS lacks www.{ZONE}")
-    assert issues("--force")
+    assert not issues("--force")
     lab.time_passes()
     host.start(BIN / "lego-renew", "--force", backup).ends(0)
-    assert not issues("--force")
+    assert pki.names_in(file(host, ".crt")) == {ZONE}
+    assert not issues()
 
 
 def test_a_window_as_long_as_the_certificate_is_warned_of_and_not_used(host, issues):
@@ -176,6 +189,7 @@ def test_the_hook_runs_as_a_shell_would_and_is_tried_until_it_works(host, issues
     [
         *[((1, 0.52), "", False), ((1, 0.48), "", True)],
         *[((90, 40), "--days 45", True), ((90, 25), "--days=20", False)],
+        *[((90, 40), "--renew-days 45", True), ((90, 20), "--renew-days 10", False)],
     ],
 )
 def test_when_it_is_due(host, issues, days, flags, is_due):
@@ -183,6 +197,7 @@ def test_when_it_is_due(host, issues, days, flags, is_due):
     assert issues()
     age(host, *days)
     assert issues() == is_due
+    assert status(host, "-q").ends(0) == ""
 
 
 def test_a_ca_that_is_out_of_reach_is_told_of_only_when_renewal_is_due(lab, host, issues):
@@ -195,15 +210,15 @@ def test_a_ca_that_is_out_of_reach_is_told_of_only_when_renewal_is_due(lab, host
 
 
 def test_lego_5_is_quiet_when_idle_and_names_no_predecessor_after_a_change(host, issues):
-    """No build of lego 5 is to be had, so this sees only the command line that it would get."""
+    """This sees only the command line, for where there is no lego 5."""
     configure(host, ZONE)
     assert issues()
-    [key] = host.directory.glob("lego/accounts/*/*/keys/*.key")
-    key.rename(key.parents[1] / key.name)  # as `lego migrate` does
+    key = account_key(host)
+    key.rename(str(key).replace("/keys/", "/"))  # as `lego migrate` does
     script = '#!/bin/sh\n[ "$2" = --help ] && exec echo --deploy-hook\necho "$*" >>asked\nexit 1\n'
     host.write_secret("lego5", script).chmod(0o700)
     asked = host.directory / "asked"
-    idle = "--force-cert-domains"
+    idle = "--force-cert-domains --renew-days=0"
     forced = "--force-cert-domains --renew-force"
     without_ari = "--force-cert-domains --renew-force --ari-disable"
     for extra, flags, code, endings in [
@@ -215,7 +230,7 @@ def test_lego_5_is_quiet_when_idle_and_names_no_predecessor_after_a_change(host,
         asked.write_text("")
         assert bool(renew(host, *flags).ends(code)) == bool(code)
         lines = asked.read_text().splitlines()
-        assert [line.partition("--no-random-sleep ")[2] for line in lines] == endings
+        assert [re.search("-sleep (.*) --key-type", line)[1] for line in lines] == endings
 
 
 @pytest.mark.skipif(not Pebble.NEWER, reason="Pebble 2.4 has no ARI")
@@ -224,12 +239,12 @@ def test_a_ca_that_refuses_the_predecessor_does_not_stop_the_renewal(host, issue
     assert issues()
     [path] = host.directory.glob("lego/lego-renew/*.json")
     serial = json.loads(path.read_text())["serial"]
-    others = {file: file.read_bytes() for file in host.directory.glob("lego/certificates/*")}
+    others = {each: each.read_bytes() for each in host.directory.glob("lego/certificates/*")}
     configure(host, ZONE)
     assert issues()
     # Another account's certificate, which the note takes for this one's.
-    for file, content in others.items():
-        file.write_bytes(content)
+    for each, content in others.items():
+        each.write_bytes(content)
     path.write_text(json.dumps(json.loads(path.read_text()) | {"serial": serial}))
     assert [issues(), issues("--force"), issues()] == [False, True, False]
 
@@ -258,9 +273,9 @@ def test_the_ca_can_ask_for_an_early_renewal_and_its_failure_is_told(lab, host, 
     lab.time_passes()
     renew(host).ends(1, "HTTP 400")
     # Now lego gets the CA's directory and its advice, and is refused at the order.
-    [key] = host.directory.glob("lego/accounts/*/*/keys/*.key")
+    key = account_key(host)
     good = key.read_bytes()
     key.write_bytes(host.lego_certificate.with_suffix(".key").read_bytes())
-    renew(host).ends(1, "Trying renewal", "lego failed")
+    renew(host).ends(1, "urn:ietf:params:acme:error", "lego failed")
     key.write_bytes(good)
     assert [issues(), issues(), reloads(host)] == [True, False, reloaded + 1]

@@ -3,52 +3,26 @@
 import subprocess
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives.serialization import pkcs12
 
 from ..lab import pki
-from ..lab.host import BIN, LEGO
-from ..lab.lego_renew import by_hand, configure, renew, status, wrapper
+from ..lab.host import BIN, is_lego_5, lego_knows
+from ..lab.lego_renew import (
+    assert_pfx_is_fresh,
+    by_hand,
+    configure,
+    export_pfx,
+    file,
+    reloads,
+    renew,
+    run,
+    status,
+    wrapper,
+)
 from ..lab.world import ZONE
 
 pytestmark = pytest.mark.on_each_lego
 
 WWW = f"www.{ZONE}"
-
-
-def file(host, extension):
-    return host.directory / f"lego/certificates/{ZONE}{extension}"
-
-
-def lego_knows(flag):
-    return flag in subprocess.check_output([LEGO, "--path=/", "renew", "--help"], text=True) + (
-        subprocess.check_output([LEGO, "--help"], text=True)
-    )
-
-
-def run(lab, host, *flags):
-    lab.time_passes()
-    return renew(host, *flags)
-
-
-def export_pfx(host, password):
-    command = [
-        "openssl",
-        "pkcs12",
-        "-export",
-        "-in",
-        file(host, ".crt"),
-        "-out",
-        file(host, ".pfx"),
-    ]
-    subprocess.run(
-        [*command, "-inkey", file(host, ".key"), "-passout", f"pass:{password}"], check=True
-    )
-
-
-def assert_pfx_is_fresh(host, password):
-    inside = pkcs12.load_key_and_certificates(file(host, ".pfx").read_bytes(), password)[1]
-    assert inside == x509.load_pem_x509_certificate(file(host, ".crt").read_bytes())
 
 
 def test_a_backup_takes_no_name_and_a_renamed_file_keeps_its_certificate(lab, host):
@@ -81,14 +55,14 @@ def test_the_owners_files_are_left_alone(lab, host):
     assert run(lab, host, "--force").ends(0) == ""
     assert status(host, "-q").ends(0) == ""
 
-    lego = wrapper(host)
-    lego.write_text(lego.read_text().replace('"$@"', '--pem --pfx "$@"'))
-    configure(host, ZONE, "unset LEGO_SERVER", lego=lego)
+    configure(host, ZONE, "unset LEGO_SERVER", lego=wrapper(host, flags="--pem --pfx"))
     assert run(lab, host, "--force").ends(0) == ""
 
     configure(host, ZONE, "LEGO_FLAGS=--pem")
     run(lab, host, "--force").ends(1, f"would replace {file(host, '.pem')}", "Move it away")
-    assert lab.ca.orders() == 3
+    run(lab, host).ends(1, "Move it away")
+    status(host, "-q").ends(0, "Move it away")
+    assert lab.ca.orders() == 4
     assert {path: path.read_bytes() for path in owners} == owners
     file(host, ".pem").unlink()
     run(lab, host).ends(0)
@@ -107,7 +81,7 @@ def test_an_export_in_a_folder_that_is_taken_over_is_left_alone_once_the_owner_s
     assert file(host, ".pfx").read_bytes() == export
 
 
-def test_a_pfx_keeps_its_format_or_nothing_is_ordered(lab, host):
+def test_a_pfx_keeps_its_format_or_is_left_and_reported(lab, host):
     by_hand(host)
     export_pfx(host, "changeit")  # OpenSSL 3 writes what lego calls SHA256
     configure(host, ZONE)
@@ -125,8 +99,12 @@ def test_a_pfx_keeps_its_format_or_nothing_is_ordered(lab, host):
         ]
         assert subprocess.run(opening).returncode == 0
     else:
+        export = file(host, ".pfx").read_bytes()
         run(lab, host, "--force").ends(1, "needs the format SHA256")
-        assert lab.ca.orders() == 1
+        assert (lab.ca.orders(), reloads(host)) == (2, 1)
+        assert file(host, ".pfx").read_bytes() == export
+        configure(host, ZONE, "LEGO_FLAGS=--pfx=false")
+        assert run(lab, host).ends(0) == ""
 
 
 @pytest.mark.parametrize(
@@ -178,10 +156,15 @@ def test_a_reused_key_stays_or_the_order_is_refused(lab, host):
     assert run(lab, host).ends(0) == ""
     assert pki.names_in(file(host, ".crt")) == {ZONE, WWW}
 
-    for change in ("EMAIL=other@example.com", "LEGO_KEY_TYPE=rsa2048"):
-        configure(host, f"{WWW} {ZONE}", f"{reuse} {change}")
+    configure(host, f"{WWW} {ZONE}", f"{reuse} LEGO_KEY_TYPE=rsa2048")
+    run(lab, host).ends(1, "cannot keep the key", "--force")
+    configure(host, f"{WWW} {ZONE}", f"{reuse} EMAIL=other@example.com")
+    if is_lego_5():  # it can register as it renews
+        assert run(lab, host).ends(0) == ""
+    else:
         run(lab, host).ends(1, "cannot keep the key", "--force")
-    assert lab.ca.orders() == 2
+    assert lab.ca.orders() == 2 + is_lego_5()
+    assert file(host, ".key").read_bytes() == key
 
     configure(host, ZONE, reuse)
     if lego_knows("--force-cert-domains"):

@@ -2,7 +2,7 @@
 
 import fcntl
 import json
-import subprocess
+import re
 from pathlib import Path
 
 import pytest
@@ -11,8 +11,8 @@ from cryptography import x509
 from ..lab import network, pki
 from ..lab.api import KEY
 from ..lab.daemons import Pebble, wait_until
-from ..lab.host import BIN, LEGO
-from ..lab.lego_renew import configure, reloads, renew, status
+from ..lab.host import BIN, LEGO, is_lego_5, lego_knows
+from ..lab.lego_renew import configure, reloads, renew, renew_usual, status
 from ..lab.world import IDN_ZONE, ZONE
 
 
@@ -32,7 +32,10 @@ def test_a_changed_name_and_a_revocation_each_bring_a_new_certificate(lab, host)
 
     configure(host, f"*.{ZONE}")
     flags = ["--server", Pebble.DIRECTORY, "--email", "lab@example.com", "--path", "lego"]
-    host.start(LEGO, *flags, "-d", f"*.{ZONE}", "revoke").ends(0)
+    if is_lego_5():
+        host.start(LEGO, "certificates", "revoke", *flags, "--cert.name", f"*.{ZONE}").ends(0)
+    else:
+        host.start(LEGO, *flags, "-d", f"*.{ZONE}", "revoke").ends(0)
     lab.time_passes()
     assert renew(host).ends(0) == ""
     assert pki.names_in(host.lego_certificate) == {f"*.{ZONE}"}
@@ -61,7 +64,7 @@ def test_only_names_that_share_a_record_take_a_pause(lab, host):
     output = renew(host).ends(0)
     assert len(pki.names_in(host.lego_certificate)) == 4
     assert output.count("may have cached this certificate's earlier value") == 1
-    assert "sequence: wait for 0s" in output
+    assert re.search("sequence: wait.*[ =]0s", output)
 
 
 @pytest.mark.slow
@@ -83,7 +86,7 @@ def test_a_host_that_would_go_offline_is_heard_of(lab, host):
 
 
 def test_lego_5_gets_a_labels_and_is_not_run_on_the_files_of_lego_4(host):
-    """No build of lego 5 is to be had, so this sees only the command line that it would get."""
+    """This sees only the command line, for where there is no lego 5."""
     script = '#!/bin/sh\n[ "$2" = --help ] && exec echo --deploy-hook\necho "$*" >asked\n'
     host.write_secret("lego5", script).chmod(0o700)
     configure(host, "*.Пример.рф", lego="./lego5")
@@ -94,6 +97,7 @@ def test_lego_5_gets_a_labels_and_is_not_run_on_the_files_of_lego_4(host):
     keys = host.directory / "lego/accounts/ca.example.net/lab@example.com/keys"
     keys.mkdir(parents=True)
     (keys / "lab@example.com.key").touch()
+    (keys.parent / "account.json").touch()
     renew(host).ends(1, f"run `./lego5 migrate --path {host.directory}/lego`")
     assert (host.directory / "asked").read_text() == asked
 
@@ -129,6 +133,7 @@ def test_lego_conf_as_windows_saves_it_in_any_locale(host, locale):
         ("EMAIL=", "does not set EMAIL"),
         ('LEGO_FLAGS="--filename x"', "may not hold --filename"),
         ("LEGO=/none", "Cannot use /none"),
+        ('LEGO_FLAGS="--preferred-chain ISRG hunter2"', "belongs to no flag"),
     ],
 )
 def test_a_mistake_in_lego_conf_is_named(host, line, cause):
@@ -162,18 +167,13 @@ def test_every_usual_file_is_renewed_although_others_fail(lab, host):
     for name, domains in files.items():
         configure(host, domains).rename(usual / f"{name}.conf")
 
-    def renew_usual(*flags):
-        program = "import pathlib, sys, lego_exec.renew.conf as conf"
-        program += "; conf.USUAL_FILE = pathlib.Path('freens/lego.conf')"
-        program += "; from lego_exec.renew import main; sys.exit(main())"
-        env = {"EXEC_PATH": BIN / "lego-freens"}
-        return host.start(BIN / "python", "-c", program, *flags, env=env)
-
-    renew_usual().ends(1, "lego-a.conf: lego failed", "lego-bad.conf, DOMAINS", "same first name")
+    renew_usual(host).ends(
+        1, "lego-a.conf: lego failed", "lego-bad.conf, DOMAINS", "same first name"
+    )
     paths = [host.directory / f"lego/certificates/{name}.crt" for name in (ZONE, f"www.{ZONE}")]
     assert list(map(pki.names_in, paths)) == [{ZONE}, {f"www.{ZONE}"}]
     lab.time_passes()
-    assert (renew_usual("--force").ends(0), reloads(host)) == ("", 3)
+    assert (renew_usual(host, "--force").ends(0), reloads(host)) == ("", 3)
 
 
 def is_script_running():
@@ -193,8 +193,6 @@ def test_a_signal_while_the_ca_validates_leaves_no_record(lab, host):
 
 @pytest.mark.on_each_lego
 def test_legos_own_propagation_flags_can_be_given(host):
-    usage = subprocess.check_output([LEGO, "--help"], text=True)
-    wait = "--dns.propagation-wait"
-    flags = f"{wait} 1s" if wait in usage else "--dns.disable-cp"
+    flags = "--dns.propagation-wait 1s" if lego_knows("--dns.propagation") else "--dns.disable-cp"
     configure(host, ZONE, f'LEGO_FLAGS="{flags}"')
     assert (renew(host).ends(0), reloads(host)) == ("", 1)

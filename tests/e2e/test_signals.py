@@ -38,8 +38,11 @@ def interrupt(lab, run, cue, seconds, number):
     time.sleep(seconds)
     run.send_signal(number)
     if run.wait(90):
-        assert "Traceback" not in run.output
         assert [line for line in lab.account.txt() if line[-43:] not in run.output] == []
+    else:  # its client will ask the CA, and then clean up
+        values = {VALUE, *([OTHER] if OTHER in run.args else [])}
+        assert {line[-43:] for line in lab.account.txt()} == values
+    assert "Traceback" not in run.output
     for record in lab.account.zones[ZONE].records():
         if record.type == "TXT":
             lab.account.delete(record)

@@ -2,73 +2,30 @@
 
 import os
 import re
-import shutil
 
 import pytest
 
 from ..lab.daemons import Pebble
-from ..lab.host import BIN
+from ..lab.host import BIN, is_lego_5
 from ..lab.lego_renew import configure, renew
 from ..lab.lego_renew import status as lego_status
+from ..lab.stored import by_hooks, by_lego_renew, by_plugin, issue_once
 from ..lab.world import ZONE
+from .damage import (
+    CONF,
+    both,
+    cli_ini,
+    edit,
+    option,
+    plain_files,
+    remove,
+    rename_over,
+    setting,
+    use_cloudflare,
+    write,
+)
 
-CONF = "etc/renewal/lab.conf"
-CLI_INI = ".config/letsencrypt/cli.ini"
 ACCOUNT = "etc/accounts/*/*/*"
-
-
-def one(pattern, root):
-    [path] = root.glob(pattern)
-    return path
-
-
-def remove(pattern):
-    def damage(root):
-        path = one(pattern, root)
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-    return damage
-
-
-def write(pattern, text):
-    return lambda root: one(pattern, root).write_text(text)
-
-
-def edit(old, new, name=CONF):
-    def damage(root):
-        text, count = re.subn(old, new, (root / name).read_text(), flags=re.MULTILINE)
-        assert count
-        (root / name).write_text(text)
-
-    return damage
-
-
-def option(line):
-    def damage(root):
-        path = root / CONF
-        text = re.sub(rf"(?m)^{line.split()[0]} =.*\n", "", path.read_text())
-        path.write_text(text.replace("[renewalparams]\n", f"[renewalparams]\n{line}\n"))
-
-    return damage
-
-
-def cli_ini(text):
-    def damage(root):
-        (root / CLI_INI).parent.mkdir(parents=True)
-        (root / CLI_INI).write_text(text.replace("@", str(root)) + "\n")
-
-    return damage
-
-
-def both(*damages):
-    return lambda root: [damage(root) for damage in damages]
-
-
-def plain_files(root):
-    for link in root.glob("etc/live/lab/*.pem"):
-        content = link.read_bytes()
-        link.unlink()
-        link.write_bytes(content)
 
 
 def windows_comment(root):
@@ -103,6 +60,15 @@ CERTBOT_DAMAGE = {
     "cli.ini, dry run": (cli_ini("dry-run = true"), "sets dry-run"),
     "cli.ini, hook": (cli_ini("deploy-hook = /none"), "/none, which is no program"),
     "cli.ini, credentials": (cli_ini("dns-freens-credentials = /none"), "Cannot read /none"),
+    "cli.ini, name": (cli_ini("cert-name = other"), "The line cert-name in"),
+    "cli.ini, own name": (cli_ini("cert-name = lab"), None),
+    "cli.ini, quiet": (cli_ini("quiet = true"), None),
+    "cli.ini, key type": (
+        both(option("reuse_key = True"), cli_ini("key-type = ecdsa")),
+        "The line key-type in",
+    ),
+    "links elsewhere": (rename_over, "lead outside"),
+    "plugin gone": (use_cloudflare, "cannot load the plugin dns-cloudflare"),
     "cli.ini, mends": (
         both(
             option("dns_freens_credentials = /none"),
@@ -157,13 +123,13 @@ def compare(lab, host, damage, phrase):
     ],
 )
 def test_certbot(lab, host, kind):
-    host.issue([ZONE, f"www.{ZONE}"], "--key-type=rsa").ends(0)
+    issue_once(lab, host, by_plugin)
     compare(lab, host, *CERTBOT_DAMAGE[kind])
 
 
 @pytest.mark.parametrize("kind", HOOK_DAMAGE)
 def test_certbot_by_hooks(lab, host, kind):
-    host.issue_by_hooks([ZONE, f"www.{ZONE}"]).ends(0)
+    issue_once(lab, host, by_hooks)
     compare(lab, host, *HOOK_DAMAGE[kind])
 
 
@@ -180,14 +146,11 @@ def test_certbot_by_hooks(lab, host, kind):
     ],
     ids=["deploy hook", "post hook", "installer", "autorenew", "window", "key", "fullchain"],
 )
-def test_what_a_forced_renewal_gets_past_is_still_told(host, damage, code, phrase):
-    host.issue([ZONE], "--deploy-hook", "true && cd /", env={"PATH": "/usr/bin"}).ends(0)
+def test_what_a_forced_renewal_gets_past_is_still_told(lab, host, damage, code, phrase):
+    issue_once(lab, host, by_plugin)
+    option("pre_hook = true && cd /")(host.directory)
     damage(host.directory)
-    status(host).ends(code, phrase)
-
-
-def setting(line):
-    return edit(r"\Z", f"{line}\n", "lego.conf")
+    assert "pre hook" not in status(host).ends(code, phrase)
 
 
 LEGO_ACCOUNT = "lego/accounts/*/*"
@@ -198,8 +161,8 @@ LEGO_DAMAGE = {
     "note gone": (remove("lego/lego-renew"), None),
     "note damaged": (write("lego/lego-renew/*.json", "\0\0\0"), None),
     "account": (write(f"{LEGO_ACCOUNT}/account.json", "{"), "account.json is damaged"),
-    "account key": (write(f"{LEGO_ACCOUNT}/keys/*.key", "junk"), ".key is damaged"),
-    "account key gone": (remove(f"{LEGO_ACCOUNT}/keys"), "has lost its key"),
+    "account key": (write(f"{LEGO_ACCOUNT}/**/*.key", "junk"), ".key is damaged"),
+    "account key gone": (remove(f"{LEGO_ACCOUNT}/**/*.key"), "has lost its key"),
     "lego gone": (setting("LEGO=/none"), "Cannot use /none"),
     "script gone": (setting("EXEC_PATH=/none"), "/none is no program"),
     "conf": (setting("LEGO_FLAGS=$UNSET"), "The shell cannot read"),
@@ -212,8 +175,10 @@ LEGO_DAMAGE = {
 @pytest.mark.parametrize("kind", LEGO_DAMAGE)
 def test_lego(lab, host, kind):
     damage, phrase = LEGO_DAMAGE[kind]
-    configure(host, f"{ZONE} www.{ZONE}" if kind == "credentials gone" else ZONE)
-    renew(host).ends(0)
+    if kind == "account key gone" and is_lego_5():
+        pytest.skip("lego 5 registers another account by itself")
+    issue_once(lab, host, by_lego_renew)
+    configure(host, ZONE)
     first = host.lego_certificate.read_bytes()
     damage(host.directory)
     if phrase:
@@ -236,8 +201,8 @@ def test_lego(lab, host, kind):
     ids=["key gone", "key", "certificate"],
 )
 def test_what_lego_renew_can_mend_is_mended_by_the_remedy(lab, host, damage, code, phrase):
+    issue_once(lab, host, by_lego_renew)
     configure(host, ZONE, "LEGO_FLAGS=--reuse-key")
-    renew(host).ends(0)
     damage(host.directory)
     output = " ".join(lego_status(host, "-q").ends(code, phrase).split())
     lab.time_passes()

@@ -12,12 +12,21 @@ from certbot_dns_freens.certificate import read_certificate
 from ..lab.api import KEY
 from ..lab.daemons import Pebble
 from ..lab.host import BIN, LEGO
-from ..lab.lego_renew import configure, reloads, renew, status, wrapper
+from ..lab.lego_renew import (
+    assert_pfx_is_fresh,
+    configure,
+    export_pfx,
+    reloads,
+    renew,
+    status,
+    wrapper,
+)
 from ..lab.world import ZONE
 
 STORED = Path(__file__).with_name("format-1")
 NOTE = f"lego/lego-renew/_.{ZONE}.json"
 FORMAT_4 = STORED.with_name("format-4")
+FORMAT_5 = STORED.with_name("format-5")
 FORMAT_4_FLAGS = "LEGO_FLAGS='--pem --pfx --pfx.pass=hush'"
 
 
@@ -48,7 +57,7 @@ def test_certbots_renewal_file_and_the_credentials(lab, host, name):
 
 
 @pytest.mark.parametrize("program", ["lego", "wrapper"])
-@pytest.mark.parametrize("release", [1, 2, 3, 4])
+@pytest.mark.parametrize("release", [1, 2, 3, 4, 5])
 def test_lego_conf_its_folder_and_its_note_are_taken_over(lab, host, release, program):
     host.lego(f"*.{ZONE}").ends(0)  # no release added to lego's own files, but for the note
     first = host.lego_certificate.read_bytes()
@@ -65,7 +74,7 @@ def test_lego_conf_its_folder_and_its_note_are_taken_over(lab, host, release, pr
         text = text.replace(usual, str(here))
     if program == "lego":
         text += f"LEGO_SERVER={Pebble.DIRECTORY}\n"
-    if release == 4:  # its sample is blank
+    if release >= 4:  # its sample is blank
         text += f"EMAIL=lab@example.com DOMAINS='*.{ZONE}'\n"
     conf = host.write_secret("lego.conf", text)
     if release == 3:
@@ -115,3 +124,29 @@ def test_a_ready_folder_of_format_4_is_installed_with_no_new_order(lab, host):
     assert host.lego_certificate.read_bytes() == issued
     assert reloads(host) == 2
     assert status(host, "-q").ends(0) == ""
+
+
+@pytest.mark.on_each_lego
+@pytest.mark.parametrize(
+    ("sample", "flags"),
+    [
+        (FORMAT_4 / "note.json", FORMAT_4_FLAGS),
+        (FORMAT_5 / "record.json", "LEGO_FLAGS=--pfx.pass=hush"),
+    ],
+    ids=["format 4", "format 5"],
+)
+def test_files_that_a_hook_has_reworked_stay_legos_at_no_order(lab, host, sample, flags):
+    configure(host, f"*.{ZONE}", FORMAT_4_FLAGS)
+    renew(host).ends(0)
+    certificate = host.lego_certificate
+    store_note(sample, certificate, host.directory / NOTE)
+    pem = certificate.with_suffix(".pem")
+    pem.write_bytes(certificate.with_suffix(".key").read_bytes() + certificate.read_bytes())
+    export_pfx(host, "the hook's", f"_.{ZONE}")
+    configure(host, f"*.{ZONE}", flags)
+    assert renew(host).ends(0) == status(host, "-q").ends(0) == ""
+    assert lab.ca.orders() == 1
+    lab.time_passes()
+    assert renew(host, "--force").ends(0) == ""
+    assert pem.read_bytes().startswith(certificate.read_bytes())
+    assert_pfx_is_fresh(host, b"hush", f"_.{ZONE}")

@@ -1,8 +1,15 @@
-"""`lego-renew`'s decision, through seeded sequences of edits. A few lines stand in for lego."""
+"""`lego-renew`, through seeded sequences of an owner's deeds. A few lines stand in for lego.
+
+`SEEDS=300 pytest tests/unit/test_lego_decision.py` tries more of them.
+"""
 
 import datetime
+import os
 import random
+import re
 import time
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import pytest
 from cryptography import x509
@@ -10,32 +17,25 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import pkcs12
 
-from certbot_dns_freens.certificate import parse_certificate
+from certbot_dns_freens.checks.lego_files import lego_certificates
 from certbot_dns_freens.freens import FreensError
-from lego_exec.renew import install
-from lego_exec.renew.conf import LegoConf
-from lego_exec.renew.decision import Need, decide
-from lego_exec.renew.stored import StoredCertificate
+from lego_exec.renew import cli, renewal
+from lego_exec.renew.conf import with_neighbours
+from lego_exec.renew.lego import Run
 
 from ..lab import pki
 
 NAMES = ["a.test", "b.test", "c.test"]
 FLAGS = ["--reuse-key", "--pem", "--pem=false", "--pfx", "--pfx.pass=x", "-k ec384", "--no-bundle"]
+DEEDS = ["names", "first", "flags", "flags", "email", "copy", "add", "rename", "remove"]
+DEEDS += ["export", "rework", "rework", "by_hand"]
+KEPT_REFUSALS = "DOMAINS lacks|cannot keep the key"
 PEM, PKCS8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
 
 
-def play_lego(stored, order, lego_flags):
-    """Write what lego would: `renew` keeps the old names, unless it can be told not to."""
-    install.prepare_work_folder(stored, order)
-    conf = stored.conf
-    names = set(conf.domains)
-    if order.starts_from_old_files and "--force-cert-domains" not in lego_flags:
-        names |= pki.names_in(install.work_file(stored, ".crt"))
-    key = ec.generate_private_key(ec.SECP384R1() if order.key_type == "ec384" else ec.SECP256R1())
-    if order.starts_from_old_files and conf.switch("--reuse-key"):
-        key = serialization.load_pem_private_key(
-            install.work_file(stored, ".key").read_bytes(), None
-        )
+def make_files(names, key=None, password="changeit"):
+    """Return what lego would write, by extension."""
+    key = key or ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name.from_rfc4514_string("CN=lab")
     now = datetime.datetime.now(datetime.timezone.utc)
     dates = now, now + datetime.timedelta(days=90)
@@ -46,30 +46,58 @@ def play_lego(stored, order, lego_flags):
     files = {"crt": certificate.public_bytes(PEM)}
     files["key"] = key.private_bytes(PEM, PKCS8, serialization.NoEncryption())
     files["pem"] = files["crt"] + files["key"]
+    files["pfx"] = make_pfx(key, certificate, password)
+    return files
+
+
+def make_pfx(key, certificate, password):
     locking = serialization.PrivateFormat.PKCS12.encryption_builder().kdf_rounds(1)
-    locking = locking.build(conf.pfx_password.encode())
-    files["pfx"] = pkcs12.serialize_key_and_certificates(None, key, certificate, None, locking)
-    for extension in ["crt", "key", *order.formats]:
-        install.work_file(stored, f".{extension}").write_bytes(files[extension])
-    account = conf.directory / "accounts/ca.test" / conf.email
-    account.mkdir(parents=True, exist_ok=True)
-    (account / "account.json").write_text("{}")
+    locking = locking.build(password.encode())
+    return pkcs12.serialize_key_and_certificates(None, key, certificate, None, locking)
 
 
-def run(path, lego_flags, now, force=False):
-    """Do as `lego-renew` does. Return whether it ordered, or None if it refused."""
-    stored = StoredCertificate(LegoConf(path))
-    try:
-        order = decide(stored, lego_flags, now, force=force)
-    except FreensError:
-        return None
-    stored.save_record()
-    if order.need is Need.ARI_CHECK:
+def read_key(path):
+    return serialization.load_pem_private_key(path.read_bytes(), None)
+
+
+class StandIn:
+    """Writes what lego would: `renew` keeps the old names, unless it can be told not to."""
+
+    def __init__(self, conf, flags, orders):
+        self._conf, self.flags, self._orders = conf, flags, orders
+
+    def check_script(self):
+        pass
+
+    def can_ask(self, certificate):
         return False
-    play_lego(stored, order, lego_flags)
-    install.commit(stored, install.verify(stored, order))  # which raises if the order was wasted
-    install.install(stored.conf.directory)
-    return True
+
+    def run(self, order, work):
+        conf = self._conf
+        path = work / f"certificates/{conf.stem}.crt"
+        names = set(conf.domains)
+        if order.starts_from_old_files and "--force-cert-domains" not in self.flags:
+            names |= pki.names_in(path)
+        curve = ec.SECP384R1() if order.key_type == "ec384" else ec.SECP256R1()
+        key = ec.generate_private_key(curve)
+        if order.starts_from_old_files and conf.reuses_key:
+            key = read_key(path.with_suffix(".key"))
+        files = make_files(names, key, conf.pfx_password)
+        for extension in ["crt", "key", *order.side_files.formats]:
+            path.with_suffix(f".{extension}").write_bytes(files[extension])
+        account = conf.directory / "accounts/ca.test" / conf.email
+        account.mkdir(parents=True, exist_ok=True)
+        (account / "account.json").write_text("{}")
+        self._orders.append(conf.path)
+        return Run(0, "", True, True, "")
+
+
+@dataclass
+class Settings:
+    names: list
+    flags: list = field(default_factory=list)
+    email: str = "a@a.test"
+    has_had: set = field(default_factory=set)  # the names of its runs that were not refused
 
 
 class Owner:
@@ -79,90 +107,167 @@ class Owner:
         self.chance = chance
         self.directory = directory
         self.folder = directory / "lego/certificates"
-        self.settings = {directory / "lego.conf": {"DOMAINS": NAMES[:2], "LEGO_FLAGS": []}}
-        self.issuers = {}  # the settings file that each certificate belongs to, by its bytes
-        self.foreign = {}
-        (directory / "lego").mkdir()
-
-    def edit(self):
-        """Make one change, and return the file to run."""
-        chance = self.chance
-        path = chance.choice(sorted(self.settings))
-        settings = self.settings[path]
-        other = self.directory / f"lego-{chance.randrange(10**6)}.conf"
-        step = chance.choice(
-            ["names", "names", "flags", "flags", "email", "copy", "rename", "export"]
-        )
-        if step == "names":
-            settings["DOMAINS"] = chance.sample(NAMES, chance.randint(1, 3))
-        elif step == "flags":
-            settings["LEGO_FLAGS"] = chance.sample(FLAGS, chance.randint(0, 3))
-        elif step == "email":
-            settings["EMAIL"] = [chance.choice(["a@a.test", "b@a.test"])]
-        elif step == "copy" and len(self.settings) < 3:
-            self.settings[other] = dict(settings)
-        elif step == "rename":
-            self.settings[other] = self.settings.pop(path)
-            path = path.rename(other) if path.exists() else other
-        elif step == "export":
-            self.export()
+        self.settings = {directory / "lego.conf": Settings(NAMES[:2])}
+        self.foreign = {}  # the files that it has made, with no key in them
+        self.renewed = set()  # the files that lego-renew has written
+        self.folder.mkdir(parents=True)
         self.save()
-        return path
 
-    def export(self):
+    def act(self):
+        path = self.chance.choice(sorted(self.settings))
+        deed = self.chance.choice(DEEDS)
+        getattr(self, deed)(path, self.settings[path])
+        self.save()
+        print(deed, path.name, {each.name: self.settings[each] for each in self.settings})
+
+    def names(self, path, settings):
+        settings.names = self.chance.sample(NAMES, self.chance.randint(1, 3))
+
+    def first(self, path, settings):
+        name = self.chance.choice(NAMES)
+        settings.names = list(dict.fromkeys([name, *settings.names]))
+
+    def flags(self, path, settings):
+        settings.flags = self.chance.sample(FLAGS, self.chance.randint(0, 3))
+
+    def email(self, path, settings):
+        settings.email = self.chance.choice(["a@a.test", "b@a.test"])
+
+    def copy(self, path, settings):
+        if len(self.settings) < 3:
+            self.settings[self.new_path()] = Settings(settings.names, settings.flags)
+
+    def add(self, path, settings):
+        self.copy(path, Settings(self.chance.sample(NAMES, self.chance.randint(1, 2))))
+
+    def rename(self, path, settings):
+        self.settings[path.rename(self.new_path())] = self.settings.pop(path)
+
+    def remove(self, path, settings):
+        if len(self.settings) > 1:
+            del self.settings[path]
+            path.unlink()
+
+    def export(self, path, settings):
         for certificate in self.folder.glob(f"{self.chance.choice(NAMES)}.crt"):
-            path = certificate.with_suffix(self.chance.choice([".pem", ".pfx"]))
-            self.foreign[path] = certificate.read_bytes()
-            path.write_bytes(self.foreign[path])
+            export = certificate.with_suffix(self.chance.choice([".pem", ".pfx"]))
+            self.foreign[export] = certificate.read_bytes()
+            export.write_bytes(self.foreign[export])
+
+    def rework(self, path, settings):
+        """Do as a hook might: put the key first, and give the .pfx another password."""
+        for each in sorted(self.renewed - self.foreign.keys()):
+            chain, key = each.with_suffix(".crt"), each.with_suffix(".key")
+            if each.suffix == ".pem":
+                each.write_bytes(key.read_bytes() + chain.read_bytes())
+            elif each.suffix == ".pfx":
+                certificate = x509.load_pem_x509_certificate(chain.read_bytes())
+                each.write_bytes(make_pfx(read_key(key), certificate, "the hook's"))
+
+    def by_hand(self, path, settings):
+        chain = self.folder / f"{settings.names[0]}.crt"
+        keeps_key = chain.exists() and "--reuse-key" in settings.flags
+        files = make_files(settings.names, keeps_key and read_key(chain.with_suffix(".key")))
+        for extension in ("crt", "key"):
+            chain.with_suffix(f".{extension}").write_bytes(files[extension])
+
+    def new_path(self):
+        return self.directory / f"lego-{self.chance.randrange(10**6)}.conf"
 
     def save(self):
-        for path, settings in self.settings.items():
-            lines = [f"EMAIL=a@a.test LEGO_SERVER=https://ca.test/ LEGO_PATH={self.folder.parent}"]
-            lines += [f'{name}="{" ".join(words)}"' for name, words in settings.items()]
-            path.write_text("\n".join(lines))
-
-    def inherit(self, path, files):
-        """A renamed file cannot be told from a copy, so the first with all the names counts."""
-        conf = LegoConf(path)
-        content = files.get(conf.file(conf.stem, ".crt"))
-        is_orphan = content in self.issuers and not self.issuers[content].exists()
-        if is_orphan and set(parse_certificate(content).names) <= set(conf.names):
-            self.issuers[content] = path
+        for path, each in self.settings.items():
+            lines = [f"LEGO_SERVER=https://ca.test/ LEGO_PATH={self.folder.parent} EXEC_PATH=/none"]
+            lines += [f"EMAIL={each.email}", f"DOMAINS='{' '.join(each.names)}'"]
+            path.write_text("\n".join([*lines, f"LEGO_FLAGS='{' '.join(each.flags)}'"]))
 
     def files(self):
-        return {path: path.read_bytes() for path in self.folder.glob("*")}
+        return {path: path.read_bytes() for path in self.folder.glob("*") if path.suffix != ".json"}
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_no_sequence_of_edits_does_harm_or_wastes_an_order(tmp_path, seed):
-    chance = random.Random(seed)
-    lego_flags = ["--pfx.format", *(["--force-cert-domains"] if seed % 2 else [])]
-    owner = Owner(chance, tmp_path)
-    orders = 0
-    for _ in range(40):
-        path = owner.edit()
-        settings = owner.settings[path]
+class Schedule:
+    """Runs every settings file, and checks what each run may not do."""
+
+    def __init__(self, owner, lego_flags, monkeypatch, caplog):
+        self.owner, self.caplog = owner, caplog
+        self.orders = []
+        self.days_ahead = 0
+        clock = SimpleNamespace(time=lambda: time.time() + self.days_ahead * 86400)
+        monkeypatch.setattr(renewal, "time", clock)
+        monkeypatch.setattr(renewal, "Lego", lambda conf: StandIn(conf, lego_flags, self.orders))
+        monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+    def run(self, *, is_due):
+        """Return the files that a refusal, a report or a setting accounts for."""
+        paths = sorted(self.owner.settings)
+        self.owner.chance.shuffle(paths)
+        confs, errors = cli._read_all(paths)
+        in_sight = with_neighbours(confs)
+        told = set()
+        for conf in confs:
+            self.days_ahead = 80 * is_due
+            self.caplog.clear()
+            told |= self._run_one(conf, in_sight, force=self.owner.chance.random() < 0.1)
+        for skipped in (conf for conf in in_sight if conf not in confs):
+            assert f"{skipped.path} has the same first name" in str(errors)
+            stems = set(renewal.read_stored(skipped, in_sight).stems) - {skipped.stem}
+            told |= {each for each in self.owner.files() if each.stem in stems}
+        return told
+
+    def _run_one(self, conf, in_sight, *, force):
+        owner, settings = self.owner, self.owner.settings[conf.path]
         before = owner.files()
         names_before = {each: pki.names_in(each) for each in before if each.suffix == ".crt"}
-        force = chance.random() < 0.1
-        is_due = chance.random() < 0.2
-        has_ordered = run(path, lego_flags, time.time() + is_due * 80 * 86400, force)
+        orders = len(self.orders)
+        try:
+            renewal.renew(conf, in_sight, force=force)
+        except FreensError as error:
+            refusal = str(error)
+        else:
+            refusal = ""
         after = owner.files()
-        assert {each: after[each] for each in owner.foreign} == owner.foreign
-        if has_ordered is not None:
-            owner.inherit(path, before)
-        if not has_ordered:
-            assert after == before
-            continue
+        written = {each for each in after if after[each] != before.get(each)}
+        stems = renewal.read_stored(conf, in_sight).stems
+        its_files = {each for each in after if each.stem in stems}
+        if refusal:
+            assert re.search(KEPT_REFUSALS, refusal)
+            assert (written, len(self.orders)) == (set(), orders)
+            return its_files
 
-        orders += 1
-        assert run(path, lego_flags, time.time()) is False
-        written = [each for each in after if after[each] != before.get(each)]
+        if self.days_ahead or force:
+            assert len(self.orders) == orders + 1
+        others = {each.names[0] for each in owner.settings.values()} - {conf.stem}
+        assert [each for each in written if each.stem in others] == []
+        assert written.isdisjoint(owner.foreign)
         for each in (each for each in written if each.suffix == ".crt"):
-            assert pki.names_in(each) == set(settings["DOMAINS"])
-            if not force and names_before.get(each, set()) - pki.names_in(each):
-                assert owner.issuers[before[each]] == path
-            owner.issuers[after[each]] = path
-        if "--reuse-key" in settings["LEGO_FLAGS"] and not force:
+            assert pki.names_in(each) == set(settings.names)
+            assert force or names_before.get(each, set()) <= {*settings.names, *settings.has_had}
+        if conf.reuses_key and not force:
             assert [each for each in written if each.suffix == ".key" and each in before] == []
-    assert orders > 3
+        settings.has_had |= set(settings.names)
+        owner.renewed |= written
+
+        self.days_ahead = 0
+        renewal.renew(conf, in_sight, force=False)
+        assert owner.files() == after
+        turned_off = {each for each in its_files if conf.wants(each.suffix[1:]) is False}
+        return turned_off | {each for each in its_files if str(each) in self.caplog.text}
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 8))))
+def test_no_sequence_of_deeds_does_harm_or_lets_a_file_lapse(tmp_path, monkeypatch, caplog, seed):
+    owner = Owner(random.Random(seed), tmp_path)
+    lego_flags = ["--pfx.format", "DES", "SHA256", *["--force-cert-domains"] * (seed % 2)]
+    schedule = Schedule(owner, lego_flags, monkeypatch, caplog)
+    for _ in range(25):
+        owner.act()
+        is_due = owner.chance.random() < 0.4
+        before = owner.files()
+        told = schedule.run(is_due=is_due)
+        if is_due:
+            after = owner.files()
+            stale = {each for each in owner.renewed - told if after[each] == before.get(each)}
+            stale = {each for each in stale if each.suffix != ".key"}
+            watchlist = lego_certificates(owner.settings, []) if stale else []
+            unclaimed = {each.name for each in watchlist if not each.is_claimed}
+            assert [each.name for each in stale if each.stem not in unclaimed] == []
+    assert len(schedule.orders) > 3
