@@ -26,27 +26,27 @@ put() {
     record "$(checksum "$1")" "$2"
 }
 
-# Removes a file of ours that is no longer needed there, unless it has been edited.
-withdraw() {
-    [ -n "$(recorded "$1")" ] && ! is_edited "$1" || return 0
-    rm -f "$1"
+# Removes what we made at a path, unless it has been edited, and strikes it from the list.
+take_back() {
+    case $(recorded "$1") in
+    "") return 0 ;;
+    folder) rm -rf "$1" ;;
+    link) ! is_our_link "$1" || rm "$1" ;;
+    package | enabled) ;;
+    *)
+        if is_edited "$1"; then
+            echo "Kept $1, which has been edited."
+        else
+            rm -f "$1"
+        fi
+        ;;
+    esac
     sed -i "\\| $1\$|d" $manifest
 }
 
 remove_files() {
     for path in $(recorded_paths); do
-        case $(recorded "$path") in
-        folder) rm -rf "$path" ;;
-        link) ! is_our_link "$path" || rm "$path" ;;
-        package | enabled) ;;
-        *)
-            if is_edited "$path"; then
-                echo "Kept $path, which has been edited."
-            else
-                rm -f "$path"
-            fi
-            ;;
-        esac
+        take_back "$path"
     done
     rm $manifest
 }

@@ -38,6 +38,8 @@ refuse_two_certbots() {
 }
 
 install_programs() {
+    built=$(mktemp -d)
+    trap 'rm -rf "$built"' EXIT
     case $certbot in
     debian) install_package ;;
     snap) install_venv /opt/freens freens-acme lego-freens lego-renew ;;
@@ -46,14 +48,15 @@ install_programs() {
 }
 
 install_package() {
-    built=$(mktemp -d)
-    trap 'rm -rf "$built"' EXIT
     chmod 755 "$built" # apt reads it as another user
     apt-get -qq update || true # as in apt-install
     packaging/build-deb "$built"
     record package $package
     DEBIAN_FRONTEND=noninteractive apt-get -qq install --reinstall --no-install-recommends "$built"/*.deb
-    installed=$(/usr/bin/freens-acme --version)
+    for name in freens-acme lego-freens lego-renew freens-report; do
+        take_back /usr/local/bin/$name # from when the host had another certbot
+    done
+    programs=/usr/bin
 }
 
 # install_venv FOLDER COMMAND...
@@ -64,13 +67,15 @@ install_venv() {
     has_working_pip "$venv" || make_venv
     # A certbot that was there before us is its owner's to upgrade.
     [ -z "$(recorded "$venv")" ] || pip_install --upgrade certbot
-    pip_install .
+    # pip builds where the source is, and would leave root's files in the clone.
+    cp -R LICENSE README.md pyproject.toml setup.cfg certbot_dns_freens lego_exec "$built"
+    pip_install "$built"
     restore_packages
     for name; do
         link_command "$name"
     done
     put packaging/freens-report /usr/local/bin/freens-report 755
-    installed=$("$venv/bin/freens-acme" --version)
+    programs=$venv/bin
 }
 
 has_working_pip() { "$1/bin/python" -m pip --version >/dev/null 2>&1; }
@@ -114,15 +119,19 @@ restore_package() {
     fi
 }
 
+# The schedules find a command in /usr/local/bin, whatever PATH this script was given.
 link_command() {
     link=/usr/local/bin/$1
-    if ! command -v "$1" >/dev/null; then
+    if [ "$1" = certbot ] && scheduled_program certbot >/dev/null; then
+        return 0
+    fi
+    if [ ! -e "$link" ] || is_our_link "$link"; then
         ln -sf "$venv/bin/$1" "$link"
-        record link "$link"
-    elif [ "$1" != certbot ] && is_our_link "$link"; then
         record link "$link"
     fi
 }
+
+scheduled_program() { env PATH="$usual_path" /bin/sh -c "command -v $1"; }
 
 is_our_link() {
     case $(readlink "$1") in

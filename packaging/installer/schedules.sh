@@ -1,6 +1,7 @@
 # Scheduling our jobs, with systemd or with cron, and seeing whether a schedule will run.
 
 units=/etc/systemd/system
+snaps_drop_in=$units/snap.certbot.renew.service.d/freens.conf
 
 has_systemd() { [ -d /run/systemd/system ]; }
 
@@ -31,13 +32,39 @@ schedule() {
         known=$(recorded "$units/$1.timer")
         put "packaging/systemd/$1.service" "$units/$1.service" 644
         put "packaging/systemd/$1.timer" "$units/$1.timer" 644
-        # freens-report takes one in /etc for the owner's.
-        withdraw $units/freens-mail@.service
-        put packaging/systemd/freens-mail@.service /usr/local/lib/systemd/system/freens-mail@.service 644
+        put_mail_unit
     fi
     systemctl daemon-reload
     # Only the first time, so that a timer stays off once its owner has turned it off.
     [ -n "$known" ] || systemctl enable --quiet --now "$1.timer" || true
+}
+
+put_mail_unit() {
+    put packaging/systemd/freens-mail@.service /usr/local/lib/systemd/system/freens-mail@.service 644
+}
+
+# Makes certbot's renewals run, and report to notify. Our package has the drop-in for Debian's.
+schedule_certbot() {
+    if [ "$certbot" = venv ]; then
+        schedule certbot-freens
+        return
+    fi
+    retire_our_renewal
+    if [ "$certbot" = snap ] && has_systemd; then
+        put packaging/systemd/certbot-drop-in.conf $snaps_drop_in 644
+        put_mail_unit
+    fi
+    ! has_systemd || systemctl daemon-reload
+}
+
+# If the host has changed its certbot, our job would run the one that has gone.
+retire_our_renewal() {
+    is_edited /etc/cron.d/certbot-freens || take_back /etc/cron.d/certbot-freens
+    [ -n "$(recorded $units/certbot-freens.service)" ] || return 0
+    ! is_edited $units/certbot-freens.service || return 0
+    ! has_systemd || systemctl disable --quiet --now certbot-freens.timer || true
+    take_back $units/certbot-freens.timer
+    take_back $units/certbot-freens.service
 }
 
 disable_timers() {
@@ -82,9 +109,4 @@ revival_of() {
         done
         echo "systemctl daemon-reload && systemctl enable --now $1.timer"
     fi
-}
-
-# Tells whether a job's schedule, which its owner may have edited, passes its text to notify.
-calls_notify() {
-    { cat "/etc/cron.d/$1" || systemctl cat "$1.service"; } 2>/dev/null | grep -q '^[^#]*freens-report'
 }

@@ -1,6 +1,7 @@
 # The installer's last lines. They claim only what it has seen.
 
 print_next_steps() {
+    installed=$("$programs/freens-acme" --version)
     echo "Installed $installed."
     ! grep -qx 'dns_freens_api_key = *' "$key" || echo "Enter your FreeNS API key in $key."
     if [ "$certbot" = snap ]; then
@@ -15,7 +16,7 @@ print_next_steps() {
         echo "  certbot certonly --authenticator dns-freens -d example.com -d '*.example.com'"
     fi
     [ -z "$(certbot_files)$(lego_files)" ] || echo "To check those that you have, run: freens-acme status"
-    ! grep -qs '^DOMAINS=""' /etc/freens/lego.conf ||
+    [ ! -e /etc/freens/lego.conf ] || [ -n "$(lego_files)" ] ||
         echo "For lego, fill in /etc/freens/lego.conf, and run: lego-renew"
     echo
 }
@@ -36,8 +37,30 @@ print_summary() {
         print_schedule lego-freens "renews lego's certificates" || [ -z "$(lego_files)" ] || status=1
     fi
     print_schedule freens-status "checks the certificates daily" || true
+    check_programs || status=1
+    check_snap || status=1
     print_channels
     return $status
+}
+
+# Fails if a schedule would find another program of the same name first.
+check_programs() {
+    are_ours=true
+    for name in freens-acme lego-renew; do
+        found=$(scheduled_program $name) || found=/usr/local/bin/$name
+        [ "$(realpath -m "$found")" != "$(realpath "$programs/$name")" ] || continue
+        echo "Warning: the schedules would run $found, and not the one just installed. To mend that, run:"
+        echo "  ln -sf $programs/$name $found"
+        are_ours=false
+    done
+    $are_ours
+}
+
+check_snap() {
+    [ "$certbot" = snap ] && [ -n "$(certbot_files '^authenticator.*dns-freens')" ] || return 0
+    echo "Warning: the snap cannot renew the certificates that use our plugin. For the command that"
+    echo "moves each to our hooks, run: freens-acme status"
+    return 1
 }
 
 # print_schedule JOB PURPOSE
@@ -52,10 +75,8 @@ print_schedule() {
     else
         echo "Warning: cron is not running. Only once it is, $found $2."
     fi
-    case $1 in
-    *freens*) calls_notify "$1" || echo "  Your version of it does not call notify, so it can only mail." ;;
-    *) echo "  It does not call notify, so it is the daily check that warns of a failed renewal." ;;
-    esac
+    [ "$found" != /etc/cron.d/certbot ] ||
+        echo "  It does not call notify, so it is the daily check that warns of a failed renewal."
 }
 
 print_channels() {
@@ -78,7 +99,14 @@ print_channels() {
 }
 
 certbot_files() { grep -ls "${1-}" /etc/letsencrypt/renewal/*.conf || true; }
-lego_files() { grep -lsE "^[^#]*DOMAINS=[\"']?[^\"' ]" /etc/freens/lego*.conf || true; }
+
+# Asks the programs, which alone say what a blank lego.conf is.
+lego_files() {
+    question='from lego_exec.renew.conf import usual_files; [print(each) for each in usual_files()]'
+    for python in /opt/certbot/bin/python /opt/freens/bin/python /usr/bin/python3; do
+        ! $python -I -c "$question" 2>/dev/null || break
+    done
+}
 
 # Prints the certificates that will stop renewing without what we have installed.
 stranded_certificates() {

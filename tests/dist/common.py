@@ -25,6 +25,24 @@ SITE = f"""server {{
 """
 
 
+# The real snap needs its store. This has its paths and its timer, around Debian's certbot.
+SNAP = """
+apt-get install --yes certbot
+systemctl disable --now certbot.timer
+mv /usr/bin/certbot /usr/bin/snap
+mkdir -p /snap/bin && ln -s /usr/bin/snap /snap/bin/certbot && ln -s /snap/bin/certbot /usr/bin/
+for kind in timer service; do
+    mv /lib/systemd/system/certbot.$kind /etc/systemd/system/snap.certbot.renew.$kind
+done
+systemctl enable --now snap.certbot.renew.timer
+"""
+
+
+def with_certificate(machine):
+    machine.follow(CERTBOT, "Get a certificate")
+    return machine
+
+
 def certbot_names(machine):
     return pki.names_in(machine.root / CERTIFICATE)
 

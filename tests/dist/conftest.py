@@ -1,5 +1,6 @@
 """Bare Debian systems, booted with systemd inside the lab. `tests/dist/run` prepares their base."""
 
+import fcntl
 import os
 import re
 import secrets
@@ -38,10 +39,10 @@ sh -c 'echo $$ >"$0/cgroup.procs" && exec "$@"' "$group" systemd-nspawn --quiet 
 
 
 class Machine:
-    def __init__(self, lab, host, directory, has_mailer):
+    def __init__(self, lab, host, directory, base, has_mailer):
         self._lab, self._host = lab, host
         self.root = directory / "root"
-        network.run("cp", "-a", os.environ["DEBIAN_ROOT"], self.root)
+        network.run("cp", "-a", base, self.root)
         self.write("etc/resolv.conf", lab.network.resolv_conf.read_text())
         self.write("key", f"dns_freens_api_key = {KEY}\n")
         self.write("usr/bin/editor", EDITOR)
@@ -152,6 +153,11 @@ class Machine:
         assert "logged in" in screen
         return screen
 
+    def follow_login_line(self, job, status):
+        """Run the command that a login shows for a job."""
+        command = re.search(f"{job} needs attention. As root, run: (.*)", self.log_in())[1]
+        return " ".join(self.shell(command.strip(), status).split())
+
 
 @pytest.fixture
 def boot(lab, host, tmp_path_factory):
@@ -159,8 +165,21 @@ def boot(lab, host, tmp_path_factory):
     network.run("ip", "route", "replace", "local", "192.0.2.0/24", "dev", "lo")
     machines = []
 
-    def boot(has_mailer=True):
-        machines.append(Machine(lab, host, tmp_path_factory.mktemp("machine"), has_mailer))
+    def installed_base():
+        """A system on which the script has run and the key is stored. The workers share it."""
+        base = Path(f"{os.environ['DEBIAN_ROOT']}-installed")
+        with base.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not base.exists():
+                machine = boot(has_mailer=False)
+                machine.shell("packaging/install && editor /etc/freens/credentials.ini")
+                machines.pop().stop()
+                machine.root.rename(base)
+        return base
+
+    def boot(has_mailer=True, is_installed=False):
+        base = installed_base() if is_installed else os.environ["DEBIAN_ROOT"]
+        machines.append(Machine(lab, host, tmp_path_factory.mktemp("machine"), base, has_mailer))
         return machines[-1]
 
     yield boot

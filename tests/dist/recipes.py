@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 NOT_RUN = "This recipe has not been run"
-BY_CI = ("README.md", "Try it with no account")
+# `.ci/run` runs the first, and `make test LEGO=...` the second.
+ELSEWHERE = [("README.md", "Try it with no account"), ("docs/lego.md", "lego 5 by hand")]
 
 
 def sections(page):
@@ -30,7 +31,7 @@ if __name__ == "__main__":
         f"{page} {heading}"
         for page in ["README.md", *map(str, Path("docs").glob("*.md"))]
         for heading, text in sections(page).items()
-        if blocks(page, heading) and NOT_RUN not in text and (page, heading) != BY_CI
+        if blocks(page, heading) and NOT_RUN not in text and (page, heading) not in ELSEWHERE
     ]
     if missed := [recipe for recipe in recipes if recipe not in done]:
         sys.exit("No test followed these recipes:\n" + "\n".join(missed))

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from ..lab.account import NEVER
 from ..lab.api import KEY
 from ..lab.daemons import wait_until
 from ..lab.world import ZONE
@@ -14,9 +15,11 @@ from .common import (
     DUE,
     HOOK,
     INSTALL,
+    SNAP,
     await_served,
     certbot_names,
     fetch_page,
+    with_certificate,
 )
 
 pytestmark = pytest.mark.slow
@@ -24,17 +27,6 @@ pytestmark = pytest.mark.slow
 UNITS = "/etc/systemd/system"
 NOT_DUE = "sed -i /^renew_before_expiry/d /etc/letsencrypt/renewal/*.conf"
 FIRE_NOW = "[Timer]\nOnActiveSec=0\nAccuracySec=1ms\nRandomizedDelaySec=0\n"
-# The real snap needs its store. This has its paths and its timer, around Debian's certbot.
-SNAP = f"""
-apt-get install --yes certbot
-systemctl disable --now certbot.timer
-mv /usr/bin/certbot /usr/bin/snap
-mkdir -p /snap/bin && ln -s /usr/bin/snap /snap/bin/certbot && ln -s /snap/bin/certbot /usr/bin/
-for kind in timer service; do
-    cp /lib/systemd/system/certbot.$kind {UNITS}/snap.certbot.renew.$kind
-done
-systemctl enable --now snap.certbot.renew.timer
-"""
 
 
 def quick_start(lab, machine):
@@ -56,6 +48,25 @@ def renew_by_timer(machine, timer):
 
 def packages(machine):
     return set(machine.shell("dpkg-query --show --showformat '${Package}\n'").split())
+
+
+def assert_a_refusal_is_told_at_once(lab, machine, unit):
+    """The CA refuses one run of a unit that is not ours, and the next run works."""
+    noisy = "[Service]\nExecStartPre=sh -c 'echo A library warns >&2'\n"
+    machine.write(f"etc/systemd/system/{unit}.service.d/noisy.conf", noisy)
+    machine.shell(f"systemctl daemon-reload && {DUE}")
+    machine.shell("echo dns_freens_propagation_timeout = 0 >>/etc/freens/credentials.ini")
+    lab.account.lag.update(a=NEVER, b=NEVER)
+    [mail] = machine.run_job(unit, 1)
+    assert "certbot-freens needs attention" in mail
+    assert "Some challenges have failed" in mail
+    assert "Some challenges have failed" in machine.follow_login_line("certbot-freens", 1)
+    machine.mails()
+    lab.account.lag.update(a=0, b=0)
+    machine.shell("cat /key >/etc/freens/credentials.ini")
+    assert machine.run_job(unit) == []
+    assert "needs attention" not in machine.log_in()
+    machine.shell(f"{NOT_DUE} && rm {UNITS}/{unit}.service.d/noisy.conf")
 
 
 def leftovers(machine):
@@ -134,6 +145,7 @@ def test_with_debians_certbot_it_builds_the_package_and_leaves_the_timer_alone(l
     await_served(machine.root / CERTIFICATE)
     assert fetch_page(machine) == "Hello"
     assert machine.run_job("freens-status") == []
+    assert_a_refusal_is_told_at_once(lab, machine, "certbot")
 
     machine.shell("systemctl disable --now certbot.timer")
     output = machine.shell("packaging/install", status=1)
@@ -146,6 +158,7 @@ def test_with_debians_certbot_it_builds_the_package_and_leaves_the_timer_alone(l
     machine.shell("! command -v freens-acme")
     assert leftovers(machine) == ["/etc/freens"]
     machine.shell("systemctl is-active certbot.timer && certbot --version")
+    assert "freens" not in machine.shell("systemctl cat certbot.service")
 
 
 def test_with_the_snap_it_prints_a_command_that_works(lab, boot):
@@ -159,9 +172,25 @@ def test_with_the_snap_it_prints_a_command_that_works(lab, boot):
     machine.follow(CERTBOT, "Snap")
     renew_by_timer(machine, "snap.certbot.renew")
     assert machine.run_job("freens-status") == []
+    assert_a_refusal_is_told_at_once(lab, machine, "snap.certbot.renew")
     assert ZONE in machine.shell("packaging/install --remove")
     assert leftovers(machine) == ["/etc/freens"]
     machine.shell("systemctl is-active snap.certbot.renew.timer")
+
+
+def test_once_the_snap_has_replaced_certbot_status_has_the_command_that_it_can_run(lab, boot):
+    machine = with_certificate(boot(is_installed=True))
+    machine.shell(f"rm -r /opt/certbot\n{SNAP}\nln -s /usr/bin/snap /snap/bin/lego")
+    output = machine.shell("packaging/install", status=1)
+    assert "the snap cannot renew" in output
+    assert "/snap/bin/lego cannot be used" in output
+    machine.shell(f"test ! -e /etc/freens/lego.conf && test ! -e {UNITS}/certbot-freens.timer")
+    [mail] = machine.run_job("freens-status", 1)
+    assert "cannot load the plugin dns-freens" in mail
+    report = machine.shell("freens-acme status -q", status=1)
+    machine.shell("\n".join(re.findall(r"^  (\S.*)", report, re.MULTILINE)))
+    assert "Running freens-status.service" in machine.follow_login_line("freens-status", 0)
+    renew_by_timer(machine, "snap.certbot.renew")
 
 
 def test_it_refuses_before_any_change_where_nothing_would_renew(boot):
@@ -183,7 +212,10 @@ def test_it_claims_only_the_schedules_that_it_sees(boot, scheduler):
     machine.shell("systemctl stop cron")
     if scheduler == "cron":
         machine.hide_systemd()
-    output = machine.shell("packaging/install")
+    clone = machine.shell("find . | sort")
+    output = machine.shell("PATH=/opt/certbot/bin:$PATH packaging/install")
+    assert machine.shell("find . | sort") == clone
+    machine.shell("for name in certbot freens-acme lego-renew; do $name --version; done")
     assert "no mailer" in output
     assert ("cron is not running" in output) == (scheduler == "cron")
     machine.shell("grep -x LEGO=/usr/local/bin/lego /etc/freens/lego.conf")
@@ -203,8 +235,7 @@ def test_it_claims_only_the_schedules_that_it_sees(boot, scheduler):
 
 
 def test_a_new_python_is_reported_and_the_installer_mends_it(lab, boot):
-    machine = boot()
-    machine.follow("README.md", "Quick start")
+    machine = with_certificate(boot(is_installed=True))
     machine.shell("/opt/certbot/bin/pip install certbot-nginx")
     machine.shell("apt-get -c /next/apt.conf install --yes python3-venv python3-pip-whl")
     assert "3.13" in machine.shell("python3 --version")
@@ -226,44 +257,48 @@ def test_a_new_python_is_reported_and_the_installer_mends_it(lab, boot):
     assert leftovers(machine) == ["/etc/freens"]
 
 
-@pytest.mark.parametrize("scheduler", ["systemd", "cron"])
-def test_a_host_set_up_by_0_4_keeps_its_edits_and_its_schedules(lab, boot, scheduler):
+@pytest.mark.parametrize(
+    ("release", "kind"),
+    [("0.5", "systemd"), ("0.5", "cron"), ("0.5", "debian"), ("0.4", "systemd")],
+)
+def test_a_host_set_up_by_an_earlier_release_keeps_its_edits_and_its_schedules(
+    lab, boot, release, kind
+):
     machine = boot()
-    if scheduler == "cron":
+    if kind == "cron":
         machine.hide_systemd()
-    machine.shell("apt-get install --yes lego && /release-0.4/packaging/install")
+    machine.shell(f"apt-get install --yes lego {'certbot' * (kind == 'debian')}")
+    machine.shell(f"/release-{release}/packaging/install")
     machine.shell("cat /key >/etc/freens/credentials.ini")
     machine.follow(CERTBOT, "Get a certificate")
-    edited = "/etc/cron.d/freens-status" if scheduler == "cron" else f"{UNITS}/freens-mail@.service"
-    machine.shell(f"sed -i 's/MAILTO=root/MAILTO=admin/; s/To: root/To: admin/' {edited}")
-    machine.shell(f"echo '# mine' | tee -a {HOOK} /etc/freens/lego.conf")
-    list_edits = f"sha256sum {edited} {HOOK} /etc/freens/*.conf /etc/freens/*.ini"
+    edited = f"{HOOK} /etc/freens/lego.conf"
+    if release == "0.5" and kind != "debian":
+        edited += " /etc/freens/notify"
+    if kind == "cron":
+        edited += " /etc/cron.d/freens-status"
+        machine.shell("sed -i 's/MAILTO=root/MAILTO=admin/' /etc/cron.d/freens-status")
+    machine.shell(f"echo '# mine' | tee -a {edited}")
+    list_edits = f"sha256sum {edited} /etc/freens/*.ini"
     edits = machine.shell(list_edits)
 
     output = machine.shell("packaging/install")
     assert "Warning" not in output
-    assert ("does not call notify" in output) == (scheduler == "cron")
+    assert ("Kept your /etc/freens/notify" in output) == ("notify" in edited)
     assert machine.shell(list_edits) == edits
-    for job in ("certbot-freens", "lego-freens", "freens-status"):
+    renewal = "certbot" if kind == "debian" else "certbot-freens"
+    for job in (renewal, "lego-freens", "freens-status"):
         assert machine.run_job(job) == []
+    if release == "0.4":
+        machine.follow("docs/changelog.md", "From 0.4 or earlier")
     lab.api.key = f"{KEY}2"
     [mail] = machine.run_job("freens-status", 1)
     assert "rejected the API key" in mail
-    if scheduler == "cron":
-        assert mail.startswith("From cron")
-    else:
-        assert mail.startswith("To: admin")
-        assert "freens-status needs attention" in machine.log_in()
+    assert mail.startswith("To: admin" if kind == "cron" else "To: root")
+    assert "freens-status needs attention" in machine.log_in()
 
-
-def test_schedules_copied_by_hand_give_way_after_the_changelogs_step(lab, boot):
-    machine = boot()
-    machine.shell("/release-0.4/packaging/install && rm /var/lib/freens/installed")
-    assert "does not call notify" in machine.shell("packaging/install")
-    [mail] = machine.run_job("freens-status", 1)
-    assert "Found no certificate" in mail
-    machine.shell("rm /var/lib/freens/installed")
-    machine.follow("docs/changelog.md", "Before you upgrade")
-    output = machine.shell("packaging/install")
-    assert "Warning" not in output
-    assert "does not call notify" not in output
+    if "notify" in edited:
+        machine.follow("docs/changelog.md", "If you have edited `notify`")
+        machine.shell("grep -q mine /etc/freens/notify.old")
+    machine.shell(DUE)
+    machine.run_job(renewal, 1)
+    assert "rejected the API key" in machine.follow_login_line("certbot-freens", 1)

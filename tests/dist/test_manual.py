@@ -1,5 +1,6 @@
 """The manual's recipes and the shipped schedules, in a user's order and as they are written."""
 
+import re
 import shlex
 import ssl
 
@@ -27,6 +28,7 @@ from .common import (
     certbot_names,
     fetch_page,
     start_nginx,
+    with_certificate,
 )
 
 pytestmark = pytest.mark.slow
@@ -73,13 +75,39 @@ def test_nginxs_installer_lego_and_the_other_clients(lab, boot):
     machine.follow(LEGO, "Get a certificate")
     machine.shell(f"test ! -e {HOOK} && test $(stat -c %a /etc/freens/lego.conf) = 600")
     assert pki.names_in(machine.root / LEGO_CERTIFICATE) == {f"*.{ZONE}"}
-    machine.follow(LEGO, "dehydrated and other clients")
-    assert pki.names_in(machine.root / f"var/lib/dehydrated/certs/{ZONE}/cert.pem") == BOTH
     [example] = recipes.blocks("docs/reference.md", "Library", "python")
     assert "Removed 1" in machine.shell(f"/opt/certbot/bin/python -c {shlex.quote(example)}")
     assert lab.account.txt() == []
     machine.follow(INSTALL, "Remove")
     machine.shell("certbot --version && test -e /etc/freens/lego.conf && ! command -v freens-acme")
+
+
+def test_the_lego_page_leads_from_a_bare_host_to_a_served_site(boot):
+    machine = boot()
+    machine.write(
+        "usr/bin/editor",
+        (machine.root / "usr/bin/editor").read_text().replace('"*.', f'"{ZONE} app.'),
+    )
+    machine.follow(LEGO, "Get a certificate")
+    [recipe] = recipes.blocks("README.md", "Serve it")
+    [lines] = recipes.blocks(LEGO, "Get a certificate", "nginx")
+    machine.shell(re.sub(r"( *ssl_certificate.*\n)+", lines, recipe))
+    assert fetch_page(machine) == "Hello"
+
+
+def test_dehydrated_and_acme_sh(lab, boot):
+    machine = boot(is_installed=True)
+    machine.follow(LEGO, "dehydrated", "acme.sh")
+    assert pki.names_in(machine.root / f"var/lib/dehydrated/certs/{ZONE}/cert.pem") == BOTH
+    folder = f"root/.acme.sh/{ZONE}_ecc"
+    assert pki.names_in(machine.root / folder / "fullchain.cer") == BOTH
+    assert lab.account.txt() == []
+    cron = "env -i HOME=/root PATH=/usr/bin:/bin"
+    machine.shell(
+        f"{cron} acme.sh --issue --server letsencrypt --dns dns_freens --dnssleep 1 -d www.{ZONE}"
+    )
+    start_nginx(lab, machine, f"/{folder}/fullchain.cer", f"/{folder}/{ZONE}.key")
+    machine.follow(MONITORING, "Watch from outside")
 
 
 def test_the_russian_quick_start_mail_servers_and_upkeep(lab, boot):
@@ -130,9 +158,7 @@ def test_the_russian_quick_start_mail_servers_and_upkeep(lab, boot):
 
 
 def test_haproxy_on_one_of_two_hosts_and_a_switch_between_them(lab, boot):
-    first, second = boot(), boot()
-    for machine in (first, second):
-        machine.follow("README.md", "Quick start")
+    first, second = (with_certificate(boot(is_installed=True)) for _ in range(2))
     second.follow(CERTBOT, "HAProxy")
     second.follow("docs/addresses.md", "A test subdomain on two hosts")
     assert "192.0.2.20" in network.ask(network.RESOLVER, f"app.{ZONE}", "A").to_text()
@@ -163,8 +189,7 @@ def test_each_client_moves_to_a_ca_with_external_account_binding(lab, boot, tmp_
     lab.publish()
     other = Pebble(tmp_path / "other", lab.certificate, "127.0.3.9", {"kid-1": hmac})
     other.restart()
-    machine = boot()
-    machine.follow("README.md", "Quick start")
+    machine = with_certificate(boot(is_installed=True))
     machine.follow(LEGO, "Get a certificate")
     variables = f"CA=https://other.example.net/dir KID=kid-1 HMAC={hmac}"
     machine.follow("docs/another-ca.md", "With certbot", "With lego", variables=variables)
@@ -181,7 +206,7 @@ def test_the_single_file_and_the_lego_schedules(lab, boot, tmp_path):
     machine.follow(INSTALL, "Single file", "Store the key")
     machine.shell("! python3 -c 'import requests' 2>/dev/null")
     machine.shell("apt-get remove --yes python3-cryptography")
-    machine.follow(LEGO, "Run lego by hand")
+    machine.follow(LEGO, "lego 4 by hand")
     assert "apt-get install python3-cryptography" in machine.shell("lego-renew", status=1)
     machine.shell(
         "test ! -e /var/lib/lego/renew.lock && apt-get install --yes python3-cryptography"

@@ -8,11 +8,14 @@ import pytest
 
 from ..lab import network
 from ..lab.api import KEY
-from .common import MONITORING
+from ..lab.daemons import wait_until
+from .common import DUE, MONITORING, with_certificate
+from .smarthost import smarthost
 
 pytestmark = pytest.mark.slow
 
 NOTIFY = "/etc/freens/notify"
+HEARTBEAT = ("/TOKEN", "")
 ODD_TEXT = '@/etc/passwd $(touch /ran) 100% "a" &b=c\n.\nкириллица'
 
 
@@ -34,27 +37,80 @@ def posts():
         server.shutdown()
 
 
-def test_with_no_mailer_a_revoked_key_shows_at_login_until_it_is_mended(lab, boot):
-    machine = boot(has_mailer=False)
-    machine.follow("README.md", "Quick start")
+def turn_on_the_examples(machine):
+    address = f"http://{network.SPARE}:8000"
+    machine.shell(f"sed -i -E '/#[a-z].*https/ s|#|| ; s|https://[^/]*|{address}|' {NOTIFY}")
+
+
+def with_cron(machine):
+    machine.hide_systemd()
+    machine.shell("packaging/install")
+    return machine
+
+
+@pytest.mark.parametrize("scheduler", ["systemd", "cron"])
+def test_a_revoked_key_shows_at_login_and_stops_the_heartbeat(lab, boot, posts, scheduler):
+    machine = with_certificate(boot(has_mailer=False, is_installed=True))
+    if scheduler == "cron":
+        with_cron(machine)
+    turn_on_the_examples(machine)
     assert "needs attention" not in machine.log_in()
     lab.api.key = f"{KEY}2"
     machine.run_job("freens-status", 1)
     machine.run_job("certbot-freens")  # another job's clean run does not count
-    screen = machine.log_in()
-    assert "freens-status needs attention. As root, run: freens-acme status" in screen
-    assert "rejected" not in screen
+    assert HEARTBEAT not in posts
+    assert "rejected" not in machine.log_in()
+    assert "rejected the API key" in machine.follow_login_line("freens-status", 1)
     lab.api.reset()
-    machine.run_job("freens-status")
+    assert "rejected" not in machine.follow_login_line("freens-status", 0)
     assert "needs attention" not in machine.log_in()
+    assert posts.count(HEARTBEAT) == 1
+
+    machine.shell("mount -t tmpfs -o size=4k full /etc/motd.d && echo >/etc/motd.d/filler")
+    lab.api.key = f"{KEY}2"
+    machine.run_job("freens-status", 1)
+    machine.run_job("certbot-freens")
+    assert posts.count(HEARTBEAT) == 1
+    lab.api.reset()
+    machine.follow_login_line("freens-status", 0)
+    assert "needs attention" not in machine.log_in()
+
+
+def test_a_mailer_that_hangs_holds_up_no_post_and_no_unit(lab, boot, posts):
+    machine = boot()
+    machine.shell("apt-get install --yes certbot procps")
+    machine.follow("README.md", "Quick start")
+    turn_on_the_examples(machine)
+    machine.write("usr/sbin/sendmail", "#!/bin/sh\ntrap '' TERM\ntouch /hangs\nsleep 1000\n")
+    lab.api.fail("POST", 400)
+    machine.shell(f"{DUE} && systemctl start --no-block certbot")
+    wait_until((machine.root / "hangs").exists, "the mailer", 200)
+    wait_until(lambda: len(posts) == 2, "the posts", 20)
+    assert "certbot-freens needs attention" in machine.log_in()
+    machine.shell("while systemctl list-jobs | grep -q -e certbot -e freens; do sleep 1; done")
+    assert "freens-mail@certbot.service" in machine.shell("systemctl list-units --failed")
+    assert "certbot" not in machine.shell(
+        "systemctl list-units '*.service' --state=activating,deactivating"
+    )
+    machine.shell("! pgrep -x sendmail && ! pgrep -x sleep")
+
+
+def test_the_smarthost_recipe_gets_a_warning_to_an_outside_address(lab, boot):
+    machine = boot(has_mailer=False, is_installed=True)
+    with smarthost(lab) as received:
+        machine.follow(MONITORING, "Mail to an outside address")
+        machine.run_job("freens-status", 1)
+    [test, warning] = received
+    assert "This is a test." in test
+    assert "RCPT TO:<you@example.com>" in warning
+    assert "Found no certificate" in warning
 
 
 @pytest.mark.parametrize("scheduler", ["systemd", "cron"])
 def test_each_fault_makes_one_mail_with_its_own_text(lab, boot, scheduler):
-    machine = boot()
+    machine = with_certificate(boot(is_installed=True))
     if scheduler == "cron":
-        machine.hide_systemd()
-    machine.follow("README.md", "Quick start")
+        with_cron(machine)
     lab.api.key = f"{KEY}2"
     [first] = machine.run_job("freens-status", 1)
     assert first.startswith("To: root Subject: freens-status needs attention")
@@ -66,6 +122,12 @@ def test_each_fault_makes_one_mail_with_its_own_text(lab, boot, scheduler):
     assert "chmod 600" in second
     assert "rejected" not in second
     assert "Starting" not in second
+
+    machine.shell("ln -s /dev/null /etc/systemd/system/freens-mail@.service")
+    machine.shell("[ ! -d /run/systemd/system ] || systemctl daemon-reload")
+    assert len(machine.run_job("freens-status", 1)) == 1
+    machine.shell("rm /etc/systemd/system/freens-mail@.service")
+    machine.shell("[ ! -d /run/systemd/system ] || systemctl daemon-reload")
 
     # A slip in the owner's edit loses no warning.
     machine.shell(f"cp {NOTIFY} /notify && sed -i '2i if' {NOTIFY}")
@@ -93,24 +155,21 @@ def test_each_fault_makes_one_mail_with_its_own_text(lab, boot, scheduler):
 
 
 def test_the_examples_send_the_text_as_data_and_keep_their_tokens_private(boot, posts):
-    machine = boot()
-    machine.follow("README.md", "Quick start")
+    machine = with_certificate(boot(is_installed=True))
     machine.follow(MONITORING, "Get the warning")
     [mail] = machine.mails()
     assert "This is a test." in mail
     assert machine.shell(f"stat -c %a {NOTIFY}") == "700\n"
-    machine.shell(
-        f"sed -i -E '/#[a-z].*https/ s|#|| ; s|https://[^/]*|http://{network.SPARE}:8000|' {NOTIFY}"
-    )
+    turn_on_the_examples(machine)
     machine.write("usr/local/bin/curl", '#!/bin/sh\necho "$*" >>/argv\nexec /usr/bin/curl "$@"\n')
 
     machine.run_job("freens-status")
-    assert posts == [("/TOKEN", "")]
+    assert posts == [HEARTBEAT]
     for text in (ODD_TEXT, "я" * 5000, "-" + "я" * 5000):
         posts.clear()
         machine.write("text", text)
         assert machine.shell(f"{NOTIFY} lego-freens </text") == ""
-        [(telegram, form), (webhook, body)] = posts
+        [(webhook, body), (telegram, form)] = sorted(posts)
         assert telegram == "/botTOKEN/sendMessage"
         assert parse_qs(form) == {"chat_id": ["CHAT"], "text": [body]}
         assert webhook == "/TOPIC"
@@ -120,9 +179,8 @@ def test_the_examples_send_the_text_as_data_and_keep_their_tokens_private(boot, 
 
 
 def test_a_reload_hook_can_do_under_the_timer_what_it_can_by_hand(boot):
-    machine = boot()
-    machine.shell("apt-get install --yes lego && packaging/install")
-    machine.shell("cat /key >/etc/freens/credentials.ini && editor /etc/freens/lego.conf")
+    machine = boot(is_installed=True)
+    machine.shell("apt-get install --yes lego && packaging/install && editor /etc/freens/lego.conf")
     hook = "runuser -u nobody -- touch /tmp/reloaded && /etc/freens/reload"
     machine.shell(f"echo 'RELOAD_HOOK=\"{hook}\"' >>/etc/freens/lego.conf")
     service = "[Service]\nExecStart=sleep infinity\nExecReload=touch /tmp/httpd\n"

@@ -9,8 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from certbot_dns_freens import __version__
-
 SHARED = "certbot_dns_freens.freens"
 # From the bottom up. A module may import from its own layer, and from those before it.
 LAYERS = [
@@ -83,9 +81,3 @@ def test_only_the_plugin_imports_certbot_and_none_of_it_is_private():
 
 def is_certbots(module):
     return module.partition(".")[0] in ("certbot", "acme")
-
-
-def test_each_version_is_built_in_a_folder_of_its_own():
-    setup = configparser.ConfigParser()
-    setup.read("setup.cfg")
-    assert setup["build"]["build_base"] == f"build/{__version__}"
