@@ -17,7 +17,7 @@ from .deadline import Deadline
 from .errors import ApiError, FreensError, RateLimited, RetriesSpent, Transient, WebPage
 from .http import CHECK_URL, MAX_CONNECTIONS, MAX_RETRY_AFTER_SECONDS, HttpClient
 from .names import ancestors, read_name, show
-from .records import WILDCARD_TTL, Entry, Listing, Record, Zone
+from .records import Entry, Listing, Record, Zone
 from .threads import Memo, run_each
 
 FIRST_BACKOFF_SECONDS = 0.5
@@ -114,8 +114,6 @@ class Account:
         """
         path = f"/domains/{entry.zone.id}/records"
         name = show(entry.name.relativize(entry.zone.name))
-        if entry.type == "TXT" and entry.name.is_wild():
-            ttl = WILDCARD_TTL
         body = {"name": name, "type": entry.type, "content": entry.content, "ttl": ttl}
         failure: Transient | None = None
 

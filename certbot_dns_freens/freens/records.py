@@ -23,6 +23,11 @@ WILDCARD_TTL = 60
 DEFAULT_TTL = 60
 
 
+def challenge_ttl(name: Name, setting: int, *, is_detour: bool = False) -> int:
+    """Return the TTL for a challenge's record at a name, given the `ttl` setting."""
+    return WILDCARD_TTL if is_detour or name.is_wild() else setting
+
+
 class Challenge(NamedTuple):
     """A TXT record's full name, such as `_acme-challenge.dev.example.com`, and its value."""
 

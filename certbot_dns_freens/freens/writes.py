@@ -15,7 +15,7 @@ from .errors import ApiError, FreensError, RetriesSpent, counted
 from .http import MAX_CONNECTIONS
 from .names import show
 from .placement import Placement, Values
-from .records import WILDCARD_TTL, Entry, Record
+from .records import Entry, Record, challenge_ttl
 from .threads import results, run_each, run_uncancelled
 
 logger = logging.getLogger(__name__)
@@ -75,7 +75,8 @@ class Journal:
 
     def _create(self, placements: Mapping[Entry, Placement], entry: Entry) -> None:
         placement = placements[entry]
-        ttl = WILDCARD_TTL if placement.detour else self._account.settings.ttl
+        setting = self._account.settings.ttl
+        ttl = challenge_ttl(entry.name, setting, is_detour=bool(placement.detour))
         self.attempted.append(entry)
         try:
             self._account.create(entry, ttl, on_unanswered=self._unanswered.add)

@@ -28,7 +28,7 @@ from ..freens.errors import (
 )
 from ..freens.names import ancestors
 from ..freens.placement import Placer
-from ..freens.records import PROBE_PREFIX, Entry, Record, Zone
+from ..freens.records import PROBE_PREFIX, Entry, Record, Zone, challenge_ttl
 from ..freens.threads import KeyedLock
 from .decision import Change, Facts, Request, challenge_names, check_change, decide, visible_records
 from .grants import Grant, Grants, hint_of
@@ -244,7 +244,7 @@ class HostRequest:
             logger.warning("%s: %s", host, hiding_warning(hiding, entry.zone.name))
         if not is_listed:
             # After a failure the claim stays unconfirmed, and the janitor removes what was stored.
-            ttl = self._account.settings.ttl
+            ttl = challenge_ttl(entry.name, self._account.settings.ttl)
             self._account.create(entry, ttl, lambda: self._recheck(request, facts))
             logger.info("%s at %s: added %s", host, self._caller.peer, claim.line)
         state.claim(claim._replace(is_confirmed=True))
