@@ -22,13 +22,13 @@ from certbot_dns_freens.freens.names import (
     show,
 )
 from certbot_dns_freens.freens.placement import Placement, Placer
-from certbot_dns_freens.freens.records import Challenge
+from certbot_dns_freens.freens.propagation import ca_cache_seconds
+from certbot_dns_freens.freens.records import DEFAULT_TTL, Challenge
 from certbot_dns_freens.freens.settings import Settings, load_settings
 from certbot_dns_freens.freens.solver import Solver
 
 # Set by lego-renew: a file with a line for each challenge of this run of lego.
 CHALLENGE_LOG = "FREENS_CHALLENGE_LOG"
-CA_CACHE_SECONDS = 60
 
 
 def run(action: str, operands: list[str]) -> int:
@@ -83,7 +83,8 @@ def _present(settings: Settings, challenges: list[Challenge], earlier_names: lis
         if earlier_names and _shares_a_name(settings, challenges, earlier_names):
             # That value has been removed by now, so the solver cannot see it.
             console.say("The CA may have cached this certificate's earlier value at this name")
-            pause = max(CA_CACHE_SECONDS, min(settings.ttl, settings.propagation_timeout)) + 1
+            limit = max(DEFAULT_TTL, settings.propagation_timeout) + 1
+            pause = int(ca_cache_seconds(settings.ttl, limit))
             settings = dataclasses.replace(settings, min_wait=max(settings.min_wait, pause))
         with signals.presenting() as stop, Solver(settings, progress=console.say) as solver:
             solver.present(challenges, cancel=stop)

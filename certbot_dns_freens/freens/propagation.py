@@ -75,35 +75,36 @@ class Propagation:
             raise self._explain(lagging, timeout) from None
 
     def _wait_for_ca_cache(self, own_counts: Counter[Name]) -> None:
-        """Wait one TTL if the CA may have cached another order's value, and then for `min_wait`.
+        """Wait until the CA has dropped any value of another order, and then for `min_wait`.
 
         `own_counts` says how many values this order has at each record name.
         """
-        account = self._account
-        settings = account.settings
+        settings = self._account.settings
         wanted = {each: target.wanted for each, target in self._targets.items()}
         seen = {each: target.seen for each, target in self._targets.items()}
         if shared := names_shared_with_other_orders(wanted, seen, own_counts):
             detours = {each.detour for each in self._targets}
             ttl = WILDCARD_TTL if detours.issuperset(shared) else settings.ttl
-            pause = min(ttl + 1, self._started + settings.propagation_timeout - time.monotonic())
-            if pause > 0:
-                account.progress(
-                    f"Another run's value was at {show(shared[0])}, and the CA may have cached it "
-                    f"for its TTL. Waiting {pause:.0f} s more"
-                )
-                account.deadline.sleep(pause)
-        if any(each.has_shared_answer for each in self._targets):
+            waited = time.monotonic() - self._started
+            self._wait_until(
+                waited + ca_cache_seconds(ttl, settings.propagation_timeout - waited),
+                f"Another run's value was at {show(shared[0])}, and the CA may have cached it "
+                "for its TTL. Waiting {} more",
+            )
+        elif any(each.has_shared_answer for each in self._targets):
             # Another certificate's order may have ended just now, and left no trace in the zone.
-            seconds = min(WILDCARD_TTL + 1, settings.propagation_timeout)
-            self._wait_until(seconds, "in case the CA has cached the target of the * CNAME")
-        self._wait_until(settings.min_wait, f"to make the least wait of {settings.min_wait} s")
+            self._wait_until(
+                ca_cache_seconds(WILDCARD_TTL, settings.propagation_timeout),
+                "Waiting {} more, in case the CA has cached the target of the * CNAME",
+            )
+        least = settings.min_wait
+        self._wait_until(least, f"Waiting {{}} more, to make the least wait of {least} s")
 
-    def _wait_until(self, seconds: int, reason: str) -> None:
-        """Sleep until the whole wait has lasted for so many seconds."""
+    def _wait_until(self, seconds: float, message: str) -> None:
+        """Sleep until the whole wait has lasted for so many seconds. `{}` stands for the pause."""
         pause = self._started + seconds - time.monotonic()
         if pause > 0:
-            self._account.progress(f"Waiting {pause:.0f} s more, {reason}")
+            self._account.progress(message.replace("{}", f"{pause:.0f} s"))
             self._account.deadline.sleep(pause)
 
     def _drop_withdrawn(self, own_values: Collection[str]) -> None:
@@ -125,6 +126,14 @@ class Propagation:
             lead = f"{error.diagnosis.remedy} FreeNS may also not serve TXT records at {wildcard}. "
             return error.of(wildcard_failed(placement.hiding, error.diagnosis.problem, lead))
         return error
+
+
+def ca_cache_seconds(ttl: int, limit: float) -> float:
+    """Return how long to wait, up to `limit`, after the CA may have read another value at a name.
+
+    It keeps that answer for its TTL, and would fail our challenge by it.
+    """
+    return min(ttl + 1, limit)
 
 
 def _newest_last(values: Values) -> list[Placement]:
