@@ -15,10 +15,11 @@ OLD = "josepy==1.15.0 pyOpenSSL==23.1.1 cryptography==38.0.4"  # the last is Deb
 OLDER = f"{OLD} setuptools==80.8.0"
 CERTBOT_TESTS = ["tests/e2e/test_certbot.py", "tests/e2e/test_hooks.py"]
 CERTBOT_TESTS += ["tests/e2e/test_status_agrees.py", "tests/e2e/test_moving_in.py"]
+CERTBOT_TESTS += ["tests/e2e/test_status_remedies.py"]
 LEGO_TESTS = ["tests/e2e", "tests/relay", "-k", "lego"]
 PEBBLE_WITH_ARI = "2.10"
 DEBIAN_TESTS = [*CERTBOT_TESTS, "tests/relay/test_bad_days.py"]  # Debian 12's versions run relays
-DEBIAN_TESTS += ["tests/e2e/test_lego_ownership.py"]
+DEBIAN_TESTS += ["tests/e2e/test_lego_ownership.py", "tests/e2e/test_lego_field.py"]
 ALL_TESTS = ["tests/e2e", "tests/unit/test_usage.py"]
 # Without --full, a row runs only the tests that are marked as turning on its versions.
 MARKS = {
@@ -60,10 +61,15 @@ def find_python(version):
 def certbot_row(version):
     python, pins, tests = CERTBOTS[version]
     venv = TOOLS / f"certbot-{version}"
-    output_of(find_python(python), "-m", "venv", "--clear", venv)
     wanted = "certbot" if version == "newest" else f"certbot=={version} acme=={version}"
     install = [venv / "bin/pip", "install", "-q", "--no-compile", *wanted.split(), *pins.split()]
-    output_of(*install)
+    stamp = venv / "pins"
+    if version == "newest" or not stamp.exists() or stamp.read_text() != f"{python} {pins}":
+        output_of(find_python(python), "-m", "venv", "--clear", venv)
+        output_of(*install)
+        stamp.write_text(f"{python} {pins}")
+    else:
+        output_of(venv / "bin/pip", "uninstall", "--yes", "certbot-dns-freens")
     # A failure from here on is ours. The pins are repeated so that our floors cannot lift them.
     subprocess.run([*install, *TOOLS.glob("wheel/*.whl")], check=True, stderr=subprocess.STDOUT)
     found = output_of(venv / "bin/certbot", "--version")
@@ -84,11 +90,13 @@ def lego_row(version):
 
 def debian_program(package, version, suite):
     target = TOOLS / f"{package}-{version}"
-    output_of("tests/lab/unpack-debs", target, "--suite", suite, package)
+    changelog = target / f"usr/share/doc/{package}/changelog.Debian.gz"
+    if not changelog.exists():
+        output_of("tests/lab/unpack-debs", target, "--suite", suite, package)
     # Some builds call themselves "dev", so the package says which one this is.
-    changes = output_of("zcat", target / f"usr/share/doc/{package}/changelog.Debian.gz")
-    found = changes.split()[1].strip("()")
+    found = output_of("zcat", changelog).split()[1].strip("()")
     if not found.startswith(f"{version}."):
+        shutil.rmtree(target)
         raise NotRun(f"{suite} now has {package} {found}")
     return str(target / "usr/bin" / package)
 

@@ -1,3 +1,7 @@
+import functools
+import shlex
+import subprocess
+
 from certbot_dns_freens.freens import Challenge, Solver, load_settings
 
 from ..lab import pki
@@ -54,4 +58,16 @@ def lego(host, domains):
 
 
 def status(host, *flags, **env):
+    """Start `status`. Unless the test has a PATH of its own, certbot's answer is a recording."""
+    env.setdefault("PATH", _recorded_certbot(host.directory.parent))
     return host.start(BIN / "freens-acme", "status", "--certbot-dir", "etc", *flags, env=env)
+
+
+@functools.cache
+def _recorded_certbot(directory):
+    folder = directory / "recorded"
+    folders = [f"--{kind}-dir={folder}" for kind in ("config", "work", "logs")]
+    listing = subprocess.check_output([BIN / "certbot", "plugins", *folders], text=True)
+    (folder / "certbot").write_text(f"#!/bin/sh\necho {shlex.quote(listing)}\n")
+    (folder / "certbot").chmod(0o700)
+    return folder

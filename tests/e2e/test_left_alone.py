@@ -146,7 +146,6 @@ LEGO_ROWS = {
 }
 
 
-@pytest.mark.on_each_lego
 @pytest.mark.parametrize("row", LEGO_ROWS)
 def test_lego(lab, host, row):
     damage, phrase = LEGO_ROWS[row]

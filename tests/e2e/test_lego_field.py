@@ -23,8 +23,6 @@ from ..lab.lego_renew import (
 )
 from ..lab.world import ZONE
 
-pytestmark = pytest.mark.on_each_lego
-
 WWW = f"www.{ZONE}"
 
 
@@ -36,6 +34,7 @@ def exporting_hook(password):
 
 
 @pytest.mark.parametrize("password", ["changeit", "other"])
+@pytest.mark.on_each_lego
 def test_a_hook_may_rework_the_pfx(lab, host, password):
     configure(host, ZONE, f"LEGO_FLAGS=--pfx {exporting_hook(password)}")
     assert renew(host).ends(0) == run(lab, host).ends(0) == status(host, "-q").ends(0) == ""
@@ -45,6 +44,7 @@ def test_a_hook_may_rework_the_pfx(lab, host, password):
     assert lab.ca.orders() == 2
 
 
+@pytest.mark.on_each_lego
 def test_a_pfx_that_a_hook_exports_stops_nothing_in_a_folder_that_is_taken_over(lab, host):
     by_hand(host)
     export_pfx(host, "changeit")
@@ -180,6 +180,7 @@ def test_an_api_that_fails_only_that_look_costs_no_renewal_and_an_idle_run_takes
     assert (renew(host).ends(0), lab.api.requests) == ("", [])
 
 
+@pytest.mark.on_each_lego
 def test_when_lego_fails_the_cause_comes_first_and_once(lab, host):
     lego = host.write_secret("wrapper", f'#!/bin/sh\nexec {LEGO} "$@"\n')
     lego.chmod(0o700)  # it might supply a key, so lego does get to run
@@ -191,6 +192,7 @@ def test_when_lego_fails_the_cause_comes_first_and_once(lab, host):
     assert output.count("error: lego.conf: FreeNS rejected") == 1
 
 
+@pytest.mark.on_each_lego
 def test_the_folder_that_lego_says_to_back_up_exists(host):
     configure(host, ZONE)
     host.credentials.chmod(0o644)  # the warning makes it show lego's output
@@ -207,6 +209,7 @@ def test_legos_snap_is_named_as_the_cause(host):
 
 
 @pytest.mark.on_old_libraries
+@pytest.mark.on_each_lego
 def test_pbmac1_takes_one_order_or_none(lab, host):
     configure(host, ZONE, "LEGO_FLAGS='--pfx --pfx.format PBMAC1'")
     if lego_knows("PBMAC1"):

@@ -9,6 +9,7 @@ import pytest
 from ..lab import network, pki
 from ..lab.host import BIN, LEGO
 from ..lab.lego_renew import account_key, configure, renew, status
+from ..lab.stored import issue_once
 from ..lab.world import ZONE
 
 # Runs lego-renew, and interrupts it just before its Nth change to a file.
@@ -35,6 +36,7 @@ echo >>orders
 cp issued/* "$LEGO_PATH/certificates/"
 """
 HOOK = """RELOAD_HOOK='cat "$LEGO_CERT_KEY_PATH" "$LEGO_CERT_PATH" >loaded'"""
+SETTINGS = f"LEGO_FLAGS=--pem\nPATH=/usr/bin:/bin\nEXEC_PATH={BIN}/lego-freens\n{HOOK}"
 
 
 def script(host, text):
@@ -43,24 +45,25 @@ def script(host, text):
     return path
 
 
-def served(host):
-    folder = host.directory / "lego/certificates"
-    return {path.name: path.read_bytes() for path in folder.glob(f"{ZONE}.*")}
+def served(host, folder="lego/certificates"):
+    return {path.name: path.read_bytes() for path in host.directory.glob(f"{folder}/{ZONE}.*")}
+
+
+def issue_two(lab, host):
+    configure(host, ZONE, SETTINGS)
+    renew(host).ends(0)
+    shutil.copytree(host.directory / "lego/certificates", host.directory / "issued")
+    lab.time_passes()
+    renew(host, "--force").ends(0)
+    (host.directory / "loaded").unlink()
 
 
 @pytest.fixture
 def sets(lab, host):
     """The files of two certificates. The first is installed, and lego will bring the second."""
-    settings = f"LEGO_FLAGS=--pem\nPATH=/usr/bin:/bin\nEXEC_PATH={BIN}/lego-freens\n{HOOK}"
-    configure(host, ZONE, settings)
-    renew(host).ends(0)
-    new = served(host)
-    shutil.copytree(host.directory / "lego/certificates", host.directory / "issued")
-    lab.time_passes()
-    renew(host, "--force").ends(0)
-    (host.directory / "loaded").unlink()
-    configure(host, ZONE, settings, lego=script(host, REPLAY))
-    return served(host), new
+    issue_once(lab, host, issue_two)
+    configure(host, ZONE, SETTINGS, lego=script(host, REPLAY))
+    return served(host), served(host, "issued")
 
 
 def assert_was_loaded(host, files):

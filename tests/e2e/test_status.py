@@ -341,7 +341,7 @@ def test_an_account_of_the_first_api_is_the_one_that_caa_names(lab, host):
 def test_it_runs_although_certbot_cannot_be_imported(host):
     add(host)
     (host.directory / "certbot.py").write_text("raise ImportError")
-    assert status(host, "-q", PYTHONPATH=host.directory).ends(0) == ""
+    assert status(host, "-q", PYTHONPATH=host.directory, PATH=BIN).ends(0) == ""
 
 
 def test_the_total_agrees_with_the_list_when_no_certificate_is_ours(host):

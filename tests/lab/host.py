@@ -1,4 +1,4 @@
-"""A user's machine in the lab: the real programs, run with an empty environment."""
+"""A user's machine in the lab: the real programs, run with next to no environment."""
 
 import functools
 import os
@@ -52,8 +52,9 @@ class Process(subprocess.Popen):
 
 
 class Host:
-    def __init__(self, directory):
+    def __init__(self, directory, env=None):
         self.directory = directory
+        self.env = env or {}
         self.processes = []
         self._secret_files = set()
         self.secrets = [KEY[4:16]]
@@ -70,7 +71,7 @@ class Host:
     def start(self, *command, env=None, **options):
         log = self.directory / f"output-{len(self.processes)}"
         options.setdefault("cwd", self.directory)
-        environment = {name: str(value) for name, value in (env or {}).items()}
+        environment = {name: str(value) for name, value in (self.env | (env or {})).items()}
         self.processes.append(Process(command, log, env=environment, **options))
         return self.processes[-1]
 
