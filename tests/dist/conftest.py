@@ -42,7 +42,12 @@ class Machine:
     def __init__(self, lab, host, directory, base, has_mailer):
         self._lab, self._host = lab, host
         self.root = directory / "root"
-        network.run("cp", "-a", base, self.root)
+        # Copying and deleting a whole system would take longer than most tests.
+        network.run("mount", "-t", "tmpfs", "changes", directory)
+        for name in ("root", "upper", "work"):
+            (directory / name).mkdir()
+        layers = f"lowerdir={base},upperdir={directory}/upper,workdir={directory}/work"
+        network.run("mount", "-t", "overlay", "-o", layers, "system", self.root)
         self.write("etc/resolv.conf", lab.network.resolv_conf.read_text())
         self.write("key", f"dns_freens_api_key = {KEY}\n")
         self.write("usr/bin/editor", EDITOR)
@@ -70,9 +75,12 @@ class Machine:
             self._init = int(children[-1])
         return Path(f"/proc/{self._init}/comm").read_text() == "systemd\n"
 
-    def stop(self):
+    def stop(self, save_as=None):
         os.kill(self._init, signal.SIGKILL)
         self._boot.wait(30)
+        if save_as:
+            network.run("cp", "-a", self.root, save_as)
+        network.run("umount", "--lazy", self.root.parent)
 
     def write(self, name, text):
         path = self.root / name
@@ -102,7 +110,7 @@ class Machine:
 
     def shell(self, script, status=0):
         env = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root"}
-        env |= {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": "/wheels"}
+        env |= {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": "/wheels", "PIP_COMPILE": 0}
         env |= {"DEBIAN_FRONTEND": "noninteractive", "REQUESTS_CA_BUNDLE": BUNDLE}
         return self.start("/bin/sh", "-ec", f"cd /checkout\n{script}", env=env).ends(
             status, seconds=400
@@ -121,7 +129,8 @@ class Machine:
 
     def run_job(self, name, status=0):
         """Run a job as its schedule would, and return the mails that this has brought."""
-        if (self.root / f"etc/cron.d/{name}").exists():
+        # Debian's own entry for certbot stands down under systemd.
+        if name != "certbot" and (self.root / f"etc/cron.d/{name}").exists():
             printed = self.run_cron_entry(name).ends(status)
             return self.mails() + ([f"From cron: {printed}"] if printed else [])
         self.shell(f"systemctl is-active --quiet {name}.timer")
@@ -173,8 +182,7 @@ def boot(lab, host, tmp_path_factory):
             if not base.exists():
                 machine = boot(has_mailer=False)
                 machine.shell("packaging/install && editor /etc/freens/credentials.ini")
-                machines.pop().stop()
-                machine.root.rename(base)
+                machines.pop().stop(save_as=base)
         return base
 
     def boot(has_mailer=True, is_installed=False):
@@ -190,5 +198,4 @@ def boot(lab, host, tmp_path_factory):
     finally:
         for machine in machines:
             machine.stop()
-            shutil.rmtree(machine.root)
     assert holders <= {"/etc/freens/credentials.ini"}

@@ -89,14 +89,6 @@ class Lineage:
         return self.option("server") or LETS_ENCRYPT_SERVER
 
 
-def leads_into(link: Path, folder: Path) -> bool:
-    """Tell whether a path is a link to a file of this folder."""
-    try:
-        return (link.parent / link.readlink()).parent.samefile(folder)
-    except OSError:
-        return False
-
-
 def cli_files(directory: Path) -> list[Path]:
     """Return the `cli.ini` files, the weakest first. The folder's own is for a container."""
     users = Path(os.environ.get("XDG_CONFIG_HOME", "~/.config"), "letsencrypt").expanduser()

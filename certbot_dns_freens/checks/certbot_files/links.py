@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from pathlib import Path
 
 from ...certificate import (
     Certificate,
@@ -11,7 +12,7 @@ from ...certificate import (
 from ...freens.diagnosis.findings import Finding
 from ...freens.errors import Diagnosis, FreensError
 from ...key_pair import load_pair
-from .lineage import KINDS, Lineage, leads_into
+from .lineage import KINDS, Lineage
 from .remedies import relinking_commands
 
 
@@ -31,7 +32,7 @@ def judge_links(lineage: Lineage) -> Finding | None:
     for link in map(lineage.file, KINDS):
         if not link.is_symlink():
             problem = f"{link} is a plain file, where certbot needs a link."
-        elif not leads_into(link, lineage.archive):
+        elif not _leads_into(link, lineage.archive):
             problem = (
                 f"The links in {link.parent} lead outside {lineage.archive}, so certbot gets a "
                 "certificate at each run, and never puts it live."
@@ -49,3 +50,11 @@ def former_serials(lineage: Lineage) -> list[str]:
         with suppress(FreensError):
             serials.append(read_any_certificate(path).serial)
     return serials
+
+
+def _leads_into(link: Path, folder: Path) -> bool:
+    """Tell whether a path is a link to a file of this folder."""
+    try:
+        return (link.parent / link.readlink()).parent.samefile(folder)
+    except OSError:
+        return False

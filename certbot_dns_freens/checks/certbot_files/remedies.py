@@ -6,6 +6,7 @@ certificate it makes a second one, NAME-0001, which no server reads.
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import shlex
@@ -13,7 +14,7 @@ import sys
 from pathlib import Path
 
 from ...certificate import Certificate
-from .lineage import KINDS, PLUGIN, USUAL_DIRECTORY, Lineage, leads_into
+from .lineage import KINDS, PLUGIN, USUAL_DIRECTORY, Lineage
 from .program import BUILT_IN, Certbot
 
 
@@ -79,10 +80,18 @@ def retiring_command(directory: Path, name: str) -> str:
     """
     live, archive = directory / "live" / name, directory / "archive" / name
     paths = [directory / "renewal" / f"{name}.conf", live]
-    linking = [link.parent for link in directory.glob("live/*/*.pem") if leads_into(link, archive)]
-    if set(linking) <= {live}:
+    if _folders_by_archive(directory).get(os.path.realpath(archive), set()) <= {live}:
         paths.append(archive)
     return shlex.join(["rm", "-r", *(str(path) for path in paths if os.path.lexists(path))])
+
+
+@functools.cache
+def _folders_by_archive(directory: Path) -> dict[str, set[Path]]:
+    """Return the folders of `live/` that have a link into each archive."""
+    folders: dict[str, set[Path]] = {}
+    for link in directory.glob("live/*/*.pem"):
+        folders.setdefault(os.path.dirname(os.path.realpath(link)), set()).add(link.parent)
+    return folders
 
 
 def _moving_options(certbot: Certbot, credentials: str = "") -> list[str]:
