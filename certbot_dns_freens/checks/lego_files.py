@@ -80,7 +80,8 @@ def _explain_unclaimed(
             remedy = f"{other.conf.path} renews its names, so link to those files, and reload:"
             return Diagnosis(problem, f"{retire} Otherwise, {remedy}", (), commands)
     names = sorted(map(show, certificate.names), key=lambda name: stem_of(name) != path.stem)
-    settings = f'LEGO_PATH={path.parents[1]} and DOMAINS="{" ".join(names)}"'
+    directory = shlex.quote(str(path.parents[1]))
+    settings = f'LEGO_PATH={directory} and DOMAINS="{" ".join(names)}"'
     remedy = f"To renew it, run lego-renew on a new /etc/freens/lego-NAME.conf with {settings}."
     return Diagnosis(problem, f"{retire} {remedy}")
 

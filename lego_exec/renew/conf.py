@@ -174,10 +174,12 @@ def _is_blank(path: Path) -> bool:
 def with_neighbours(confs: Sequence[LegoConf]) -> list[LegoConf]:
     """Return these settings, and all others in sight that may share a LEGO_PATH with them."""
     known = {conf.identity: conf for conf in confs}
+    # Reading a file runs it, so a stranger's file in a shared folder is not read.
+    trusted = {0, os.geteuid(), *(conf.path.lstat().st_uid for conf in confs)}
     for folder in {USUAL_FILE.parent, *(conf.path.parent for conf in confs)}:
         for path in folder.glob(SCHEDULED):
-            if os.path.realpath(path) not in known:
-                with suppress(FreensError):
+            with suppress(FreensError, OSError):
+                if os.path.realpath(path) not in known and path.lstat().st_uid in trusted:
                     known[os.path.realpath(path)] = LegoConf(path)
     return list(known.values())
 

@@ -94,6 +94,11 @@ def test_the_lego_page_leads_from_a_bare_host_to_a_served_site(boot):
     machine.shell(re.sub(r"( *ssl_certificate.*\n)+", lines, recipe))
     assert fetch_page(machine) == "Hello"
 
+    # Another user's file beside the one that is named is not run.
+    machine.shell("echo 'touch /ran' >/tmp/lego-other.conf && chown nobody /tmp/lego-other.conf")
+    machine.shell("cp /etc/freens/lego.conf /tmp/mine.conf && lego-renew /tmp/mine.conf")
+    machine.shell("test ! -e /ran")
+
 
 def test_dehydrated_and_acme_sh(lab, boot):
     machine = boot(is_installed=True)

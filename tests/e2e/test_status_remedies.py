@@ -145,6 +145,7 @@ def test_a_host_with_no_certificate_of_ours_is_pointed_to_moving_in(host):
         ("etc/archive", "status --certbot-dir=etc"),
         ("etc/live", "status --certbot-dir=etc"),
         ("etc/accounts", "status --certbot-dir=etc"),
+        ("etc/accounts/*/*/one/regr.json", "status --certbot-dir=etc"),
         ("etc/renewal/site.conf", "status --certbot-dir=etc"),
         ("lego.conf", "status --lego-conf=lego.conf"),
         ("lego", "status --lego-conf=lego.conf"),
@@ -156,7 +157,7 @@ def test_a_user_who_may_not_read_a_healthy_host_is_told_to_be_root(lab, host, pr
         issue_once(lab, host, by_lego_renew)
         configure(host, ZONE)
     add(host)
-    (host.directory / private).chmod(0)
+    next(host.directory.glob(private)).chmod(0)
     powerless = ["/usr/bin/setpriv", "--bounding-set=-dac_override,-dac_read_search"]
     arguments = [*command.split(), "--json", f"--credentials={host.credentials}"]
     report = json.loads(host.start(*powerless, BIN / "freens-acme", *arguments).ends(1))

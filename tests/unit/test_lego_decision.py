@@ -107,7 +107,7 @@ class Owner:
         self.chance = chance
         self.directory = directory
         self.folder = directory / "lego/certificates"
-        self.settings = {directory / "lego.conf": Settings(NAMES[:2])}
+        self.settings = {directory / "lego.conf": Settings(NAMES[:2], ["--pem", "--pfx"])}
         self.foreign = {}  # the files that it has made, with no key in them
         self.renewed = set()  # the files that lego-renew has written
         self.folder.mkdir(parents=True)
@@ -149,7 +149,7 @@ class Owner:
             path.unlink()
 
     def export(self, path, settings):
-        for certificate in self.folder.glob(f"{self.chance.choice(NAMES)}.crt"):
+        for certificate in self.folder.glob(f"{self.chance.choice(settings.names)}.crt"):
             export = certificate.with_suffix(self.chance.choice([".pem", ".pfx"]))
             self.foreign[export] = certificate.read_bytes()
             export.write_bytes(self.foreign[export])
