@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from lego_exec.renew.conf import USUAL_LEGO_PATH, usual_files
+from lego_exec.renew.conf import usual_files, usual_folders
 
 from ..freens.diagnosis.findings import Finding, failure
 from ..freens.errors import FreensError
@@ -22,11 +22,11 @@ FAILED_RELOAD = Path("/var/lib/freens/reload-failed")  # left by packaging/reloa
 
 
 def usual_places() -> tuple[Path | None, list[Path], list[Path]]:
-    """Return certbot's folder if it is in use, the settings files of lego, and its folder."""
+    """Return certbot's folder if it is in use, the settings files of lego, and its folders."""
     # With no way in, the folder may still be there: reading it will report that.
     is_locked = USUAL_DIRECTORY.exists() and not os.access(USUAL_DIRECTORY, os.X_OK)
     is_in_use = is_locked or any((USUAL_DIRECTORY / name).exists() for name in ("renewal", "live"))
-    return USUAL_DIRECTORY if is_in_use else None, usual_files(), [USUAL_LEGO_PATH]
+    return USUAL_DIRECTORY if is_in_use else None, usual_files(), usual_folders()
 
 
 def stored_certificates(

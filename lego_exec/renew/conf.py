@@ -164,10 +164,21 @@ def usual_files() -> list[Path]:
     return [path for path in sorted(USUAL_FILE.parent.glob(SCHEDULED)) if not _is_blank(path)]
 
 
+def usual_folders() -> list[Path]:
+    """Return the default LEGO_PATH and that of each usual file, even a blank or a faulty one."""
+    folders = [USUAL_LEGO_PATH]
+    for path in sorted(USUAL_FILE.parent.glob(SCHEDULED)):
+        with suppress(FreensError):
+            named = _evaluate(read_file(path), path).get("LEGO_PATH", "")
+            folders.append(Path(os.path.expanduser(named)))
+    return [folder for folder in folders if folder.is_absolute()]
+
+
 def _is_blank(path: Path) -> bool:
-    """Tell whether a file leaves DOMAINS empty. A file with no such line is a mistake instead."""
+    """Tell whether the sample's DOMAINS="" still stands. Any other empty value is a mistake."""
     with suppress(FreensError):
-        return _evaluate(read_file(path), path).get("DOMAINS") == ""
+        text = read_file(path)
+        return 'DOMAINS=""' in text and _evaluate(text, path).get("DOMAINS") == ""
     return False
 
 

@@ -74,7 +74,7 @@ def leftovers(machine):
 
 
 def follow_remedy(machine, output):
-    commands = re.findall(r"^  ((?:install|systemctl) .*)", output, re.MULTILINE)
+    commands = re.findall(r"^  ((?:install|ln|systemctl) .*)", output, re.MULTILINE)
     machine.shell("\n".join(commands))
 
 
@@ -235,6 +235,15 @@ def test_it_claims_only_the_schedules_that_it_sees(boot, scheduler):
     assert "Never use purge" in output
     machine.shell(f"yes | {output.splitlines()[-1]}")
     machine.shell("packaging/install && test -e /etc/letsencrypt/precious")
+
+
+def test_it_says_so_if_a_schedule_would_run_another_program_than_its_own(boot):
+    machine = boot(is_installed=True)
+    machine.write("usr/local/bin/lego-renew", "#!/bin/sh\n")
+    output = machine.shell("packaging/install", status=1)
+    assert "the schedules would run /usr/local/bin/lego-renew" in output
+    follow_remedy(machine, output)
+    machine.shell("packaging/install && lego-renew --version | grep lego-renew")
 
 
 def test_a_new_python_is_reported_and_the_installer_mends_it(lab, boot):

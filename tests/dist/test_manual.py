@@ -82,7 +82,7 @@ def test_nginxs_installer_lego_and_the_other_clients(lab, boot):
     machine.shell("certbot --version && test -e /etc/freens/lego.conf && ! command -v freens-acme")
 
 
-def test_the_lego_page_leads_from_a_bare_host_to_a_served_site(boot):
+def test_the_lego_page_leads_from_a_bare_host_to_a_served_site(boot, tmp_path):
     machine = boot()
     machine.write(
         "usr/bin/editor",
@@ -98,6 +98,13 @@ def test_the_lego_page_leads_from_a_bare_host_to_a_served_site(boot):
     machine.shell("echo 'touch /ran' >/tmp/lego-other.conf && chown nobody /tmp/lego-other.conf")
     machine.shell("cp /etc/freens/lego.conf /tmp/mine.conf && lego-renew /tmp/mine.conf")
     machine.shell("test ! -e /ran")
+
+    # A restore has brought back the blank sample, with another LEGO_PATH.
+    near = pki.write_certificates(tmp_path, [ZONE], left=10)[1].read_text()
+    machine.write("srv/lego/certificates/site.crt", near)
+    machine.shell("sed 's|/var/lib|/srv|' packaging/lego.conf >/etc/freens/lego-old.conf")
+    [mail] = machine.run_job("freens-status", 1)
+    assert "/srv/lego/certificates/site.crt is overdue" in mail
 
 
 def test_dehydrated_and_acme_sh(lab, boot):

@@ -159,6 +159,8 @@ def test_the_schedule_skips_the_sample_until_any_line_fills_it_in(lab, host):
     assert (renew_usual(host).ends(0), lab.ca.orders()) == ("", 0)
     conf.write_text(f"{conf.read_text()}{settings}\n")
     assert (renew_usual(host).ends(0), lab.ca.orders()) == ("", 1)
+    conf.write_text(f"{settings} DOMAINS=$(true)\n")
+    renew_usual(host).ends(1, "does not set DOMAINS")
 
 
 @pytest.mark.parametrize(
