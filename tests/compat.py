@@ -132,16 +132,17 @@ def run_row(row, prepare, version, *, full):
 
 
 def main(arguments):
-    rows = {f"certbot-{version}": (certbot_row, version) for version in CERTBOTS}
-    rows |= {f"lego-{version}": (lego_row, version) for version in ("4.35", "5")}
+    # Those that mostly sleep go first, so that they do it beside the busy ones.
+    rows = {f"lego-{version}": (lego_row, version) for version in ("4.35", "5")}
     rows["traefik"] = (traefik_row, "newest")
+    rows |= {f"certbot-{version}": (certbot_row, version) for version in CERTBOTS}
     full = "--full" in arguments
     chosen = [each for each in arguments if each != "--full"] or list(rows)
     if unknown := set(chosen) - rows.keys():
         sys.exit(f"No such row: {', '.join(unknown)}. The rows are {', '.join(rows)}.")
     shutil.rmtree(TOOLS / "wheel", ignore_errors=True)
     output_of(sys.executable, "-m", "build", "--outdir", TOOLS / "wheel")
-    with ThreadPoolExecutor(1 if full else 3) as pool:
+    with ThreadPoolExecutor(1 if full else 4) as pool:
         outcomes = pool.map(lambda row: run_row(row, *rows[row], full=full), chosen)
         results = dict(zip(chosen, outcomes))
     print("".join(f"\n{row:16}{result}" for row, result in results.items()))
