@@ -46,7 +46,10 @@ def sweep(
         if record.looks_like_ours(account.settings.ttl):
             ours.append(record)
         else:
-            report(f"Kept {record.entry}: its TTL of {record.ttl} s is not one that we write.")
+            report(
+                f"Kept {record.entry}: its TTL of {record.ttl} s is not one that we write. If you "
+                f"added it for an order that is over, run:\n  {_removal(record, credentials)}"
+            )
     if not ours:
         whose = " of ours" if challenges or doubtful else ""
         report(f"No challenge records{whose}{'' if is_complete else ' in the other zones'}.")

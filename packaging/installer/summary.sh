@@ -5,11 +5,11 @@ print_next_steps() {
     echo "Installed $installed."
     ! grep -qx 'dns_freens_api_key = *' "$key" || echo "Enter your FreeNS API key in $key."
     if [ "$certbot" = snap ]; then
-        hook='/opt/freens/bin/freens-acme certbot-hook'
+        manual_hook='/opt/freens/bin/freens-acme certbot-hook'
         echo "The snap cannot load our plugin, so get a certificate with our hooks:"
         echo "  certbot certonly --manual --preferred-challenges dns \\"
-        echo "    --manual-auth-hook '$hook auth' \\"
-        echo "    --manual-cleanup-hook '$hook cleanup' \\"
+        echo "    --manual-auth-hook '$manual_hook auth' \\"
+        echo "    --manual-cleanup-hook '$manual_hook cleanup' \\"
         echo "    -d example.com -d '*.example.com'"
     else
         echo "To get a certificate, run:"

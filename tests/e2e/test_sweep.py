@@ -1,3 +1,4 @@
+from ..lab.stored import follow
 from ..lab.world import ZONE
 from .common import NAME, OTHER, STORED, VALUE
 
@@ -82,3 +83,5 @@ def test_keeps_a_value_whose_ttl_is_not_one_that_we_write(lab, host):
     run.ends(0, f"Kept _acme-challenge.cdn.{ZONE}.", f"Deleted {NAME}.")
     assert lab.account.txt() == [f"{ZONE}: _acme-challenge.cdn TXT {VALUE}"]
     host.command("freens-acme", "check", "--no-probe", ZONE).ends(0, "0 warnings")
+    follow(host, run.output)
+    assert lab.account.txt() == []
