@@ -13,14 +13,13 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from dns.name import Name
 
-from .files import check_readable
+from .files import MAX_FILE_BYTES, check_readable
 from .freens.errors import FreensError, read_errors
 from .freens.names import parse_domain
 
 DAY = 86400
 LETS_ENCRYPT_SERVER = "https://acme-v02.api.letsencrypt.org/directory"
 STAGING_MARKS = ("(STAGING)", "Fake LE ")
-MAX_FILE_BYTES = 1024 * 1024
 CURVES = {"secp256r1": "ec256", "secp384r1": "ec384"}
 MALFORMED = (
     ValueError,
@@ -89,6 +88,13 @@ def read_certificate(path: Path) -> Certificate:
     if not certificate.names:
         raise FreensError(f"Cannot read {path}: it is not a PEM certificate with names.")
     return certificate
+
+
+def certificate_in(path: Path) -> Certificate | None:
+    """Return a file's certificate, or None if it has none with names."""
+    with suppress(FreensError):
+        return read_certificate(path)
+    return None
 
 
 def read_any_certificate(path: Path) -> Certificate:

@@ -1,4 +1,4 @@
-"""Replacing a private file all at once, and looking at a file without reading it."""
+"""Replacing a private file all at once, and looking at files that may be in any state."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Callable
 
 from .freens.errors import FreensError, os_errors, read_errors
+
+MAX_FILE_BYTES = 1024 * 1024
 
 
 def replace_file(path: Path, text: str, when_written: Callable[[], None] = lambda: None) -> None:
@@ -47,3 +49,21 @@ def check_readable(path: Path) -> None:
         if path.stat().st_size == 0:  # a pipe or a device too, which would never end
             raise FreensError(f"{path} is empty.")
         path.open().close()
+
+
+def content_of(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
+    """Return a file's first bytes, or none if it cannot be read."""
+    if not os.path.isfile(path):  # a pipe would never end
+        return b""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(limit)
+    return b""
+
+
+def real_path(path: str | Path) -> Path:
+    """Follow all links. `Path.resolve` would raise an error at a loop."""
+    return Path(os.path.realpath(path))
+
+
+def is_snap(program: str) -> bool:
+    return real_path(program).name == "snap"

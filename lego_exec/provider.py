@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import fcntl
 import logging
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from certbot_dns_freens import console, signals
@@ -42,6 +44,7 @@ def run(action: str, operands: list[str]) -> int:
     earlier = read_challenge_log(log) if log else {}
     if log:
         logger.addHandler(_error_handler(log))
+        _lock_until_exit(log)
     if action == "present":
         _append(log, action, challenges)
         _present(load_settings(), challenges, [each.name for each in earlier])
@@ -59,6 +62,21 @@ def read_challenge_log(log: Path) -> dict[Challenge, str]:
     text = log.read_text() if log.exists() else ""
     lines = re.findall(r"(\w+) (\S+) (\S+)\n", text)
     return {Challenge(name, value): action for action, name, value in lines}
+
+
+def is_script_running(log: Path) -> bool:
+    """Tell whether lego is waiting for this script, which holds a lock on the log meanwhile."""
+    with suppress(FileNotFoundError), log.open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def _lock_until_exit(log: Path) -> None:
+    with os_errors(f"write {log}"):
+        fcntl.flock(os.open(log, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_SH)
 
 
 def error_log_beside(log: Path) -> Path:

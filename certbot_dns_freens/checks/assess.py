@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Callable
 
-from ..certificate import DAY, Certificate, is_lets_encrypt_server, is_staging_server
+from ..certificate import DAY, Certificate, is_lets_encrypt_server
 from ..freens.api import Account
 from ..freens.connection import open_account, open_dns
-from ..freens.diagnosis.findings import Finding, failure, from_error, notice, ok, warning
+from ..freens.diagnosis.findings import Finding, failure, from_error, notice, ok
 from ..freens.dns_client import DnsClient
-from ..freens.errors import Diagnosis, FreensError, KeyRejected, MissingKey
+from ..freens.errors import FreensError, KeyRejected, MissingKey
 from ..freens.http import key_remedy
 from ..freens.placement import PARALLEL_NAMES
 from ..freens.settings import Settings, load_settings
@@ -45,7 +45,7 @@ def assess(watchlist: Sequence[WatchedCertificate], other_ca: str | None) -> Non
     groups: dict[Settings, dict[WatchedCertificate, Settings]] = {}
     for watched in watchlist:
         if watched.certificate and watched.is_claimed:
-            watched.findings += _judge_certificate(watched, watched.certificate)
+            watched.findings.append(_judge_dates(watched, watched.certificate))
         if not watched.names:
             continue
         try:
@@ -70,24 +70,19 @@ def _weigh(finding: Finding, certificate: Certificate | None) -> Finding:
         return finding
     found = finding.diagnosis
     remedy = f"{found.remedy} This needs nobody until a week before renewal is due."
-    return notice(finding.step, found.problem, remedy, found.records)
+    return notice(finding.step, found.problem, remedy, found.records, found.commands)
 
 
-def _judge_certificate(watched: WatchedCertificate, certificate: Certificate) -> Iterator[Finding]:
-    if watched.uses_freens and (certificate.is_staging or is_staging_server(watched.server)):
-        problem = "Its CA is a staging one, whose certificates no browser trusts."
-        yield warning("trust", problem, "Issue it again from the production CA.")
+def _judge_dates(watched: WatchedCertificate, certificate: Certificate) -> Finding:
     now = time.time()
     if now < certificate.overdue:
         dates = f"expires {day(certificate.expires)}; renewal is due from {day(certificate.due)}"
-        yield ok("expiry", dates)
-        return
+        return ok("expiry", dates)
     # No dates or names in the sentences, so that certificates with this one cause are grouped.
     problem = "Renewal is overdue." if now < certificate.expires else "The certificate has expired."
     remedy = "Check that the timer or the cron entry runs, and see why this fails:"
-    if not watched.uses_freens:
-        remedy = f"If it is no longer needed, use `certbot delete`. {remedy}"
-    yield Finding("failure", "expiry", Diagnosis(problem, remedy, (), [watched.renew_command]))
+    watched.may_retire |= not watched.uses_freens
+    return failure("expiry", problem, remedy, commands=[watched.renew_command])
 
 
 def _settings(watched: WatchedCertificate) -> Settings:

@@ -6,7 +6,7 @@ Let's Encrypt reads them more strictly than the RFCs ask; its rules are in Bould
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Callable
 
 from dns.name import Name
@@ -36,8 +36,13 @@ VERDICTS = ("ok", "warning", "failure")
 CaNames = Callable[[], Sequence[str]]  # called only where there are records to judge
 
 
-def inspect(dns: DnsClient, domain: Name, ca_names: CaNames, account: str | None) -> Finding:
-    """Judge the CAA records at a domain, or at the nearest name above it that has any."""
+def inspect(
+    dns: DnsClient, domain: Name, ca_names: CaNames, account: str | None, zones: Collection[Name]
+) -> Finding:
+    """Judge the CAA records at a domain, or at the nearest name above it that has any.
+
+    `zones` are those of the FreeNS account.
+    """
     for name in ancestors(base_of(domain)):
         chain: tuple[Name, ...] = (name,)
         walk = dns.walk(name, "CAA")
@@ -51,7 +56,7 @@ def inspect(dns: DnsClient, domain: Name, ca_names: CaNames, account: str | None
             return _judge_no_answer(walk)
         if records := walk.found("CAA"):
             finding = _judge_by_any_name(walk.name, records, ca_names, domain, account)
-            return _past_alias(finding, chain) if len(chain) > 1 else finding
+            return _past_alias(finding, chain) if _leads_away(chain, zones) else finding
     return ok("caa", "no CAA records, so any CA may issue")
 
 
@@ -76,6 +81,13 @@ def _judge_by_any_name(
         for name in mentioned or names[:1]
     ]
     return min(findings, key=lambda finding: VERDICTS.index(finding.status))
+
+
+def _leads_away(chain: tuple[Name, ...], zones: Collection[Name]) -> bool:
+    """Tell whether aliases end at a name that is not plainly the owner's too."""
+    alias, target = chain[0], chain[-1]
+    is_near = target.is_subdomain(alias.parent()) or alias.is_subdomain(target)
+    return not is_near and not any(name in zones for name in ancestors(target))
 
 
 def _past_alias(finding: Finding, chain: tuple[Name, ...]) -> Finding:

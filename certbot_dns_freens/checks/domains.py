@@ -87,12 +87,13 @@ class Inspector:
             return self._placer.place(challenge_name(domain))
 
         deadline = self._account.deadline
+        zones = self._account.all_zones()
         outcomes = run_each(deadline, place, domains, PARALLEL_NAMES)
         refusals = preview_refusals(o for o in outcomes.values() if isinstance(o, Placement))
 
         def inspect(domain: Name) -> Inspection:
             found = outcomes[domain]
-            caa_finding = caa.inspect(self._dns, domain, ca_names, account)
+            caa_finding = caa.inspect(self._dns, domain, ca_names, account, zones)
             if isinstance(found, FreensError):
                 step = "delegation" if isinstance(found, Undelegated) else "record"
                 return Inspection([from_error(step, found), caa_finding], None)
@@ -127,9 +128,8 @@ class Inspector:
         ttl = self._account.settings.ttl
         listing = placement.listing
         here = placement.digests(listing)
-        is_detour = bool(placement.detour)
-        findings.append(judge_leftovers(listing, zone.name, here, ttl, is_detour=is_detour))
-        findings.append(judge_crowding(here, ttl, is_detour=is_detour))
+        findings.append(judge_leftovers(listing, zone.name, here, ttl))
+        findings.append(judge_crowding(here, ttl))
         return [finding for finding in findings if finding]
 
     def _judge_txt_beside_aliases(self, placement: Placement) -> Finding | None:

@@ -8,14 +8,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from lego_exec.renew.conf import usual_files, usual_folders
+from lego_exec.renew.conf import usual_files
 
 from ..freens.diagnosis.findings import Finding, failure
 from ..freens.errors import FreensError
 from ..freens.settings import read_file
 from .certbot_files.folder import certbot_certificates
 from .certbot_files.lineage import USUAL_DIRECTORY
-from .lego_files import lego_certificates
+from .lego_files import lego_certificates, usual_folders
+from .status_ini import STATUS_INI
 from .watched import WatchedCertificate
 
 FAILED_RELOAD = Path("/var/lib/freens/reload-failed")  # left by packaging/reload
@@ -41,25 +42,33 @@ def stored_certificates(
     return watchlist
 
 
-def judge_host(watchlist: list[WatchedCertificate], *, has_certificates: bool) -> Iterator[Finding]:
-    """Judge the host. `watchlist` has all that was found, the endpoints too."""
-    if not any(watched.uses_freens for watched in watchlist):
-        problem = "Found no certificate that renews through FreeNS, so nothing is being watched."
-        remedy = "Get one, or name one with --certbot-dir, --lego-conf or --served."
-        if watchlist:
-            remedy = "To move one in, see docs/moving-in.md."
-        yield failure("search", problem, remedy)
-    if has_certificates and os.path.exists(FAILED_RELOAD):
-        yield _failed_reload()
+def judge_search(watchlist: list[WatchedCertificate]) -> Iterator[Finding]:
+    """Find that there is nothing to watch. `watchlist` has all that was found, endpoints too."""
+    if any(watched.uses_freens for watched in watchlist):
+        return
+    problem = "Found no certificate that renews through FreeNS, so nothing is being watched."
+    first = "To move one in, see docs/moving-in.md." if watchlist else "Get one."
+    remedy = (
+        f"{first} For another client's, add `served = HOST` to {STATUS_INI}. To stop the daily "
+        "check, see docs/monitoring.md#retire-a-site."
+    )
+    yield failure("search", problem, remedy)
 
 
-def _failed_reload() -> Finding:
+def judge_reload() -> Iterator[Finding]:
     """Read the hook's marker: a line of services, and a line with the hook's path."""
+    if not os.path.exists(FAILED_RELOAD):
+        return
     text = ""
     with suppress(FreensError):
         text = read_file(FAILED_RELOAD)
     services, _, hook = text.strip().partition("\n")
     names = ", ".join(services.split()) or "a service"
     problem = f"The last reload of {names} failed, so an old certificate may still be served."
-    command = f"`{shlex.quote(hook)}`" if hook else "the reload hook"  # a full disk leaves it empty
-    return failure("reload", problem, f"Mend that service, and run {command}.")
+    if os.path.isfile(hook):
+        remedy = "Mend and start that service, or disable it. Then run:"
+        command = [hook]
+    else:  # a full disk leaves the marker empty
+        remedy = "Mend and reload that service. Then run:"
+        command = ["rm", str(FAILED_RELOAD)]
+    yield failure("reload", problem, remedy, commands=[shlex.join(command)])

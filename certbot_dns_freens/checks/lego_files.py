@@ -6,7 +6,7 @@ import json
 import os
 import shlex
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,76 +14,95 @@ from pathlib import Path
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from lego_exec.renew.accounts import account_folders
-from lego_exec.renew.conf import LegoConf, stem_of, with_neighbours
+from lego_exec.renew.conf import SCHEDULED, USUAL_FILE, USUAL_LEGO_PATH, LegoConf, evaluate, stem_of
 from lego_exec.renew.decision import decide, has_lagging_copies, with_window
-from lego_exec.renew.install import READY
+from lego_exec.renew.install import BASIC_FILES, READY
 from lego_exec.renew.lego import Lego
-from lego_exec.renew.stored import StoredCertificate, read_stored, stems_in
+from lego_exec.renew.neighbours import Neighbours, stems_in
+from lego_exec.renew.side_files import judge_side_files
+from lego_exec.renew.stored import StoredCertificate, read_stored
 
-from ..certificate import Certificate, is_lets_encrypt_server, read_certificate
+from ..certificate import is_lets_encrypt_server, read_certificate
+from ..files import real_path
 from ..freens.diagnosis.findings import Finding, failure, warning
 from ..freens.errors import Diagnosis, FreensError
 from ..freens.names import show
 from ..freens.settings import read_file
 from ..key_pair import load_pair
 from .programs import missing_program
-from .watched import WatchedCertificate, unclaimed_certificate
+from .watched import WatchedCertificate, unclaimed_certificates
 
 
 def lego_certificates(paths: Iterable[Path], folders: Iterable[Path]) -> list[WatchedCertificate]:
     """Return these files' certificates, and the unclaimed ones beside them or in `folders`."""
     watchlist = []
     confs = {}
-    for path in dict.fromkeys(paths):
+    for path in {real_path(path): path for path in paths}.values():
         command = shlex.join(["lego-renew", str(path)])
         watched = WatchedCertificate("lego", path.name, str(path), command)
         watchlist.append(watched)
         with watched.checking():
             confs[watched] = LegoConf(path)
-    in_sight = with_neighbours(list(confs.values())) if confs else []
-    stored = {}
+    claimed: set[Path] = set()
+    neighbours = Neighbours(list(confs.values()))
     for watched, conf in confs.items():
         with watched.checking():
-            stored[conf.identity] = read_stored(conf, in_sight)
-            _fill(watched, stored[conf.identity])
-    for conf in (conf for conf in in_sight if conf.identity not in stored):
-        with suppress(OSError):  # it is not being asked about
-            stored[conf.identity] = read_stored(conf, in_sight)
-    directories = [*(conf.directory for conf in confs.values()), *folders]
-    for directory in dict.fromkeys(each.resolve() for each in directories):
-        watchlist += _unclaimed(directory, list(stored.values()))
-    return watchlist
+            neighbours.check_first_name(conf)
+            stored = read_stored(conf, neighbours)
+            for stem in stored.stems:
+                claimed.update(real_path(conf.file(stem, each)) for each in (".crt", ".key"))
+            _fill(watched, stored)
+    directories = map(real_path, [*(conf.directory for conf in confs.values()), *folders])
+    return watchlist + list(_unclaimed(dict.fromkeys(directories), claimed))
 
 
-def _unclaimed(directory: Path, stored: list[StoredCertificate]) -> list[WatchedCertificate]:
-    claimed = {each.conf.file(stem, ".crt").resolve() for each in stored for stem in each.stems}
-    paths = [directory / "certificates" / f"{stem}.crt" for stem in stems_in(directory)]
-    found = [
-        unclaimed_certificate("lego", path.stem, path, partial(_explain_unclaimed, path, stored))
-        for path in paths
-        if path.resolve() not in claimed
-    ]
-    return [watched for watched in found if watched]
+def usual_folders() -> list[Path]:
+    """Return the default LEGO_PATH and that of each usual file, even a blank or a faulty one."""
+    folders = [USUAL_LEGO_PATH]
+    for path in sorted(USUAL_FILE.parent.glob(SCHEDULED)):
+        with suppress(FreensError):
+            named = evaluate(read_file(path), path).get("LEGO_PATH", "")
+            folders.append(Path(os.path.expanduser(named)))
+    return [folder for folder in folders if folder.is_absolute()]
 
 
-def _explain_unclaimed(
-    path: Path, stored: list[StoredCertificate], certificate: Certificate
-) -> Diagnosis:
-    problem = f"{path} is overdue, and no settings file renews it."
-    retire = f"To retire it, run `{shlex.join(['rm', str(path)])}`."
-    for other in stored:
-        if other.certificate and set(certificate.names) <= set(other.certificate.names):
-            commands = [
-                shlex.join(["ln", "-sf", str(other.file(suffix)), str(path.with_suffix(suffix))])
-                for suffix in (".key", ".crt")
-            ]
-            remedy = f"{other.conf.path} renews its names, so link to those files, and reload:"
-            return Diagnosis(problem, f"{retire} Otherwise, {remedy}", (), commands)
-    names = sorted(map(show, certificate.names), key=lambda name: stem_of(name) != path.stem)
-    directory = shlex.quote(str(path.parents[1]))
+def _unclaimed(
+    directories: Iterable[Path], claimed: Collection[Path]
+) -> Iterator[WatchedCertificate]:
+    names = {
+        directory / "certificates" / f"{stem}.crt": stem
+        for directory in directories
+        for stem in stems_in(directory)
+    }
+    for watched in unclaimed_certificates("lego", names, claimed):
+        watched.explain_lapse = partial(_explain_lapse, watched)
+        watched.retiring_commands = partial(_removing_commands, [Path(watched.source)], claimed)
+        yield watched
+
+
+def _explain_lapse(watched: WatchedCertificate, age: str) -> Diagnosis:
+    problem = f"{watched.source} {age}, and no settings file that is checked here renews it."
+    domains = watched.certificate.names if watched.certificate else ()
+    names = sorted(map(show, domains), key=lambda name: stem_of(name) != watched.name)
+    if watched.name not in map(stem_of, names):  # a new settings file would write other files
+        return Diagnosis(problem, "Whatever reads it needs a certificate that is renewed.")
+    directory = shlex.quote(str(Path(watched.source).parents[1]))
     settings = f'LEGO_PATH={directory} and DOMAINS="{" ".join(names)}"'
-    remedy = f"To renew it, run lego-renew on a new /etc/freens/lego-NAME.conf with {settings}."
-    return Diagnosis(problem, f"{retire} {remedy}")
+    return Diagnosis(problem, f"To keep it, write /etc/freens/lego-NAME.conf with {settings}.")
+
+
+def _removing_commands(certificates: Iterable[Path], spared: Collection[Path] = ()) -> list[str]:
+    """Return the command that removes each .crt with its other files. `spared` has real paths."""
+    extensions = (*BASIC_FILES, ".pem", ".pfx")
+    paths = [path.with_suffix(each) for path in certificates for each in extensions]
+    own = [str(path) for path in paths if os.path.lexists(path) and path not in spared]
+    return [shlex.join(["rm", *own])]
+
+
+def _retiring_commands(stored: StoredCertificate) -> list[str]:
+    conf = stored.conf
+    files = [conf.file(stem, ".crt") for stem in stored.records]
+    return [shlex.join(["mv", str(conf.path), f"{conf.path}.retired"]), *_removing_commands(files)]
 
 
 def _fill(watched: WatchedCertificate, stored: StoredCertificate) -> None:
@@ -103,8 +122,9 @@ def _fill(watched: WatchedCertificate, stored: StoredCertificate) -> None:
         _check_account(watched, conf)
     if (conf.directory / READY).exists():
         problem = "A new certificate has not been installed completely."
-        raise FreensError(problem, f"Run `{watched.renew_command}`.")
+        raise FreensError(problem, "Run:", commands=[watched.renew_command])
     watched.former_serials = lambda: [stored.record.former_serial]
+    watched.retiring_commands = partial(_retiring_commands, stored)
     _judge_upkeep(watched, stored)
     _check_next_run(watched, stored)
 
@@ -116,9 +136,8 @@ def _check_account(watched: WatchedCertificate, conf: LegoConf) -> None:
     if len(accounts) != 1:  # with a wrapper around lego, there is no telling which it uses
         return
     [folder] = accounts
-    with watched.checking(
-        f"Restore it, or remove {folder} and run `{watched.renew_command} --force`."
-    ):
+    aside = shlex.join(["mv", "-T", "--backup=t", str(folder), f"{conf.directory}/damaged-account"])
+    with watched.checking("Restore it, or register anew:", [aside, conf.force_command]):
         path = folder / "account.json"
         try:
             registration = json.loads(read_file(path)).get("registration") or {}
@@ -134,7 +153,7 @@ def _check_account(watched: WatchedCertificate, conf: LegoConf) -> None:
 
 def _judge_upkeep(watched: WatchedCertificate, stored: StoredCertificate) -> None:
     conf = stored.conf
-    if conf.wants("must-staple") and is_lets_encrypt_server(conf.ca):
+    if conf.switch("--must-staple") and is_lets_encrypt_server(conf.ca):
         problem = f"--must-staple in {conf.path} asks for what Let's Encrypt refuses to issue."
         watched.findings.append(failure("renewal", problem, "Remove it from LEGO_FLAGS."))
     if stored.certificate is None:
@@ -142,8 +161,11 @@ def _judge_upkeep(watched: WatchedCertificate, stored: StoredCertificate) -> Non
     watched.certificate, long_window = with_window(conf, stored.certificate)
     if conf.reload_hook and not stored.record.is_reloaded:
         problem = "RELOAD_HOOK has not worked since the last renewal."
-        remedy = f"Run `{watched.renew_command}` to try it again, and to see its output."
-        watched.findings.append(failure("reload", problem, remedy))
+        remedy = "To try it again, and to see its output, run:"
+        watched.findings.append(failure("reload", problem, remedy, (), [watched.renew_command]))
+    if stored.is_staging:
+        remedy = f"See that LEGO_SERVER in {conf.path} names the production CA, and run:"
+        watched.warn_of_staging(remedy, [watched.renew_command])
     if long_window:
         watched.findings.append(Finding("warning", "renewal", long_window))
 
@@ -155,13 +177,14 @@ def _check_next_run(watched: WatchedCertificate, stored: StoredCertificate) -> N
     if unknown := lego.unknown_flags():
         raise FreensError(f"{stored.conf.lego} does not know {unknown[0]}.", "Correct LEGO_FLAGS.")
     order = decide(stored, lego.flags, time.time(), force=False)
-    run_it = f"Run `{watched.renew_command}`."
-    with watched.checking(run_it):
+    run_it = [watched.renew_command]
+    with watched.checking("Run:", run_it):
         read_certificate(stored.file(".crt"))
         load_pair(stored.file(".crt"), stored.file(".key"))
     if order.change:
-        watched.findings.append(warning("renewal", order.change, run_it))
+        watched.findings.append(warning("renewal", order.change, "Run:", commands=run_it))
     if has_lagging_copies(stored, order):
-        problem = "The files under an earlier first name hold an older certificate."
-        watched.findings.append(warning("renewal", problem, run_it))
-    watched.findings += [Finding("warning", "renewal", each) for each in order.side_files.reports]
+        problem = "The files under an earlier first name are not those of this certificate."
+        watched.findings.append(warning("renewal", problem, "Run:", commands=run_it))
+    for report in judge_side_files(stored, order.side_files):
+        watched.findings.append(Finding("warning", "renewal", report))

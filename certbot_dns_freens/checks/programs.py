@@ -39,7 +39,14 @@ def missing_program(shell_line: str) -> str | None:
 def is_program(word: str) -> bool:
     if "/" in word:
         path = os.path.expanduser(word)
-        return os.path.isfile(path) and os.access(path, os.X_OK)
+        return os.path.isfile(path) and _may_run(path)
     question = ["/bin/sh", "-c", 'command -v -- "$0"', word]  # it knows its built-ins too
     answer = subprocess.run(question, env={"PATH": search_path()}, capture_output=True)
     return answer.returncode == 0
+
+
+def _may_run(path: str) -> bool:
+    # Root runs a file that anyone may, although a sandbox may have taken that right from us.
+    if os.geteuid() == 0:
+        return bool(os.stat(path).st_mode & 0o111)
+    return os.access(path, os.X_OK)

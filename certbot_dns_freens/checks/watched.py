@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Collection, Iterator, Mapping
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,8 @@ from typing import Callable
 from dns.name import Name
 
 from ..certificate import Certificate, read_any_certificate
-from ..freens.diagnosis.findings import Finding, failure
+from ..files import real_path
+from ..freens.diagnosis.findings import Finding, failure, warning
 from ..freens.errors import RUN_AS_ROOT, Diagnosis, FreensError, NotPermitted
 
 
@@ -33,21 +34,39 @@ class WatchedCertificate:
     environ: Mapping[str, str] = field(default_factory=dict, repr=False)  # what it sets itself
     other_authenticator: str = ""  # set if it does not renew through FreeNS
     is_claimed: bool = True  # by a renewal file or a settings file
+    # For one that is not claimed. It takes the words for its age, such as "is overdue".
+    explain_lapse: Callable[[str], Diagnosis] = Diagnosis
+    retiring_commands: Callable[[], list[str]] = list
+    may_retire: bool = False  # what was found suggests that it is no longer needed
+    is_served: bool = False  # on this host's own ports
     findings: list[Finding] = field(default_factory=list)
 
     @property
     def uses_freens(self) -> bool:
         return self.is_claimed and not self.other_authenticator
 
+    @property
+    def offered_retirement(self) -> list[str]:
+        """Return the commands that retire it, unless they are not called for or would do harm."""
+        return self.retiring_commands() if self.may_retire and not self.is_served else []
+
+    def warn_of_staging(self, remedy: str, commands: Iterable[str]) -> None:
+        problem = "Its CA is a staging one, whose certificates no browser trusts."
+        self.findings.append(warning("trust", problem, remedy, commands=commands))
+        self.may_retire = True
+
     @contextmanager
-    def checking(self, remedy: str = "") -> Iterator[None]:
+    def checking(
+        self, remedy: str = "", commands: Iterable[str] = (), *, may_retire: bool = False
+    ) -> Iterator[None]:
         """End the block at its first error, and keep that as a failure, with `remedy` if given."""
         try:
             yield
         except FreensError as error:
             found = error.diagnosis
             if remedy and not isinstance(error, NotPermitted):
-                found = Diagnosis(found.problem, remedy)
+                found = Diagnosis(found.problem, remedy, commands=commands)
+                self.may_retire |= may_retire
             self.findings.append(Finding("failure", "renewal", found))
         except OSError as error:
             problem = f"Cannot read {error.filename}: {error.strerror}."
@@ -55,21 +74,28 @@ class WatchedCertificate:
             self.findings.append(failure("renewal", problem, remedy))
 
 
-def unclaimed_certificate(
-    client: str, name: str, path: Path, explain: Callable[[Certificate], Diagnosis]
-) -> WatchedCertificate | None:
-    """Watch a file that nothing is known to renew. Return None if it is no site's certificate.
+def unclaimed_certificates(
+    client: str, names: Mapping[Path, str], claimed: Collection[Path]
+) -> Iterator[WatchedCertificate]:
+    """Yield each site's certificate among some files, once, unless it is really a claimed one.
 
-    Something of the owner's may renew it, so it is silent until it is overdue. Once it has
-    expired, it is taken for retired.
+    `names` has the name to list each file by, and `claimed` has real paths.
     """
-    try:
-        certificate = read_any_certificate(path)
-    except FreensError:
-        return None
-    if not (certificate.names or certificate.addresses):
-        return None
-    watched = WatchedCertificate(client, name, str(path), certificate=certificate, is_claimed=False)
-    if certificate.overdue <= time.time() < certificate.expires:
-        watched.findings.append(Finding("warning", "expiry", explain(certificate)))
-    return watched
+    seen = set(claimed)
+    for path in sorted(names, key=_is_alias):
+        real = real_path(path)
+        if real in seen:
+            continue
+        seen.add(real)
+        try:
+            certificate = read_any_certificate(path)
+        except FreensError:
+            continue
+        if certificate.names or certificate.addresses:
+            yield WatchedCertificate(
+                client, names[path], str(path), certificate=certificate, is_claimed=False
+            )
+
+
+def _is_alias(path: Path) -> tuple[bool, bool]:
+    return os.path.islink(path.parent), os.path.islink(path)

@@ -53,9 +53,13 @@ class Checklist:
         first, *rest = self._wrap(diagnosis.sentences)
         lines = [f"{self._mark(finding.status)}{finding.step:12}{first}"]
         lines += [INDENT + line for line in rest]
-        # These are never wrapped, so that they can be pasted.
-        lines += [f"  {line}" for line in diagnosis.commands or diagnosis.records]
         self.print("\n".join(lines))
+        self.commands(diagnosis.commands or diagnosis.records)
+
+    def commands(self, lines: Iterable[str]) -> None:
+        """Print lines that are never wrapped, so that they can be pasted."""
+        for line in lines:
+            self.print(f"  {printable(line)}")
 
     def explain(self, text: str) -> None:
         """Add a paragraph to the last finding."""

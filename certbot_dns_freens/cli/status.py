@@ -8,12 +8,14 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import console
 from ..checks.assess import assess
-from ..checks.host import judge_host, stored_certificates, usual_places
-from ..checks.served import OwnPorts, served_certificates
+from ..checks.host import judge_reload, judge_search, stored_certificates, usual_places
+from ..checks.own_ports import judge_own_ports
+from ..checks.served import served_certificates
+from ..checks.status_ini import STATUS_INI, StatusIni, read_status_ini
 from ..checks.watched import WatchedCertificate
 from ..freens.diagnosis.findings import Finding, worst
 from ..freens.errors import Diagnosis, counted, printable
@@ -24,68 +26,99 @@ from .output import Checklist, Sample, as_json, gauge
 NAMES_LISTED = 20
 
 
+class Report(NamedTuple):
+    watchlist: list[WatchedCertificate]
+    unchecked: list[WatchedCertificate]  # they do not use FreeNS, and have no finding
+    ignored: list[WatchedCertificate]
+    general: list[Finding]  # about no single certificate
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self.general + [each for watched in self.watchlist for each in watched.findings]
+
+
 def run(args: Namespace) -> int:
     console.hide_warnings()
-    directory, confs = args.certbot_dir, args.lego_conf
-    lego_folders: list[Path] = []
-    if not (directory or confs or args.served):
-        directory, confs, lego_folders = usual_places()
-    stored = stored_certificates(directory, confs, lego_folders, args.credentials)
-    assess(stored, args.ca)
-    OwnPorts(stored).inspect()
-    endpoints = served_certificates(args.served)
-    unchecked = [each for each in stored if _is_healthy_elsewhere(each)]
-    watchlist = [each for each in stored if not _is_healthy_elsewhere(each)] + endpoints
-    general = list(judge_host(stored + endpoints, has_certificates=bool(stored) or not endpoints))
-
-    everything = general + [finding for watched in watchlist for finding in watched.findings]
-    status = worst(everything)
+    report = _inspect(args)
     if args.prometheus:
-        console.report("\n".join(_metrics(watchlist, general, status)))
-    elif args.quiet and not any(finding.needs_a_person for finding in everything):
+        console.report("\n".join(_metrics(report)))
+    elif args.quiet and not any(finding.needs_a_person for finding in report.findings):
         pass
     elif args.json:
-        console.report(_as_json(watchlist, unchecked, general, status))
+        console.report(_as_json(report))
     elif args.all and not args.quiet:
-        _print_every_step(watchlist, unchecked, general)
+        _print_every_step(report)
     else:
-        _print_summary(watchlist, unchecked, general, quiet=args.quiet)
-    return 1 if status == "failure" else 0
+        _print_summary(report, quiet=args.quiet)
+    return 1 if worst(report.findings) == "failure" else 0
+
+
+def _inspect(args: Namespace) -> Report:
+    directory, confs = args.certbot_dir, args.lego_conf
+    lego_folders: list[Path] = []
+    ini = StatusIni()
+    if not (directory or confs or args.served):
+        directory, confs, lego_folders = usual_places()
+        ini = read_status_ini()
+    stored = stored_certificates(directory, confs, lego_folders, args.credentials)
+    endpoints = served_certificates(args.served + ini.served)
+    ignored = ini.find_ignored(stored + endpoints)
+    judged = [each for each in stored + endpoints if each not in ignored]
+    assess([each for each in judged if each.client != "served"], args.ca)
+    judge_own_ports(stored)
+
+    general = ini.findings
+    if not ignored:  # or the owner's word would only bring on another alarm
+        general += judge_search(judged)
+    if stored or not args.served:
+        general += judge_reload()
+    unchecked = [each for each in judged if _is_healthy_elsewhere(each)]
+    watchlist = [each for each in judged if not _is_healthy_elsewhere(each)]
+    return Report(watchlist, unchecked, ignored, general)
 
 
 def _is_healthy_elsewhere(watched: WatchedCertificate) -> bool:
     return not watched.uses_freens and worst(watched.findings) == "ok"
 
 
-def _print_summary(
-    watchlist: list[WatchedCertificate],
-    unchecked: list[WatchedCertificate],
-    general: list[Finding],
-    *,
-    quiet: bool,
-) -> None:
+def _print_summary(report: Report, *, quiet: bool) -> None:
     """Print a line for each healthy certificate, and then each cause with all that it affects."""
+
+    def is_shown(finding: Finding) -> bool:
+        return finding.needs_a_person or (finding.can_wait and not quiet)
+
     checklist = Checklist()
     if not quiet:
-        for watched in watchlist:
+        for watched in report.watchlist:
             if watched.certificate and worst(watched.findings) == "ok":
                 expires, due = day(watched.certificate.expires), day(watched.certificate.due)
                 checklist.line("ok", f"{_label(watched)}: expires {expires}, renewal due {due}")
-        _print_unchecked(checklist, unchecked)
+        _print_unjudged(checklist, report)
     causes: dict[tuple[str, str, str], list[tuple[WatchedCertificate, Finding]]] = {}
-    for watched in watchlist:
-        for each in watched.findings:
-            if each.needs_a_person or (each.can_wait and not quiet):
-                key = (each.severity, each.step, each.diagnosis.problem)
-                causes.setdefault(key, []).append((watched, each))
+    for watched in report.watchlist:
+        for each in filter(is_shown, watched.findings):
+            key = (each.severity, each.step, each.diagnosis.problem)
+            causes.setdefault(key, []).append((watched, each))
+    general = list(filter(is_shown, report.general))
     for finding in general:
         checklist.add(finding)
     for affected in causes.values():
         checklist.add(_merged([finding for _, finding in affected]))
         checklist.explain(_scope(affected))
+    _print_ways_out(checklist, report.watchlist)
     firsts = [affected[0][1] for affected in causes.values()]
-    count = counted(len(watchlist) + len(unchecked), "certificate")
-    checklist.total([*general, *firsts], f"{count}: ")
+    count = len(report.watchlist) + len(report.unchecked) + len(report.ignored)
+    checklist.total([*general, *firsts], f"{counted(count, 'certificate')}: ")
+
+
+def _print_ways_out(checklist: Checklist, watchlist: list[WatchedCertificate]) -> None:
+    """Say how an alarm ends without being mended. It is apart, so that nobody pastes both ways."""
+    for watched in watchlist:
+        if commands := watched.offered_retirement:
+            checklist.heading(printable(f"Or, if nothing reads {watched.name}, retire it:"))
+            checklist.commands(commands)
+    if any(each.needs_a_person for watched in watchlist for each in watched.findings):
+        checklist.heading(f"To have the daily check skip one, add `ignore = NAME` to {STATUS_INI}.")
 
 
 def _merged(findings: list[Finding]) -> Finding:
@@ -117,51 +150,51 @@ def _expiry(watched: WatchedCertificate) -> float:
     return watched.certificate.expires if watched.certificate else 0
 
 
-def _print_every_step(
-    watchlist: list[WatchedCertificate], unchecked: list[WatchedCertificate], general: list[Finding]
-) -> None:
+def _print_every_step(report: Report) -> None:
     checklist = Checklist()
-    for finding in general:
+    for finding in report.general:
         checklist.add(finding)
-    _print_unchecked(checklist, unchecked)
-    for watched in watchlist:
+    _print_unjudged(checklist, report)
+    for watched in report.watchlist:
         checklist.heading(printable(f"{watched.name} ({watched.client}, {watched.source})"))
         if watched.names:
             checklist.print(f"names: {', '.join(map(show, watched.names))}")
         for finding in watched.findings:
             checklist.add(finding)
-    checklist.total([*general, *(finding for watched in watchlist for finding in watched.findings)])
+    _print_ways_out(checklist, report.watchlist)
+    checklist.total(report.findings)
 
 
-def _print_unchecked(checklist: Checklist, watchlist: list[WatchedCertificate]) -> None:
-    for watched in watchlist:
-        reason = f"not checked, since it uses {watched.other_authenticator}"
-        if not watched.is_claimed:
-            reason = f"nothing is known to renew {watched.source}"
+def _print_unjudged(checklist: Checklist, report: Report) -> None:
+    def line(watched: WatchedCertificate, reason: str) -> None:
         expiry = f"; expires {day(watched.certificate.expires)}" if watched.certificate else ""
-        checklist.line("-", f"{watched.name}: {reason}{expiry}")
+        checklist.line("-", f"{_label(watched)}: {reason}{expiry}")
+
+    for watched in report.unchecked:
+        if watched.is_claimed:
+            line(watched, f"not checked, since it uses {watched.other_authenticator}")
+        else:
+            line(watched, f"nothing is known to renew {watched.source}")
+    for watched in report.ignored:
+        line(watched, "ignored")
 
 
 def _label(watched: WatchedCertificate) -> str:
     return watched.source if watched.client == "served" else watched.name
 
 
-def _as_json(
-    watchlist: list[WatchedCertificate],
-    unchecked: list[WatchedCertificate],
-    general: list[Finding],
-    status: str,
-) -> str:
-    findings = [as_json(finding, None) for finding in general]
-    for watched in watchlist:
+def _as_json(report: Report) -> str:
+    findings = [as_json(finding, None) for finding in report.general]
+    for watched in report.watchlist:
         findings += [as_json(finding, watched.name) for finding in watched.findings]
-    report = {
-        "status": status,
-        "certificates": list(map(_summary, watchlist)),
+    fields = {
+        "status": worst(report.findings),
+        "certificates": list(map(_summary, report.watchlist)),
         "findings": findings,
-        "unchecked": [watched.name for watched in unchecked],
+        "unchecked": [watched.name for watched in report.unchecked],
+        "ignored": [watched.name for watched in report.ignored],
     }
-    return json.dumps(report, indent=2)
+    return json.dumps(fields, indent=2)
 
 
 def _summary(watched: WatchedCertificate) -> dict[str, Any]:
@@ -174,18 +207,18 @@ def _summary(watched: WatchedCertificate) -> dict[str, Any]:
         "names": list(map(show, watched.names)),
         "expires": timestamp(certificate.expires) if certificate else None,
         "renewal_due": timestamp(certificate.due) if certificate else None,
+        "retire": watched.offered_retirement,
     }
 
 
-def _metrics(
-    watchlist: list[WatchedCertificate], general: list[Finding], status: str
-) -> Iterator[str]:
+def _metrics(report: Report) -> Iterator[str]:
+    status = worst(report.findings)
     failures: list[Sample] = []
     warnings: list[Sample] = []
     expiries: list[Sample] = []
     due_times: list[Sample] = []
-    kinds = _kinds({}, general)
-    for watched in watchlist:
+    kinds = _kinds({}, report.general)
+    for watched in report.watchlist:
         labels = {"client": watched.client, "certificate": watched.name, "source": watched.source}
         severities = Counter(finding.severity for finding in watched.findings)
         failures.append((labels, severities["failure"]))

@@ -12,7 +12,7 @@ RUN_AS_ROOT = "Run this as root, or as a user who may read it."
 
 
 class Diagnosis:
-    """A problem and its remedy, with any records to add and any shell commands that add them."""
+    """A problem and its remedy, with any records to add and any shell commands to run."""
 
     def __init__(
         self,
@@ -37,8 +37,14 @@ class Diagnosis:
 class FreensError(Exception):
     """Any failure that a user can act on. Its text is the whole message."""
 
-    def __init__(self, problem: str, remedy: str = "", records: Iterable[str] = ()) -> None:
-        self.diagnosis = Diagnosis(problem, remedy, records)
+    def __init__(
+        self,
+        problem: str,
+        remedy: str = "",
+        records: Iterable[str] = (),
+        commands: Iterable[str] = (),
+    ) -> None:
+        self.diagnosis = Diagnosis(problem, remedy, records, commands)
         super().__init__(str(self.diagnosis))
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -49,6 +49,23 @@ class Response(NamedTuple):
     content: bytes
 
 
+class BoundedSession(requests.Session):
+    """A session that follows no redirect, and reads only so much of an answer."""
+
+    def get_redirect_target(self, resp: requests.Response) -> None:
+        """See no redirect. requests would read its whole body, and send our headers on."""
+
+    def fetch(self, method: str, url: str, limit: int, **options: Any) -> Response | None:
+        """Return the answer to one request, or None if its body is over `limit` bytes."""
+        content = bytearray()
+        with self.request(method, url, stream=True, **options) as answer:
+            for chunk in answer.iter_content(16 * 1024):
+                content += chunk
+                if len(content) > limit:
+                    return None
+            return Response(answer.status_code, answer.headers, bytes(content))
+
+
 class Throttle:
     """Spaces out the requests of all threads while the API is turning some away.
 
@@ -95,7 +112,7 @@ class HttpClient:
         self.settings = settings
         self._slots = threading.Semaphore(MAX_CONNECTIONS)
         self._throttle = Throttle()
-        self._session = requests.Session()
+        self._session = BoundedSession()
         self._session.trust_env = False  # or it would send a login from ~/.netrc
         self._session.verify = settings.ca_bundle or True
         self._session.proxies = {"https": settings.proxy} if settings.proxy else {}
@@ -195,21 +212,14 @@ class HttpClient:
     def _exchange(
         self, method: str, path: str, body: dict[str, Any] | None, timeouts: tuple[float, float]
     ) -> Response:
-        content = bytearray()
-        with self._session.request(
-            method,
-            self.settings.api_url + path,
-            json=body,
-            timeout=timeouts,
-            allow_redirects=False,  # requests would send the key on to the new host
-            stream=True,
-        ) as answer:
-            for chunk in answer.iter_content(16 * 1024):
-                content += chunk
-                if len(content) > MAX_RESPONSE_MIB * 1024**2:
-                    limit = f"the limit of {MAX_RESPONSE_MIB} MiB"
-                    raise ApiError(f"The answer to {method} {path} is over {limit}.", CHECK_URL)
-            return Response(answer.status_code, answer.headers, bytes(content))
+        url = self.settings.api_url + path
+        response = self._session.fetch(
+            method, url, MAX_RESPONSE_MIB * 1024**2, json=body, timeout=timeouts
+        )
+        if response is None:
+            limit = f"the limit of {MAX_RESPONSE_MIB} MiB"
+            raise ApiError(f"The answer to {method} {path} is over {limit}.", CHECK_URL)
+        return response
 
 
 def check_response(method: str, path: str, response: Response, settings: Settings) -> None:

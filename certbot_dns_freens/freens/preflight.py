@@ -35,9 +35,7 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
             doubts.append(judge_route(placement.route).diagnosis)
         elif failed_walks:
             doubts.append(unanswered(failed_walks[0], "alias", "Going on.").diagnosis)
-        if crowding := judge_crowding(
-            placement.digests(placement.listing), ttl, is_detour=bool(placement.detour)
-        ):
+        if crowding := judge_crowding(placement.digests(placement.listing), ttl):
             doubts.append(crowding.diagnosis)
         if placement.hiding and not placement.detour:
             outages.append(hiding_warning(placement.hiding, zone))

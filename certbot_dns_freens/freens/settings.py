@@ -9,7 +9,7 @@ import os
 import re
 import shlex
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -169,7 +169,8 @@ def exposure(path: str | Path) -> Diagnosis | None:
     with suppress(OSError):
         if os.stat(path).st_mode & (stat.S_IROTH | stat.S_IWOTH):
             path = shlex.quote(str(path))
-            return Diagnosis(f"Other users can read or change {path}.", f"Run `chmod 600 {path}`.")
+            problem = f"Other users can read or change {path}."
+            return Diagnosis(problem, "Run:", commands=[f"chmod 600 {path}"])
     return None
 
 
@@ -234,30 +235,38 @@ def _endpoints(text: str, *, names: bool) -> tuple[Endpoint, ...]:
     return endpoints
 
 
-def _parse_credentials(text: str, path: str) -> dict[str, RawValue]:
-    """Map each setting's short name, such as `api_key`, to its value."""
+def parse_lines(
+    text: str, path: str | Path, example: str, first_number: int = 1
+) -> Iterator[tuple[str, str, str]]:
+    """Yield each line's name in lower case, its value as written, and its place for messages."""
     # Each line gets a section of its own, since configparser keeps no line numbers.
-    lines = enumerate(text.split("\n"), start=1)
+    lines = enumerate(text.split("\n"), start=first_number)
     parser = configparser.ConfigParser(
         interpolation=None, inline_comment_prefixes=("#", ";"), strict=False
     )
     try:
         parser.read_string("".join(f"[{number}]\n{line.strip()}\n" for number, line in lines))
     except configparser.ParsingError as error:
+        number = first_number + error.errors[0][0] // 2 - 1
         raise FreensError(
-            f"{path}, line {error.errors[0][0] // 2}: this is not a `name = value` line.",
-            f"Write `dns_freens_api_key = KEY`, and start comments with #. {SAVE_AS_UTF8}",
+            f"{path}, line {number}: this is not a `name = value` line.",
+            f"Write `{example}`, and start comments with #. {SAVE_AS_UTF8}",
         ) from None
+    for section in parser.sections():
+        for name, value in parser.items(section):
+            yield name, value, f"{path}, line {section}"
+
+
+def _parse_credentials(text: str, path: str) -> dict[str, RawValue]:
+    """Map each setting's short name, such as `api_key`, to its value."""
     values: dict[str, RawValue] = {}
-    for number in parser.sections():
-        where = f"{path}, line {number}"
-        for written_name, written_value in parser.items(number):
-            name = _short_name(written_name, where)
-            value = RawValue(_file_value(written_value, where), f"{where}: dns_freens_{name}")
-            if value.text and values.setdefault(name, value).text != value.text:
-                raise FreensError(
-                    f"{value.source} is set a second time, to another value.", "Keep one line."
-                )
+    for written_name, written_value, where in parse_lines(text, path, "dns_freens_api_key = KEY"):
+        name = _short_name(written_name, where)
+        value = RawValue(file_value(written_value, where), f"{where}: dns_freens_{name}")
+        if value.text and values.setdefault(name, value).text != value.text:
+            raise FreensError(
+                f"{value.source} is set a second time, to another value.", "Keep one line."
+            )
     return values
 
 
@@ -273,7 +282,8 @@ def _short_name(written: str, where: str) -> str:
     return name
 
 
-def _file_value(value: str, where: str) -> str:
+def file_value(value: str, where: str) -> str:
+    """Return a value as written in a file, less its quotes."""
     if quoted := re.fullmatch(r"""(["'])(.*?)\1([#;].*)?""", value):
         return quoted[2].strip()
     if re.search("[\"'#]", value):

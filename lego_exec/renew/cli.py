@@ -10,13 +10,13 @@ from pathlib import Path
 
 from certbot_dns_freens import __version__, command, console
 from certbot_dns_freens.console import logger
+from certbot_dns_freens.files import real_path
 from certbot_dns_freens.freens.errors import FreensError
 
 from . import install
-from .conf import USUAL_FILE, LegoConf, usual_files, with_neighbours
-from .record import read_record, record_path
+from .conf import USUAL_FILE, LegoConf, usual_files
+from .neighbours import Neighbours
 from .renewal import renew
-from .stored import certificate_at
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -41,62 +41,34 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     args = parser.parse_args(arguments)
     paths = args.configs or ([USUAL_FILE] if args.force else usual_files())
-    # The schedule is silent while the sample is blank. Anyone else is told what is missing.
-    if not paths and (console.is_terminal() or not USUAL_FILE.exists()):
+    # The schedule is silent while there is nothing to renew. A person is told what is missing.
+    if not paths and console.is_terminal():
         paths = [USUAL_FILE]
     return command.run(lambda: _renew_all(paths, force=args.force))
 
 
 def _renew_all(paths: Sequence[Path], *, force: bool) -> int:
     """Renew each certificate, whatever becomes of the others. Return the first failure's status."""
-    confs, errors = _read_all(paths)
-    statuses = []
-    for problem in errors:
-        logger.error("%s", problem)
-        statuses.append(1)
+    confs, statuses = [], []
+    for path in {real_path(path): path for path in paths}.values():
+        try:
+            confs.append(LegoConf(path))
+        except FreensError as error:
+            logger.error("%s", error)
+            statuses.append(1)
     # Before any reload, since one service may read several of the certificates.
-    for conf in confs:
-        with suppress(FreensError), _using(conf.directory):
-            install.install(conf.directory)
-    in_sight = with_neighbours(confs)
+    for directory in dict.fromkeys(conf.directory for conf in confs):
+        with suppress(FreensError), _using(directory):
+            install.install(directory)
+    neighbours = Neighbours(confs)
     for conf in confs:
         try:
             with _using(conf.directory):
-                statuses.append(renew(conf, in_sight, force=force))
+                statuses.append(renew(conf, neighbours, force=force))
         except FreensError as error:
             logger.error("%s: %s", conf.path, error)
             statuses.append(1)
     return next(filter(None, statuses), 0)
-
-
-def _read_all(paths: Sequence[Path]) -> tuple[list[LegoConf], list[FreensError]]:
-    """Return one settings file for each certificate, and an error for each of the others."""
-    errors = []
-    by_certificate: dict[Path, list[LegoConf]] = {}
-    for path in dict.fromkeys(paths):
-        try:
-            conf = LegoConf(path)
-        except FreensError as error:
-            errors.append(error)
-        else:
-            by_certificate.setdefault(conf.file(conf.stem, ".crt").resolve(), []).append(conf)
-    chosen = []
-    for rivals in by_certificate.values():
-        first, *others = sorted(rivals, key=_weakness_of_claim)
-        chosen.append(first)
-        for other in others:
-            problem = f"{other.path} has the same first name and LEGO_PATH as {first.path}."
-            remedy = "It is skipped. If it is a backup, give it a name that does not end in .conf."
-            errors.append(FreensError(problem, remedy))
-    return chosen, errors
-
-
-def _weakness_of_claim(conf: LegoConf) -> tuple[bool, bool, int]:
-    """Rank first the file that issued it, then those with all its names, then the shortest."""
-    record = read_record(record_path(conf.directory, conf.stem))
-    certificate = certificate_at(conf, conf.stem)
-    drops_a_name = certificate is not None and not set(certificate.names) <= set(conf.names)
-    return record.conf != conf.identity, drops_a_name, len(conf.path.name)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import re
@@ -9,24 +10,23 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from certbot_dns_freens.certificate import LETS_ENCRYPT_SERVER
+from certbot_dns_freens.files import content_of, real_path
 from certbot_dns_freens.freens.errors import FreensError
 from certbot_dns_freens.freens.names import parse_domain, show
 from certbot_dns_freens.freens.settings import SAVE_AS_UTF8, exposure, read_file
 
-from .flags import parse_flags
-from .pfx import DEFAULT_PASSWORD
+from .flags import read_flags
 
 USUAL_FILE = Path("/etc/freens/lego.conf")
 USUAL_LEGO_PATH = Path("/var/lib/lego")
 SCHEDULED = "lego*.conf"
 READ_SECONDS = 30
-FORMATS = ("pem", "pfx")
-SHAPING_FLAGS = ("--preferred-chain", "--profile", "--pfx.format")
+DEFAULT_PFX_PASSWORD = "changeit"  # lego's
+SHAPING_FLAGS = ("--preferred-chain", "--profile")
 SHAPING_SWITCHES = ("--no-bundle", "--must-staple")
 OFF = ("false", "f", "0")  # as Go reads a switch
 SHELL_WORD = r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\$\([^)]*\)|\$\{[^}]*\}|`[^`]*`|\\.|[^\s"';&|])*"""
@@ -39,10 +39,10 @@ class LegoConf:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.identity = str(path.resolve())
+        self.identity = str(real_path(path))
         self.force_command = shlex.join(["lego-renew", "--force", str(path)])
         text = read_file(path)
-        self.environ = _evaluate(text, path)
+        self.environ = evaluate(text, path)
         holds_key = re.search(r"\bFREENS_API_KEY=[\"']?[^\s\"'$]", text)
         self.exposure = exposure(path) if holds_key else None
         for name in ("EMAIL", "DOMAINS"):
@@ -54,65 +54,45 @@ class LegoConf:
         except FreensError as error:
             raise FreensError(f"{path}, DOMAINS: {error}") from None
         try:
-            self.flags = parse_flags(self.environ.get("LEGO_FLAGS", ""))
+            self.flags = read_flags(self.environ)
         except FreensError as error:
             raise FreensError(f"{path}: {error}") from None
         self.domains = list(map(show, self.names))
         self.email = self.environ["EMAIL"]
         self.lego = self._path_in("LEGO") or "lego"
+        self.program = shutil.which(self.lego, path=self.environ.get("PATH")) or self.lego
+        self.is_wrapped = content_of(Path(self.program), 2) == b"#!"
+        self.script = self._path_in("EXEC_PATH") or _our_script()  # lego-freens
+        self.has_our_script = real_path(self.script) == real_path(_our_script())
         self.server = self.environ.get("LEGO_SERVER", "")
-        self.ca = self._find_ca()  # its directory, or empty if a wrapper around lego may hide it
+        self.ca = self.server  # its directory, or empty if a wrapper around lego may hide it
+        if self.server == "letsencrypt" or not (self.server or self.is_wrapped):
+            self.ca = LETS_ENCRYPT_SERVER
         self.reload_hook = self.environ.get("RELOAD_HOOK", "").strip()
         self.directory = self._find_directory()
+        self.folder = real_path(self.directory / "certificates")  # to tell who shares it
         self.stem = stem_of(self.domains[0])
         # Old versions of lego take capitals, and name their files as the first name is typed.
         self.typed_stem = stem_of(typed[0].rstrip(".")) if typed[0].isascii() else self.stem
 
     @property
-    def script(self) -> str:
-        """Return the path of `lego-freens`."""
-        return self._path_in("EXEC_PATH") or _our_script()
-
-    @property
-    def program(self) -> str:
-        """Return the path of lego, past any links."""
-        return os.path.realpath(shutil.which(self.lego, path=self.environ.get("PATH")) or self.lego)
-
-    @property
-    def has_wrapper(self) -> bool:
-        """Tell whether lego or our script is run by another, which may give it settings."""
-        is_ours = os.path.realpath(self.script) == os.path.realpath(_our_script())
-        return _is_script(self.program) or not is_ours
-
-    @property
-    def key_type(self) -> str:
-        """Return the key type that is asked for, or an empty string."""
-        asked = self.flag_value("--key-type") or self.environ.get("LEGO_KEY_TYPE", "")
-        return asked.lower()
-
-    @property
-    def reuses_key(self) -> bool:
-        return bool(self.wants("reuse-key"))
+    def shaping(self) -> list[str]:
+        """Return the flags that shape the certificate, in the form in which they are recorded."""
+        values = {name: self.flag_value(name) for name in SHAPING_FLAGS}
+        words = [f"{name}={value}" for name, value in values.items() if value]
+        return words + [name for name in SHAPING_SWITCHES if self.switch(name)]
 
     @property
     def pfx_password(self) -> str:
         given = self.flag_value("--pfx.pass")
-        if given is not None:  # an empty one is a password too
-            return given
-        return self.environ.get("LEGO_PFX_PASSWORD") or DEFAULT_PASSWORD
+        return DEFAULT_PFX_PASSWORD if given is None else given  # an empty one is a password too
 
     @property
-    def pfx_format(self) -> str:
-        """Return the format that is asked for, or an empty string."""
-        return self.flag_value("--pfx.format") or self.environ.get("LEGO_PFX_FORMAT", "")
-
-    @property
-    def shaping_hash(self) -> str:
-        """Return a hash of the flags that shape the files. It is stored, so its form is fixed."""
-        values = [self.flag_value(name) or "" for name in SHAPING_FLAGS]
-        values.append(self.pfx_password or DEFAULT_PASSWORD)
-        switches = [bool(self.switch(name)) for name in SHAPING_SWITCHES]
-        return hashlib.sha256(repr([values, switches]).encode()).hexdigest()
+    def side_files(self) -> dict[str, str]:
+        """Return the side files that are asked for, each with a hash of its settings."""
+        for_pfx = repr([self.pfx_password, self.flag_value("--pfx.format")])
+        digests = {"pem": "", "pfx": hashlib.sha256(for_pfx.encode()).hexdigest()}
+        return {name: digest for name, digest in digests.items() if self.switch(f"--{name}")}
 
     def flag_value(self, name: str) -> str | None:
         """Return a flag's value, or None if it is not given. As with lego, the last one counts."""
@@ -124,21 +104,8 @@ class LegoConf:
         value = self.flag_value(name)
         return None if value is None else value.lower() not in OFF
 
-    def wants(self, name: str) -> bool | None:
-        """Return whether a switch or its variable is on, or None if the settings do not say."""
-        is_on = self.switch(f"--{name}")
-        variable = self.environ.get(f"LEGO_{name.upper().replace('-', '_')}")
-        if is_on is None and variable:
-            return variable.lower() not in OFF
-        return is_on
-
     def file(self, stem: str, extension: str) -> Path:
         return self.directory / "certificates" / f"{stem}{extension}"
-
-    def _find_ca(self) -> str:
-        if self.server:
-            return LETS_ENCRYPT_SERVER if self.server == "letsencrypt" else self.server
-        return "" if _is_script(self.program) else LETS_ENCRYPT_SERVER
 
     def _find_directory(self) -> Path:
         """Return LEGO_PATH. A relative one would be one folder by hand, and another by schedule."""
@@ -161,38 +128,15 @@ class LegoConf:
 
 def usual_files() -> list[Path]:
     """Return the files that need not be named, less the sample until it is filled in."""
-    return [path for path in sorted(USUAL_FILE.parent.glob(SCHEDULED)) if not _is_blank(path)]
+    return [path for path in sorted(USUAL_FILE.parent.glob(SCHEDULED)) if not is_blank(path)]
 
 
-def usual_folders() -> list[Path]:
-    """Return the default LEGO_PATH and that of each usual file, even a blank or a faulty one."""
-    folders = [USUAL_LEGO_PATH]
-    for path in sorted(USUAL_FILE.parent.glob(SCHEDULED)):
-        with suppress(FreensError):
-            named = _evaluate(read_file(path), path).get("LEGO_PATH", "")
-            folders.append(Path(os.path.expanduser(named)))
-    return [folder for folder in folders if folder.is_absolute()]
-
-
-def _is_blank(path: Path) -> bool:
+def is_blank(path: Path) -> bool:
     """Tell whether the sample's DOMAINS="" still stands. Any other empty value is a mistake."""
     with suppress(FreensError):
         text = read_file(path)
-        return 'DOMAINS=""' in text and _evaluate(text, path).get("DOMAINS") == ""
+        return 'DOMAINS=""' in text and evaluate(text, path).get("DOMAINS") == ""
     return False
-
-
-def with_neighbours(confs: Sequence[LegoConf]) -> list[LegoConf]:
-    """Return these settings, and all others in sight that may share a LEGO_PATH with them."""
-    known = {conf.identity: conf for conf in confs}
-    # Reading a file runs it, so a stranger's file in a shared folder is not read.
-    trusted = {0, os.geteuid(), *(conf.path.lstat().st_uid for conf in confs)}
-    for folder in {USUAL_FILE.parent, *(conf.path.parent for conf in confs)}:
-        for path in folder.glob(SCHEDULED):
-            with suppress(FreensError, OSError):
-                if os.path.realpath(path) not in known and path.lstat().st_uid in trusted:
-                    known[os.path.realpath(path)] = LegoConf(path)
-    return list(known.values())
 
 
 def stem_of(domain: str) -> str:
@@ -211,13 +155,8 @@ def _our_script() -> str:
     return str(ours)
 
 
-def _is_script(path: str) -> bool:
-    with suppress(OSError), open(path, "rb") as file:
-        return file.read(2) == b"#!"
-    return False
-
-
-def _evaluate(text: str, path: Path) -> dict[str, str]:
+@functools.cache  # it starts a shell, which may run the owner's commands
+def evaluate(text: str, path: Path) -> dict[str, str]:
     """Return the environment that the file sets up. No message quotes it: it may hold a key."""
     # The shell would run what follows an assignment as a command.
     for found in re.finditer(ASSIGNMENTS, text, re.MULTILINE | re.DOTALL):

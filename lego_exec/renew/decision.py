@@ -1,7 +1,8 @@
 """What to ask of lego for one settings file, or why nothing may be asked. It changes no file.
 
 A refusal repeats at every run, until the certificate lapses. So only harm is refused: a lost name,
-a lost key that was to be reused, a staging certificate over a real one, and a wasted order.
+a lost key that was to be reused, a staging certificate over a real one, another settings file's
+certificate, and a loop of orders.
 """
 
 from __future__ import annotations
@@ -11,16 +12,14 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
 
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
-
 from certbot_dns_freens.certificate import DAY, Certificate, is_staging_server
+from certbot_dns_freens.files import content_of
 from certbot_dns_freens.freens.errors import Diagnosis, FreensError
 from certbot_dns_freens.key_pair import is_pair
 
 from .accounts import account_folders
 from .conf import LegoConf
-from .side_files import SideFiles, content_of, plan_side_files
+from .side_files import SideFiles, plan_side_files
 from .stored import StoredCertificate
 
 ONLY_IN_5 = "--deploy-hook"
@@ -54,21 +53,18 @@ def decide(
 ) -> Order:
     """Return the order that the settings call for, or raise the reason for refusing it."""
     conf = stored.conf
-    key_type = conf.key_type or stored.record.key_type
-    side_files = plan_side_files(conf, stored.records, stored.stems, lego_flags)
+    key_type = (conf.flag_value("--key-type") or stored.record.key_type).lower()
+    side_files = plan_side_files(stored, lego_flags)
     keys = _keys_to_reuse(stored)
     obstacle = _why_key_cannot_stay(stored, keys, key_type, lego_flags) if keys else None
-
-    # With nothing to lapse yet, the order would only have to be made again.
-    if side_files.pfx_obstacle and conf.wants("pfx") and not stored.record.serial:
-        raise FreensError.of(side_files.pfx_obstacle)
+    need, change = _need(stored, key_type, side_files, now, force=force)
     if not force:
+        if need is not Need.ARI_CHECK and now < stored.record.no_order_until:
+            raise spoilt_by_hook(stored)
         _refuse_harm(stored)
         if obstacle:
             problem = f"--reuse-key cannot keep the key {keys[0]}, since {obstacle}."
-            raise FreensError(problem, f"To get a new key, run `{conf.force_command}`.")
-
-    need, change = _need(stored, key_type, side_files, now, force=force)
+            raise _refusal(conf, problem, "To get a new key")
     return Order(need, change, key_type, bool(keys) and not obstacle, side_files)
 
 
@@ -89,16 +85,30 @@ def with_window(conf: LegoConf, certificate: Certificate) -> tuple[Certificate, 
 
 def has_lagging_copies(stored: StoredCertificate, order: Order) -> bool:
     """Tell whether files under an earlier name need only a copy of the present ones."""
-    is_behind = any(each.serial != stored.record.serial for each in stored.records.values())
-    return order.need is Need.ARI_CHECK and (is_behind or bool(order.side_files.stale))
+    return order.need is Need.ARI_CHECK and any(
+        record.serial != stored.record.serial
+        or not is_pair(stored.conf.file(stem, ".crt"), stored.conf.file(stem, ".key"))
+        for stem, record in stored.records.items()
+        if stem != stored.stem
+    )
 
 
 def staging_refused(conf: LegoConf) -> FreensError:
-    return FreensError(
-        "A staging certificate, which no browser trusts, would replace a real one.",
-        "Correct LEGO_SERVER, or rehearse with another LEGO_PATH. If that is meant, run "
-        f"`{conf.force_command}`.",
+    problem = "A staging certificate, which no browser trusts, would replace a real one."
+    remedy = "Correct LEGO_SERVER, or rehearse with another LEGO_PATH. If that is meant"
+    return _refusal(conf, problem, remedy)
+
+
+def spoilt_by_hook(stored: StoredCertificate) -> FreensError:
+    problem = (
+        f"RELOAD_HOOK has moved or changed {stored.file('.crt')} or its key. That would take an "
+        "order at every run, so none is made until renewal is due."
     )
+    return _refusal(stored.conf, problem, "Have the hook work on copies. Then, to get new files")
+
+
+def _refusal(conf: LegoConf, problem: str, remedy: str) -> FreensError:
+    return FreensError(problem, f"{remedy}, run:", commands=[conf.force_command])
 
 
 def _need(
@@ -107,7 +117,7 @@ def _need(
     """Return what lego has to get, and how the certificate differs from the settings."""
     conf = stored.conf
     record = stored.record
-    if stored.certificate is None or not is_pair(stored.file(".crt"), stored.file(".key")):
+    if stored.certificate is None or not stored.has_pair:
         return Need.NEW, ""
     if _is_from_another_ca(stored):
         return Need.NEW, "The certificate is from another CA than the settings name."
@@ -117,18 +127,11 @@ def _need(
         return Need.NEW, "The certificate's names differ from DOMAINS."
     if key_type != record.key_type:
         return Need.NEW, "The certificate's key type differs from LEGO_FLAGS."
-    if _lacks_a_format(stored, side_files) or record.flags != conf.shaping_hash:
+    if side_files.needs_order or record.shaping != conf.shaping:
         return Need.RENEWAL, "The certificate's files differ from what LEGO_FLAGS asks for."
     if force or now >= with_window(conf, stored.certificate)[0].due:
         return Need.RENEWAL, ""
     return Need.ARI_CHECK, ""
-
-
-def _lacks_a_format(stored: StoredCertificate, side_files: SideFiles) -> bool:
-    """Tell whether a side file is missing or stale, with none under the first name to copy."""
-    sources = {stored.file(path.suffix) for path in side_files.stale}
-    unusable = [*side_files.stale, *side_files.left]
-    return any(source in unusable or not source.exists() for source in sources)
 
 
 def _is_from_another_ca(stored: StoredCertificate) -> bool:
@@ -142,29 +145,20 @@ def _is_from_another_ca(stored: StoredCertificate) -> bool:
 
 
 def _keys_to_reuse(stored: StoredCertificate) -> list[Path]:
-    """Return the readable keys under all its names, if the settings have --reuse-key."""
-    if not stored.conf.reuses_key:
+    """Return the keys under all its names, if the settings have --reuse-key."""
+    if not stored.conf.switch("--reuse-key"):
         return []
     keys = [stored.conf.file(stem, ".key") for stem in stored.stems]
-    return [key for key in keys if _is_private_key(content_of(key))]
-
-
-def _is_private_key(pem: bytes) -> bool:
-    try:
-        load_pem_private_key(pem, password=None)
-    except (ValueError, TypeError, UnsupportedAlgorithm):
-        return False
-    return True
+    return [key for key in keys if b"PRIVATE KEY" in content_of(key)]
 
 
 def _why_key_cannot_stay(
     stored: StoredCertificate, keys: list[Path], key_type: str, lego_flags: Collection[str]
 ) -> str | None:
     """Return why lego cannot keep the key, or None. Only its renewal can, and not always."""
-    chain = stored.file(".crt")
-    if stored.certificate is None or not is_pair(chain, stored.file(".key")):
+    if not stored.has_pair:
         return "its certificate is missing or damaged"
-    if others := [key for key in keys if not is_pair(chain, key)]:
+    if others := [key for key in keys if not is_pair(stored.file(".crt"), key)]:
         return f"it would replace another, {others[0]}"
     if key_type != stored.record.key_type:
         return "the settings ask for another key type"
@@ -187,10 +181,10 @@ def _refuse_harm(stored: StoredCertificate) -> None:
     record = stored.record
     if is_staging_server(conf.ca) and not stored.is_staging:
         raise staging_refused(conf)
+    if stored.rival:
+        problem = f"{stored.file('.crt')} belongs to {stored.rival}, with the same first name."
+        raise _refusal(conf, problem, "If that file is no longer run, delete it. Or, to take over")
     was_issued_for_conf = record.conf == conf.identity and not record.is_taken_over
     if (dropped := _dropped_names(stored)) and not was_issued_for_conf:
         problem = f"DOMAINS lacks {', '.join(dropped)}, which {stored.file('.crt')} has."
-        if record.conf and not record.is_taken_over:
-            problem += f" That certificate was issued for {record.conf}."
-        remedy = f"Add that to DOMAINS. If that is meant, run `{conf.force_command}`."
-        raise FreensError(problem, remedy)
+        raise _refusal(conf, problem, "Add that to DOMAINS. If that is meant")

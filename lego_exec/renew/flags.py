@@ -1,10 +1,10 @@
-"""LEGO_FLAGS, which may be written for either version of lego."""
+"""lego's flags, from LEGO_FLAGS and from lego's variables, as written for either version."""
 
 from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from certbot_dns_freens.freens.errors import FreensError
@@ -22,10 +22,22 @@ SPELLINGS = (
 )
 OUR_NAMES = {name: row[0] for row in SPELLINGS for name in row}
 MAY_START_WITH_A_DASH = ("--kid", "--hmac", "--pfx.pass")  # their values
-# These would move the certificate or its account, or reload a service before it is installed.
+# These would move the certificate or its account, order at every run, or run a hook before the
+# new files are installed.
 RESERVED = (
-    r"--?(d|c|domains|csr|filename|cert\.name|path|s|server|m|email|dns|(run|renew|deploy)-hook)"
+    r"--?(d|c|domains|csr|filename|cert\.name|path|s|server|m|email|dns|renew-force|\w+-hook)"
 )
+# The flags that a variable can stand for, as lego 5 spells them. lego 4 reads few such variables.
+WITH_VARIABLES = """
+    account-id always-deactivate-authorizations ari-disable ari-wait-to-renew-duration cert.name
+    cert.timeout csr deploy-hook dns.propagation.disable-ans dns.propagation.wait dns.resolvers
+    dns.timeout eab eab.hmac eab.kid force-cert-domains http-timeout key-type must-staple no-bundle
+    not-after not-before pem pfx pfx.format pfx.password post-hook pre-hook preferred-chain profile
+    renew-days renew-force reuse-key user-agent"""
+VARIABLES = {
+    OUR_NAMES.get(f"--{name}", f"--{name}"): "LEGO_" + re.sub(r"\W", "_", name).upper()
+    for name in WITH_VARIABLES.split()
+}
 
 
 class Flag(NamedTuple):
@@ -44,8 +56,29 @@ def spelling(name: str, known: Collection[str]) -> str | None:
     return next((each for each in names if each in known), None)
 
 
-def parse_flags(text: str) -> list[Flag]:
-    """Parse LEGO_FLAGS. No message quotes a value, which may be a secret."""
+def read_flags(environ: Mapping[str, str]) -> list[Flag]:
+    """Return the flags, and those that variables stand for. No message quotes a value."""
+    flags = _parse(environ.get("LEGO_FLAGS", ""))
+    written = {flag.name for flag in flags}
+    for name, variable in VARIABLES.items():
+        if environ.get(variable) and name not in written:
+            flags.append(Flag(name, environ[variable]))
+    for name in (flag.name for flag in flags if re.fullmatch(RESERVED, flag.name)):
+        problem = f"LEGO_FLAGS may not hold {name}."
+        if name not in written:
+            problem = f"{VARIABLES[name]} may not be set."
+        remedy = "Use EMAIL, DOMAINS, LEGO_PATH, LEGO_SERVER, RELOAD_HOOK and lego-renew's --force."
+        raise FreensError(problem, remedy)
+    return flags
+
+
+def without_flags(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return an environment for lego, less what has become flags, and less its empty variables."""
+    empty = [name for name in environ if name.startswith("LEGO_") and not environ[name]]
+    return {name: environ[name] for name in environ.keys() - {*VARIABLES.values(), *empty}}
+
+
+def _parse(text: str) -> list[Flag]:
     flags: list[Flag] = []
     for word in _split(text):
         last = flags[-1] if flags and flags[-1].value is None else None
@@ -58,10 +91,6 @@ def parse_flags(text: str) -> list[Flag]:
         else:
             remedy = "Put quotes around a value that has a space."
             raise FreensError("LEGO_FLAGS has a word that belongs to no flag.", remedy)
-    for flag in flags:
-        if re.fullmatch(RESERVED, flag.name):
-            remedy = "Use EMAIL, DOMAINS, LEGO_PATH, LEGO_SERVER and RELOAD_HOOK."
-            raise FreensError(f"LEGO_FLAGS may not hold {flag.name}.", remedy)
     return flags
 
 

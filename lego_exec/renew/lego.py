@@ -1,59 +1,34 @@
-"""The lego that is installed: the flags that it knows, and one run of it."""
+"""The lego that is installed: the flags that it knows, and those that it is given."""
 
 from __future__ import annotations
 
-import itertools
+import functools
+import os
 import re
 import shlex
 import shutil
 import subprocess
 import time
 from pathlib import Path
-from typing import NamedTuple
 
-from certbot_dns_freens import console
 from certbot_dns_freens.certificate import DAY, Certificate
+from certbot_dns_freens.files import is_snap
 from certbot_dns_freens.freens.errors import FreensError
 
-from ..provider import CHALLENGE_LOG, error_log_beside, read_challenge_log
-from .accounts import check_layout
+from .accounts import account_folders, check_layout
 from .conf import LegoConf
 from .decision import ONLY_IN_5, Need, Order
-from .flags import Flag, spelling
-from .side_files import content_of
+from .flags import VARIABLES, Flag, spelling, without_flags
+from .run import Run, run_lego
 
 HELP_SECONDS = 30
-MAX_CAUSE_LINES = 8
 CHECK_OFF = "--dns.propagation-disable-ans"
 FIXED_WAIT = "--dns.propagation-wait"  # lego refuses it beside any way to turn its check off
-DECIDED_BY_US = ("--days", "--dynamic")
+FOR_SIDE_FILES = ("--pem", "--pfx", "--pfx.format", "--pfx.pass")
+DECIDED_BY_US = ("--days", "--dynamic", "--force-cert-domains", *FOR_SIDE_FILES)
 # A lego that lacks one of these does the same without it.
-OPTIONAL = (
-    "--ari-enable",
-    "--ari-disable",
-    "--disable-cn",
-    "--dns.propagation-rns",
-    "--pfx.format",
-)
-
-
-class Run(NamedTuple):
-    """The outcome of one run of lego."""
-
-    status: int  # negative for a signal
-    output: str
-    has_begun: bool  # to get a certificate
-    has_challenged: bool
-    script_errors: str
-
-    @property
-    def cause(self) -> list[str]:
-        """Return why it failed, each line once: lego's last message, and our script's errors."""
-        last = re.split(r"(?m)^\d{4}[/-]\d\d[/-]\d\d[ T]\S+ ", self.output.strip())[-1]
-        if self.script_errors and "error presenting token" in last:  # which only repeats them
-            last = ""
-        lines = last.splitlines()[:MAX_CAUSE_LINES] + self.script_errors.splitlines()
-        return list(dict.fromkeys(line.expandtabs(2) for line in lines))
+OPTIONAL = ("--ari-enable", "--ari-disable", "--disable-cn", "--dns.propagation-rns")
+SECRETS = ("--hmac", "--pfx.pass")
 
 
 class Lego:
@@ -61,17 +36,19 @@ class Lego:
 
     def __init__(self, conf: LegoConf) -> None:
         self._conf = conf
-        if Path(conf.program).name == "snap":
+        if is_snap(conf.program):
             raise FreensError(
                 f"{conf.lego} is a snap, which can neither run our script nor write to LEGO_PATH.",
                 f"Install another lego, and name it in LEGO in {conf.path}.",
             )
-        self._flags = {"run": self._known_flags("run")}
+        # Only a wrapper can go by the settings. lego itself is asked once for all files.
+        variables = frozenset((conf.environ if conf.is_wrapped else os.environ).items())
+        self._flags = {"run": _known_flags(conf.program, variables, "run")}
         self._is_version_5 = ONLY_IN_5 in self._flags["run"]
         check_layout(conf, is_version_5=self._is_version_5)
         if not self._is_version_5:
-            self._flags[""] = self._known_flags()
-            self._flags["renew"] = self._known_flags("renew")
+            self._flags[""] = _known_flags(conf.program, variables)
+            self._flags["renew"] = _known_flags(conf.program, variables, "renew")
         self.flags: set[str] = set().union(*self._flags.values())
 
     def check_script(self) -> None:
@@ -95,68 +72,41 @@ class Lego:
         return has_ari and certificate.expires - time.time() > 1.1 * DAY
 
     def run(self, order: Order, work: Path) -> Run:
-        """Run lego in the folder `work`, and remove any record that it leaves."""
-        log = work / "challenges"
-        environ = self._environment(order, work, log)
-        lines = []
-        try:
-            with subprocess.Popen(
-                self._command(order, work),
-                env=environ,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                errors="replace",
-            ) as lego:
-                try:
-                    for line in lego.stdout or ():
-                        # What lego says of its folder, such as to back it up, holds for ours.
-                        lines.append(line.replace(str(work), str(self._conf.directory)))
-                        if console.is_terminal():
-                            console.say(lines[-1], end="")
-                except BaseException:
-                    lego.terminate()
-                    raise
-        finally:
-            # lego asks for no clean-up after a signal.
-            actions = read_challenge_log(log)
-            if left := [each for each in actions if actions[each] == "present"]:
-                cleanup = [self._conf.script, "cleanup", *itertools.chain(*left)]
-                subprocess.run(cleanup, env=environ, stdout=subprocess.DEVNULL, check=False)
-        errors = content_of(error_log_beside(log)).decode(errors="replace")
-        output = "".join(lines)
-        has_begun = log.exists() or "Trying renewal" in output
-        return Run(lego.returncode, output, has_begun, log.exists(), errors)
-
-    def _environment(self, order: Order, work: Path, log: Path) -> dict[str, str]:
         conf = self._conf
         # The script pauses by itself, and only where names share a record.
         environ = {"EXEC_POLLING_INTERVAL": "1", "EXEC_SEQUENCE_INTERVAL": "0"}
-        environ |= conf.environ
-        environ |= {"EXEC_PATH": conf.script, "LEGO_PATH": str(work), CHALLENGE_LOG: str(log)}
-        environ.pop("LEGO_CERT_NAME", None)  # it would move the files
-        environ["LEGO_DISABLE_CNAME_SUPPORT"] = "true"
+        environ |= without_flags(conf.environ) | {"LEGO_DISABLE_CNAME_SUPPORT": "true"}
         if conf.flag_value(FIXED_WAIT) is None:
             environ["LEGO_DNS_PROPAGATION_DISABLE_RNS"] = "true"
-        if order.side_files.pfx_obstacle:
-            return {name: text for name, text in environ.items() if not name.startswith("LEGO_PFX")}
-        return environ
+        flags = []
+        for flag in self._further_flags(order):
+            # Every user can read a command line.
+            if flag.name in SECRETS and flag.value and f"${VARIABLES[flag.name]}" in self.flags:
+                environ[VARIABLES[flag.name]] = flag.value
+            elif flag.name != "--hmac" or self._may_register(order):
+                flags.append(flag)
+        return run_lego(conf, self._command(order, work, flags), environ, work)
 
-    def _command(self, order: Order, work: Path) -> list[str]:
+    def _may_register(self, order: Order) -> bool:
+        """Tell whether lego 4 may have to register. Behind a wrapper, its CA is not known."""
+        conf = self._conf
+        return not order.starts_from_old_files and not (conf.ca and account_folders(conf))
+
+    def _command(self, order: Order, work: Path, flags: list[Flag]) -> list[str]:
         conf = self._conf
         shared = ["--accept-tos", "--email", conf.email, "--path", str(work), "--dns", "exec"]
         if conf.server:
             shared += ["--server", conf.server]
         for domain in conf.domains:
             shared += ["--domains", domain]
-        flags = self._further_flags(order)
         if self._is_version_5:
             words = [flag.word(self.flags) for flag in flags]
-            return [conf.lego, "run", *shared, *self._flags_for_5(order), *words]
+            return [conf.lego, "run", *shared, *self._renewal_flags(order), *words]
 
         # Or an older lego would name its files after the old certificate's common name.
         shared += ["--filename", conf.stem]
         action = "renew" if order.starts_from_old_files else "run"
-        after = self._flags_for_renew(order) if action == "renew" else []
+        after = self._renewal_flags(order) if action == "renew" else []
         # lego 4 takes some flags before the action, and some with one action alone.
         for flag in flags:
             if flag.name in self._flags[action]:
@@ -166,64 +116,55 @@ class Lego:
         return [conf.lego, *shared, action, *after]
 
     def _further_flags(self, order: Order) -> list[Flag]:
-        """Return LEGO_FLAGS, with what they leave unsaid, less what this lego is not to get."""
+        """Return the owner's flags, less what this lego is not to get, and what we add to them."""
         conf = self._conf
-        side_files = order.side_files
-        unsaid = [Flag(f"--{name}") for name in sorted(side_files.formats)]
-        if order.key_type:
-            unsaid.append(Flag("--key-type", order.key_type))
-        if conf.reuses_key:
-            unsaid.append(Flag("--reuse-key"))
-        # The script has asked every server. lego's own check fails if one of them is silent.
-        if conf.flag_value(FIXED_WAIT) is None:
-            unsaid.append(Flag(CHECK_OFF))
-        if "pfx" in side_files.formats:
-            unsaid.append(Flag("--pfx.format", side_files.pfx_format))
-            # Every user can read a command line, so a password stays in the environment if it can.
-            if not ("$LEGO_PFX_PASSWORD" in self.flags and conf.environ.get("LEGO_PFX_PASSWORD")):
-                unsaid.append(Flag("--pfx.pass", conf.pfx_password))
-        flags = [flag for flag in unsaid if conf.flag_value(flag.name) is None] + conf.flags
         unused = [*DECIDED_BY_US, *(name for name in OPTIONAL if name not in self.flags)]
-        if side_files.pfx_obstacle:
-            unused += ["--pfx", "--pfx.format", "--pfx.pass"]
-        return [flag for flag in flags if flag.name not in unused]
-
-    def _flags_for_renew(self, order: Order) -> list[str]:
-        # The timer and the cron entry have already waited a random time.
-        flags = ["--no-random-sleep", "--days", "0" if order.need is Need.ARI_CHECK else "99999"]
-        if order.need is Need.NEW:
-            flags += [
-                flag for flag in ("--ari-disable", "--force-cert-domains") if flag in self.flags
-            ]
+        flags = [flag for flag in conf.flags if flag.name not in unused]
+        if order.key_type and conf.flag_value("--key-type") is None:
+            flags.append(Flag("--key-type", order.key_type))
+        # The script has asked every server. lego's own check fails if one of them is silent.
+        if conf.flag_value(FIXED_WAIT) is None and conf.flag_value(CHECK_OFF) is None:
+            flags.append(Flag(CHECK_OFF))
+        flags += [Flag(f"--{name}") for name in order.side_files.formats]
+        if "pfx" in order.side_files.formats:
+            flags.append(Flag("--pfx.pass", conf.pfx_password))
+            if "--pfx.format" in self.flags:
+                flags.append(Flag("--pfx.format", order.side_files.pfx_format))
         return flags
 
-    def _flags_for_5(self, order: Order) -> list[str]:
-        flags = ["--no-random-sleep", "--force-cert-domains"]
-        flags.append("--renew-days=0" if order.need is Need.ARI_CHECK else "--renew-force")
-        if order.need is Need.NEW:
+    def _renewal_flags(self, order: Order) -> list[str]:
+        flags = ["--no-random-sleep"]  # the timer and the cron entry have already waited
+        if order.need is Need.ARI_CHECK:
+            # Not with --force-cert-domains, which orders again if the CA has added a name.
+            return [*flags, "--renew-days=0" if self._is_version_5 else "--days=0"]
+        if self._is_version_5 or "--force-cert-domains" in self.flags:
+            flags.append("--force-cert-domains")
+        flags.append("--renew-force" if self._is_version_5 else "--days=99999")
+        if order.need is Need.NEW and (self._is_version_5 or "--ari-disable" in self.flags):
             flags.append("--ari-disable")
         return flags
 
-    def _known_flags(self, *action: str) -> set[str]:
-        """Return the flags that lego's help lists, its `$VARIABLES`, and its .pfx formats."""
-        lego = self._conf.lego
-        try:
-            usage = subprocess.run(
-                [lego, *action, "--help"],
-                # Even for its help, lego makes its folder unless that exists.
-                env=self._conf.environ | {"LEGO_PATH": "/"},
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                errors="replace",
-                timeout=HELP_SECONDS,
-            )
-        except OSError as error:
-            remedy = f"Install lego, or correct LEGO in {self._conf.path}."
-            raise FreensError(f"Cannot use {lego}: {error.strerror}.", remedy) from None
-        except subprocess.TimeoutExpired:
-            raise FreensError(f"{lego} did not answer in {HELP_SECONDS} s.") from None
-        flags = set(re.findall(r"--[\w.-]+|\$LEGO_\w+|\b(?:DES|SHA256|PBMAC1)\b", usage.stdout))
-        if not flags:
-            asked = shlex.join([lego, *action, "--help"])
-            raise FreensError(f"`{asked}` lists no flags.", "Run it to see why.")
-        return flags
+
+@functools.cache
+def _known_flags(lego: str, variables: frozenset[tuple[str, str]], *action: str) -> set[str]:
+    """Return the flags that lego's help lists, its `$VARIABLES`, and its .pfx formats."""
+    command = [lego, *action, "--help"]
+    try:
+        usage = subprocess.run(
+            command,
+            # Even for its help, lego makes its folder unless that exists.
+            env=without_flags(dict(variables)) | {"LEGO_PATH": "/"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=HELP_SECONDS,
+        )
+    except OSError as error:
+        remedy = "Install lego, or correct LEGO in the settings."
+        raise FreensError(f"Cannot use {lego}: {error.strerror}.", remedy) from None
+    except subprocess.TimeoutExpired:
+        raise FreensError(f"{lego} did not answer in {HELP_SECONDS} s.") from None
+    flags = set(re.findall(r"--[\w.-]+|\$LEGO_\w+|\b(?:DES|SHA256|PBMAC1)\b", usage.stdout))
+    if not flags:
+        raise FreensError(f"{lego} lists no flags.", "To see why, run:", (), [shlex.join(command)])
+    return flags

@@ -15,7 +15,7 @@ from certbot_dns_freens.freens.settings import read_file
 
 @dataclass(frozen=True)
 class IssuanceRecord:
-    """How the certificate under one name was issued, and what has been decided of its files."""
+    """How the certificate under one name was issued. Times are in seconds since the epoch."""
 
     serial: str = ""  # of the certificate that the rest is about
     former_serial: str = ""
@@ -25,18 +25,13 @@ class IssuanceRecord:
     email: str = ""
     names: list[str] = field(default_factory=list)  # as asked for: a CA may add some
     key_type: str = ""
-    reuses_key: bool = False
-    flags: str = ""  # a hash of the flags that shape the files, which may hold a password
-    # These two go by format. The first has lego's files, each with the serial that it holds.
-    side_files: dict[str, str] | None = None  # None until that has been decided
-    unwritable: dict[str, str] = field(default_factory=dict)  # with the reason
-    pfx_format: str = ""
-    is_pfx_doubtful: bool = False  # it may be lego's, with a password that we have not been given
+    shaping: list[str] | None = None  # None if the settings that it was issued with are unknown
+    asked: dict[str, str] = field(default_factory=dict)  # as `LegoConf.side_files` had them
+    received: float = 0
+    no_ari_until: float = 0  # the CA has just had it renewed early
+    no_order_until: float = 0  # the reload hook has taken its files away
     is_taken_over: bool = False  # we did not issue it
     is_reloaded: bool = True
-    # Formats 4 and 5 had these in place of `side_files`. They are emptied once that is filled.
-    formats: list[str] = field(default_factory=list)
-    digests: dict[str, str] | None = None
 
 
 def record_path(directory: Path, stem: str) -> Path:
@@ -44,10 +39,13 @@ def record_path(directory: Path, stem: str) -> Path:
 
 
 def read_record(path: Path) -> IssuanceRecord:
-    """Read a record. A missing or damaged one reads as blank."""
+    """Read a record of any format. A missing or damaged one reads as blank."""
     stored = read_json(path)
     if stored.get("is_running"):  # format 3: lego may have replaced the files, with no reload
         stored["is_reloaded"] = False
+    # Formats 4 to 6 list the side files that lego made, but not the settings for them.
+    made = stored.get("side_files") or stored.get("formats") or []
+    stored.setdefault("asked", dict.fromkeys(made, ""))
     return IssuanceRecord(
         **{each.name: stored[each.name] for each in fields(IssuanceRecord) if each.name in stored}
     )

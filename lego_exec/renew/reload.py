@@ -11,7 +11,6 @@ import tempfile
 from certbot_dns_freens import console
 from certbot_dns_freens.freens.errors import FreensError
 
-from .conf import FORMATS
 from .stored import StoredCertificate
 
 HOOK_SECONDS = 120  # as lego allows
@@ -63,8 +62,7 @@ def _variables(stored: StoredCertificate) -> dict[str, str]:
         "CERT_KEY_TYPE": stored.record.key_type.upper(),
     }
     for name, extension in PATHS.items():
-        is_legos = extension[1:] not in FORMATS or extension[1:] in (stored.record.side_files or {})
-        if is_legos and stored.file(extension).exists():
+        if stored.file(extension).exists():
             facts[name] = str(stored.file(extension))
     variables = {f"LEGO_HOOK_{name}": text for name, text in facts.items()}
     for name in facts.keys() & {"ACCOUNT_EMAIL", "CERT_DOMAIN", *PATHS}:

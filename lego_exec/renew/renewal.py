@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import sys
 import time
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -14,33 +13,35 @@ from certbot_dns_freens.certificate import is_staging_server
 from certbot_dns_freens.console import logger
 from certbot_dns_freens.freens.api import Account
 from certbot_dns_freens.freens.deadline import Deadline
-from certbot_dns_freens.freens.errors import FreensError, KeyRejected, printable
+from certbot_dns_freens.freens.errors import FreensError, KeyRejected
 from certbot_dns_freens.freens.http import HttpClient
 from certbot_dns_freens.freens.settings import load_settings
-from certbot_dns_freens.key_pair import is_pair
 from certbot_dns_freens.times import day
 
-from . import install
-from .accounts import discard_failed_registration
+from . import decision, install
+from .accounts import set_failed_registration_aside
 from .conf import LegoConf
-from .decision import Need, Order, decide, has_lagging_copies, staging_refused, with_window
-from .lego import Lego, Run
+from .decision import Need, Order
+from .lego import Lego
+from .neighbours import Neighbours
 from .record import read_json
 from .reload import run_reload_hook
-from .side_files import plan_side_files
-from .stored import StoredCertificate, read_stored, save_records
+from .run import Run
+from .side_files import judge_side_files, plan_side_files
+from .stored import StoredCertificate, read_stored
 
 
-def renew(conf: LegoConf, in_sight: Sequence[LegoConf], *, force: bool) -> int:
+def renew(conf: LegoConf, neighbours: Neighbours, *, force: bool) -> int:
     """Bring a certificate in line with its settings. Return the exit status."""
     if conf.exposure:
         logger.warning("%s", conf.exposure)
     install.install(conf.directory)
+    neighbours.check_first_name(conf)
     lego = Lego(conf)
-    stored = install.with_mended_side_files(read_stored(conf, in_sight))
-    order = decide(stored, lego.flags, time.time(), force=force)
-    save_records(stored)
-    if has_lagging_copies(stored, order):
+    stored = read_stored(conf, neighbours)
+    order = decision.decide(stored, lego.flags, time.time(), force=force)
+    stored.save_records()
+    if decision.has_lagging_copies(stored, order):
         install.commit_copies(stored, order)
         install.install(conf.directory)
     status = 0
@@ -51,22 +52,23 @@ def renew(conf: LegoConf, in_sight: Sequence[LegoConf], *, force: bool) -> int:
             install.remove_work_folder(conf.directory)
         install.install(conf.directory)
 
-    stored = read_stored(conf, in_sight)
-    _reload(stored)
-    reports = plan_side_files(conf, stored.records, stored.stems, lego.flags).reports
-    for report in dict.fromkeys(map(str, reports)):
+    stored = read_stored(conf, neighbours)
+    _reload(stored, neighbours)
+    for report in judge_side_files(stored, plan_side_files(stored, lego.flags)):
         logger.error("%s: %s", conf.path, report)
-    return status or int(bool(reports))
+        status = status or 1
+    return status
 
 
 def _is_idle(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
     """Tell whether lego need not even be run, and say what there is to say of the window."""
     if stored.certificate is None:
         return False
-    certificate, warning = with_window(stored.conf, stored.certificate)
+    certificate, warning = decision.with_window(stored.conf, stored.certificate)
     if warning:
         logger.warning("%s", warning)
-    if order.need is not Need.ARI_CHECK or lego.can_ask(certificate):
+    may_ask = time.time() >= stored.record.no_ari_until and lego.can_ask(certificate)
+    if order.need is not Need.ARI_CHECK or may_ask:
         return False
     if console.is_terminal():
         due = day(certificate.due)
@@ -74,12 +76,19 @@ def _is_idle(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
     return True
 
 
-def _reload(stored: StoredCertificate) -> None:
-    if stored.record.is_reloaded or not is_pair(stored.file(".crt"), stored.file(".key")):
+def _reload(stored: StoredCertificate, neighbours: Neighbours) -> None:
+    """Run the hook if it is owed. One that takes the files away must not bring an order a run."""
+    if stored.record.is_reloaded or not (stored.certificate and stored.has_pair):
         return
-    run_reload_hook(stored)
-    records = {stem: replace(each, is_reloaded=True) for stem, each in stored.records.items()}
-    save_records(replace(stored, records=records))
+    try:
+        run_reload_hook(stored)
+    finally:
+        after = read_stored(stored.conf, neighbours)
+        is_same = (after.stem, after.record.serial) == (stored.stem, stored.record.serial)
+        if not (is_same and after.has_pair):
+            stored.save_records(no_order_until=stored.certificate.due, is_reloaded=True)
+            raise decision.spoilt_by_hook(stored)
+    stored.save_records(is_reloaded=True)
 
 
 def _obtain(stored: StoredCertificate, lego: Lego, order: Order, *, force: bool) -> int:
@@ -93,11 +102,13 @@ def _obtain(stored: StoredCertificate, lego: Lego, order: Order, *, force: bool)
     is_idle = order.need is Need.ARI_CHECK and not run.has_begun
     if is_idle and run.status:
         return 0  # if the CA is out of reach, that can wait until renewal is due
+    # A CA that refuses the predecessor (ARI), or an account that has gone, would fail at every run.
+    if order.need is not Need.NEW and run.was_refused_early:
+        run = _run_lego(stored, lego, replace(order, need=Need.NEW))
     if run.status:
-        if run.cause:
-            logger.error("%s: %s", conf.path, "\n".join(map(printable, run.cause)))
+        run.log_cause(conf)
         logger.error("%s: lego failed, and no certificate was replaced.", conf.path)
-        return run.status if run.status > 0 else 128 - run.status
+        return max(run.status, 1)
     # lego exits 0 after our script's warnings, and after a failed clean-up.
     needs_a_person = re.search(r"(?<!acme: )\b(warning|error): ", run.output)
     if needs_a_person and not (is_idle or console.is_terminal()):
@@ -114,30 +125,23 @@ def _obtain(stored: StoredCertificate, lego: Lego, order: Order, *, force: bool)
     issuer = str(read_json(install.work_file(stored, ".json")).get("certUrl"))
     is_staging = certificate.is_staging or is_staging_server(issuer)
     if is_staging and stored.certificate and not (stored.is_staging or force):
-        raise staging_refused(conf)
+        raise decision.staging_refused(conf)
     install.commit(stored, order, certificate)
     return 0
 
 
 def _run_lego(stored: StoredCertificate, lego: Lego, order: Order) -> Run:
-    """Run lego. If a renewal fails before its first challenge, try once more as a plain order.
-
-    A CA that refuses the predecessor (ARI), or an account that has gone, would fail at every run.
-    """
-    run = lego.run(order, install.prepare_work_folder(stored, order))
-    if run.status > 0 and discard_failed_registration(stored.conf, run.output):
+    """Run lego, and again past each key that the CA does not know: lego 5's, then lego 4's."""
+    for _ in range(3):
         run = lego.run(order, install.prepare_work_folder(stored, order))
-    is_renewal = order.need is Need.RENEWAL or (order.need is Need.ARI_CHECK and run.has_begun)
-    if not is_renewal or run.status <= 0 or run.has_challenged:
-        return run
-    plain = replace(order, need=Need.NEW)
-    second = lego.run(plain, install.prepare_work_folder(stored, plain))
-    return second._replace(has_begun=True)
+        if run.status <= 0 or not set_failed_registration_aside(stored.conf, run.output):
+            break
+    return run
 
 
 def _check_key(conf: LegoConf) -> None:
     """Raise an error if the API key is missing or rejected, which lego would learn mid-order."""
-    if conf.has_wrapper:
+    if conf.is_wrapped or not conf.has_our_script:  # a wrapper may supply one
         return
     with closing(HttpClient(load_settings(environ=conf.environ))) as http:
         try:

@@ -1,28 +1,25 @@
 """The certificate that LEGO_PATH holds for one settings file, and the names of its files.
 
 1. A first name belongs to the settings file that has it first. No other writes under it.
-2. The rest is decided once, when a folder is taken over or the settings change, and recorded.
-3. A `.pem` or a `.pfx` never stops a renewal: see `side_files.py`.
-4. What these rules miss, `status` sees, since it watches every certificate in the folder.
+2. When another name is put first, the files under the earlier one are kept fresh too.
+3. What these rules miss, `status` sees, since it watches every certificate in the folder.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from certbot_dns_freens.certificate import Certificate, is_staging_server, read_certificate
-from certbot_dns_freens.freens.errors import FreensError
+from certbot_dns_freens.certificate import Certificate, certificate_in, is_staging_server
 from certbot_dns_freens.freens.names import show
+from certbot_dns_freens.key_pair import is_pair
 
-from .conf import SCHEDULED, LegoConf, stem_of
+from .conf import LegoConf, stem_of
+from .neighbours import Neighbours
 from .record import IssuanceRecord, read_json, read_record, record_path, write_record
-from .side_files import recorded_side_files, with_side_files
-
-Neighbours = dict[str, str]  # the first name of each other settings file of a LEGO_PATH, by path
 
 
 @dataclass(frozen=True)
@@ -33,6 +30,7 @@ class StoredCertificate:
     certificate: Certificate | None
     # By each name that it has files under, the present one first. All are kept fresh.
     records: dict[str, IssuanceRecord]
+    rival: str  # a settings file out of sight that has issued it under the same first name
 
     @property
     def stem(self) -> str:
@@ -47,6 +45,11 @@ class StoredCertificate:
         """Return every name to write the next certificate under."""
         return list(dict.fromkeys([self.conf.stem, self.conf.typed_stem, *self.records]))
 
+    @cached_property
+    def has_pair(self) -> bool:
+        """Tell whether a server could load the certificate with its key."""
+        return self.certificate is not None and is_pair(self.file(".crt"), self.file(".key"))
+
     @property
     def is_staging(self) -> bool:
         issuer = read_json(self.file(".json")).get("certUrl") or self.record.ca
@@ -56,124 +59,103 @@ class StoredCertificate:
     def file(self, extension: str) -> Path:
         return self.conf.file(self.stem, extension)
 
+    def save_records(self, **changes: Any) -> None:
+        """Store the records. Names that differ only in capitals share the first's."""
+        paths = {record_path(self.conf.directory, stem): stem for stem in reversed(self.records)}
+        for path, stem in paths.items():
+            record = replace(self.records[stem], **changes)
+            if record.serial and record != read_record(path):
+                write_record(path, record)
 
-def read_stored(conf: LegoConf, in_sight: Iterable[LegoConf]) -> StoredCertificate:
-    """Read a settings file's certificate. `in_sight` are all the settings files that we know."""
-    neighbours = {
-        other.identity: other.stem
-        for other in in_sight
-        if other.identity != conf.identity and other.directory.resolve() == conf.directory.resolve()
+
+class _Files:
+    """The certificate and the record under one name."""
+
+    def __init__(self, conf: LegoConf, stem: str) -> None:
+        self.stem = stem
+        self.record = read_record(record_path(conf.directory, stem))
+        self.certificate = certificate_in(conf.file(stem, ".crt"))
+        self.names = set(map(show, self.certificate.names)) if self.certificate else set()
+        if self.certificate and self.certificate.serial == self.record.serial:
+            self.names = set(self.record.names)  # less any that the CA has added
+
+
+def read_stored(conf: LegoConf, neighbours: Neighbours) -> StoredCertificate:
+    found = _find_files(conf, neighbours)
+    records = {files.stem: _taken_over(conf, files) for files in found}
+    stem, certificate = found[0].stem, found[0].certificate
+    present = records[stem]
+    is_contested = present.first == conf.stem and neighbours.is_out_of_sight(present.conf)
+    # With all its names, this file takes the issuer's place, and may later drop some.
+    issuer = conf.identity if set(present.names) <= set(conf.domains) else present.conf
+    records = {
+        name: replace(each, conf=issuer, first=stem.lower()) for name, each in records.items()
     }
-    stems = _stems(conf, neighbours) or [conf.stem]
-    records = {stem: _taken_over(conf, stem) for stem in stems}
-    present = records[stems[0]]
-    keeper = conf.identity if _inherits(conf, present, neighbours) else present.conf
-    reuses_key = conf.reuses_key if keeper == conf.identity else present.reuses_key
-    for stem, record in records.items():
-        records[stem] = replace(record, conf=keeper, first=stems[0].lower(), reuses_key=reuses_key)
-    return StoredCertificate(conf, certificate_at(conf, stems[0]), records)
+    if certificate:  # one that a CA has dated far back must not be due on arrival
+        certificate = replace(certificate, begins=max(certificate.begins, present.received))
+    return StoredCertificate(conf, certificate, records, present.conf if is_contested else "")
 
 
-def save_records(stored: StoredCertificate) -> None:
-    """Store what has been decided. Names that differ only in capitals share the first's record."""
-    paths = {record_path(stored.conf.directory, stem): stem for stem in reversed(stored.records)}
-    for path, stem in paths.items():
-        if stored.records[stem].serial and stored.records[stem] != read_record(path):
-            write_record(path, stored.records[stem])
-
-
-def certificate_at(conf: LegoConf, stem: str) -> Certificate | None:
-    with suppress(FreensError):
-        return read_certificate(conf.file(stem, ".crt"))
-    return None
-
-
-def stems_in(directory: Path) -> list[str]:
-    """Return the name of each certificate's files in a LEGO_PATH."""
-    stems = sorted(path.stem for path in directory.glob("certificates/*.crt"))
-    return [stem for stem in stems if not stem.endswith(".issuer")]
-
-
-def _stems(conf: LegoConf, neighbours: Neighbours) -> list[str]:
-    """Return the names that the certificate has files under: the first, then earlier ones."""
-    taken = set(neighbours.values()) - {conf.stem}
-    records = {stem: _record_at(conf, stem) for stem in stems_in(conf.directory)}
-    own = [stem for stem in records if stem.lower() == conf.stem]
-    earlier = [
-        stem
-        for stem, record in records.items()
-        if stem not in own
-        and taken.isdisjoint([stem.lower(), record.first])
-        and _was_first(conf, stem, record, neighbours)
-    ]
-    own.sort(key=lambda stem: stem != conf.stem)
-    earlier.sort(key=lambda stem: stem.lower() != records[stem].first)
-    stems = own + earlier
+def _find_files(conf: LegoConf, neighbours: Neighbours) -> list[_Files]:
+    """Return the certificate's files under each name: the first, then earlier ones."""
+    first = _Files(conf, conf.stem)
+    serial = first.certificate.serial if first.certificate else ""
+    stems = neighbours.find_stems(conf, [serial, *map(stem_of, conf.domains)])
+    stems = (stems | {conf.typed_stem}) - {conf.stem}
+    candidates = [first, *(_Files(conf, stem) for stem in sorted(stems))]
+    own, earlier = [], []
+    for files in (each for each in candidates if os.path.lexists(conf.file(each.stem, ".crt"))):
+        first_names = {files.stem.lower(), files.record.first} - {conf.stem}
+        is_taken = any(neighbours.is_first_name(conf, each) for each in first_names)
+        if files.stem.lower() == conf.stem:
+            own.append(files)
+        elif not is_taken and _was_first(conf, files, first):
+            earlier.append(files)
+    earlier.sort(key=lambda files: files.stem.lower() != files.record.first)
+    if not (own or earlier):
+        return [first]
     # lego may have been run by hand under an earlier name. Writing there must cost it no name.
-    expected = set(conf.domains) | (_names_at(conf, stems[0]) if stems else set())
-    return [stem for stem in stems if stem in own or _names_at(conf, stem) <= expected]
+    expected = set(conf.domains) | (own + earlier)[0].names
+    return own + [files for files in earlier if files.names <= expected]
 
 
-def _was_first(conf: LegoConf, stem: str, record: IssuanceRecord, neighbours: Neighbours) -> bool:
+def _was_first(conf: LegoConf, other: _Files, first: _Files) -> bool:
     """Tell whether the files under another name are this certificate's."""
+    record = other.record
     if record.first == conf.stem:
         return True
     if record.conf == conf.identity:  # the settings have just changed
         return not set(record.names).isdisjoint(conf.domains)
-    if _record_at(conf, conf.stem).first == conf.stem or _has_keeper(conf, record, neighbours):
+    if first.record.first == conf.stem or os.path.isfile(record.conf) or not other.certificate:
         return False
     # We are taking over: the record is lost, or the settings file has a new name.
-    certificate, present = certificate_at(conf, stem), certificate_at(conf, conf.stem)
+    is_our_name = not {other.stem.lower(), record.first}.isdisjoint(map(stem_of, conf.domains))
+    if first.certificate:
+        is_copy = other.certificate.serial == first.certificate.serial
+        return is_copy and (is_our_name or bool(record.serial))
+    return is_our_name and other.names <= set(conf.domains)
+
+
+def _taken_over(conf: LegoConf, files: _Files) -> IssuanceRecord:
+    """Return the record under a name. What it cannot tell is taken to be as the settings say."""
+    record, certificate = files.record, files.certificate
     if certificate is None:
-        return False
-    is_one_of_our_names = not {stem.lower(), record.first}.isdisjoint(map(stem_of, conf.domains))
-    if present:
-        return certificate.serial == present.serial and (is_one_of_our_names or bool(record.serial))
-    return is_one_of_our_names and set(certificate.names) <= set(conf.names)
-
-
-def _has_keeper(conf: LegoConf, record: IssuanceRecord, neighbours: Neighbours) -> bool:
-    """Tell whether the other settings file that a record names still renews its certificate."""
-    if record.conf in neighbours:
-        return True
-    if not os.path.isfile(record.conf):
-        return False
-    # A trial's file gives way to one that the schedule runs, unless that would lose its key.
-    was_a_trial = conf.path.match(SCHEDULED) and not Path(record.conf).match(SCHEDULED)
-    return not was_a_trial or (record.reuses_key and not conf.reuses_key)
-
-
-def _inherits(conf: LegoConf, record: IssuanceRecord, neighbours: Neighbours) -> bool:
-    """Tell whether a certificate passes to this settings file, which may then drop its names."""
-    has_moved_on = neighbours.get(record.conf, record.first or conf.stem) != conf.stem
-    is_free = has_moved_on or not _has_keeper(conf, record, neighbours)
-    return is_free and set(record.names) <= set(conf.domains)
-
-
-def _taken_over(conf: LegoConf, stem: str) -> IssuanceRecord:
-    """Return the record under a name, made anew if the certificate there is new to us."""
-    earlier = record = _record_at(conf, stem)
-    certificate = certificate_at(conf, stem)
-    if certificate is None:  # its formats outlast `lego revoke`, which takes the files away
-        return replace(record, side_files=recorded_side_files(conf, record))
+        return record
     if certificate.serial != record.serial:
-        # Its CA and its account cannot be told, so take them to be those of the settings.
-        names = sorted(_names_at(conf, stem))
-        record = replace(record, serial=certificate.serial, former_serial=earlier.serial)
-        record = replace(record, names=names, ca=conf.ca, email="", flags="", is_taken_over=True)
-    record = replace(
+        record = replace(record, serial=certificate.serial, former_serial=record.serial)
+        record = replace(record, names=sorted(files.names), ca=conf.ca, email="", shaping=None)
+        record = replace(record, received=0, is_taken_over=True)
+    asked = {}
+    for name, digest in conf.side_files.items():
+        was_made = name in record.asked or os.path.exists(conf.file(files.stem, f".{name}"))
+        if record.shaping is None and was_made:
+            asked[name] = digest
+        elif name in record.asked:
+            asked[name] = record.asked[name]
+    return replace(
         record,
         email=record.email or conf.email,
         key_type=certificate.key_type,
-        flags=record.flags or conf.shaping_hash,
+        shaping=conf.shaping if record.shaping is None else record.shaping,
+        asked=asked,
     )
-    return with_side_files(conf, stem, record, earlier)
-
-
-def _record_at(conf: LegoConf, stem: str) -> IssuanceRecord:
-    return read_record(record_path(conf.directory, stem))
-
-
-def _names_at(conf: LegoConf, stem: str) -> set[str]:
-    certificate = certificate_at(conf, stem)
-    return set(map(show, certificate.names)) if certificate else set()

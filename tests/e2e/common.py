@@ -7,6 +7,7 @@ from certbot_dns_freens.freens import Challenge, Solver, load_settings
 from ..lab import pki
 from ..lab.api import KEY
 from ..lab.host import BIN, LEGO
+from ..lab.lego_renew import configure
 from ..lab.world import ZONE
 
 NAME = f"_acme-challenge.{ZONE}"
@@ -70,4 +71,38 @@ def _recorded_certbot(directory):
     listing = subprocess.check_output([BIN / "certbot", "plugins", *folders], text=True)
     (folder / "certbot").write_text(f"#!/bin/sh\necho {shlex.quote(listing)}\n")
     (folder / "certbot").chmod(0o700)
-    return folder
+    return f"{folder}:/usr/bin:/bin"
+
+
+# Runs `status` with the host's own folders in place of the usual ones.
+DAILY_CHECK = """
+import pathlib, sys
+from certbot_dns_freens.checks.certbot_files import lineage
+from certbot_dns_freens.checks import status_ini
+from lego_exec.renew import conf
+here = pathlib.Path.cwd()
+lineage.USUAL_DIRECTORY, status_ini.STATUS_INI = here / "etc", here / "freens/status.ini"
+conf.USUAL_FILE, conf.USUAL_LEGO_PATH = here / "freens/lego.conf", here / "lego"
+from certbot_dns_freens.checks import host
+host.FAILED_RELOAD = here / "reload-failed"
+from certbot_dns_freens.cli import main
+sys.argv[:2] = sys.argv[1], "status"
+sys.exit(main())
+"""
+
+
+def daily_check(host, *flags, **env):
+    """Start `status` with no place named. `freens/` stands for /etc/freens."""
+    env.setdefault("PATH", _recorded_certbot(host.directory.parent))
+    return host.start(BIN / "python", "-c", DAILY_CHECK, BIN / "freens-acme", *flags, env=env)
+
+
+def write_status_ini(host, content):
+    (host.directory / "freens").mkdir(exist_ok=True)
+    host.write_secret("freens/status.ini", content)
+
+
+def schedule_lego(host, name, domains, extra=""):
+    """Write a settings file where the daily check finds it."""
+    (host.directory / "freens").mkdir(exist_ok=True)
+    return configure(host, domains, extra).rename(host.directory / f"freens/lego-{name}.conf")

@@ -64,7 +64,7 @@ def test_a_missing_key_a_wrong_key_and_an_open_file(lab, host):
     host.credentials.chmod(0o644)
     findings = check(lab, host)
     assert troubles(findings) == ["warning file"]
-    assert f"chmod 600 {host.credentials}" in step(findings, "file")["fix"]
+    assert step(findings, "file")["commands"] == [f"chmod 600 {host.credentials}"]
 
 
 def test_the_printed_fixes_make_check_and_issuance_pass(lab, host):

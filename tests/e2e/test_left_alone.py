@@ -121,7 +121,7 @@ def put_another_name_first(lab, host):
 
 
 def rework_the_pfx(lab, host):
-    configure(host, ZONE, "LEGO_FLAGS=--pfx")
+    configure(host, ZONE, "LEGO_FLAGS='--pfx --pfx.format=RC2'")
     export_pfx(host, "changeit")
 
 
@@ -133,7 +133,7 @@ REUSE_KEY = setting("LEGO_FLAGS=--reuse-key")
 LEGO_ROWS = {
     "healthy": (in_folder(both()), RENEWED),
     "reworked .pfx": (rework_the_pfx, RENEWED),
-    "a trial's files": (put_another_name_first, RENEWED),
+    "a trial's files": (put_another_name_first, f"/{ZONE}.crt is overdue"),
     "no .json": (in_folder(both(REUSE_KEY, remove("lego/c*/*.json"))), RENEWED),
     "lego 5's flag": (in_folder(setting("LEGO_FLAGS='--renew-days 25'")), RENEWED),
     "--filename": (store_as_site, "site.crt is overdue"),

@@ -2,99 +2,28 @@
 
 import re
 import shutil
-import subprocess
 
 import pytest
 
-from ..lab import network, pki
+from ..lab import pki
 from ..lab.api import KEY
-from ..lab.host import BIN, LEGO, lego_knows
+from ..lab.certbot_folder import add
+from ..lab.host import BIN, LEGO
 from ..lab.lego_renew import (
-    assert_pfx_is_fresh,
     by_hand,
     configure,
-    export_pfx,
     file,
     reloads,
     renew,
     renew_usual,
     run,
     status,
+    store,
 )
+from ..lab.stored import by_lego_renew, issue_once
 from ..lab.world import ZONE
 
 WWW = f"www.{ZONE}"
-
-
-def exporting_hook(password):
-    """A RELOAD_HOOK that writes the .pfx anew, with OpenSSL 3's modern cipher."""
-    export = f"{shutil.which('openssl')} pkcs12 -export -passout pass:{password}"
-    files = '-in "$LEGO_CERT_PATH" -inkey "$LEGO_CERT_KEY_PATH" -out "${LEGO_CERT_PATH%crt}pfx"'
-    return f"RELOAD_HOOK='{export} {files}'"
-
-
-@pytest.mark.parametrize("password", ["changeit", "other"])
-@pytest.mark.on_each_lego
-def test_a_hook_may_rework_the_pfx(lab, host, password):
-    configure(host, ZONE, f"LEGO_FLAGS=--pfx {exporting_hook(password)}")
-    assert renew(host).ends(0) == run(lab, host).ends(0) == status(host, "-q").ends(0) == ""
-    configure(host, ZONE, "LEGO_FLAGS=--pfx")
-    assert run(lab, host, "--force").ends(0) == ""
-    assert_pfx_is_fresh(host, b"changeit")
-    assert lab.ca.orders() == 2
-
-
-@pytest.mark.on_each_lego
-def test_a_pfx_that_a_hook_exports_stops_nothing_in_a_folder_that_is_taken_over(lab, host):
-    by_hand(host)
-    export_pfx(host, "changeit")
-    configure(host, ZONE, exporting_hook("changeit"))
-    assert run(lab, host, "--force").ends(0) == status(host, "-q").ends(0) == ""
-    assert_pfx_is_fresh(host, b"changeit")
-    assert lab.ca.orders() == 2
-
-
-def test_a_doubtful_pfx_is_reported_past_a_renewal_until_its_password_is_given(lab, host):
-    by_hand(host, "--pfx", "--pfx.pass=hush")
-    first = file(host, ".pfx").read_bytes()
-    configure(host, ZONE)
-    run(lab, host, "--force").ends(1, "Cannot tell whether lego made", "--pfx.pass")
-    assert (reloads(host), file(host, ".pfx").read_bytes()) == (1, first)
-    status(host, "-q").ends(0, "Cannot tell whether lego made")
-    configure(host, ZONE, "LEGO_FLAGS=--pfx.pass=hush")
-    assert run(lab, host).ends(0) == ""
-    assert_pfx_is_fresh(host, b"hush")
-
-
-@pytest.mark.parametrize("trouble", ["mounted", "without its key", "emoji"])
-def test_a_side_file_that_cannot_be_written_is_left_and_reported_until_it_can(lab, host, trouble):
-    configure(host, ZONE, "LEGO_FLAGS='--pem --pfx'")
-    renew(host).ends(0)
-    path = file(host, ".pfx" if trouble == "emoji" else ".pem")
-    if trouble == "mounted":
-        network.run("mount", "--bind", path, path)
-        cause = f"Cannot replace {path}"
-    elif trouble == "emoji":
-        configure(host, ZONE, "LEGO_FLAGS='--pem --pfx --pfx.pass=🔑'")
-        cause = "emoji"
-    else:
-        path.write_bytes(file(host, ".crt").read_bytes())
-        cause = f"{path}, which no longer has one"
-    first = path.read_bytes()
-    try:
-        run(lab, host, "--force").ends(1, cause)
-        run(lab, host).ends(1, cause)
-        status(host, "-q").ends(0, cause)
-    finally:
-        subprocess.run(["umount", "--quiet", path])
-    assert (lab.ca.orders(), reloads(host), path.read_bytes()) == (2, 2, first)
-
-    configure(host, ZONE, "LEGO_FLAGS='--pem --pfx'")
-    if trouble == "without its key":
-        path.unlink()
-    assert run(lab, host).ends(0) == ""
-    assert_pfx_is_fresh(host, b"changeit")
-    assert file(host, ".pem").read_bytes().startswith(file(host, ".crt").read_bytes())
 
 
 def test_a_second_file_that_runs_first_leaves_the_first_names_files_alone(lab, host):
@@ -109,25 +38,39 @@ def test_a_second_file_that_runs_first_leaves_the_first_names_files_alone(lab, h
     assert status(host, "-q").ends(0) == ""
 
 
-@pytest.mark.parametrize(
-    ("earlier", "later", "flags", "is_handed_over"),
-    [
-        ("trial.conf", "lego.conf", "", True),
-        ("trial.conf", "lego.conf", "--reuse-key", False),
-        ("app.conf", "mail.conf", "", False),
-    ],
-)
-def test_a_trials_files_pass_to_the_scheduled_file_and_no_others_do(
-    lab, host, earlier, later, flags, is_handed_over
-):
-    earlier = configure(host, ZONE, f"LEGO_FLAGS={flags}").rename(host.directory / earlier)
-    host.start(BIN / "lego-renew", earlier).ends(0)
-    first = file(host, ".crt").read_bytes()
-    later = configure(host, f"{WWW} {ZONE}").rename(host.directory / later)
-    lab.time_passes()
-    assert host.start(BIN / "lego-renew", later).ends(0) == ""
-    second = file(host, ".crt", WWW).read_bytes()
-    assert file(host, ".crt").read_bytes() == (second if is_handed_over else first)
+def test_a_file_with_a_schedule_of_its_own_keeps_its_first_name(lab, host):
+    app = configure(host, ZONE).rename(host.directory / "app.conf")
+    host.start(BIN / "lego-renew", app).ends(0)
+    key = file(host, ".key").read_bytes()
+    configure(host, f"{WWW} {ZONE}")
+    assert run(lab, host).ends(0) == ""
+    assert pki.names_in(file(host, ".crt", WWW)) == {ZONE, WWW}
+
+    configure(host, ZONE, "LEGO_FLAGS='-k rsa2048'")
+    for _ in range(2):
+        renew(host).ends(1, f"belongs to {app}")
+    assert (file(host, ".key").read_bytes(), lab.ca.orders()) == (key, 2)
+    app.unlink()
+    assert run(lab, host).ends(0) == ""
+
+
+@pytest.mark.parametrize("other", ["lego's", "certbot's", "none"])
+def test_a_link_is_written_through_unless_it_leads_to_another_certificate(lab, host, other):
+    issue_once(lab, host, by_lego_renew)
+    targets = [file(host, extension) for extension in (".crt", ".key")]
+    if other == "certbot's":
+        add(host, names=[ZONE])
+        targets = [host.directory / f"etc/live/site/{kind}.pem" for kind in ("cert", "privkey")]
+    elif other == "none":
+        targets = store(host, "site", [WWW])
+    for extension, target in zip((".crt", ".key"), targets):
+        file(host, extension, WWW).symlink_to(target)
+    before = [path.read_bytes() for path in targets]
+    configure(host, WWW)
+    assert run(lab, host, "--force").ends(0) == ""
+    assert pki.names_in(file(host, ".crt", WWW)) == {WWW}
+    is_kept = [path.read_bytes() == content for path, content in zip(targets, before)]
+    assert is_kept == [other != "none"] * 2
 
 
 def test_the_earlier_names_files_catch_up_with_lego_by_hand_at_no_order(lab, host):
@@ -136,11 +79,16 @@ def test_the_earlier_names_files_catch_up_with_lego_by_hand_at_no_order(lab, hos
         run(lab, host).ends(0)
     lab.time_passes()
     by_hand(host, "-d", ZONE, "--pem", first=WWW)
-    status(host, "-q").ends(0, "earlier first name", "Run `lego-renew lego.conf`")
+    status(host, "-q").ends(0, "earlier first name", "Run: lego-renew lego.conf")
     assert renew(host).ends(0) == status(host, "-q").ends(0) == ""
     for extension in (".crt", ".key", ".pem"):
         assert file(host, extension).read_bytes() == file(host, extension, WWW).read_bytes()
     assert (lab.ca.orders(), reloads(host)) == (3, 3)
+
+    file(host, ".key").write_bytes(store(host, "backup", [ZONE])[1].read_bytes())
+    assert renew(host).ends(0) == ""
+    assert file(host, ".key").read_bytes() == file(host, ".key", WWW).read_bytes()
+    assert (lab.ca.orders(), reloads(host)) == (3, 4)
 
 
 def test_a_relative_lego_path_is_refused_with_the_path_to_write(lab, host):
@@ -161,6 +109,8 @@ def test_the_schedule_skips_the_sample_until_any_line_fills_it_in(lab, host):
     assert (renew_usual(host).ends(0), lab.ca.orders()) == ("", 1)
     conf.write_text(f"{settings} DOMAINS=$(true)\n")
     renew_usual(host).ends(1, "does not set DOMAINS")
+    conf.unlink()
+    assert renew_usual(host).ends(0) == ""
 
 
 @pytest.mark.parametrize(
@@ -208,16 +158,3 @@ def test_legos_snap_is_named_as_the_cause(host):
     (host.directory / "snap-lego").symlink_to(snap)
     configure(host, ZONE, lego=host.directory / "snap-lego")
     renew(host).ends(1, "is a snap")
-
-
-@pytest.mark.on_old_libraries
-@pytest.mark.on_each_lego
-def test_pbmac1_takes_one_order_or_none(lab, host):
-    configure(host, ZONE, "LEGO_FLAGS='--pfx --pfx.format PBMAC1'")
-    if lego_knows("PBMAC1"):
-        assert renew(host).ends(0) == run(lab, host).ends(0) == ""
-        assert file(host, ".pfx").exists()
-        assert lab.ca.orders() == 1
-    else:
-        renew(host).ends(1, "needs the format PBMAC1")
-        assert lab.ca.orders() == 0

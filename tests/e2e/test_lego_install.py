@@ -8,8 +8,8 @@ import pytest
 
 from ..lab import network, pki
 from ..lab.host import BIN, LEGO
-from ..lab.lego_renew import account_key, configure, renew, status
-from ..lab.stored import issue_once
+from ..lab.lego_renew import account_key, configure, file, renew, status, store
+from ..lab.stored import follow, issue_once
 from ..lab.world import ZONE
 
 # Runs lego-renew, and interrupts it just before its Nth change to a file.
@@ -136,8 +136,6 @@ def test_a_disk_that_fills_at_any_point_leaves_a_whole_set(host, sets):
             "cp lego/certificates/*.key lego/certificates/*.pem ${new%/*}",
             "not a certificate and its key",
         ),
-        ("rm $new.pem", ".pem: No such file"),
-        ("cp lego/certificates/*.pem $new.pem", "not a certificate and its key"),
         ("cp server.pem $new.crt; cp server.pem $new.key", f"lacks the name {ZONE}"),
         ("cp lego/certificates/* $LEGO_PATH/certificates", "made no new certificate"),
     ],
@@ -154,7 +152,6 @@ def test_a_bad_result_is_not_installed(host, sets, damage, cause):
     [
         ("", -1, "It has expired"),
         ("--key-type rsa2048", 5, "key type is not rsa2048"),
-        ("--pfx", 5, ".pfx is missing or damaged"),
     ],
 )
 def test_a_sound_pair_that_was_not_asked_for_is_not_installed(host, sets, flags, days_left, cause):
@@ -164,6 +161,32 @@ def test_a_sound_pair_that_was_not_asked_for_is_not_installed(host, sets, flags,
         conf.write(f"LEGO_FLAGS='{flags}'\n")
     renew(host, "--force").ends(1, cause)
     assert (served(host), (host.directory / "loaded").exists()) == (sets[0], False)
+
+
+@pytest.mark.parametrize("damage", ["rm", "cp lego/certificates/*.pem", "cp issued/*.com.crt"])
+def test_a_side_file_that_lego_has_made_badly_is_left_out(host, sets, damage):
+    old, new = sets
+    script(host, f"{REPLAY}{damage} $LEGO_PATH/certificates/{ZONE}.pem\n")
+    renew(host, "--force").ends(1, "made no sound .pem", "holds an older certificate")
+    assert served(host) == new | {f"{ZONE}.pem": old[f"{ZONE}.pem"]}
+    assert_was_loaded(host, new)
+
+
+@pytest.mark.parametrize("deed", ["mv $K .", "mv $C .; false", "cp backup/* lego/certificates"])
+def test_a_hook_that_takes_the_files_away_brings_no_second_order(host, sets, deed):
+    (host.directory / "backup").mkdir()
+    for path in store(host, ZONE, [ZONE], (90, 10)):
+        shutil.copy(path, host.directory / "backup")
+    hook = f"K=$LEGO_CERT_KEY_PATH C=$LEGO_CERT_PATH; {deed}"
+    configure(host, ZONE, f"{SETTINGS}\nRELOAD_HOOK='{hook}'", lego=script(host, REPLAY))
+    file(host, ".pem").unlink()
+    for _ in range(3):
+        output = renew(host).ends(1, "RELOAD_HOOK has moved or changed")
+    assert (host.directory / "orders").read_text() == "\n"
+    configure(host, ZONE, SETTINGS, lego=script(host, REPLAY))
+    file(host, ".crt").unlink(missing_ok=True)  # the stand-in has no other certificate to bring
+    follow(host, output)
+    assert (served(host), renew(host).ends(0)) == (sets[1], "")
 
 
 def test_a_file_that_cannot_be_replaced_fails_each_run_until_it_can(host, sets):
@@ -192,7 +215,7 @@ def test_a_ready_folder_that_has_lost_a_file_stops_no_other_folder(lab, host, se
     next(ready.glob(lost)).unlink()
     first = (host.directory / "lego.conf").rename(host.directory / "first.conf")
     configure(host, f"www.{ZONE}", f"LEGO_PATH={host.directory}/other")
-    renew(host, first).ends(1, f"{ready} cannot be installed", "Delete that folder")
+    renew(host, first).ends(1, f"{ready} cannot be installed", "Move that folder away")
     assert served(host) == sets[0]
     assert (host.directory / f"other/certificates/www.{ZONE}.crt").exists()
     shutil.rmtree(ready)

@@ -96,15 +96,13 @@ def test_a_folder_made_by_hand_keeps_its_key_type_its_formats_and_its_names(lab,
     by_hand(host, "-d", f"www.{ZONE}", "-k", "rsa2048", "--pem", "--pfx", "--pfx.pass=hush")
     configure(host, ZONE)
     renew(host).ends(1, f"DOMAINS lacks www.{ZONE}", "--force")
-    configure(host, f"{ZONE} www.{ZONE}")
-    renew(host).ends(1, "Cannot tell whether lego made", "--pfx.pass")
-    configure(host, f"{ZONE} www.{ZONE}", "LEGO_FLAGS=--pfx.pass=hush")
+    configure(host, f"{ZONE} www.{ZONE}", "LEGO_FLAGS='--pfx --pfx.pass=hush'")
     assert [issues(), issues("--force")] == [False, True]
     path = host.lego_certificate
     in_pfx = pkcs12.load_key_and_certificates(path.with_suffix(".pfx").read_bytes(), b"hush")[1]
     assert key_in(path) == key_in(path.with_suffix(".pem")) == in_pfx.public_key()
     assert key_in(path).key_size == 2048
-    configure(host, ZONE, "LEGO_FLAGS=--pfx.pass=hush")  # now that we have issued it
+    configure(host, ZONE, "LEGO_FLAGS='--pfx --pfx.pass=hush'")  # now that we have issued it
     assert issues()
 
 
@@ -218,7 +216,7 @@ def test_lego_5_is_quiet_when_idle_and_names_no_predecessor_after_a_change(host,
     script = '#!/bin/sh\n[ "$2" = --help ] && exec echo --deploy-hook\necho "$*" >>asked\nexit 1\n'
     host.write_secret("lego5", script).chmod(0o700)
     asked = host.directory / "asked"
-    idle = "--force-cert-domains --renew-days=0"
+    idle = "--renew-days=0"
     forced = "--force-cert-domains --renew-force"
     without_ari = "--force-cert-domains --renew-force --ari-disable"
     for extra, flags, code, endings in [

@@ -1,22 +1,16 @@
 """`lego-renew` changes only what is its own, and orders nothing that it would throw away."""
 
-import subprocess
-
 import pytest
 
 from ..lab import pki
 from ..lab.host import BIN, is_lego_5, lego_knows
 from ..lab.lego_renew import (
     assert_pfx_is_fresh,
-    by_hand,
     configure,
-    export_pfx,
     file,
-    reloads,
     renew,
     run,
     status,
-    wrapper,
 )
 from ..lab.world import ZONE
 
@@ -30,7 +24,8 @@ def test_a_backup_takes_no_name_and_a_renamed_file_keeps_its_certificate(lab, ho
     conf = configure(host, f"{ZONE} {WWW}")
     renew(host).ends(0)
     renew(host, backup).ends(1, "a.conf has the same first name")
-    host.start(BIN / "lego-renew", backup).ends(1, f"DOMAINS lacks {WWW}", f"issued for {conf}")
+    for flags in ([], ["--force"]):
+        host.start(BIN / "lego-renew", *flags, backup).ends(1, "a.conf has the same first name")
     renamed = conf.rename(host.directory / "lego-site.conf")
     host.start(BIN / "lego-renew", backup, renamed).ends(1, "a.conf has the same first name")
     assert lab.ca.orders() == 1
@@ -39,72 +34,6 @@ def test_a_backup_takes_no_name_and_a_renamed_file_keeps_its_certificate(lab, ho
     lab.time_passes()
     host.start(BIN / "lego-renew", renamed).ends(0)
     assert pki.names_in(file(host, ".crt")) == {ZONE}
-
-
-@pytest.mark.slow
-def test_the_owners_files_are_left_alone(lab, host):
-    configure(host, ZONE)
-    renew(host).ends(0)
-    subprocess.run(
-        ["openssl", "x509", "-in", file(host, ".crt"), "-out", file(host, ".pem")], check=True
-    )
-    export_pfx(host, "mine")
-    copy = file(host, ".crt").with_name("copy.crt")
-    copy.write_bytes(file(host, ".crt").read_bytes())
-    owners = {path: path.read_bytes() for path in (file(host, ".pem"), file(host, ".pfx"), copy)}
-    assert run(lab, host, "--force").ends(0) == ""
-    assert status(host, "-q").ends(0) == ""
-
-    configure(host, ZONE, "unset LEGO_SERVER", lego=wrapper(host, flags="--pem --pfx"))
-    assert run(lab, host, "--force").ends(0) == ""
-
-    configure(host, ZONE, "LEGO_FLAGS=--pem")
-    run(lab, host, "--force").ends(1, f"would replace {file(host, '.pem')}", "Move it away")
-    run(lab, host).ends(1, "Move it away")
-    status(host, "-q").ends(0, "Move it away")
-    assert lab.ca.orders() == 4
-    assert {path: path.read_bytes() for path in owners} == owners
-    file(host, ".pem").unlink()
-    run(lab, host).ends(0)
-    assert "PRIVATE KEY" in file(host, ".pem").read_text()
-
-
-def test_an_export_in_a_folder_that_is_taken_over_is_left_alone_once_the_owner_says_so(lab, host):
-    by_hand(host)
-    export_pfx(host, "mine")
-    export = file(host, ".pfx").read_bytes()
-    configure(host, ZONE)
-    renew(host).ends(1, "--pfx=false")
-    configure(host, ZONE, "LEGO_FLAGS=--pfx=false")
-    assert renew(host).ends(0) == ""
-    assert run(lab, host, "--force").ends(0) == ""
-    assert file(host, ".pfx").read_bytes() == export
-
-
-def test_a_pfx_keeps_its_format_or_is_left_and_reported(lab, host):
-    by_hand(host)
-    export_pfx(host, "changeit")  # OpenSSL 3 writes what lego calls SHA256
-    configure(host, ZONE)
-    if lego_knows("--pfx.format"):
-        run(lab, host, "--force").ends(0)
-        assert_pfx_is_fresh(host, b"changeit")
-        opening = [
-            "openssl",
-            "pkcs12",
-            "-in",
-            file(host, ".pfx"),
-            "-noout",
-            "-passin",
-            "pass:changeit",
-        ]
-        assert subprocess.run(opening).returncode == 0
-    else:
-        export = file(host, ".pfx").read_bytes()
-        run(lab, host, "--force").ends(1, "needs the format SHA256")
-        assert (lab.ca.orders(), reloads(host)) == (2, 1)
-        assert file(host, ".pfx").read_bytes() == export
-        configure(host, ZONE, "LEGO_FLAGS=--pfx=false")
-        assert run(lab, host).ends(0) == ""
 
 
 @pytest.mark.parametrize(
@@ -125,13 +54,9 @@ def test_each_way_to_give_the_password_takes_one_order(lab, host, settings, pass
     assert lab.ca.orders() == 1
 
 
-@pytest.mark.parametrize(
-    ("settings", "cause"),
-    [("LEGO_FLAGS='--pfx --pfx.pass=🔑'", "emoji"), ("EXEC_PATH=/none", "/none is no program")],
-)
-def test_what_would_fail_afterwards_is_refused_before_the_order(lab, host, settings, cause):
-    configure(host, ZONE, settings)
-    renew(host).ends(1, cause)
+def test_a_script_that_lego_could_not_run_is_refused_before_the_order(lab, host):
+    configure(host, ZONE, "EXEC_PATH=/none")
+    renew(host).ends(1, "/none is no program")
     assert lab.ca.orders() == 0
 
 

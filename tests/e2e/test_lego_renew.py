@@ -20,7 +20,7 @@ from ..lab.world import IDN_ZONE, ZONE
 @pytest.mark.slow
 def test_a_changed_name_and_a_revocation_each_bring_a_new_certificate(lab, host):
     configure(host, f"*.{ZONE}")
-    status(host, "-q").ends(1, "Run `lego-renew lego.conf`")
+    status(host, "-q").ends(1, "Run: lego-renew lego.conf")
     assert renew(host).ends(0) == renew(host).ends(0) == status(host, "-q").ends(0) == ""
     assert reloads(host) == 1
 
@@ -98,7 +98,7 @@ def test_lego_5_gets_a_labels_and_is_not_run_on_the_files_of_lego_4(host):
     keys.mkdir(parents=True)
     (keys / "lab@example.com.key").touch()
     (keys.parent / "account.json").touch()
-    renew(host).ends(1, f"run `./lego5 migrate --path {host.directory}/lego`")
+    renew(host).ends(1, f"run: ./lego5 migrate --path {host.directory}/lego")
     assert (host.directory / "asked").read_text() == asked
 
 
@@ -130,6 +130,9 @@ def test_lego_conf_as_windows_saves_it_in_any_locale(host, locale):
         ("EMAIL = hunter2", "line 8"),
         ('EMAIL="hunter2', "line 8"),
         ('LEGO_FLAGS="--renew-hook x"', "RELOAD_HOOK"),
+        ("LEGO_FLAGS=--renew-force", "may not hold --renew-force"),
+        ("LEGO_FLAGS=--post-hook=hunter2", "may not hold --post-hook"),
+        ("LEGO_DEPLOY_HOOK=hunter2", "LEGO_DEPLOY_HOOK may not be set"),
         ("EMAIL=", "does not set EMAIL"),
         ('LEGO_FLAGS="--filename x"', "may not hold --filename"),
         ("LEGO=/none", "Cannot use /none"),
@@ -189,6 +192,15 @@ def test_a_signal_while_the_ca_validates_leaves_no_record(lab, host):
     run.terminate()
     run.ends(1, "Interrupted")
     assert lab.account.txt() == []
+
+
+@pytest.mark.on_each_lego
+def test_a_variable_counts_as_its_flag_and_an_empty_one_as_unset(lab, host):
+    configure(host, ZONE, 'LEGO_SERVER="" LEGO_EAB="" LEGO_NO_BUNDLE=true LEGO_KEY_TYPE=EC384')
+    assert renew(host).ends(0) == ""
+    assert host.lego_certificate.read_text().count("BEGIN CERTIFICATE") == 1
+    configure(host, ZONE, "unset LEGO_SERVER\nLEGO_FLAGS='--no-bundle -k ec384'")
+    assert (renew(host).ends(0), lab.ca.orders()) == ("", 1)
 
 
 @pytest.mark.on_each_lego

@@ -9,7 +9,7 @@ from cryptography import x509
 from ..dist import recipes
 from ..lab import pki
 from ..lab.daemons import Pebble
-from ..lab.host import BIN, LEGO, LEGO_4, is_lego_5
+from ..lab.host import BIN, LEGO, LEGO_4, is_lego_5, lego_knows
 from ..lab.lego_renew import (
     account_key,
     assert_pfx_is_fresh,
@@ -75,6 +75,40 @@ def test_a_registered_account_stays_although_the_ca_disowns_it(lab, host):
     assert accounts(host) == keys
 
 
+def test_the_key_of_a_failed_registration_is_moved_aside(lab, host):
+    configure(host, ZONE)
+    renew(host).ends(0)
+    [key] = accounts(host).values()
+    [path] = host.directory.glob("lego/accounts/*/*/account.json")
+    path.write_text('{"id": "lab@example.com", "email": "lab@example.com", "registration": null}')
+    lab.ca.restart()
+    assert run(lab, host, "--force").ends(0) == ""
+    [aside] = host.directory.glob("lego/unregistered-*/**/*.key")
+    assert (aside.read_bytes(), key in accounts(host).values()) == (key, False)
+
+
+def test_a_key_outlasts_an_account_file_that_a_full_disk_left_empty(lab, host):
+    configure(host, ZONE)
+    renew(host).ends(0)
+    keys = accounts(host)
+    next(host.directory.glob("lego/accounts/*/*/account.json")).write_text("")
+    assert (run(lab, host, "--force").ends(0), accounts(host)) == ("", keys)
+
+
+def test_the_account_of_lego_4_outlasts_a_failed_run_of_lego_5_by_hand(lab, host, lego_5):
+    configure(host, ZONE, lego=LEGO_4)
+    renew(host).ends(0)
+    [key] = accounts(host).values()
+    flags = ["--server", Pebble.DIRECTORY, "--email", "lab@example.com", "--path", "lego"]
+    host.start(LEGO, "run", *flags, "--dns", "none", "-d", ZONE).ends(1)
+    keys = set(accounts(host).values())
+    assert len(keys) == 2
+    configure(host, ZONE)
+    assert run(lab, host, "--force").ends(0) == ""
+    assert list(accounts(host).values()) == [key]
+    assert {path.read_bytes() for path in host.directory.glob("lego/unreg*/**/*.key")} == keys
+
+
 @pytest.mark.slow
 def test_an_upgrade_takes_one_migration_and_a_downgrade_is_named(lab, host, lego_5):
     flags = "--reuse-key --pfx --pfx.pass hush --days 45 --dns.disable-cp --dns-timeout 9"
@@ -85,7 +119,7 @@ def test_an_upgrade_takes_one_migration_and_a_downgrade_is_named(lab, host, lego
     key = public_key(host)
 
     configure(host, ZONE, f"LEGO_FLAGS='{flags} --ari-enable --dynamic'")
-    migrate = re.search("`(.*)`", renew(host).ends(1, "laid out for lego 4"))[1]
+    migrate = renew(host).ends(1, "laid out for lego 4").splitlines()[-1]
     host.start("/bin/sh", "-c", f"echo | {migrate}").ends(0)
     assert renew(host).ends(0) == status(host, "-q").ends(0) == ""
     assert run(lab, host, "--force").ends(0) == ""
@@ -122,13 +156,19 @@ def test_the_flags_of_either_version_work(lab, host, tmp_path, flags):
     lab.publish()
     other = Pebble(tmp_path / "other", lab.certificate, "127.0.3.9", {"kid-1": HMAC})
     other.restart()
-    configure(
-        host, ZONE, f"LEGO_SERVER=https://other.example.net/dir LEGO_FLAGS='--eab --pfx {flags}'"
-    )
+    spy = host.write_secret("spy", f'#!/bin/sh\necho "$*" >>arguments\nexec {LEGO} "$@"\n')
+    spy.chmod(0o700)
+    settings = f"LEGO_SERVER=https://other.example.net/dir LEGO_FLAGS='--eab --pfx {flags}'"
+    configure(host, ZONE, settings, lego=spy)
     try:
         assert renew(host).ends(0) == status(host, "-q").ends(0) == ""
+        configure(host, ZONE, f"{settings} LEGO_KEY_TYPE=ec384", lego=spy)
+        assert run(lab, host).ends(0) == ""
     finally:
         other.stop()
+    # Every user can read a command line.
+    shown = (host.directory / "arguments").read_text().count(HMAC)
+    assert (shown, other.orders()) == (0 if lego_knows("LEGO_EAB_HMAC") else 1, 2)
     assert_pfx_is_fresh(host, b"-hush")
 
 

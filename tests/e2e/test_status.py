@@ -306,7 +306,7 @@ def test_six_certificates_take_a_line_each_and_one_cause_is_given_once(lab, host
     phrases = ["affects n5, n4, n3, n2, n1, n0.", f"first expiry is on {first}", "Check dns_freens"]
     output = status(host, "-q").ends(1, *phrases)
     assert output.count("rejected") == 1
-    assert len(output.splitlines()) < 12
+    assert len(output.splitlines()) < 14
     assert output.index("rejected") < output.index("dns_freens_api_key") < output.index("affects")
 
 
@@ -320,7 +320,7 @@ def test_a_failed_renewal_that_asked_for_ari_is_still_overdue(host):
 def test_a_certificate_of_any_authenticator_is_reported_once_it_is_overdue(host):
     add(host, "site-0001")
     add(host, "site", [ZONE], (90, 20), "authenticator = webroot")
-    status(host, "-q").ends(1, "overdue", "affects site.", "certbot delete")
+    status(host, "-q").ends(1, "overdue", "affects site.", "retire it: rm -r etc/renewal/site.conf")
 
 
 def test_a_window_as_long_as_the_certificate_is_a_warning(host):
@@ -341,7 +341,8 @@ def test_an_account_of_the_first_api_is_the_one_that_caa_names(lab, host):
 def test_it_runs_although_certbot_cannot_be_imported(host):
     add(host)
     (host.directory / "certbot.py").write_text("raise ImportError")
-    assert status(host, "-q", PYTHONPATH=host.directory, PATH=BIN).ends(0) == ""
+    run = status(host, "-q", PYTHONPATH=host.directory, PATH=BIN)
+    run.ends(1, "certbot fails to start", "affects site.", "1 failure")
 
 
 def test_the_total_agrees_with_the_list_when_no_certificate_is_ours(host):

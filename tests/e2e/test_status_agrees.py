@@ -1,7 +1,6 @@
 """`status` against the real clients: damage a real folder in one way, and ask both."""
 
 import os
-import re
 
 import pytest
 
@@ -9,7 +8,7 @@ from ..lab.daemons import Pebble
 from ..lab.host import BIN, is_lego_5
 from ..lab.lego_renew import configure, renew
 from ..lab.lego_renew import status as lego_status
-from ..lab.stored import by_hooks, by_lego_renew, by_plugin, issue_once
+from ..lab.stored import by_hooks, by_lego_renew, by_plugin, follow, issue_once
 from ..lab.world import ZONE
 from .damage import (
     CONF,
@@ -52,6 +51,7 @@ CERTBOT_DAMAGE = {
     "credentials gone": (remove("freens.ini"), "freens.ini: No such file"),
     "cli.ini, harmless": (cli_ini("max-log-backups = 0"), None),
     "cli.ini, unknown": (cli_ini("no-such-flag = 1"), "does not accept"),
+    "cli.ini, bad value": (cli_ini("key-type = ECDSA"), "letsencrypt/cli.ini. To see why"),
     "cli.ini, server": (cli_ini(f"server = {Pebble.DIRECTORY}2"), "cli.ini changes the CA"),
     "cli.ini, staging": (cli_ini("staging = true"), "cli.ini changes the CA"),
     "cli.ini, webroot": (cli_ini("authenticator = webroot"), "cli.ini makes certbot use webroot"),
@@ -197,14 +197,15 @@ def test_lego(lab, host, kind):
         (remove(f"lego/certificates/{ZONE}.key"), 1, "No such file"),
         (write(f"lego/certificates/{ZONE}.key", "junk"), 1, "not a certificate and its key"),
         (write(f"lego/certificates/{ZONE}.crt", "junk"), 1, "certificate is missing or damaged"),
+        (write(f"{LEGO_ACCOUNT}/account.json", "{"), 1, "account.json is damaged"),
     ],
-    ids=["key gone", "key", "certificate"],
+    ids=["key gone", "key", "certificate", "account"],
 )
 def test_what_lego_renew_can_mend_is_mended_by_the_remedy(lab, host, damage, code, phrase):
     issue_once(lab, host, by_lego_renew)
     configure(host, ZONE, "LEGO_FLAGS=--reuse-key")
     damage(host.directory)
-    output = " ".join(lego_status(host, "-q").ends(code, phrase).split())
+    output = lego_status(host, "-q").ends(code, phrase)
     lab.time_passes()
-    host.command(*re.search("`(lego-renew .*?)`", output)[1].split()).ends(0)
+    follow(host, output)
     assert lego_status(host, "-q").ends(0) == ""

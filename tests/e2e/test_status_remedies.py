@@ -6,36 +6,52 @@ import shutil
 
 import pytest
 
-from ..lab import pki
-from ..lab.certbot_folder import add
+from certbot_dns_freens.checks.certbot_files.lineage import STAGING_SERVER
+
+from ..lab.certbot_folder import SERVER, add
 from ..lab.host import BIN
-from ..lab.lego_renew import configure, file
+from ..lab.lego_renew import configure, store
 from ..lab.lego_renew import status as lego_status
 from ..lab.stored import (
     age_certbots,
     by_lego_renew,
+    commands_in,
     follow,
-    follow_quoted,
     from_lets_encrypt,
     install_certbot,
     issue_once,
 )
 from ..lab.world import ZONE
 from .common import status
-from .damage import CONF, both, option, plain_files, remove, rename_over, use_cloudflare, write
+from .damage import (
+    CONF,
+    both,
+    edit,
+    option,
+    plain_files,
+    remove,
+    rename_over,
+    use_cloudflare,
+    write,
+)
 
+TWO_FILES = [remove("etc/live/lab/chain.pem"), remove("etc/live/lab/cert.pem")]
 DAMAGE = {
     "renewal file lost": (remove(CONF), 1, "has no renewal file"),
     "renewal folder lost": (remove("etc/renewal"), 1, "has no renewal file"),
     "renewal file empty": (write(CONF, ""), 1, "names no usable authenticator"),
     "renewal file broken": (write(CONF, "[renewalparams"), 1, "line 1, is damaged"),
+    "a plain copy": (both(plain_files, remove(CONF), remove("etc/archive")), 1, "no renewal file"),
+    "a copy of two files": (both(plain_files, remove(CONF), *TWO_FILES), 1, "no renewal file"),
+    "account lost": (remove("etc/accounts"), 1, "does not hold this certificate's account"),
+    "account damaged": (write("etc/accounts/*/*/*/regr.json", "{"), 1, "regr.json is damaged"),
     "renamed over": (rename_over, 1, "live/lab lead outside"),
     "plain files": (plain_files, 1, "is a plain file"),
     "plugin gone": (use_cloudflare, 1, "cannot load the plugin dns-cloudflare"),
     "snap": (both(), 1, "cannot load the plugin dns-freens"),
     "snap, manual": (option("authenticator = manual"), 1, "--manual and no hook"),
 }
-ON_EACH = ("renewal file lost", "plugin gone", "snap")
+ON_EACH = ("renewal file lost", "a copy of two files", "account lost", "plugin gone", "snap")
 
 
 @pytest.mark.parametrize(
@@ -81,7 +97,7 @@ def test_a_site_that_is_gone_can_be_retired(host, damage, code):
     add(host)
     add(host, "gone", days=(90, 10))
     damage(host.directory)
-    follow_quoted(host, status(host, "-q").ends(code, "affects gone."), "rm")
+    follow(host, status(host, "-q").ends(code, "affects gone."), retiring=True)
     assert status(host, "-q").ends(0) == ""
     assert list(host.directory.glob("etc/*/gone*")) == []
 
@@ -93,8 +109,8 @@ def test_retiring_a_name_spares_the_archive_that_another_folder_links_to(host):
     (host.directory / "etc/live/site-0001").rename(host.directory / "etc/live/site")
     served = (host.directory / "etc/live/site/privkey.pem").read_bytes()
     output = status(host, "-q").ends(1, "lead outside", "site-0001/cert.pem: No such file")
-    follow_quoted(host, output, "rm")
-    follow(host, output, {"PATH": "/usr/bin:/bin"})
+    follow(host, output, retiring=True)
+    follow(host, output)
     assert (host.directory / "etc/live/site/privkey.pem").read_bytes() == served
     assert status(host, "-q").ends(0) == ""
 
@@ -110,28 +126,143 @@ def test_an_unclaimed_certificate_is_told_from_overdue_until_it_has_expired(host
     status(host).ends(0, listed, "2 certificates")
 
 
-@pytest.mark.parametrize("way", ["link", "retire", "settings file"])
+@pytest.mark.parametrize("way", ["retire", "settings file"])
 def test_an_unclaimed_certificate_of_legos_can_be_renewed_or_retired(lab, host, way):
     issue_once(lab, host, by_lego_renew)
     configure(host, ZONE)
-    stem = f"www.{ZONE}" if way == "settings file" else "site"
-    both = pki.write_certificates(host.directory, [ZONE if stem == "site" else stem], 90, 10)[1]
-    for extension in (".crt", ".key", ".issuer.crt"):
-        shutil.copy(both, file(host, extension, stem))
+    stem = f"www.{ZONE}"
+    chain, _ = store(host, stem, [stem], (90, 10))
+    aged = chain.read_bytes()
     output = lego_status(host, "-q").ends(0, f"{stem}.crt is overdue", "1 warning")
-    if way == "link":
-        follow(host, output, {"PATH": "/usr/bin:/bin"})
-        assert file(host, ".key", stem).read_bytes() == file(host, ".key").read_bytes()
-    elif way == "retire":
-        follow_quoted(host, output, "rm")
+    places = []
+    if way == "retire":
+        follow(host, output, retiring=True)
+        assert list(host.directory.glob("lego/*/www.*")) == []
     else:
         lines = re.search(r'(LEGO_PATH=\S+) and (DOMAINS=".*?")', " ".join(output.split())).groups()
         conf = configure(host, ZONE, "\n".join(lines)).rename(host.directory / "lego-www.conf")
         configure(host, ZONE)
-        assert lego_status(host, "-q").ends(0) == ""  # that file claims it
+        lego_status(host, "-q").ends(0, "1 warning")  # only a file that is checked claims it
         host.start(BIN / "lego-renew", conf).ends(0)
-        assert file(host, ".crt", stem).read_bytes() != both.read_bytes()
-    assert lego_status(host, "-q").ends(0) == ""
+        assert chain.read_bytes() != aged
+        places = ["--lego-conf", conf]
+    assert lego_status(host, "-q", *places).ends(0) == ""
+
+
+def test_a_merged_certificate_is_not_linked_and_a_key_that_is_in_use_stays(host):
+    configure(host, f"{ZONE} www.{ZONE}")
+    _, key = store(host, ZONE, [ZONE, f"www.{ZONE}"])
+    chain, pinned = store(host, f"www.{ZONE}", [f"www.{ZONE}"], (90, 10))
+    key.replace(pinned)
+    key.symlink_to(pinned.name)
+    assert commands_in(lego_status(host, "-q").ends(0, "is overdue")) == [[], [f"rm {chain}"]]
+
+
+def test_a_backup_that_nothing_runs_hides_no_file(host):
+    configure(host, ZONE).rename(host.directory / "lego.old.conf")
+    configure(host, f"www.{ZONE} {ZONE}")
+    store(host, ZONE, [ZONE], (90, 10))
+    store(host, f"www.{ZONE}", [ZONE, f"www.{ZONE}"])
+    lego_status(host, "-q").ends(0, f"/{ZONE}.crt is overdue")
+
+
+def test_a_copy_of_a_settings_file_is_said_to_be_skipped(host):
+    copy = configure(host, ZONE, "LEGO_FLAGS='-k rsa2048'").rename(host.directory / "lego-2.conf")
+    configure(host, ZONE)
+    store(host, ZONE, [ZONE])
+    output = lego_status(host, "-q", "--lego-conf", copy).ends(1, "It is skipped")
+    assert "lego-renew" not in output
+    follow(host, output)
+    assert (copy.exists(), lego_status(host, "-q").ends(0)) == (False, "")
+
+
+@pytest.mark.parametrize("link", ["etc/live/site/cert.pem", "etc/live/loop", "lego/certificates/*"])
+def test_a_link_to_itself_stops_no_other_certificate_from_being_judged(host, link):
+    add(host)
+    add(host, "late", days=(90, 10))
+    configure(host, ZONE)
+    store(host, f"www.{ZONE}", [f"www.{ZONE}"], (90, 10))
+    for name in {link.replace("*", f"{stem}.crt") for stem in (ZONE, "other")}:
+        (host.directory / name).unlink(missing_ok=True)
+        (host.directory / name).symlink_to(host.directory / name)
+    status(host, "-q", "--lego-conf=lego.conf").ends(1, "affects late.", f"affects www.{ZONE}.")
+
+
+def link_live_folder(host, name, target):
+    shutil.rmtree(host.directory / "etc/live" / name)
+    (host.directory / "etc/live" / name).symlink_to(target)
+
+
+@pytest.mark.on_each_certbot
+def test_a_folder_that_two_renewal_files_lead_to_is_one_certificate_and_is_renewed(lab, host):
+    issue_once(lab, host, from_lets_encrypt)
+    age_certbots(host, 25)
+    aged = host.certificate.read_bytes()
+    text = (host.directory / CONF).read_text()
+    shutil.copytree(host.directory / "etc/archive/lab", host.directory / "etc/archive/site")
+    (host.directory / "etc/renewal/site.conf").write_text(re.sub(r"/lab\b", "/site", text))
+    (host.directory / "etc/live/site").symlink_to("lab")
+    status(host).ends(0, "ok lab:", "1 certificate: 0 failures, 0 warnings")
+    host.certbot("renew", "-q", "--no-random-sleep-on-renew").ends(0)
+    assert (host.directory / "etc/live/site/cert.pem").read_bytes() != aged
+
+
+@pytest.mark.parametrize(
+    "damage", [write("etc/renewal/site.conf", "["), plain_files], ids=["damaged", "plain files"]
+)
+def test_one_remedy_ends_a_fault_in_a_shared_folder(host, damage):
+    add(host, "site")
+    add(host, "lab")
+    link_live_folder(host, "site", "lab")
+    damage(host.directory)
+    served = (host.directory / "etc/live/site/privkey.pem").read_bytes()
+    output = status(host, "-q").ends(1, "1 failure")
+    assert commands_in(output)[True] == []
+    follow(host, output)
+    assert (host.directory / "etc/live/site/privkey.pem").read_bytes() == served
+    assert status(host, "-q").ends(0) == ""
+
+
+def test_a_folder_is_unclaimed_whatever_it_is_called_and_no_command_touches_anothers(host):
+    add(host, "site", days=(90, 10))
+    add(host, "new").rename(host.directory / "etc/renewal/site.conf")
+    edit(r"\A", "archive_dir = etc/archive/new", "etc/renewal/site.conf")(host.directory)
+    output = status(host, "-q").ends(0, "live/site is overdue")
+    assert commands_in(output) == [[], ["rm -r etc/live/site etc/archive/site"]]
+
+
+def test_folders_that_have_changed_places_are_not_relinked(host):
+    live = host.directory / "etc/live"
+    for name in "ab":
+        add(host, name)
+    for old, new in ["ac", "ba", "cb"]:
+        (live / old).rename(live / new)
+    assert commands_in(status(host, "-q").ends(1, "set archive_dir")) == [[], []]
+    for name, other in ["ab", "ba"]:
+        line = f"archive_dir = etc/archive/{other}"
+        edit(r"\A", line, f"etc/renewal/{name}.conf")(host.directory)
+    assert status(host, "-q").ends(0) == ""
+
+
+@pytest.mark.on_each_certbot
+def test_a_staging_certificate_is_moved_to_production_or_retired(lab, host):
+    host.issue([ZONE], "--test-cert", "--server", STAGING_SERVER).ends(0)
+    env = install_certbot(host)
+    output = status(host, "-q", **env).ends(0, "no browser trusts", "`ignore = NAME`")
+    assert commands_in(output)[True] == ["rm -r etc/renewal/lab.conf etc/live/lab etc/archive/lab"]
+    lab.time_passes()
+    follow(host, output, env)
+    assert f"server = {SERVER}" in (host.directory / CONF).read_text()
+    assert (status(host, "-q", **env).ends(0), lab.ca.orders()) == ("", 2)
+
+
+def test_a_hook_that_only_its_owner_may_run_is_a_program_for_root(host):
+    hook = host.write_secret("hook", "#!/bin/sh\n")
+    hook.chmod(0o654)  # the lab has one user, so this is how root is kept out
+    add(host, options=f"authenticator = dns-freens\nrenew_hook = {hook}")
+    powerless = ["/usr/bin/setpriv", "--bounding-set=-dac_override", BIN / "freens-acme"]
+    flags = ["-q", "--certbot-dir=etc", "--credentials", host.credentials]
+    assert host.start(*powerless, "status", *flags).ends(0) == ""
 
 
 def test_a_host_with_no_certificate_of_ours_is_pointed_to_moving_in(host):

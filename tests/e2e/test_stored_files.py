@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from cryptography.hazmat.primitives.serialization import pkcs12
 
 from certbot_dns_freens.certificate import read_certificate
 
@@ -15,18 +14,20 @@ from ..lab.host import BIN, LEGO
 from ..lab.lego_renew import (
     assert_pfx_is_fresh,
     configure,
-    export_pfx,
+    file,
     reloads,
     renew,
     status,
     wrapper,
 )
+from ..lab.stored import issue_once
 from ..lab.world import ZONE
 
 STORED = Path(__file__).with_name("format-1")
 NOTE = f"lego/lego-renew/_.{ZONE}.json"
 FORMAT_4 = STORED.with_name("format-4")
 FORMAT_5 = STORED.with_name("format-5")
+FORMAT_6 = STORED.with_name("format-6")
 FORMAT_4_FLAGS = "LEGO_FLAGS='--pem --pfx --pfx.pass=hush'"
 
 
@@ -57,7 +58,7 @@ def test_certbots_renewal_file_and_the_credentials(lab, host, name):
 
 
 @pytest.mark.parametrize("program", ["lego", "wrapper"])
-@pytest.mark.parametrize("release", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("release", [1, 2, 3, 4, 5, 6])
 def test_lego_conf_its_folder_and_its_note_are_taken_over(lab, host, release, program):
     host.lego(f"*.{ZONE}").ends(0)  # no release added to lego's own files, but for the note
     first = host.lego_certificate.read_bytes()
@@ -87,65 +88,47 @@ def test_lego_conf_its_folder_and_its_note_are_taken_over(lab, host, release, pr
     assert host.lego_certificate.read_bytes() != first
 
 
-@pytest.mark.on_each_lego
-@pytest.mark.parametrize("maker", ["lego", "owner"])
-def test_of_the_formats_in_a_note_of_format_4_only_legos_stay_fresh(lab, host, maker):
+def with_side_files(lab, host):
     configure(host, f"*.{ZONE}", FORMAT_4_FLAGS)
     renew(host).ends(0)
-    certificate = host.lego_certificate
-    pem, pfx = certificate.with_suffix(".pem"), certificate.with_suffix(".pfx")
-    store_note(FORMAT_4 / "note.json", certificate, host.directory / NOTE)
-    if maker == "owner":  # that note lists any file that it saw
-        pem.write_bytes(certificate.read_bytes())
-        pfx.write_bytes(b"an export")
-    first = certificate.read_bytes()
-    configure(host, f"*.{ZONE}", "LEGO_FLAGS=--pfx.pass=hush")
-    assert renew(host).ends(0) == ""
-    assert certificate.read_bytes() == first
-    lab.time_passes()
-    assert renew(host, "--force").ends(0) == ""
-    if maker == "owner":
-        assert pem.read_bytes() == first
-        assert pfx.read_bytes() == b"an export"
-    else:
-        assert pem.read_bytes().startswith(certificate.read_bytes())
-        in_pfx = pkcs12.load_key_and_certificates(pfx.read_bytes(), b"hush")[1]
-        assert in_pfx.serial_number == int(read_certificate(certificate).serial, 16)
 
 
-def test_a_ready_folder_of_format_4_is_installed_with_no_new_order(lab, host):
+@pytest.mark.parametrize("folder", [FORMAT_4, FORMAT_6], ids=["format 4", "format 6"])
+def test_a_ready_folder_is_installed_with_no_new_order(lab, host, folder):
+    issue_once(lab, host, with_side_files)
     configure(host, f"*.{ZONE}", FORMAT_4_FLAGS)
-    renew(host).ends(0)
     issued = host.lego_certificate.read_bytes()
-    ready = shutil.copytree(FORMAT_4 / "ready", host.directory / "lego/lego-renew/ready")
+    ready = shutil.copytree(folder / "ready", host.directory / "lego/lego-renew/ready")
     store_note(ready / "note.json", host.lego_certificate, ready / "note.json")
     host.lego_certificate.parent.rename(ready / "certificates")
-    assert renew(host).ends(0) == ""
-    assert host.lego_certificate.read_bytes() == issued
-    assert reloads(host) == 2
-    assert status(host, "-q").ends(0) == ""
+    pem = file(host, ".pem", f"_.{ZONE}")
+    if folder == FORMAT_6:  # its list has the .pem as a file to leave
+        pem.parent.mkdir()
+        pem.write_bytes(issued)
+    (host.directory / "reloads").write_text("")
+    assert renew(host).ends(0) == status(host, "-q").ends(0) == ""
+    assert (host.lego_certificate.read_bytes(), reloads(host)) == (issued, 1)
+    assert (pem.read_bytes() == issued) == (folder == FORMAT_6)
 
 
 @pytest.mark.on_each_lego
 @pytest.mark.parametrize(
-    ("sample", "flags"),
-    [
-        (FORMAT_4 / "note.json", FORMAT_4_FLAGS),
-        (FORMAT_5 / "record.json", "LEGO_FLAGS=--pfx.pass=hush"),
-    ],
-    ids=["format 4", "format 5"],
+    "sample",
+    [FORMAT_4 / "note.json", FORMAT_5 / "record.json", FORMAT_6 / "record.json"],
+    ids=["format 4", "format 5", "format 6"],
 )
-def test_files_that_a_hook_has_reworked_stay_legos_at_no_order(lab, host, sample, flags):
-    configure(host, f"*.{ZONE}", FORMAT_4_FLAGS)
-    renew(host).ends(0)
-    certificate = host.lego_certificate
-    store_note(sample, certificate, host.directory / NOTE)
+def test_a_record_with_side_files_opens_with_no_order_whatever_became_of_them(lab, host, sample):
+    issue_once(lab, host, with_side_files)
+    certificate, orders = host.lego_certificate, lab.ca.orders()
     pem = certificate.with_suffix(".pem")
     pem.write_bytes(certificate.with_suffix(".key").read_bytes() + certificate.read_bytes())
-    export_pfx(host, "the hook's", f"_.{ZONE}")
-    configure(host, f"*.{ZONE}", flags)
+    for flags in ("", FORMAT_4_FLAGS):
+        store_note(sample, certificate, host.directory / NOTE)
+        configure(host, f"*.{ZONE}", flags)
+        assert renew(host).ends(0) == ""
+        certificate.with_suffix(".pfx").unlink(missing_ok=True)  # as a hook may move it
     assert renew(host).ends(0) == status(host, "-q").ends(0) == ""
-    assert lab.ca.orders() == 1
+    assert lab.ca.orders() == orders
     lab.time_passes()
     assert renew(host, "--force").ends(0) == ""
     assert pem.read_bytes().startswith(certificate.read_bytes())

@@ -28,6 +28,14 @@ def status(host, *flags, **env):
     return host.start(BIN / "freens-acme", "status", "--lego-conf", "lego.conf", *flags, env=env)
 
 
+def impatient(host, seconds, *confs):
+    """Run `lego-renew` with less than its usual patience for lego."""
+    program = f"import sys, lego_exec.renew.run as run; run.STALL_SECONDS = {seconds}"
+    program += f"; sys.argv[0] = '{BIN}/lego-renew'"
+    program += "; from lego_exec.renew import main; sys.exit(main())"
+    return host.start(BIN / "python", "-c", program, *confs)
+
+
 def age(host, lifetime, left):
     """Replace the certificate and its key with some that no CA would give. Times are in days."""
     both = pki.write_certificates(host.directory, [ZONE], lifetime, left)[1].read_text()
@@ -96,3 +104,13 @@ def renew_usual(host, *flags):
     program += f"; sys.argv[0] = '{BIN}/lego-renew'"
     program += "; from lego_exec.renew import main; sys.exit(main())"
     return host.start(BIN / "python", "-c", program, *flags)
+
+
+def store(host, stem, names, days=(90, 80)):
+    """Put a certificate that no CA would give in lego's folder. Return its chain and its key."""
+    (host.directory / "lego/certificates").mkdir(parents=True, exist_ok=True)
+    both = pki.write_certificates(host.directory, names, *days)[1].read_text()
+    certificate, mark, key = both.partition("-----BEGIN PRIVATE")
+    file(host, ".crt", stem).write_text(certificate)
+    file(host, ".key", stem).write_text(mark + key)
+    return file(host, ".crt", stem), file(host, ".key", stem)

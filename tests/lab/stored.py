@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -82,6 +81,7 @@ def install_certbot(host, *, is_snap=False):
         main = f"import sys; sys.path += ['{folder}/packages']; from certbot.main import main"
         start = f'{BIN}/python -IS -c "{main}; sys.exit(main())"'
     folders = f"--work-dir={host.directory}/work --logs-dir={host.directory}/logs"
+    folders += f" --config-dir={host.directory}/etc"
     program = folder / ("snap" if is_snap else "program")
     program.write_text(f'#!/bin/sh\necho >>{folder}/starts\nexec {start} {folders} "$@"\n')
     program.chmod(0o700)
@@ -90,15 +90,14 @@ def install_certbot(host, *, is_snap=False):
     return {"PATH": f"{folder}:/usr/bin:/bin", "HOME": host.directory}
 
 
-def follow(host, output, env):
-    """Run the commands that a report has set on lines of their own."""
-    commands = re.findall(r"^  (\S.*)", output, re.MULTILINE)
+def commands_in(output):
+    """The commands that a report has set on lines of their own: to mend, and to retire."""
+    mending, _, retiring = output.partition("Or, if nothing reads")
+    return [re.findall(r"(?m)^  (\S.*)", part) for part in (mending, retiring)]
+
+
+def follow(host, output, env=None, *, retiring=False):
+    commands = commands_in(output)[retiring]
     assert commands, output
-    env = env | {"FREENS_CREDENTIALS": host.credentials}
+    env = {"PATH": f"{BIN}:/usr/bin:/bin", "FREENS_CREDENTIALS": host.credentials} | (env or {})
     host.start("/bin/sh", "-ec", "\n".join(commands), env=env).ends(0)
-
-
-def follow_quoted(host, output, program):
-    """Run the command in a sentence of a report."""
-    command = re.search(f"`({program} .*?)`", " ".join(output.split()))[1]
-    subprocess.run(["/bin/sh", "-ec", command], cwd=host.directory, check=True)

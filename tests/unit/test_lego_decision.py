@@ -9,6 +9,7 @@ import random
 import re
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -17,28 +18,30 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import pkcs12
 
-from certbot_dns_freens.checks.lego_files import lego_certificates
 from certbot_dns_freens.freens import FreensError
-from lego_exec.renew import cli, renewal
-from lego_exec.renew.conf import with_neighbours
-from lego_exec.renew.lego import Run
+from lego_exec.renew import renewal
+from lego_exec.renew.conf import LegoConf
+from lego_exec.renew.neighbours import Neighbours
+from lego_exec.renew.run import Run
 
 from ..lab import pki
 
 NAMES = ["a.test", "b.test", "c.test"]
 FLAGS = ["--reuse-key", "--pem", "--pem=false", "--pfx", "--pfx.pass=x", "-k ec384", "--no-bundle"]
 DEEDS = ["names", "first", "flags", "flags", "email", "copy", "add", "rename", "remove"]
-DEEDS += ["export", "rework", "rework", "by_hand"]
-KEPT_REFUSALS = "DOMAINS lacks|cannot keep the key"
+DEEDS += ["first", "first", "export", "rework", "by_hand", "hook", "ca"]
+HOOKS = ["", 'rm -f "$LEGO_CERT_PEM_PATH" "$LEGO_CERT_PFX_PATH"']
+ADDED = "added.test"
+KEPT_REFUSALS = "DOMAINS lacks|cannot keep the key|has the same first name"
 PEM, PKCS8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
 
 
-def make_files(names, key=None, password="changeit"):
+def make_files(names, key=None, password="changeit", days_back=0):
     """Return what lego would write, by extension."""
     key = key or ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name.from_rfc4514_string("CN=lab")
     now = datetime.datetime.now(datetime.timezone.utc)
-    dates = now, now + datetime.timedelta(days=90)
+    dates = now - datetime.timedelta(days=days_back), now + datetime.timedelta(days=90)
     serial = x509.random_serial_number()
     builder = x509.CertificateBuilder(subject, subject, key.public_key(), serial, *dates)
     alternatives = x509.SubjectAlternativeName(list(map(x509.DNSName, names)))
@@ -63,8 +66,8 @@ def read_key(path):
 class StandIn:
     """Writes what lego would: `renew` keeps the old names, unless it can be told not to."""
 
-    def __init__(self, conf, flags, orders):
-        self._conf, self.flags, self._orders = conf, flags, orders
+    def __init__(self, conf, flags, orders, ca):
+        self._conf, self.flags, self._orders, self._ca = conf, flags, orders, ca
 
     def check_script(self):
         pass
@@ -75,21 +78,21 @@ class StandIn:
     def run(self, order, work):
         conf = self._conf
         path = work / f"certificates/{conf.stem}.crt"
-        names = set(conf.domains)
+        names = {*conf.domains, *self._ca.added}
         if order.starts_from_old_files and "--force-cert-domains" not in self.flags:
             names |= pki.names_in(path)
         curve = ec.SECP384R1() if order.key_type == "ec384" else ec.SECP256R1()
         key = ec.generate_private_key(curve)
-        if order.starts_from_old_files and conf.reuses_key:
+        if order.starts_from_old_files and conf.switch("--reuse-key"):
             key = read_key(path.with_suffix(".key"))
-        files = make_files(names, key, conf.pfx_password)
+        files = make_files(names, key, conf.pfx_password, self._ca.days_back)
         for extension in ["crt", "key", *order.side_files.formats]:
             path.with_suffix(f".{extension}").write_bytes(files[extension])
         account = conf.directory / "accounts/ca.test" / conf.email
         account.mkdir(parents=True, exist_ok=True)
         (account / "account.json").write_text("{}")
         self._orders.append(conf.path)
-        return Run(0, "", True, True, "")
+        return Run(has_challenged=True)
 
 
 @dataclass
@@ -97,7 +100,9 @@ class Settings:
     names: list
     flags: list = field(default_factory=list)
     email: str = "a@a.test"
+    hook: str = ""
     has_had: set = field(default_factory=set)  # the names of its runs that were not refused
+    wrote: dict = field(default_factory=dict)  # the .crt files of its last order
 
 
 class Owner:
@@ -110,6 +115,7 @@ class Owner:
         self.settings = {directory / "lego.conf": Settings(NAMES[:2], ["--pem", "--pfx"])}
         self.foreign = {}  # the files that it has made, with no key in them
         self.renewed = set()  # the files that lego-renew has written
+        self.authority = SimpleNamespace(added=[], days_back=0)
         self.folder.mkdir(parents=True)
         self.save()
 
@@ -132,6 +138,13 @@ class Owner:
 
     def email(self, path, settings):
         settings.email = self.chance.choice(["a@a.test", "b@a.test"])
+
+    def hook(self, path, settings):
+        settings.hook = self.chance.choice(HOOKS)
+
+    def ca(self, path, settings):
+        self.authority.added = self.chance.choice([[], [ADDED]])
+        self.authority.days_back = self.chance.choice([0, 900])
 
     def copy(self, path, settings):
         if len(self.settings) < 3:
@@ -156,7 +169,7 @@ class Owner:
 
     def rework(self, path, settings):
         """Do as a hook might: put the key first, and give the .pfx another password."""
-        for each in sorted(self.renewed - self.foreign.keys()):
+        for each in sorted((self.renewed & self.files().keys()) - self.foreign.keys()):
             chain, key = each.with_suffix(".crt"), each.with_suffix(".key")
             if each.suffix == ".pem":
                 each.write_bytes(key.read_bytes() + chain.read_bytes())
@@ -178,6 +191,7 @@ class Owner:
         for path, each in self.settings.items():
             lines = [f"LEGO_SERVER=https://ca.test/ LEGO_PATH={self.folder.parent} EXEC_PATH=/none"]
             lines += [f"EMAIL={each.email}", f"DOMAINS='{' '.join(each.names)}'"]
+            lines += [f"RELOAD_HOOK='{each.hook}'"]
             path.write_text("\n".join([*lines, f"LEGO_FLAGS='{' '.join(each.flags)}'"]))
 
     def files(self):
@@ -190,67 +204,87 @@ class Schedule:
     def __init__(self, owner, lego_flags, monkeypatch, caplog):
         self.owner, self.caplog = owner, caplog
         self.orders = []
+        self.earlier_names_renewed = 0
         self.days_ahead = 0
         clock = SimpleNamespace(time=lambda: time.time() + self.days_ahead * 86400)
         monkeypatch.setattr(renewal, "time", clock)
-        monkeypatch.setattr(renewal, "Lego", lambda conf: StandIn(conf, lego_flags, self.orders))
+        stand_in = partial(StandIn, flags=lego_flags, orders=self.orders, ca=owner.authority)
+        monkeypatch.setattr(renewal, "Lego", stand_in)
         monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
     def run(self, *, is_due):
-        """Return the files that a refusal, a report or a setting accounts for."""
         paths = sorted(self.owner.settings)
         self.owner.chance.shuffle(paths)
-        confs, errors = cli._read_all(paths)
-        in_sight = with_neighbours(confs)
-        told = set()
+        confs = list(map(LegoConf, paths))
+        neighbours = Neighbours(confs)
         for conf in confs:
             self.days_ahead = 80 * is_due
             self.caplog.clear()
-            told |= self._run_one(conf, in_sight, force=self.owner.chance.random() < 0.1)
-        for skipped in (conf for conf in in_sight if conf not in confs):
-            assert f"{skipped.path} has the same first name" in str(errors)
-            stems = set(renewal.read_stored(skipped, in_sight).stems) - {skipped.stem}
-            told |= {each for each in self.owner.files() if each.stem in stems}
-        return told
+            self._run_one(conf, neighbours, force=self.owner.chance.random() < 0.1)
 
-    def _run_one(self, conf, in_sight, *, force):
+    def _run_one(self, conf, neighbours, *, force):
         owner, settings = self.owner, self.owner.settings[conf.path]
         before = owner.files()
-        names_before = {each: pki.names_in(each) for each in before if each.suffix == ".crt"}
+        names_before = {each: names_in(each) for each in before if each.suffix == ".crt"}
         orders = len(self.orders)
         try:
-            renewal.renew(conf, in_sight, force=force)
+            renewal.renew(conf, neighbours, force=force)
         except FreensError as error:
             refusal = str(error)
         else:
             refusal = ""
         after = owner.files()
         written = {each for each in after if after[each] != before.get(each)}
-        stems = renewal.read_stored(conf, in_sight).stems
-        its_files = {each for each in after if each.stem in stems}
         if refusal:
             assert re.search(KEPT_REFUSALS, refusal)
             assert (written, len(self.orders)) == (set(), orders)
-            return its_files
+            return
 
         if self.days_ahead or force:
             assert len(self.orders) == orders + 1
         others = {each.names[0] for each in owner.settings.values()} - {conf.stem}
         assert [each for each in written if each.stem in others] == []
         assert written.isdisjoint(owner.foreign)
+        assert "--pfx" in settings.flags or ".pfx" not in {each.suffix for each in written}
         for each in (each for each in written if each.suffix == ".crt"):
-            assert pki.names_in(each) == set(settings.names)
+            assert names_in(each) == set(settings.names)
             assert force or names_before.get(each, set()) <= {*settings.names, *settings.has_had}
-        if conf.reuses_key and not force:
+        if "--reuse-key" in settings.flags and not force:
             assert [each for each in written if each.suffix == ".key" and each in before] == []
+        if len(self.orders) > orders:
+            self._check_earlier_names(settings, before, written, others)
+            self._check_side_files(settings, written)
+            settings.wrote = {each: after[each] for each in written if each.suffix == ".crt"}
         settings.has_had |= set(settings.names)
         owner.renewed |= written
+        owner.foreign = {each: owner.foreign[each] for each in owner.foreign if each in after}
 
-        self.days_ahead = 0
-        renewal.renew(conf, in_sight, force=False)
-        assert owner.files() == after
-        turned_off = {each for each in its_files if conf.wants(each.suffix[1:]) is False}
-        return turned_off | {each for each in its_files if str(each) in self.caplog.text}
+        self.days_ahead, orders = 0, len(self.orders)
+        renewal.renew(conf, Neighbours([conf]), force=False)
+        assert (len(self.orders), owner.files()) == (orders, after)
+
+    def _check_earlier_names(self, settings, before, written, others):
+        """The files of its last order are renewed, unless another settings file has a claim."""
+        if others.isdisjoint(each.stem for each in settings.wrote) and all(
+            before[each] == content for each, content in settings.wrote.items()
+        ):
+            due = {each for each in settings.wrote if names_in(each) <= set(settings.names)}
+            assert due <= written
+            self.earlier_names_renewed += any(each.stem != settings.names[0] for each in due)
+
+    def _check_side_files(self, settings, written):
+        """Each one beside a new certificate is written, declined or reported."""
+        for chain in (each for each in written if each.suffix == ".crt"):
+            if "--pem=false" not in settings.flags and chain.with_suffix(".pem").exists():
+                pem = chain.with_suffix(".pem")
+                assert pem in written or str(pem) in self.caplog.text
+            if "--pfx" in settings.flags and not settings.hook:
+                pfx = chain.with_suffix(".pfx")
+                assert pfx in written or pfx in self.owner.foreign
+
+
+def names_in(path):
+    return pki.names_in(path) - {ADDED}
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 8))))
@@ -258,16 +292,11 @@ def test_no_sequence_of_deeds_does_harm_or_lets_a_file_lapse(tmp_path, monkeypat
     owner = Owner(random.Random(seed), tmp_path)
     lego_flags = ["--pfx.format", "DES", "SHA256", *["--force-cert-domains"] * (seed % 2)]
     schedule = Schedule(owner, lego_flags, monkeypatch, caplog)
+    schedule.run(is_due=False)
+    for settings in owner.settings.values():
+        settings.names = settings.names[::-1]
     for _ in range(25):
+        owner.save()
+        schedule.run(is_due=owner.chance.random() < 0.4)
         owner.act()
-        is_due = owner.chance.random() < 0.4
-        before = owner.files()
-        told = schedule.run(is_due=is_due)
-        if is_due:
-            after = owner.files()
-            stale = {each for each in owner.renewed - told if after[each] == before.get(each)}
-            stale = {each for each in stale if each.suffix != ".key"}
-            watchlist = lego_certificates(owner.settings, []) if stale else []
-            unclaimed = {each.name for each in watchlist if not each.is_claimed}
-            assert [each.name for each in stale if each.stem not in unclaimed] == []
-    assert len(schedule.orders) > 3
+    assert schedule.earlier_names_renewed

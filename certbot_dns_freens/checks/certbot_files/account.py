@@ -18,21 +18,31 @@ ACCOUNT_FILES = {"private_key.json": "kty", "meta.json": "creation_dt", "regr.js
 
 def account_url(lineage: Lineage) -> str | None:
     """Return the account's URL: empty if certbot will register one, and None if it is unclear."""
-    directory = lineage.directory
-    if directory == USUAL_DIRECTORY:  # another one has to be named to certbot, and then counts
-        directory = Path(lineage.option("config_dir") or directory)
+    if found := account_folders(lineage):
+        return _load_account(found[0]) if len(found) == 1 else None
+    if not lineage.option("account") and lineage.is_on("agree_tos"):
+        return ""
+    raise FreensError(f"{_accounts(lineage)} does not hold this certificate's account.")
+
+
+def account_folders(lineage: Lineage) -> list[Path]:
+    """Return the account that the renewal file names, or else all those at its CA."""
     url = urlsplit(lineage.server)
     wanted = lineage.option("account")
     # certbot also finds an account that was made for the first version of Let's Encrypt's API.
     for host in (url.netloc, url.netloc.replace("acme-v02", "acme-v01")):
-        folder = directory / "accounts" / f"{host}{url.path}"
+        folder = _accounts(lineage) / f"{host}{url.path}"
         with suppress(FileNotFoundError, NotADirectoryError):
-            found = [path for path in folder.iterdir() if path.name == wanted or not wanted]
-            if found:
-                return _load_account(found[0]) if len(found) == 1 else None
-    if not wanted and lineage.is_on("agree_tos"):
-        return ""
-    raise FreensError(f"{directory / 'accounts'} does not hold this certificate's account.")
+            if found := [path for path in folder.iterdir() if path.name == wanted or not wanted]:
+                return found
+    return []
+
+
+def _accounts(lineage: Lineage) -> Path:
+    directory = lineage.directory
+    if directory == USUAL_DIRECTORY:  # another one has to be named to certbot, and then counts
+        directory = Path(lineage.option("config_dir") or directory)
+    return directory / "accounts"
 
 
 @functools.cache

@@ -3,26 +3,40 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from ...certificate import Certificate, read_any_certificate, read_certificate
+from ...certificate import (
+    Certificate,
+    certificate_in,
+    is_lets_encrypt_server,
+    is_staging_server,
+    read_any_certificate,
+)
+from ...files import real_path
 from ...freens.diagnosis.findings import Finding, failure, from_error, warning
 from ...freens.errors import Diagnosis, FreensError, NotPermitted
-from ..watched import WatchedCertificate, unclaimed_certificate
+from ..watched import WatchedCertificate, unclaimed_certificates
 from .account import account_url
 from .hooks import check_hook_programs, hook_words, judge_hooks, read_hook
+from .layout import Layout, leads_into
 from .lineage import PLUGIN, Lineage, as_text, cli_files, read_overrides
 from .links import check_files, former_serials, judge_links
 from .options import check_options, judge_common_options, judge_server, with_window
 from .plugins import judge_plugins
 from .program import Certbot, ask_certbot
-from .remedies import renew_command, retiring_command, rewriting_commands
+from .remedies import (
+    new_account_commands,
+    production_commands,
+    renew_command,
+    retiring_commands,
+    rewriting_commands,
+    setting_aside_command,
+)
 
-REWRITE = "or write a new one and renew through FreeNS, adding --server for another CA:"
+REWRITE = "Or write a new one and renew through FreeNS, adding --server for another CA:"
 
 
 def certbot_certificates(directory: Path) -> list[WatchedCertificate]:
@@ -39,84 +53,115 @@ def _read_folder(directory: Path) -> list[WatchedCertificate]:
     paths = sorted(renewal.iterdir()) if renewal.exists() or not folders else []
     ini_files = cli_files(directory)
     overrides = read_overrides(ini_files)
-    lineages: dict[WatchedCertificate, Lineage] = {}
-    watchlist = []
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(ask_certbot, ini_files)  # it starts while the files are being read
+        lineages, errors = {}, {}
         for path in (path for path in paths if path.match("[!.]*.conf")):
-            command = renew_command(directory, path.stem)
-            watched = WatchedCertificate("certbot", path.stem, str(path), command)
-            watchlist.append(watched)
             try:
-                lineages[watched] = Lineage(directory, path, overrides)
+                lineages[path] = Lineage(directory, path, overrides)
             except FreensError as error:
-                watched.findings.append(_unreadable(directory, path.stem, error, answer.result()))
-            else:
-                _fill(watched, lineages[watched])
+                errors[path] = error
+        certs = {path: lineage.file("cert") for path, lineage in lineages.items()}
+        certs |= {path: _certificate_in(live / path.stem) for path in errors}
+        layout = Layout(directory, certs)
+        judged = {each: _judge(each, layout) for each in _one_for_each(lineages, layout)}
     certbot = answer.result()
-    for watched, lineage in lineages.items():
+    for lineage, watched in judged.items():
         watched.findings += judge_plugins(lineage, certbot)
-    claimed = [live / watched.name for watched in watchlist]
-    claimed += [lineage.file("cert").parent for lineage in lineages.values()]
-    return watchlist + _unclaimed(directory, folders, claimed, certbot)
+    watchlist = list(judged.values())
+    watchlist += [_unreadable(path, error, layout, certbot) for path, error in errors.items()]
+    watchlist.sort(key=lambda watched: watched.source)
+    return watchlist + list(_unclaimed(folders, lineages.values(), layout, certbot))
 
 
-def _unreadable(directory: Path, name: str, error: FreensError, certbot: Certbot) -> Finding:
-    """Return the failure for a renewal file that certbot cannot use."""
+def _certificate_in(folder: Path) -> Path:
+    """Return a folder's certificate. A copy may have only the full chain."""
+    cert, fullchain = folder / "cert.pem", folder / "fullchain.pem"
+    return fullchain if os.path.exists(fullchain) and not os.path.exists(cert) else cert
+
+
+def _one_for_each(lineages: dict[Path, Lineage], layout: Layout) -> Iterator[Lineage]:
+    """Yield one renewal file for each certificate: the one that renews it, if any does."""
+
+    def distance(lineage: Lineage) -> tuple[bool, bool]:
+        cert = lineage.file("cert")
+        return not leads_into(cert, lineage.archive), os.path.islink(cert.parent)
+
+    for paths in layout.renewal_files.values():
+        sound = [lineages[path] for path in paths if path in lineages]
+        if len(sound) > 1:
+            sound.sort(key=distance)
+        yield from sound[:1]
+
+
+def _unreadable(
+    path: Path, error: FreensError, layout: Layout, certbot: Certbot
+) -> WatchedCertificate:
+    """Watch a renewal file that certbot cannot use."""
+    watched = WatchedCertificate("certbot", path.stem, str(path))
+    cert = _certificate_in(layout.directory / "live" / path.stem)
+    problem = error.diagnosis.problem
     if isinstance(error, NotPermitted):
-        return from_error("renewal", error)
-    retire = f"If the site is gone, run `{retiring_command(directory, name)}`."
-    diagnosis = Diagnosis(error.diagnosis.problem, f"{retire} Otherwise restore the file.")
-    with suppress(FreensError):
-        certificate = read_certificate(directory / "live" / name / "cert.pem")
-        commands = rewriting_commands(directory, name, certificate, certbot)
-        remedy = f"{retire} Otherwise restore the file, {REWRITE}"
-        diagnosis = Diagnosis(error.diagnosis.problem, remedy, (), commands)
-    return Finding("failure", "renewal", diagnosis)
+        finding = from_error("renewal", error)
+    elif len(layout.renewal_files_of(cert)) > 1:
+        remedy = f"Another renewal file leads to {cert.parent} too, so set this one aside:"
+        finding = failure("renewal", problem, remedy, commands=[setting_aside_command(path)])
+    else:
+        found = _explain_keeping(problem, "Restore the file.", cert, layout, certbot)
+        finding = Finding("failure", "renewal", found)
+        archive = layout.directory / "archive" / path.stem
+        watched.retiring_commands = partial(retiring_commands, layout, cert, archive)
+        watched.may_retire = True
+        watched.certificate = certificate_in(cert)
+    watched.findings.append(finding)
+    return watched
 
 
 def _unclaimed(
-    directory: Path, folders: list[Path], claimed: Iterable[Path], certbot: Certbot
-) -> list[WatchedCertificate]:
-    """Return the certificates in `live/` that have no renewal file."""
+    folders: list[Path], lineages: Iterable[Lineage], layout: Layout, certbot: Certbot
+) -> Iterator[WatchedCertificate]:
+    """Yield the certificates in `live/` that no renewal file leads to."""
 
-    def explain(name: str, certificate: Certificate) -> Diagnosis:
-        return Diagnosis(
-            f"{directory / 'live' / name} is overdue, and has no renewal file.",
-            f"To retire it, run `{retiring_command(directory, name)}`. To keep it, restore "
-            f"renewal/{name}.conf, {REWRITE}",
-            commands=rewriting_commands(directory, name, certificate, certbot),
-        )
+    def explain(cert: Path, age: str) -> Diagnosis:
+        problem = f"{cert.parent} {age}, and has no renewal file."
+        return _explain_keeping(problem, "To keep it, restore that file.", cert, layout, certbot)
 
-    names = {folder.name for folder in claimed}
-    found = [
-        unclaimed_certificate("certbot", each.name, each / "cert.pem", partial(explain, each.name))
-        for each in folders
-        if each.name not in names and os.path.basename(os.path.realpath(each)) not in names
-    ]
-    return [watched for watched in found if watched]
+    names = {_certificate_in(folder): folder.name for folder in folders}
+    claimed = set(layout.renewal_files)
+    if any(cert.name == "fullchain.pem" for cert in names):
+        claimed.update(real_path(lineage.file("fullchain")) for lineage in lineages)
+    for watched in unclaimed_certificates("certbot", names, claimed):
+        cert, archive = Path(watched.source), layout.directory / "archive" / watched.name
+        watched.explain_lapse = partial(explain, cert)
+        watched.retiring_commands = partial(retiring_commands, layout, cert, archive)
+        yield watched
 
 
-def _fill(watched: WatchedCertificate, lineage: Lineage) -> None:
+def _explain_keeping(
+    problem: str, remedy: str, cert: Path, layout: Layout, certbot: Certbot
+) -> Diagnosis:
+    commands = rewriting_commands(layout, cert, certbot)
+    return Diagnosis(problem, f"{remedy} {REWRITE}" if commands else remedy, commands=commands)
+
+
+def _judge(lineage: Lineage, layout: Layout) -> WatchedCertificate:
+    name, cert = lineage.path.stem, lineage.file("cert")
+    command = renew_command(lineage.directory, name)
+    watched = WatchedCertificate("certbot", name, str(lineage.path), command)
+    watched.former_serials = partial(former_serials, lineage)
+    watched.retiring_commands = partial(retiring_commands, layout, cert, lineage.archive)
     if not _is_ours(lineage.authenticator, lineage.option("manual_auth_hook")):
         watched.other_authenticator = lineage.authenticator
         watched.findings += _judge_displaced(lineage)
-    try:
-        certificate = read_any_certificate(lineage.file("cert"))
+    with watched.checking("Restore it. Or retire it, and issue it again.", may_retire=True):
+        certificate = read_any_certificate(cert)
         watched.certificate = with_window(watched, certificate, lineage)
         watched.findings += judge_common_options(lineage, certificate)
         if watched.uses_freens:
             _fill_ours(watched, lineage, certificate)
         check_files(lineage, certificate)
-    except NotPermitted as error:
-        watched.findings.append(from_error("renewal", error))
-    except FreensError as error:
-        retire = retiring_command(lineage.directory, watched.name)
-        remedy = f"Restore it. Or run `{retire}`, and issue it again if it is still needed."
-        watched.findings.append(failure("renewal", error.diagnosis.problem, remedy))
-    else:
-        if finding := judge_links(lineage):
-            watched.findings.append(finding)
+        watched.findings += judge_links(lineage, layout)
+    return watched
 
 
 def _is_ours(authenticator: str, hook: str) -> bool:
@@ -126,8 +171,10 @@ def _is_ours(authenticator: str, hook: str) -> bool:
 def _fill_ours(watched: WatchedCertificate, lineage: Lineage, certificate: Certificate) -> None:
     watched.names = certificate.names
     watched.server = lineage.server
-    watched.former_serials = lambda: former_serials(lineage)
-    with watched.checking("Restore certbot's accounts folder, or issue the certificate again."):
+    if certificate.is_staging or is_staging_server(lineage.server):
+        _warn_of_staging(watched, lineage)
+    remedy = "Restore certbot's accounts folder, or renew with another account."
+    with watched.checking(remedy, new_account_commands(lineage)):
         watched.account = account_url(lineage)
     with watched.checking():
         check_options(lineage, certificate)
@@ -142,6 +189,15 @@ def _fill_ours(watched: WatchedCertificate, lineage: Lineage, certificate: Certi
     if lineage.option("autorenew").lower() == "false":
         remedy = f"Remove that line of {lineage.source('autorenew')}."
         watched.findings.append(warning("renewal", "autorenew is off.", remedy))
+
+
+def _warn_of_staging(watched: WatchedCertificate, lineage: Lineage) -> None:
+    remedy, commands = "Renew it from the production CA:", production_commands(lineage)
+    if not is_lets_encrypt_server(lineage.server):
+        remedy, commands = "To move it to the production CA, see docs/another-ca.md.", []
+    if "server" in lineage.overrides and is_staging_server(lineage.server):
+        remedy = f"Take the staging CA out of {lineage.source('server')}. {remedy}"
+    watched.warn_of_staging(remedy, commands)
 
 
 def _judge_displaced(lineage: Lineage) -> list[Finding]:

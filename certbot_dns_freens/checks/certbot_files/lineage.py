@@ -88,6 +88,10 @@ class Lineage:
     def server(self) -> str:
         return self.option("server") or LETS_ENCRYPT_SERVER
 
+    @property
+    def stored_server(self) -> str:
+        return as_text(self.stored.get("server")) or LETS_ENCRYPT_SERVER
+
 
 def cli_files(directory: Path) -> list[Path]:
     """Return the `cli.ini` files, the weakest first. The folder's own is for a container."""

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
-from ...certificate import (
-    Certificate,
-    read_any_certificate,
-)
-from ...freens.diagnosis.findings import Finding
-from ...freens.errors import Diagnosis, FreensError
+from ...certificate import Certificate, read_any_certificate
+from ...files import real_path
+from ...freens.diagnosis.findings import Finding, failure
+from ...freens.errors import FreensError
 from ...key_pair import load_pair
+from .layout import Layout, leads_into
 from .lineage import KINDS, Lineage
-from .remedies import relinking_commands
+from .remedies import relinking_commands, setting_aside_command
 
 
 def check_files(lineage: Lineage, certificate: Certificate) -> None:
@@ -27,34 +26,34 @@ def check_files(lineage: Lineage, certificate: Certificate) -> None:
         raise FreensError(f"{lineage.file('fullchain')} holds another certificate.")
 
 
-def judge_links(lineage: Lineage) -> Finding | None:
+def judge_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
     """Find a live file that is no link into the archive, where certbot puts each new one."""
-    for link in map(lineage.file, KINDS):
-        if not link.is_symlink():
-            problem = f"{link} is a plain file, where certbot needs a link."
-        elif not _leads_into(link, lineage.archive):
-            problem = (
-                f"The links in {link.parent} lead outside {lineage.archive}, so certbot gets a "
-                "certificate at each run, and never puts it live."
-            )
-        else:
-            continue
-        diagnosis = Diagnosis(problem, "To mend that, run:", (), relinking_commands(lineage))
-        return Finding("failure", "renewal", diagnosis)
-    return None
+    links = {kind: lineage.file(kind) for kind in KINDS}
+    cert, archive = links["cert"], lineage.archive
+    astray = [link for link in links.values() if not leads_into(link, archive)]
+    if not astray:
+        return
+    problem = f"{astray[0]} is a plain file, where certbot needs a link."
+    if astray[0].is_symlink():
+        problem = (
+            f"The links in {astray[0].parent} lead outside {archive}, so certbot gets a "
+            "certificate at each run, and never puts it live."
+        )
+    if layout.is_anothers(archive, cert):
+        remedy = (
+            f"Another certificate's links lead there. In {lineage.path}, set archive_dir to the "
+            "folder that these lead into, or else to a new one."
+        )
+        yield failure("renewal", problem, remedy)
+        return
+    others = [path for path in layout.renewal_files_of(cert) if path != lineage.path]
+    commands = [*map(setting_aside_command, others), *relinking_commands(links, archive)]
+    yield failure("renewal", problem, "To mend that, run:", commands=commands)
 
 
 def former_serials(lineage: Lineage) -> list[str]:
     serials = []
-    for path in lineage.file("cert").resolve().parent.glob("cert[0-9]*.pem"):
+    for path in real_path(lineage.file("cert")).parent.glob("cert[0-9]*.pem"):
         with suppress(FreensError):
             serials.append(read_any_certificate(path).serial)
     return serials
-
-
-def _leads_into(link: Path, folder: Path) -> bool:
-    """Tell whether a path is a link to a file of this folder."""
-    try:
-        return (link.parent / link.readlink()).parent.samefile(folder)
-    except OSError:
-        return False

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from ...certificate import (
     DAY,
-    LETS_ENCRYPT_SERVER,
     Certificate,
     is_lets_encrypt_server,
     is_staging_server,
@@ -17,7 +16,7 @@ from ...freens.diagnosis.findings import Finding, failure, warning
 from ...freens.errors import FreensError
 from ...freens.settings import RawValue, parse_setting
 from ..watched import WatchedCertificate
-from .lineage import Lineage, as_text
+from .lineage import Lineage
 
 OLD_WINDOW = 30 * DAY  # before certbot 4
 UNIT_SECONDS = {"h": 3600, "d": DAY, "w": 7 * DAY, "mo": 30 * DAY, "y": 365 * DAY, "": DAY}
@@ -65,7 +64,7 @@ def check_options(lineage: Lineage, certificate: Certificate) -> None:
 
 
 def judge_server(lineage: Lineage) -> Iterator[Finding]:
-    stored = as_text(lineage.stored.get("server")) or LETS_ENCRYPT_SERVER
+    stored = lineage.stored_server
     if lineage.server == stored:
         return
     problem = f"{lineage.source('server')} changes the CA from {stored} to {lineage.server}."

@@ -6,16 +6,22 @@ certificate it makes a second one, NAME-0001, which no server reads.
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import shlex
 import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from ...certificate import Certificate
+from ...certificate import LETS_ENCRYPT_SERVER, read_any_certificate
+from ...files import real_path
+from ...key_pair import is_pair
+from .account import account_folders
+from .layout import Layout, leads_into
 from .lineage import KINDS, PLUGIN, USUAL_DIRECTORY, Lineage
 from .program import BUILT_IN, Certbot
+
+AT_ONCE = ("--force-renewal", "--no-random-sleep-on-renew")
 
 
 def renew_command(directory: Path, name: str, *options: str) -> str:
@@ -36,62 +42,84 @@ def moving_commands(lineage: Lineage, certbot: Certbot) -> list[str]:
     return commands
 
 
-def rewriting_commands(
-    directory: Path, name: str, certificate: Certificate, certbot: Certbot
-) -> list[str]:
-    """Return the commands that give a folder of `live/` a new renewal file, and renew it."""
-    live = directory.absolute() / "live" / name
-    lines = [f"{kind} = {live / kind}.pem" for kind in KINDS]
-    if (live / "cert.pem").is_symlink():
-        lines.append(f"archive_dir = {(live / 'cert.pem').resolve().parent}")
-    key_type = "ecdsa" if certificate.key_type.startswith("ec") else "rsa"
-    lines += ["[renewalparams]", "authenticator = manual", f"key_type = {key_type}"]
-    path = directory / "renewal" / f"{name}.conf"
-    writing = shlex.join(["printf", "%s\\n", *lines])
-    commands = [
-        f"{writing} >{shlex.quote(str(path))}",
-        renew_command(directory, name, *_moving_options(certbot)),
-    ]
-    if path.exists():  # a slip of the keyboard may be all that is wrong with it
-        commands.insert(0, shlex.join(["mv", str(path), f"{path}.damaged"]))
+def production_commands(lineage: Lineage) -> list[str]:
+    """Return the command that renews a certificate from Let's Encrypt's production CA."""
+    return [_renew_from(lineage, LETS_ENCRYPT_SERVER)]
+
+
+def new_account_commands(lineage: Lineage) -> Iterator[str]:
+    """Yield the commands that renew a certificate whose account is lost or damaged."""
+    if lineage.server != lineage.stored_server:  # `cli.ini` may be all that is wrong
+        return
+    for folder in account_folders(lineage):
+        # Out of the CA's own folder, where certbot would load it again.
+        yield shlex.join(["mv", str(folder), f"{folder.parent}-damaged-{folder.name}"])
+    yield shlex.join(["sed", "-i", "/^account *=/d", str(lineage.path)])
+    yield _renew_from(lineage, lineage.server)
+
+
+def _renew_from(lineage: Lineage, server: str) -> str:
+    # The host may have no account there yet.
+    options = ["--server", server, "--agree-tos", "--register-unsafely-without-email"]
+    return renew_command(lineage.directory, lineage.path.stem, *options, *AT_ONCE)
+
+
+def rewriting_commands(layout: Layout, cert: Path, certbot: Certbot) -> list[str]:
+    """Return the commands that give a folder of `live/` a new renewal file, and renew it.
+
+    There are none if the folder lacks its files, or if they would touch another certificate's.
+    """
+    directory, name = layout.directory, cert.parent.name
+    path, archive = directory / "renewal" / f"{name}.conf", directory / "archive" / name
+    own_files = [path] if os.path.lexists(path) else []
+    if layout.renewal_files_of(cert) != own_files or layout.is_anothers(archive, cert):
+        return []
+    links = {kind: cert.absolute().with_name(f"{kind}.pem") for kind in KINDS}
+    if not is_pair(links["fullchain"], links["privkey"]):
+        return []
+
+    commands = []
+    if own_files:  # a slip of the keyboard may be all that is wrong with it
+        commands.append(setting_aside_command(path))
     elif not path.parent.exists():
-        commands.insert(0, shlex.join(["mkdir", str(path.parent)]))
+        commands.append(shlex.join(["mkdir", str(path.parent)]))
+    if not all(leads_into(link, archive) for link in links.values()):
+        commands += relinking_commands(links, archive)
+    is_ecdsa = read_any_certificate(links["fullchain"]).key_type.startswith("ec")
+    lines = [f"{kind} = {link}" for kind, link in links.items()]
+    lines += ["[renewalparams]", "authenticator = manual"]
+    lines.append(f"key_type = {'ecdsa' if is_ecdsa else 'rsa'}")
+    writing = shlex.join(["printf", "%s\\n", *lines])
+    commands.append(f"{writing} >{shlex.quote(str(path))}")
+    commands.append(renew_command(directory, name, *_moving_options(certbot)))
     return commands
 
 
-def relinking_commands(lineage: Lineage) -> list[str]:
-    """Return the commands that copy the live files into the archive, and link them there."""
-    archive = lineage.archive
+def relinking_commands(links: Mapping[str, Path], archive: Path) -> list[str]:
+    """Return the commands that copy the live files, by kind, into the archive, and link there."""
     numbers = [re.sub(r"\D", "", path.name) for path in archive.glob("*.pem")]
     version = 1 + max(map(int, filter(None, numbers)), default=0)
     commands = [shlex.join(["mkdir", "-p", str(archive)])]
-    for kind in KINDS:
-        link, copy = lineage.file(kind), archive / f"{kind}{version}.pem"
-        target = os.path.relpath(copy.resolve(), link.parent.resolve())
-        copying = shlex.join(["cp", "-pL", str(link), str(copy)])
+    for kind, link in links.items():
+        # Many a copy has only the full chain, which can stand in until it is renewed.
+        source = link if link.exists() else links["fullchain"]
+        copy = archive / f"{kind}{version}.pem"
+        target = os.path.relpath(real_path(copy), real_path(link.parent))
+        copying = shlex.join(["cp", "-pL", str(source), str(copy)])
         commands.append(f"{copying} && {shlex.join(['ln', '-sf', target, str(link)])}")
     return commands
 
 
-def retiring_command(directory: Path, name: str) -> str:
+def setting_aside_command(renewal_file: Path) -> str:
+    return shlex.join(["mv", str(renewal_file), f"{renewal_file}.unused"])
+
+
+def retiring_commands(layout: Layout, cert: Path, archive: Path) -> list[str]:
     """Return the command that removes what is left of a certificate.
 
     `certbot delete` fails on a damaged file, and takes an archive that another folder links to.
     """
-    live, archive = directory / "live" / name, directory / "archive" / name
-    paths = [directory / "renewal" / f"{name}.conf", live]
-    if _folders_by_archive(directory).get(os.path.realpath(archive), set()) <= {live}:
-        paths.append(archive)
-    return shlex.join(["rm", "-r", *(str(path) for path in paths if os.path.lexists(path))])
-
-
-@functools.cache
-def _folders_by_archive(directory: Path) -> dict[str, set[Path]]:
-    """Return the folders of `live/` that have a link into each archive."""
-    folders: dict[str, set[Path]] = {}
-    for link in directory.glob("live/*/*.pem"):
-        folders.setdefault(os.path.dirname(os.path.realpath(link)), set()).add(link.parent)
-    return folders
+    return [shlex.join(["rm", "-r", *map(str, layout.own_paths(cert, archive))])]
 
 
 def _moving_options(certbot: Certbot, credentials: str = "") -> list[str]:
@@ -104,7 +132,4 @@ def _moving_options(certbot: Certbot, credentials: str = "") -> list[str]:
         options = ["--authenticator", "manual"]
         for stage in ("auth", "cleanup"):
             options += [f"--manual-{stage}-hook", shlex.join([*hook, stage])]
-    return [
-        *options,
-        *["--preferred-challenges", "dns", "--force-renewal", "--no-random-sleep-on-renew"],
-    ]
+    return [*options, "--preferred-challenges", "dns", *AT_ONCE]

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from ..errors import FOR_THE_RELAYS_OWNER, Diagnosis, FreensError, RetriesSpent, Unanswered
 
 Status = Literal["ok", "warning", "failure"]
+Lines = Iterable[str]
 
 
 class Finding(NamedTuple):
@@ -31,17 +32,23 @@ def ok(step: str, text: str) -> Finding:
     return Finding("ok", step, Diagnosis(text))
 
 
-def warning(step: str, problem: str, remedy: str = "", records: Iterable[str] = ()) -> Finding:
-    return Finding("warning", step, Diagnosis(problem, remedy, records))
+def warning(
+    step: str, problem: str, remedy: str = "", records: Lines = (), commands: Lines = ()
+) -> Finding:
+    return Finding("warning", step, Diagnosis(problem, remedy, records, commands))
 
 
-def notice(step: str, problem: str, remedy: str = "", records: Iterable[str] = ()) -> Finding:
+def notice(
+    step: str, problem: str, remedy: str = "", records: Lines = (), commands: Lines = ()
+) -> Finding:
     """Return a finding that is not ok, and yet calls nobody."""
-    return warning(step, problem, remedy, records)._replace(can_wait=True)
+    return warning(step, problem, remedy, records, commands)._replace(can_wait=True)
 
 
-def failure(step: str, problem: str, remedy: str = "", records: Iterable[str] = ()) -> Finding:
-    return Finding("failure", step, Diagnosis(problem, remedy, records))
+def failure(
+    step: str, problem: str, remedy: str = "", records: Lines = (), commands: Lines = ()
+) -> Finding:
+    return Finding("failure", step, Diagnosis(problem, remedy, records, commands))
 
 
 def from_error(step: str, error: FreensError) -> Finding:

@@ -14,31 +14,34 @@ from .findings import Finding, ok, warning
 CROWD = 10
 
 
-def judge_leftovers(
-    listing: Listing, zone: Name, here: Sequence[Record], ttl: int, *, is_detour: bool
-) -> Finding:
+def judge_leftovers(listing: Listing, zone: Name, here: Sequence[Record], ttl: int) -> Finding:
     """Count the zone's leftovers. `here` are those where the value goes, and `ttl` the setting."""
     at_an_alias_target = [record for record in here if not record.is_challenge]
     count = len(listing.leftovers(ttl)) + len(at_an_alias_target)
     if not count:
         return ok("leftovers", "none")
     problem = f"{show(zone)} holds {counted(count, 'challenge record')}."
-    return warning("leftovers", problem, _remedy(zone, here, ttl, is_detour))
+    return warning("leftovers", problem, _remedy(here, ttl), commands=[sweep_command(zone)])
 
 
-def judge_crowding(here: Sequence[Record], ttl: int, *, is_detour: bool) -> Finding | None:
+def judge_crowding(here: Sequence[Record], ttl: int) -> Finding | None:
     """Warn of a name with so many values that a CA may refuse the answer."""
     if len(here) < CROWD:
         return None
     name = show(here[0].name)
     problem = f"{name} already holds {len(here)} values. A CA may refuse an answer that large."
-    return warning("crowding", problem, _remedy(here[0].zone.name, here, ttl, is_detour))
+    commands = [sweep_command(here[0].zone.name)]
+    return warning("crowding", problem, _remedy(here, ttl), commands=commands)
 
 
-def _remedy(zone: Name, here: Sequence[Record], ttl: int, is_detour: bool) -> str:
-    remedy = f"Unless in use, run `freens-acme sweep --delete {show(zone)}`."
+def sweep_command(zone: Name) -> str:
+    return f"freens-acme sweep --delete {show(zone)}"
+
+
+def _remedy(here: Sequence[Record], ttl: int) -> str:
     if all(record.looks_like_ours(ttl) for record in here):
-        return remedy
-    if is_detour:
-        return f"{remedy} It keeps those at {show(here[0].name)}, and prints a command for each."
-    return f"{remedy} Delete those at {show(here[0].name)} by hand."
+        return "Unless they are in use, run:"
+    return (
+        "Unless they are in use, run the following. It keeps some of those at "
+        f"{show(here[0].name)}, and prints a command for each."
+    )

@@ -11,6 +11,7 @@ from ..errors import Diagnosis
 from ..names import is_address, show
 from ..records import ADDRESS_TYPES, Record, record_line
 from ..wildcards import Hiding
+from .leftovers import sweep_command
 
 ALLOW_HIDING = "set `dns_freens_allow_hiding = yes` to accept an outage of up to an hour"
 
@@ -35,7 +36,8 @@ def hiding_warning(hiding: Hiding, zone: Name) -> Diagnosis:
         return Diagnosis(
             f"{show(hiding.hosts[0])} is offline now: a leftover challenge record hides it from "
             f"the wildcard {show(hiding.wildcard)}.",
-            f"Run `freens-acme sweep --delete {show(zone)}`.",
+            "To remove it, run:",
+            commands=[sweep_command(zone)],
         )
     problem = f"{_hides(hiding, 'hides')}, for up to an hour."
     return with_records(problem, "To prevent that, add these records:", hiding.copies)

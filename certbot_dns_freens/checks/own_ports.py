@@ -1,0 +1,173 @@
+"""What this host's web and mail ports serve for the names of its stored certificates.
+
+What is served decides. An overdue certificate that is served is a failure, whoever issued it. One
+that nothing renews and nothing serves needs a person only while another port may still use it.
+"""
+
+from __future__ import annotations
+
+import ipaddress
+import struct
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from dns.name import Name
+
+from ..certificate import Certificate
+from ..freens.deadline import Deadline
+from ..freens.diagnosis.findings import Finding, failure, ok, warning
+from ..freens.errors import FreensError
+from ..freens.names import Endpoint, show
+from ..freens.threads import results, run_each
+from .served import expiry_of, with_likely_window
+from .tls import Unreachable, fetch_certificate
+from .watched import WatchedCertificate
+
+WATCHED_PORTS = (443, 25, 465, 587, 993, 995)
+PARALLEL_NAMES = 8
+LISTENING = "0A"
+RELOAD = "Reload the service there, and add it to the reload hook."
+SWITCH = "Have the service there read a certificate that is renewed, and reload it."
+
+
+class Answer(NamedTuple):
+    """A certificate that was served for a name, and is valid for that name."""
+
+    name: Name
+    port: int
+    certificate: Certificate
+
+
+def judge_own_ports(watchlist: Sequence[WatchedCertificate]) -> None:
+    """Add to each stored certificate the findings that depend on what is served."""
+    stored = {each: each.certificate for each in watchlist if each.certificate}
+    answers = _ask(name for certificate in stored.values() for name in certificate.names)
+    every_answer = [answer for found in answers.values() for answer in found]
+    ports = defaultdict(set)
+    for answer in every_answer:
+        ports[answer.certificate.serial].add(answer.port)
+    fresh_names = _fresh_names(every_answer)
+    serials = {certificate.serial for certificate in stored.values()}
+    # These have findings of their own, as an RSA certificate beside an ECDSA one does.
+    renewed = {certificate.serial for each, certificate in stored.items() if each.is_claimed}
+
+    for watched, certificate in stored.items():
+        serving = ports[certificate.serial]
+        watched.is_served = bool(serving)
+        found = [answer for name in certificate.names for answer in answers[name]]
+        others = [each for each in found if each.certificate.serial not in renewed]
+        findings = list(_judge_others(watched, certificate, others, serials))
+        if not watched.is_claimed:
+            findings += _judge_unclaimed(watched, certificate, serving, fresh_names)
+        if serving and not findings:
+            findings.append(ok("served", f"this host serves it on {_ports(serving)}"))
+        watched.findings += findings
+
+
+def _judge_others(
+    watched: WatchedCertificate, stored: Certificate, others: list[Answer], serials: Collection[str]
+) -> Iterator[Finding]:
+    """Judge what is served in a certificate's place. `serials` are those of all stored ones."""
+    former_serials = watched.former_serials() if others else ()
+    older, overdue = [], []
+    for answer in others:
+        served = answer.certificate
+        if served.serial in former_serials:
+            older.append(answer)
+        elif served.serial not in serials and not _is_fresh(served):
+            overdue.append(answer)
+    if older:
+        problem = _describe(older, "still serves an older certificate")
+        oldest = replace(min(older, key=_expiry).certificate, window=stored.window)
+        judge = failure if time.time() >= oldest.overdue else warning
+        yield judge("served", problem, RELOAD)
+    if overdue:
+        yield failure("served", _describe(overdue, "serves an overdue certificate"), SWITCH)
+
+
+def _judge_unclaimed(
+    watched: WatchedCertificate, certificate: Certificate, ports: set[int], fresh_names: set[Name]
+) -> Iterator[Finding]:
+    now = time.time()
+    if now < certificate.overdue:  # something of the owner's may renew it
+        return
+    has_expired = now >= certificate.expires
+    is_replaced = not certificate.addresses and fresh_names.issuperset(certificate.names)
+    if ports:
+        found = watched.explain_lapse("has expired" if has_expired else "is overdue")
+        problem = f"{found.problem} This host serves it on {_ports(ports)}."
+        yield failure("expiry", problem, f"{SWITCH} {found.remedy}", commands=found.commands)
+    elif not (has_expired or is_replaced):
+        watched.may_retire = True
+        yield Finding("warning", "expiry", watched.explain_lapse("is overdue"))
+
+
+def _fresh_names(answers: Iterable[Answer]) -> set[Name]:
+    """Return the names that are served with a fresh certificate."""
+    names = set()
+    for answer in answers:
+        if _is_fresh(answer.certificate):
+            names.add(answer.name)
+            # A server with no site for the name that we make up has still taken this wildcard.
+            names.update(name for name in answer.certificate.names if name.is_wild())
+    return names
+
+
+def _is_fresh(served: Certificate) -> bool:
+    return time.time() < with_likely_window(served).overdue
+
+
+def _describe(answers: list[Answer], deed: str) -> str:
+    name, _, oldest = min(answers, key=_expiry)
+    ports = _ports({answer.port for answer in answers})
+    return f"On {ports}, this host {deed} for {show(name)}, which {expiry_of(oldest)}."
+
+
+def _expiry(answer: Answer) -> float:
+    return answer.certificate.expires
+
+
+def _ports(numbers: Collection[int]) -> str:
+    return f"port{'s' if len(numbers) > 1 else ''} {', '.join(map(str, sorted(numbers)))}"
+
+
+def _ask(names: Iterable[Name]) -> dict[Name, list[Answer]]:
+    """Ask each port for each name. One at which nobody answers is asked no more."""
+    loopback = [Endpoint(host, port) for port in WATCHED_PORTS for host in ("127.0.0.1", "::1")]
+    is_alive = dict.fromkeys([*loopback, *_other_listeners()], True)
+
+    def ask(name: Name) -> list[Answer]:
+        answers = []
+        for endpoint in filter(is_alive.get, is_alive):
+            try:
+                served = fetch_certificate(endpoint, show(name).replace("*", "freens-status"))
+            except Unreachable:
+                is_alive[endpoint] = False
+            except FreensError:  # it has no site of this name
+                pass
+            else:
+                if served.covers(name):  # unlike that of a default site
+                    answers.append(Answer(name, endpoint.port, served))
+        return answers
+
+    return results(run_each(Deadline(), ask, names, PARALLEL_NAMES))
+
+
+def _other_listeners() -> Iterator[Endpoint]:
+    """Yield the watched ports that are bound to one outside address, and not to loopback."""
+    for table in ("tcp", "tcp6"):
+        with suppress(OSError):
+            for line in Path("/proc/net", table).read_text().splitlines()[1:]:
+                _, local, _, state, *_ = line.split()
+                digits, port = local.split(":")
+                if state != LISTENING or int(port, 16) not in WATCHED_PORTS:
+                    continue
+                words = [int(digits[at : at + 8], 16) for at in range(0, len(digits), 8)]
+                address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
+                if not (address.is_loopback or address.is_unspecified):
+                    yield Endpoint(str(address), int(port, 16))

@@ -1,0 +1,102 @@
+"""A proxy before Pebble, which plays a CA that limits its rate or changes what it issues."""
+
+import datetime
+import http.server
+import json
+import ssl
+import threading
+from contextlib import suppress
+
+import requests
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from . import network
+from .daemons import Pebble
+from .pki import PEM
+
+ORIGIN = "https://proxy.example.net"
+LIMIT_LINK = "https://ca.example.net/docs/rate-limits"
+PAST = {"suggestedWindow": {"start": "2020-01-01T00:00:00Z", "end": "2020-01-02T00:00:00Z"}}
+
+
+class CaProxy(http.server.ThreadingHTTPServer):
+    DIRECTORY = f"{ORIGIN}/dir"
+
+    def __init__(self, lab):
+        lab.registrar["example.net."] += [f"proxy A {network.SPARE}"]
+        lab.publish()
+        super().__init__((network.SPARE, 443), _Handler)
+        self.retry_after = None  # with this, each new order gets 429
+        self.holds_orders = False  # with this, it gets no answer
+        self.added_name = None
+        self.backdating = datetime.timedelta()
+        self.always_wants_renewal = False
+        self.has_seen_an_order, self.is_closing = threading.Event(), threading.Event()
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(lab.certificate)
+        self.socket = context.wrap_socket(self.socket, server_side=True)
+        threading.Thread(target=self.serve_forever, args=[0.02]).start()
+
+    def close(self):
+        self.is_closing.set()
+        self.shutdown()
+        self.server_close()
+
+    def reissue(self, chain):
+        """Sign the certificate anew. No client checks its signature."""
+        old = x509.load_pem_x509_certificate(chain)
+        dates = old.not_valid_before_utc - self.backdating, old.not_valid_after_utc
+        new = x509.CertificateBuilder(
+            old.issuer, old.subject, old.public_key(), old.serial_number, *dates
+        )
+        for each in old.extensions:
+            value = each.value
+            if self.added_name and isinstance(value, x509.SubjectAlternativeName):
+                value = x509.SubjectAlternativeName([*value, x509.DNSName(self.added_name)])
+            new = new.add_extension(value, each.critical)
+        signed = new.sign(ec.generate_private_key(ec.SECP256R1()), hashes.SHA256())
+        return chain.replace(old.public_bytes(PEM), signed.public_bytes(PEM))
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        proxy = self.server
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.path.startswith("/past/"):
+            self._send(200, {}, json.dumps(PAST).encode())
+            return
+        # Pebble takes the host for its URLs from the request, so they lead back here.
+        url = Pebble.DIRECTORY.removesuffix("/dir") + self.path
+        answer = requests.request(self.command, url, data=body, headers=self.headers, timeout=60)
+        status, headers, content = answer.status_code, answer.raw.headers, answer.content
+        if self.path == "/order-plz":
+            proxy.has_seen_an_order.set()
+            if proxy.holds_orders:
+                proxy.is_closing.wait()
+            if proxy.retry_after and status == 201:  # Pebble has spent the nonce, as a CA would
+                problem = {"type": "urn:ietf:params:acme:error:rateLimited", "status": 429}
+                problem["detail"] = f"too many certificates already issued: see {LIMIT_LINK}"
+                status, content = 429, json.dumps(problem).encode()
+                headers["Retry-After"] = str(proxy.retry_after)
+        elif content.startswith(b"-----BEGIN CERTIFICATE"):
+            content = proxy.reissue(content)
+        elif self.path == "/dir" and proxy.always_wants_renewal:
+            content = json.dumps(answer.json() | {"renewalInfo": f"{ORIGIN}/past"}).encode()
+        self._send(status, headers, content)
+
+    do_HEAD = do_POST = do_GET
+
+    def _send(self, status, headers, content):
+        with suppress(OSError):
+            self.send_response(status)
+            for name, value in headers.items():
+                if name.lower() not in ("content-length", "transfer-encoding"):
+                    self.send_header(name, value)
+            self.send_header("Content-Length", len(content))
+            self.end_headers()
+            self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
