@@ -19,7 +19,7 @@ CERTBOT_TESTS += ["tests/e2e/test_status_remedies.py"]
 LEGO_TESTS = ["tests/e2e", "tests/relay", "-k", "lego"]
 PEBBLE_WITH_ARI = "2.10"
 DEBIAN_TESTS = [*CERTBOT_TESTS, "tests/relay/test_bad_days.py"]  # Debian 12's versions run relays
-DEBIAN_TESTS += ["tests/e2e/test_lego_ownership.py", "tests/e2e/test_lego_field.py"]
+DEBIAN_TESTS += ["tests/e2e/test_lego_ownership.py", "tests/e2e/test_lego_side_files.py"]
 ALL_TESTS = ["tests/e2e", "tests/unit/test_usage.py"]
 # Without --full, a row runs only the tests that are marked as turning on its versions.
 MARKS = {

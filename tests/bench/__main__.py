@@ -129,6 +129,7 @@ def main(directory, chosen):
         "lego-renew": bench_lego_renew,
         "rate-limit": bench_rate_limit,
         "status": status.bench,
+        "settings-files": status.bench_settings_files,
         "relay-clients": relay.bench_clients,
         "relay-load": relay.bench_load,
         "relay-memory": relay.bench_endurance,

@@ -7,6 +7,7 @@ import pytest
 from ..lab.account import NEVER
 from ..lab.api import KEY
 from ..lab.daemons import wait_until
+from ..lab.stored import commands_in
 from ..lab.world import ZONE
 from .common import (
     BOTH,
@@ -65,6 +66,7 @@ def assert_a_refusal_is_told_at_once(lab, machine, unit):
     lab.account.lag.update(a=0, b=0)
     machine.shell("cat /key >/etc/freens/credentials.ini")
     assert machine.run_job(unit) == []
+    assert "The job has worked" in machine.shell(f"freens-report --run {unit}")
     assert "needs attention" not in machine.log_in()
     machine.shell(f"{NOT_DUE} && rm {UNITS}/{unit}.service.d/noisy.conf")
 
@@ -157,7 +159,10 @@ def test_with_debians_certbot_it_builds_the_package_and_leaves_the_timer_alone(l
     machine.shell("cd /etc/letsencrypt/renewal && sed s/webroot/dns-gone/ web.conf >gone.conf")
     [mail] = machine.run_job("freens-status", 1)  # so certbot answers inside the unit's sandbox
     assert "/usr/bin/certbot cannot load the plugin dns-gone" in mail
-    assert machine.shell("packaging/install --remove").endswith(f"renewed:\n  {ZONE}\n")
+    assert f"renewed:\n  {ZONE}\nThe reload hook has gone" in machine.shell(
+        "packaging/install --remove"
+    )
+    assert "freens" not in machine.shell("systemctl list-units --failed")
     machine.shell("! command -v freens-acme")
     assert leftovers(machine) == ["/etc/freens"]
     machine.shell("systemctl is-active certbot.timer && certbot --version")
@@ -191,7 +196,7 @@ def test_once_the_snap_has_replaced_certbot_status_has_the_command_that_it_can_r
     [mail] = machine.run_job("freens-status", 1)
     assert "cannot load the plugin dns-freens" in mail
     report = machine.shell("freens-acme status -q", status=1)
-    machine.shell("\n".join(re.findall(r"^  (\S.*)", report, re.MULTILINE)))
+    machine.shell("\n".join(commands_in(report)[0]))
     assert "Running freens-status.service" in machine.follow_login_line("freens-status", 0)
     renew_by_timer(machine, "snap.certbot.renew")
 

@@ -30,6 +30,7 @@ from .common import (
     start_nginx,
     with_certificate,
 )
+from .conftest import EDITOR
 
 pytestmark = pytest.mark.slow
 
@@ -96,7 +97,8 @@ def test_the_lego_page_leads_from_a_bare_host_to_a_served_site(boot, tmp_path):
 
     # Another user's file beside the one that is named is not run.
     machine.shell("echo 'touch /ran' >/tmp/lego-other.conf && chown nobody /tmp/lego-other.conf")
-    machine.shell("cp /etc/freens/lego.conf /tmp/mine.conf && lego-renew /tmp/mine.conf")
+    output = machine.shell("cp /etc/freens/lego.conf /tmp/a.conf && lego-renew /tmp/a.conf", 1)
+    assert "has the same first name" in output
     machine.shell("test ! -e /ran")
 
     # A restore has brought back the blank sample, with another LEGO_PATH.
@@ -107,19 +109,52 @@ def test_the_lego_page_leads_from_a_bare_host_to_a_served_site(boot, tmp_path):
     assert "/srv/lego/certificates/site.crt is overdue" in mail
 
 
-def test_dehydrated_and_acme_sh(lab, boot):
+def test_dehydrated_and_acme_sh_renew_reload_and_are_watched(lab, boot):
     machine = boot(is_installed=True)
     machine.follow(LEGO, "dehydrated", "acme.sh")
     assert pki.names_in(machine.root / f"var/lib/dehydrated/certs/{ZONE}/cert.pem") == BOTH
-    folder = f"root/.acme.sh/{ZONE}_ecc"
-    assert pki.names_in(machine.root / folder / "fullchain.cer") == BOTH
-    assert lab.account.txt() == []
-    cron = "env -i HOME=/root PATH=/usr/bin:/bin"
-    machine.shell(
-        f"{cron} acme.sh --issue --server letsencrypt --dns dns_freens --dnssleep 1 -d www.{ZONE}"
-    )
-    start_nginx(lab, machine, f"/{folder}/fullchain.cer", f"/{folder}/{ZONE}.key")
+    served = machine.root / "etc/ssl/site.pem"
+    assert (pki.names_in(served), lab.account.txt()) == (BOTH, [])
+    start_nginx(lab, machine, "/etc/ssl/site.pem", "/etc/ssl/private/site.key")
     machine.follow(MONITORING, "Watch from outside")
+    assert machine.run_job("freens-status") == []
+
+    first, orders = served.read_bytes(), lab.ca.orders()
+    machine.shell("sed -i '/^Le_NextRenewTime=/s/=.*/=1/' /root/.acme.sh/*/*.com.conf")
+    machine.shell("echo RENEW_DAYS=9999 >/etc/dehydrated/conf.d/due.sh")
+    for command in (
+        machine.shell("crontab -l").split(maxsplit=5)[5],
+        machine.shell("cat /etc/cron.d/dehydrated").split(maxsplit=2)[2],
+    ):
+        machine.shell(f"env -i HOME=/root PATH=/usr/bin:/bin sh -c {shlex.quote(command)}")
+    assert (served.read_bytes() != first, lab.ca.orders()) == (True, orders + 2)
+    await_served(served)
+    assert machine.run_job("freens-status") == []
+
+
+def test_another_users_hook_standalones_hooks_a_dummy_and_retiring(lab, boot):
+    machine = boot(is_installed=True)
+    live, conf = f"/etc/letsencrypt/live/{ZONE}", f"/etc/letsencrypt/renewal/{ZONE}.conf"
+    machine.write(f"{live[1:]}/fullchain.pem", lab.certificate.read_text())
+    [recipe] = recipes.blocks(CERTBOT, "Get a certificate")
+    assert "live directory exists" in machine.shell(recipe, status=1)
+    machine.shell(recipe)
+    machine.shell(f"certbot delete -n --cert-name {ZONE}-0001 && mv {live} /dummy && rm {conf}")
+    assert certbot_names(with_certificate(machine)) == BOTH
+
+    machine.write("usr/local/bin/admins", "#!/bin/sh\n")
+    machine.shell("chown nobody /usr/local/bin/admins && chmod 744 /usr/local/bin/admins")
+    hooks = ["renew_hook = /usr/local/bin/admins", "pre_hook = admins", "post_hook = admins"]
+    machine.shell("".join(f"sed -i '/^.renewalparams/a {line}' {conf}\n" for line in hooks))
+    assert (machine.shell("freens-acme status -q"), machine.run_job("freens-status")) == ("", [])
+    machine.follow(MOVING_IN[0], "From `--standalone`")
+    assert machine.shell(f"grep -c _hook {conf}") == "1\n"
+
+    machine.write("usr/bin/editor", EDITOR.replace('"*.', '"'))
+    machine.follow(LEGO, "Get a certificate")
+    machine.follow(MONITORING, "Retire a site")
+    assert machine.shell("find /etc/letsencrypt/archive /var/lib/lego/certificates -type f") == ""
+    assert machine.run_job("lego-freens") == []
 
 
 def test_the_russian_quick_start_mail_servers_and_upkeep(lab, boot):
@@ -190,8 +225,11 @@ def test_haproxy_on_one_of_two_hosts_and_a_switch_between_them(lab, boot):
     second.shell(HOOK, status=1)
     report = " ".join(second.shell("freens-acme status -q", status=1).split())
     assert "reload of haproxy failed" in report
-    assert f"run `{HOOK}`" in report
-    second.shell(f"sed -i /oops/d /etc/haproxy/haproxy.cfg && {HOOK}")
+    assert f"run: {HOOK}" in report
+    second.shell("systemctl stop haproxy")
+    second.shell(HOOK, status=1)
+    assert "reload of haproxy failed" in second.shell("freens-acme status -q", status=1)
+    second.shell(f"sed -i /oops/d /etc/haproxy/haproxy.cfg && systemctl start haproxy && {HOOK}")
     assert "reload" not in second.shell("freens-acme status -q")
 
 
@@ -254,7 +292,7 @@ def test_the_single_file_and_the_lego_schedules(lab, boot, tmp_path):
     machine.shell("chown -R nobody:nogroup /mine && chgrp www-data /mine/certificates/*.key")
     orders = lab.ca.orders()
     output = machine.shell("runuser -u nobody -- lego-renew --force /mine/lego.conf", status=1)
-    assert f"/mine/certificates/_.{ZONE}.key and keep its group, www-data" in output
+    assert f"/mine/certificates/_.{ZONE}.key and keep its owner and its group" in output
     assert lab.ca.orders() == orders
 
     machine.shell("systemctl stop nginx && nginx && mv /run/systemd/system /run/systemd/hidden")
