@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,11 +31,12 @@ def usual_places() -> tuple[Path | None, list[Path], list[Path]]:
 
 
 def stored_certificates(
-    directory: Path | None, confs: Iterable[Path], folders: Iterable[Path], credentials: str | None
+    directory: Path | None, confs: list[Path], folders: list[Path], credentials: str | None
 ) -> list[WatchedCertificate]:
     """Read the certificates. `credentials` is for those that name no file of their own."""
     watchlist = certbot_certificates(directory) if directory else []
-    watchlist += lego_certificates(confs, folders)
+    if confs or folders:
+        watchlist += lego_certificates(confs, folders)
     for watched in watchlist:
         if not (watched.credentials or "FREENS_CREDENTIALS" in watched.environ):
             watched.credentials = credentials

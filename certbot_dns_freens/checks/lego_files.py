@@ -165,7 +165,7 @@ def _judge_upkeep(watched: WatchedCertificate, stored: StoredCertificate) -> Non
         watched.findings.append(failure("reload", problem, remedy, (), [watched.renew_command]))
     if stored.is_staging:
         remedy = f"See that LEGO_SERVER in {conf.path} names the production CA, and run:"
-        watched.warn_of_staging(remedy, [watched.renew_command])
+        watched.warn_of_staging(remedy, [conf.force_command])
     if long_window:
         watched.findings.append(Finding("warning", "renewal", long_window))
 

@@ -28,14 +28,14 @@ class Neighbours:
                 with suppress(FreensError, OSError):
                     if path.lstat().st_uid in trusted and os.path.realpath(path) not in self._confs:
                         self._confs[os.path.realpath(path)] = LegoConf(path)
-        self._by_first_name: dict[tuple[Path, str], list[LegoConf]] = defaultdict(list)
+        self.by_first_name: dict[tuple[Path, str], list[LegoConf]] = defaultdict(list)
         for conf in self._confs.values():
-            self._by_first_name[conf.folder, conf.stem].append(conf)
+            self.by_first_name[conf.folder, conf.stem].append(conf)
         self._indexes: dict[Path, dict[str, set[str]]] = {}
 
     def check_first_name(self, conf: LegoConf) -> None:
         """Raise an error if another file in sight has the same first name, and a better claim."""
-        rivals = self._by_first_name[conf.folder, conf.stem]
+        rivals = self.by_first_name[conf.folder, conf.stem]
         owner = min(rivals, key=_weakness_of_claim) if len(rivals) > 1 else conf
         if owner.identity != conf.identity:
             raise FreensError(
@@ -43,10 +43,6 @@ class Neighbours:
                 "It is skipped. Rename the one that is not meant to run, as with:",
                 commands=[shlex.join(["mv", "-n", str(conf.path), f"{conf.path}.skipped"])],
             )
-
-    def is_first_name(self, conf: LegoConf, stem: str) -> bool:
-        """Tell whether any settings file with this LEGO_PATH has a name first."""
-        return bool(self._by_first_name[conf.folder, stem])
 
     def is_out_of_sight(self, identity: str) -> bool:
         """Tell whether a settings file exists that we have not read, and that may be run."""

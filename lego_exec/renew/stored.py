@@ -86,6 +86,8 @@ def read_stored(conf: LegoConf, neighbours: Neighbours) -> StoredCertificate:
     stem, certificate = found[0].stem, found[0].certificate
     present = records[stem]
     is_contested = present.first == conf.stem and neighbours.is_out_of_sight(present.conf)
+    if conf.identity != os.path.abspath(conf.path):  # a link, which may have led to that file
+        is_contested = False
     # With all its names, this file takes the issuer's place, and may later drop some.
     issuer = conf.identity if set(present.names) <= set(conf.domains) else present.conf
     records = {
@@ -106,7 +108,7 @@ def _find_files(conf: LegoConf, neighbours: Neighbours) -> list[_Files]:
     own, earlier = [], []
     for files in (each for each in candidates if os.path.lexists(conf.file(each.stem, ".crt"))):
         first_names = {files.stem.lower(), files.record.first} - {conf.stem}
-        is_taken = any(neighbours.is_first_name(conf, each) for each in first_names)
+        is_taken = any(neighbours.by_first_name[conf.folder, each] for each in first_names)
         if files.stem.lower() == conf.stem:
             own.append(files)
         elif not is_taken and _was_first(conf, files, first):

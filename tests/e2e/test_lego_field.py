@@ -54,6 +54,15 @@ def test_a_file_with_a_schedule_of_its_own_keeps_its_first_name(lab, host):
     assert run(lab, host).ends(0) == ""
 
 
+def test_a_link_to_the_settings_may_be_pointed_at_a_new_copy(lab, host):
+    issue_once(lab, host, by_lego_renew)
+    for release in ("1.conf", "2.conf"):
+        configure(host, ZONE).rename(host.directory / release)
+        (host.directory / "lego.conf").symlink_to(release)
+        assert renew(host).ends(0) == ""
+        (host.directory / "lego.conf").unlink()
+
+
 @pytest.mark.parametrize("other", ["lego's", "certbot's", "none"])
 def test_a_link_is_written_through_unless_it_leads_to_another_certificate(lab, host, other):
     issue_once(lab, host, by_lego_renew)

@@ -98,7 +98,8 @@ def _unreadable(
     path: Path, error: FreensError, layout: Layout, certbot: Certbot
 ) -> WatchedCertificate:
     """Watch a renewal file that certbot cannot use."""
-    watched = WatchedCertificate("certbot", path.stem, str(path))
+    command = renew_command(layout.directory, path.stem)
+    watched = WatchedCertificate("certbot", path.stem, str(path), command)
     cert = _certificate_in(layout.directory / "live" / path.stem)
     problem = error.diagnosis.problem
     if isinstance(error, NotPermitted):
@@ -171,7 +172,7 @@ def _is_ours(authenticator: str, hook: str) -> bool:
 def _fill_ours(watched: WatchedCertificate, lineage: Lineage, certificate: Certificate) -> None:
     watched.names = certificate.names
     watched.server = lineage.server
-    if certificate.is_staging or is_staging_server(lineage.server):
+    if certificate.is_staging or is_staging_server(lineage.stored_server):
         _warn_of_staging(watched, lineage)
     remedy = "Restore certbot's accounts folder, or renew with another account."
     with watched.checking(remedy, new_account_commands(lineage)):
@@ -193,7 +194,7 @@ def _fill_ours(watched: WatchedCertificate, lineage: Lineage, certificate: Certi
 
 def _warn_of_staging(watched: WatchedCertificate, lineage: Lineage) -> None:
     remedy, commands = "Renew it from the production CA:", production_commands(lineage)
-    if not is_lets_encrypt_server(lineage.server):
+    if not is_lets_encrypt_server(lineage.stored_server):
         remedy, commands = "To move it to the production CA, see docs/another-ca.md.", []
     if "server" in lineage.overrides and is_staging_server(lineage.server):
         remedy = f"Take the staging CA out of {lineage.source('server')}. {remedy}"
