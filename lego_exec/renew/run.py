@@ -15,7 +15,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
 
@@ -28,6 +28,7 @@ from ..provider import CHALLENGE_LOG, error_log_beside, is_script_running, read_
 from .conf import LegoConf
 
 STALL_SECONDS = 240
+QUICK_SECONDS = 50  # with a second try that stalls, this is still under five minutes
 MAX_CAUSE_LINES = 8
 RATE_LIMITED = "acme: error: 429"
 WAITS = ("--dns.propagation-wait", "--ari-wait-to-renew-duration", "--cert.timeout")
@@ -43,6 +44,7 @@ class Run:
     output: str = ""
     has_challenged: bool = False
     script_errors: str = ""
+    began: float = field(default_factory=time.monotonic)
 
     @property
     def has_begun(self) -> bool:
@@ -52,7 +54,7 @@ class Run:
     @property
     def was_refused_early(self) -> bool:
         """Tell whether it has failed before its first challenge, and not for a rate limit."""
-        is_limited = RATE_LIMITED in self.output or "badNonce" in self.output
+        is_limited = RATE_LIMITED in self.output or time.monotonic() > self.began + QUICK_SECONDS
         return self.status > 0 and not (self.has_challenged or is_limited)
 
     def log_cause(self, conf: LegoConf) -> None:
