@@ -13,7 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not find_spec("cryptography"):
         print(
             "error: lego-renew needs Python's cryptography package, so nothing was renewed. "
-            "Run `apt-get install python3-cryptography`.",
+            "Run:\n  apt-get install python3-cryptography",
             file=sys.stderr,
         )
         return 1

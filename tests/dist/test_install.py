@@ -156,7 +156,8 @@ def test_with_debians_certbot_it_builds_the_package_and_leaves_the_timer_alone(l
     machine.shell("packaging/install")
 
     machine.shell(f"cd /etc/letsencrypt/renewal && sed s/dns-freens/webroot/ {ZONE}.conf >web.conf")
-    machine.shell("cd /etc/letsencrypt/renewal && sed s/webroot/dns-gone/ web.conf >gone.conf")
+    machine.shell(f"""cd /etc/letsencrypt && cp -rL live/{ZONE} live/gone
+        sed 's/webroot/dns-gone/; s/{ZONE}/gone/' renewal/web.conf >renewal/gone.conf""")
     [mail] = machine.run_job("freens-status", 1)  # so certbot answers inside the unit's sandbox
     assert "/usr/bin/certbot cannot load the plugin dns-gone" in mail
     assert f"renewed:\n  {ZONE}\nThe reload hook has gone" in machine.shell(

@@ -102,7 +102,7 @@ def test_the_lego_page_leads_from_a_bare_host_to_a_served_site(boot, tmp_path):
     machine.shell("test ! -e /ran")
 
     # A restore has brought back the blank sample, with another LEGO_PATH.
-    near = pki.write_certificates(tmp_path, [ZONE], left=10)[1].read_text()
+    near = pki.write_certificates(tmp_path, [f"mail.{ZONE}"], left=10)[1].read_text()
     machine.write("srv/lego/certificates/site.crt", near)
     machine.shell("sed 's|/var/lib|/srv|' packaging/lego.conf >/etc/freens/lego-old.conf")
     [mail] = machine.run_job("freens-status", 1)

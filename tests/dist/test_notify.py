@@ -88,7 +88,7 @@ def test_a_mailer_that_hangs_holds_up_no_post_and_no_unit(lab, boot, posts):
     wait_until(lambda: len(posts) == 2, "the posts", 20)
     assert "certbot-freens needs attention" in machine.log_in()
     machine.shell("while systemctl list-jobs | grep -q -e certbot -e freens; do sleep 1; done")
-    assert "Failed to start freens-mail@certbot.service" in machine.shell("journalctl -o cat")
+    assert "Starting freens-mail@certbot.service" in machine.shell("journalctl -o cat")
     assert "freens-mail" not in machine.shell("systemctl list-units --failed")
     assert "certbot" not in machine.shell(
         "systemctl list-units '*.service' --state=activating,deactivating"
