@@ -174,7 +174,7 @@ def test_leftovers(lab, host):
     lab.account.add(ZONE, f"_acme-challenge.www TXT {VALUE}")
     findings = check(lab, host)
     assert troubles(findings) == ["warning leftovers"]
-    assert "freens-acme sweep" in step(findings, "leftovers")["fix"]
+    assert step(findings, "leftovers")["commands"] == [f"freens-acme sweep --delete {ZONE}"]
 
 
 def test_a_server_that_never_updates(lab, host):
