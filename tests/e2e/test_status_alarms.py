@@ -18,7 +18,7 @@ from ..lab.stored import (
     issue_once,
 )
 from ..lab.world import ZONE
-from .common import daily_check, schedule_lego, write_status_ini
+from .common import daily_check, schedule_lego, status, write_status_ini
 
 DAYS_LEFT = {"fresh": 60, "overdue": 10, "expired": -1}
 # By claimed, served and replaced. "Replaced" is a fresh certificate for its name on another port.
@@ -106,6 +106,15 @@ def test_what_is_served_for_a_name_decides(lab, host, nginx, put):
     }
     nginx(*sites)
     assert verdicts(daily_check(host, "--json")) == expected
+
+
+def test_a_certificate_that_is_served_is_not_offered_for_deletion(host, nginx):
+    add(host)
+    add(host, "webroot", [f"www.{ZONE}"], (90, 10), "authenticator = webroot")
+    assert commands_in(status(host, "-q").ends(1))[True] != []
+    live = host.directory / "etc/live/webroot"
+    nginx(("127.0.0.1:443", "_", live / "fullchain.pem", live / "privkey.pem"))
+    assert commands_in(status(host, "-q").ends(1))[True] == []
 
 
 def test_a_backup_is_silent_while_the_renewed_one_is_served(host, nginx):
