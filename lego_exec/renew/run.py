@@ -43,7 +43,7 @@ class Run:
     status: int = 0  # negative for a signal
     output: str = ""
     has_challenged: bool = False
-    script_errors: str = ""
+    own_errors: str = ""  # mostly our script's
     began: float = field(default_factory=time.monotonic)
 
     @property
@@ -58,14 +58,14 @@ class Run:
         return self.status > 0 and not (self.has_challenged or is_limited)
 
     def log_cause(self, conf: LegoConf) -> None:
-        """Log why it failed, each line once: lego's last message, and our script's errors."""
+        """Log why it failed, each line once: lego's last message, and our own errors."""
         messages = re.split(r"(?m)^\d{4}[/-]\d\d[/-]\d\d[ T]\S+ ", self.output.strip())
         # After a rate limit, lego sends the spent nonce again, and ends on the error about that.
         refusals = [each for each in messages if RATE_LIMITED in each]
         last = refusals[-1] if refusals and "badNonce" in messages[-1] else messages[-1]
-        if self.script_errors and "error presenting token" in last:  # which only repeats them
+        if self.own_errors and "error presenting token" in last:  # which only repeats them
             last = ""
-        lines = last.splitlines()[:MAX_CAUSE_LINES] + self.script_errors.splitlines()
+        lines = last.splitlines()[:MAX_CAUSE_LINES] + self.own_errors.splitlines()
         if cause := dict.fromkeys(printable(line.expandtabs(2)) for line in lines):
             logger.error("%s: %s", conf.path, "\n".join(cause))
 
@@ -87,7 +87,7 @@ def run_lego(conf: LegoConf, command: list[str], environ: dict[str, str], work: 
                 if console.is_terminal():
                     console.say(text, end="")
         except TimeoutError:
-            logger.error("%s: lego was stopped, since the CA kept it waiting.", conf.path)
+            run.own_errors = "lego was stopped, since the CA kept it waiting.\n"
             os.killpg(lego.pid, signal.SIGKILL)
         except BaseException:
             with suppress(ProcessLookupError):
@@ -98,7 +98,7 @@ def run_lego(conf: LegoConf, command: list[str], environ: dict[str, str], work: 
             lego.wait()
             _clean_up(conf, log, environ)
     run.status, run.has_challenged = lego.returncode, log.exists()
-    run.script_errors = content_of(error_log_beside(log)).decode(errors="replace")
+    run.own_errors += content_of(error_log_beside(log)).decode(errors="replace")
     return run
 
 

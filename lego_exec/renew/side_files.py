@@ -8,7 +8,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -88,8 +87,11 @@ def judge_side_files(stored: StoredCertificate, plan: SideFiles) -> Iterator[Dia
             problem = f"{path} holds an older certificate. Renew it in RELOAD_HOOK, or delete it."
         else:
             continue
-        remedy = f"Or say --{name}=false in LEGO_FLAGS. With --{name} there, this writes it anew:"
-        yield Diagnosis(problem, remedy, commands=[conf.force_command])
+        decline = f"Or put --{name}=false in LEGO_FLAGS."
+        if name in conf.side_files:
+            yield Diagnosis(problem, f"{decline} To write it anew, run:", (), [conf.force_command])
+        else:
+            yield Diagnosis(problem, f"{decline} Or ask for it with --{name}, and any password.")
 
 
 def holds(path: Path, present: Certificate, password: str) -> bool | None:
@@ -109,9 +111,8 @@ def has_key(path: Path) -> bool:
     return any(mark in content_of(path) for mark in marks)
 
 
-def _each_file(stored: StoredCertificate) -> Iterator[tuple[str, Path]]:
-    for name, stem in itertools.product(FORMATS, stored.stems):
-        yield name, stored.conf.file(stem, f".{name}")
+def _each_file(stored: StoredCertificate) -> list[tuple[str, Path]]:
+    return [(name, stored.conf.file(stem, f".{name}")) for name in FORMATS for stem in stored.stems]
 
 
 def _is_wanted(stored: StoredCertificate, name: str, path: Path) -> bool:

@@ -86,8 +86,7 @@ def read_stored(conf: LegoConf, neighbours: Neighbours) -> StoredCertificate:
     stem, certificate = found[0].stem, found[0].certificate
     present = records[stem]
     is_contested = present.first == conf.stem and neighbours.is_out_of_sight(present.conf)
-    if conf.identity != os.path.abspath(conf.path):  # a link, which may have led to that file
-        is_contested = False
+    is_contested &= conf.identity == os.path.abspath(conf.path)  # a link may have led to that file
     # With all its names, this file takes the issuer's place, and may later drop some.
     issuer = conf.identity if set(present.names) <= set(conf.domains) else present.conf
     records = {

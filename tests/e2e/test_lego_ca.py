@@ -72,5 +72,9 @@ def test_a_ca_that_always_wants_an_early_renewal_gets_one(lab, host, ca):
         pytest.skip("this lego has no ARI")
     ca.always_wants_renewal = True
     configure(host, ZONE, PROXIED)
-    for orders in (1, 2, 2):
-        assert (run(lab, host).ends(0), lab.ca.orders()) == ("", orders)
+    assert renew(host).ends(0) == ""
+    ca.holds_orders = True  # while nothing is due, a CA that does not answer needs nobody
+    assert impatient(host, 3, "lego.conf").ends(0) == ""
+    ca.holds_orders = False
+    assert run(lab, host).ends(0) == run(lab, host).ends(0) == ""
+    assert lab.ca.orders() == 2

@@ -44,7 +44,7 @@ def test_a_pfx_that_is_no_longer_asked_for_is_left_and_reported_once_it_is_stale
     configure(host, ZONE)
     assert (run(lab, host).ends(0), lab.ca.orders()) == ("", 1)
     os.utime(file(host, ".pfx"), (1, 1))  # as if months had passed
-    output = run(lab, host, "--force").ends(1, f"{ZONE}.pfx holds an older certificate")
+    assert "--force" not in run(lab, host, "--force").ends(1, ".pfx holds an older certificate")
     assert (file(host, ".pfx").read_bytes(), reloads(host)) == (first, 2)
     assert_pem_is_legos(host)
     status(host, "-q").ends(0, "holds an older certificate")
@@ -52,8 +52,7 @@ def test_a_pfx_that_is_no_longer_asked_for_is_left_and_reported_once_it_is_stale
     configure(host, ZONE, "LEGO_FLAGS=--pfx=false")
     assert renew(host).ends(0) == ""
     configure(host, ZONE, "LEGO_FLAGS='--pfx --pfx.pass mine'")
-    lab.time_passes()
-    follow(host, output)
+    assert run(lab, host).ends(0) == ""
     assert_pfx_is_fresh(host, b"mine")
 
 

@@ -29,7 +29,7 @@ class CaProxy(http.server.ThreadingHTTPServer):
         lab.publish()
         super().__init__((network.SPARE, 443), _Handler)
         self.retry_after = None  # with this, each new order gets 429
-        self.holds_orders = False  # with this, it gets no answer
+        self.holds_orders = False  # with this, no order or ARI request gets an answer
         self.added_name = None
         self.backdating = datetime.timedelta()
         self.always_wants_renewal = False
@@ -65,6 +65,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         proxy = self.server
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.path.startswith("/past/"):
+            if proxy.holds_orders:
+                proxy.is_closing.wait()
             self._send(200, {}, json.dumps(PAST).encode())
             return
         # Pebble takes the host for its URLs from the request, so they lead back here.
