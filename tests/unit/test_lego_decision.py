@@ -154,6 +154,7 @@ class Owner:
         self.copy(path, Settings(self.chance.sample(NAMES, self.chance.randint(1, 2))))
 
     def rename(self, path, settings):
+        settings.wrote = {}  # with a new first name too, nothing ties it to its files
         self.settings[path.rename(self.new_path())] = self.settings.pop(path)
 
     def remove(self, path, settings):
