@@ -78,7 +78,13 @@ class Authenticator(common.Plugin):
         )
 
     def prepare(self) -> None:
-        """Do nothing: certbot also prepares plugins that it is only listing."""
+        """Keep a named credentials file for renewal, in case the CA asks for no proof this time.
+
+        Nothing is checked: certbot also prepares plugins that it is only listing.
+        """
+        path = credentials_path(self.conf("credentials"), os.environ)
+        if path != DEFAULT_CREDENTIALS and os.path.isfile(path):  # what is no file may be the key
+            self._keep_for_renewal(path)
 
     def more_info(self) -> str:
         return "Adds TXT records through the FreeNS API, and waits until its servers show them."
@@ -138,7 +144,7 @@ class Authenticator(common.Plugin):
             path = self._ask_for_credentials()
             settings = load_settings(path)
         if path:
-            setattr(self.config, self.dest("credentials"), _absolute(path))
+            self._keep_for_renewal(path)
         else:
             _notify("The FreeNS key came from the environment: `certbot renew` will need it too")
         seconds = self.conf("propagation-seconds")
@@ -147,6 +153,9 @@ class Authenticator(common.Plugin):
         flag = RawValue(str(seconds), f"--{self.option_name('propagation-seconds')}")
         limit = parse_setting("propagation_timeout", flag)
         return dataclasses.replace(settings, propagation_timeout=limit)
+
+    def _keep_for_renewal(self, credentials: str) -> None:
+        setattr(self.config, self.dest("credentials"), _absolute(credentials))
 
     def _ask_for_credentials(self) -> str:
         question = "Input the path to your FreeNS credentials INI file"

@@ -159,14 +159,38 @@ def test_the_hint_names_servers_that_could_not_be_asked(lab, host):
     run.ends(1, "could not confirm the TXT records on 127.0.9.9")
 
 
+@pytest.fixture
+def _reused_authorizations(lab):
+    """Have the CA ask for no second proof of a name, as Let's Encrypt does for some weeks."""
+    lab.ca.restart(reuse_authorizations=True)
+    yield
+    lab.ca.restart()
+
+
+@pytest.mark.usefixtures("_reused_authorizations")
+@pytest.mark.on_each_certbot
+def test_remembers_the_file_even_if_the_ca_asks_for_no_proof(lab, host):
+    host.issue_by_hooks([ZONE]).ends(0)
+    move_in = ["renew", "-a", "dns-freens", "--force-renewal", "--no-random-sleep-on-renew"]
+    host.certbot(*move_in, env={"FREENS_CREDENTIALS": "freens.ini"}).ends(0)
+    assert lab.ca.validations() == 1
+    stored = (host.directory / "etc/renewal/lab.conf").read_text().splitlines()
+    assert f"dns_freens_credentials = {host.credentials}" in stored
+
+
+@pytest.mark.usefixtures("_reused_authorizations")
+def test_a_key_in_place_of_its_file_is_not_remembered(host):
+    host.issue_by_hooks([ZONE]).ends(0)
+    move_in = ["renew", "-a", "dns-freens", "--force-renewal", "--no-random-sleep-on-renew"]
+    host.certbot(*move_in, env={"FREENS_CREDENTIALS": KEY}).ends(0)
+    assert host.leaks() == []
+
+
+@pytest.mark.usefixtures("_reused_authorizations")  # for certbot's second order
 @pytest.mark.on_each_certbot
 def test_with_allow_subset_of_names_a_domain_that_has_left_the_account_is_dropped(lab, host):
-    lab.ca.restart(reuse_authorizations=True)  # as Let's Encrypt does, for certbot's second order
-    try:
-        host.issue([ZONE, "example.net"]).ends(1, "is in no zone")
-        host.issue([ZONE, "example.net"], "--allow-subset-of-names").ends(0, "is in no zone")
-    finally:
-        lab.ca.restart()
+    host.issue([ZONE, "example.net"]).ends(1, "is in no zone")
+    host.issue([ZONE, "example.net"], "--allow-subset-of-names").ends(0, "is in no zone")
     assert (host.names(), lab.account.txt()) == ({ZONE}, [])
 
 
