@@ -125,6 +125,11 @@ def rework_the_pfx(lab, host):
     export_pfx(host, "changeit")
 
 
+def refuse_legos_writes(lab, host):
+    refuse_writes(lab, host)
+    remove("lego/accounts")(host.directory)  # or the CA may reuse its proof of the one name
+
+
 def move_to_other_names(lab, host):
     configure(host, f"www.{ZONE}")
 
@@ -140,7 +145,7 @@ LEGO_ROWS = {
     "other names": (move_to_other_names, f"/{ZONE}.crt is overdue"),
     "relative path": (in_folder(setting("LEGO_PATH=lego")), "LEGO_PATH is relative"),
     "CA down": (take_the_ca_down, "ca.example.net"),
-    "writes refused": (refuse_writes, "HTTP 400"),
+    "writes refused": (refuse_legos_writes, "HTTP 400"),
     "key revoked": (revoke_the_key, "rejected the API key"),
     "no key": (in_folder(write("freens.ini", "")), "No FreeNS API key"),
 }

@@ -120,10 +120,13 @@ class Host:
         flags = ["--server", Pebble.DIRECTORY, "--email", "lab@example.com", "--accept-tos"]
         flags += ["--path", self.directory / "lego", "--dns", provider]
         flags += [f"--domains={domain}" for domain in domains]
+        renewal = ["--no-random-sleep"]
+        if lego_knows("--ari-disable"):  # Pebble 2.10 lets no order replace one serial in 256
+            renewal.append("--ari-disable")
         if is_lego_5():
-            arguments = ["run", *flags, *["--renew-force", "--no-random-sleep"] * renew]
+            arguments = ["run", *flags, *["--renew-force", *renewal] * renew]
         elif renew:
-            arguments = [*flags, "renew", "--days", "9999", "--no-random-sleep"]
+            arguments = [*flags, "renew", "--days", "9999", *renewal]
         else:
             arguments = [*flags, "run"]
         ours = {"EXEC_PATH": BIN / "lego-freens", "FREENS_CREDENTIALS": self.credentials}
