@@ -144,6 +144,12 @@ class Memo:
         return cast(R, outcome)
 
 
+def memoized(function: Callable[..., R]) -> Callable[..., R]:
+    """Keep a function's outcomes. Unlike `functools.cache`, this keeps its errors too."""
+    memo = Memo()
+    return lambda *arguments: memo.get(arguments, lambda: function(*arguments))
+
+
 class KeyedLock:
     """One lock for each key. All keys are taken at once, so callers cannot deadlock.
 

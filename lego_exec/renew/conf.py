@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import os
 import re
@@ -18,6 +17,7 @@ from certbot_dns_freens.files import content_of, real_path
 from certbot_dns_freens.freens.errors import FreensError
 from certbot_dns_freens.freens.names import parse_domain, show
 from certbot_dns_freens.freens.settings import SAVE_AS_UTF8, exposure, read_file
+from certbot_dns_freens.freens.threads import memoized
 
 from .flags import read_flags
 
@@ -155,7 +155,7 @@ def _our_script() -> str:
     return str(ours)
 
 
-@functools.cache  # it starts a shell, which may run the owner's commands
+@memoized  # it starts a shell, which may run the owner's commands
 def evaluate(text: str, path: Path) -> dict[str, str]:
     """Return the environment that the file sets up. No message quotes it: it may hold a key."""
     # The shell would run what follows an assignment as a command.

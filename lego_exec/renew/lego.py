@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import shlex
@@ -14,6 +13,7 @@ from pathlib import Path
 from certbot_dns_freens.certificate import DAY, Certificate
 from certbot_dns_freens.files import is_snap
 from certbot_dns_freens.freens.errors import FreensError
+from certbot_dns_freens.freens.threads import memoized
 
 from .accounts import account_folders, check_layout
 from .conf import LegoConf
@@ -145,7 +145,7 @@ class Lego:
         return flags
 
 
-@functools.cache
+@memoized
 def _known_flags(lego: str, variables: frozenset[tuple[str, str]], *action: str) -> set[str]:
     """Return the flags that lego's help lists, its `$VARIABLES`, and its .pfx formats."""
     command = [lego, *action, "--help"]

@@ -280,9 +280,9 @@ def test_a_staging_certificate_of_legos_can_be_retired(host):
     assert daily_check(host, "-q").ends(0) == ""
 
 
-def test_each_settings_file_is_run_once(host):
-    for name in "ab":
-        schedule_lego(host, name, f"{name}.{ZONE}", f"echo >>{host.directory}/ran-{name}")
+def test_each_settings_file_is_run_once_even_if_it_fails(host):
+    for name, last in {"a": "true", "b": "true", "c": "false"}.items():
+        schedule_lego(host, name, f"{name}.{ZONE}", f"echo >>{host.directory}/ran-{name}\n{last}")
         store(host, f"{name}.{ZONE}", [f"{name}.{ZONE}"])
-    assert daily_check(host, "-q").ends(0) == ""
-    assert [path.read_text() for path in host.directory.glob("ran-*")] == ["\n", "\n"]
+    daily_check(host, "-q").ends(1, "The shell cannot read", "affects lego-c.conf.", "1 failure, 0")
+    assert [path.read_text() for path in host.directory.glob("ran-*")] == ["\n"] * 3
