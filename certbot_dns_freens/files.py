@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Callable
@@ -63,6 +64,11 @@ def content_of(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
 def real_path(path: str | Path) -> Path:
     """Follow all links. `Path.resolve` would raise an error at a loop."""
     return Path(os.path.realpath(path))
+
+
+def distinct_files(paths: Iterable[Path]) -> list[Path]:
+    """Return one path for each file, since a link may lead to another of them."""
+    return list({real_path(path): path for path in paths}.values())
 
 
 def is_snap(program: str) -> bool:

@@ -23,7 +23,7 @@ from lego_exec.renew.side_files import judge_side_files
 from lego_exec.renew.stored import StoredCertificate, read_stored
 
 from ..certificate import is_lets_encrypt_server, read_certificate
-from ..files import real_path
+from ..files import distinct_files, real_path
 from ..freens.diagnosis.findings import Finding, failure, warning
 from ..freens.errors import Diagnosis, FreensError
 from ..freens.names import show
@@ -37,7 +37,7 @@ def lego_certificates(paths: Iterable[Path], folders: Iterable[Path]) -> list[Wa
     """Return these files' certificates, and the unclaimed ones beside them or in `folders`."""
     watchlist = []
     confs = {}
-    for path in {real_path(path): path for path in paths}.values():
+    for path in distinct_files(paths):
         command = shlex.join(["lego-renew", str(path)])
         watched = WatchedCertificate("lego", path.name, str(path), command)
         watchlist.append(watched)

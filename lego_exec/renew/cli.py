@@ -10,7 +10,7 @@ from pathlib import Path
 
 from certbot_dns_freens import __version__, command, console
 from certbot_dns_freens.console import logger
-from certbot_dns_freens.files import real_path
+from certbot_dns_freens.files import distinct_files
 from certbot_dns_freens.freens.errors import FreensError
 
 from . import install
@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _renew_all(paths: Sequence[Path], *, force: bool) -> int:
     """Renew each certificate, whatever becomes of the others. Return the first failure's status."""
     confs, statuses = [], []
-    for path in {real_path(path): path for path in paths}.values():
+    for path in distinct_files(paths):
         try:
             confs.append(LegoConf(path))
         except FreensError as error:

@@ -9,28 +9,26 @@ from __future__ import annotations
 import errno
 import json
 import os
-import re
 import shutil
 import signal
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from certbot_dns_freens.certificate import DAY, Certificate, certificate_in, read_certificate
+from certbot_dns_freens.certificate import DAY, Certificate, read_certificate
 from certbot_dns_freens.console import logger
-from certbot_dns_freens.files import check_readable, real_path, replace_file
+from certbot_dns_freens.files import check_readable, replace_file
 from certbot_dns_freens.freens.errors import FreensError
 from certbot_dns_freens.freens.names import show
 from certbot_dns_freens.key_pair import load_pair
 from certbot_dns_freens.signals import STOP_SIGNALS
 
 from .accounts import prepare_accounts
-from .conf import stem_of
 from .decision import Need, Order
 from .record import IssuanceRecord, read_json, read_record, record_path, write_record
 from .side_files import FORMATS, has_key, holds
-from .stored import StoredCertificate
+from .stored import StoredCertificate, target_of
 
 WORK = "lego-renew/work"
 READY = "lego-renew/ready"
@@ -45,7 +43,7 @@ def check_replaceable(stored: StoredCertificate) -> None:
         for extension in BASIC_FILES:
             path = stored.conf.file(stem, extension)
             if os.path.lexists(path):
-                _try_draft(_target_of(path, stored.stems))
+                _try_draft(target_of(path, stored.stems))
 
 
 def prepare_work_folder(stored: StoredCertificate, order: Order) -> Path:
@@ -151,45 +149,26 @@ def install(directory: Path) -> None:
     ready = directory / READY
     if not ready.exists():
         return
-    stems = _check_ready(ready)
+    contents, record = read_json(ready / "stems.json"), read_record(ready / "note.json")
+    _check_ready(ready, contents, record)
+    stems, left = contents["stems"], contents.get("left", [])
     served = directory / "certificates"
     served.mkdir(0o700, exist_ok=True)
-    left = read_json(ready / "stems.json").get("left", [])
     sources = {}
     for stem in stems:
         for source in sorted((ready / "certificates").iterdir()):
             path = served / source.name.replace(stems[0], stem, 1)
-            target = _target_of(path, stems)
+            target = target_of(path, stems)
             if path.name not in left and (path.suffix[1:] not in FORMATS or _can_replace(target)):
                 sources[target] = source
     # A file that is new gets the owner and the mode of the key, since it may hold the key.
     keys = [served / f"{stem}.key" for stem in stems]
     _replace_all(sources, next(filter(Path.exists, keys), None))
     for stem in stems:
-        write_record(record_path(directory, stem), read_record(ready / "note.json"))
+        write_record(record_path(directory, stem), record)
     remove_work_folder(directory)
     ready.rename(directory / WORK)  # so that no half-deleted folder passes for a ready one
     remove_work_folder(directory)
-
-
-def _target_of(path: Path, stems: Collection[str]) -> Path:
-    """Return the file to replace: that behind a link, unless it is another certificate's."""
-    folder = real_path(path.parent)
-    targets = (folder / path.readlink(), real_path(path)) if path.is_symlink() else ()
-    for target in targets:
-        stem = re.sub(r"(\.issuer)?\.\w+$", "", target.name)
-        is_ours = stem in stems and real_path(target.parent) == folder
-        is_certbots = target.match("archive/*/*.pem")
-        if is_certbots or (_is_first_name(target.parent, stem) and not is_ours):
-            return folder / path.name
-    return real_path(path)
-
-
-def _is_first_name(folder: Path, stem: str) -> bool:
-    """Tell whether a folder is one of lego's, and has a certificate under one of its own names."""
-    certificate = certificate_in(folder / f"{stem}.crt")
-    names = [stem_of(show(name)) for name in certificate.names] if certificate else []
-    return stem.lower() in names and os.path.isdir(folder / "../accounts")
 
 
 def _can_replace(side_file: Path) -> bool:
@@ -207,11 +186,9 @@ def _can_replace(side_file: Path) -> bool:
     return True
 
 
-def _check_ready(ready: Path) -> list[str]:
-    """Return the names to install the ready files under, or raise an error if any is missing."""
-    contents = read_json(ready / "stems.json")
-    record = read_record(ready / "note.json")
-    stems: list[str] = contents.get("stems", [])
+def _check_ready(ready: Path, contents: Mapping[str, list[str]], record: IssuanceRecord) -> None:
+    """Raise an error if anything is missing from the ready folder."""
+    stems = contents.get("stems")
     try:
         if not (stems and record.serial):
             raise FreensError("Its stems.json or its note.json is missing or damaged.")
@@ -224,7 +201,6 @@ def _check_ready(ready: Path) -> list[str]:
             f"The certificate that waits in {ready} cannot be installed. {error}",
             "Move that folder away, and run lego-renew again.",
         ) from None
-    return stems
 
 
 def _replace_all(sources: Mapping[Path, Path], usual_model: Path | None) -> None:

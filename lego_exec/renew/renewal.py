@@ -44,6 +44,7 @@ def renew(conf: LegoConf, neighbours: Neighbours, *, force: bool) -> int:
     if decision.has_lagging_copies(stored, order):
         install.commit_copies(stored, order)
         install.install(conf.directory)
+        stored = read_stored(conf, neighbours)
     status = 0
     if not _is_idle(stored, lego, order):
         try:
@@ -51,8 +52,8 @@ def renew(conf: LegoConf, neighbours: Neighbours, *, force: bool) -> int:
         finally:
             install.remove_work_folder(conf.directory)
         install.install(conf.directory)
+        stored = read_stored(conf, neighbours)
 
-    stored = read_stored(conf, neighbours)
     _reload(stored, neighbours)
     for report in judge_side_files(stored, plan_side_files(stored, lego.flags)):
         logger.error("%s: %s", conf.path, report)

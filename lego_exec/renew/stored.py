@@ -8,12 +8,15 @@
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from certbot_dns_freens.certificate import Certificate, certificate_in, is_staging_server
+from certbot_dns_freens.files import real_path
 from certbot_dns_freens.freens.names import show
 from certbot_dns_freens.key_pair import is_pair
 
@@ -160,3 +163,23 @@ def _taken_over(conf: LegoConf, files: _Files) -> IssuanceRecord:
         shaping=conf.shaping if record.shaping is None else record.shaping,
         asked=asked,
     )
+
+
+def target_of(path: Path, stems: Collection[str]) -> Path:
+    """Return the file to replace: that behind a link, unless it is another certificate's."""
+    folder = real_path(path.parent)
+    targets = (folder / path.readlink(), real_path(path)) if path.is_symlink() else ()
+    for target in targets:
+        stem = re.sub(r"(\.issuer)?\.\w+$", "", target.name)
+        is_ours = stem in stems and real_path(target.parent) == folder
+        is_certbots = target.match("archive/*/*.pem")
+        if is_certbots or (_is_first_name(target.parent, stem) and not is_ours):
+            return folder / path.name
+    return real_path(path)
+
+
+def _is_first_name(folder: Path, stem: str) -> bool:
+    """Tell whether a folder is one of lego's, and has a certificate under one of its own names."""
+    certificate = certificate_in(folder / f"{stem}.crt")
+    names = [stem_of(show(name)) for name in certificate.names] if certificate else []
+    return stem.lower() in names and os.path.isdir(folder / "../accounts")

@@ -62,7 +62,7 @@ def _read_folder(directory: Path) -> list[WatchedCertificate]:
             except FreensError as error:
                 errors[path] = error
         certs = {path: lineage.file("cert") for path, lineage in lineages.items()}
-        certs |= {path: _certificate_in(live / path.stem) for path in errors}
+        certs |= {path: _certificate_path(live / path.stem) for path in errors}
         layout = Layout(directory, certs)
         judged = {each: _judge(each, layout) for each in _one_for_each(lineages, layout)}
     certbot = answer.result()
@@ -74,8 +74,8 @@ def _read_folder(directory: Path) -> list[WatchedCertificate]:
     return watchlist + list(_unclaimed(folders, lineages.values(), layout, certbot))
 
 
-def _certificate_in(folder: Path) -> Path:
-    """Return a folder's certificate. A copy may have only the full chain."""
+def _certificate_path(folder: Path) -> Path:
+    """Return the path of a folder's certificate. A copy may have only the full chain."""
     cert, fullchain = folder / "cert.pem", folder / "fullchain.pem"
     return fullchain if os.path.exists(fullchain) and not os.path.exists(cert) else cert
 
@@ -100,7 +100,7 @@ def _unreadable(
     """Watch a renewal file that certbot cannot use."""
     command = renew_command(layout.directory, path.stem)
     watched = WatchedCertificate("certbot", path.stem, str(path), command)
-    cert = _certificate_in(layout.directory / "live" / path.stem)
+    cert = _certificate_path(layout.directory / "live" / path.stem)
     problem = error.diagnosis.problem
     if isinstance(error, NotPermitted):
         finding = from_error("renewal", error)
@@ -127,7 +127,7 @@ def _unclaimed(
         problem = f"{cert.parent} {age}, and has no renewal file."
         return _explain_keeping(problem, "To keep it, restore that file.", cert, layout, certbot)
 
-    names = {_certificate_in(folder): folder.name for folder in folders}
+    names = {_certificate_path(folder): folder.name for folder in folders}
     claimed = set(layout.renewal_files)
     if any(cert.name == "fullchain.pem" for cert in names):
         claimed.update(real_path(lineage.file("fullchain")) for lineage in lineages)
