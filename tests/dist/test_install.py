@@ -149,6 +149,15 @@ def test_with_debians_certbot_it_builds_the_package_and_leaves_the_timer_alone(l
     assert machine.run_job("freens-status") == []
     assert_a_refusal_is_told_at_once(lab, machine, "certbot")
 
+    # Without systemd, the installer names Debian's own cron entry.
+    machine.hide_systemd()
+    machine.shell(DUE)
+    lab.api.fail("POST", 400)
+    assert "HTTP 400" in machine.shell("freens-report --run /etc/cron.d/certbot", status=1)
+    lab.api.reset()
+    assert "The job has worked" in machine.shell("freens-report --run certbot")
+    machine.shell(f"{NOT_DUE} && mv /run/systemd/hidden /run/systemd/system")
+
     machine.shell("systemctl disable --now certbot.timer")
     output = machine.shell("packaging/install", status=1)
     assert "nothing renews certbot's certificates" in output

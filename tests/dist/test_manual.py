@@ -302,8 +302,15 @@ def test_the_single_file_and_the_lego_schedules(lab, boot, tmp_path):
     await_served(certificate)
     machine.shell("rm /etc/init.d/nginx")
     assert "Could not reload nginx" in machine.shell("lego-renew --force", status=1)
-    assert (machine.root / "var/lib/freens/reload-failed").exists()
     assert lab.account.txt() == []
+
+    # A service that has stopped is owed its reload for as long as it starts at boot.
+    marker = machine.root / "var/lib/freens/reload-failed"
+    hook = marker.read_text().splitlines()[1]
+    machine.shell("nginx -s stop && while grep -qsx nginx /proc/*/comm; do sleep 0.1; done")
+    assert "Could not reload nginx" in machine.shell(hook, status=1)
+    machine.shell(f"rm /etc/rc?.d/S??nginx && {hook}")
+    assert not marker.exists()
 
 
 def test_the_debian_package_by_hand(lab, boot):
