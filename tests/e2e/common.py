@@ -6,8 +6,9 @@ from certbot_dns_freens.freens import Challenge, Solver, load_settings
 
 from ..lab import pki
 from ..lab.api import KEY
+from ..lab.certbot_folder import add
 from ..lab.host import BIN, LEGO
-from ..lab.lego_renew import configure
+from ..lab.lego_renew import configure, store
 from ..lab.world import ZONE
 
 NAME = f"_acme-challenge.{ZONE}"
@@ -106,3 +107,23 @@ def schedule_lego(host, name, domains, extra=""):
     """Write a settings file where the daily check finds it."""
     (host.directory / "freens").mkdir(exist_ok=True)
     return configure(host, domains, extra).rename(host.directory / f"freens/lego-{name}.conf")
+
+
+def put_certbots(host, name, left, is_claimed, names=None):
+    renewal_file = add(host, name, names or [name], (90, left))
+    if not is_claimed:
+        renewal_file.unlink()
+    return [host.directory / f"etc/live/{name}/{kind}.pem" for kind in ("fullchain", "privkey")]
+
+
+def put_legos(host, name, left, is_claimed, names=None):
+    if is_claimed:
+        schedule_lego(host, name, name)
+    return store(host, name, names or [name], (90, left))
+
+
+def put_elsewhere(host, names, days=(90, 80)):
+    """Make a certificate that `status` knows nothing of, as a proxy has."""
+    folder = host.directory / f"proxy-{len(list(host.directory.glob('proxy-*')))}"
+    folder.mkdir()
+    return [pki.write_certificates(folder, names, *days)[1]] * 2

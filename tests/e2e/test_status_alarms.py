@@ -1,4 +1,4 @@
-"""Which certificates raise an alarm, and that every alarm can be ended."""
+"""Which certificates raise an alarm."""
 
 import itertools
 import json
@@ -6,19 +6,23 @@ import shutil
 
 import pytest
 
-from ..lab import network, pki
+from ..lab import network
 from ..lab.certbot_folder import add
-from ..lab.lego_renew import file, store
+from ..lab.lego_renew import store
 from ..lab.stored import (
-    age_certbots,
     commands_in,
     follow,
-    from_lets_encrypt,
-    install_certbot,
-    issue_once,
 )
 from ..lab.world import ZONE
-from .common import daily_check, schedule_lego, status, write_status_ini
+from .common import (
+    daily_check,
+    put_certbots,
+    put_elsewhere,
+    put_legos,
+    schedule_lego,
+    status,
+    write_status_ini,
+)
 
 DAYS_LEFT = {"fresh": 60, "overdue": 10, "expired": -1}
 # By claimed, served and replaced. "Replaced" is a fresh certificate for its name on another port.
@@ -32,26 +36,6 @@ VERDICTS = {
     (False, False, True): ("ok", "ok", "ok"),
     (False, False, False): ("ok", "warning", "ok"),
 }
-
-
-def put_certbots(host, name, left, is_claimed, names=None):
-    renewal_file = add(host, name, names or [name], (90, left))
-    if not is_claimed:
-        renewal_file.unlink()
-    return [host.directory / f"etc/live/{name}/{kind}.pem" for kind in ("fullchain", "privkey")]
-
-
-def put_legos(host, name, left, is_claimed, names=None):
-    if is_claimed:
-        schedule_lego(host, name, name)
-    return store(host, name, names or [name], (90, left))
-
-
-def put_elsewhere(host, names, days=(90, 80)):
-    """Make a certificate that `status` knows nothing of, as a proxy has."""
-    folder = host.directory / f"proxy-{len(list(host.directory.glob('proxy-*')))}"
-    folder.mkdir()
-    return [pki.write_certificates(folder, names, *days)[1]] * 2
 
 
 def verdicts(run):
@@ -165,119 +149,6 @@ def test_a_mistake_in_status_ini_is_named_and_the_certificates_are_still_judged(
     write_status_ini(host, "# mine\nserve = hunter2\nhunter2\nignore = old\n")
     phrases = ["line 2: unknown setting name", "line 3: this is not", "affects late."]
     assert "hunter2" not in daily_check(host, "-q").ends(1, *phrases)
-
-
-@pytest.mark.parametrize("has_hook", [True, False])
-def test_a_failed_reload_ends_with_its_command(host, has_hook):
-    add(host)
-    marker = host.directory / "reload-failed"
-    hook = host.write_secret("hook", f"#!/bin/sh\nrm {marker}\n")
-    hook.chmod(0o700)
-    marker.write_text(f" nginx\n{hook}\n" if has_hook else "")
-    follow(host, daily_check(host, "-q").ends(1, "The last reload of"))
-    assert daily_check(host, "-q").ends(0) == ""
-
-
-def troubled_certbots(host):
-    """Store a certificate for each fault, and return the phrase of each by its name."""
-    ours = f"authenticator = dns-freens\ndns_freens_credentials = {host.credentials}\n"
-    hook = "authenticator = manual\nmanual_auth_hook = /none certbot-hook auth"
-    open_file = host.write_secret("open.ini", host.credentials.read_text())
-    open_file.chmod(0o644)
-    wrong_key = host.write_secret("wrong.ini", "dns_freens_api_key = revoked\n")
-    with_key = "authenticator = dns-freens\ndns_freens_credentials = {}".format
-    faults = {
-        "Renewal is overdue": {"days": (90, 10)},
-        "has expired": {"days": (90, -1), "options": "authenticator = webroot"},
-        "no browser trusts": {"options": f"{ours}server = https://staging.example.net/dir"},
-        "autorenew is off": {"options": f"{ours}autorenew = False"},
-        "refuses to issue": {"options": f"{ours}must_staple = True"},
-        "must be a whole number": {"options": f"{ours}dns_freens_propagation_seconds = x"},
-        "deploy hook runs": {"options": f"{ours}renew_hook = /none"},
-        "is not installed": {"options": f"{ours}installer = gone"},
-        "cannot load the plugin": {"options": "authenticator = dns-gone"},
-        "--manual and no hook": {"options": "authenticator = manual"},
-        "manual_auth_hook in": {"options": hook},
-        "Cannot tell what": {"top": "renew_before_expiry = soon"},
-        "at every run": {"top": "renew_before_expiry = 1 year"},
-        "lead outside": {"top": "archive_dir = /none"},
-        "is damaged": {"top": "["},
-        "Other users can read": {"options": with_key(open_file)},
-        "rejected the API key": {"options": with_key(wrong_key)},
-        "Cannot read /none.ini": {"options": with_key("/none.ini")},
-        "is in no zone": {"names": ["example.net"]},
-        "already covers it": {"names": [f"www.{ZONE}", f"*.{ZONE}"]},
-        "does not let": {"names": [f"caa.{ZONE}"]},
-    }
-    for number, fault in enumerate(faults.values()):
-        add(host, f"c{number}", **{"names": [f"c{number}.{ZONE}"]} | fault)
-    return {f"c{number}": phrase for number, phrase in enumerate(faults)}
-
-
-def troubled_legos(host):
-    faults = {
-        "Cannot use /none": "LEGO=/none",
-        "Correct EXEC_PATH": "EXEC_PATH=/none",
-        "does not know": "LEGO_FLAGS=--no-such-flag",
-        "RELOAD_HOOK runs": "RELOAD_HOOK=/none",
-        "usual window": "LEGO_FLAGS=--days=90",
-        "key type differs": "LEGO_KEY_TYPE=rsa2048",
-        "would replace a real one": "LEGO_SERVER=https://staging.example.net/dir",
-        "has no private key": "LEGO_PEM=true",
-    }
-    for number, line in enumerate(faults.values()):
-        put_legos(host, f"l{number}.{ZONE}", 80, False)
-        schedule_lego(host, number, f"l{number}.{ZONE}", line)
-    file(host, ".json", f"l6.{ZONE}").write_text('{"certUrl": "https://ca.example.net/1"}')
-    file(host, ".pem", f"l7.{ZONE}").touch()
-    schedule_lego(host, "0-copy", f"l0.{ZONE}")
-    schedule_lego(host, "slip", ZONE, "EMAIL=")
-    others = {"lego-0-copy.conf": "is skipped", "lego-slip.conf": "does not set EMAIL"}
-    return {f"l{number}.{ZONE}": phrase for number, phrase in enumerate(faults)} | others
-
-
-def test_each_alarm_ends_when_its_certificate_is_ignored_and_another_still_renews(lab, host, nginx):
-    """The tests of the remedies end the same alarms with the commands that are printed."""
-    issue_once(lab, host, from_lets_encrypt)
-    age_certbots(host, 25)
-    lab.account.add(ZONE, 'caa CAA 0 issue "other.test"')
-    lab.publish()
-    phrases = troubled_certbots(host) | troubled_legos(host)
-    served = {name: put_certbots(host, f"{name}.{ZONE}", 25, True) for name in ("old", "proxy")}
-    served["proxy"] = put_elsewhere(host, [f"proxy.{ZONE}"], (90, -1))
-    served["copy"] = put_certbots(host, f"copy.{ZONE}", -1, False)
-    nginx(*(("127.0.0.1:443", f"{name}.{ZONE}", *files) for name, files in served.items()))
-    put_certbots(host, f"old.{ZONE}", 89, True)
-    put_legos(host, f"left.{ZONE}", 10, False)
-    write_status_ini(host, "served = 127.0.0.1:1\n")
-    phrases |= {f"old.{ZONE}": "an older", f"proxy.{ZONE}": "an overdue", "127.0.0.1": "refused"}
-    phrases |= {f"copy.{ZONE}": "has expired, and has no", f"left.{ZONE}": "no settings file"}
-
-    alarms = {}
-    for each in json.loads(daily_check(host, "--json").ends(1))["findings"]:
-        if each["status"] != "ok":
-            alarms[each["name"]] = f"{alarms.get(each['name'])} {each['message']} {each['fix']}"
-    assert {name: phrases.get(name, "?") in text for name, text in alarms.items()} == dict.fromkeys(
-        phrases, True
-    )
-    daily_check(host, "-q").ends(1, "add `ignore = NAME` to")
-    write_status_ini(host, f"served = 127.0.0.1:1\nignore = {', '.join(alarms)}\n")
-    assert daily_check(host, "-q").ends(0) == ""
-
-    aged = host.certificate.read_bytes()
-    renewal = "certbot renew -q --no-random-sleep-on-renew --cert-name=lab"
-    host.start("/bin/sh", "-c", renewal, env=install_certbot(host)).ends(0)
-    assert host.certificate.read_bytes() != aged
-
-
-def test_a_staging_certificate_of_legos_can_be_retired(host):
-    add(host)
-    conf = schedule_lego(host, "trial", ZONE, "LEGO_SERVER=https://staging.example.net/dir")
-    store(host, ZONE, [ZONE])
-    file(host, ".json").write_text('{"certUrl": "https://staging.example.net/1"}')
-    follow(host, daily_check(host, "-q").ends(0, "no browser trusts"), retiring=True)
-    assert (conf.exists(), list(host.directory.glob("lego/certificates/*"))) == (False, [])
-    assert daily_check(host, "-q").ends(0) == ""
 
 
 def test_each_settings_file_is_run_once_even_if_it_fails(host):
