@@ -130,6 +130,9 @@ class Unbound(Daemon):
                 interface: {network.RESOLVER}@{network.BACK_DOOR}
                 interface: {network.RESOLVER_FOR_CA}
                 outgoing-interface: {network.RESOLVER}
+                # To shuffle all ports at each start would take a tenth of the tests' time.
+                outgoing-port-avoid: 2000-65535
+                outgoing-range: 512
                 access-control: 127.0.0.0/8 allow_snoop
                 do-not-query-localhost: no
                 do-ip6: no
