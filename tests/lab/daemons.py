@@ -131,7 +131,8 @@ class Unbound(Daemon):
                 interface: {network.RESOLVER_FOR_CA}
                 outgoing-interface: {network.RESOLVER}
                 # To shuffle all ports at each start would take a tenth of the tests' time.
-                outgoing-port-avoid: 2000-65535
+                outgoing-port-avoid: 0-65535
+                outgoing-port-permit: 20000-20999
                 outgoing-range: 512
                 access-control: 127.0.0.0/8 allow_snoop
                 do-not-query-localhost: no
