@@ -264,25 +264,29 @@ def test_each_alarm_ends_when_its_certificate_is_ignored_and_another_still_renew
 @pytest.mark.parametrize(
     ("lines", "phrases"),
     [
-        ("staging = true\nforce-renewal = true\ncert-name = x", {"site": "at every run"}),
-        ("server = https://ca.example.net/dir\ndry-run = true", {"site": "changes the CA"}),
+        ("staging = true", {"site": "changes the CA"}),
+        ("server = https://ca.example.net/dir", {"site": "or issue the certificate again"}),
+        ("force-renewal = true", {"site": "at every run"}),
+        ("cert-name = other", {"site": "no certificate but that one"}),
+        ("dry-run = true", {"site": "saves no certificate"}),
         ("reuse-key = true\nkey-type = rsa", {"site": "another type"}),
         ("webroot = true", {"site": "in place of FreeNS", None: "nothing is being watched"}),
         ("=", {"etc": "cannot read"}),
     ],
-    ids=["staging", "server", "key", "plugin", "syntax"],
+    ids=["staging", "server", "force", "name", "dry run", "key", "plugin", "syntax"],
 )
-def test_so_does_each_alarm_of_cli_ini(host, lines, phrases):
+def test_an_alarm_of_cli_ini_ends_when_its_certificate_is_ignored(host, lines, phrases):
     add(host)
     cli_ini(lines)(host.directory)
     assert_ignoring_ends(host, phrases, HOME=host.directory)
 
 
-def test_so_do_those_of_a_certbot_an_account_and_an_api_that_are_broken(lab, host):
+def test_the_alarms_of_a_broken_certbot_account_and_api_end_when_ignored(lab, host):
     add(host, days=(90, 35))
     write("etc/accounts/*/*/*/regr.json", "{")(host.directory)
     host.write_secret("certbot", "#!/bin/sh\nexit 1\n").chmod(0o700)
     lab.api.fail("GET", 400)
+    daily_check(host, "-q").ends(1, "regr.json is damaged", "HTTP 400")
     assert_ignoring_ends(host, {"site": "fails to start"}, PATH=host.directory)
 
 
