@@ -145,10 +145,14 @@ def _record_commands(add: Add) -> None:
 
 
 def _relay_commands(add: Add) -> None:
-    grant = add("grant", "print a new relay secret, good only for a host's own names")
-    revoke = add("revoke", "end a host's use of the relay, or of some names", "grant")
-    rotate = add("rotate", "print a host's new secret, while the old one goes on working", "grant")
-    grants = add("grants", "show the relay's hosts, and what each last did")
+    grant = add(
+        "grant", "print a new relay secret, good only for a host's own names", "change_grants"
+    )
+    revoke = add("revoke", "end a host's use of the relay, or of some names", "change_grants")
+    rotate = add(
+        "rotate", "print a host's new secret, while the old one goes on working", "change_grants"
+    )
+    grants = add("grants", "show the relay's hosts, and what each last did", "list_grants")
     serve = add("serve", "run the relay, which keeps the account's key from the hosts")
     for each in (grant, revoke, rotate):
         each.add_argument("host", metavar="HOST", help="a name of your choice, such as web1")

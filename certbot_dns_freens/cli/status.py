@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import console
-from ..checks.assess import assess
-from ..checks.host import judge_reload, judge_search, stored_certificates, usual_places
-from ..checks.own_ports import judge_own_ports
-from ..checks.served import served_certificates
-from ..checks.status_ini import STATUS_INI, StatusIni, read_status_ini
-from ..checks.watched import WatchedCertificate
 from ..freens.diagnosis.findings import Finding, worst
 from ..freens.errors import Diagnosis, counted, printable
 from ..freens.names import show
+from ..status.description import WatchedCertificate
+from ..status.discovery import judge_reload, judge_search, stored_certificates, usual_places
+from ..status.endpoints import served_certificates
+from ..status.local_ports import judge_own_ports
+from ..status.renewal_checks import assess
+from ..status.status_ini import STATUS_INI, StatusIni, read_status_ini
 from ..times import day, timestamp
 from .output import Checklist, Sample, as_json, gauge
 

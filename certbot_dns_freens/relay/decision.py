@@ -12,7 +12,7 @@ from ..freens.errors import FreensError
 from ..freens.names import ancestors, challenge_name, is_challenge_name, is_digest, show
 from ..freens.records import Entry, Listing, Record, Zone
 from ..freens.wildcards import Hiding, choose_wildcard, find_hiding, names_created_by, why_unusable
-from .grants import Chain, Grant
+from .permissions import Chain, Grant
 from .refusals import forbidden
 from .state import Claim
 

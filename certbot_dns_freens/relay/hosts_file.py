@@ -22,7 +22,7 @@ from ..freens.errors import FOR_THE_RELAYS_OWNER, FreensError, os_errors
 from ..freens.names import challenge_name, parse_domain, parse_name
 from ..freens.settings import SAVE_AS_UTF8, exposure, read_file
 from ..times import timestamp
-from .grants import SECRET_BYTES, SUBTREE, Grant, Grants, parse_host
+from .permissions import SECRET_BYTES, SUBTREE, Grant, Grants, parse_host
 from .refusals import Refusal
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from ..freens.api import Account
 from ..freens.deadline import Deadline
 from ..freens.errors import FreensError
 from .decision import Request, challenge_names, decide
-from .grants import Grants
+from .permissions import Grants
 from .refusals import Refusal
 from .relay import Relay, remove_claim
 from .state import Claim

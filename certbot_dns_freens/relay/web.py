@@ -30,7 +30,7 @@ from ..freens.names import (
 from ..freens.records import Record, Zone
 from ..key_pair import load_pair
 from .decision import Change
-from .grants import Grant
+from .permissions import Grant
 from .refusals import OVERLAP_ENDED, STRANGER, Refusal
 from .relay import Caller, HostRequest, Relay
 from .sockets import IDLE_SECONDS, MAX_CONNECTIONS, Peers

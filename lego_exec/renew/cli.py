@@ -15,7 +15,7 @@ from certbot_dns_freens.freens.errors import FreensError
 
 from . import install
 from .conf import USUAL_FILE, LegoConf, usual_files
-from .neighbours import Neighbours
+from .config_index import Neighbours
 from .renewal import renew
 
 

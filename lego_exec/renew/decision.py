@@ -19,7 +19,7 @@ from certbot_dns_freens.key_pair import is_pair
 
 from .accounts import account_folders
 from .conf import LegoConf
-from .side_files import SideFiles, plan_side_files
+from .extra_formats import SideFiles, plan_side_files
 from .stored import StoredCertificate
 
 ONLY_IN_5 = "--deploy-hook"

@@ -26,8 +26,8 @@ from certbot_dns_freens.signals import STOP_SIGNALS
 
 from .accounts import prepare_accounts
 from .decision import Need, Order
+from .extra_formats import FORMATS, has_key, holds
 from .record import IssuanceRecord, read_json, read_record, record_path, write_record
-from .side_files import FORMATS, has_key, holds
 from .stored import StoredCertificate, target_of
 
 WORK = "lego-renew/work"

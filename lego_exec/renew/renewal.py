@@ -21,13 +21,13 @@ from certbot_dns_freens.times import day
 from . import decision, install
 from .accounts import set_failed_registration_aside
 from .conf import LegoConf
+from .config_index import Neighbours
 from .decision import Need, Order
-from .lego import Lego
-from .neighbours import Neighbours
+from .extra_formats import judge_side_files, plan_side_files
+from .lego_command import Lego
+from .lego_process import Run
 from .record import read_json
 from .reload import run_reload_hook
-from .run import Run
-from .side_files import judge_side_files, plan_side_files
 from .stored import StoredCertificate, read_stored
 
 

@@ -21,7 +21,7 @@ from certbot_dns_freens.freens.names import show
 from certbot_dns_freens.key_pair import is_pair
 
 from .conf import LegoConf, stem_of
-from .neighbours import Neighbours
+from .config_index import Neighbours
 from .record import IssuanceRecord, read_json, read_record, record_path, write_record
 
 

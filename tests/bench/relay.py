@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from certbot_dns_freens.relay.grants import new_secret
+from certbot_dns_freens.relay.permissions import new_secret
 
 from ..lab import network
 from ..lab.account import NEVER

@@ -78,14 +78,14 @@ def _recorded_certbot(directory):
 # Runs `status` with the host's own folders in place of the usual ones.
 DAILY_CHECK = """
 import pathlib, sys
-from certbot_dns_freens.checks.certbot_files import lineage
-from certbot_dns_freens.checks import status_ini
+from certbot_dns_freens.status.certbot import lineage
+from certbot_dns_freens.status import status_ini
 from lego_exec.renew import conf
 here = pathlib.Path.cwd()
 lineage.USUAL_DIRECTORY, status_ini.STATUS_INI = here / "etc", here / "freens/status.ini"
 conf.USUAL_FILE, conf.USUAL_LEGO_PATH = here / "freens/lego.conf", here / "lego"
-from certbot_dns_freens.checks import host
-host.FAILED_RELOAD = here / "reload-failed"
+from certbot_dns_freens.status import discovery
+discovery.FAILED_RELOAD = here / "reload-failed"
 from certbot_dns_freens.cli import main
 sys.argv[:2] = sys.argv[1], "status"
 sys.exit(main())

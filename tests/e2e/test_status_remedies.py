@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from certbot_dns_freens.checks.certbot_files.lineage import STAGING_SERVER
+from certbot_dns_freens.status.certbot.lineage import STAGING_SERVER
 
 from ..lab.certbot_folder import SERVER, add
 from ..lab.host import BIN

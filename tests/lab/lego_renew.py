@@ -30,7 +30,7 @@ def status(host, *flags, **env):
 
 def impatient(host, seconds, *confs):
     """Run `lego-renew` with less than its usual patience for lego."""
-    program = f"import sys, lego_exec.renew.run as run; run.STALL_SECONDS = {seconds}"
+    program = f"import sys, lego_exec.renew.lego_process as run; run.STALL_SECONDS = {seconds}"
     program += f"; sys.argv[0] = '{BIN}/lego-renew'"
     program += "; from lego_exec.renew import main; sys.exit(main())"
     return host.start(BIN / "python", "-c", program, *confs)

@@ -15,7 +15,7 @@ from certbot_dns_freens.relay.decision import (
     check_change,
     decide,
 )
-from certbot_dns_freens.relay.grants import Grant
+from certbot_dns_freens.relay.permissions import Grant
 from certbot_dns_freens.relay.refusals import Refusal
 
 from .zones import DIGEST, ZONE, listing, name

@@ -21,8 +21,8 @@ from cryptography.hazmat.primitives.serialization import pkcs12
 from certbot_dns_freens.freens import FreensError
 from lego_exec.renew import renewal
 from lego_exec.renew.conf import LegoConf
-from lego_exec.renew.neighbours import Neighbours
-from lego_exec.renew.run import Run
+from lego_exec.renew.config_index import Neighbours
+from lego_exec.renew.lego_process import Run
 
 from ..lab import pki
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from certbot_dns_freens.checks import status_ini
-from certbot_dns_freens.checks.watched import WatchedCertificate
+from certbot_dns_freens.status import status_ini
+from certbot_dns_freens.status.description import WatchedCertificate
 
 CLEAN = "served = a.example.com, b.example.com:993\nignore = site, *.example.com\n"
 SERVED = [("a.example.com", 443), ("b.example.com", 993)]

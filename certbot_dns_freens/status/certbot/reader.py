@@ -18,16 +18,9 @@ from ...certificate import (
 from ...files import real_path
 from ...freens.diagnosis.findings import Finding, failure, from_error, warning
 from ...freens.errors import Diagnosis, FreensError, NotPermitted
-from ..watched import WatchedCertificate, unclaimed_certificates
+from ..description import WatchedCertificate, unclaimed_certificates
 from .account import account_url
-from .hooks import check_hook_programs, hook_words, judge_hooks, read_hook
-from .layout import Layout, leads_into
-from .lineage import PLUGIN, Lineage, as_text, cli_files, read_overrides
-from .links import check_files, former_serials, judge_links
-from .options import check_options, judge_common_options, judge_server, with_window
-from .plugins import judge_plugins
-from .program import Certbot, ask_certbot
-from .remedies import (
+from .commands import (
     new_account_commands,
     production_commands,
     renew_command,
@@ -35,6 +28,13 @@ from .remedies import (
     rewriting_commands,
     setting_aside_command,
 )
+from .hooks import check_hook_programs, hook_words, judge_hooks, read_hook
+from .layout import Layout, leads_into
+from .lineage import PLUGIN, Lineage, as_text, cli_files, read_overrides
+from .links import check_files, former_serials, judge_links
+from .options import check_options, judge_common_options, judge_server, with_window
+from .plugin_query import Certbot, ask_certbot
+from .plugins import judge_plugins
 
 REWRITE = "Or write a new one and renew through FreeNS, adding --server for another CA:"
 

@@ -19,7 +19,7 @@ from .accounts import account_folders, check_layout
 from .conf import LegoConf
 from .decision import ONLY_IN_5, Need, Order
 from .flags import VARIABLES, Flag, spelling, without_flags
-from .run import Run, run_lego
+from .lego_process import Run, run_lego
 
 HELP_SECONDS = 30
 CHECK_OFF = "--dns.propagation-disable-ans"

@@ -13,11 +13,11 @@ from lego_exec.renew.conf import usual_files
 from ..freens.diagnosis.findings import Finding, failure
 from ..freens.errors import FreensError
 from ..freens.settings import read_file
-from .certbot_files.folder import certbot_certificates
-from .certbot_files.lineage import USUAL_DIRECTORY
-from .lego_files import lego_certificates, usual_folders
+from .certbot.lineage import USUAL_DIRECTORY
+from .certbot.reader import certbot_certificates
+from .description import WatchedCertificate
+from .lego import lego_certificates, usual_folders
 from .status_ini import STATUS_INI
-from .watched import WatchedCertificate
 
 FAILED_RELOAD = Path("/var/lib/freens/reload-failed")  # left by packaging/reload
 

@@ -13,8 +13,8 @@ from typing import Any, Callable, NamedTuple
 from ..console import logger, report
 from ..freens.errors import printable
 from ..freens.names import show
-from ..relay.grants import Grant, hint_of
 from ..relay.hosts_file import read_grants
+from ..relay.permissions import Grant, hint_of
 from ..relay.state import Activity, Claim, State, default_path
 from ..times import timestamp
 from . import USUAL_HOSTS_FILE

@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Iterator
 
 from ...freens.diagnosis.findings import Finding, failure, notice, warning
+from .commands import moving_commands
 from .lineage import PLUGIN, Lineage
-from .program import Certbot
-from .remedies import moving_commands
+from .plugin_query import Certbot
 
 
 def judge_plugins(lineage: Lineage, certbot: Certbot) -> Iterator[Finding]:

@@ -11,8 +11,8 @@ from ..freens.connection import open_account, open_dns
 from ..freens.errors import FreensError
 from ..freens.names import parse_domain, parse_name
 from ..freens.settings import load_settings
-from ..relay.granting import Names, grant_names, revoke, rotate
-from ..relay.grants import SUBTREE, parse_host
+from ..relay.administration import Names, grant_names, revoke, rotate
+from ..relay.permissions import SUBTREE, parse_host
 
 
 def run(args: Namespace) -> int:

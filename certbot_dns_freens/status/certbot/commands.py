@@ -19,7 +19,7 @@ from ...key_pair import is_pair
 from .account import account_folders
 from .layout import Layout, leads_into
 from .lineage import KINDS, PLUGIN, USUAL_DIRECTORY, Lineage
-from .program import BUILT_IN, Certbot
+from .plugin_query import BUILT_IN, Certbot
 
 AT_ONCE = ("--force-renewal", "--no-random-sleep-on-renew")
 

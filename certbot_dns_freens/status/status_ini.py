@@ -11,7 +11,7 @@ from ..freens.diagnosis.findings import Finding, from_error, notice
 from ..freens.errors import FreensError
 from ..freens.names import Endpoint, parse_endpoint
 from ..freens.settings import SAVE_AS_UTF8, file_value, parse_lines, read_file
-from .watched import WatchedCertificate
+from .description import WatchedCertificate
 
 STATUS_INI = Path("/etc/freens/status.ini")
 EXAMPLE = "served = example.com, example.com:993"

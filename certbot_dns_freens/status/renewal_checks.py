@@ -9,6 +9,8 @@ from functools import partial
 from typing import Callable
 
 from ..certificate import DAY, Certificate, is_lets_encrypt_server
+from ..checks.caa import LETS_ENCRYPT, CaNames
+from ..checks.domains import Inspector, covered_names, inspect_files
 from ..freens.api import Account
 from ..freens.connection import open_account, open_dns
 from ..freens.diagnosis.findings import Finding, failure, from_error, notice, ok
@@ -19,10 +21,8 @@ from ..freens.placement import PARALLEL_NAMES
 from ..freens.settings import Settings, load_settings
 from ..freens.threads import Memo, results, run_each
 from ..times import day
-from .ca_names import fetch_ca_names
-from .caa import LETS_ENCRYPT, CaNames
-from .domains import Inspector, covered_names, inspect_files
-from .watched import WatchedCertificate
+from .ca_directory import fetch_ca_names
+from .description import WatchedCertificate
 
 KEY_VARIABLES = ("FREENS_API_KEY", "FREENS_API_KEY_FILE")
 URGENT_BEFORE_DUE = 7 * DAY

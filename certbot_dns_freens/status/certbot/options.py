@@ -15,7 +15,7 @@ from ...certificate import (
 from ...freens.diagnosis.findings import Finding, failure, warning
 from ...freens.errors import FreensError
 from ...freens.settings import RawValue, parse_setting
-from ..watched import WatchedCertificate
+from ..description import WatchedCertificate
 from .lineage import Lineage
 
 OLD_WINDOW = 30 * DAY  # before certbot 4

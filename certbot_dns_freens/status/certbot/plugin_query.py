@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ...files import is_snap
 from ...freens.errors import Diagnosis
-from ..programs import search_path
+from ..executables import search_path
 from .lineage import PLUGIN
 
 CERTBOT_SECONDS = 60

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from ...freens.diagnosis.findings import Finding, failure, warning
 from ...freens.errors import FreensError
-from ..programs import ASSIGNMENT, is_program, missing_program
-from ..watched import WatchedCertificate
+from ..description import WatchedCertificate
+from ..executables import ASSIGNMENT, is_program, missing_program
 from .lineage import Lineage
 
 HOOKS = {"renew_hook": "deploy", "deploy_hook": "deploy", "pre_hook": "pre", "post_hook": "post"}

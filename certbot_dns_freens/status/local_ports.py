@@ -24,9 +24,9 @@ from ..freens.diagnosis.findings import Finding, failure, ok, warning
 from ..freens.errors import FreensError
 from ..freens.names import Endpoint, show
 from ..freens.threads import results, run_each
-from .served import expiry_of, with_likely_window
+from .description import WatchedCertificate
+from .endpoints import expiry_of, with_likely_window
 from .tls import Unreachable, fetch_certificate
-from .watched import WatchedCertificate
 
 WATCHED_PORTS = (443, 25, 465, 587, 993, 995)
 PARALLEL_NAMES = 8

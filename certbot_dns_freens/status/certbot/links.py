@@ -10,9 +10,9 @@ from ...files import real_path
 from ...freens.diagnosis.findings import Finding, failure
 from ...freens.errors import FreensError
 from ...key_pair import load_pair
+from .commands import relinking_commands, setting_aside_command
 from .layout import Layout, leads_into
 from .lineage import KINDS, Lineage
-from .remedies import relinking_commands, setting_aside_command
 
 
 def check_files(lineage: Lineage, certificate: Certificate) -> None:

@@ -15,11 +15,11 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from lego_exec.renew.accounts import account_folders
 from lego_exec.renew.conf import SCHEDULED, USUAL_FILE, USUAL_LEGO_PATH, LegoConf, evaluate, stem_of
+from lego_exec.renew.config_index import Neighbours, stems_in
 from lego_exec.renew.decision import decide, has_lagging_copies, with_window
+from lego_exec.renew.extra_formats import judge_side_files
 from lego_exec.renew.install import BASIC_FILES, READY
-from lego_exec.renew.lego import Lego
-from lego_exec.renew.neighbours import Neighbours, stems_in
-from lego_exec.renew.side_files import judge_side_files
+from lego_exec.renew.lego_command import Lego
 from lego_exec.renew.stored import StoredCertificate, read_stored
 
 from ..certificate import is_lets_encrypt_server, read_certificate
@@ -29,8 +29,8 @@ from ..freens.errors import Diagnosis, FreensError
 from ..freens.names import show
 from ..freens.settings import read_file
 from ..key_pair import load_pair
-from .programs import missing_program
-from .watched import WatchedCertificate, unclaimed_certificates
+from .description import WatchedCertificate, unclaimed_certificates
+from .executables import missing_program
 
 
 def lego_certificates(paths: Iterable[Path], folders: Iterable[Path]) -> list[WatchedCertificate]:

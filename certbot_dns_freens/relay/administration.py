@@ -25,8 +25,8 @@ from ..freens.names import (
 from ..freens.placement import Placer
 from ..times import timestamp
 from .decision import Facts, Request, decide, foreign_alias_targets
-from .grants import SUBTREE, Chain, Grant, Grants, describe, new_secret
 from .hosts_file import Damaged, editing
+from .permissions import SUBTREE, Chain, Grant, Grants, describe, new_secret
 from .refusals import Refusal
 
 

@@ -14,8 +14,8 @@ from ..freens.errors import FreensError
 from ..freens.names import Endpoint, is_address, parse_name, show
 from ..freens.threads import results, run_each
 from ..times import minute
+from .description import WatchedCertificate
 from .tls import Untrusted, fetch_certificate
-from .watched import WatchedCertificate
 
 PARALLEL_ENDPOINTS = 64
 LONGEST_WINDOW = 30 * DAY  # a certificate of a year is not replaced with four months left

@@ -1,0 +1,1 @@
+"""`freens-acme status`: the checks of stored and served certificates."""
