@@ -13,13 +13,19 @@ from pathlib import Path
 TOOLS = Path(".tools/compat").absolute()
 OLD = "josepy==1.15.0 pyOpenSSL==23.1.1 cryptography==38.0.4"  # the last is Debian 12's
 OLDER = f"{OLD} setuptools==80.8.0"
-CERTBOT_TESTS = ["tests/e2e/test_certbot.py", "tests/e2e/test_hooks.py"]
-CERTBOT_TESTS += ["tests/e2e/test_status_agrees.py", "tests/e2e/test_moving_in.py"]
-CERTBOT_TESTS += ["tests/e2e/test_status_remedies.py"]
+CERTBOT_TESTS = [
+    "tests/e2e/certbot",
+    "tests/e2e/status/test_agreement_with_clients.py",
+    "tests/e2e/status/test_suggested_fixes.py",
+]
 LEGO_TESTS = ["tests/e2e", "tests/relay", "-k", "lego"]
 PEBBLE_WITH_ARI = "2.10"
-DEBIAN_TESTS = [*CERTBOT_TESTS, "tests/relay/test_bad_days.py"]  # Debian 12's versions run relays
-DEBIAN_TESTS += ["tests/e2e/test_lego_ownership.py", "tests/e2e/test_lego_side_files.py"]
+DEBIAN_TESTS = [
+    *CERTBOT_TESTS,
+    "tests/relay/test_failure_recovery.py",  # Debian 12's versions run relays
+    "tests/e2e/lego_renew/test_file_ownership.py",
+    "tests/e2e/lego_renew/test_pem_and_pfx_files.py",
+]
 ALL_TESTS = ["tests/e2e", "tests/unit/test_usage.py"]
 # Without --full, a row runs only the tests that are marked as turning on its versions.
 MARKS = {

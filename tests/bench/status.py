@@ -4,7 +4,7 @@ import os
 import time
 
 from ..lab.account import NEVER
-from ..lab.certbot_folder import add
+from ..lab.certbot_directory import add
 from ..lab.host import Host
 from ..lab.lego_renew import configure, store
 from ..lab.world import ZONE

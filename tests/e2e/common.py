@@ -6,7 +6,7 @@ from certbot_dns_freens.freens import Challenge, Solver, load_settings
 
 from ..lab import pki
 from ..lab.api import KEY
-from ..lab.certbot_folder import add
+from ..lab.certbot_directory import add
 from ..lab.host import BIN, LEGO
 from ..lab.lego_renew import configure, store
 from ..lab.world import ZONE

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from . import pki
-from .certbot_folder import SERVER
+from .certbot_directory import SERVER
 from .host import BIN
 from .lego_renew import configure, renew
 from .world import ZONE

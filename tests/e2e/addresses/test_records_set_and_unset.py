@@ -1,0 +1,305 @@
+"""`freens-acme records`, `set` and `unset`."""
+
+import contextlib
+import json
+import signal
+import subprocess
+
+import pytest
+
+from ...lab import network
+from ...lab.account import NEVER
+from ...lab.api import KEY
+from ...lab.host import BIN
+from ...lab.world import ZONE
+from ..common import VALUE
+
+STAR, OLD, NEW = f"*.{ZONE}", ["192.0.2.1", "192.0.2.2"], ["198.51.100.1", "198.51.100.2"]
+
+
+@pytest.fixture
+def star(lab):
+    lab.account.add(ZONE, *(f"* A {address}" for address in OLD), "* AAAA 2001:DB8:0::1")
+    lab.publish()
+
+
+def acme(host, *arguments, **env):
+    return host.command("freens-acme", *arguments, env=env)
+
+
+def paste(host, output):
+    """Run the commands that a message prints."""
+    pasted = "\n".join(line for line in output.splitlines() if line.startswith("  "))
+    env = {"PATH": f"{BIN}:/usr/bin", "FREENS_CREDENTIALS": host.credentials}
+    host.start("/bin/sh", "-ec", pasted, env=env).ends(0)
+
+
+def shown(name, kind="A", server=network.SERVER_A):
+    return sorted(
+        item.address for rrset in network.ask(server, name, kind).answer for item in rrset
+    )
+
+
+def writes(lab):
+    return [request.method for request in lab.api.requests if request.method != "GET"]
+
+
+def never_empty_during(run):
+    polls = 0
+    while run.poll() is None or not polls:
+        for server in (network.SERVER_A, network.SERVER_B):
+            assert shown(f"any.{ZONE}", server=server)
+        polls += 1
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            run.wait(0.02)
+    return run
+
+
+@pytest.mark.on_old_libraries
+def test_a_switch_adds_waits_removes_and_tells(lab, host, star):
+    lab.account.lag.update(a=0.2, b=1.5)
+    others = [line for line in lab.account.contents() if ": * A " not in line]
+    acme(host, "set", STAR, "A", *NEW, "--dry-run").ends(0, "Would add", "Would remove")
+    assert writes(lab) == []
+    output = never_empty_during(acme(host, "set", STAR, "a", *NEW, "--ttl=300")).ends(
+        0, f"Added {STAR}. A {NEW[0]}", f"Removed {STAR}. A {OLD[1]}", "for up to 60 s"
+    )
+    assert shown(STAR) == shown(STAR, server=network.SERVER_B) == NEW
+    assert lab.api.calls("DELETE")[0].time >= lab.api.calls("POST")[-1].time + 1.5
+    assert output.endswith(f"old address:\n  {ZONE}. A {OLD[0]}\n  www.{ZONE}. A {OLD[0]}\n")
+    assert {request.body["ttl"] for request in lab.api.calls("POST")} == {300}
+    assert lab.account.contents() == sorted([*others, *(f"{ZONE}: * A {new}" for new in NEW)])
+
+    lab.api.reset()
+    acme(host, "set", STAR, "A", *NEW[::-1]).ends(0, "Nothing to change")
+    acme(host, "set", STAR, "AAAA", "2001:db8::0:1").ends(0, "Nothing to change")
+    assert writes(lab) == []
+
+
+# Zones, listing, two creates, listing, two deletes, listing.
+@pytest.mark.parametrize("call", range(8))
+@pytest.mark.parametrize("stored", [False, True])
+def test_whichever_call_fails_the_name_is_never_empty_and_a_rerun_finishes(
+    lab, host, star, call, stored
+):
+    lab.account.lag.update(a=0.1, b=0.5)
+    lab.api.fail("*", 500, after=call, stored=stored)
+    never_empty_during(acme(host, "set", STAR, "A", *NEW, FREENS_RETRY_TIMEOUT=0)).ends(1, "500")
+    lab.api.reset()
+    never_empty_during(acme(host, "set", STAR, "A", *NEW)).ends(0)
+    assert shown(STAR) == shown(STAR, server=network.SERVER_B) == NEW
+
+
+def test_an_early_hiccup_is_not_held_against_the_calls_after_a_long_wait(lab, host, star):
+    lab.account.lag["b"] = 8
+    lab.api.fail("GET", 500, times=1)
+    run = acme(host, "set", STAR, "A", NEW[0], FREENS_RETRY_TIMEOUT=1)
+    run.await_output("Removed")
+
+
+@pytest.mark.parametrize("ending", ["signal", "timeout", "silence", "another switch"])
+def test_the_old_address_stays_until_the_new_one_is_certain(lab, host, star, ending):
+    lab.account.lag["b"] = NEVER
+    if ending == "silence":
+        lab.network.drop(f"ip daddr {{ {network.SERVER_A}, {network.SERVER_B} }}")
+    limit = 2 if ending in ("timeout", "silence") else 60
+    run = acme(host, "set", STAR, "A", NEW[0], FREENS_PROPAGATION_TIMEOUT=limit)
+    if limit == 60:
+        run.await_output("a.freens.ru is ready")
+    if ending == "signal":
+        run.send_signal(signal.SIGTERM)
+    if ending == "another switch":
+        lab.api.fail("GET", 200, body={"records": []})
+        lab.account.catch_up()
+    run.ends(1, "Run the same command again")
+    assert writes(lab) == ["POST"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        ([STAR, "A", "192.0.2.256"], 2, "not an IPv4 address"),
+        ([STAR, "A", NEW[0], "::1"], 2, "not an IPv4 address"),
+        ([STAR, "AAAA", "fe80::1%eth0"], 2, "not an IPv6 address"),
+        ([STAR, "MX", NEW[0]], 2, "invalid choice"),
+        ([STAR, "A", NEW[0], "--ttl=59"], 2, "60 to 86400"),
+        (["www.example.com", "A", NEW[0]], 1, "is in no zone of the account"),
+        ([f"shop.{ZONE}", "A", NEW[0]], 1, "has a CNAME"),
+        ([f"x.sub.{ZONE}", "A", NEW[0]], 1, "delegated away"),
+    ],
+)
+def test_what_is_refused_before_any_write(lab, host, arguments, status, cause):
+    lab.account.add(ZONE, "shop CNAME lb.example.net", "sub NS old.example.net.")
+    acme(host, "set", *arguments).ends(status, cause)
+    assert writes(lab) == []
+
+
+def test_unset_removes_one_type_and_may_hand_the_name_back_to_the_wildcard(lab, host, star):
+    lab.account.lag["b"] = 1
+    acme(host, "unset", STAR, "AAAA").ends(0, f"Removed {STAR}. AAAA 2001:db8::1")
+    assert (shown(STAR, "AAAA", network.SERVER_B), shown(STAR)) == ([], OLD)
+    acme(host, "unset", f"www.{ZONE}", "A", FREENS_PROPAGATION_TIMEOUT=20).ends(0, "Removed")
+    acme(host, "unset", f"www.{ZONE}", "A").ends(0, "Nothing to change")
+    assert writes(lab) == ["DELETE", "DELETE"]
+
+
+def test_a_zone_can_be_filled_before_it_is_delegated(lab, host):
+    lab.delegate(ZONE, [])
+    lab.publish()
+    acme(host, "set", ZONE, "A", NEW[0]).ends(0, "is not delegated")
+    assert shown(ZONE) == NEW[:1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "address", "kept"), [("AAAA", "2001:db8::2", OLD), ("A", NEW[0], ["2001:db8::1"])]
+)
+def test_a_new_name_keeps_the_other_type_that_the_wildcard_gave_it(host, star, kind, address, kept):
+    name = f"a.b.{ZONE}"
+    other = "A" if kind == "AAAA" else "AAAA"
+    acme(host, "set", name, kind, address).ends(0, f"{name} keeps {other} {kept[0]}", f"'*.{name}'")
+    assert (shown(name, kind), shown(name, other)) == ([address], kept)
+    assert (shown(f"b.{ZONE}"), shown(f"b.{ZONE}", "AAAA")) == (OLD, ["2001:db8::1"])
+
+
+def test_a_new_wildcard_keeps_its_base_and_the_printed_commands_keep_the_rest(host, star):
+    output = acme(host, "set", f"*.preview.{ZONE}", "A", NEW[0]).ends(0, "If you need the rest")
+    assert shown(f"preview.{ZONE}") == OLD
+    paste(host, output)
+    below = f"x.preview.{ZONE}"
+    assert (shown(below), shown(below, "AAAA")) == (NEW[:1], ["2001:db8::1"])
+
+
+def test_a_new_name_gets_ipv6_only_once_it_has_its_ipv4(lab, host, star):
+    lab.api.fail("POST", 400, times=1)
+    acme(host, "set", f"app.{ZONE}", "AAAA", "2001:db8::2").ends(1)
+    assert [request.body["type"] for request in lab.api.calls("POST")] == ["A"]
+
+
+@pytest.mark.parametrize("creates", range(6))
+def test_the_remedy_for_a_new_name_that_fails_halfway_restores_every_address(
+    lab, host, star, creates
+):
+    name = f"a.b.{ZONE}"
+    lab.api.fail("POST", 400, after=2 + creates)
+    output = acme(host, "set", name, "A", *NEW).ends(1, "Run the same command again")
+    assert len(lab.api.calls("POST")) == creates + 1
+    lab.api.faults.clear()
+    acme(host, "set", name, "A", *NEW).ends(0)
+    paste(host, output.partition("error:")[2])
+    assert (shown(name), shown(name, "AAAA")) == (NEW, ["2001:db8::1"])
+    assert (shown(f"b.{ZONE}"), shown(f"b.{ZONE}", "AAAA")) == (OLD, ["2001:db8::1"])
+
+
+def test_a_name_under_a_wildcard_cname_cannot_get_ipv6_alone(lab, host):
+    lab.account.add(ZONE, f"* CNAME www.{ZONE}")
+    acme(host, "set", f"app.{ZONE}", "AAAA", "2001:db8::2").ends(1, f"set app.{ZONE} A ADDRESS")
+    assert writes(lab) == []
+    acme(host, "set", f"app.{ZONE}", "A", NEW[0]).ends(0)
+    acme(host, "set", f"app.{ZONE}", "AAAA", "2001:db8::2").ends(0)
+
+
+def test_unset_says_which_hosts_will_stop_resolving(lab, host, star):
+    below = f"Hosts below {ZONE} that have no records of their own will stop resolving"
+    acme(host, "unset", STAR, "AAAA").ends(0, f"{below} over IPv6.")
+    acme(host, "unset", STAR, "A", "--dry-run").ends(0, f"{below}.")
+    assert "stop resolving" not in acme(host, "unset", f"www.{ZONE}", "A").ends(0)
+
+
+def test_the_commands_in_the_wildcard_warning_can_be_pasted_and_prevent_it(lab, host, star):
+    lab.account.add(ZONE, "* TXT $(touch planted); `touch planted`")
+    name = f"_acme-challenge.app.{ZONE}"
+    output = host.present(name, "no digest").ends(1, f"would hide app.{ZONE}")
+    paste(host, output)
+    assert not (host.directory / "planted").exists()
+    for each in (f"app.{ZONE}", f"below.app.{ZONE}"):
+        assert (shown(each), shown(each, "AAAA")) == (OLD, ["2001:db8::1"])
+    assert "warning" not in host.present(name, VALUE).ends(0)
+
+
+def stored(lab):
+    return [line.split()[-1] for line in lab.account.contents() if ": * A " in line]
+
+
+def remove(lab, address):
+    for record in lab.account.zones[ZONE].records():
+        if (record.name, record.content) == ("*", address):
+            lab.account.delete(record)
+
+
+def test_a_failure_before_the_wait_and_one_after_it_are_both_retried(lab, host, star):
+    lab.account.lag["b"] = 5
+    lab.api.fail("GET", 500, times=1)
+    run = acme(host, "set", STAR, "A", NEW[0], FREENS_RETRY_TIMEOUT=2)
+    run.await_output("Waiting up to")
+    lab.api.fail("GET", 500, times=1)
+    run.ends(0, "Removed")
+    assert [fault.times for fault in lab.api.faults] == [0, 0]
+
+
+@pytest.mark.parametrize("wishes", [OLD, NEW[:1] * 2], ids=["each its own", "the same"])
+def test_two_switches_on_one_machine_take_turns(lab, host, star, wishes):
+    lab.api.latency = 0.5
+    runs = [acme(host, "set", STAR, "A", address) for address in wishes]
+    output = "".join(never_empty_during(run).ends(0) for run in runs)
+    assert output.count("Another command on this machine") == 1
+    assert stored(lab) in ([wishes[0]], [wishes[1]])
+
+
+def test_one_more_run_removes_a_second_copy(lab, host, star):
+    lab.account.add(ZONE, f"* A {OLD[0]}")
+    acme(host, "set", STAR, "A", *OLD, "--dry-run").ends(0, "Would remove a second copy")
+    never_empty_during(acme(host, "set", STAR, "A", *OLD)).ends(0, "Removed a second copy")
+    assert stored(lab) == OLD
+
+
+def test_an_address_from_another_machine_stops_the_deletes(lab, host, star):
+    lab.account.lag["b"] = NEVER
+    run = acme(host, "set", STAR, "A", NEW[0])
+    run.await_output("Waiting up to")
+    lab.account.add(ZONE, f"* A {NEW[1]}")
+    lab.account.catch_up()
+    run.ends(1, f"Another writer is changing {STAR}, and has added {NEW[1]}")
+    assert stored(lab) == OLD + NEW
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_an_address_that_is_lost_during_the_delete_is_made_again(lab, host, star, is_refused):
+    def other_writer(request):
+        if request.method == "DELETE":
+            remove(lab, OLD[0])
+
+    lab.api.before_answering = other_writer
+    if is_refused:
+        lab.api.fail("POST", 400)
+    run = acme(host, "set", STAR, "A", OLD[0], FREENS_PROPAGATION_TIMEOUT=10)
+    output = run.ends(int(is_refused), f"Another writer removed {OLD[0]}")
+    assert (f"{STAR} NOW HAS NO A ADDRESS" in output) == is_refused
+    assert stored(lab) == ([] if is_refused else OLD[:1])
+
+
+def test_the_other_type_is_noted_and_a_link_local_address_is_warned_of(host, star):
+    acme(host, "set", STAR, "A", "169.254.0.7").ends(
+        0, "warning: 169.254.0.7 is a link-local address", "also has AAAA 2001:db8::1"
+    )
+    output = acme(host, "set", f"www.{ZONE}", "A", NEW[0]).ends(0)
+    assert ("warning" in output, "also has" in output) == (False, False)
+
+
+def test_a_switch_whose_output_is_lost_is_finished_and_then_fails(host, star):
+    with open("/dev/full", "w") as full:
+        run = host.command("freens-acme", "set", STAR, "A", *NEW, stdout=full)
+        run.ends(1, "Cannot write the output")
+    assert shown(f"any.{ZONE}") == NEW
+
+
+def test_records_are_aligned_and_stay_text(lab, host):
+    lab.account.add_zone("other.example.com", f"note TXT \x1b[2J\n{KEY}" + "x" * 9000)
+    assert acme(host, "records", ZONE).ends(0).splitlines() == [
+        "NAME                 TTL  TYPE  CONTENT",
+        "dev.example.com       60  A     192.0.2.1",
+        "www.dev.example.com   60  A     192.0.2.1",
+    ]
+    lines = acme(host, "records").ends(0, "?[2J?[key]").splitlines()
+    assert [line.isprintable() and len(line) < 400 for line in lines] == [True] * 4
+    records = json.loads(acme(host, "records", "--json").ends(0))["records"]
+    assert records[2]["content"] == "\x1b[2J\n[key]" + "x" * 9000

@@ -1,0 +1,225 @@
+"""The plugin under the real certbot. `make compat` runs it on every version."""
+
+import os
+import pty
+import re
+import shlex
+import signal
+
+import pytest
+
+from ...lab import network
+from ...lab.account import NEVER
+from ...lab.api import KEY
+from ...lab.world import ZONE
+from ..common import APEX_AND_WILDCARD, NAME, challenge_questions, names_written
+
+
+@pytest.mark.on_each_certbot
+def test_issues_for_apex_and_wildcard_then_renews_as_cron_would(lab, host):
+    lab.account.lag.update(a=0.2, b=2)
+    before = lab.account.contents()
+    output = host.issue(APEX_AND_WILDCARD).ends(0, "2 records on a.freens.ru, b.freens.ru")
+    assert output.count("Waiting up to 180 s") == 1
+    assert host.names() == set(APEX_AND_WILDCARD)
+    first = host.certificate.read_bytes()
+
+    lab.time_passes()
+    assert host.renew().ends(0) == ""
+    assert host.certificate.read_bytes() != first
+    assert lab.ca.validations() >= 3
+    assert lab.account.contents() == before
+    assert "." in lab.resolver.questions()
+    assert challenge_questions(lab) == []
+    host.command("freens-acme", "status", "--certbot-dir=etc").ends(0, "0 failures, 0 warnings")
+
+
+@pytest.mark.on_each_certbot
+def test_no_warning_from_our_code_and_no_key_at_the_highest_verbosity(lab, host):
+    lab.api.fail("POST", 500, times=1, body={"error": f"key {KEY} is overloaded"})
+    output = host.issue([ZONE], "-vvvv", "--debug", env={"PYTHONWARNINGS": "always"}).ends(0)
+    ours = ("freens", "zope.interface.", "iauthenticator", "ipluginfactory", "domain attribute")
+    warnings = [line.lower() for line in output.splitlines() if "Warning:" in line]
+    assert [line for line in warnings if any(word in line for word in ours)] == []
+    assert "deprecated" not in "".join(line for line in output.splitlines() if "dns-freens" in line)
+
+
+def test_follows_an_alias_from_the_registrars_zone(lab, host):
+    lab.registrar["example.com."] += [f"_acme-challenge CNAME main.{ZONE}."]
+    lab.publish()
+    host.issue(["example.com", "*.example.com"]).ends(0)
+    assert names_written(lab) == ["main", "main"]
+    assert host.names() == {"example.com", "*.example.com"}
+    assert lab.account.txt() == []
+
+
+def test_runs_on_the_environment_alone(lab, host):
+    run = host.certonly(APEX_AND_WILDCARD, "-n", "-a", "dns-freens", env={"FREENS_API_KEY": KEY})
+    run.ends(0, "`certbot renew` will need it too")
+    lab.time_passes()
+    host.renew().ends(1, "No FreeNS API key")
+    host.renew(env={"FREENS_API_KEY": KEY}).ends(0)
+
+
+@pytest.mark.on_each_certbot
+def test_prompts_for_the_file_and_remembers_it(lab, host):
+    keyboard, terminal = pty.openpty()
+    run = host.certonly([ZONE], "-a", "dns-freens", stdin=terminal)
+    run.await_output("path to your FreeNS credentials")
+    os.write(keyboard, f"{KEY}\n".encode())
+    run.await_output("Enter a path, not the key")
+    os.write(keyboard, b"freens.ini\n")
+    run.ends(0)
+    lab.time_passes()
+    assert host.renew().ends(0) == ""
+
+
+def test_the_flag_overrides_the_limit_and_is_kept_for_renewal(lab, host):
+    env = {"FREENS_PROPAGATION_TIMEOUT": 99}
+    run = host.issue(APEX_AND_WILDCARD, "--dns-freens-propagation-seconds", "3", env=env)
+    run.ends(0, "up to 3 s")
+    first = host.certificate.read_bytes()
+    lab.account.lag["b"] = NEVER
+    host.renew().ends(1, "After 3 s", "b.freens.ru")
+    assert host.certificate.read_bytes() == first
+    stored = (host.directory / "etc/renewal/lab.conf").read_text().splitlines()
+    assert sorted(line for line in stored if "freens_" in line.partition("=")[0]) == [
+        f"dns_freens_credentials = {host.credentials}",
+        "dns_freens_propagation_seconds = 3",
+    ]
+
+
+@pytest.mark.on_each_certbot
+def test_a_host_that_would_go_offline_is_heard_of_even_when_quiet(lab, host):
+    lab.account.add(ZONE, "* CNAME lb.example.net")
+    lab.publish()
+    host.issue([f"app.{ZONE}"], "-q").ends(1, f"would hide app.{ZONE}")
+    host.issue([f"app.{ZONE}"], "-q", env={"FREENS_ALLOW_HIDING": "yes"}).ends(0, "hides app")
+
+
+def test_refuses_a_negative_wait(lab, host):
+    host.issue([ZONE], "--dns-freens-propagation-seconds=-1").ends(1, "seconds must be a whole")
+    assert lab.api.requests == []
+
+
+def test_a_malformed_line_reaches_no_log(host):
+    host.write_secret("freens.ini", f"# FreeNS\n{KEY[:-1]}\n")
+    host.issue([ZONE]).ends(1, "freens.ini, line 2")
+
+
+def test_a_failed_delete_keeps_the_certificate_and_is_named_even_when_quiet(lab, host):
+    lab.api.fail("DELETE", 400, times=1)
+    output = host.issue([*APEX_AND_WILDCARD, f"www.{ZONE}"], "-q").ends(0, "Clean-up failed")
+    [left] = lab.account.txt()
+    assert left.split()[-1] in output
+    assert len(host.names()) == 3
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.on_each_certbot
+def test_a_signal_during_the_wait_removes_the_records(lab, host, number):
+    lab.account.lag["b"] = NEVER
+    run = host.issue(APEX_AND_WILDCARD)
+    run.await_output("a.freens.ru is ready")
+    assert len(lab.account.txt()) == 2
+    run.send_signal(number)
+    assert run.wait(30) != 0
+    assert lab.account.txt() == []
+    assert lab.ca.validations() == 0
+
+
+@pytest.fixture
+def _hints(host):
+    if host.certbot("--version").ends(0).split()[-1] == "1.12.0":
+        pytest.skip("this certbot shows no hints")
+
+
+@pytest.mark.usefixtures("_hints")
+@pytest.mark.parametrize(
+    ("limit", "lag", "hint"),
+    [
+        ("180", 0, "try again in a minute, or set dns_freens_min_wait"),
+        ("0", NEVER, "The wait for the TXT records was off"),
+    ],
+)
+def test_the_hint_after_a_failed_validation_says_what_we_saw(lab, host, limit, lag, hint):
+    network.ask(network.RESOLVER, NAME)  # the CA's cache learns that it is missing
+    lab.account.lag.update(a=lag, b=lag)
+    host.issue([ZONE], "--dns-freens-propagation-seconds", limit).ends(1, hint, "freens-acme check")
+    assert lab.account.txt() == []
+
+
+@pytest.mark.usefixtures("_hints")
+@pytest.mark.on_each_certbot
+def test_the_hint_names_servers_that_could_not_be_asked(lab, host):
+    lab.account.lag.update(a=NEVER, b=NEVER)
+    run = host.issue(
+        [ZONE], "--dns-freens-propagation-seconds=1", env={"FREENS_NAMESERVERS": "127.0.9.9"}
+    )
+    run.ends(1, "could not confirm the TXT records on 127.0.9.9")
+
+
+@pytest.fixture
+def _reused_authorizations(lab):
+    """Have the CA ask for no second proof of a name, as Let's Encrypt does for some weeks."""
+    lab.ca.restart(reuse_authorizations=True)
+    yield
+    lab.ca.restart()
+
+
+@pytest.mark.usefixtures("_reused_authorizations")
+@pytest.mark.on_each_certbot
+def test_remembers_the_file_even_if_the_ca_asks_for_no_proof(lab, host):
+    host.issue_by_hooks([ZONE]).ends(0)
+    move_in = ["renew", "-a", "dns-freens", "--force-renewal", "--no-random-sleep-on-renew"]
+    host.certbot(*move_in, env={"FREENS_CREDENTIALS": "freens.ini"}).ends(0)
+    assert lab.ca.validations() == 1
+    stored = (host.directory / "etc/renewal/lab.conf").read_text().splitlines()
+    assert f"dns_freens_credentials = {host.credentials}" in stored
+
+
+@pytest.mark.usefixtures("_reused_authorizations")
+def test_a_key_in_place_of_its_file_is_not_remembered(host):
+    host.issue_by_hooks([ZONE]).ends(0)
+    move_in = ["renew", "-a", "dns-freens", "--force-renewal", "--no-random-sleep-on-renew"]
+    host.certbot(*move_in, env={"FREENS_CREDENTIALS": KEY}).ends(0)
+    assert host.leaks() == []
+
+
+@pytest.mark.usefixtures("_reused_authorizations")  # for certbot's second order
+@pytest.mark.on_each_certbot
+def test_with_allow_subset_of_names_a_domain_that_has_left_the_account_is_dropped(lab, host):
+    host.issue([ZONE, "example.net"]).ends(1, "is in no zone")
+    host.issue([ZONE, "example.net"], "--allow-subset-of-names").ends(0, "is in no zone")
+    assert (host.names(), lab.account.txt()) == ({ZONE}, [])
+
+
+def test_with_allow_subset_of_names_the_ca_is_not_asked_if_no_name_is_left(lab, host):
+    host.issue(["example.net"], "--allow-subset-of-names").ends(1, "None of the names")
+    assert lab.ca.validations() == 0
+
+
+def test_with_allow_subset_of_names_no_name_is_dropped_for_a_fault_that_may_pass(lab, host):
+    lab.account.add_zone("other.example.com")
+    lab.delegate("other.example.com")
+    lab.publish()
+    lab.api.fail("GET", 400, path=f"/{lab.account.zones[ZONE].id}/records")
+    host.issue([ZONE, "other.example.com"], "--allow-subset-of-names").ends(1, "Cannot list")
+    assert lab.ca.validations() == 0
+
+
+@pytest.mark.on_each_certbot
+def test_the_printed_command_moves_a_manual_certificate_in(lab, host):
+    host.issue_by_hooks(APEX_AND_WILDCARD, "--key-type=rsa").ends(0)
+    conf = host.directory / "etc/renewal/lab.conf"
+    conf.write_text(re.sub(r"(?m)^manual_\w+_hook.*\n", "", conf.read_text()))  # as if by hand
+    host.renew().ends(1)
+    status = ["freens-acme", "status", "-q", "--certbot-dir=etc"]
+    output = host.command(*status).ends(1, "certbot cannot renew it")
+    [line] = [line for line in output.splitlines() if line.startswith("  certbot ")]
+    lab.time_passes()
+    host.certbot(*shlex.split(line)[1:], env={"FREENS_CREDENTIALS": host.credentials}).ends(0)
+    assert host.command(*status).ends(0) == ""
+    lab.time_passes()
+    assert (host.renew().ends(0), host.names()) == ("", set(APEX_AND_WILDCARD))
+    assert [path.name for path in conf.parent.iterdir()] == ["lab.conf"]

@@ -1,0 +1,233 @@
+"""`freens-acme check`: each test breaks one thing, and expects that one finding."""
+
+import json
+import os
+import pty
+import signal
+from contextlib import suppress
+
+import dns.message
+import dns.rdatatype
+import dns.rrset
+import pytest
+
+from ...lab import network
+from ...lab.account import NEVER
+from ...lab.api import KEY
+from ...lab.world import FREENS, IDN_ZONE, ZONE
+from ..common import APEX_AND_WILDCARD, VALUE, challenge_questions, names_written
+
+
+def check(lab, host, *arguments, status=0, **env):
+    """Return the findings, having seen that the run changed nothing and told no cache."""
+    lab.publish()
+    before = lab.account.contents()
+    run = host.command("freens-acme", "check", "--json", *(arguments or [ZONE]), env=env)
+    report = json.loads(run.ends(status))
+    assert (report["status"] == "failure") == bool(status)
+    assert lab.account.contents() == before
+    assert challenge_questions(lab) == []
+    return report["findings"]
+
+
+def troubles(findings):
+    return [f"{each['status']} {each['step']}" for each in findings if each["status"] != "ok"]
+
+
+def step(findings, name):
+    return next(each for each in findings if each["step"] == name)
+
+
+def test_a_sound_set_up_passes_with_the_time_that_each_server_took(lab, host):
+    lab.account.lag["b"] = 1.5
+    findings = check(lab, host, *APEX_AND_WILDCARD)
+    assert troubles(findings) == []
+    assert [each["step"] for each in findings if each["name"] == ZONE] == [
+        *["record", "delegation", "server", "server", "leftovers", "wildcard", "caa"]
+    ]
+    seconds = step(findings, "probe")["seconds"]
+    assert seconds["a.freens.ru"] < seconds["b.freens.ru"]
+    assert names_written(lab) == ["_acme-challenge"]
+
+
+def test_takes_names_as_people_give_them_and_can_stay_read_only(lab, host):
+    lab.account.add_zone("пример.рф")
+    lab.delegate(IDN_ZONE)
+    findings = check(lab, host, "--no-probe", "*.Пример.РФ.", f"{ZONE.upper()},{ZONE}.")
+    assert {each["name"] for each in findings} == {None, f"*.{IDN_ZONE}", ZONE}
+    assert {request.method for request in lab.api.requests} == {"GET"}
+
+
+def test_a_missing_key_a_wrong_key_and_an_open_file(lab, host):
+    assert troubles(check(lab, host, status=1, FREENS_CREDENTIALS="")) == ["failure settings"]
+    assert troubles(check(lab, host, status=1, FREENS_API_KEY=KEY + "x")) == ["failure key"]
+    host.credentials.chmod(0o644)
+    findings = check(lab, host)
+    assert troubles(findings) == ["warning file"]
+    assert step(findings, "file")["commands"] == [f"chmod 600 {host.credentials}"]
+
+
+def test_the_printed_fixes_make_check_and_issuance_pass(lab, host):
+    lab.delegate(ZONE, [])
+    lab.registrar["example.com."] += ['@ CAA 0 issue "other.example.net"']
+    lab.publish()
+    names = [*APEX_AND_WILDCARD, "example.com"]
+    output = host.command("freens-acme", "check", *names).ends(1, "failure delegation")
+    pasted = [line for line in output.splitlines() if line.startswith("  ") and line[2] != " "]
+    lab.registrar["example.com."] += [line.strip() for line in pasted]
+    assert troubles(check(lab, host, *names)) == []
+    host.issue(names).ends(0)
+    assert host.names() == set(names)
+
+
+def test_shows_an_alias_chain_and_refuses_a_loop(lab, host):
+    lab.registrar["example.com."] += [f"_acme-challenge CNAME x.{ZONE}."]
+    findings = check(lab, host, "example.com")
+    assert step(findings, "alias")["message"] == f"_acme-challenge.example.com -> x.{ZONE}"
+    assert step(findings, "record")["message"] == f"x in zone {ZONE}"
+    lab.account.add(ZONE, "x CNAME _acme-challenge.example.com")
+    assert troubles(check(lab, host, "example.com", status=1)) == ["failure record"]
+
+
+def test_a_half_finished_delegation(lab, host):
+    lab.move_to_old_provider(ZONE, also=FREENS)
+    findings = check(lab, host, status=1)
+    assert troubles(findings) == ["failure delegation", "warning probe"]
+    assert "old.example.net" in step(findings, "delegation")["message"]
+    assert step(findings, "delegation")["records"] == [f"{ZONE}. NS {name}" for name in FREENS]
+
+
+def test_a_delegation_to_one_server(lab, host):
+    lab.delegate(ZONE, FREENS[:1])
+    assert troubles(check(lab, host)) == ["warning delegation"]
+
+
+def test_an_inactive_zone(lab, host):
+    lab.account.zones[ZONE].active = False
+    assert troubles(check(lab, host)) == ["warning zone"]
+
+
+def test_a_server_that_is_down(lab, host):
+    lab.network.drop(f"ip daddr {network.SERVER_B}")
+    findings = check(lab, host, FREENS_PROPAGATION_TIMEOUT=2)
+    assert troubles(findings) == ["warning server", "warning probe"]
+    assert step(findings, "probe")["seconds"]["b.freens.ru"] is None
+
+
+def test_a_server_without_authority(lab, host):
+    lab.network.redirect(f"ip daddr {network.SERVER_B}", network.REGISTRAR)
+    assert troubles(check(lab, host, "--no-probe", ZONE, status=1)) == ["failure server"]
+
+
+@pytest.mark.parametrize("intercepted", [False, True])
+def test_port_53_closed_or_intercepted(lab, host, intercepted):
+    match = f"ip daddr != {network.RESOLVER}"
+    lab.network.redirect(match, network.RESOLVER) if intercepted else lab.network.drop(match)
+    findings = check(lab, host)
+    assert troubles(findings) == ["warning delegation", "warning caa", "warning probe"]
+    assert ("a cache answers" in step(findings, "delegation")["message"]) == intercepted
+    assert "port 53" in step(findings, "delegation")["fix"]
+
+
+def test_caa_is_read_at_the_nearest_name_that_has_it(lab, host):
+    lab.registrar["example.com."] += ['@ CAA 0 issue "letsencrypt.org"', '@ CAA 0 issuewild ";"']
+    findings = check(lab, host, f"a.www.{ZONE}", f"*.{ZONE}", status=1)
+    [failure] = [each for each in findings if each["status"] != "ok"]
+    assert failure["name"] == f"*.{ZONE}"
+    assert failure["records"] == ['example.com. CAA 0 issuewild "letsencrypt.org"']
+
+    lab.account.add(ZONE, '@ CAA 0 issue "other.example.net"')
+    assert troubles(check(lab, host, "--ca", "Other.example.net", f"*.{ZONE}")) == []
+
+
+def test_caa_follows_the_hosts_cname(lab, host):
+    lab.account.add(ZONE, "shop CNAME lb.example.net")
+    lab.registrar["example.net."] += ['lb CAA 0 issue ";"']
+    findings = check(lab, host, f"shop.{ZONE}", status=1)
+    assert troubles(findings) == ["failure caa"]
+    assert "lb.example.net" in step(findings, "caa")["message"]
+
+
+def test_a_cname_loop_at_the_host_fails_its_caa(lab, host):
+    lab.account.add(ZONE, f"shop CNAME lb.{ZONE}", f"lb CNAME shop.{ZONE}")
+    findings = check(lab, host, f"shop.{ZONE}", status=1)
+    assert troubles(findings) == ["failure caa"]
+    assert "CNAME loop" in step(findings, "caa")["message"]
+
+
+def test_a_top_level_domain_that_does_not_exist(lab, host):
+    findings = check(lab, host, "example.comm", status=1)
+    assert "no top-level domain comm" in step(findings, "record")["message"]
+
+
+def test_a_host_under_a_cname_out_of_the_account_fails_and_is_never_hidden(lab, host):
+    lab.account.add(ZONE, "* CNAME lb.example.net")
+    assert troubles(check(lab, host, f"app.{ZONE}", status=1)) == ["failure wildcard"]
+    findings = check(lab, host, f"app.{ZONE}", FREENS_ALLOW_HIDING="yes")
+    assert troubles(findings) == ["warning wildcard"]
+    assert f"app.{ZONE}. CNAME lb.example.net." in step(findings, "wildcard")["records"]
+    [written] = names_written(lab)
+    assert written.startswith("_acme-challenge.probe-")
+
+
+def test_leftovers(lab, host):
+    lab.account.add(ZONE, f"_acme-challenge.www TXT {VALUE}")
+    findings = check(lab, host)
+    assert troubles(findings) == ["warning leftovers"]
+    assert step(findings, "leftovers")["commands"] == [f"freens-acme sweep --delete {ZONE}"]
+
+
+def test_a_server_that_never_updates(lab, host):
+    lab.account.lag["b"] = NEVER
+    findings = check(lab, host, status=1, FREENS_PROPAGATION_TIMEOUT=2)
+    assert troubles(findings) == ["failure probe"]
+    assert "b.freens.ru" in step(findings, "probe")["message"]
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_a_terminal_gets_colour_and_progress_and_ctrl_c_removes_the_probe(lab, host, no_color):
+    lab.account.lag["b"] = NEVER
+    screen, terminal = pty.openpty()
+    run = host.command("freens-acme", "check", ZONE, stdout=terminal, env={"NO_COLOR": no_color})
+    os.close(terminal)
+    shown = b""
+    with suppress(OSError):
+        while b"a.freens.ru is ready" not in shown:
+            shown += os.read(screen, 4096)
+    assert len(lab.account.txt()) == 1
+    run.send_signal(signal.SIGINT)
+    run.ends(1, "Interrupted")
+    assert lab.account.txt() == []
+    assert (b"\033[32mok" in shown) == (not no_color)
+
+
+def test_a_pipe_gets_plain_lines_that_fit_80_columns(lab, host):
+    lab.account.add(ZONE, "* CNAME lb.example.net")
+    lab.publish()
+    run = host.command(
+        "freens-acme", "check", f"app.{ZONE}", env={"FREENS_CREDENTIALS": "freens.ini"}
+    )
+    lines = run.ends(1, "1 failure, 0 warnings").split("\n")
+    assert all(line.isprintable() and len(line) < 80 for line in lines)
+
+
+def test_a_txt_record_that_is_given_in_place_of_the_alias(lab, host):
+    def with_old_value(query):
+        response = network.forward(query, network.REGISTRAR)
+        [question] = query.question
+        if question.rdtype == dns.rdatatype.TXT:
+            response.answer = [dns.rrset.from_text(question.name, 60, "IN", "TXT", VALUE)]
+        return dns.message.from_wire(response.to_wire())
+
+    lab.registrar["example.com."] += [f"_acme-challenge CNAME x.{ZONE}."]
+    lab.network.impersonate(network.REGISTRAR, with_old_value)
+    findings = check(lab, host, "example.com", status=1)
+    assert troubles(findings) == ["failure alias"]
+    assert f'_acme-challenge.example.com. TXT "{VALUE}"' in step(findings, "alias")["message"]
+
+
+def test_a_fault_that_two_names_share_is_explained_once(lab, host):
+    lab.delegate(ZONE, [])
+    lab.publish()
+    run = host.command("freens-acme", "check", *APEX_AND_WILDCARD)
+    assert run.ends(1, f"The same as for {ZONE}.", "1 failure,").count("NS a.freens.ru") == 1

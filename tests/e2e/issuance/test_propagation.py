@@ -1,0 +1,315 @@
+"""The wait, on networks that misbehave."""
+
+import itertools
+import re
+import time
+
+import dns.flags
+import dns.message
+import dns.rcode
+import dns.rdatatype
+import dns.rrset
+import pytest
+
+from certbot_dns_freens.freens import Challenge
+
+from ...lab import network
+from ...lab.account import NEVER
+from ...lab.world import ZONE
+from ..common import NAME, OTHER, STORED, VALUE, challenge_questions, many, solver
+
+NOT_THE_RESOLVER = f"ip daddr != {network.RESOLVER}"
+BOTH_SERVERS = f"ip daddr {{ {network.SERVER_A}, {network.SERVER_B} }}"
+
+
+def waits_for_the_slower_server(lab, host, **env):
+    lab.account.lag["b"] = 3
+    output = host.present(NAME, VALUE, **env).ends(0, "b.freens.ru is ready")
+    assert lab.served("a", NAME) == lab.served("b", NAME) == {VALUE}
+    assert "warning" not in output
+    assert challenge_questions(lab) == []
+
+
+def start_router(lab, *, claims_authority=False):
+    """A cache that answers whatever reaches it. Returns the names that it was asked."""
+    asked = []
+
+    def answer(query):
+        asked.append(query.question[0].name.to_text())
+        query.flags |= dns.flags.RD
+        response = network.forward(query, network.RESOLVER)
+        if claims_authority:
+            response.flags |= dns.flags.AA
+        return response
+
+    lab.network.respond(network.ROUTER, answer)
+    return asked
+
+
+@pytest.mark.slow
+def test_with_port_53_closed_it_warns_waits_a_minute_and_lets_the_ca_decide(lab, host):
+    lab.network.drop(NOT_THE_RESOLVER)
+    lab.account.lag["b"] = 55
+    host.issue([ZONE]).ends(0, "Is port 53 closed", "Waiting a fixed 60 s")
+    assert lab.api.calls("DELETE")[0].time - lab.api.calls("POST")[0].time >= 60
+    assert challenge_questions(lab) == []
+    assert lab.account.txt() == []
+
+
+@pytest.mark.parametrize(
+    ("match", "claims_authority"),
+    [(NOT_THE_RESOLVER, False), (NOT_THE_RESOLVER, True), (BOTH_SERVERS, False)],
+)
+def test_an_intercepting_router_never_sees_the_challenge_name(lab, host, match, claims_authority):
+    asked = start_router(lab, claims_authority=claims_authority)
+    lab.network.redirect(match, network.ROUTER)
+    run = host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=2)
+    run.ends(0, "a cache answers in place of", "Waiting a fixed 2 s")
+    assert time.monotonic() - lab.api.calls("POST")[0].time >= 2
+    assert lab.account.txt() == [STORED]
+    host.cleanup(NAME, VALUE).ends(0)
+    assert asked
+    assert [name for name in asked if "_acme" in name] == challenge_questions(lab) == []
+
+
+def test_a_firewall_that_refuses_every_query_costs_no_renewal(lab, host):
+    def refuse(query):
+        response = dns.message.make_response(query)
+        response.set_rcode(dns.rcode.REFUSED)
+        return response
+
+    lab.network.respond(network.ROUTER, refuse)
+    lab.network.redirect(NOT_THE_RESOLVER, network.ROUTER)
+    host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=1).ends(0, "Waiting a fixed 1 s")
+
+
+def test_configured_servers_behind_a_router_are_not_asked_the_name_either(lab, host):
+    asked = start_router(lab)
+    lab.network.redirect(NOT_THE_RESOLVER, network.ROUTER)
+    env = {"FREENS_PROPAGATION_TIMEOUT": 2, "FREENS_NAMESERVERS": "a.freens.ru"}
+    host.present(NAME, VALUE, **env).ends(0, "Cannot confirm the records")
+    assert set(asked) == {f"{ZONE}."}
+
+
+def test_when_only_udp_is_intercepted_tcp_gives_evidence(lab, host):
+    asked = start_router(lab)
+    lab.network.redirect(f"{NOT_THE_RESOLVER} meta l4proto udp", network.ROUTER)
+    waits_for_the_slower_server(lab, host)
+    assert [name for name in asked if "_acme" in name] == []
+
+
+def test_unable_to_ask_it_still_follows_an_alias_from_outside_the_account(lab, host):
+    lab.registrar["example.com."] += [f"_acme-challenge CNAME _acme-challenge.main.{ZONE}."]
+    lab.publish()
+    start_router(lab)
+    lab.network.redirect(NOT_THE_RESOLVER, network.ROUTER)
+    host.present("_acme-challenge.example.com", VALUE, FREENS_PROPAGATION_TIMEOUT=1).ends(0)
+    assert lab.account.txt() == [f"{ZONE}: _acme-challenge.main TXT {VALUE}"]
+    host.cleanup("_acme-challenge.example.com", VALUE).ends(0)
+    assert lab.account.txt() == []
+    assert set(challenge_questions(lab)) == {"_acme-challenge.example.com."}
+
+
+def test_an_alias_that_cannot_be_looked_up_is_not_called_missing(lab, host):
+    lab.registrar["example.com."] += [f"_acme-challenge CNAME _acme-challenge.main.{ZONE}."]
+    lab.publish()
+    run = host.present("_acme-challenge.example.com", VALUE, FREENS_RESOLVERS=network.SPARE)
+    assert "set this alias" not in run.ends(1, "its CNAME cannot be looked up")
+    assert lab.api.calls("POST") == []
+
+
+def test_a_dead_resolver_costs_no_renewal(lab, host):
+    run = host.present(NAME, VALUE, FREENS_RESOLVERS=network.SPARE, FREENS_PROPAGATION_TIMEOUT=1)
+    run.ends(0, "the resolver gave no answer", "Waiting a fixed 1 s")
+
+
+def test_the_second_resolver_stands_in_for_a_dead_first(lab, host):
+    waits_for_the_slower_server(
+        lab, host, FREENS_RESOLVERS=f"{network.SPARE},{network.RESOLVER}:53"
+    )
+
+
+def test_a_private_copy_of_the_zone_and_search_domains_change_nothing(lab, host):
+    asked = []
+
+    def split_horizon(query):
+        name = query.question[0].name.to_text()
+        asked.append(name)
+        if not name.endswith("example.com."):
+            return network.forward(query, network.RESOLVER)
+        response = dns.message.make_response(query)
+        response.flags |= dns.flags.AA
+        response.answer.append(
+            dns.rrset.from_text(name, 60, "IN", "CNAME", "intranet.example.com.")
+        )
+        return response
+
+    lab.network.respond(network.ROUTER, split_horizon)
+    lab.network.resolv_conf.write_text(
+        f"nameserver {network.ROUTER}\nsearch svc.cluster.local\noptions ndots:5\n"
+    )
+    waits_for_the_slower_server(lab, host)
+    the_apis_address = {"freens.ru.", "freens.ru.svc.cluster.local."}  # the C library's doing
+    by_way_of_the_resolver = {"com.", "tld.root."}  # tried too, if the root is slow
+    assert set(asked) - the_apis_address - by_way_of_the_resolver == {
+        ".",
+        "ns.root.",
+        "ns.example.net.",
+        "a.freens.ru.",
+        "b.freens.ru.",
+    }
+
+
+@pytest.mark.on_old_libraries
+def test_udp_blocked_and_tcp_open(lab, host):
+    lab.network.drop(f"{NOT_THE_RESOLVER} meta l4proto udp")
+    waits_for_the_slower_server(lab, host)
+
+
+def test_every_third_packet_lost_and_no_tcp(lab, host):
+    lab.network.drop(f"{NOT_THE_RESOLVER} meta l4proto tcp")
+    lab.network.drop(f"{NOT_THE_RESOLVER} meta l4proto udp numgen inc mod 3 0")
+    waits_for_the_slower_server(lab, host)
+
+
+def test_addresses_that_this_host_cannot_reach_are_skipped(lab, host):
+    lab.registrar["freens.ru."] += ["a AAAA 2001:db8::a", "b AAAA 2001:db8::b", "b A 127.0.0.9"]
+    lab.publish()
+    waits_for_the_slower_server(lab, host)
+
+
+def test_every_address_of_a_server_must_have_the_value(lab, host):
+    lab.registrar["freens.ru."] += [f"a A {network.SERVER_B}"]
+    lab.delegate(ZONE, ["a.freens.ru."])
+    lab.publish()
+    lab.account.lag["b"] = 2
+    host.present(NAME, VALUE).ends(0)
+    assert lab.served("b", NAME) == {VALUE}
+
+
+@pytest.mark.parametrize("down", ["a", "b"])
+@pytest.mark.slow
+def test_one_silent_server_is_left_after_ten_seconds(lab, host, down):
+    lab.servers[down].stop()
+    lab.account.lag[down] = NEVER
+    host.present(NAME, VALUE).ends(0, f"No authoritative answer from {down}.freens.ru", "Going on")
+    assert time.monotonic() - lab.api.calls("POST")[0].time >= 10
+
+
+@pytest.mark.slow
+def test_a_silent_server_does_not_excuse_a_lagging_one(lab, host):
+    lab.network.drop(f"ip daddr {network.SERVER_A}")
+    lab.account.lag["b"] = NEVER
+    run = host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=12)
+    run.ends(1, "Still waiting for b.freens.ru", "missing on b.freens.ru.")
+    assert lab.account.txt() == []
+
+
+def test_an_answer_without_authority_is_no_evidence(lab, host):
+    def boast(query):
+        response = network.forward(query, network.SERVER_A)
+        if query.question[0].rdtype == dns.rdatatype.TXT:
+            response.flags &= ~dns.flags.AA
+        return response
+
+    lab.network.respond(network.SPARE, boast)
+    env = {"FREENS_NAMESERVERS": network.SPARE, "FREENS_PROPAGATION_TIMEOUT": 2}
+    assert "is ready" not in host.present(NAME, VALUE, **env).ends(0, "without authority")
+
+
+@pytest.mark.on_old_libraries
+@pytest.mark.slow
+def test_ninety_old_values_too_big_for_udp(lab, host):
+    old = {f"{number:043}" for number in range(90)}
+    lab.account.add(ZONE, *(f"_acme-challenge TXT {value}" for value in old))
+    lab.publish()
+    lab.account.lag["b"] = 1
+    run = host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=12)
+    run.ends(0, "b.freens.ru is ready", "already holds 90 values", f"sweep --delete {ZONE}")
+    assert lab.served("b", NAME) == old | {VALUE}
+    host.cleanup(NAME, VALUE).ends(0)
+    assert len(lab.account.txt()) == 90
+
+
+def test_a_timeout_of_zero_skips_the_wait(lab, host):
+    lab.account.lag.update(a=NEVER, b=NEVER)
+    assert "Waiting" not in host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=0).ends(0)
+    assert lab.account.txt() == [STORED]
+
+
+def test_names_from_the_dns_are_shown_without_control_characters(lab, host):
+    lab.registrar["example.com."] += [r"_acme-challenge CNAME \027[2J\010x.example.net."]
+    lab.publish()
+    output = host.present("_acme-challenge.example.com", VALUE).ends(1, r"\027[2j\010x.example.net")
+    assert not re.search(r"[\x00-\x09\x0b-\x1f]", output)
+
+
+def test_every_value_at_a_name_must_show(lab):
+    lab.account.add(ZONE, f"_acme-challenge TXT {VALUE}")
+    lab.publish()
+    lab.account.lag.update(a=1, b=1)
+    with solver() as freens:
+        freens.present([Challenge(NAME, VALUE), Challenge(NAME, OTHER)])
+    assert lab.served("a", NAME) == lab.served("b", NAME) == {VALUE, OTHER}
+
+
+@pytest.mark.slow
+def test_a_record_that_no_server_confirms_is_waited_for_although_another_is_confirmed(lab):
+    def silent_on_one_name(query):
+        return None if b"n1" in query.question[0].name else network.forward(query, network.SERVER_A)
+
+    lab.network.respond(network.SPARE, silent_on_one_name)
+    lines = []
+    env = {"FREENS_NAMESERVERS": network.SPARE, "FREENS_PROPAGATION_TIMEOUT": "14"}
+    with solver(progress=lines.append, **env) as freens:
+        assert freens.present(many(2)) == {network.SPARE: None}
+    assert "Waiting a fixed 14 s; then the CA decides" in lines
+
+
+@pytest.mark.parametrize(("count", "stale_one_in"), [(1, 2), (1, 5), (30, 2)])
+def test_a_stale_replica_behind_the_same_address_is_waited_for(lab, count, stale_one_in):
+    turns = itertools.cycle([network.SERVER_B, *[network.SERVER_A] * (stale_one_in - 1)])
+    lab.network.respond(network.SPARE, lambda query: network.forward(query, next(turns)))
+    lab.account.lag["b"] = 4
+    with solver(FREENS_NAMESERVERS=network.SPARE) as freens:
+        freens.present(many(count))
+    assert all(lab.served("b", name) == {value} for name, value in many(count))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("client", ["plugin", "hooks"])
+def test_a_second_host_waits_out_the_value_that_the_ca_has_cached(lab, host, client):
+    lab.account.add(ZONE, f"_acme-challenge TXT {OTHER}")
+    lab.publish()
+    assert network.ask(network.RESOLVER, NAME).answer  # the first host's validation
+    run = (host.issue if client == "plugin" else host.issue_by_hooks)([ZONE, f"*.{ZONE}"])
+    run.ends(0, f"Another run's value was at {NAME}")
+    assert lab.account.txt() == [f"{ZONE}: _acme-challenge TXT {OTHER}"]
+
+
+@pytest.mark.slow
+def test_a_value_that_only_a_lagging_server_still_shows_means_a_wait_within_the_timeout(lab, host):
+    lab.account.add(ZONE, f"_acme-challenge TXT {OTHER}")
+    lab.publish()
+    lab.account.lag["b"] = NEVER
+    lab.account.delete(lab.account.zones[ZONE].records()[-1])
+    run = host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=15)
+    run.await_output("a.freens.ru is ready")
+    lab.account.catch_up()
+    run.ends(0, "Another run's value")
+    assert time.monotonic() - lab.api.calls("POST")[0].time >= 15
+
+
+def test_the_probe_of_a_check_just_before_slows_no_run(lab, host):
+    lab.account.lag["b"] = 3
+    host.command("freens-acme", "check", ZONE).ends(0)
+    assert "more" not in host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=30).ends(0)
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_the_least_wait_holds_whatever_is_seen(lab, host, closed):
+    if closed:
+        lab.network.drop(NOT_THE_RESOLVER)
+    run = host.present(NAME, VALUE, FREENS_MIN_WAIT=4, FREENS_PROPAGATION_TIMEOUT=2)
+    run.ends(0, "the least wait of 4 s")
+    assert time.monotonic() - lab.api.calls("POST")[0].time >= 4

@@ -1,0 +1,210 @@
+"""`lego-renew`, with the real lego."""
+
+import fcntl
+import json
+import re
+from pathlib import Path
+
+import pytest
+from cryptography import x509
+
+from ...lab import network, pki
+from ...lab.api import KEY
+from ...lab.daemons import Pebble, wait_until
+from ...lab.host import BIN, LEGO, is_lego_5, lego_knows
+from ...lab.lego_renew import configure, reloads, renew, renew_usual, status
+from ...lab.world import IDN_ZONE, ZONE
+
+
+@pytest.mark.on_each_lego
+@pytest.mark.slow
+def test_a_changed_name_and_a_revocation_each_bring_a_new_certificate(lab, host):
+    configure(host, f"*.{ZONE}")
+    status(host, "-q").ends(1, "Run: lego-renew lego.conf")
+    assert renew(host).ends(0) == renew(host).ends(0) == status(host, "-q").ends(0) == ""
+    assert reloads(host) == 1
+
+    configure(host, f"*.{ZONE} www.{ZONE}")
+    status(host, "-q").ends(0, "differ from DOMAINS")
+    lab.time_passes()
+    assert renew(host).ends(0) == ""
+    assert pki.names_in(host.lego_certificate) == {f"*.{ZONE}", f"www.{ZONE}"}
+
+    configure(host, f"*.{ZONE}")
+    flags = ["--server", Pebble.DIRECTORY, "--email", "lab@example.com", "--path", "lego"]
+    if is_lego_5():
+        host.start(LEGO, "certificates", "revoke", *flags, "--cert.name", f"*.{ZONE}").ends(0)
+    else:
+        host.start(LEGO, *flags, "-d", f"*.{ZONE}", "revoke").ends(0)
+    lab.time_passes()
+    assert renew(host).ends(0) == ""
+    assert pki.names_in(host.lego_certificate) == {f"*.{ZONE}"}
+    assert reloads(host) == 3
+
+
+@pytest.mark.on_each_lego
+def test_further_flags_reach_lego_in_any_order(lab, host):
+    configure(host, ZONE, 'LEGO_FLAGS="--reuse-key --key-type rsa2048 --no-bundle"')
+    renew(host).ends(0)
+    pem = host.lego_certificate.read_bytes()
+    assert x509.load_pem_x509_certificate(pem).public_key().key_size == 2048
+    assert pem.count(b"BEGIN CERTIFICATE") == 1
+    key = host.lego_certificate.with_suffix(".key").read_bytes()
+    lab.time_passes()
+    assert renew(host, "--force").ends(0) == ""
+    assert (host.lego_certificate.with_suffix(".key").read_bytes(), reloads(host)) == (key, 2)
+
+
+@pytest.mark.slow
+def test_only_names_that_share_a_record_take_a_pause(lab, host):
+    lab.registrar["example.com."] += [f"_acme-challenge CNAME _acme-challenge.{ZONE}."]
+    lab.publish()
+    configure(host, f"example.com a.{ZONE} b.{ZONE} *.{ZONE}")
+    host.credentials.chmod(0o644)  # the warning makes it show the output
+    output = renew(host).ends(0)
+    assert len(pki.names_in(host.lego_certificate)) == 4
+    assert output.count("may have cached this certificate's earlier value") == 1
+    assert re.search("sequence: wait.*[ =]0s", output)
+
+
+@pytest.mark.slow
+@pytest.mark.on_each_lego
+def test_a_silent_server_and_an_alias_of_two_hops_stop_nothing(lab, host):
+    lab.registrar["example.com."] += ["_acme-challenge CNAME hop.example.net."]
+    lab.registrar["example.net."] += [f"hop CNAME main.{ZONE}."]
+    lab.publish()
+    lab.network.drop(f"ip daddr {network.SERVER_B}")
+    configure(host, "example.com")
+    renew(host).ends(0, "No authoritative answer from b.freens.ru")
+    assert pki.names_in(host.lego_certificate) == {"example.com"}
+
+
+def test_a_host_that_would_go_offline_is_heard_of(lab, host):
+    lab.account.add(ZONE, f"* CNAME www.{ZONE}")
+    configure(host, f"app.{ZONE}", "FREENS_ALLOW_HIDING=yes")
+    renew(host).ends(0, f"hides app.{ZONE}")
+
+
+def test_lego_5_gets_a_labels_and_is_not_run_on_the_files_of_lego_4(host):
+    """This sees only the command line, for where there is no lego 5."""
+    script = '#!/bin/sh\n[ "$2" = --help ] && exec echo --deploy-hook\necho "$*" >asked\n'
+    host.write_secret("lego5", script).chmod(0o700)
+    configure(host, "*.Пример.рф", lego="./lego5")
+    renew(host, "--force").ends(1, "made no new certificate")
+    asked = (host.directory / "asked").read_text()
+    assert asked.startswith("run ")
+    assert f"--domains *.{IDN_ZONE} --no-random-sleep --force-cert-domains --renew-force" in asked
+    keys = host.directory / "lego/accounts/ca.example.net/lab@example.com/keys"
+    keys.mkdir(parents=True)
+    (keys / "lab@example.com.key").touch()
+    (keys.parent / "account.json").touch()
+    renew(host).ends(1, f"run: ./lego5 migrate --path {host.directory}/lego")
+    assert (host.directory / "asked").read_text() == asked
+
+
+def test_it_never_overlaps_itself(lab, host):
+    configure(host, ZONE)
+    (host.directory / "lego").mkdir()
+    with (host.directory / "lego/renew.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        renew(host).ends(1, "Another run is using")
+
+
+@pytest.mark.parametrize("locale", ["C.UTF-8", "C"])
+def test_lego_conf_as_windows_saves_it_in_any_locale(host, locale):
+    conf = configure(host, f"{ZONE}, *.{ZONE}", "# имена")
+    conf.write_bytes(conf.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    env = {"LC_ALL": locale, "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
+    [certificate] = json.loads(status(host, "--json", **env).ends(1))["certificates"]
+    assert certificate["names"] == [ZONE, f"*.{ZONE}"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("FREENS_API_KEY= hunter2", "line 8"),
+        ("DOMAINS=a.example.com b.example.com", "with the quotes"),
+        ("DOMAINS=https://example.com", "is not a domain name"),
+        ("RELOAD_HOOK=sudo /usr/bin/touch ran", "line 8"),
+        ("export RELOAD_HOOK=true&&>ran", "line 8"),
+        ("EMAIL = hunter2", "line 8"),
+        ('EMAIL="hunter2', "line 8"),
+        ('LEGO_FLAGS="--renew-hook x"', "RELOAD_HOOK"),
+        ("LEGO_FLAGS=--renew-force", "may not hold --renew-force"),
+        ("LEGO_FLAGS=--post-hook=hunter2", "may not hold --post-hook"),
+        ("LEGO_DEPLOY_HOOK=hunter2", "LEGO_DEPLOY_HOOK may not be set"),
+        ("EMAIL=", "does not set EMAIL"),
+        ('LEGO_FLAGS="--filename x"', "may not hold --filename"),
+        ("LEGO=/none", "Cannot use /none"),
+        ('LEGO_FLAGS="--preferred-chain ISRG hunter2"', "belongs to no flag"),
+    ],
+)
+def test_a_mistake_in_lego_conf_is_named(host, line, cause):
+    configure(host, ZONE, line)
+    assert "hunter2" not in renew(host).ends(1, cause)
+    assert not (host.directory / "ran").exists()
+
+
+def test_shell_syntax_that_sets_one_value_is_taken(host):
+    extra = f"""A=1; B="two
+        lines, x=y z" C=$(echo a b) # why\nD=${{E:-x y}}\nunset A\nDOMAINS=www.\\\n{ZONE}"""
+    configure(host, ZONE, extra)
+    [certificate] = json.loads(status(host, "--json").ends(1))["certificates"]
+    assert certificate["names"] == [f"www.{ZONE}"]
+
+
+def test_a_tilde_is_the_home_folder_and_an_open_file_with_the_key_is_warned_of(host):
+    conf = configure(host, ZONE, f"LEGO_PATH='~/.lego'\nFREENS_API_KEY='{KEY}'")
+    conf.chmod(0o644)
+    run = host.start(BIN / "lego-renew", conf, env={"HOME": host.directory})
+    run.ends(0, f"chmod 600 {conf}")
+    assert (host.directory / f".lego/certificates/{ZONE}.crt").exists()
+    status(host, "-q", HOME=host.directory).ends(0, "chmod 600 lego.conf")
+
+
+def test_every_usual_file_is_renewed_although_others_fail(lab, host):
+    files = {"lego-a": "nowhere.example.net", "lego-bad": "a..b", "lego-two": f"www.{ZONE}"}
+    files |= {"lego-www": f"www.{ZONE} {ZONE}", "lego": ZONE}
+    usual = host.directory / "freens"
+    usual.mkdir()
+    for name, domains in files.items():
+        configure(host, domains).rename(usual / f"{name}.conf")
+
+    renew_usual(host).ends(
+        1, "lego-a.conf: lego failed", "lego-bad.conf, DOMAINS", "same first name"
+    )
+    paths = [host.directory / f"lego/certificates/{name}.crt" for name in (ZONE, f"www.{ZONE}")]
+    assert list(map(pki.names_in, paths)) == [{ZONE}, {f"www.{ZONE}"}]
+    lab.time_passes()
+    assert (renew_usual(host, "--force").ends(0), reloads(host)) == ("", 3)
+
+
+def is_script_running():
+    return any(path.read_text() == "lego-freens\n" for path in Path("/proc").glob("[0-9]*/comm"))
+
+
+@pytest.mark.on_each_lego
+def test_a_signal_while_the_ca_validates_leaves_no_record(lab, host):
+    configure(host, ZONE, "EXEC_POLLING_INTERVAL=60")  # lego sleeps that long after `present`
+    run = renew(host)
+    wait_until(lambda: lab.served("b", f"_acme-challenge.{ZONE}"), "the record", 60)
+    wait_until(lambda: not is_script_running(), "the script to hand over to lego")
+    run.terminate()
+    run.ends(1, "Interrupted")
+    assert lab.account.txt() == []
+
+
+@pytest.mark.on_each_lego
+def test_a_variable_counts_as_its_flag_and_an_empty_one_as_unset(lab, host):
+    configure(host, ZONE, 'LEGO_SERVER="" LEGO_EAB="" LEGO_NO_BUNDLE=true LEGO_KEY_TYPE=EC384')
+    assert renew(host).ends(0) == ""
+    assert host.lego_certificate.read_text().count("BEGIN CERTIFICATE") == 1
+    configure(host, ZONE, "unset LEGO_SERVER\nLEGO_FLAGS='--no-bundle -k ec384'")
+    assert (renew(host).ends(0), lab.ca.orders()) == ("", 1)
+
+
+@pytest.mark.on_each_lego
+def test_legos_own_propagation_flags_can_be_given(host):
+    flags = "--dns.propagation-wait 1s" if lego_knows("--dns.propagation") else "--dns.disable-cp"
+    configure(host, ZONE, f'LEGO_FLAGS="{flags}"')
+    assert (renew(host).ends(0), reloads(host)) == ("", 1)

@@ -1,0 +1,116 @@
+"""`lego-renew` changes only what is its own, and orders nothing that it would throw away."""
+
+import pytest
+
+from ...lab import pki
+from ...lab.host import BIN, is_lego_5, lego_knows
+from ...lab.lego_renew import (
+    assert_pfx_is_fresh,
+    configure,
+    file,
+    renew,
+    run,
+    status,
+)
+from ...lab.world import ZONE
+
+pytestmark = pytest.mark.on_each_lego
+
+WWW = f"www.{ZONE}"
+
+
+def test_a_backup_takes_no_name_and_a_renamed_file_keeps_its_certificate(lab, host):
+    backup = configure(host, ZONE).rename(host.directory / "a.conf")
+    conf = configure(host, f"{ZONE} {WWW}")
+    renew(host).ends(0)
+    renew(host, backup).ends(1, "a.conf has the same first name")
+    for flags in ([], ["--force"]):
+        host.start(BIN / "lego-renew", *flags, backup).ends(1, "a.conf has the same first name")
+    renamed = conf.rename(host.directory / "lego-site.conf")
+    host.start(BIN / "lego-renew", backup, renamed).ends(1, "a.conf has the same first name")
+    assert lab.ca.orders() == 1
+
+    renamed.write_text(backup.read_text())
+    lab.time_passes()
+    host.start(BIN / "lego-renew", renamed).ends(0)
+    assert pki.names_in(file(host, ".crt")) == {ZONE}
+
+
+@pytest.mark.parametrize(
+    ("settings", "password"),
+    [
+        ("LEGO_FLAGS='--pfx --pfx.pass='", b""),
+        ("LEGO_FLAGS='-pfx --pfx.pass=old -pfx.pass new'", b"new"),
+        ("LEGO_FLAGS='--pfx.pass=a#b\N{NO-BREAK SPACE}--pfx'", b"a#b"),
+        ("LEGO_PFX=true LEGO_PFX_PASSWORD='a b'", b"a b"),
+    ],
+)
+@pytest.mark.on_old_libraries
+def test_each_way_to_give_the_password_takes_one_order(lab, host, settings, password):
+    configure(host, ZONE, settings)
+    assert renew(host).ends(0) == ""
+    assert run(lab, host).ends(0) == ""
+    assert_pfx_is_fresh(host, password)
+    assert lab.ca.orders() == 1
+
+
+def test_a_script_that_lego_could_not_run_is_refused_before_the_order(lab, host):
+    configure(host, ZONE, "EXEC_PATH=/none")
+    renew(host).ends(1, "/none is no program")
+    assert lab.ca.orders() == 0
+
+
+@pytest.mark.slow
+def test_it_renews_after_the_names_have_changed_places_and_back(lab, host):
+    for domains in (f"{ZONE} {WWW}", f"{WWW} {ZONE}", f"{ZONE} {WWW}"):
+        configure(host, domains)
+        run(lab, host).ends(0)
+    before = file(host, ".crt").read_bytes()
+    assert run(lab, host, "--force").ends(0) == ""
+    assert file(host, ".crt").read_bytes() != before
+    assert lab.ca.orders() == 3
+
+
+@pytest.mark.slow
+def test_a_reused_key_stays_or_the_order_is_refused(lab, host):
+    reuse = "LEGO_FLAGS=--reuse-key"
+    configure(host, ZONE, reuse)
+    renew(host).ends(0)
+    key = file(host, ".key").read_bytes()
+    configure(host, f"{WWW} {ZONE}", reuse)
+    assert run(lab, host).ends(0) == ""
+    assert pki.names_in(file(host, ".crt")) == {ZONE, WWW}
+
+    configure(host, f"{WWW} {ZONE}", f"{reuse} LEGO_KEY_TYPE=rsa2048")
+    run(lab, host).ends(1, "cannot keep the key", "--force")
+    configure(host, f"{WWW} {ZONE}", f"{reuse} EMAIL=other@example.com")
+    if is_lego_5():  # it can register as it renews
+        assert run(lab, host).ends(0) == ""
+    else:
+        run(lab, host).ends(1, "cannot keep the key", "--force")
+    assert lab.ca.orders() == 2 + is_lego_5()
+    assert file(host, ".key").read_bytes() == key
+
+    configure(host, ZONE, reuse)
+    if lego_knows("--force-cert-domains"):
+        run(lab, host).ends(0)
+        assert file(host, ".key").read_bytes() == key
+    else:
+        status(host, "-q").ends(1, f"would then keep {WWW}")
+        run(lab, host).ends(1, f"would then keep {WWW}")
+        assert file(host, ".key").read_bytes() == key
+        run(lab, host, "--force").ends(0)
+    assert pki.names_in(file(host, ".crt")) == {ZONE}
+
+
+@pytest.mark.parametrize("line", ["unset LEGO_PATH", "LEGO_PATH='~/x'", "LEGO_PATH=/proc/x"])
+def test_asking_lego_for_its_flags_makes_no_folder(host, line):
+    configure(host, ZONE, f"LEGO_FLAGS=--reuse-key\n{line}")
+    assert "does not know" not in status(host, "-q", HOME=host.directory).ends(1, "No such file")
+    assert [path for path in host.directory.iterdir() if path.is_dir()] == []
+
+
+def test_it_runs_as_a_module_too(host):
+    conf = configure(host, ZONE)
+    assert host.start(BIN / "python", "-m", "lego_exec", "renew", conf).ends(0) == ""
+    assert pki.names_in(file(host, ".crt")) == {ZONE}

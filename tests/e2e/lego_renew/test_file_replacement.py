@@ -1,0 +1,246 @@
+"""`lego-renew` replaces a certificate's files as a set, or not at all."""
+
+import itertools
+import shutil
+import ssl
+
+import pytest
+
+from ...lab import network, pki
+from ...lab.host import BIN, LEGO
+from ...lab.lego_renew import account_key, configure, file, renew, status, store
+from ...lab.stored import follow, issue_once
+from ...lab.world import ZONE
+
+# Runs lego-renew, and interrupts it just before its Nth change to a file.
+INTERRUPTED = """
+import os, signal, sys
+from lego_exec.renew import main
+how, countdown = sys.argv[1], int(sys.argv[2])
+def interrupt(event, arguments):
+    global countdown
+    if event in ("os.rename", "os.chown", "shutil.rmtree"):
+        countdown -= 1
+        if countdown == 0:
+            open("interrupted", "w").close()
+            if how == "error":
+                raise OSError(5, "Input/output error")
+            os.kill(os.getpid(), getattr(signal, how))
+sys.addaudithook(interrupt)
+sys.exit(main(sys.argv[3:]))
+"""
+# Stands in for lego with the files of a real run, to spare the lab a hundred orders.
+REPLAY = f"""#!/bin/sh
+case $* in *--help*) exec {LEGO} "$@" ;; *days[\\ =]0*) exit ;; esac
+echo >>orders
+cp issued/* "$LEGO_PATH/certificates/"
+"""
+HOOK = """RELOAD_HOOK='cat "$LEGO_CERT_KEY_PATH" "$LEGO_CERT_PATH" >loaded'"""
+SETTINGS = f"LEGO_FLAGS=--pem\nPATH=/usr/bin:/bin\nEXEC_PATH={BIN}/lego-freens\n{HOOK}"
+
+
+def script(host, text):
+    path = host.write_secret("wrapper", text)
+    path.chmod(0o700)
+    return path
+
+
+def served(host, folder="lego/certificates"):
+    return {path.name: path.read_bytes() for path in host.directory.glob(f"{folder}/{ZONE}.*")}
+
+
+def issue_two(lab, host):
+    configure(host, ZONE, SETTINGS)
+    renew(host).ends(0)
+    shutil.copytree(host.directory / "lego/certificates", host.directory / "issued")
+    lab.time_passes()
+    renew(host, "--force").ends(0)
+    (host.directory / "loaded").unlink()
+
+
+@pytest.fixture
+def sets(lab, host):
+    """The files of two certificates. The first is installed, and lego will bring the second."""
+    issue_once(lab, host, issue_two)
+    configure(host, ZONE, SETTINGS, lego=script(host, REPLAY))
+    return served(host), served(host, "issued")
+
+
+def assert_was_loaded(host, files):
+    loaded = host.directory / "loaded"
+    assert loaded.read_bytes() == files[f"{ZONE}.key"] + files[f"{ZONE}.crt"]
+    ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(loaded)
+    loaded.unlink()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["SIGKILL", "SIGTERM", "error"])
+def test_an_interruption_at_any_step_leaves_a_set_or_the_next_run_completes_it(host, sets, how):
+    old, new = sets
+    root = host.directory
+    shutil.copytree(root / "lego", root / "before")
+    outcomes = []
+    for step in itertools.count(1):
+        (root / "interrupted").unlink(missing_ok=True)
+        (root / "orders").write_text("")
+        host.start(BIN / "python", "-c", INTERRUPTED, how, step, "--force", "lego.conf").wait()
+        if not (root / "interrupted").exists():
+            break
+        # Only a kill can come between two renames.
+        assert served(host) in sets or how == "SIGKILL"
+        if (root / "loaded").exists():
+            assert_was_loaded(host, new)
+        elif served(host) != old or (root / "lego/lego-renew/ready").exists():
+            assert renew(host).ends(0) == ""
+            assert (served(host), len((root / "orders").read_text())) == (new, 1)
+            assert_was_loaded(host, new)
+        outcomes.append(served(host) == new)
+        shutil.rmtree(root / "lego")
+        shutil.copytree(root / "before", root / "lego")
+    assert not outcomes[0]
+    assert outcomes[-1]
+    assert len(outcomes) > 15
+
+
+@pytest.mark.slow
+def test_a_disk_that_fills_at_any_point_leaves_a_whole_set(host, sets):
+    old, new = sets
+    root = host.directory
+    (root / "lego").rename(root / "before")
+    (root / "lego").mkdir()
+    for pages in itertools.count(9, 2):
+        network.run("mount", "-t", "tmpfs", "-o", f"size={4 * pages}k", "small", root / "lego")
+        try:
+            shutil.copytree(root / "before", root / "lego", dirs_exist_ok=True)
+            run = renew(host, "--force")
+            has_failed = run.wait() != 0
+            run.ends(run.returncode)
+            assert served(host) in sets
+            if has_failed and not (root / "loaded").exists():
+                network.run("mount", "-o", "remount,size=1m", root / "lego")
+                renew(host).ends(0)
+            if served(host) != old:
+                assert_was_loaded(host, new)
+        finally:
+            network.run("umount", root / "lego")
+        if not has_failed:
+            break
+    assert pages > 20
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        ("rm $new.key; exit 1", "lego failed"),
+        (
+            "cp lego/certificates/*.key lego/certificates/*.pem ${new%/*}",
+            "not a certificate and its key",
+        ),
+        ("cp server.pem $new.crt; cp server.pem $new.key", f"lacks the name {ZONE}"),
+        ("cp lego/certificates/* $LEGO_PATH/certificates", "made no new certificate"),
+    ],
+)
+def test_a_bad_result_is_not_installed(host, sets, damage, cause):
+    pki.write_certificates(host.directory, ["other.test"])
+    script(host, f"{REPLAY}new=$LEGO_PATH/certificates/{ZONE}\n{damage}\n")
+    renew(host, "--force").ends(1, "lego.conf: ", cause)
+    assert (served(host), (host.directory / "loaded").exists()) == (sets[0], False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "days_left", "cause"),
+    [
+        ("", -1, "It has expired"),
+        ("--key-type rsa2048", 5, "key type is not rsa2048"),
+    ],
+)
+def test_a_sound_pair_that_was_not_asked_for_is_not_installed(host, sets, flags, days_left, cause):
+    pki.write_certificates(host.directory, [ZONE], left=days_left)
+    script(host, f"{REPLAY}for each in $LEGO_PATH/certificates/*; do cp server.pem $each; done\n")
+    with (host.directory / "lego.conf").open("a") as conf:
+        conf.write(f"LEGO_FLAGS='{flags}'\n")
+    renew(host, "--force").ends(1, cause)
+    assert (served(host), (host.directory / "loaded").exists()) == (sets[0], False)
+
+
+@pytest.mark.parametrize("damage", ["rm", "cp lego/certificates/*.pem", "cp issued/*.com.crt"])
+def test_a_side_file_that_lego_has_made_badly_is_left_out(host, sets, damage):
+    old, new = sets
+    script(host, f"{REPLAY}{damage} $LEGO_PATH/certificates/{ZONE}.pem\n")
+    renew(host, "--force").ends(1, "made no sound .pem", "holds an older certificate")
+    assert served(host) == new | {f"{ZONE}.pem": old[f"{ZONE}.pem"]}
+    assert_was_loaded(host, new)
+
+
+@pytest.mark.parametrize("deed", ["mv $K .", "mv $C .; false", "cp backup/* lego/certificates"])
+def test_a_hook_that_takes_the_files_away_brings_no_second_order(host, sets, deed):
+    (host.directory / "backup").mkdir()
+    for path in store(host, ZONE, [ZONE], (90, 10)):
+        shutil.copy(path, host.directory / "backup")
+    hook = f"K=$LEGO_CERT_KEY_PATH C=$LEGO_CERT_PATH; {deed}"
+    configure(host, ZONE, f"{SETTINGS}\nRELOAD_HOOK='{hook}'", lego=script(host, REPLAY))
+    file(host, ".pem").unlink()
+    for _ in range(3):
+        output = renew(host).ends(1, "RELOAD_HOOK has moved or changed")
+    assert (host.directory / "orders").read_text() == "\n"
+    configure(host, ZONE, SETTINGS, lego=script(host, REPLAY))
+    file(host, ".crt").unlink(missing_ok=True)  # the stand-in has no other certificate to bring
+    follow(host, output)
+    assert (served(host), renew(host).ends(0)) == (sets[1], "")
+
+
+def test_a_file_that_cannot_be_replaced_fails_each_run_until_it_can(host, sets):
+    key = host.lego_certificate.with_suffix(".key")
+    key.chmod(0o640)
+    network.run("mount", "--bind", key, key)
+    try:
+        for flags in (["--force"], []):
+            renew(host, *flags).ends(1, f"Cannot use {key}")
+            assert served(host) == sets[0]
+        status(host, "-q").ends(1, "not been installed completely")
+    finally:
+        network.run("umount", key)
+    renew(host).ends(0)
+    assert_was_loaded(host, sets[1])
+    assert (key.stat().st_mode & 0o777, (host.directory / "orders").read_text()) == (0o640, "\n")
+
+
+@pytest.mark.parametrize("lost", ["stems.json", "note.json", "*/*.key", "*/*.issuer.crt"])
+def test_a_ready_folder_that_has_lost_a_file_stops_no_other_folder(lab, host, sets, lost):
+    key = host.lego_certificate.with_suffix(".key")
+    network.run("mount", "--bind", key, key)
+    renew(host, "--force").ends(1)
+    network.run("umount", key)
+    ready = host.directory / "lego/lego-renew/ready"
+    next(ready.glob(lost)).unlink()
+    first = (host.directory / "lego.conf").rename(host.directory / "first.conf")
+    configure(host, f"www.{ZONE}", f"LEGO_PATH={host.directory}/other")
+    renew(host, first).ends(1, f"{ready} cannot be installed", "Move that folder away")
+    assert served(host) == sets[0]
+    assert (host.directory / f"other/certificates/www.{ZONE}.crt").exists()
+    shutil.rmtree(ready)
+    host.start(BIN / "lego-renew", "--force", first).ends(0)
+    assert served(host) == sets[1]
+
+
+def test_the_account_survives_a_failed_run(lab, host):
+    configure(host, ZONE)
+    lab.api.fail("POST", 400, times=1)
+    renew(host).ends(1)
+    key = account_key(host)
+    first = key.read_bytes()
+    lab.time_passes()
+    renew(host).ends(0)
+    assert key.read_bytes() == first
+
+
+def test_an_account_key_that_a_full_disk_left_empty_is_made_again(lab, host):
+    configure(host, ZONE)
+    renew(host).ends(0)
+    key = account_key(host)
+    key.write_text("")
+    next(host.directory.glob("lego/accounts/*/*/account.json")).unlink()
+    shutil.rmtree(host.directory / "lego/certificates")
+    lab.time_passes()
+    renew(host).ends(0)
+    assert "PRIVATE KEY" in key.read_text()

@@ -1,0 +1,377 @@
+"""`freens-acme status`. Certificates are made directly, except where a client has to run."""
+
+import datetime
+import ipaddress
+import json
+import os
+import re
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from ...lab import network, prometheus
+from ...lab.api import KEY
+from ...lab.certbot_directory import ACCOUNT_URL, add
+from ...lab.host import BIN
+from ...lab.world import ZONE
+from ..common import APEX_AND_WILDCARD, challenge_questions, status
+
+
+def test_a_healthy_host_is_described_or_silent_and_nothing_is_written(lab, host):
+    add(host)
+    add(host, "other", ["example.org"], (90, 50), "authenticator = webroot")
+    status(host).ends(0, "other: not checked, since it uses webroot", "2 certificates: 0 failures")
+    status(host, "--all").ends(
+        0, f"names: {ZONE}, *.{ZONE}", "expires", "renewal is due", "0 failures"
+    )
+    assert status(host, "-q").ends(0) == ""
+    report = json.loads(status(host, "--json").ends(0))
+    assert next(iter(report)) == "status"
+    assert (report["status"], report["unchecked"]) == ("ok", ["other"])
+    assert [each["names"] for each in report["certificates"]] == [APEX_AND_WILDCARD]
+    assert {request.method for request in lab.api.requests} == {"GET"}
+    assert challenge_questions(lab) == []
+    assert lab.ca.log.read_text() == ""
+
+
+def revoked_key(lab):
+    lab.api.key = "another"
+    return ["rejected the API key", "Check dns_freens_api_key"]
+
+
+def removed_delegation(lab):
+    lab.delegate(ZONE, [])
+    return ["is not delegated", f"{ZONE}. NS a.freens.ru."]
+
+
+def new_caa_record(lab):
+    lab.registrar["example.com."] += ['@ CAA 0 issue "other.example.net"']
+    return ['example.com. CAA 0 issue "letsencrypt.org"']
+
+
+def new_ds_record(lab):
+    lab.registrar["example.com."] += [f"dev DS 1 13 2 {'ab' * 32}"]
+    return ["delete that DS record"]
+
+
+@pytest.mark.parametrize("fault", [revoked_key, removed_delegation, new_caa_record, new_ds_record])
+def test_a_fault_is_told_once_with_its_remedy(lab, host, fault):
+    add(host)
+    phrases = fault(lab)
+    lab.publish()
+    output = status(host, "-q").ends(1, "affects site.", *phrases, "1 failure")
+    assert "\nok " not in output
+
+
+@pytest.mark.parametrize(
+    ("days", "top", "is_overdue"),
+    [
+        *[((90, 25), "", False), ((90, 22), "", True), ((90, -1), "", True)],
+        *[((45, 12), "", False), ((45, 11), "", True), ((6, 2), "", False), ((6, 1.4), "", True)],
+        ((90, 9), "renew_before_expiry = 10 days", False),
+        ((90, 5), "renew_before_expiry = 1 week", True),
+        ((90, 9), "renew_before_expiry = 1 Week 3 Days", False),
+        ((90, 9), "renew_before_expiry = 240h", False),
+        *[((180, 40), "version = 2.9.0", False), ((180, 22), "version = 2.9.0", True)],
+        ((180, 40), "version = 5.0.0", True),
+    ],
+)
+def test_overdue_is_a_share_of_the_lifetime(host, days, top, is_overdue):
+    add(host, days=days, top=top)
+    phrases = ["expiry", "certbot renew --cert-name site"] * is_overdue
+    status(host, "-q").ends(int(is_overdue), *phrases)
+
+
+def test_each_certificate_is_checked_with_its_own_key_whatever_the_shell_holds(host):
+    stale = host.write_secret("stale key.ini", "dns_freens_api_key = revoked\n")
+    hook = "authenticator = manual\nmanual_auth_hook = {} certbot-hook auth"
+    add(host, "a", options=hook.format(f"freens-acme --credentials={host.credentials}"))
+    add(host, "b", options=hook.format(f"freens-acme --credentials '{stale}'"))
+    add(host, "c", options=hook.format(f"env 'FREENS_CREDENTIALS={stale}' freens-acme"))
+    add(host, "d", options="authenticator = dns-freens")
+    report = json.loads(status(host, "--json", FREENS_API_KEY=KEY).ends(1))
+    assert [each["status"] for each in report["certificates"]] == ["ok", "failure", "failure", "ok"]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        ("renewal/bad.conf", f"[renewalparams\n{KEY}", "line 1, is damaged"),
+        ("renewal/bad.conf", "", "names no usable authenticator"),
+        ("renewal/bad.conf", "\0\0\0", "line 1, is damaged"),
+        ("live/bad/cert.pem", "-----BEGIN CERTIFICATE-----\nAAAA", "not a PEM certificate"),
+        ("live/bad/cert.pem", None, "No such file"),
+    ],
+)
+def test_one_damaged_file_is_a_finding_and_the_rest_are_checked(host, file, content, cause):
+    add(host, "bad")
+    add(host, "good")
+    (host.directory / "etc" / file).unlink()
+    if content is not None:
+        host.write_secret(f"etc/{file}", content)
+    status(host, "--all").ends(
+        1, cause, "good (certbot", "b.freens.ru is authoritative", "1 failure"
+    )
+
+
+def test_nothing_to_watch_is_a_failure(host):
+    status(host, "-q").ends(1, "Cannot read etc/renewal")
+    add(host, options="authenticator = webroot")
+    status(host, "-q").ends(1, "nothing is being watched")
+
+
+def test_a_hundred_certificates_cost_one_listing(lab, host):
+    for number in range(100):
+        add(host, f"n{number}", [f"n{number}.{ZONE}"])
+    assert status(host, "-q").ends(0) == ""
+    assert len(lab.api.requests) == 2
+
+
+def test_the_ca_flag_is_for_certificates_that_are_not_lets_encrypts(lab, host):
+    lab.account.add(ZONE, '@ CAA 0 issue "other.test"')
+    lab.publish()
+    ours = f"authenticator = dns-freens\ndns_freens_credentials = {host.credentials}\nserver = "
+    add(host, "a", options=ours + "https://acme-v02.api.letsencrypt.org/directory")
+    add(host, "b", options=ours + "https://acme.other.test/")
+    report = json.loads(status(host, "--json", "--ca", "other.test").ends(1))
+    assert [each["status"] for each in report["certificates"]] == ["failure", "ok"]
+
+
+def test_the_metrics_and_the_alerts_pass_promtool(host):
+    add(host, "site")
+    add(host, "od\\d'é", days=(90, 3))
+    metrics = status(host, "--prometheus").ends(1, "freens_status_ok 0")
+    subprocess.run(["promtool", "check", "metrics"], input=metrics, text=True, check=True)
+    subprocess.run(["promtool", "check", "rules", "packaging/alerts.yml"], check=True)
+    samples = [line for line in metrics.splitlines() if line.startswith("freens_certificate_fail")]
+    assert [line[-1] for line in samples] == ["1", "0"]
+    assert 'certificate="od\\\\d\'é"' in samples[0]
+
+
+def test_every_name_of_a_certificate_is_checked(host):
+    add(host, names=[ZONE, "example.net"])
+    status(host, "-q").ends(1, "_acme-challenge.example.net is in no zone")
+
+
+def test_the_metrics_give_the_expiry_and_the_time_that_renewal_is_due(host):
+    add(host, days=(90, 80))
+    samples = re.findall(
+        r"_(\w+)_timestamp_seconds{.*} (\d+)", status(host, "--prometheus").ends(0)
+    )
+    days = {name.split("_")[-1]: round((int(at) - time.time()) / 86400) for name, at in samples}
+    assert days == {"expiry": 80, "due": 50}
+
+
+def api_is_down(lab):
+    lab.api.fail("*", 503)
+    return "HTTP 503"
+
+
+def listing_is_down(lab):
+    lab.api.fail("GET", 502, path="/records")
+    return "HTTP 502"
+
+
+def one_server_is_down(lab):
+    lab.network.drop(f"ip daddr {network.SERVER_B}")
+    return "Cannot ask b.freens.ru"
+
+
+def one_server_has_lost_the_zone(lab):
+    lab.network.redirect(f"ip daddr {network.SERVER_B}", network.TLD)
+    return "b.freens.ru does not serve"
+
+
+def both_servers_are_down(lab):
+    lab.network.drop(f"ip daddr {{ {network.SERVER_A}, {network.SERVER_B} }}")
+    return "are silent"
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        *[api_is_down, listing_is_down, one_server_is_down],
+        *[one_server_has_lost_the_zone, both_servers_are_down],
+    ],
+)
+def test_a_fault_that_may_pass_needs_a_person_only_from_a_week_before_renewal(lab, host, fault):
+    add(host, days=(90, 38))
+    phrase = fault(lab)
+    quick = {"FREENS_RETRY_TIMEOUT": 1}
+    quiet, whole, metrics = (
+        status(host, *flags, **quick) for flags in (["-q"], [], ["--prometheus"])
+    )
+    assert quiet.ends(0) == ""
+    whole.ends(0, phrase, "needs nobody until")
+    assert '"can_wait": true' in status(host, "--json", **quick).ends(0)
+    assert set(re.findall(r'severity="(\w+)"', metrics.ends(0))) == {"notice"}
+    add(host, days=(90, 36))
+    near = status(host, "-q", **quick)
+    near.wait()
+    assert phrase in " ".join(near.output.split())
+
+
+def test_caa_for_one_account_is_silent_only_if_it_is_this_certificates(lab, host):
+    add(host)
+    lab.account.add(ZONE, f'@ CAA 0 issue "letsencrypt.org; accounturi={ACCOUNT_URL}0"')
+    lab.publish()
+    output = status(host, "-q").ends(1, "only other letsencrypt.org accounts")
+    [fix] = [line.split(maxsplit=1)[1] for line in output.splitlines() if " CAA 0 " in line]
+    lab.account.add(ZONE, f"@ {fix}")
+    lab.publish()
+    assert status(host, "-q").ends(0) == ""
+
+
+def test_a_name_that_a_wildcard_covers_is_refused_for_lets_encrypt_alone(host):
+    names = [f"www.{ZONE}", f"*.{ZONE}", ZONE, f"a.www.{ZONE}"]
+    check = ["freens-acme", "check", "--no-probe", *names]
+    host.command(*check).ends(1, f"refuses www.{ZONE} in one certificate", "1 failure")
+    host.command(*check, "--ca", "other.test").ends(0)
+
+
+def test_two_files_with_one_revoked_key_are_each_named(lab, host):
+    for name in "ab":
+        path = host.write_secret(f"{name}.ini", "dns_freens_api_key = revoked\n")
+        add(host, name, options=f"authenticator = dns-freens\ndns_freens_credentials = {path}")
+    findings = json.loads(status(host, "--json").ends(1))["findings"]
+    fixes = {each["name"]: each["fix"] for each in findings if each["step"] == "key"}
+    assert [f"/{name}.ini, line 1" in fixes[name] for name in "ab"] == [True, True]
+    assert len(lab.api.requests) == 1
+
+
+@pytest.mark.parametrize("name", ["cert1.pem", "privkey1.pem"])
+def test_a_file_that_may_not_be_read_is_not_called_damaged(host, name):
+    add(host)
+    (host.directory / "etc/archive/site" / name).chmod(0)
+    powerless = ["/usr/bin/setpriv", "--bounding-set=-dac_override,-dac_read_search"]
+    run = host.start(*powerless, BIN / "freens-acme", "status", "--certbot-dir=etc")
+    run.ends(1, "Permission denied")
+    (host.directory / "etc/archive/site" / name).chmod(0o600)
+
+
+@pytest.mark.parametrize(
+    "ca", ["acme-staging-v02.api.letsencrypt.org", "dv.acme-v02.test-api.pki.goog"]
+)
+def test_a_staging_certificate_is_a_warning(host, ca):
+    ours = f"authenticator = dns-freens\ndns_freens_credentials = {host.credentials}\n"
+    add(host, options=f"{ours}server = https://{ca}/directory")
+    status(host, "-q").ends(0, "no browser trusts")
+
+
+@pytest.mark.parametrize(
+    ("trouble", "alerts"),
+    [
+        ("none", []),
+        ("outage", []),
+        ("open file", ["CertificateNeedsAttention"]),
+        ("revoked key", ["CertificateWillNotRenew"]),
+        ("site down", ["FreshCertificateIsNotServed"]),
+    ],
+)
+def test_whatever_quiet_prints_fires_a_shipped_rule_and_fails_the_unit(lab, host, trouble, alerts):
+    add(host)
+    flags = []
+    if trouble == "outage":
+        api_is_down(lab)
+    elif trouble == "open file":
+        host.credentials.chmod(0o644)
+    elif trouble == "revoked key":
+        revoked_key(lab)
+    elif trouble == "site down":
+        flags = ["--served", "127.0.0.1:1"]
+    env = {"FREENS_RETRY_TIMEOUT": 0, "PATH": BIN}
+    metrics = status(host, "--prometheus", *flags, **env)
+    metrics.wait()
+    assert prometheus.firing(metrics.output, host.directory) == alerts
+
+    unit = Path("packaging/systemd/freens-status.service").read_text()
+    line = re.search("ExecStart=/bin/sh -c '(.*)'", unit)[1]
+    line = line.replace("$$", "$").replace("%%", "%").replace("\\\\", "\\")
+    line = line.replace("--quiet", " ".join(["--quiet", "--certbot-dir=etc", *flags]))
+    assert bool(host.start("/bin/sh", "-c", line, env=env).ends(len(alerts))) == bool(alerts)
+
+
+def test_six_certificates_take_a_line_each_and_one_cause_is_given_once(lab, host):
+    for number in range(6):
+        add(host, f"n{number}", [f"n{number}.{ZONE}"], (90, 80 - number))
+    lines = status(host).ends(0, "6 certificates: 0 failures").splitlines()
+    assert [line[:11] for line in lines[:6]] + lines[6:7] == [
+        *(f"ok      n{n}:" for n in range(6)),
+        "",
+    ]
+    lab.api.key = "another"
+    first = time.strftime("%Y-%m-%d", time.gmtime(time.time() + 75 * 86400))
+    phrases = ["affects n5, n4, n3, n2, n1, n0.", f"first expiry is on {first}", "Check dns_freens"]
+    output = status(host, "-q").ends(1, *phrases)
+    assert output.count("rejected") == 1
+    assert len(output.splitlines()) < 14
+    assert output.index("rejected") < output.index("dns_freens_api_key") < output.index("affects")
+
+
+def test_a_failed_renewal_that_asked_for_ari_is_still_overdue(host):
+    path = add(host, days=(90, 17))
+    asked = datetime.datetime.now() + datetime.timedelta(hours=5)
+    path.write_text(f"{path.read_text()}[acme_renewal_info]\nari_retry_after = {asked.isoformat()}")
+    status(host, "-q").ends(1, "overdue")
+
+
+def test_a_certificate_of_any_authenticator_is_reported_once_it_is_overdue(host):
+    add(host, "site-0001")
+    add(host, "site", [ZONE], (90, 20), "authenticator = webroot")
+    status(host, "-q").ends(1, "overdue", "affects site.", "retire it: rm -r etc/renewal/site.conf")
+
+
+def test_a_window_as_long_as_the_certificate_is_a_warning(host):
+    add(host, days=(45, 44), top="renew_before_expiry = 60 days")
+    status(host, "-q").ends(0, "renew_before_expiry in etc/renewal/site.conf", "at every run")
+
+
+def test_an_account_of_the_first_api_is_the_one_that_caa_names(lab, host):
+    add(host)
+    [regr] = host.directory.glob("etc/accounts/*/*/*/regr.json")
+    regr.write_text(regr.read_text().replace("v02", "v01").replace("acct", "reg"))
+    regr.parents[2].rename(str(regr.parents[2]).replace("v02", "v01"))
+    lab.account.add(ZONE, f'@ CAA 0 issue "letsencrypt.org; accounturi={ACCOUNT_URL}"')
+    lab.publish()
+    assert status(host, "-q").ends(0) == ""
+
+
+def test_it_runs_although_certbot_cannot_be_imported(host):
+    add(host)
+    (host.directory / "certbot.py").write_text("raise ImportError")
+    run = status(host, "-q", PYTHONPATH=host.directory, PATH=BIN)
+    run.ends(1, "certbot fails to start", "affects site.", "1 failure")
+
+
+def test_the_total_agrees_with_the_list_when_no_certificate_is_ours(host):
+    for name in ("a", "b"):
+        add(host, name, options="authenticator = webroot")
+    status(host).ends(1, "a: not checked", "b: not checked", "2 certificates: 1 failure")
+
+
+def test_a_certificate_for_an_address_alone_can_be_overdue(host):
+    add(host)
+    add(host, "ip", [ipaddress.ip_address("192.0.2.1")], (6, -1), "authenticator = webroot")
+    status(host, "-q").ends(1, "has expired", "affects ip.")
+
+
+@pytest.mark.parametrize("line", ["renew-by-default = true", "force-renewal", "force-renewal=no"])
+def test_a_line_of_cli_ini_that_renews_at_every_run_is_named(host, line):
+    add(host, options="authenticator = webroot")
+    add(host, "ours")
+    (host.directory / "etc/cli.ini").write_text(f"{line}\n")
+    output = " ".join(status(host, "-q").ends(0).split())
+    warning = f"The line {line.split()[0]} in {host.directory}/etc/cli.ini makes certbot renew"
+    assert output.count(warning) == (0 if line.endswith("=no") else 1)
+    assert bool(output) == (warning in output)
+
+
+@pytest.mark.parametrize("command", ["status --all --certbot-dir=etc", "records", f"check {ZONE}"])
+def test_a_report_ends_quietly_when_its_reader_has_gone(host, command):
+    add(host)
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert host.command("freens-acme", *command.split(), stdout=writer).ends(1) == ""
+    os.close(writer)

@@ -1,0 +1,310 @@
+"""Each remedy that `status` gives for a folder works when it is followed."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from certbot_dns_freens.status.certbot.lineage import STAGING_SERVER
+
+from ...lab.certbot_directory import SERVER, add
+from ...lab.host import BIN
+from ...lab.lego_renew import configure, store
+from ...lab.lego_renew import status as lego_status
+from ...lab.stored import (
+    age_certbots,
+    by_lego_renew,
+    commands_in,
+    follow,
+    from_lets_encrypt,
+    install_certbot,
+    issue_once,
+)
+from ...lab.world import ZONE
+from ..common import status
+from ..damage import (
+    CONF,
+    both,
+    edit,
+    option,
+    plain_files,
+    remove,
+    rename_over,
+    use_cloudflare,
+    write,
+)
+
+TWO_FILES = [remove("etc/live/lab/chain.pem"), remove("etc/live/lab/cert.pem")]
+DAMAGE = {
+    "renewal file lost": (remove(CONF), 1, "has no renewal file"),
+    "renewal folder lost": (remove("etc/renewal"), 1, "has no renewal file"),
+    "renewal file empty": (write(CONF, ""), 1, "names no usable authenticator"),
+    "renewal file broken": (write(CONF, "[renewalparams"), 1, "line 1, is damaged"),
+    "a plain copy": (both(plain_files, remove(CONF), remove("etc/archive")), 1, "no renewal file"),
+    "a copy of two files": (both(plain_files, remove(CONF), *TWO_FILES), 1, "no renewal file"),
+    "account lost": (remove("etc/accounts"), 1, "does not hold this certificate's account"),
+    "account damaged": (write("etc/accounts/*/*/*/regr.json", "{"), 1, "regr.json is damaged"),
+    "renamed over": (rename_over, 1, "live/lab lead outside"),
+    "plain files": (plain_files, 1, "is a plain file"),
+    "plugin gone": (use_cloudflare, 1, "cannot load the plugin dns-cloudflare"),
+    "snap": (both(), 1, "cannot load the plugin dns-freens"),
+    "snap, manual": (option("authenticator = manual"), 1, "--manual and no hook"),
+}
+ON_EACH = ("renewal file lost", "a copy of two files", "account lost", "plugin gone", "snap")
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(kind, marks=[pytest.mark.on_each_certbot] if kind in ON_EACH else [])
+        for kind in DAMAGE
+    ],
+)
+def test_the_printed_commands_lead_to_a_renewal_in_place(lab, host, kind):
+    damage, code, phrase = DAMAGE[kind]
+    issue_once(lab, host, from_lets_encrypt)
+    age_certbots(host, 10)
+    aged = host.certificate.read_bytes()
+    env = install_certbot(host, is_snap=kind.startswith("snap"))
+    if kind == "renewal file lost":
+        add(host, "other", options="authenticator = webroot\nserver = https://other.test/")
+    damage(host.directory)
+    if kind == "snap, manual":
+        option("dns_freens_credentials = ")(host.directory)
+    output = status(host, "-q", **env).ends(code, phrase)
+    output = re.sub(r"(?m)^  certbot renew --cert-name lab --config-dir etc$", "", output)
+    follow(host, output, env)
+    lab.time_passes()
+    renewal = "certbot renew -q --no-random-sleep-on-renew --config-dir=etc --cert-name=lab"
+    host.start("/bin/sh", "-c", renewal, env=env).ends(0)
+    assert host.certificate.read_bytes() != aged
+    assert list(host.directory.glob("etc/live/lab-*")) == []
+    assert status(host, "-q", FREENS_CREDENTIALS=host.credentials, **env).ends(0) == ""
+
+
+@pytest.mark.parametrize(
+    ("damage", "code"),
+    [
+        (remove("etc/renewal/gone.conf"), 0),
+        (write("etc/renewal/gone.conf", ""), 1),
+        (both(write("etc/renewal/gone.conf", "["), remove("etc/live/gone")), 1),
+        (remove("etc/archive/gone"), 1),
+    ],
+    ids=["no renewal file", "an empty one", "only a broken one", "no archive"],
+)
+def test_a_site_that_is_gone_can_be_retired(host, damage, code):
+    add(host)
+    add(host, "gone", days=(90, 10))
+    damage(host.directory)
+    follow(host, status(host, "-q").ends(code, "affects gone."), retiring=True)
+    assert status(host, "-q").ends(0) == ""
+    assert list(host.directory.glob("etc/*/gone*")) == []
+
+
+def test_retiring_a_name_spares_the_archive_that_another_folder_links_to(host):
+    add(host, "site")
+    add(host, "site-0001")
+    shutil.rmtree(host.directory / "etc/live/site")
+    (host.directory / "etc/live/site-0001").rename(host.directory / "etc/live/site")
+    served = (host.directory / "etc/live/site/privkey.pem").read_bytes()
+    output = status(host, "-q").ends(1, "lead outside", "site-0001/cert.pem: No such file")
+    follow(host, output, retiring=True)
+    follow(host, output)
+    assert (host.directory / "etc/live/site/privkey.pem").read_bytes() == served
+    assert status(host, "-q").ends(0) == ""
+
+
+@pytest.mark.parametrize(("left", "is_told"), [(23, False), (22, True), (0.1, True), (-0.1, False)])
+def test_an_unclaimed_certificate_is_told_from_overdue_until_it_has_expired(host, left, is_told):
+    add(host)
+    add(host, "restored", days=(90, left)).unlink()
+    (host.directory / "etc/live/README").touch()
+    (host.directory / "etc/live/alias").symlink_to("site")
+    assert bool(status(host, "-q").ends(0)) == is_told
+    listed = "affects restored." if is_told else "restored: nothing is known to renew"
+    status(host).ends(0, listed, "2 certificates")
+
+
+@pytest.mark.parametrize("way", ["retire", "settings file"])
+def test_an_unclaimed_certificate_of_legos_can_be_renewed_or_retired(lab, host, way):
+    issue_once(lab, host, by_lego_renew)
+    configure(host, ZONE)
+    stem = f"www.{ZONE}"
+    chain, _ = store(host, stem, [stem], (90, 10))
+    aged = chain.read_bytes()
+    output = lego_status(host, "-q").ends(0, f"{stem}.crt is overdue", "1 warning")
+    places = []
+    if way == "retire":
+        follow(host, output, retiring=True)
+        assert list(host.directory.glob("lego/*/www.*")) == []
+    else:
+        lines = re.search(r'(LEGO_PATH=\S+) and (DOMAINS=".*?")', " ".join(output.split())).groups()
+        conf = configure(host, ZONE, "\n".join(lines)).rename(host.directory / "lego-www.conf")
+        configure(host, ZONE)
+        lego_status(host, "-q").ends(0, "1 warning")  # only a file that is checked claims it
+        host.start(BIN / "lego-renew", conf).ends(0)
+        assert chain.read_bytes() != aged
+        places = ["--lego-conf", conf]
+    assert lego_status(host, "-q", *places).ends(0) == ""
+
+
+def test_a_merged_certificate_is_not_linked_and_a_key_that_is_in_use_stays(host):
+    configure(host, f"{ZONE} www.{ZONE}")
+    _, key = store(host, ZONE, [ZONE, f"www.{ZONE}"])
+    chain, pinned = store(host, f"www.{ZONE}", [f"www.{ZONE}"], (90, 10))
+    key.replace(pinned)
+    key.symlink_to(pinned.name)
+    assert commands_in(lego_status(host, "-q").ends(0, "is overdue")) == [[], [f"rm {chain}"]]
+
+
+def test_a_backup_that_nothing_runs_hides_no_file(host):
+    configure(host, ZONE).rename(host.directory / "lego.old.conf")
+    configure(host, f"www.{ZONE} {ZONE}")
+    store(host, ZONE, [ZONE], (90, 10))
+    store(host, f"www.{ZONE}", [ZONE, f"www.{ZONE}"])
+    lego_status(host, "-q").ends(0, f"/{ZONE}.crt is overdue")
+
+
+def test_a_copy_of_a_settings_file_is_said_to_be_skipped(host):
+    copy = configure(host, ZONE, "LEGO_FLAGS='-k rsa2048'").rename(host.directory / "lego-2.conf")
+    configure(host, ZONE)
+    store(host, ZONE, [ZONE])
+    output = lego_status(host, "-q", "--lego-conf", copy).ends(1, "It is skipped")
+    assert "lego-renew" not in output
+    follow(host, output)
+    assert (copy.exists(), lego_status(host, "-q").ends(0)) == (False, "")
+
+
+@pytest.mark.parametrize("link", ["etc/live/site/cert.pem", "etc/live/loop", "lego/certificates/*"])
+def test_a_link_to_itself_stops_no_other_certificate_from_being_judged(host, link):
+    add(host)
+    add(host, "late", days=(90, 10))
+    configure(host, ZONE)
+    store(host, f"www.{ZONE}", [f"www.{ZONE}"], (90, 10))
+    for name in {link.replace("*", f"{stem}.crt") for stem in (ZONE, "other")}:
+        (host.directory / name).unlink(missing_ok=True)
+        (host.directory / name).symlink_to(host.directory / name)
+    status(host, "-q", "--lego-conf=lego.conf").ends(1, "affects late.", f"affects www.{ZONE}.")
+
+
+def link_live_folder(host, name, target):
+    shutil.rmtree(host.directory / "etc/live" / name)
+    (host.directory / "etc/live" / name).symlink_to(target)
+
+
+@pytest.mark.on_each_certbot
+def test_a_folder_that_two_renewal_files_lead_to_is_one_certificate_and_is_renewed(lab, host):
+    issue_once(lab, host, from_lets_encrypt)
+    age_certbots(host, 25)
+    aged = host.certificate.read_bytes()
+    text = (host.directory / CONF).read_text()
+    shutil.copytree(host.directory / "etc/archive/lab", host.directory / "etc/archive/site")
+    (host.directory / "etc/renewal/site.conf").write_text(re.sub(r"/lab\b", "/site", text))
+    (host.directory / "etc/live/site").symlink_to("lab")
+    status(host).ends(0, "ok lab:", "1 certificate: 0 failures, 0 warnings")
+    host.certbot("renew", "-q", "--no-random-sleep-on-renew").ends(0)
+    assert (host.directory / "etc/live/site/cert.pem").read_bytes() != aged
+
+
+@pytest.mark.parametrize(
+    "damage", [write("etc/renewal/site.conf", "["), plain_files], ids=["damaged", "plain files"]
+)
+def test_one_remedy_ends_a_fault_in_a_shared_folder(host, damage):
+    add(host, "site")
+    add(host, "lab")
+    link_live_folder(host, "site", "lab")
+    damage(host.directory)
+    served = (host.directory / "etc/live/site/privkey.pem").read_bytes()
+    output = status(host, "-q").ends(1, "1 failure")
+    assert commands_in(output)[True] == []
+    follow(host, output)
+    assert (host.directory / "etc/live/site/privkey.pem").read_bytes() == served
+    assert status(host, "-q").ends(0) == ""
+
+
+def test_a_folder_is_unclaimed_whatever_it_is_called_and_no_command_touches_anothers(host):
+    add(host, "site", days=(90, 10))
+    add(host, "new").rename(host.directory / "etc/renewal/site.conf")
+    edit(r"\A", "archive_dir = etc/archive/new", "etc/renewal/site.conf")(host.directory)
+    output = status(host, "-q").ends(0, "live/site is overdue")
+    assert commands_in(output) == [[], ["rm -r etc/live/site etc/archive/site"]]
+
+
+def test_folders_that_have_changed_places_are_not_relinked(host):
+    live = host.directory / "etc/live"
+    for name in "ab":
+        add(host, name)
+    for old, new in ["ac", "ba", "cb"]:
+        (live / old).rename(live / new)
+    assert commands_in(status(host, "-q").ends(1, "set archive_dir")) == [[], []]
+    for name, other in ["ab", "ba"]:
+        line = f"archive_dir = etc/archive/{other}"
+        edit(r"\A", line, f"etc/renewal/{name}.conf")(host.directory)
+    assert status(host, "-q").ends(0) == ""
+
+
+@pytest.mark.on_each_certbot
+def test_a_staging_certificate_is_moved_to_production_or_retired(lab, host):
+    host.issue([ZONE], "--test-cert", "--server", STAGING_SERVER).ends(0)
+    env = install_certbot(host)
+    output = status(host, "-q", **env).ends(0, "no browser trusts", "`ignore = NAME`")
+    assert commands_in(output)[True] == ["rm -r etc/renewal/lab.conf etc/live/lab etc/archive/lab"]
+    lab.time_passes()
+    follow(host, output, env)
+    assert f"server = {SERVER}" in (host.directory / CONF).read_text()
+    assert (status(host, "-q", **env).ends(0), lab.ca.orders()) == ("", 2)
+
+
+def test_a_hook_that_only_its_owner_may_run_is_a_program_for_root(host):
+    hook = host.write_secret("hook", "#!/bin/sh\n")
+    hook.chmod(0o654)  # the lab has one user, so this is how root is kept out
+    add(host, options=f"authenticator = dns-freens\nrenew_hook = {hook}")
+    powerless = ["/usr/bin/setpriv", "--bounding-set=-dac_override", BIN / "freens-acme"]
+    flags = ["-q", "--certbot-dir=etc", "--credentials", host.credentials]
+    assert host.start(*powerless, "status", *flags).ends(0) == ""
+
+
+def test_a_host_with_no_certificate_of_ours_is_pointed_to_moving_in(host):
+    add(host, options="authenticator = webroot")
+    assert "--certbot-dir" not in status(host).ends(1, "docs/moving-in.md")
+
+
+@pytest.mark.parametrize(
+    ("private", "command"),
+    [
+        ("etc/archive", "status --certbot-dir=etc"),
+        ("etc/live", "status --certbot-dir=etc"),
+        ("etc/accounts", "status --certbot-dir=etc"),
+        ("etc/accounts/*/*/one/regr.json", "status --certbot-dir=etc"),
+        ("etc/renewal/site.conf", "status --certbot-dir=etc"),
+        ("lego.conf", "status --lego-conf=lego.conf"),
+        ("lego", "status --lego-conf=lego.conf"),
+        ("freens.ini", f"check {ZONE}"),
+    ],
+)
+def test_a_user_who_may_not_read_a_healthy_host_is_told_to_be_root(lab, host, private, command):
+    if "lego" in command:
+        issue_once(lab, host, by_lego_renew)
+        configure(host, ZONE)
+    add(host)
+    next(host.directory.glob(private)).chmod(0)
+    powerless = ["/usr/bin/setpriv", "--bounding-set=-dac_override,-dac_read_search"]
+    arguments = [*command.split(), "--json", f"--credentials={host.credentials}"]
+    report = json.loads(host.start(*powerless, BIN / "freens-acme", *arguments).ends(1))
+    fixes = {each["fix"] for each in report["findings"] if each["status"] != "ok"}
+    assert fixes == {"Run this as root, or as a user who may read it."}
+
+
+@pytest.mark.parametrize("line", ["must_staple = True", "LEGO_FLAGS=--must-staple"])
+def test_must_staple_is_a_failure_with_lets_encrypt(host, line):
+    if "LEGO" in line:
+        configure(host, ZONE, f"unset LEGO_SERVER\n{line}")
+        lego_status(host, "-q").ends(1, "--must-staple in lego.conf")
+        return
+    path = add(host)
+    clean = path.read_text()
+    path.write_text(f"{clean}{line}\n")
+    status(host, "-q").ends(1, "The line must_staple in etc/renewal/site.conf", "Remove that line")
+    path.write_text(clean)
+    assert status(host, "-q").ends(0) == ""
