@@ -19,14 +19,14 @@ from dns.name import Name
 
 from .freens.api import Account
 from .freens.diagnosis.dead_ends import undelegated
-from .freens.diagnosis.delegation import judge_route, still_missing
+from .freens.diagnosis.delegation import check_route, still_missing
 from .freens.diagnosis.wildcards import with_records
 from .freens.dns_client import DnsClient
 from .freens.dns_facts import Route, Server, names_of
 from .freens.errors import Diagnosis, FreensError
 from .freens.names import base_of, below, digest_of, show
 from .freens.polling import Lagging, Poll, Target
-from .freens.records import ADDRESS_TYPES, Entry, Listing, Record, Zone
+from .freens.records import ADDRESS_TYPES, Entry, Record, Zone, ZoneRecords
 from .freens.wildcards import Hiding, find_hiding, names_created_by
 from .freens.writes import delete_records
 
@@ -44,7 +44,7 @@ class Plan:
     wanted: list[Entry]  # none, for `unset`
     servers: tuple[Server, ...]
     route: Route | None
-    listing: Listing
+    listing: ZoneRecords
     hiding: Hiding | None  # what the new records take from a wildcard
     kept: list[Record]  # addresses that a wildcard gave the names that now come into existence
 
@@ -90,7 +90,7 @@ class Plan:
     def from_a_wildcard(self) -> set[str]:
         """Return what the servers will show at the name once its addresses are gone."""
         old = set(self.old)
-        rest = Listing(record for record in self.listing.records if record not in old)
+        rest = ZoneRecords(record for record in self.listing.records if record not in old)
         created = names_created_by(rest, self.zone.name, self.name)
         served = rest.at(below(created[0].parent(), "*")) if created else []
         return {record.content for record in served if record.type == self.kind}
@@ -138,7 +138,7 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
     if plan.route and plan.route.is_elsewhere:  # filling a zone comes before delegating it
         yield undelegated(plan.zone, plan.route).problem
     elif plan.route and plan.route.is_doubtful:
-        yield judge_route(plan.route).diagnosis.problem
+        yield check_route(plan.route).diagnosis.problem
     if plan.hiding and (lost := _lost_records(plan, plan.hiding)):
         problem = (
             f"Once {show(plan.hiding.hosts[0])} has records, the wildcard "

@@ -11,7 +11,7 @@ from .console import logger, report, say
 from .freens.api import Account
 from .freens.errors import FreensError, counted
 from .freens.names import show
-from .freens.records import Listing, Record, Zone
+from .freens.records import Record, Zone, ZoneRecords
 from .freens.wildcards import wildcard_cname_targets
 from .freens.writes import delete_records, left_behind
 
@@ -79,7 +79,7 @@ def _past_wildcard_cnames(account: Account, records: list[Record]) -> list[Recor
     if not marked:
         return []
     listings = account.listings(account.zones().values()).values()
-    targets = wildcard_cname_targets(each for each in listings if isinstance(each, Listing))
+    targets = wildcard_cname_targets(each for each in listings if isinstance(each, ZoneRecords))
     return [record for record in marked if record.name in targets]
 
 

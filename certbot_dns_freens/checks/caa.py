@@ -23,7 +23,7 @@ from ..freens.diagnosis.findings import (
     warning,
 )
 from ..freens.dns_client import DnsClient
-from ..freens.dns_facts import Walk, names_of
+from ..freens.dns_facts import Lookup, names_of
 from ..freens.errors import FreensError, Misplaced, Unanswered
 from ..freens.names import ancestors, base_of, show
 
@@ -45,22 +45,22 @@ def inspect(
     """
     for name in ancestors(base_of(domain)):
         chain: tuple[Name, ...] = (name,)
-        walk = dns.walk(name, "CAA")
-        while aliases := walk.found("CNAME"):
+        lookup = dns.lookup(name, "CAA")
+        while aliases := lookup.found("CNAME"):
             try:
                 chain = extended(chain, aliases[0].target)
             except Misplaced as error:
                 return from_error("caa", error)
-            walk = dns.walk(chain[-1], "CAA")
-        if walk.error:
-            return _judge_no_answer(walk)
-        if records := walk.found("CAA"):
-            finding = _judge_by_any_name(walk.name, records, ca_names, domain, account)
+            lookup = dns.lookup(chain[-1], "CAA")
+        if lookup.error:
+            return _check_no_answer(lookup)
+        if records := lookup.found("CAA"):
+            finding = _check_by_any_name(lookup.name, records, ca_names, domain, account)
             return _past_alias(finding, chain) if _leads_away(chain, zones) else finding
     return ok("caa", "no CAA records, so any CA may issue")
 
 
-def _judge_by_any_name(
+def _check_by_any_name(
     owner: Name, records: list[Any], ca_names: CaNames, domain: Name, account: str | None
 ) -> Finding:
     """Return the best verdict among the CA's names, since a record may allow any of them."""
@@ -166,13 +166,13 @@ def judge(
     return ok("caa", f"{where} allows {ca}")
 
 
-def _judge_no_answer(walk: Walk) -> Finding:
-    if walk.port_53_blocked:
-        return unanswered(walk, "caa", "CAA was not checked.")
+def _check_no_answer(lookup: Lookup) -> Finding:
+    if lookup.port_53_blocked:
+        return unanswered(lookup, "caa", "CAA was not checked.")
     finding = failure(
         "caa",
-        f"The name servers of {show(walk.cut.name)} ({names_of(walk.cut.servers[:4])}) gave no "
-        f"usable answer for the CAA records of {show(walk.name)}: {walk.error}. "
+        f"The name servers of {show(lookup.cut.name)} ({names_of(lookup.cut.servers[:4])}) gave no "
+        f"usable answer for the CAA records of {show(lookup.name)}: {lookup.error}. "
         "The CA will refuse to issue if it sees the same.",
         "They must answer, if only that there are none. If it lasts, tell their operator.",
     )

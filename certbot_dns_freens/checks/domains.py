@@ -11,17 +11,17 @@ from ..freens.api import Account
 from ..freens.diagnosis.delegation import (
     INACTIVE,
     OPEN_PORT,
+    check_route,
     delegation_records,
-    judge_route,
     unanswered,
     where_to_change,
 )
-from ..freens.diagnosis.dnssec import judge_signing
+from ..freens.diagnosis.dnssec import check_signing
 from ..freens.diagnosis.findings import Finding, failure, from_error, mark_transient, ok, warning
-from ..freens.diagnosis.leftovers import judge_crowding, judge_leftovers
+from ..freens.diagnosis.leftovers import check_crowding, check_leftovers
 from ..freens.diagnosis.wildcards import hiding_warning
 from ..freens.dns_client import DnsClient
-from ..freens.dns_facts import Cut, Intercepted, Lame, NoAddress, NoAnswer, Server, txt_value
+from ..freens.dns_facts import Intercepted, Lame, NoAddress, NoAnswer, Server, ZoneCut, txt_value
 from ..freens.errors import Diagnosis, FreensError, Undelegated, counted
 from ..freens.names import challenge_name, show
 from ..freens.placement import PARALLEL_NAMES, Placement, Placer
@@ -97,17 +97,17 @@ class Inspector:
             if isinstance(found, FreensError):
                 step = "delegation" if isinstance(found, Undelegated) else "record"
                 return Inspection([from_error(step, found), caa_finding], None)
-            findings = self._judge_placement(found, is_refused=found in refusals)
-            findings += [_judge_wildcard(found, refusals.get(found)), caa_finding]
+            findings = self._check_placement(found, is_refused=found in refusals)
+            findings += [_check_wildcard(found, refusals.get(found)), caa_finding]
             return Inspection(findings, found, found in refusals)
 
         return results(run_each(deadline, inspect, outcomes, PARALLEL_NAMES))
 
-    def _judge_placement(self, placement: Placement, *, is_refused: bool) -> list[Finding]:
+    def _check_placement(self, placement: Placement, *, is_refused: bool) -> list[Finding]:
         zone = placement.zone
         route = placement.route
         findings: list[Finding | None] = [
-            self._judge_txt_beside_aliases(placement) or _judge_aliases(placement)
+            self._check_txt_beside_aliases(placement) or _check_aliases(placement)
         ]
         if not is_refused:
             relative = show(placement.record_name.relativize(zone.name))
@@ -115,27 +115,27 @@ class Inspector:
         if not zone.active:
             findings.append(warning("zone", INACTIVE, "Look at it in your account."))
         if route:
-            findings.append(judge_route(route))
+            findings.append(check_route(route))
         else:
             reason = "not checked, because the nameservers setting is used"
             findings.append(ok("delegation", reason))
-        if not (route and route.walk.error):
+        if not (route and route.lookup.error):
             findings += self._by_zone.get(zone, lambda: self._servers(placement))
         signings = self._by_zone.get(
-            tuple(map(id, placement.walks)), lambda: fetch_signings(self._dns, [placement])
+            tuple(map(id, placement.lookups)), lambda: fetch_signings(self._dns, [placement])
         )
-        findings += map(judge_signing, signings)
+        findings += map(check_signing, signings)
         ttl = self._account.settings.ttl
         listing = placement.listing
         here = placement.digests(listing)
-        findings.append(judge_leftovers(listing, zone.name, here, ttl))
-        findings.append(judge_crowding(here, ttl))
+        findings.append(check_leftovers(listing, zone.name, here, ttl))
+        findings.append(check_crowding(here, ttl))
         return [finding for finding in findings if finding]
 
-    def _judge_txt_beside_aliases(self, placement: Placement) -> Finding | None:
+    def _check_txt_beside_aliases(self, placement: Placement) -> Finding | None:
         """Find an old TXT record that some DNS hosts give in place of the alias beside it."""
         for name in placement.chain[:-1]:
-            if found := self._dns.walk(name, "TXT").found("TXT"):
+            if found := self._dns.lookup(name, "TXT").found("TXT"):
                 record = record_line(name, "TXT", txt_value(found[0]))
                 problem = (
                     f"`{record}` stands beside the alias, so the CA does not follow the alias."
@@ -145,20 +145,20 @@ class Inspector:
 
     def _servers(self, placement: Placement) -> list[Finding]:
         zone = placement.zone.name
-        cut = placement.route.walk.cut if placement.route else None
+        cut = placement.route.lookup.cut if placement.route else None
 
         def judge(server: Server) -> Finding:
             try:
                 self._dns.ask_server(server, zone, zone, "SOA")
             except NoAnswer as error:
-                return _judge_server_trouble(server, zone, cut, error)
+                return _check_server_trouble(server, zone, cut, error)
             return ok("server", f"{server} is authoritative")
 
         findings = run_each(self._dns.deadline, judge, placement.servers, PARALLEL_NAMES)
         return list(results(findings).values())
 
 
-def _judge_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
+def _check_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
     if refusal:
         return Finding("failure", "wildcard", refusal)
     if placement.detour:
@@ -169,18 +169,20 @@ def _judge_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
     return ok("wildcard", f"the record hides no host in {show(placement.zone.name)}")
 
 
-def _judge_aliases(placement: Placement) -> Finding | None:
+def _check_aliases(placement: Placement) -> Finding | None:
     if len(placement.chain) == 1:
         return None
     path = " -> ".join(map(show, placement.chain))
-    for walk in placement.walks:
-        is_the_route = placement.route and walk is placement.route.walk
-        if walk.error and not is_the_route:
-            return unanswered(walk, "alias", path)
+    for lookup in placement.lookups:
+        is_the_route = placement.route and lookup is placement.route.lookup
+        if lookup.error and not is_the_route:
+            return unanswered(lookup, "alias", path)
     return ok("alias", path)
 
 
-def _judge_server_trouble(server: Server, zone: Name, cut: Cut | None, error: NoAnswer) -> Finding:
+def _check_server_trouble(
+    server: Server, zone: Name, cut: ZoneCut | None, error: NoAnswer
+) -> Finding:
     if isinstance(error, NoAddress) and cut:
         return warning(
             "server",

@@ -20,7 +20,7 @@ from ..freens.settings import DEFAULT_CREDENTIALS
 
 DAY = 86400
 REPEATED: dict[str, Any] = {"action": "append", "default": []}
-USUAL_HOSTS_FILE = Path("/etc/freens/hosts.ini")
+DEFAULT_HOSTS_FILE = Path("/etc/freens/hosts.ini")
 DESCRIPTION = """\
 Check and watch certificates that are issued through FreeNS.
 
@@ -167,7 +167,7 @@ def _relay_commands(add: Add) -> None:
     _option(rotate, "--overlap SECONDS", _seconds(0, 366 * DAY), text, default=DAY)
     _formats(grants)
     for each in (grant, revoke, rotate, grants, serve):
-        _option(each, "--hosts FILE", Path, "the hosts file", default=USUAL_HOSTS_FILE)
+        _option(each, "--hosts FILE", Path, "the hosts file", default=DEFAULT_HOSTS_FILE)
     for each in (grants, serve):
         text = "the relay's note of who made which record (default: the hosts file + .state)"
         _option(each, "--state FILE", Path, text)

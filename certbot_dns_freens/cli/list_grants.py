@@ -17,7 +17,7 @@ from ..relay.hosts_file import read_grants
 from ..relay.permissions import Grant, hint_of
 from ..relay.state import Activity, Claim, State, default_path
 from ..times import timestamp
-from . import USUAL_HOSTS_FILE
+from . import DEFAULT_HOSTS_FILE
 from .output import gauge
 
 SERVICES_STATE = Path("/var/lib/freens-relay/state")  # as freens-relay.service names it
@@ -58,7 +58,7 @@ def run(args: Namespace) -> int:
 
 def _state_path(args: Namespace) -> Path:
     path: Path = args.state or default_path(args.hosts)
-    if not (args.state or path.exists()) and args.hosts == USUAL_HOSTS_FILE:
+    if not (args.state or path.exists()) and args.hosts == DEFAULT_HOSTS_FILE:
         path = SERVICES_STATE
     if not os.path.exists(path):
         logger.warning("Cannot find %s, so nothing is known of what the hosts did.", path)

@@ -15,9 +15,9 @@ from ..freens.diagnosis.findings import Finding, worst
 from ..freens.errors import Diagnosis, counted, printable
 from ..freens.names import show
 from ..status.description import WatchedCertificate
-from ..status.discovery import judge_reload, judge_search, stored_certificates, usual_places
+from ..status.discovery import check_reload, check_search, stored_certificates, usual_places
 from ..status.endpoints import served_certificates
-from ..status.local_ports import judge_own_ports
+from ..status.local_ports import check_local_ports
 from ..status.renewal_checks import assess
 from ..status.status_ini import STATUS_INI, StatusIni, read_status_ini
 from ..times import day, timestamp
@@ -42,7 +42,7 @@ def run(args: Namespace) -> int:
     report = _inspect(args)
     if args.prometheus:
         console.report("\n".join(_metrics(report)))
-    elif args.quiet and not any(finding.needs_a_person for finding in report.findings):
+    elif args.quiet and not any(finding.needs_attention for finding in report.findings):
         pass
     elif args.json:
         console.report(_as_json(report))
@@ -65,13 +65,13 @@ def _inspect(args: Namespace) -> Report:
     ignored = ini.find_ignored(stored + endpoints)
     judged = [each for each in stored + endpoints if each not in ignored]
     assess([each for each in judged if each.client != "served"], args.ca)
-    judge_own_ports(stored)
+    check_local_ports(stored)
 
     general = ini.findings
     if not ignored:  # or the owner's word would only bring on another alarm
-        general += judge_search(judged)
+        general += check_search(judged)
     if stored or not args.served:
-        general += judge_reload()
+        general += check_reload()
     unchecked = [each for each in judged if _is_healthy_elsewhere(each)]
     watchlist = [each for each in judged if not _is_healthy_elsewhere(each)]
     return Report(watchlist, unchecked, ignored, general)
@@ -85,7 +85,7 @@ def _print_summary(report: Report, *, quiet: bool) -> None:
     """Print a line for each healthy certificate, and then each cause with all that it affects."""
 
     def is_shown(finding: Finding) -> bool:
-        return finding.needs_a_person or (finding.can_wait and not quiet)
+        return finding.needs_attention or (finding.can_wait and not quiet)
 
     checklist = Checklist()
     if not quiet:
@@ -117,7 +117,7 @@ def _print_ways_out(checklist: Checklist, watchlist: list[WatchedCertificate]) -
         if commands := watched.offered_retirement:
             checklist.heading(printable(f"Or, if nothing reads {watched.name}, retire it:"))
             checklist.commands(commands)
-    if any(each.needs_a_person for watched in watchlist for each in watched.findings):
+    if any(each.needs_attention for watched in watchlist for each in watched.findings):
         checklist.heading(f"To have the daily check skip one, add `ignore = NAME` to {STATUS_INI}.")
 
 
@@ -171,7 +171,7 @@ def _print_unjudged(checklist: Checklist, report: Report) -> None:
         checklist.line("-", f"{_label(watched)}: {reason}{expiry}")
 
     for watched in report.unchecked:
-        if watched.is_claimed:
+        if watched.is_managed:
             line(watched, f"not checked, since it uses {watched.other_authenticator}")
         else:
             line(watched, f"nothing is known to renew {watched.source}")

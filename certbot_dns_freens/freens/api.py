@@ -14,10 +14,10 @@ from typing import Any, Callable, TypeVar
 from dns.name import Name
 
 from .deadline import Deadline
-from .errors import ApiError, FreensError, RateLimited, RetriesSpent, Transient, WebPage
+from .errors import ApiError, FreensError, RateLimited, RetriesExhausted, Transient, WebPage
 from .http import CHECK_URL, MAX_CONNECTIONS, MAX_RETRY_AFTER_SECONDS, HttpClient
 from .names import ancestors, read_name, show
-from .records import Entry, Listing, Record, Zone
+from .records import Entry, Record, Zone, ZoneRecords
 from .threads import Memo, run_each
 
 FIRST_BACKOFF_SECONDS = 0.5
@@ -87,14 +87,14 @@ class Account:
             return f"the account, which the zone setting narrows to {show(self.settings.zone)}"
         return f"the account, {_holding(self.zones())}"
 
-    def listing(self, zone: Zone) -> Listing:
+    def listing(self, zone: Zone) -> ZoneRecords:
         """Return the zone's records as they were when this call first asked."""
         return self._fetched.get(zone, lambda: self.fresh_listing(zone))
 
-    def listings(self, zones: Iterable[Zone]) -> dict[Zone, Listing | FreensError]:
+    def listings(self, zones: Iterable[Zone]) -> dict[Zone, ZoneRecords | FreensError]:
         return run_each(self.deadline, self.listing, zones, MAX_CONNECTIONS)
 
-    def fresh_listing(self, zone: Zone) -> Listing:
+    def fresh_listing(self, zone: Zone) -> ZoneRecords:
         try:
             return self._retry(lambda: self._get_records(zone))
         except ApiError as error:
@@ -189,23 +189,23 @@ class Account:
         found = error.diagnosis
         if seconds_left <= 0:
             problem = f"{found.problem} Gave up after {self._retry_seconds} s of retries."
-            raise RetriesSpent(problem, found.remedy, error.status)
+            raise RetriesExhausted(problem, found.remedy, error.status)
         if error.retry_after > min(seconds_left + 1, MAX_RETRY_AFTER_SECONDS):
             limit = min(self._retry_seconds, MAX_RETRY_AFTER_SECONDS)
             problem = (
                 f"The FreeNS API asks for a pause of {error.retry_after:.0f} s (Retry-After), "
                 f"which would take the retries over the limit of {limit} s."
             )
-            raise RetriesSpent(problem, "Try again later.", error.status)
+            raise RetriesExhausted(problem, "Try again later.", error.status)
 
     def _get_zones(self) -> dict[Name, Zone]:
         zones = map(_zone, self._get_list("/domains", "domains", {"name"}))
         return {zone.name: zone for zone in zones if zone}
 
-    def _get_records(self, zone: Zone) -> Listing:
+    def _get_records(self, zone: Zone) -> ZoneRecords:
         path = f"/domains/{zone.id}/records"
         items = self._get_list(path, "records", {"name", "type", "content"})
-        return Listing(filter(None, (_record(zone, item) for item in items)))
+        return ZoneRecords(filter(None, (_record(zone, item) for item in items)))
 
     def _get_list(self, path: str, key: str, fields: set[str]) -> list[dict[str, Any]]:
         answer = self.http.get_json(self.deadline, path)

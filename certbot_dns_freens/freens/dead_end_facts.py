@@ -9,7 +9,7 @@ from dns.name import Name
 from .api import Account
 from .diagnosis.dead_ends import DeadEnd
 from .dns_client import DnsClient
-from .dns_facts import Route, Walk
+from .dns_facts import Lookup, Route
 from .names import ancestors, below
 from .records import record_line
 from .threads import results, run_each
@@ -22,7 +22,7 @@ def gather_dead_end(
     account: Account,
     dns: DnsClient,
     chain: Sequence[Name],
-    walks: Sequence[Walk],
+    lookups: Sequence[Lookup],
     *,
     starts_in_account: bool,
 ) -> DeadEnd:
@@ -35,13 +35,13 @@ def gather_dead_end(
         delegation = account.listing(zone).delegation(name)
     return DeadEnd(
         chain,
-        walks[-1],
+        lookups[-1],
         zone,
         route,
         delegation,
         starts_in_account,
         alias_target_zones=_alias_target_zones(account, dns),
-        host_records=[] if starts_in_account else _wildcard_host_records(dns, walks[0]),
+        host_records=[] if starts_in_account else _wildcard_host_records(dns, lookups[0]),
         account=account.describe(),
         through_relay=any(each.granted is not None for each in account.zones().values()),
     )
@@ -54,16 +54,16 @@ def _alias_target_zones(account: Account, dns: DnsClient) -> dict[Name, Route | 
     return results(run_each(account.deadline, dns.route, names, ALIAS_ZONES_TRIED))
 
 
-def _wildcard_host_records(dns: DnsClient, walk: Walk) -> list[str]:
+def _wildcard_host_records(dns: DnsClient, lookup: Lookup) -> list[str]:
     """Return the records that keep hosts online if an alias is added at another DNS host.
 
     A name comes from a wildcard if the same answer is given for `*` beside it and below it.
     """
-    if walk.response is None or walk.is_nxdomain:
+    if lookup.response is None or lookup.is_nxdomain:
         return []
     lines: list[str] = []
-    for host in ancestors(walk.name.parent()):
-        if len(host) <= len(walk.cut.name):
+    for host in ancestors(lookup.name.parent()):
+        if len(host) <= len(lookup.cut.name):
             break
         own = _host_records(dns, host)
         beside, beneath = below(host.parent(), "*"), below(host, "*")
@@ -78,5 +78,5 @@ def _host_records(dns: DnsClient, name: Name) -> list[tuple[str, str]]:
     return sorted(
         (kind, item.to_text())
         for kind in HOST_RECORD_TYPES
-        for item in dns.walk(name, kind).found(kind)
+        for item in dns.lookup(name, kind).found(kind)
     )

@@ -22,16 +22,16 @@ from .deadline import Deadline
 from .dns_facts import (
     FREENS_SERVERS,
     ROOT,
-    Cut,
     Intercepted,
     Lame,
+    Lookup,
     NoAddress,
     NoAnswer,
     ResolverFailed,
     Route,
     Server,
     Signing,
-    Walk,
+    ZoneCut,
     rdata,
 )
 from .dns_query import TCP_ONLY, UDP_FIRST, Attempt, is_definite, responses
@@ -60,7 +60,7 @@ class DnsClient:
         self._nameservers = tuple(Server(*endpoint) for endpoint in settings.nameservers)
         self._pool = ThreadPoolExecutor(MAX_THREADS, THREAD_NAME)
         self._memo = Memo()
-        self._cuts: dict[Name, Cut] = {}
+        self._cuts: dict[Name, ZoneCut] = {}
         self._fastest: dict[Name, Server] = {}  # by zone
         self._silent: dict[Hashable, NoAnswer] = {}
         self._live_zones: set[Name] = set()
@@ -86,7 +86,7 @@ class DnsClient:
 
         return self._race(ask, self._resolvers or self._memo.get("resolvers", _system_resolvers))
 
-    def walk(self, name: Name, kind: str) -> Walk:
+    def lookup(self, name: Name, kind: str) -> Lookup:
         """Follow referrals to an authoritative answer."""
         return self._memo.get(("walk", name, kind), lambda: self._walk(name, kind, self._addresses))
 
@@ -107,13 +107,13 @@ class DnsClient:
     def is_wildcard_cname(self, name: Name, target: Name) -> bool:
         """Tell whether a name's CNAME comes from a wildcard, by asking for a random sibling."""
         sibling = below(name.parent(), f"x{secrets.token_hex(6)}")
-        walk = self.walk(sibling, "CNAME")
-        aliases = walk.found("CNAME")
-        if walk.error:
+        lookup = self.lookup(sibling, "CNAME")
+        aliases = lookup.found("CNAME")
+        if lookup.error:
             aliases = rdata(self.resolve(sibling, "CNAME"), sibling, "CNAME")
         return any(alias.target == target for alias in aliases)
 
-    def signing(self, cut: Cut) -> Signing:
+    def signing(self, cut: ZoneCut) -> Signing:
         """Fetch a zone's DS records, and its keys if there are any."""
 
         def ask() -> Signing:
@@ -124,17 +124,17 @@ class DnsClient:
 
         return self._memo.get(("signing", cut.name), ask)
 
-    def top_level_domain(self, name: Name) -> Walk:
+    def top_level_domain(self, name: Name) -> Lookup:
         """Find the servers of a name's TLD. The walk has a response only if it does not exist."""
         top = name.split(2)[1]
 
-        def find() -> Walk:
+        def find() -> Lookup:
             # Some resolvers know nothing of the root, and others nothing of `com.`.
             ways = [self._top_from_the_root, self._top_from_the_resolver]
             try:
                 return self._race(lambda way: way(top), ways)
             except NoAnswer as error:
-                return Walk(top, Cut(top, (), ROOT), error=error)
+                return Lookup(top, ZoneCut(top, (), ROOT), error=error)
 
         return self._memo.get(("top", top), find)
 
@@ -193,7 +193,7 @@ class DnsClient:
         error = NoAnswer(f"no answer from {endpoint}")
         for response, attempt in responses(self.deadline, endpoint, name, kind, attempts):
             offers_recursion = response.flags & dns.flags.RA
-            is_referral = _referral(response, Cut(zone, ()), name)
+            is_referral = _referral(response, ZoneCut(zone, ()), name)
             has_authority = response.flags & dns.flags.AA or is_referral
             if is_definite(response) and has_authority and not (offers_recursion and strict):
                 return response, attempt
@@ -228,20 +228,20 @@ class DnsClient:
             errors.append(NoAnswer("no answer"))
         raise min(errors, key=lambda error: error.certainty)
 
-    def _top_from_the_root(self, top: Name) -> Walk:
+    def _top_from_the_root(self, top: Name) -> Lookup:
         root = ROOT._replace(servers=self._resolve_servers(ROOT.name))
         answer = self._ask_cut(root, top, "NS", self._resolve_addresses)
         if answer.error:
             raise answer.error
         if cut := _referral(answer.response, root, top):
-            return Walk(top, cut)
+            return Lookup(top, cut)
         if answer.is_nxdomain:
             return answer
         # The root's server is the top-level domain's too.
-        return Walk(top, Cut(top, self._resolve_servers(top), root))
+        return Lookup(top, ZoneCut(top, self._resolve_servers(top), root))
 
-    def _top_from_the_resolver(self, top: Name) -> Walk:
-        return Walk(top, Cut(top, self._resolve_servers(top), ROOT))
+    def _top_from_the_resolver(self, top: Name) -> Lookup:
+        return Lookup(top, ZoneCut(top, self._resolve_servers(top), ROOT))
 
     def _resolve_servers(self, zone: Name) -> tuple[Server, ...]:
         records = rdata(self.resolve(zone, "NS"), zone, "NS")
@@ -264,10 +264,10 @@ class DnsClient:
 
         def walk_to_it() -> Sequence[str]:
             for kind in ("A", "AAAA"):
-                walk = self._walk(host, kind, self._resolve_addresses)
-                if found := walk.found(kind):
+                lookup = self._walk(host, kind, self._resolve_addresses)
+                if found := lookup.found(kind):
                     return [item.address for item in found]
-                if (walk.error and not walk.is_lame) or walk.found("CNAME"):
+                if (lookup.error and not lookup.is_lame) or lookup.found("CNAME"):
                     raise NoAnswer(f"no address can be found for {show(host)}")
             raise NoAddress(f"{show(host)} has no address")
 
@@ -276,7 +276,7 @@ class DnsClient:
                 return addresses
         return self._memo.get(("walked", host), walk_to_it)
 
-    def _walk(self, name: Name, kind: str, find: FindAddresses) -> Walk:
+    def _walk(self, name: Name, kind: str, find: FindAddresses) -> Lookup:
         cut = next(filter(None, map(self._cuts.get, ancestors(name))), None)
         if cut is None:
             top = self.top_level_domain(name)
@@ -284,14 +284,14 @@ class DnsClient:
                 return top._replace(name=name)
             cut = top.cut
         for _ in range(MAX_REFERRALS + 1):
-            walk = self._ask_cut(cut, name, kind, find)
-            child = _referral(walk.response, cut, name)
+            lookup = self._ask_cut(cut, name, kind, find)
+            child = _referral(lookup.response, cut, name)
             if child is None:
-                return walk
+                return lookup
             cut = self._cuts[child.name] = child
-        return Walk(name, cut, error=Lame(f"it is behind more than {MAX_REFERRALS} referrals"))
+        return Lookup(name, cut, error=Lame(f"it is behind more than {MAX_REFERRALS} referrals"))
 
-    def _ask_cut(self, cut: Cut, name: Name, kind: str, find: FindAddresses) -> Walk:
+    def _ask_cut(self, cut: ZoneCut, name: Name, kind: str, find: FindAddresses) -> Lookup:
         """Get the first answer from any of a zone's servers."""
 
         def ask(server: Server) -> tuple[Server, Message]:
@@ -299,7 +299,7 @@ class DnsClient:
 
         key = (cut.name, cut.servers, find)
         if key in self._silent:
-            return Walk(name, cut, error=self._silent[key])
+            return Lookup(name, cut, error=self._silent[key])
         servers = sorted(cut.servers, key=lambda server: server != self._fastest.get(cut.name))
         try:
             self._fastest[cut.name], response = self._race(ask, servers)
@@ -309,22 +309,22 @@ class DnsClient:
             is_dead = kind == "SOA" or cut.name not in self._live_zones
             if is_dead and not isinstance(error, Lame):
                 self._silent[key] = error
-            return Walk(name, cut, error=error)
-        return Walk(name, cut, response)
+            return Lookup(name, cut, error=error)
+        return Lookup(name, cut, response)
 
     def _route(self, zone: Name) -> Route:
-        walk = self.walk(zone, "SOA")
-        if walk.cut.is_top:
-            return Route(walk)
+        lookup = self.lookup(zone, "SOA")
+        if lookup.cut.is_top:
+            return Route(lookup)
         try:
-            foreign = self._foreign_servers(walk.cut.servers)
+            foreign = self._foreign_servers(lookup.cut.servers)
         except NoAnswer as error:
-            return Route(walk if walk.error else Walk(zone, ROOT, error=error))
-        ours = tuple(server for server in walk.cut.servers if server not in foreign)
+            return Route(lookup if lookup.error else Lookup(zone, ROOT, error=error))
+        ours = tuple(server for server in lookup.cut.servers if server not in foreign)
         if foreign and ours:  # the answer may have been the other provider's
-            our_part = walk.cut._replace(servers=ours)
-            walk = self._ask_cut(our_part, zone, "SOA", self._addresses)._replace(cut=walk.cut)
-        return Route(walk, foreign)
+            our_part = lookup.cut._replace(servers=ours)
+            lookup = self._ask_cut(our_part, zone, "SOA", self._addresses)._replace(cut=lookup.cut)
+        return Route(lookup, foreign)
 
     def _foreign_servers(self, servers: Sequence[Server]) -> tuple[Server, ...]:
         """Return those that have neither a name under freens.ru nor an address of FreeNS's."""
@@ -351,7 +351,7 @@ def _system_resolvers() -> Sequence[Endpoint]:
         raise ResolverFailed("this host has no resolver configured") from None
 
 
-def _referral(response: Message | None, cut: Cut, name: Name) -> Cut | None:
+def _referral(response: Message | None, cut: ZoneCut, name: Name) -> ZoneCut | None:
     """Return the child zone that a response refers to on the way to `name`, or None."""
     if response is None or response.flags & dns.flags.AA:
         return None
@@ -359,7 +359,9 @@ def _referral(response: Message | None, cut: Cut, name: Name) -> Cut | None:
         if child == cut.name:
             break
         if hosts := sorted(item.target for item in rdata(response.authority, child, "NS")):
-            return Cut(child, tuple(_with_glue(host, response, cut.name) for host in hosts), cut)
+            return ZoneCut(
+                child, tuple(_with_glue(host, response, cut.name) for host in hosts), cut
+            )
     return None
 
 

@@ -77,12 +77,12 @@ FREENS_DOMAIN = dns.name.from_text("freens.ru")
 FREENS_SERVERS = (Server("a.freens.ru"), Server("b.freens.ru"))
 
 
-class Cut(NamedTuple):
+class ZoneCut(NamedTuple):
     """A zone, and the servers that its parent delegates it to."""
 
     name: Name
     servers: tuple[Server, ...]
-    parent: Cut | None = None
+    parent: ZoneCut | None = None
 
     @property
     def parent_name(self) -> Name:
@@ -94,14 +94,14 @@ class Cut(NamedTuple):
         return len(self.name) <= 2
 
 
-ROOT = Cut(dns.name.root, ())
+ROOT = ZoneCut(dns.name.root, ())
 
 
-class Walk(NamedTuple):
+class Lookup(NamedTuple):
     """The last zone that referrals led to, and its answer or why there was none."""
 
     name: Name
-    cut: Cut
+    cut: ZoneCut
     response: Message | None = None
     error: NoAnswer | None = None
 
@@ -126,36 +126,36 @@ class Walk(NamedTuple):
 class Route(NamedTuple):
     """The walk to a zone's SOA record, and which of its last servers are not FreeNS's."""
 
-    walk: Walk
+    lookup: Lookup
     foreign: tuple[Server, ...] = ()
 
     @property
     def is_doubtful(self) -> bool:
         """Tell whether the walk fell short, or the CA may ask a server that is not FreeNS's."""
-        return bool(self.walk.error or self.foreign)
+        return bool(self.lookup.error or self.foreign)
 
     @property
     def is_elsewhere(self) -> bool:
         """Tell whether the DNS was seen to lead to anything but a FreeNS that serves the zone."""
-        walk = self.walk
-        cut = walk.cut
+        lookup = self.lookup
+        cut = lookup.cut
         all_foreign = bool(self.foreign) and self.foreign == cut.servers
-        if walk.error:
-            return walk.is_lame or (all_foreign and cut.name == walk.name)
-        return all_foreign or cut.is_top or not walk.found("SOA")
+        if lookup.error:
+            return lookup.is_lame or (all_foreign and cut.name == lookup.name)
+        return all_foreign or cut.is_top or not lookup.found("SOA")
 
     @property
     def servers(self) -> tuple[Server, ...]:
         """Return the servers to wait for. If the walk fell short, FreeNS may still be in reach."""
-        walk = self.walk
-        arrived = not walk.error or walk.cut.name == walk.name
-        return walk.cut.servers if arrived and not self.is_elsewhere else FREENS_SERVERS
+        lookup = self.lookup
+        arrived = not lookup.error or lookup.cut.name == lookup.name
+        return lookup.cut.servers if arrived and not self.is_elsewhere else FREENS_SERVERS
 
 
 class Signing(NamedTuple):
     """A zone's DS records in its parent, and its own answer for DNSKEY if there are any."""
 
-    cut: Cut
+    cut: ZoneCut
     ds: list[Any]
-    keys: Walk | None = None
+    keys: Lookup | None = None
     error: NoAnswer | None = None

@@ -118,7 +118,7 @@ class RateLimited(Transient):
     """The service says that it has turned the call away, so the call has changed nothing."""
 
 
-class RetriesSpent(ApiError):
+class RetriesExhausted(ApiError):
     """The API went on failing for as long as the caller would retry."""
 
 

@@ -13,10 +13,10 @@ from .api import Account
 from .dead_end_facts import gather_dead_end
 from .diagnosis.dead_ends import MAX_ALIASES, explain, extended, not_granted, unseen_alias
 from .dns_client import DnsClient
-from .dns_facts import FREENS_SERVERS, NoAnswer, Route, Server, Walk, rdata
+from .dns_facts import FREENS_SERVERS, Lookup, NoAnswer, Route, Server, rdata
 from .errors import ApiError, FreensError, Misplaced
 from .names import is_digest
-from .records import Entry, Listing, Record, Zone
+from .records import Entry, Record, Zone, ZoneRecords
 from .threads import run_each
 from .wildcards import Hiding, choose_wildcard, find_hiding
 
@@ -29,10 +29,10 @@ class Placement:
 
     chain: tuple[Name, ...]  # the challenge name, then each alias target
     zone: Zone
-    listing: Listing  # the zone as it was when this was decided
+    listing: ZoneRecords  # the zone as it was when this was decided
     servers: tuple[Server, ...] = ()
     route: Route | None = None  # None if the nameservers setting stands in for the delegation
-    walks: Sequence[Walk] = ()  # one for each name on the way that the DNS was asked about
+    lookups: Sequence[Lookup] = ()  # one for each name on the way that the DNS was asked about
     hiding: Hiding | None = None  # what a record of its own would hide
     # Where the value goes instead, among the owner's records: the wildcard, or its CNAME's target.
     detour: Name | None = None
@@ -56,11 +56,11 @@ class Placement:
         """Tell whether the CA ends up asking for the same name for every host under a `*` CNAME."""
         return self.hiding is not None and self.hiding.name != self.name
 
-    def digests(self, listing: Listing) -> list[Record]:
+    def digests(self, listing: ZoneRecords) -> list[Record]:
         """Return the dns-01 records that a listing has where the value goes."""
         return listing.digests(self.record_name, is_detour=bool(self.detour))
 
-    def values(self, listing: Listing) -> set[str]:
+    def values(self, listing: ZoneRecords) -> set[str]:
         return {record.content for record in self.digests(listing)}
 
     def entry(self, value: str) -> Entry:
@@ -78,7 +78,7 @@ class Trail(NamedTuple):
     """The way from a name through its aliases."""
 
     chain: tuple[Name, ...]  # the name, then each alias target
-    walks: list[Walk]  # one for each name that the DNS was asked about
+    lookups: list[Lookup]  # one for each name that the DNS was asked about
     zone: Zone | None  # the account's zone that serves the last name, or None at a dead end
 
 
@@ -97,15 +97,17 @@ class Placer:
 
     def place(self, name: Name) -> Placement:
         """Decide where a value for `name` goes. Raise `Misplaced` if it is not in the account."""
-        chain, walks, zone = self._follow((name,))
+        chain, lookups, zone = self._follow((name,))
         if zone is None:
             is_inside = self._zone_serving(name) is not None
             raise explain(
-                gather_dead_end(self._account, self._dns, chain, walks, starts_in_account=is_inside)
+                gather_dead_end(
+                    self._account, self._dns, chain, lookups, starts_in_account=is_inside
+                )
             )
         if not zone.allows(chain[-1]):
             raise not_granted(chain)
-        placement = self._place_in(zone, chain, walks)
+        placement = self._place_in(zone, chain, lookups)
         # A value past a `*` CNAME proves every name under it, so no host of a relay gets one.
         if self._for_relay or zone.granted is not None:
             return placement
@@ -120,13 +122,15 @@ class Placer:
                     entries += self._listed_entries(target, value)
         return entries
 
-    def _place_in(self, zone: Zone, chain: tuple[Name, ...], walks: Sequence[Walk]) -> Placement:
+    def _place_in(
+        self, zone: Zone, chain: tuple[Name, ...], lookups: Sequence[Lookup]
+    ) -> Placement:
         listing = self._account.listing(zone)
         hiding = find_hiding(listing, zone.name, chain[-1])
         wildcard = choose_wildcard(hiding, allow_hiding=self._account.settings.allow_hiding)
         servers = self._dns.servers(zone.name)
         route = self._dns.route(zone.name)
-        return Placement(chain, zone, listing, servers, route, walks, hiding, wildcard)
+        return Placement(chain, zone, listing, servers, route, lookups, hiding, wildcard)
 
     def _past_wildcard_cname(self, start: Placement) -> Placement:
         """Move a value from a wildcard that is a CNAME to where that leads, as the CA will go.
@@ -139,8 +143,8 @@ class Placer:
             if zone is None or targets[0] in end.chain or len(end.chain) > MAX_ALIASES:
                 return start
             route = self._dns.route(zone.name)
-            walks = [*end.walks, route.walk] if route else end.walks
-            end = self._place_in(zone, (*end.chain, targets[0]), walks)
+            lookups = [*end.lookups, route.lookup] if route else end.lookups
+            end = self._place_in(zone, (*end.chain, targets[0]), lookups)
         if end is start or end.record_name not in end.listing.permanent_names:
             return start
         return replace(end, hiding=start.hiding, detour=end.record_name)
@@ -178,20 +182,20 @@ class Placer:
 
     def _follow(self, chain: tuple[Name, ...]) -> Trail:
         """Follow the aliases of the chain's last name as far as they go."""
-        walks = []
+        lookups = []
         while True:
             name = chain[-1]
             zone = self._zone_serving(name)
             if zone:
                 if route := self._dns.route(zone.name):
-                    walks.append(route.walk)
+                    lookups.append(route.lookup)
                 # The listing, unlike the DNS, tells an explicit CNAME from a wildcard's.
                 targets = self._account.listing(zone).aliases.get(name, [])
             else:
-                walk, targets = self._aliases_outside(name)
-                walks.append(walk)
+                lookup, targets = self._aliases_outside(name)
+                lookups.append(lookup)
             if not targets:
-                return Trail(chain, walks, zone)
+                return Trail(chain, lookups, zone)
             chain = extended(chain, targets[0])
 
     def _zone_serving(self, name: Name) -> Zone | None:
@@ -202,27 +206,27 @@ class Placer:
             return None if is_away else zone
         return zone
 
-    def _aliases_outside(self, name: Name) -> tuple[Walk, list[Name]]:
+    def _aliases_outside(self, name: Name) -> tuple[Lookup, list[Name]]:
         """Ask the DNS for the CNAME of a name that FreeNS does not serve for the account."""
         zone = self._account.zone_for(name)
         route = self._dns.route(zone.name) if zone else None
         is_delegated_away = route is not None and not route.is_elsewhere
-        walk = self._dns.walk(name, "CNAME")
-        aliases = walk.found("CNAME")
-        is_unanswered = walk.error and not walk.is_lame
-        if is_unanswered and (zone is None or (is_delegated_away and walk.port_53_blocked)):
+        lookup = self._dns.lookup(name, "CNAME")
+        aliases = lookup.found("CNAME")
+        is_unanswered = lookup.error and not lookup.is_lame
+        if is_unanswered and (zone is None or (is_delegated_away and lookup.port_53_blocked)):
             try:
                 aliases = rdata(self._dns.resolve(name, "CNAME"), name, "CNAME")
             except NoAnswer as cause:
                 if zone is None:
-                    raise unseen_alias(walk, self._account.describe(), cause) from None
+                    raise unseen_alias(lookup, self._account.describe(), cause) from None
             if not aliases and zone is None:
-                walk = walk._replace(error=None)  # the resolver has answered in its place
+                lookup = lookup._replace(error=None)  # the resolver has answered in its place
         targets = [Name(alias.target.labels) for alias in aliases]
         # A `*` CNAME at the old provider can lead away from a zone that awaits delegation.
         if targets and zone and self._is_foreign_wildcard_cname(name, targets[0]):
-            return walk, []
-        return walk, targets
+            return lookup, []
+        return lookup, targets
 
     def _is_foreign_wildcard_cname(self, name: Name, target: Name) -> bool:
         return not self._account.zone_for(target) and self._dns.is_wildcard_cname(name, target)

@@ -108,7 +108,7 @@ class _Poller:
     def _ask(self, dns: DnsClient, target: Target) -> bool | None:
         assert self.endpoint
         # If the walk from the root failed on this host, a cache may be answering for the servers.
-        strict = target.route is not None and target.route.walk.port_53_blocked
+        strict = target.route is not None and target.route.lookup.port_53_blocked
         try:
             response = dns.ask(self.endpoint, target.zone, target.name, target.kind, strict=strict)
         except NoAnswer as error:

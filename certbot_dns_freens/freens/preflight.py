@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 from dns.name import Name
 
-from .diagnosis.delegation import judge_route, unanswered
-from .diagnosis.dnssec import is_certain, judge_signing
-from .diagnosis.leftovers import judge_crowding
+from .diagnosis.delegation import check_route, unanswered
+from .diagnosis.dnssec import check_signing, is_certain
+from .diagnosis.leftovers import check_crowding
 from .diagnosis.wildcards import hiding_refused, hiding_warning
 from .dns_client import DnsClient
-from .dns_facts import Cut, Signing
+from .dns_facts import Signing, ZoneCut
 from .errors import BrokenDnssec, Diagnosis, FreensError
 from .names import placeholder_digest
 from .placement import PARALLEL_NAMES, Placement, Values
@@ -30,12 +30,12 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
     outages = []
     for placement in values:
         zone = placement.zone.name
-        failed_walks = [walk for walk in placement.walks if walk.error]
+        failed_walks = [lookup for lookup in placement.lookups if lookup.error]
         if placement.route and placement.route.is_doubtful:
-            doubts.append(judge_route(placement.route).diagnosis)
+            doubts.append(check_route(placement.route).diagnosis)
         elif failed_walks:
             doubts.append(unanswered(failed_walks[0], "alias", "Going on.").diagnosis)
-        if crowding := judge_crowding(placement.digests(placement.listing), ttl):
+        if crowding := check_crowding(placement.digests(placement.listing), ttl):
             doubts.append(crowding.diagnosis)
         if placement.hiding and not placement.detour:
             outages.append(hiding_warning(placement.hiding, zone))
@@ -78,7 +78,7 @@ def check_dnssec(dns: DnsClient, placements: Iterable[Placement]) -> list[Diagno
     doubts = []
     signings = fetch_signings(dns, placements)
     for signing in signings:
-        finding = judge_signing(signing)
+        finding = check_signing(signing)
         if finding is None or finding.status == "ok":
             continue
         if finding.status == "failure" and is_certain(signing, signings):
@@ -89,12 +89,12 @@ def check_dnssec(dns: DnsClient, placements: Iterable[Placement]) -> list[Diagno
 
 def fetch_signings(dns: DnsClient, placements: Iterable[Placement]) -> list[Signing]:
     """Fetch the DNSSEC records of each zone below the top level that answered on the way."""
-    walks = {id(walk): walk for placement in placements for walk in placement.walks}
+    lookups = {id(lookup): lookup for placement in placements for lookup in placement.lookups}
     cuts = {}
-    for walk in walks.values():
-        cut = None if walk.error else walk.cut
-        if cut and cut.name != walk.name and walk.found("SOA"):  # served beside its parent
-            cut = Cut(walk.name, cut.servers, cut)
+    for lookup in lookups.values():
+        cut = None if lookup.error else lookup.cut
+        if cut and cut.name != lookup.name and lookup.found("SOA"):  # served beside its parent
+            cut = ZoneCut(lookup.name, cut.servers, cut)
         while cut and not cut.is_top:
             cuts[cut.name] = cut
             cut = cut.parent

@@ -116,7 +116,7 @@ class Record(NamedTuple):
         return self.is_challenge and self.ttl in (DEFAULT_TTL, ttl_setting)
 
 
-class Listing:
+class ZoneRecords:
     """A zone's records at one moment."""
 
     def __init__(self, records: Iterable[Record]) -> None:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from dns.name import Name
 
 from .names import ancestors, below, is_digest, show
-from .records import Listing, Record
+from .records import Record, ZoneRecords
 
 MAX_VALUES = 64
 RECORD_OVERHEAD_BYTES = 13
@@ -42,7 +42,7 @@ class Hiding(NamedTuple):
         return [record._replace(name=name) for name in names for record in self.records]
 
 
-def find_hiding(listing: Listing, zone: Name, name: Name) -> Hiding | None:
+def find_hiding(listing: ZoneRecords, zone: Name, name: Name) -> Hiding | None:
     """Return what a record at `name` would hide, or None if it would hide no host."""
     if not listing.wildcards_above(name):
         return None
@@ -54,7 +54,7 @@ def find_hiding(listing: Listing, zone: Name, name: Name) -> Hiding | None:
     return Hiding(name, hosts, records, created[0] in listing.names) if records else None
 
 
-def names_created_by(listing: Listing, zone: Name, name: Name) -> list[Name]:
+def names_created_by(listing: ZoneRecords, zone: Name, name: Name) -> list[Name]:
     """Return the names that a record at `name` would bring into existence, from the top down."""
     created: list[Name] = []
     for above in ancestors(name):
@@ -71,7 +71,7 @@ def choose_wildcard(hiding: Hiding | None, *, allow_hiding: bool) -> Name | None
     return hiding.wildcard
 
 
-def wildcard_cname_targets(listings: Iterable[Listing]) -> set[Name]:
+def wildcard_cname_targets(listings: Iterable[ZoneRecords]) -> set[Name]:
     """Return the names that the `*` CNAMEs of these zones lead to, directly or by other aliases."""
     aliases: dict[Name, list[Name]] = {}
     for listing in listings:
@@ -85,7 +85,7 @@ def wildcard_cname_targets(listings: Iterable[Listing]) -> set[Name]:
     return found
 
 
-def why_unusable(listing: Listing, name: Name, values: Collection[str]) -> str | None:
+def why_unusable(listing: ZoneRecords, name: Name, values: Collection[str]) -> str | None:
     """Return why a wildcard, or its CNAME's target, cannot take these values. None if it can."""
     for kind in ("CNAME", "NS"):
         if name.is_wild() and listing.at(name, kind):  # an apex may list its own NS

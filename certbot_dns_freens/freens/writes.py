@@ -11,7 +11,7 @@ from typing import Any, Callable
 from .api import Account
 from .deadline import Deadline
 from .diagnosis.wildcards import wildcard_failed
-from .errors import ApiError, FreensError, RetriesSpent, counted
+from .errors import ApiError, FreensError, RetriesExhausted, counted
 from .http import MAX_CONNECTIONS
 from .names import show
 from .placement import Placement, Values
@@ -99,7 +99,9 @@ def delete_records(
         on_deleted(record)
 
     # In an outage, each record would otherwise sit out the retry timeout again.
-    outcomes = run_each(account.deadline, delete, records, MAX_CONNECTIONS, stop_at=RetriesSpent)
+    outcomes = run_each(
+        account.deadline, delete, records, MAX_CONNECTIONS, stop_at=RetriesExhausted
+    )
     return {record: error for record, error in outcomes.items() if error}
 
 

@@ -10,7 +10,7 @@ from dns.name import Name
 from ..freens.diagnosis.wildcards import hiding_refused
 from ..freens.errors import FreensError
 from ..freens.names import ancestors, challenge_name, is_challenge_name, is_digest, show
-from ..freens.records import Entry, Listing, Record, Zone
+from ..freens.records import Entry, Record, Zone, ZoneRecords
 from ..freens.wildcards import Hiding, choose_wildcard, find_hiding, names_created_by, why_unusable
 from .permissions import Chain, Grant
 from .refusals import forbidden
@@ -42,14 +42,14 @@ class Facts(NamedTuple):
     """What the relay knows of the account."""
 
     zones: Mapping[Name, Zone]  # those that it may write in
-    listings: Mapping[Zone, Listing | FreensError]  # of every zone, for a grant with a subtree
+    listings: Mapping[Zone, ZoneRecords | FreensError]  # of every zone, for a grant with a subtree
     granted_aliases: Sequence[Chain]  # of all hosts, since they may be at other DNS hosts
     allow_hiding: bool
 
     def zone_for(self, name: Name) -> Zone | None:
         return next(filter(None, map(self.zones.get, ancestors(name))), None)
 
-    def listing(self, zone: Zone) -> Listing:
+    def listing(self, zone: Zone) -> ZoneRecords:
         listing = self.listings[zone]
         if isinstance(listing, FreensError):
             raise listing

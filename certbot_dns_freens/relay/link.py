@@ -16,7 +16,7 @@ from ..freens.deadline import Deadline
 from ..freens.dns_client import DnsClient
 from ..freens.errors import ApiError, FreensError, KeyRejected
 from ..freens.http import MAX_CONNECTIONS, HttpClient
-from ..freens.records import Listing, Zone
+from ..freens.records import Zone, ZoneRecords
 from ..freens.settings import Settings
 from ..freens.threads import KeyedLock, results, run_each
 
@@ -72,11 +72,11 @@ class FreensLink:
         self._dns_clients: list[DnsClient] = []
         self._dns_made_at = -math.inf
         self._zone_locks = KeyedLock()
-        self._listings: dict[Zone, tuple[float, Listing | ApiError]] = {}  # with when each ends
+        self._listings: dict[Zone, tuple[float, ZoneRecords | ApiError]] = {}  # with when each ends
 
     def recent_listings(
         self, account: Account, zones: Iterable[Zone]
-    ) -> dict[Zone, Listing | FreensError]:
+    ) -> dict[Zone, ZoneRecords | FreensError]:
         """Return listings that may be 30 s old. They are only searched for aliases."""
         listing_of = partial(self._recent_listing, account)
         return run_each(account.deadline, listing_of, zones, MAX_CONNECTIONS)
@@ -120,7 +120,7 @@ class FreensLink:
                     logger.info("Using the new credentials.")
                     self.http = SharingClient(settings)
 
-    def _recent_listing(self, account: Account, zone: Zone) -> Listing:
+    def _recent_listing(self, account: Account, zone: Zone) -> ZoneRecords:
         with self._zone_locks.hold(account.deadline, [zone]):
             now = time.monotonic()
             if zone not in self._listings or now > self._listings[zone][0]:

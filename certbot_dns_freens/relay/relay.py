@@ -23,7 +23,7 @@ from ..freens.errors import (
     FreensError,
     KeyRejected,
     Misplaced,
-    RetriesSpent,
+    RetriesExhausted,
     printable,
 )
 from ..freens.names import ancestors
@@ -143,7 +143,7 @@ class Relay:
             if isinstance(error, KeyRejected):  # never 401, or the host would blame its own secret
                 cause = "FreeNS rejected the relay's own key"
             reason = f"{cause}. The relay's log says more."
-            if isinstance(error, ApiError) and not isinstance(error, RetriesSpent):
+            if isinstance(error, ApiError) and not isinstance(error, RetriesExhausted):
                 reason += f" {FOR_THE_RELAYS_OWNER}"
             raise Refusal(HTTPStatus.BAD_GATEWAY, reason, detail=error) from None
         finally:

@@ -33,7 +33,7 @@ class WatchedCertificate:
     credentials: str | None = None
     environ: Mapping[str, str] = field(default_factory=dict, repr=False)  # what it sets itself
     other_authenticator: str = ""  # set if it does not renew through FreeNS
-    is_claimed: bool = True  # by a renewal file or a settings file
+    is_managed: bool = True  # by a renewal file or a settings file
     # For one that is not claimed. It takes the words for its age, such as "is overdue".
     explain_lapse: Callable[[str], Diagnosis] = Diagnosis
     retiring_commands: Callable[[], list[str]] = list
@@ -43,7 +43,7 @@ class WatchedCertificate:
 
     @property
     def uses_freens(self) -> bool:
-        return self.is_claimed and not self.other_authenticator
+        return self.is_managed and not self.other_authenticator
 
     @property
     def offered_retirement(self) -> list[str]:
@@ -93,7 +93,7 @@ def unclaimed_certificates(
             continue
         if certificate.names or certificate.addresses:
             yield WatchedCertificate(
-                client, names[path], str(path), certificate=certificate, is_claimed=False
+                client, names[path], str(path), certificate=certificate, is_managed=False
             )
 
 

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from lego_exec.renew.conf import usual_files
+from lego_exec.renew.conf import default_config_files
 
 from ..freens.diagnosis.findings import Finding, failure
 from ..freens.errors import FreensError
 from ..freens.settings import read_file
-from .certbot.lineage import USUAL_DIRECTORY
+from .certbot.lineage import DEFAULT_CONFIG_DIR
 from .certbot.reader import certbot_certificates
 from .description import WatchedCertificate
 from .lego import lego_certificates, usual_folders
@@ -25,9 +25,11 @@ FAILED_RELOAD = Path("/var/lib/freens/reload-failed")  # left by packaging/reloa
 def usual_places() -> tuple[Path | None, list[Path], list[Path]]:
     """Return certbot's folder if it is in use, the settings files of lego, and its folders."""
     # With no way in, the folder may still be there: reading it will report that.
-    is_locked = USUAL_DIRECTORY.exists() and not os.access(USUAL_DIRECTORY, os.X_OK)
-    is_in_use = is_locked or any((USUAL_DIRECTORY / name).exists() for name in ("renewal", "live"))
-    return USUAL_DIRECTORY if is_in_use else None, usual_files(), usual_folders()
+    is_locked = DEFAULT_CONFIG_DIR.exists() and not os.access(DEFAULT_CONFIG_DIR, os.X_OK)
+    is_in_use = is_locked or any(
+        (DEFAULT_CONFIG_DIR / name).exists() for name in ("renewal", "live")
+    )
+    return DEFAULT_CONFIG_DIR if is_in_use else None, default_config_files(), usual_folders()
 
 
 def stored_certificates(
@@ -43,7 +45,7 @@ def stored_certificates(
     return watchlist
 
 
-def judge_search(watchlist: list[WatchedCertificate]) -> Iterator[Finding]:
+def check_search(watchlist: list[WatchedCertificate]) -> Iterator[Finding]:
     """Find that there is nothing to watch. `watchlist` has all that was found, endpoints too."""
     if any(watched.uses_freens for watched in watchlist):
         return
@@ -56,7 +58,7 @@ def judge_search(watchlist: list[WatchedCertificate]) -> Iterator[Finding]:
     yield failure("search", problem, remedy)
 
 
-def judge_reload() -> Iterator[Finding]:
+def check_reload() -> Iterator[Finding]:
     """Read the hook's marker: a line of services, and a line with the hook's path."""
     if not os.path.exists(FAILED_RELOAD):
         return

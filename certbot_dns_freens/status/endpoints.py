@@ -42,11 +42,11 @@ def _served_certificate(at: Endpoint) -> WatchedCertificate:
         return watched
     watched.certificate = with_likely_window(served)
     watched.names = served.names
-    watched.findings += _judge_endpoint(at.host, watched.certificate, distrust)
+    watched.findings += _check_endpoint(at.host, watched.certificate, distrust)
     return watched
 
 
-def _judge_endpoint(
+def _check_endpoint(
     host: str, served: Certificate, distrust: Untrusted | None
 ) -> Iterator[Finding]:
     now = time.time()

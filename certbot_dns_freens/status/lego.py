@@ -13,11 +13,18 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-from lego_exec.renew.accounts import account_folders
-from lego_exec.renew.conf import SCHEDULED, USUAL_FILE, USUAL_LEGO_PATH, LegoConf, evaluate, stem_of
-from lego_exec.renew.config_index import Neighbours, stems_in
-from lego_exec.renew.decision import decide, has_lagging_copies, with_window
-from lego_exec.renew.extra_formats import judge_side_files
+from lego_exec.renew.accounts import account_directories
+from lego_exec.renew.conf import (
+    CONFIG_FILE_PATTERN,
+    DEFAULT_CONFIG_FILE,
+    DEFAULT_LEGO_PATH,
+    LegoConf,
+    evaluate,
+    stem_of,
+)
+from lego_exec.renew.config_index import ConfigIndex, stems_in
+from lego_exec.renew.decision import decide, has_outdated_copies, with_renewal_window
+from lego_exec.renew.extra_formats import check_extra_formats
 from lego_exec.renew.install import BASIC_FILES, READY
 from lego_exec.renew.lego_command import Lego
 from lego_exec.renew.stored import StoredCertificate, read_stored
@@ -44,11 +51,11 @@ def lego_certificates(paths: Iterable[Path], folders: Iterable[Path]) -> list[Wa
         with watched.checking():
             confs[watched] = LegoConf(path)
     claimed: set[Path] = set()
-    neighbours = Neighbours(list(confs.values()))
+    config_index = ConfigIndex(list(confs.values()))
     for watched, conf in confs.items():
         with watched.checking():
-            neighbours.check_first_name(conf)
-            stored = read_stored(conf, neighbours)
+            config_index.check_main_domain(conf)
+            stored = read_stored(conf, config_index)
             for stem in stored.stems:
                 claimed.update(real_path(conf.file(stem, each)) for each in (".crt", ".key"))
             _fill(watched, stored)
@@ -58,8 +65,8 @@ def lego_certificates(paths: Iterable[Path], folders: Iterable[Path]) -> list[Wa
 
 def usual_folders() -> list[Path]:
     """Return the default LEGO_PATH and that of each usual file, even a blank or a faulty one."""
-    folders = [USUAL_LEGO_PATH]
-    for path in sorted(USUAL_FILE.parent.glob(SCHEDULED)):
+    folders = [DEFAULT_LEGO_PATH]
+    for path in sorted(DEFAULT_CONFIG_FILE.parent.glob(CONFIG_FILE_PATTERN)):
         with suppress(FreensError):
             named = evaluate(read_file(path), path).get("LEGO_PATH", "")
             folders.append(Path(os.path.expanduser(named)))
@@ -125,12 +132,12 @@ def _fill(watched: WatchedCertificate, stored: StoredCertificate) -> None:
         raise FreensError(problem, "Run:", commands=[watched.renew_command])
     watched.former_serials = lambda: [stored.record.former_serial]
     watched.retiring_commands = partial(_retiring_commands, stored)
-    _judge_upkeep(watched, stored)
+    _check_upkeep(watched, stored)
     _check_next_run(watched, stored)
 
 
 def _check_account(watched: WatchedCertificate, conf: LegoConf) -> None:
-    accounts = account_folders(conf)
+    accounts = account_directories(conf)
     if not accounts:
         watched.account = ""
     if len(accounts) != 1:  # with a wrapper around lego, there is no telling which it uses
@@ -151,14 +158,14 @@ def _check_account(watched: WatchedCertificate, conf: LegoConf) -> None:
             raise FreensError(f"{path} is damaged.") from None
 
 
-def _judge_upkeep(watched: WatchedCertificate, stored: StoredCertificate) -> None:
+def _check_upkeep(watched: WatchedCertificate, stored: StoredCertificate) -> None:
     conf = stored.conf
     if conf.switch("--must-staple") and is_lets_encrypt_server(conf.ca):
         problem = f"--must-staple in {conf.path} asks for what Let's Encrypt refuses to issue."
         watched.findings.append(failure("renewal", problem, "Remove it from LEGO_FLAGS."))
     if stored.certificate is None:
         return
-    watched.certificate, long_window = with_window(conf, stored.certificate)
+    watched.certificate, long_window = with_renewal_window(conf, stored.certificate)
     if conf.reload_hook and not stored.record.is_reloaded:
         problem = "RELOAD_HOOK has not worked since the last renewal."
         remedy = "To try it again, and to see its output, run:"
@@ -183,8 +190,8 @@ def _check_next_run(watched: WatchedCertificate, stored: StoredCertificate) -> N
         load_pair(stored.file(".crt"), stored.file(".key"))
     if order.change:
         watched.findings.append(warning("renewal", order.change, "Run:", commands=run_it))
-    if has_lagging_copies(stored, order):
+    if has_outdated_copies(stored, order):
         problem = "The files under an earlier first name are not those of this certificate."
         watched.findings.append(warning("renewal", problem, "Run:", commands=run_it))
-    for report in judge_side_files(stored, order.side_files):
+    for report in check_extra_formats(stored, order.extra_formats):
         watched.findings.append(Finding("warning", "renewal", report))

@@ -43,7 +43,7 @@ class Answer(NamedTuple):
     certificate: Certificate
 
 
-def judge_own_ports(watchlist: Sequence[WatchedCertificate]) -> None:
+def check_local_ports(watchlist: Sequence[WatchedCertificate]) -> None:
     """Add to each stored certificate the findings that depend on what is served."""
     stored = {each: each.certificate for each in watchlist if each.certificate}
     answers = _ask(name for certificate in stored.values() for name in certificate.names)
@@ -54,22 +54,22 @@ def judge_own_ports(watchlist: Sequence[WatchedCertificate]) -> None:
     fresh_names = _fresh_names(every_answer)
     serials = {certificate.serial for certificate in stored.values()}
     # These have findings of their own, as an RSA certificate beside an ECDSA one does.
-    renewed = {certificate.serial for each, certificate in stored.items() if each.is_claimed}
+    renewed = {certificate.serial for each, certificate in stored.items() if each.is_managed}
 
     for watched, certificate in stored.items():
         serving = ports[certificate.serial]
         watched.is_served = bool(serving)
         found = [answer for name in certificate.names for answer in answers[name]]
         others = [each for each in found if each.certificate.serial not in renewed]
-        findings = list(_judge_others(watched, certificate, others, serials))
-        if not watched.is_claimed:
-            findings += _judge_unclaimed(watched, certificate, serving, fresh_names)
+        findings = list(_check_others(watched, certificate, others, serials))
+        if not watched.is_managed:
+            findings += _check_unclaimed(watched, certificate, serving, fresh_names)
         if serving and not findings:
             findings.append(ok("served", f"this host serves it on {_ports(serving)}"))
         watched.findings += findings
 
 
-def _judge_others(
+def _check_others(
     watched: WatchedCertificate, stored: Certificate, others: list[Answer], serials: Collection[str]
 ) -> Iterator[Finding]:
     """Judge what is served in a certificate's place. `serials` are those of all stored ones."""
@@ -90,7 +90,7 @@ def _judge_others(
         yield failure("served", _describe(overdue, "serves an overdue certificate"), SWITCH)
 
 
-def _judge_unclaimed(
+def _check_unclaimed(
     watched: WatchedCertificate, certificate: Certificate, ports: set[int], fresh_names: set[Name]
 ) -> Iterator[Finding]:
     now = time.time()

@@ -44,8 +44,8 @@ def assess(watchlist: Sequence[WatchedCertificate], other_ca: str | None) -> Non
 
     groups: dict[Settings, dict[WatchedCertificate, Settings]] = {}
     for watched in watchlist:
-        if watched.certificate and watched.is_claimed:
-            watched.findings.append(_judge_dates(watched, watched.certificate))
+        if watched.certificate and watched.is_managed:
+            watched.findings.append(_check_dates(watched, watched.certificate))
         if not watched.names:
             continue
         try:
@@ -73,7 +73,7 @@ def _weigh(finding: Finding, certificate: Certificate | None) -> Finding:
     return notice(finding.step, found.problem, remedy, found.records, found.commands)
 
 
-def _judge_dates(watched: WatchedCertificate, certificate: Certificate) -> Finding:
+def _check_dates(watched: WatchedCertificate, certificate: Certificate) -> Finding:
     now = time.time()
     if now < certificate.overdue:
         dates = f"expires {day(certificate.expires)}; renewal is due from {day(certificate.due)}"

@@ -16,7 +16,7 @@ from .conf import LegoConf
 from .record import read_json
 
 
-def account_folders(conf: LegoConf) -> list[Path]:
+def account_directories(conf: LegoConf) -> list[Path]:
     """Return the folders of the accounts that lego may use with these settings."""
     return [each for each in _possible_folders(conf) if (each / "account.json").exists()]
 
@@ -30,7 +30,7 @@ def _possible_folders(conf: LegoConf) -> list[Path]:
 
 def check_layout(conf: LegoConf, *, is_version_5: bool) -> None:
     """Raise an error if this lego would not find the account's key, and so would make another."""
-    for folder in account_folders(conf):
+    for folder in account_directories(conf):
         is_for_5 = any(folder.glob("*.key"))
         if is_for_5 and not is_version_5:
             raise FreensError(
@@ -64,7 +64,7 @@ def set_failed_registration_aside(conf: LegoConf, output: str) -> bool:
     """
     if "accountDoesNotExist" not in output:
         return False
-    folders = account_folders(conf)
+    folders = account_directories(conf)
     if len(folders) > 1:  # at several CAs, so the output has to say which one answered
         folders = [each for each in folders if f"//{each.parent.name.replace('_', ':')}/" in output]
     accounts = {each: read_json(each / "account.json") for each in folders}

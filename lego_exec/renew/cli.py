@@ -14,8 +14,8 @@ from certbot_dns_freens.files import distinct_files
 from certbot_dns_freens.freens.errors import FreensError
 
 from . import install
-from .conf import USUAL_FILE, LegoConf, usual_files
-from .config_index import Neighbours
+from .conf import DEFAULT_CONFIG_FILE, LegoConf, default_config_files
+from .config_index import ConfigIndex
 from .renewal import renew
 
 
@@ -30,20 +30,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--force",
         action="store_true",
-        help=f"issue even if it is not due, or was refused; with no CONFIG, for {USUAL_FILE} alone",
+        help="issue even if it is not due, or was refused; "
+        f"with no CONFIG, for {DEFAULT_CONFIG_FILE} alone",
     )
     parser.add_argument(
         "configs",
         metavar="CONFIG",
         nargs="*",
         type=Path,
-        help=f"the settings, in shell syntax (default: {USUAL_FILE.parent}/lego*.conf)",
+        help=f"the settings, in shell syntax (default: {DEFAULT_CONFIG_FILE.parent}/lego*.conf)",
     )
     args = parser.parse_args(arguments)
-    paths = args.configs or ([USUAL_FILE] if args.force else usual_files())
+    paths = args.configs or ([DEFAULT_CONFIG_FILE] if args.force else default_config_files())
     # The schedule is silent while there is nothing to renew. A person is told what is missing.
     if not paths and console.is_terminal():
-        paths = [USUAL_FILE]
+        paths = [DEFAULT_CONFIG_FILE]
     return command.run(lambda: _renew_all(paths, force=args.force))
 
 
@@ -60,11 +61,11 @@ def _renew_all(paths: Sequence[Path], *, force: bool) -> int:
     for directory in dict.fromkeys(conf.directory for conf in confs):
         with suppress(FreensError), _using(directory):
             install.install(directory)
-    neighbours = Neighbours(confs)
+    config_index = ConfigIndex(confs)
     for conf in confs:
         try:
             with _using(conf.directory):
-                statuses.append(renew(conf, neighbours, force=force))
+                statuses.append(renew(conf, config_index, force=force))
         except FreensError as error:
             logger.error("%s: %s", conf.path, error)
             statuses.append(1)

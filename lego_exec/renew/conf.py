@@ -21,9 +21,9 @@ from certbot_dns_freens.freens.threads import memoized
 
 from .flags import read_flags
 
-USUAL_FILE = Path("/etc/freens/lego.conf")
-USUAL_LEGO_PATH = Path("/var/lib/lego")
-SCHEDULED = "lego*.conf"
+DEFAULT_CONFIG_FILE = Path("/etc/freens/lego.conf")
+DEFAULT_LEGO_PATH = Path("/var/lib/lego")
+CONFIG_FILE_PATTERN = "lego*.conf"
 READ_SECONDS = 30
 DEFAULT_PFX_PASSWORD = "changeit"  # lego's
 SHAPING_FLAGS = ("--preferred-chain", "--profile")
@@ -88,7 +88,7 @@ class LegoConf:
         return DEFAULT_PFX_PASSWORD if given is None else given  # an empty one is a password too
 
     @property
-    def side_files(self) -> dict[str, str]:
+    def extra_formats(self) -> dict[str, str]:
         """Return the side files that are asked for, each with a hash of its settings."""
         for_pfx = repr([self.pfx_password, self.flag_value("--pfx.format")])
         digests = {"pem": "", "pfx": hashlib.sha256(for_pfx.encode()).hexdigest()}
@@ -109,7 +109,7 @@ class LegoConf:
 
     def _find_directory(self) -> Path:
         """Return LEGO_PATH. A relative one would be one folder by hand, and another by schedule."""
-        directory = Path(self._path_in("LEGO_PATH") or USUAL_LEGO_PATH)
+        directory = Path(self._path_in("LEGO_PATH") or DEFAULT_LEGO_PATH)
         if directory.is_absolute():
             return directory
         starts = [Path(os.path.expanduser("~")), self.path.parent, Path()]
@@ -126,9 +126,13 @@ class LegoConf:
         return os.path.expanduser(self.environ.get(variable, ""))  # the shell leaves a quoted ~
 
 
-def usual_files() -> list[Path]:
+def default_config_files() -> list[Path]:
     """Return the files that need not be named, less the sample until it is filled in."""
-    return [path for path in sorted(USUAL_FILE.parent.glob(SCHEDULED)) if not is_blank(path)]
+    return [
+        path
+        for path in sorted(DEFAULT_CONFIG_FILE.parent.glob(CONFIG_FILE_PATTERN))
+        if not is_blank(path)
+    ]
 
 
 def is_blank(path: Path) -> bool:

@@ -12,19 +12,19 @@ from pathlib import Path
 from certbot_dns_freens.certificate import certificate_in
 from certbot_dns_freens.freens.errors import FreensError
 
-from .conf import SCHEDULED, USUAL_FILE, LegoConf, is_blank
+from .conf import CONFIG_FILE_PATTERN, DEFAULT_CONFIG_FILE, LegoConf, is_blank
 from .record import read_record, record_path
 
 
-class Neighbours:
+class ConfigIndex:
     """Some settings files, and the usual ones beside them. Each is read once for a run."""
 
     def __init__(self, named: Sequence[LegoConf]) -> None:
         self._confs = {conf.identity: conf for conf in named}
         # Reading a file runs it, so a stranger's file in a shared folder is not read.
         trusted = {0, os.geteuid(), *(conf.path.lstat().st_uid for conf in named)}
-        for folder in {USUAL_FILE.parent, *(conf.path.parent for conf in named)}:
-            for path in sorted(folder.glob(SCHEDULED)):
+        for folder in {DEFAULT_CONFIG_FILE.parent, *(conf.path.parent for conf in named)}:
+            for path in sorted(folder.glob(CONFIG_FILE_PATTERN)):
                 with suppress(FreensError, OSError):
                     if path.lstat().st_uid in trusted and os.path.realpath(path) not in self._confs:
                         self._confs[os.path.realpath(path)] = LegoConf(path)
@@ -33,7 +33,7 @@ class Neighbours:
             self.by_first_name[conf.folder, conf.stem].append(conf)
         self._indexes: dict[Path, dict[str, set[str]]] = {}
 
-    def check_first_name(self, conf: LegoConf) -> None:
+    def check_main_domain(self, conf: LegoConf) -> None:
         """Raise an error if another file in sight has the same first name, and a better claim."""
         rivals = self.by_first_name[conf.folder, conf.stem]
         owner = min(rivals, key=_weakness_of_claim) if len(rivals) > 1 else conf
@@ -48,7 +48,9 @@ class Neighbours:
         """Tell whether a settings file exists that we have not read, and that may be run."""
         if identity in self._confs or not os.path.isfile(identity):
             return False
-        return not (Path(identity).parent == USUAL_FILE.parent and is_blank(Path(identity)))
+        return not (
+            Path(identity).parent == DEFAULT_CONFIG_FILE.parent and is_blank(Path(identity))
+        )
 
     def find_stems(self, conf: LegoConf, keys: Iterable[str]) -> set[str]:
         """Return the names of the files whose name or record has had this file, or such a key."""

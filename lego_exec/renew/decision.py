@@ -17,9 +17,9 @@ from certbot_dns_freens.files import content_of
 from certbot_dns_freens.freens.errors import Diagnosis, FreensError
 from certbot_dns_freens.key_pair import is_pair
 
-from .accounts import account_folders
+from .accounts import account_directories
 from .conf import LegoConf
-from .extra_formats import SideFiles, plan_side_files
+from .extra_formats import ExtraFormatPlan, plan_extra_formats
 from .stored import StoredCertificate
 
 ONLY_IN_5 = "--deploy-hook"
@@ -41,7 +41,7 @@ class Order:
     change: str  # how the certificate differs from the settings, if it does
     key_type: str  # empty for lego's default
     keeps_key: bool
-    side_files: SideFiles
+    extra_formats: ExtraFormatPlan
 
     @property
     def starts_from_old_files(self) -> bool:
@@ -54,21 +54,23 @@ def decide(
     """Return the order that the settings call for, or raise the reason for refusing it."""
     conf = stored.conf
     key_type = (conf.flag_value("--key-type") or stored.record.key_type).lower()
-    side_files = plan_side_files(stored, lego_flags)
+    extra_formats = plan_extra_formats(stored, lego_flags)
     keys = _keys_to_reuse(stored)
     obstacle = _why_key_cannot_stay(stored, keys, key_type, lego_flags) if keys else None
-    need, change = _need(stored, key_type, side_files, now, force=force)
+    need, change = _need(stored, key_type, extra_formats, now, force=force)
     if not force:
         if need is not Need.ARI_CHECK and now < stored.record.no_order_until:
-            raise spoilt_by_hook(stored)
+            raise hook_moved_files_error(stored)
         _refuse_harm(stored)
         if obstacle:
             problem = f"--reuse-key cannot keep the key {keys[0]}, since {obstacle}."
             raise _refusal(conf, problem, "To get a new key")
-    return Order(need, change, key_type, bool(keys) and not obstacle, side_files)
+    return Order(need, change, key_type, bool(keys) and not obstacle, extra_formats)
 
 
-def with_window(conf: LegoConf, certificate: Certificate) -> tuple[Certificate, Diagnosis | None]:
+def with_renewal_window(
+    conf: LegoConf, certificate: Certificate
+) -> tuple[Certificate, Diagnosis | None]:
     """Give a certificate the window of --days, or return a warning that this is too long."""
     days = conf.flag_value("--days") or ""
     if not days.isdecimal():
@@ -83,7 +85,7 @@ def with_window(conf: LegoConf, certificate: Certificate) -> tuple[Certificate, 
     )
 
 
-def has_lagging_copies(stored: StoredCertificate, order: Order) -> bool:
+def has_outdated_copies(stored: StoredCertificate, order: Order) -> bool:
     """Tell whether files under an earlier name need only a copy of the present ones."""
     return order.need is Need.ARI_CHECK and any(
         record.serial != stored.record.serial
@@ -99,7 +101,7 @@ def staging_refused(conf: LegoConf) -> FreensError:
     return _refusal(conf, problem, remedy)
 
 
-def spoilt_by_hook(stored: StoredCertificate) -> FreensError:
+def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
     problem = (
         f"RELOAD_HOOK has moved or changed {stored.file('.crt')} or its key. That would take an "
         "order at every run, so none is made until renewal is due."
@@ -112,7 +114,12 @@ def _refusal(conf: LegoConf, problem: str, remedy: str) -> FreensError:
 
 
 def _need(
-    stored: StoredCertificate, key_type: str, side_files: SideFiles, now: float, *, force: bool
+    stored: StoredCertificate,
+    key_type: str,
+    extra_formats: ExtraFormatPlan,
+    now: float,
+    *,
+    force: bool,
 ) -> tuple[Need, str]:
     """Return what lego has to get, and how the certificate differs from the settings."""
     conf = stored.conf
@@ -127,9 +134,9 @@ def _need(
         return Need.NEW, "The certificate's names differ from DOMAINS."
     if key_type != record.key_type:
         return Need.NEW, "The certificate's key type differs from LEGO_FLAGS."
-    if side_files.needs_order or record.shaping != conf.shaping:
+    if extra_formats.needs_order or record.shaping != conf.shaping:
         return Need.RENEWAL, "The certificate's files differ from what LEGO_FLAGS asks for."
-    if force or now >= with_window(conf, stored.certificate)[0].due:
+    if force or now >= with_renewal_window(conf, stored.certificate)[0].due:
         return Need.RENEWAL, ""
     return Need.ARI_CHECK, ""
 
@@ -162,7 +169,7 @@ def _why_key_cannot_stay(
         return f"it would replace another, {others[0]}"
     if key_type != stored.record.key_type:
         return "the settings ask for another key type"
-    if ONLY_IN_5 not in lego_flags and not account_folders(stored.conf):
+    if ONLY_IN_5 not in lego_flags and not account_directories(stored.conf):
         return "lego has to register an account, and then makes a new key"
     if (dropped := _dropped_names(stored)) and "--force-cert-domains" not in lego_flags:
         return f"this lego would then keep {dropped[0]} too"

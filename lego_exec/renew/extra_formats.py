@@ -36,7 +36,7 @@ KEY_BAGS = [bytes.fromhex(f"060b2a864886f70d010c0a010{kind}") for kind in "12"] 
 
 
 @dataclass
-class SideFiles:
+class ExtraFormatPlan:
     """What the next certificate does to its side files."""
 
     pfx_format: str
@@ -50,11 +50,11 @@ class SideFiles:
         return sorted({path.suffix[1:] for path in self.written})
 
 
-def plan_side_files(stored: StoredCertificate, lego_flags: Collection[str]) -> SideFiles:
+def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -> ExtraFormatPlan:
     conf, recorded = stored.conf, stored.record.asked
     pfx_format = conf.flag_value("--pfx.format") or _format_of(stored.file(".pfx"))
     no_pfx = _why_no_pfx(conf, pfx_format, lego_flags)
-    plan = SideFiles(pfx_format, conf.side_files)
+    plan = ExtraFormatPlan(pfx_format, conf.extra_formats)
     for name, path in _each_file(stored):
         if not _is_wanted(stored, name, path):
             continue
@@ -71,14 +71,14 @@ def plan_side_files(stored: StoredCertificate, lego_flags: Collection[str]) -> S
     return plan
 
 
-def judge_side_files(stored: StoredCertificate, plan: SideFiles) -> Iterator[Diagnosis]:
+def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Iterator[Diagnosis]:
     """Yield what is wrong with each file that the settings have not declined."""
     conf = stored.conf
     for name, path in _each_file(stored):
         if stored.certificate is None or conf.switch(f"--{name}") is False:
             continue
         is_fresh = holds(path, stored.certificate, conf.pfx_password)
-        was_delivered = stored.record.asked.get(name) == conf.side_files.get(name)
+        was_delivered = stored.record.asked.get(name) == conf.extra_formats.get(name)
         if _leads_nowhere(path):
             problem = f"{path} is a link that leads nowhere. Mend or delete it."
         elif path in plan.obstacles and not (is_fresh and was_delivered):
@@ -88,7 +88,7 @@ def judge_side_files(stored: StoredCertificate, plan: SideFiles) -> Iterator[Dia
         else:
             continue
         decline = f"Or put --{name}=false in LEGO_FLAGS."
-        if name in conf.side_files:
+        if name in conf.extra_formats:
             yield Diagnosis(problem, f"{decline} To write it anew, run:", (), [conf.force_command])
         else:
             yield Diagnosis(problem, f"{decline} Or ask for it with --{name}, and any password.")

@@ -93,7 +93,7 @@ def verify(stored: StoredCertificate, order: Order) -> Certificate | None:
         raise FreensError(f"Its key type is not {order.key_type}.")
     if order.keeps_key:
         load_pair(chain, stored.file(".key"))
-    for path in (work_file(stored, f".{name}") for name in order.side_files.formats):
+    for path in (work_file(stored, f".{name}") for name in order.extra_formats.formats):
         if not (has_key(path) and holds(path, certificate, stored.conf.pfx_password)):
             logger.warning("%s: lego made no sound %s file.", stored.conf.path, path.suffix)
             path.unlink(missing_ok=True)
@@ -113,7 +113,7 @@ def commit(stored: StoredCertificate, order: Order, certificate: Certificate) ->
         names=sorted(conf.domains),
         key_type=certificate.key_type,
         shaping=conf.shaping,
-        asked=order.side_files.asked,
+        asked=order.extra_formats.asked,
         received=int(time.time()),
         # A CA may say of each new certificate too that it should be renewed at once.
         no_ari_until=time.time() + ARI_PAUSE if order.need is Need.ARI_CHECK else 0,
@@ -124,7 +124,7 @@ def commit(stored: StoredCertificate, order: Order, certificate: Certificate) ->
 def commit_copies(stored: StoredCertificate, order: Order) -> None:
     """Mark the present files as ready to install, for the names whose files lag behind."""
     prepare_work_folder(stored, order)
-    for path in (each for each in order.side_files.written if each.stem == stored.stem):
+    for path in (each for each in order.extra_formats.written if each.stem == stored.stem):
         if stored.certificate and holds(path, stored.certificate, stored.conf.pfx_password):
             shutil.copyfile(path, work_file(stored, path.suffix))
     _mark_ready(stored, order, stored.record)
@@ -136,8 +136,8 @@ def _mark_ready(stored: StoredCertificate, order: Order, record: IssuanceRecord)
     for path in files:
         _sync(path)
     write_record(work / "note.json", replace(record, is_reloaded=False))
-    side_files = {f"{stem}.{name}" for stem in stored.stems for name in FORMATS}
-    left = sorted(side_files - {path.name for path in order.side_files.written})
+    extra_formats = {f"{stem}.{name}" for stem in stored.stems for name in FORMATS}
+    left = sorted(extra_formats - {path.name for path in order.extra_formats.written})
     contents = {"stems": stored.stems, "files": [path.name for path in files], "left": left}
     replace_file(work / "stems.json", json.dumps(contents))
     work.rename(stored.conf.directory / READY)

@@ -15,7 +15,7 @@ from certbot_dns_freens.files import is_snap
 from certbot_dns_freens.freens.errors import FreensError
 from certbot_dns_freens.freens.threads import memoized
 
-from .accounts import account_folders, check_layout
+from .accounts import account_directories, check_layout
 from .conf import LegoConf
 from .decision import ONLY_IN_5, Need, Order
 from .flags import VARIABLES, Flag, spelling, without_flags
@@ -90,7 +90,7 @@ class Lego:
     def _may_register(self, order: Order) -> bool:
         """Tell whether lego 4 may have to register. Behind a wrapper, its CA is not known."""
         conf = self._conf
-        return not order.starts_from_old_files and not (conf.ca and account_folders(conf))
+        return not order.starts_from_old_files and not (conf.ca and account_directories(conf))
 
     def _command(self, order: Order, work: Path, flags: list[Flag]) -> list[str]:
         conf = self._conf
@@ -125,11 +125,11 @@ class Lego:
         # The script has asked every server. lego's own check fails if one of them is silent.
         if conf.flag_value(FIXED_WAIT) is None and conf.flag_value(CHECK_OFF) is None:
             flags.append(Flag(CHECK_OFF))
-        flags += [Flag(f"--{name}") for name in order.side_files.formats]
-        if "pfx" in order.side_files.formats:
+        flags += [Flag(f"--{name}") for name in order.extra_formats.formats]
+        if "pfx" in order.extra_formats.formats:
             flags.append(Flag("--pfx.pass", conf.pfx_password))
             if "--pfx.format" in self.flags:
-                flags.append(Flag("--pfx.format", order.side_files.pfx_format))
+                flags.append(Flag("--pfx.format", order.extra_formats.pfx_format))
         return flags
 
     def _renewal_flags(self, order: Order) -> list[str]:

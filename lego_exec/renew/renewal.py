@@ -21,9 +21,9 @@ from certbot_dns_freens.times import day
 from . import decision, install
 from .accounts import set_failed_registration_aside
 from .conf import LegoConf
-from .config_index import Neighbours
+from .config_index import ConfigIndex
 from .decision import Need, Order
-from .extra_formats import judge_side_files, plan_side_files
+from .extra_formats import check_extra_formats, plan_extra_formats
 from .lego_command import Lego
 from .lego_process import Run
 from .record import read_json
@@ -31,20 +31,20 @@ from .reload import run_reload_hook
 from .stored import StoredCertificate, read_stored
 
 
-def renew(conf: LegoConf, neighbours: Neighbours, *, force: bool) -> int:
+def renew(conf: LegoConf, config_index: ConfigIndex, *, force: bool) -> int:
     """Bring a certificate in line with its settings. Return the exit status."""
     if conf.exposure:
         logger.warning("%s", conf.exposure)
     install.install(conf.directory)
-    neighbours.check_first_name(conf)
+    config_index.check_main_domain(conf)
     lego = Lego(conf)
-    stored = read_stored(conf, neighbours)
+    stored = read_stored(conf, config_index)
     order = decision.decide(stored, lego.flags, time.time(), force=force)
     stored.save_records()
-    if decision.has_lagging_copies(stored, order):
+    if decision.has_outdated_copies(stored, order):
         install.commit_copies(stored, order)
         install.install(conf.directory)
-        stored = read_stored(conf, neighbours)
+        stored = read_stored(conf, config_index)
     status = 0
     if not _is_idle(stored, lego, order):
         try:
@@ -52,10 +52,10 @@ def renew(conf: LegoConf, neighbours: Neighbours, *, force: bool) -> int:
         finally:
             install.remove_work_folder(conf.directory)
         install.install(conf.directory)
-        stored = read_stored(conf, neighbours)
+        stored = read_stored(conf, config_index)
 
-    _reload(stored, neighbours)
-    for report in judge_side_files(stored, plan_side_files(stored, lego.flags)):
+    _reload(stored, config_index)
+    for report in check_extra_formats(stored, plan_extra_formats(stored, lego.flags)):
         logger.error("%s: %s", conf.path, report)
         status = status or 1
     return status
@@ -65,7 +65,7 @@ def _is_idle(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
     """Tell whether lego need not even be run, and say what there is to say of the window."""
     if stored.certificate is None:
         return False
-    certificate, warning = decision.with_window(stored.conf, stored.certificate)
+    certificate, warning = decision.with_renewal_window(stored.conf, stored.certificate)
     if warning:
         logger.warning("%s", warning)
     may_ask = time.time() >= stored.record.no_ari_until and lego.can_ask(certificate)
@@ -77,18 +77,18 @@ def _is_idle(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
     return True
 
 
-def _reload(stored: StoredCertificate, neighbours: Neighbours) -> None:
+def _reload(stored: StoredCertificate, config_index: ConfigIndex) -> None:
     """Run the hook if it is owed. One that takes the files away must not bring an order a run."""
     if stored.record.is_reloaded or not (stored.certificate and stored.has_pair):
         return
     try:
         run_reload_hook(stored)
     finally:
-        after = read_stored(stored.conf, neighbours)
+        after = read_stored(stored.conf, config_index)
         is_same = (after.stem, after.record.serial) == (stored.stem, stored.record.serial)
         if not (is_same and after.has_pair):
             stored.save_records(no_order_until=stored.certificate.due, is_reloaded=True)
-            raise decision.spoilt_by_hook(stored)
+            raise decision.hook_moved_files_error(stored)
     stored.save_records(is_reloaded=True)
 
 
@@ -111,8 +111,8 @@ def _obtain(stored: StoredCertificate, lego: Lego, order: Order, *, force: bool)
         logger.error("%s: lego failed, and no certificate was replaced.", conf.path)
         return max(run.status, 1)
     # lego exits 0 after our script's warnings, and after a failed clean-up.
-    needs_a_person = re.search(r"(?<!acme: )\b(warning|error): ", run.output)
-    if needs_a_person and not (is_idle or console.is_terminal()):
+    needs_attention = re.search(r"(?<!acme: )\b(warning|error): ", run.output)
+    if needs_attention and not (is_idle or console.is_terminal()):
         print(run.output, end="", file=sys.stderr)
     try:
         certificate = install.verify(stored, order)

@@ -21,7 +21,7 @@ from certbot_dns_freens.freens.names import show
 from certbot_dns_freens.key_pair import is_pair
 
 from .conf import LegoConf, stem_of
-from .config_index import Neighbours
+from .config_index import ConfigIndex
 from .record import IssuanceRecord, read_json, read_record, record_path, write_record
 
 
@@ -83,12 +83,12 @@ class _Files:
             self.names = set(self.record.names)  # less any that the CA has added
 
 
-def read_stored(conf: LegoConf, neighbours: Neighbours) -> StoredCertificate:
-    found = _find_files(conf, neighbours)
+def read_stored(conf: LegoConf, config_index: ConfigIndex) -> StoredCertificate:
+    found = _find_files(conf, config_index)
     records = {files.stem: _taken_over(conf, files) for files in found}
     stem, certificate = found[0].stem, found[0].certificate
     present = records[stem]
-    is_contested = present.first == conf.stem and neighbours.is_out_of_sight(present.conf)
+    is_contested = present.first == conf.stem and config_index.is_out_of_sight(present.conf)
     is_contested &= conf.identity == os.path.abspath(conf.path)  # a link may have led to that file
     # With all its names, this file takes the issuer's place, and may later drop some.
     issuer = conf.identity if set(present.names) <= set(conf.domains) else present.conf
@@ -100,17 +100,17 @@ def read_stored(conf: LegoConf, neighbours: Neighbours) -> StoredCertificate:
     return StoredCertificate(conf, certificate, records, present.conf if is_contested else "")
 
 
-def _find_files(conf: LegoConf, neighbours: Neighbours) -> list[_Files]:
+def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_Files]:
     """Return the certificate's files under each name: the first, then earlier ones."""
     first = _Files(conf, conf.stem)
     serial = first.certificate.serial if first.certificate else ""
-    stems = neighbours.find_stems(conf, [serial, *map(stem_of, conf.domains)])
+    stems = config_index.find_stems(conf, [serial, *map(stem_of, conf.domains)])
     stems = (stems | {conf.typed_stem}) - {conf.stem}
     candidates = [first, *(_Files(conf, stem) for stem in sorted(stems))]
     own, earlier = [], []
     for files in (each for each in candidates if os.path.lexists(conf.file(each.stem, ".crt"))):
         first_names = {files.stem.lower(), files.record.first} - {conf.stem}
-        is_taken = any(neighbours.by_first_name[conf.folder, each] for each in first_names)
+        is_taken = any(config_index.by_first_name[conf.folder, each] for each in first_names)
         if files.stem.lower() == conf.stem:
             own.append(files)
         elif not is_taken and _was_first(conf, files, first):
@@ -150,7 +150,7 @@ def _taken_over(conf: LegoConf, files: _Files) -> IssuanceRecord:
         record = replace(record, names=sorted(files.names), ca=conf.ca, email="", shaping=None)
         record = replace(record, received=0, is_taken_over=True)
     asked = {}
-    for name, digest in conf.side_files.items():
+    for name, digest in conf.extra_formats.items():
         was_made = name in record.asked or os.path.exists(conf.file(files.stem, f".{name}"))
         if record.shaping is None and was_made:
             asked[name] = digest

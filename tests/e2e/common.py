@@ -82,8 +82,8 @@ from certbot_dns_freens.status.certbot import lineage
 from certbot_dns_freens.status import status_ini
 from lego_exec.renew import conf
 here = pathlib.Path.cwd()
-lineage.USUAL_DIRECTORY, status_ini.STATUS_INI = here / "etc", here / "freens/status.ini"
-conf.USUAL_FILE, conf.USUAL_LEGO_PATH = here / "freens/lego.conf", here / "lego"
+lineage.DEFAULT_CONFIG_DIR, status_ini.STATUS_INI = here / "etc", here / "freens/status.ini"
+conf.DEFAULT_CONFIG_FILE, conf.DEFAULT_LEGO_PATH = here / "freens/lego.conf", here / "lego"
 from certbot_dns_freens.status import discovery
 discovery.FAILED_RELOAD = here / "reload-failed"
 from certbot_dns_freens.cli import main
@@ -109,15 +109,15 @@ def schedule_lego(host, name, domains, extra=""):
     return configure(host, domains, extra).rename(host.directory / f"freens/lego-{name}.conf")
 
 
-def put_certbots(host, name, left, is_claimed, names=None):
+def put_certbots(host, name, left, is_managed, names=None):
     renewal_file = add(host, name, names or [name], (90, left))
-    if not is_claimed:
+    if not is_managed:
         renewal_file.unlink()
     return [host.directory / f"etc/live/{name}/{kind}.pem" for kind in ("fullchain", "privkey")]
 
 
-def put_legos(host, name, left, is_claimed, names=None):
-    if is_claimed:
+def put_legos(host, name, left, is_managed, names=None):
+    if is_managed:
         schedule_lego(host, name, name)
     return store(host, name, names or [name], (90, left))
 

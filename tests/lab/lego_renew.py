@@ -100,7 +100,7 @@ def assert_pfx_is_fresh(host, password, name=ZONE):
 def renew_usual(host, *flags):
     """Run `lego-renew` as the schedule does, with `freens/` in place of /etc/freens."""
     program = "import pathlib, sys, lego_exec.renew.conf as conf"
-    program += "; conf.USUAL_FILE = pathlib.Path('freens/lego.conf')"
+    program += "; conf.DEFAULT_CONFIG_FILE = pathlib.Path('freens/lego.conf')"
     program += f"; sys.argv[0] = '{BIN}/lego-renew'"
     program += "; from lego_exec.renew import main; sys.exit(main())"
     return host.start(BIN / "python", "-c", program, *flags)

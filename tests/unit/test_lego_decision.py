@@ -21,7 +21,7 @@ from cryptography.hazmat.primitives.serialization import pkcs12
 from certbot_dns_freens.freens import FreensError
 from lego_exec.renew import renewal
 from lego_exec.renew.conf import LegoConf
-from lego_exec.renew.config_index import Neighbours
+from lego_exec.renew.config_index import ConfigIndex
 from lego_exec.renew.lego_process import Run
 
 from ..lab import pki
@@ -86,7 +86,7 @@ class StandIn:
         if order.starts_from_old_files and conf.switch("--reuse-key"):
             key = read_key(path.with_suffix(".key"))
         files = make_files(names, key, conf.pfx_password, self._ca.days_back)
-        for extension in ["crt", "key", *order.side_files.formats]:
+        for extension in ["crt", "key", *order.extra_formats.formats]:
             path.with_suffix(f".{extension}").write_bytes(files[extension])
         account = conf.directory / "accounts/ca.test" / conf.email
         account.mkdir(parents=True, exist_ok=True)
@@ -217,19 +217,19 @@ class Schedule:
         paths = sorted(self.owner.settings)
         self.owner.chance.shuffle(paths)
         confs = list(map(LegoConf, paths))
-        neighbours = Neighbours(confs)
+        config_index = ConfigIndex(confs)
         for conf in confs:
             self.days_ahead = 80 * is_due
             self.caplog.clear()
-            self._run_one(conf, neighbours, force=self.owner.chance.random() < 0.1)
+            self._run_one(conf, config_index, force=self.owner.chance.random() < 0.1)
 
-    def _run_one(self, conf, neighbours, *, force):
+    def _run_one(self, conf, config_index, *, force):
         owner, settings = self.owner, self.owner.settings[conf.path]
         before = owner.files()
         names_before = {each: names_in(each) for each in before if each.suffix == ".crt"}
         orders = len(self.orders)
         try:
-            renewal.renew(conf, neighbours, force=force)
+            renewal.renew(conf, config_index, force=force)
         except FreensError as error:
             refusal = str(error)
         else:
@@ -261,7 +261,7 @@ class Schedule:
         owner.foreign = {each: owner.foreign[each] for each in owner.foreign if each in after}
 
         self.days_ahead, orders = 0, len(self.orders)
-        renewal.renew(conf, Neighbours([conf]), force=False)
+        renewal.renew(conf, ConfigIndex([conf]), force=False)
         assert (len(self.orders), owner.files()) == (orders, after)
 
     def _check_earlier_names(self, settings, before, written, others):

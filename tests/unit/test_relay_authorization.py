@@ -6,7 +6,7 @@ import dns.name
 import pytest
 
 from certbot_dns_freens.freens.names import ancestors, below, challenge_name, is_challenge_name
-from certbot_dns_freens.freens.records import Listing, Record, Zone
+from certbot_dns_freens.freens.records import Record, Zone, ZoneRecords
 from certbot_dns_freens.relay.decision import (
     Change,
     Facts,
@@ -129,7 +129,7 @@ def test_no_requests_prove_a_name_outside_the_grant_or_hide_a_host(seed):
         before = resolver(records)
         grant = Grant("web1", "secret", (), tuple(chance.sample(domains, 2)))
         for number, asked in enumerate(chance.sample(challenges, 10)):
-            listings = {z: Listing(r for r in records if r.zone == z) for z in ZONES.values()}
+            listings = {z: ZoneRecords(r for r in records if r.zone == z) for z in ZONES.values()}
             value = f"{number:043}"
             if entry := request(grant, listings, asked, value):
                 written += 1

@@ -3,7 +3,7 @@
 import dns.name
 
 from certbot_dns_freens.freens.placement import Placement
-from certbot_dns_freens.freens.records import Listing, Record, Zone
+from certbot_dns_freens.freens.records import Record, Zone, ZoneRecords
 from certbot_dns_freens.freens.wildcards import choose_wildcard, find_hiding
 
 ZONE = Zone(1, dns.name.from_text("z.test"), True)
@@ -19,7 +19,7 @@ def listing(lines, zone=ZONE):
     for number, (owner, kind, content) in enumerate(map(str.split, lines)):
         content = name(content, zone).to_text() if kind == "CNAME" else content
         records.append(Record(zone, number, name(owner, zone), kind, content))
-    return Listing(records)
+    return ZoneRecords(records)
 
 
 def place(text, lines, allow_hiding=False):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dns.name import Name
 
-from ..dns_facts import FREENS_SERVERS, NoAddress, Route, Walk, names_of
+from ..dns_facts import FREENS_SERVERS, Lookup, NoAddress, Route, names_of
 from ..errors import Diagnosis, FreensError, Misplaced, Unanswered, Undelegated
 from ..names import CHALLENGE_LABEL, ancestors, below, is_challenge_name, show
 from ..records import Record, Zone, record_line
@@ -18,7 +18,7 @@ MAX_ALIASES = 10
 
 class DeadEnd(NamedTuple):
     chain: Sequence[Name]  # the challenge name, then each alias target
-    walk: Walk  # to the last of them
+    lookup: Lookup  # to the last of them
     zone: Zone | None  # the account's zone for it
     route: Route | None  # to that zone
     delegation: Sequence[Record]  # NS records in that zone which send it elsewhere
@@ -35,7 +35,7 @@ def explain(end: DeadEnd) -> Misplaced:
     kind = Misplaced
     if end.delegation:
         found = _delegated_away(end)
-    elif zone and end.route and zone.name.is_subdomain(end.walk.cut.name):
+    elif zone and end.route and zone.name.is_subdomain(end.lookup.cut.name):
         kind = Undelegated
         found = undelegated(zone, end.route, _alias(end))
     elif end.through_relay:
@@ -50,19 +50,19 @@ def explain(end: DeadEnd) -> Misplaced:
 
 def undelegated(zone: Zone, route: Route, alias: Diagnosis | None = None) -> Diagnosis:
     """Explain why the DNS does not lead to a zone of the account."""
-    walk = route.walk
-    cut = walk.cut
+    lookup = route.lookup
+    cut = lookup.cut
     name = show(zone.name)
     servers = names_of(cut.servers[:4])
     records = delegation_records(zone.name)
-    if unregistered := _unregistered(walk):
+    if unregistered := _unregistered(lookup):
         return unregistered
-    if cut.name == zone.name and isinstance(walk.error, NoAddress):
+    if cut.name == zone.name and isinstance(lookup.error, NoAddress):
         problem = f"{name} is delegated to {servers}, not to FreeNS: no such servers exist."
         return Diagnosis(problem, f"{where_to_change(cut)}, replace its NS records with:", records)
     if cut.name == zone.name and route.foreign == cut.servers:
         problem = f"{name} is delegated to {servers}, not to FreeNS."
-        if alias and is_registry(cut.parent_name) and not walk.error:
+        if alias and is_registry(cut.parent_name) and not lookup.error:
             move = (
                 "To move the whole domain instead, first copy all its records to FreeNS, or its "
                 f"site and mail go down, and then set {names_of(FREENS_SERVERS)} at the registrar."
@@ -71,16 +71,16 @@ def undelegated(zone: Zone, route: Route, alias: Diagnosis | None = None) -> Dia
             return Diagnosis(problem, remedy, alias.records)
         remedy = f"First copy its records to FreeNS. {where_to_change(cut)}, replace its NS records"
         return Diagnosis(problem, f"{remedy} with:", records)
-    at_freens = route.foreign != cut.servers and not isinstance(walk.error, NoAddress)
-    if at_freens and not cut.is_top and (walk.error or cut.name == zone.name):
+    at_freens = route.foreign != cut.servers and not isinstance(lookup.error, NoAddress)
+    if at_freens and not cut.is_top and (lookup.error or cut.name == zone.name):
         inactive = "" if zone.active else f" {INACTIVE}"
         return Diagnosis(
-            f"The name servers of {name} do not serve it: {walk.error or 'no SOA'}.{inactive}",
+            f"The name servers of {name} do not serve it: {lookup.error or 'no SOA'}.{inactive}",
             "Check the zone in your FreeNS account. A new zone may need a minute.",
         )
-    if walk.error:
-        return _broken(walk)
-    copy = f", delete that host's own zone {name} and" if walk.found("SOA") else ","
+    if lookup.error:
+        return _broken(lookup)
+    copy = f", delete that host's own zone {name} and" if lookup.found("SOA") else ","
     return Diagnosis(
         f"{name} is in the account, but is not delegated to FreeNS.",
         f"First copy to FreeNS any records at or below {name}. In {show(cut.name)}{copy} "
@@ -113,10 +113,10 @@ def extended(chain: Sequence[Name], target: Name) -> tuple[Name, ...]:
     return (*chain, target.canonicalize())
 
 
-def unseen_alias(walk: Walk, account: str, cause: FreensError) -> Unanswered:
-    found = unanswered(walk, "record", "").diagnosis
+def unseen_alias(lookup: Lookup, account: str, cause: FreensError) -> Unanswered:
+    found = unanswered(lookup, "record", "").diagnosis
     return Unanswered(
-        f"{show(walk.name)} is in no zone of {account}, and its CNAME cannot be looked up: "
+        f"{show(lookup.name)} is in no zone of {account}, and its CNAME cannot be looked up: "
         f"{cause}. {found.problem}",
         found.remedy,
     )
@@ -130,8 +130,8 @@ def _delegated_away(end: DeadEnd) -> Diagnosis:
         f"{show(name)} is in {show(first.name)}, which is delegated away from the account "
         f"by this in {show(first.zone.name)}: `{records}`."
     )
-    if end.walk.error and not end.walk.port_53_blocked:
-        problem += f" That leads nowhere: {end.walk.error}."
+    if end.lookup.error and not end.lookup.port_53_blocked:
+        problem += f" That leads nowhere: {end.lookup.error}."
     elif not is_challenge_name(first.name):  # deleting it would take a working subzone down
         alias = _alias(end)
         return Diagnosis(problem, alias.remedy, alias.records)
@@ -141,9 +141,9 @@ def _delegated_away(end: DeadEnd) -> Diagnosis:
 def _outside(end: DeadEnd) -> Diagnosis:
     name = end.chain[-1]
     alias = _alias(end)
-    fault = _unregistered(end.walk)
-    if not fault and end.walk.error:
-        fault = _broken(end.walk)
+    fault = _unregistered(end.lookup)
+    if not fault and end.lookup.error:
+        fault = _broken(end.lookup)
     if fault and len(end.chain) == 1:
         return fault
     problem = fault.problem if fault else f"{show(name)} is in no zone of {end.account}."
@@ -165,7 +165,7 @@ def _alias(end: DeadEnd) -> Diagnosis:
     unused = [
         zone
         for zone, route in zones.items()
-        if route and route.walk.is_nxdomain and not is_registry(route.walk.cut.name)
+        if route and route.lookup.is_nxdomain and not is_registry(route.lookup.cut.name)
     ]
     candidates = ready or unused
     target_zone = candidates[0] if candidates else below(source.parent(), "acme")
@@ -179,23 +179,25 @@ def _alias(end: DeadEnd) -> Diagnosis:
     return Diagnosis("", f"{steps}:", [*end.host_records, *records])
 
 
-def _unregistered(walk: Walk) -> Diagnosis | None:
-    if not (walk.is_nxdomain and is_registry(walk.cut.name)):
+def _unregistered(lookup: Lookup) -> Diagnosis | None:
+    if not (lookup.is_nxdomain and is_registry(lookup.cut.name)):
         return None
-    if len(walk.cut.name) == 1:
-        return Diagnosis(f"There is no top-level domain {walk.name.split(2)[1]}", "Check the name.")
-    domain = [name for name in ancestors(walk.name) if not is_registry(name)] or [walk.name]
+    if len(lookup.cut.name) == 1:
+        return Diagnosis(
+            f"There is no top-level domain {lookup.name.split(2)[1]}", "Check the name."
+        )
+    domain = [name for name in ancestors(lookup.name) if not is_registry(name)] or [lookup.name]
     return Diagnosis(
-        f"{show(domain[-1])} is not registered, or is suspended: {show(walk.cut.name)} says that "
+        f"{show(domain[-1])} is not registered, or is suspended: {show(lookup.cut.name)} says that "
         "it does not exist.",
         "Check the spelling. If it has expired or is on hold, renew it at its registrar.",
     )
 
 
-def _broken(walk: Walk) -> Diagnosis:
-    cut = walk.cut
+def _broken(lookup: Lookup) -> Diagnosis:
+    cut = lookup.cut
     return Diagnosis(
         f"The name servers of {show(cut.name)} ({names_of(cut.servers[:4])}) do not serve it: "
-        f"{walk.error}.",
+        f"{lookup.error}.",
         f"Check the zone at its DNS host. {where_to_change(cut)}, check its NS records.",
     )

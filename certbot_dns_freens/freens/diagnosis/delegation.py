@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from dns.name import Name
 
-from ..dns_facts import FREENS_SERVERS, Cut, ResolverFailed, Route, Server, Walk, names_of
+from ..dns_facts import FREENS_SERVERS, Lookup, ResolverFailed, Route, Server, ZoneCut, names_of
 from ..errors import FreensError
 from ..names import show
 from ..records import Zone
@@ -26,7 +26,7 @@ def is_registry(zone: Name) -> bool:
     return is_under_a_country and zone[0] in REGISTRY_LABELS
 
 
-def where_to_change(cut: Cut) -> str:
+def where_to_change(cut: ZoneCut) -> str:
     """Say who keeps the NS and DS records of this zone."""
     if is_registry(cut.parent_name):
         return f"At the registrar of {show(cut.name)}"
@@ -37,13 +37,13 @@ def delegation_records(zone: Name) -> list[str]:
     return [f"{zone} NS {server}." for server in FREENS_SERVERS]
 
 
-def unanswered(walk: Walk, step: str, consequence: str) -> Finding:
+def unanswered(lookup: Lookup, step: str, consequence: str) -> Finding:
     """Explain a failed walk, telling "this host cannot ask" from "nobody answers there"."""
-    cut = walk.cut
-    if walk.port_53_blocked:
-        subject = show(cut.name if len(cut.name) > 1 else walk.name)
-        problem = f"Cannot ask the name servers of {subject}: {walk.error}. {consequence}"
-        remedy = CHECK_RESOLVER if isinstance(walk.error, ResolverFailed) else OPEN_PORT
+    cut = lookup.cut
+    if lookup.port_53_blocked:
+        subject = show(cut.name if len(cut.name) > 1 else lookup.name)
+        problem = f"Cannot ask the name servers of {subject}: {lookup.error}. {consequence}"
+        remedy = CHECK_RESOLVER if isinstance(lookup.error, ResolverFailed) else OPEN_PORT
         return mark_transient(warning(step, problem, remedy))
     if all(server.has_freens_name for server in cut.servers):
         remedy = "FreeNS may be down, or out of this host's reach: try again later."
@@ -59,11 +59,11 @@ def unanswered(walk: Walk, step: str, consequence: str) -> Finding:
     return mark_transient(failure(step, problem, remedy))
 
 
-def judge_route(route: Route) -> Finding:
-    cut = route.walk.cut
-    if route.walk.error:
+def check_route(route: Route) -> Finding:
+    cut = route.lookup.cut
+    if route.lookup.error:
         consequence = "Issuance will wait a fixed time, unless FreeNS answers."
-        return unanswered(route.walk, "delegation", consequence)
+        return unanswered(route.lookup, "delegation", consequence)
     if route.foreign:
         return failure(
             "delegation",
@@ -87,8 +87,8 @@ def still_missing(
     what: str, limit: int, lagging: Sequence[Server], zone: Zone, route: Route | None
 ) -> FreensError:
     problem = f"After {limit} s, {what} on {names_of(lagging)}."
-    if route and not route.walk.error and not set(route.foreign).isdisjoint(lagging):
-        mixed = judge_route(route).diagnosis
+    if route and not route.lookup.error and not set(route.foreign).isdisjoint(lagging):
+        mixed = check_route(route).diagnosis
         return FreensError(f"{problem} {mixed.problem}", mixed.remedy, mixed.records)
     return FreensError(
         problem if zone.active else f"{problem} {INACTIVE}",

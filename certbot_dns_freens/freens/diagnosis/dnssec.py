@@ -20,7 +20,7 @@ from .findings import Finding, failure, mark_transient, ok, warning
 DIGESTS = {1: "sha1", 2: "sha256", 4: "sha384"}
 
 
-def judge_signing(signing: Signing) -> Finding | None:
+def check_signing(signing: Signing) -> Finding | None:
     """Judge a zone's DNSSEC. Return None if its parent has no DS record that resolvers use."""
     cut = signing.cut
     keys = signing.keys

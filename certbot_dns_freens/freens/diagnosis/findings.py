@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from ..errors import FOR_THE_RELAYS_OWNER, Diagnosis, FreensError, RetriesSpent, Unanswered
+from ..errors import FOR_THE_RELAYS_OWNER, Diagnosis, FreensError, RetriesExhausted, Unanswered
 
 Status = Literal["ok", "warning", "failure"]
 Lines = Iterable[str]
@@ -24,7 +24,7 @@ class Finding(NamedTuple):
         return "notice" if self.can_wait else self.status
 
     @property
-    def needs_a_person(self) -> bool:
+    def needs_attention(self) -> bool:
         return self.severity in ("warning", "failure")
 
 
@@ -52,7 +52,7 @@ def failure(
 
 
 def from_error(step: str, error: FreensError) -> Finding:
-    is_unanswered = isinstance(error, (RetriesSpent, Unanswered))
+    is_unanswered = isinstance(error, (RetriesExhausted, Unanswered))
     is_transient = is_unanswered and FOR_THE_RELAYS_OWNER not in error.diagnosis.problem
     return Finding("failure", step, error.diagnosis, is_transient=is_transient)
 

@@ -8,13 +8,13 @@ from dns.name import Name
 
 from ..errors import counted
 from ..names import show
-from ..records import Listing, Record
+from ..records import Record, ZoneRecords
 from .findings import Finding, ok, warning
 
 CROWD = 10
 
 
-def judge_leftovers(listing: Listing, zone: Name, here: Sequence[Record], ttl: int) -> Finding:
+def check_leftovers(listing: ZoneRecords, zone: Name, here: Sequence[Record], ttl: int) -> Finding:
     """Count the zone's leftovers. `here` are those where the value goes, and `ttl` the setting."""
     at_an_alias_target = [record for record in here if not record.is_challenge]
     count = len(listing.leftovers(ttl)) + len(at_an_alias_target)
@@ -24,7 +24,7 @@ def judge_leftovers(listing: Listing, zone: Name, here: Sequence[Record], ttl: i
     return warning("leftovers", problem, _remedy(here, ttl), commands=[sweep_command(zone)])
 
 
-def judge_crowding(here: Sequence[Record], ttl: int) -> Finding | None:
+def check_crowding(here: Sequence[Record], ttl: int) -> Finding | None:
     """Warn of a name with so many values that a CA may refuse the answer."""
     if len(here) < CROWD:
         return None

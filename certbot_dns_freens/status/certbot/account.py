@@ -11,21 +11,21 @@ from urllib.parse import urlsplit
 
 from ...freens.errors import FreensError
 from ...freens.settings import read_file
-from .lineage import USUAL_DIRECTORY, Lineage
+from .lineage import DEFAULT_CONFIG_DIR, Lineage
 
 ACCOUNT_FILES = {"private_key.json": "kty", "meta.json": "creation_dt", "regr.json": "uri"}
 
 
 def account_url(lineage: Lineage) -> str | None:
     """Return the account's URL: empty if certbot will register one, and None if it is unclear."""
-    if found := account_folders(lineage):
+    if found := account_directories(lineage):
         return _load_account(found[0]) if len(found) == 1 else None
     if not lineage.option("account") and lineage.is_on("agree_tos"):
         return ""
     raise FreensError(f"{_accounts(lineage)} does not hold this certificate's account.")
 
 
-def account_folders(lineage: Lineage) -> list[Path]:
+def account_directories(lineage: Lineage) -> list[Path]:
     """Return the account that the renewal file names, or else all those at its CA."""
     url = urlsplit(lineage.server)
     wanted = lineage.option("account")
@@ -40,7 +40,7 @@ def account_folders(lineage: Lineage) -> list[Path]:
 
 def _accounts(lineage: Lineage) -> Path:
     directory = lineage.directory
-    if directory == USUAL_DIRECTORY:  # another one has to be named to certbot, and then counts
+    if directory == DEFAULT_CONFIG_DIR:  # another one has to be named to certbot, and then counts
         directory = Path(lineage.option("config_dir") or directory)
     return directory / "accounts"
 

@@ -16,9 +16,9 @@ from pathlib import Path
 from ...certificate import LETS_ENCRYPT_SERVER, read_any_certificate
 from ...files import real_path
 from ...key_pair import is_pair
-from .account import account_folders
+from .account import account_directories
 from .layout import Layout, leads_into
-from .lineage import KINDS, PLUGIN, USUAL_DIRECTORY, Lineage
+from .lineage import DEFAULT_CONFIG_DIR, KINDS, PLUGIN, Lineage
 from .plugin_query import BUILT_IN, Certbot
 
 AT_ONCE = ("--force-renewal", "--no-random-sleep-on-renew")
@@ -26,7 +26,7 @@ AT_ONCE = ("--force-renewal", "--no-random-sleep-on-renew")
 
 def renew_command(directory: Path, name: str, *options: str) -> str:
     command = ["certbot", "renew", "--cert-name", name, *options]
-    if directory != USUAL_DIRECTORY:
+    if directory != DEFAULT_CONFIG_DIR:
         command += ["--config-dir", str(directory)]
     return shlex.join(command)
 
@@ -51,7 +51,7 @@ def new_account_commands(lineage: Lineage) -> Iterator[str]:
     """Yield the commands that renew a certificate whose account is lost or damaged."""
     if lineage.server != lineage.stored_server:  # `cli.ini` may be all that is wrong
         return
-    for folder in account_folders(lineage):
+    for folder in account_directories(lineage):
         # Out of the CA's own folder, where certbot would load it again.
         yield shlex.join(["mv", str(folder), f"{folder.parent}-damaged-{folder.name}"])
     yield shlex.join(["sed", "-i", "/^account *=/d", str(lineage.path)])

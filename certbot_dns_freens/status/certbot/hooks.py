@@ -46,7 +46,7 @@ def hook_words(line: str) -> list[str]:
         raise FreensError("A manual hook has an unclosed quote.", "Correct it.") from None
 
 
-def judge_hooks(lineage: Lineage) -> Iterator[Finding]:
+def check_hooks(lineage: Lineage) -> Iterator[Finding]:
     for name, kind in HOOKS.items():
         if program := missing_program(lineage.option(name)):
             problem = f"Its {kind} hook runs {program}, which is no program."

@@ -14,7 +14,7 @@ from ...certificate import LETS_ENCRYPT_SERVER
 from ...freens.errors import FreensError
 from ...freens.settings import read_file
 
-USUAL_DIRECTORY = Path("/etc/letsencrypt")
+DEFAULT_CONFIG_DIR = Path("/etc/letsencrypt")
 PLUGIN = "dns-freens"
 KINDS = ("cert", "privkey", "chain", "fullchain")
 STAGING_SERVER = "https://acme-staging-v02.api.letsencrypt.org/directory"
@@ -96,7 +96,7 @@ class Lineage:
 def cli_files(directory: Path) -> list[Path]:
     """Return the `cli.ini` files, the weakest first. The folder's own is for a container."""
     users = Path(os.environ.get("XDG_CONFIG_HOME", "~/.config"), "letsencrypt").expanduser()
-    folders = dict.fromkeys([USUAL_DIRECTORY, users, directory.absolute()])
+    folders = dict.fromkeys([DEFAULT_CONFIG_DIR, users, directory.absolute()])
     return [folder / "cli.ini" for folder in folders if (folder / "cli.ini").is_file()]
 
 

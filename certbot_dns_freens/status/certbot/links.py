@@ -26,7 +26,7 @@ def check_files(lineage: Lineage, certificate: Certificate) -> None:
         raise FreensError(f"{lineage.file('fullchain')} holds another certificate.")
 
 
-def judge_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
+def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
     """Find a live file that is no link into the archive, where certbot puts each new one."""
     links = {kind: lineage.file(kind) for kind in KINDS}
     cert, archive = links["cert"], lineage.archive

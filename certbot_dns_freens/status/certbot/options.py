@@ -22,7 +22,7 @@ OLD_WINDOW = 30 * DAY  # before certbot 4
 UNIT_SECONDS = {"h": 3600, "d": DAY, "w": 7 * DAY, "mo": 30 * DAY, "y": 365 * DAY, "": DAY}
 
 
-def with_window(
+def with_renewal_window(
     watched: WatchedCertificate, certificate: Certificate, lineage: Lineage
 ) -> Certificate:
     """Give the certificate the time before expiry at which certbot renews it, if that is fixed."""
@@ -63,7 +63,7 @@ def check_options(lineage: Lineage, certificate: Certificate) -> None:
         raise FreensError(problem, "Set the preferred challenges to dns-01.")
 
 
-def judge_server(lineage: Lineage) -> Iterator[Finding]:
+def check_server(lineage: Lineage) -> Iterator[Finding]:
     stored = lineage.stored_server
     if lineage.server == stored:
         return
@@ -74,7 +74,7 @@ def judge_server(lineage: Lineage) -> Iterator[Finding]:
         yield warning("renewal", problem, "Remove that line, or issue the certificate again.")
 
 
-def judge_common_options(lineage: Lineage, certificate: Certificate) -> Iterator[Finding]:
+def check_common_options(lineage: Lineage, certificate: Certificate) -> Iterator[Finding]:
     """Judge the lines that spoil a renewal, whatever its authenticator."""
     remedy = "Remove that line."
     for name in ("force_renewal", "renew_by_default"):

@@ -11,7 +11,7 @@ from .lineage import PLUGIN, Lineage
 from .plugin_query import Certbot
 
 
-def judge_plugins(lineage: Lineage, certbot: Certbot) -> Iterator[Finding]:
+def check_plugins(lineage: Lineage, certbot: Certbot) -> Iterator[Finding]:
     authenticator = lineage.authenticator
     installer = lineage.option("installer").rpartition(":")[2] or "null"
     if certbot.fault:

@@ -28,13 +28,13 @@ from .commands import (
     rewriting_commands,
     setting_aside_command,
 )
-from .hooks import check_hook_programs, hook_words, judge_hooks, read_hook
+from .hooks import check_hook_programs, check_hooks, hook_words, read_hook
 from .layout import Layout, leads_into
 from .lineage import PLUGIN, Lineage, as_text, cli_files, read_overrides
-from .links import check_files, former_serials, judge_links
-from .options import check_options, judge_common_options, judge_server, with_window
+from .links import check_files, check_links, former_serials
+from .options import check_common_options, check_options, check_server, with_renewal_window
 from .plugin_query import Certbot, ask_certbot
-from .plugins import judge_plugins
+from .plugins import check_plugins
 
 REWRITE = "Or write a new one and renew through FreeNS, adding --server for another CA:"
 
@@ -67,7 +67,7 @@ def _read_folder(directory: Path) -> list[WatchedCertificate]:
         judged = {each: _judge(each, layout) for each in _one_for_each(lineages, layout)}
     certbot = answer.result()
     for lineage, watched in judged.items():
-        watched.findings += judge_plugins(lineage, certbot)
+        watched.findings += check_plugins(lineage, certbot)
     watchlist = list(judged.values())
     watchlist += [_unreadable(path, error, layout, certbot) for path, error in errors.items()]
     watchlist.sort(key=lambda watched: watched.source)
@@ -153,15 +153,15 @@ def _judge(lineage: Lineage, layout: Layout) -> WatchedCertificate:
     watched.retiring_commands = partial(retiring_commands, layout, cert, lineage.archive)
     if not _is_ours(lineage.authenticator, lineage.option("manual_auth_hook")):
         watched.other_authenticator = lineage.authenticator
-        watched.findings += _judge_displaced(lineage)
+        watched.findings += _check_displaced(lineage)
     with watched.checking("Restore it. Or retire it, and issue it again.", may_retire=True):
         certificate = read_any_certificate(cert)
-        watched.certificate = with_window(watched, certificate, lineage)
-        watched.findings += judge_common_options(lineage, certificate)
+        watched.certificate = with_renewal_window(watched, certificate, lineage)
+        watched.findings += check_common_options(lineage, certificate)
         if watched.uses_freens:
             _fill_ours(watched, lineage, certificate)
         check_files(lineage, certificate)
-        watched.findings += judge_links(lineage, layout)
+        watched.findings += check_links(lineage, layout)
     return watched
 
 
@@ -185,8 +185,8 @@ def _fill_ours(watched: WatchedCertificate, lineage: Lineage, certificate: Certi
         else:
             read_hook(watched, hook_words(lineage.option("manual_auth_hook")))
             check_hook_programs(lineage)
-    watched.findings += judge_server(lineage)
-    watched.findings += judge_hooks(lineage)
+    watched.findings += check_server(lineage)
+    watched.findings += check_hooks(lineage)
     if lineage.option("autorenew").lower() == "false":
         remedy = f"Remove that line of {lineage.source('autorenew')}."
         watched.findings.append(warning("renewal", "autorenew is off.", remedy))
@@ -201,7 +201,7 @@ def _warn_of_staging(watched: WatchedCertificate, lineage: Lineage) -> None:
     watched.warn_of_staging(remedy, commands)
 
 
-def _judge_displaced(lineage: Lineage) -> list[Finding]:
+def _check_displaced(lineage: Lineage) -> list[Finding]:
     """Find a `cli.ini` that makes certbot renew one of our certificates in another way."""
     stored = lineage.stored
     if not _is_ours(as_text(stored["authenticator"]), as_text(stored.get("manual_auth_hook"))):

@@ -50,10 +50,10 @@ def test_claimed_served_and_replaced_by_age(lab, host, nginx, put):
     sites = [(f"127.0.0.1:{port}", "_", lab.certificate, lab.certificate) for port in (443, 993)]
     expected = {}
     for (row, results), age in itertools.product(VERDICTS.items(), DAYS_LEFT):
-        is_claimed, is_served, is_replaced = row
-        name = f"claimed-{is_claimed:d}-served-{is_served:d}-replaced-{is_replaced:d}-{age}.{ZONE}"
+        is_managed, is_served, is_replaced = row
+        name = f"claimed-{is_managed:d}-served-{is_served:d}-replaced-{is_replaced:d}-{age}.{ZONE}"
         expected[name] = dict(zip(DAYS_LEFT, results))[age]
-        files = put(host, name, DAYS_LEFT[age], is_claimed)
+        files = put(host, name, DAYS_LEFT[age], is_managed)
         if is_served:
             sites.append(("127.0.0.1:993", name, *files))
         if is_replaced:
@@ -73,9 +73,9 @@ def test_claimed_served_and_replaced_by_age(lab, host, nginx, put):
 def test_what_is_served_for_a_name_decides(lab, host, nginx, put):
     sites = [("127.0.0.1:443", "_", lab.certificate, lab.certificate)]  # overdue, for other names
 
-    def case(label, left, is_claimed, served, days=(90, 80), names=()):
+    def case(label, left, is_managed, served, days=(90, 80), names=()):
         name = f"{label}.{ZONE}"
-        put(host, name, left, is_claimed, [name, *names])
+        put(host, name, left, is_managed, [name, *names])
         sites.append(("127.0.0.1:443", name, *put_elsewhere(host, served or [name], days)))
         return name
 
