@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterable
 
 from dns.name import Name
 
 from .console import logger, report, say
 from .freens.api import Account
+from .freens.diagnosis.leftovers import removal_command
 from .freens.errors import FreensError, counted
-from .freens.names import show
 from .freens.records import Record, Zone, ZoneRecords
 from .freens.wildcards import wildcard_cname_targets
 from .freens.writes import delete_records, left_behind
@@ -39,7 +38,7 @@ def sweep(
     for record in doubtful:
         report(
             f"Kept {record.entry}: it is at the target of a * CNAME, where it may be your own "
-            f"token. If it is not, run:\n  {_removal(record, credentials)}"
+            f"token. If it is not, run:\n  {removal_command(record, credentials)}"
         )
     ours = []
     for record in challenges:
@@ -48,7 +47,8 @@ def sweep(
         else:
             report(
                 f"Kept {record.entry}: its TTL of {record.ttl} s is not one that we write. If you "
-                f"added it for an order that is over, run:\n  {_removal(record, credentials)}"
+                f"added it for an order that is over, run:\n  "
+                f"{removal_command(record, credentials)}"
             )
     if not ours:
         whose = " of ours" if challenges or doubtful else ""
@@ -81,11 +81,3 @@ def _past_wildcard_cnames(account: Account, records: list[Record]) -> list[Recor
     listings = account.listings(account.zones().values()).values()
     targets = wildcard_cname_targets(each for each in listings if isinstance(each, ZoneRecords))
     return [record for record in marked if record.name in targets]
-
-
-def _removal(record: Record, credentials: str | None) -> str:
-    """Return the command that deletes exactly this value, with the key that listed it."""
-    command = ["lego-freens", "cleanup", show(record.name), record.content]
-    if credentials:
-        command = ["env", f"FREENS_CREDENTIALS={credentials}", *command]
-    return shlex.join(command)

@@ -63,9 +63,13 @@ def covered_names(domains: Sequence[Name]) -> dict[Name, Finding]:
 
 
 class Inspector:
-    """Runs the read-only checks for domains."""
+    """Runs the read-only checks for the domains of a certificate.
 
-    def __init__(self, account: Account, dns: DnsClient) -> None:
+    `credentials` is the credentials file to use in suggested commands, if the user gave one.
+    """
+
+    def __init__(self, account: Account, dns: DnsClient, credentials: str | None = None) -> None:
+        self._credentials = credentials
         self._placer = Placer(account, dns)
         self._account = account
         self._dns = dns
@@ -127,9 +131,13 @@ class Inspector:
         findings += map(check_signing, signings)
         ttl = self._account.settings.ttl
         listing = placement.listing
-        here = placement.digests(listing)
-        findings.append(check_leftovers(listing, zone.name, here, ttl))
-        findings.append(check_crowding(here, ttl))
+        existing = placement.digests(listing)
+        is_detour = bool(placement.detour)
+        credentials = self._credentials
+        findings += [
+            check_leftovers(listing, existing, ttl, is_detour=is_detour, credentials=credentials),
+            check_crowding(existing, ttl, is_detour=is_detour, credentials=credentials),
+        ]
         return [finding for finding in findings if finding]
 
     def _check_txt_beside_aliases(self, placement: Placement) -> Finding | None:

@@ -36,7 +36,7 @@ def rehearse(
     for finding in inspect_files(settings):
         yield None, finding
     with open_account(settings, progress) as account, open_dns(account) as dns:
-        inspector = Inspector(account, dns)
+        inspector = Inspector(account, dns, credentials)
         progress("Asking the FreeNS API")
         key = inspector.key()
         yield None, key

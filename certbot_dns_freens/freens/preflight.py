@@ -35,7 +35,8 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
             doubts.append(check_route(placement.route).diagnosis)
         elif failed_walks:
             doubts.append(unanswered(failed_walks[0], "alias", "Going on.").diagnosis)
-        if crowding := check_crowding(placement.digests(placement.listing), ttl):
+        existing = placement.digests(placement.listing)
+        if crowding := check_crowding(existing, ttl, is_detour=bool(placement.detour)):
             doubts.append(crowding.diagnosis)
         if placement.hiding and not placement.detour:
             outages.append(hiding_warning(placement.hiding, zone))

@@ -1,7 +1,14 @@
-"""Challenge records that have outlived their runs."""
+"""Findings about challenge records that interrupted runs have left behind.
+
+`sweep` recognises a leftover record by its name, such as _acme-challenge.app.example.com. An alias
+target can have any name, such as proof.example.com, and there a leftover record looks the same as
+a verification token that the user added. `sweep` ignores those records, so these findings give a
+separate command for each of them, and the user decides.
+"""
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Sequence
 
 from dns.name import Name
@@ -11,37 +18,87 @@ from ..names import show
 from ..records import Record, ZoneRecords
 from .findings import Finding, ok, warning
 
-CROWD = 10
+MANY_VALUES = 10
 
 
-def check_leftovers(listing: ZoneRecords, zone: Name, here: Sequence[Record], ttl: int) -> Finding:
-    """Count the zone's leftovers. `here` are those where the value goes, and `ttl` the setting."""
-    at_an_alias_target = [record for record in here if not record.is_challenge]
-    count = len(listing.leftovers(ttl)) + len(at_an_alias_target)
-    if not count:
-        return ok("leftovers", "none")
-    problem = f"{show(zone)} holds {counted(count, 'challenge record')}."
-    return warning("leftovers", problem, _remedy(here, ttl), commands=[sweep_command(zone)])
+def check_leftovers(
+    listing: ZoneRecords,
+    existing: Sequence[Record],
+    ttl: int,
+    *,
+    is_detour: bool,
+    credentials: str | None = None,
+) -> Finding:
+    """Warn if a zone contains challenge records from earlier runs.
 
-
-def check_crowding(here: Sequence[Record], ttl: int) -> Finding | None:
-    """Warn of a name with so many values that a CA may refuse the answer."""
-    if len(here) < CROWD:
-        return None
-    name = show(here[0].name)
-    problem = f"{name} already holds {len(here)} values. A CA may refuse an answer that large."
-    commands = [sweep_command(here[0].zone.name)]
-    return warning("crowding", problem, _remedy(here, ttl), commands=commands)
-
-
-def sweep_command(zone: Name) -> str:
-    return f"freens-acme sweep --delete {show(zone)}"
-
-
-def _remedy(here: Sequence[Record], ttl: int) -> str:
-    if all(record.looks_like_ours(ttl) for record in here):
-        return "Unless they are in use, run:"
-    return (
-        "Unless they are in use, run the following. It keeps some of those at "
-        f"{show(here[0].name)}, and prints a command for each."
+    `existing` are the dns-01 records at the name where the next TXT record would be created.
+    `is_detour` is True if that name is a wildcard, or the target of a wildcard CNAME. `ttl` is the
+    `ttl` setting. `credentials` is the credentials file to use in the suggested commands.
+    """
+    leftovers = listing.leftovers(ttl) + [each for each in existing if not each.is_challenge]
+    if not leftovers:
+        return ok("leftovers", "No challenge records are left over from earlier runs.")
+    zone = show(leftovers[0].zone.name)
+    problem = (
+        f"The zone {zone} contains {counted(len(leftovers), 'challenge record')}, "
+        "which an interrupted run may have left behind."
     )
+    remedy, commands = _removal_advice([*existing, *leftovers], ttl, is_detour, credentials)
+    return warning("leftovers", problem, remedy, commands=commands)
+
+
+def check_crowding(
+    existing: Sequence[Record], ttl: int, *, is_detour: bool, credentials: str | None = None
+) -> Finding | None:
+    """Warn if one name has so many TXT records that a CA may reject the DNS response.
+
+    `existing` are the dns-01 records at that name. `check_leftovers` explains the other parameters.
+    """
+    if len(existing) < MANY_VALUES:
+        return None
+    problem = (
+        f"{show(existing[0].name)} already has {len(existing)} TXT records that look like ACME "
+        "challenges. A CA may reject a DNS response that is so large."
+    )
+    remedy, commands = _removal_advice(existing, ttl, is_detour, credentials)
+    return warning("crowding", problem, remedy, commands=commands)
+
+
+def sweep_command(zone: Name, credentials: str | None = None) -> str:
+    option = ["--credentials", credentials] if credentials else []
+    return shlex.join(["freens-acme", "sweep", "--delete", show(zone), *option])
+
+
+def removal_command(record: Record, credentials: str | None) -> str:
+    """Return a shell command that deletes only this TXT record, using the credentials file."""
+    command = ["lego-freens", "cleanup", show(record.name), record.content]
+    if credentials:
+        command = ["env", f"FREENS_CREDENTIALS={credentials}", *command]
+    return shlex.join(command)
+
+
+def _removal_advice(
+    records: Sequence[Record], ttl: int, is_detour: bool, credentials: str | None
+) -> tuple[str, list[str]]:
+    """Return the text and the shell commands that tell the user how to delete these records."""
+    # `sweep` also reports the records at the target of a wildcard CNAME.
+    for_sweep = [each for each in records if each.is_challenge or is_detour]
+    at_alias_target = [each for each in records if not (each.is_challenge or is_detour)]
+    sentences = []
+    commands = []
+    if kept := [each for each in for_sweep if not each.looks_like_ours(ttl)]:
+        sentences.append(
+            f"`sweep` keeps the records at {show(kept[0].name)} that you may have added yourself, "
+            "and prints a command to delete each of them."
+        )
+    if for_sweep:
+        commands.append(sweep_command(for_sweep[0].zone.name, credentials))
+    if at_alias_target:
+        sentences.append(
+            f"`sweep` ignores the TXT records at the alias target {show(at_alias_target[0].name)}, "
+            "because you may have added them yourself. Each of them has its own command below. "
+            "Skip the command for any record that you still need."
+        )
+        commands += dict.fromkeys(removal_command(each, credentials) for each in at_alias_target)
+    sentences.append("If no certificate is being issued right now, delete the records with:")
+    return " ".join(sentences), commands

@@ -14,8 +14,10 @@ import pytest
 from ...lab import network
 from ...lab.account import NEVER
 from ...lab.api import KEY
+from ...lab.host import BIN
+from ...lab.stored import follow
 from ...lab.world import FREENS, IDN_ZONE, ZONE
-from ..common import APEX_AND_WILDCARD, VALUE, challenge_questions, names_written
+from ..common import APEX_AND_WILDCARD, OTHER, VALUE, challenge_questions, digests, names_written
 
 
 def check(lab, host, *arguments, status=0, **env):
@@ -129,6 +131,20 @@ def test_port_53_closed_or_intercepted(lab, host, intercepted):
     assert "port 53" in step(findings, "delegation")["fix"]
 
 
+@pytest.mark.parametrize("intercepted", [False, True])
+@pytest.mark.parametrize("nameservers", ["", "a.freens.ru"])
+def test_blocked_port_53_causes_only_warnings_for_an_alias(lab, host, nameservers, intercepted):
+    """Issuance continues without port 53, so `status` must get no failure to raise an alert for."""
+    lab.registrar["example.com."] += [f"_acme-challenge CNAME x.{ZONE}."]
+    lab.publish()
+    match = f"ip daddr != {network.RESOLVER}"
+    lab.network.redirect(match, network.RESOLVER) if intercepted else lab.network.drop(match)
+    arguments = ["check", "--json", "--no-probe", "example.com"]
+    run = host.command("freens-acme", *arguments, env={"FREENS_NAMESERVERS": nameservers})
+    third = "warning server" if nameservers else "warning delegation"
+    assert troubles(json.loads(run.ends(0))["findings"]) == ["warning alias", third, "warning caa"]
+
+
 def test_caa_is_read_at_the_nearest_name_that_has_it(lab, host):
     lab.registrar["example.com."] += ['@ CAA 0 issue "letsencrypt.org"', '@ CAA 0 issuewild ";"']
     findings = check(lab, host, f"a.www.{ZONE}", f"*.{ZONE}", status=1)
@@ -175,6 +191,34 @@ def test_leftovers(lab, host):
     findings = check(lab, host)
     assert troubles(findings) == ["warning leftovers"]
     assert step(findings, "leftovers")["commands"] == [f"freens-acme sweep --delete {ZONE}"]
+
+
+@pytest.mark.parametrize("count", [1, 10])
+def test_commands_from_check_delete_leftovers_at_an_alias_target(lab, host, count):
+    """`sweep` cannot recognise these records, so `check` prints a command for each of them."""
+    lab.account.add(ZONE, f"_acme-challenge CNAME proof.{ZONE}", "proof TXT a-note")
+    before = lab.account.contents()
+    values = [f"-{VALUE[1:]}", *digests(count - 1)]  # a value may look like an option
+    lab.account.add(ZONE, *(f"proof TXT {value}" for value in values))
+    lab.publish()
+    output = host.command("freens-acme", "check", "--no-probe", ZONE).ends(0)
+    follow(host, output)
+    assert lab.account.contents() == before
+    assert "freens-acme sweep" not in output
+    assert troubles(check(lab, host, "--no-probe", ZONE)) == []
+
+
+def test_user_can_keep_a_token_at_an_alias_target_and_delete_the_leftovers(lab, host):
+    """The user's token looks exactly like a challenge, so `sweep --delete` must not touch it."""
+    lab.account.add(ZONE, f"_acme-challenge CNAME proof.{ZONE}", f"proof TXT {OTHER}")
+    before = lab.account.contents()
+    lab.account.add(ZONE, f"proof TXT {VALUE}", f"_acme-challenge.www TXT {VALUE}")
+    found = step(check(lab, host, "--no-probe", "--credentials=freens.ini", ZONE), "leftovers")
+    sweep, *removals = found["commands"]
+    [removal] = [command for command in removals if not command.endswith(OTHER)]
+    script = f"{sweep} --grace=0; {removal}"
+    host.start("/bin/sh", "-ec", script, env={"PATH": f"{BIN}:/usr/bin"}).ends(0)
+    assert lab.account.contents() == before
 
 
 def test_a_server_that_never_updates(lab, host):

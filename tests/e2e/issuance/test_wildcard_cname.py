@@ -91,7 +91,7 @@ def test_every_command_knows_where_the_target_leads(lab, host, target, records, 
         lab.time_passes()
         assert VALUE in network.ask(network.RESOLVER, AT_WWW).to_text()
     host.cleanup(AT_WWW, VALUE).ends(0, "Removed 1")
-    host.command("freens-acme", "check", "--no-probe", WWW).ends(0, "holds 1 challenge record")
+    host.command("freens-acme", "check", "--no-probe", WWW).ends(0, "contains 1 challenge record")
     zone = ELSEWHERE if ELSEWHERE in place else ZONE
     output = host.command("freens-acme", "sweep", zone, "--delete", "--grace=0").ends(0)
     if place.startswith("*"):
@@ -154,7 +154,9 @@ def test_status_tells_of_a_crowd_there_and_its_remedy_works(lab, host, wildcard,
     add(host, names=[WWW])
     assert status(host, "-q").ends(0) == ""
     lab.account.add(ZONE, *(f"{place} TXT {value}" for value in digests(10)))
-    assert "by hand" not in status(host, "-q").ends(0, "already holds 10 values", "sweep --delete")
+    assert "by hand" not in status(host, "-q").ends(
+        0, "already has 10 TXT records", "sweep --delete"
+    )
     output = host.command("freens-acme", "sweep", "--delete", ZONE, "--grace=0").ends(0)
     if place == "@":
         follow(host, output, {"PATH": BIN})

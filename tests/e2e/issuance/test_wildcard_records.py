@@ -96,7 +96,7 @@ def test_the_owners_txt_records_cause_no_wait_and_are_never_swept(lab, host):
     lab.time_passes()
     owners = lab.account.txt()
     assert "may have cached" not in host.present(AT_APP, VALUE, FREENS_TTL=600).ends(0)
-    host.command("freens-acme", "check", "--no-probe", APP).ends(0, "holds 1 challenge record.")
+    host.command("freens-acme", "check", "--no-probe", APP).ends(0, "contains 1 challenge record,")
     host.command("freens-acme", "sweep", "--delete", "--grace=0").ends(0, f"Deleted *.{ZONE}.")
     assert lab.account.txt() == owners
 
