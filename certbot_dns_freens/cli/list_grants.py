@@ -52,7 +52,9 @@ def run(args: Namespace) -> int:
     elif args.prometheus:
         report("\n".join(_metrics(list(hosts.values()))))
     else:
-        report("\n\n".join(map(_as_text, hosts.values())) or "No hosts.")
+        report(
+            "\n\n".join(map(_as_text, hosts.values())) or f"No hosts are listed in {args.hosts}."
+        )
     return 0
 
 
@@ -61,7 +63,11 @@ def _state_path(args: Namespace) -> Path:
     if not (args.state or path.exists()) and args.hosts == DEFAULT_HOSTS_FILE:
         path = SERVICES_STATE
     if not os.path.exists(path):
-        logger.warning("Cannot find %s, so nothing is known of what the hosts did.", path)
+        logger.warning(
+            "The relay's state file %s was not found, so the hosts' challenges, refusals and "
+            "records cannot be shown. If the relay uses another file, pass its path with --state.",
+            path,
+        )
     return path
 
 
@@ -83,7 +89,7 @@ def _as_text(host: Host) -> str:
     rows += [("", claim.line) for claim in host.records]
     if host.overlap_ends or host.uses_old_secret:
         use = "still in use" if host.uses_old_secret else "not used by the last request"
-        end = f"works until {timestamp(host.overlap_ends)}" if host.overlap_ends else "has ended"
+        end = f"valid until {timestamp(host.overlap_ends)}" if host.overlap_ends else "expired"
         rows.append(("old secret", f"{use}; {end}"))
     return "\n".join([host.grant.host, *(f"  {label:16}{text}" for label, text in rows)])
 
@@ -114,16 +120,27 @@ def _metrics(hosts: Sequence[Host]) -> Iterator[str]:
         samples = [(labels, value) for labels, value in values if value is not None]
         return gauge(f"relay_host_{name}", meaning, samples)
 
-    yield gauge("relay_timestamp_seconds", "When this was written.", [({}, time.time())])
+    yield gauge(
+        "relay_timestamp_seconds", "Unix time when these metrics were written.", [({}, time.time())]
+    )
     yield each_host(
         "last_challenge_timestamp_seconds",
-        "Its last challenge or, if it has had none, when the relay first knew of it.",
+        "Unix time of the host's last challenge. For a host with no challenge yet, the time when "
+        "the relay first read the host's grant.",
         lambda host: host.activity.challenged_at or host.activity.known_since,
     )
     yield each_host(
-        "last_refusal_timestamp_seconds", "Its last refusal.", lambda host: host.activity.refused_at
+        "last_refusal_timestamp_seconds",
+        "Unix time when the relay last refused a request from the host.",
+        lambda host: host.activity.refused_at,
     )
-    yield each_host("records", "Its live records.", lambda host: len(host.records))
     yield each_host(
-        "uses_old_secret", "1 if it last used a replaced secret.", lambda host: host.uses_old_secret
+        "records",
+        "Number of TXT records that the host has added and that are not yet removed.",
+        lambda host: len(host.records),
+    )
+    yield each_host(
+        "uses_old_secret",
+        "1 if the host's last accepted request used a secret that has been replaced, otherwise 0.",
+        lambda host: host.uses_old_secret,
     )

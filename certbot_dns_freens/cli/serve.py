@@ -27,10 +27,13 @@ def run(args: Namespace) -> int:
 
 def _check_flags(args: Namespace) -> None:
     if not (args.https or args.http or args.dns):
-        args.refuse("give at least one of --https, --http and --dns")
+        args.refuse("specify where to listen with at least one of --https, --http and --dns")
     if len({bool(args.https), bool(args.cert), bool(args.key)}) > 1:
-        args.refuse("--https, --cert and --key go together")
+        args.refuse("--https, --cert and --key must be used together")
     if not all(ipaddress.ip_address(at.host).is_loopback for at in args.http):
-        args.refuse("--http sends secrets in the clear, so it binds only to loopback: use --https")
+        args.refuse(
+            "--http accepts only a loopback address, because plain HTTP does not encrypt the "
+            "hosts' secrets. Use --https for other addresses."
+        )
     if args.dns and (dns.version.MAJOR, dns.version.MINOR) < (2, 3):
         raise FreensError("--dns needs dnspython 2.3 or later.", INSTALL)

@@ -55,13 +55,14 @@ def grant_names(
     granted = Grant(host, new_secret(), chains, tuple(dict.fromkeys(names.subtrees)))
     with editing(path) as edit:
         if add:
-            before = edit.existing(host, "Grant it its names without --add.")
+            before = edit.existing(host, "To create the host, run the same command without --add.")
             grant = _merged(before, granted)
             edit.store(host, grant)
         elif host in edit.grants and not replaces:
             raise FreensError(
                 f"{path} already has the host {host}, so nothing was changed.",
-                "Use --add to give it more names, or --replace to end its secret and its names.",
+                "Use --add to grant the host more names, or --replace to give the host a new "
+                "secret and only the names in this command.",
             )
         else:
             grant = granted
@@ -94,16 +95,20 @@ def _follow(placer: Placer, dns: DnsClient, name: Name) -> Chain:
     for source, target in zip(chain, chain[1:]):
         if target.is_wild():
             raise FreensError(
-                f"{show(source)} is an alias of {show(target)}, a wildcard: a host that could "
-                "write there could get a certificate for every name under it.",
-                "Point that CNAME at a name of its own.",
+                f"Cannot grant {show(name.parent())}: the CNAME record at {show(source)} points "
+                f"to the wildcard {show(target)}. A host that could write TXT records at the "
+                "wildcard could get a certificate for every name that the wildcard matches.",
+                "Point the CNAME record at a name that is not a wildcard and that no other "
+                "domain uses.",
             )
         parse_name(show(target))  # or the hosts file could not be read again
         if dns.is_wildcard_cname(source, target):
             raise FreensError(
-                f"{show(source)} leads to {show(target)} through a * CNAME, which is no alias: "
-                "a host that could write there could get a certificate for every name under it.",
-                f"Add a CNAME at {show(source)} itself, with a target of its own.",
+                f"Cannot grant {show(name.parent())}: {show(source)} points to {show(target)} "
+                "only through a wildcard CNAME record. A host that could write TXT records at "
+                f"{show(target)} could get a certificate for every name that the wildcard matches.",
+                f"Add a CNAME record at {show(source)} itself, and point it at a name that no "
+                "other domain uses.",
             )
     return chain
 
@@ -114,34 +119,49 @@ def _try_subtree(placer: Placer, account: Account, base: Name) -> list[Chain]:
         return [placer.place(challenge_name(below(base, "any-new-name"))).chain]
     if not any(zone.is_subdomain(base) for zone in account.zones()):
         raise FreensError(
-            f"{show(base)} is in no zone of {account.describe()}.",
-            "A subtree has to be at FreeNS. Grant a name that has an alias by itself.",
+            f"Cannot grant {SUBTREE}{show(base)}: {show(base)} is not in any zone of "
+            f"{account.describe()}.",
+            f"A {SUBTREE}NAME grant works only for names that FreeNS hosts. If a domain is hosted "
+            "elsewhere and its _acme-challenge CNAME record points to FreeNS, grant that domain "
+            f"without the {SUBTREE} prefix.",
         )
     return []
 
 
 def _tell_of_losses(before: Grant, grant: Grant) -> None:
-    logger.info("This replaces the earlier secret and names of %s.", grant.host)
+    logger.info("Replaced the previous secret and granted names of host %s.", grant.host)
     sources = {chain[0] for chain in grant.chains}
     domains = [chain[0].parent() for chain in before.chains if chain[0] not in sources]
     lost = [show(domain) for domain in domains if not grant.covers(domain)]
     lost += [SUBTREE + show(base) for base in before.subtrees if not grant.covers(base)]
     if lost:
-        logger.warning("It took away %s. With --add, names and secret stay.", ", ".join(lost))
+        logger.warning(
+            "Host %s can no longer get certificates for %s. To grant names to a host without "
+            "removing its other names or changing its secret, use --add instead of --replace.",
+            grant.host,
+            ", ".join(lost),
+        )
 
 
 def _tell_of_names(grant: Grant, names: Names) -> None:
     for chain in grant.chains:
-        place = f"at {show(chain[-1])}, for {show(chain[0].parent())}"
-        logger.info("%s may write TXT records %s.", grant.host, place)
+        logger.info(
+            "Host %s may write TXT records at %s, to get certificates for %s.",
+            grant.host,
+            show(chain[-1]),
+            show(chain[0].parent()),
+        )
     for base in grant.subtrees:
-        logger.info("%s may get certificates for %s and all below it.", grant.host, show(base))
+        logger.info(
+            "Host %s may get certificates for %s and all of its subdomains.", grant.host, show(base)
+        )
     for domain in names.domains:
         if domain.is_wild() and not grant.covers(domain):
             base = domain.parent()
             logger.info(
-                f"{show(domain)} covers that wildcard's certificate and {show(base)}, but no "
-                f"certificate for a name below it. For those, grant '{SUBTREE}{show(base)}'."
+                f"Granting {show(domain)} allows certificates for {show(domain)} and {show(base)}, "
+                f"but not for individual subdomains such as www.{show(base)}. To allow all "
+                f"subdomains, grant '{SUBTREE}{show(base)}'."
             )
 
 
@@ -150,23 +170,31 @@ def _warn_of_sharing(grant: Grant, other: Grant) -> None:
         for theirs in other.chains:
             if theirs[-1] == chain[-1] and theirs[0] != chain[0]:
                 logger.warning(
-                    "%s writes there too (%s), so each can get the other's certificate.",
+                    "Hosts %s and %s both write TXT records at %s, so each host can get "
+                    "certificates for both %s and %s.",
+                    grant.host,
                     other.host,
-                    describe(theirs),
+                    show(chain[-1]),
+                    show(chain[0].parent()),
+                    show(theirs[0].parent()),
                 )
     for outer, inner in [(grant, other), (other, grant)]:
         inside = [describe(chain) for chain in inner.chains if any(map(outer.covers, chain))]
         inside += [SUBTREE + show(base) for base in inner.subtrees if outer.covers(base)]
         if inside:
             names = ", ".join(inside)
-            logger.warning("The subtree of %s takes in %s, of %s.", outer.host, names, inner.host)
+            logger.warning(
+                f"A {SUBTREE}NAME grant of host {outer.host} includes names that are also granted "
+                f"to host {inner.host}: {names}."
+            )
         # dns-01 proves a name and its wildcard with the same record.
         bases = {chain[0].parent() for chain in outer.chains}
         for domain in [*(chain[0].parent() for chain in inner.chains), *inner.subtrees]:
             if domain.parent() in bases:
                 logger.warning(
-                    f"{outer.host} can get a certificate for *.{show(domain.parent())}, which "
-                    f"covers {show(domain)}, of {inner.host}."
+                    f"Host {outer.host} can get a certificate for *.{show(domain.parent())}. That "
+                    f"certificate is also valid for {show(domain)}, which is granted to host "
+                    f"{inner.host}."
                 )
 
 
@@ -181,11 +209,16 @@ def _warn_of_refusals(account: Account, grants: Grants, grant: Grant, chains: li
             decide(grant, Request(chain[0], placeholder_digest(0), {chain[0]: chain[-1]}), facts)
         except Refusal as refusal:
             advice = refusal.detail if isinstance(refusal.detail, Diagnosis) else refusal.reason
-            logger.warning("The relay will refuse %s. %s", show(chain[0].parent()), advice)
+            logger.warning(
+                "The relay will refuse challenges for %s. %s", show(chain[0].parent()), advice
+            )
         else:
             if chain[-1] in shared:
-                problem = f"The alias of another name leads to {show(chain[-1])} too"
-                logger.warning("%s, so %s can prove that name.", problem, grant.host)
+                logger.warning(
+                    f"The CNAME record of a domain that is not granted to host {grant.host} also "
+                    f"points to {show(chain[-1])}, so {grant.host} can get certificates for that "
+                    "domain too."
+                )
 
 
 def rotate(path: Path, host: str, overlap: int) -> None:
@@ -196,11 +229,17 @@ def rotate(path: Path, host: str, overlap: int) -> None:
         grant = replace(before, secret=new_secret(), old_secret=before.secret, overlap_ends=ends)
         edit.store(host, grant, lambda: report(grant.secret))
     if before.old_secret in before.secrets:
-        logger.warning("The secret from before the last rotation has now ended.")
+        logger.warning(
+            "Host %s still had an older secret from an earlier rotation. That older secret has "
+            "now been revoked.",
+            host,
+        )
     if overlap:
-        logger.info("The old secret of %s works until %s.", host, timestamp(ends))
+        logger.info(
+            "The previous secret for host %s remains valid until %s.", host, timestamp(ends)
+        )
     else:
-        logger.info("The old secret of %s has ended.", host)
+        logger.info("The previous secret for host %s has been revoked.", host)
 
 
 def revoke(path: Path, host: str, names: Names) -> None:
@@ -211,19 +250,22 @@ def revoke(path: Path, host: str, names: Names) -> None:
             grant = _without(before, names) if any(names) else None
             edit.store(host, grant)
     except Damaged as error:
-        consequence = f"Nothing was revoked, so the secret of {host} still works."
+        consequence = f"Nothing was revoked, so the secret for host {host} is still valid."
         raise FreensError(
             f"{error.diagnosis.sentences} {consequence}",
-            f"To end it now, delete the [{host}] section by hand: a running relay heeds that even "
-            "in a damaged file.",
+            f"To revoke the secret now, delete the [{host}] section from the file in an editor. A "
+            "running relay applies that change even if the rest of the file is invalid.",
         ) from None
     if grant is None:
-        logger.info("Revoked %s.", host)
+        logger.info("Revoked host %s. The relay no longer accepts its secret.", host)
         return
-    logger.info("%s now has: %s.", host, ", ".join(grant.names) or "no names")
+    logger.info("Names now granted to host %s: %s.", host, ", ".join(grant.names) or "none")
     for name in [*map(base_of, names.domains), *names.subtrees]:
         if grant.covers(name):
-            logger.warning("A subtree of %s still covers %s.", host, show(name))
+            logger.warning(
+                f"Host {host} can still get certificates for {show(name)}, because one of the "
+                f"host's {SUBTREE}NAME grants includes that name."
+            )
 
 
 def _without(grant: Grant, names: Names) -> Grant:
@@ -233,8 +275,10 @@ def _without(grant: Grant, names: Names) -> Grant:
     unknown += [SUBTREE + show(base) for base in names.subtrees if base not in grant.subtrees]
     if unknown:
         raise FreensError(
-            f"{unknown[0]} is not among the names of {grant.host}, so nothing was revoked.",
-            f"It has: {', '.join(grant.names) or 'none'}. A subtree can only go as a whole.",
+            f"{unknown[0]} is not listed in the grant of host {grant.host}, so nothing was "
+            "revoked.",
+            f"The host's granted names are: {', '.join(grant.names) or 'none'}. You can revoke a "
+            f"whole {SUBTREE}NAME entry, but not a single subdomain that it includes.",
         )
     chains = tuple(chain for chain in grant.chains if chain[0] not in sources)
     subtrees = tuple(base for base in grant.subtrees if base not in names.subtrees)

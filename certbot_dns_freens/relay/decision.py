@@ -16,10 +16,14 @@ from .permissions import Chain, Grant
 from .refusals import forbidden
 from .state import Claim
 
-NOT_GRANTED = "That name is not in this host's grant."
+NOT_GRANTED = "The requested name is not granted to this host."
+GRANT_THE_NAME = (
+    "To allow the request, run `freens-acme grant HOST NAME --add` on the relay's server."
+)
 MOVED = (
-    "That name no longer leads where it did when it was granted: its alias has moved, or "
-    "its delegation has gone. A moved alias needs a new grant."
+    "The CNAME record or the delegation of the requested name has changed since the name was "
+    "granted. If the change is intended, run `freens-acme grant HOST NAME --add` on the relay's "
+    "server."
 )
 
 
@@ -81,9 +85,9 @@ def decide(grant: Grant, request: Request, facts: Facts, pending: Iterable[Claim
     values = [request.value, *(claim.value for claim in pending if claim.record_name == wildcard)]
     if reason := _why_not_at(wildcard, values, grant, zone, facts):
         # Short, since a host shows only the start of it. The log has the commands.
-        remedy = "Give it records of its own with `freens-acme set`."
         raise forbidden(
-            f"That would hide {show(hiding.hosts[0])}. {remedy} The wildcard cannot be used.",
+            f"The challenge record would stop {show(hiding.hosts[0])} from resolving. Give that "
+            "name its own address records with `freens-acme set`. See the relay's log for details.",
             request.name,
             hiding_refused(hiding, reason),
         )
@@ -94,17 +98,19 @@ def check_change(grant: Grant, change: Change) -> None:
     """Refuse what can be refused with no look at FreeNS or the DNS."""
     name = change.name
     if change.type != "TXT":
-        raise forbidden("Only TXT records can be changed.", name)
+        raise forbidden("Only TXT records can be changed through the relay.", name)
     if not challenge_names(grant, name):
         if is_challenge_name(name):
-            raise forbidden(NOT_GRANTED, name)
+            raise forbidden(f"{NOT_GRANTED} {GRANT_THE_NAME}", name)
         hint = (
-            "If the client got it from a * CNAME, which is no alias, "
+            "If lego or Traefik found the name by following a wildcard CNAME record, "
             "set LEGO_DISABLE_CNAME_SUPPORT=true."
         )
         raise forbidden(f"{NOT_GRANTED} {hint}", name)
     if change.value is not None and not is_digest(change.value):
-        raise forbidden("The value is not a dns-01 digest: 43 base64url characters.", name)
+        raise forbidden(
+            "The TXT value is not a dns-01 digest. It must be 43 base64url characters.", name
+        )
 
 
 def challenge_names(grant: Grant, name: Name) -> list[Name]:
@@ -183,14 +189,24 @@ def _granted_target(grant: Grant, request: Request, facts: Facts) -> Name:
     target = request.leads_to.get(request.name)
     if not grant.covers_challenge(request.name):
         places = ", ".join(map(show, request.leads_to.values()))
-        raise forbidden(MOVED, request.name, f"It leads to {places}." if places else "")
+        raise forbidden(MOVED, request.name, f"The name now points to {places}." if places else "")
     if target is None:
-        raise forbidden("That name does not lead to FreeNS.", request.name)
+        reason = (
+            "The requested name does not resolve to a zone in the relay's FreeNS account. "
+            "Check the name's delegation and CNAME records."
+        )
+        raise forbidden(reason, request.name)
     if not grant.may_write(target):
-        reason = "That name is an alias that leads out of this host's grant. Grant it by name."
-        raise forbidden(reason, request.name, f"It leads to {show(target)}.")
+        reason = (
+            "The requested name has a CNAME record that points outside this host's grant. "
+            f"{GRANT_THE_NAME}"
+        )
+        raise forbidden(reason, request.name, f"The name points to {show(target)}.")
     if target in foreign_alias_targets(grant, facts):
-        reason = "The alias of a name outside this host's grant leads there too. Grant it by name."
+        reason = (
+            "Because of a CNAME record, the TXT record would also validate a domain outside this "
+            f"host's grant. {GRANT_THE_NAME}"
+        )
         raise forbidden(reason, request.name)
     return target
 
@@ -204,11 +220,14 @@ def _why_not_at(
     """
     base = wildcard.parent()
     if not grant.covers(base):
-        return "a value at the wildcard would prove names outside this host's grant"
+        return "a TXT record at the wildcard would also validate domains outside this host's grant"
     listing = facts.listing(zone)
     for target in foreign_alias_targets(grant, facts):
         if target.is_subdomain(base):
             missing = names_created_by(listing, zone.name, target)
             if target == wildcard or (missing and missing[0].parent() == base):
-                return f"the alias of a name outside this host's grant ends at {show(target)}"
+                return (
+                    "a TXT record at the wildcard would also validate a domain outside this "
+                    f"host's grant, whose CNAME record points to {show(target)}"
+                )
     return why_unusable(listing, wildcard, values)

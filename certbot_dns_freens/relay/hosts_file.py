@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Callable
 
 from ..files import replace_file, stamp
-from ..freens.errors import FOR_THE_RELAYS_OWNER, FreensError, os_errors
+from ..freens.errors import FOR_THE_RELAYS_OWNER, FreensError, counted, os_errors
 from ..freens.names import challenge_name, parse_domain, parse_name
 from ..freens.settings import SAVE_AS_UTF8, exposure, read_file
 from ..times import timestamp
@@ -28,13 +28,13 @@ from .refusals import Refusal
 logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 4 * 1024 * 1024
-HEADER = "# The relay's hosts, kept by `freens-acme grant` and `revoke`. It holds secrets.\n"
+HEADER = "# Hosts that may use the relay, managed by `freens-acme grant`. Keep this file secret.\n"
 SECTION_START = re.compile(r"^(?=\[.+\])", re.MULTILINE)
 COMMENT = re.compile(r"[#;](?<!\S[#;]).*")
 SETTINGS = [{"secret", "names"}, {"secret", "names", "old_secret", "old_secret_until"}]
 UNREADABLE = "The relay cannot read its hosts file."
-EMPTY = "The relay's hosts file is damaged: it is empty."
-DAMAGED = "The relay's hosts file is damaged."
+EMPTY = "The relay's hosts file is empty, although it listed hosts before."
+DAMAGED = "The relay's hosts file is invalid. See the relay's log for details."
 
 
 class Damaged(FreensError):
@@ -75,20 +75,31 @@ class Hosts:
             text = read_text(self.path)
         except FreensError as error:
             if self._problem != UNREADABLE:
-                logger.error("%s No host is served until it can be read.", error)
+                logger.error(
+                    "%s The relay refuses all hosts until it can read the hosts file.", error
+                )
             return UNREADABLE
         # A full disk leaves this, and `revoke` never does.
         if self._had_hosts and not text.strip("\0\n "):
-            logger.error("%s is empty. No host is served until it is restored.", self.path)
+            logger.error(
+                "The hosts file %s is empty. The relay refuses all hosts until you restore it.",
+                self.path,
+            )
             return EMPTY
         try:
             grants = Grants(parse_grants(text, self.path))
         except Damaged as error:
-            logger.error("%s Only the hosts that are still in it keep their grants.", error)
+            logger.error(
+                "%s Until you fix the file, the relay uses the last valid version, and accepts "
+                "only the secrets that are still in the file.",
+                error,
+            )
             self.last_read = Grants(_still_in(text, self.last_read))
             return DAMAGED
         if self.last_sound:
-            logger.info("Read %s again: %d hosts", self.path, len(grants.by_host))
+            logger.info(
+                "Reloaded %s, which lists %s.", self.path, counted(len(grants.by_host), "host")
+            )
         self.last_read = self.last_sound = grants
         self._had_hosts = bool(grants.by_host)
         return None
@@ -106,7 +117,7 @@ class Edit:
 
     def existing(self, host: str, consequence: str) -> Grant:
         if host not in self.grants:
-            raise FreensError(f"{self._path} has no host {host}.", consequence)
+            raise FreensError(f"Host {host} is not listed in {self._path}.", consequence)
         return self.grants[host]
 
     def store(
@@ -123,13 +134,17 @@ class Edit:
         text += "\n" if host in sections else f"\n\n{own}"
         if len(text.encode()) > MAX_FILE_BYTES:
             limit = f"{MAX_FILE_BYTES // 1024} KiB"
-            raise FreensError(f"{self._path} would be over the limit of {limit}.")
+            raise FreensError(
+                f"The hosts file {self._path} would exceed its size limit of {limit}, so nothing "
+                "was changed.",
+                "Revoke the hosts or names that you no longer need.",
+            )
         replace_file(self._path, text, tell)
 
 
 @contextmanager
 def editing(path: Path) -> Iterator[Edit]:
-    with os_errors(f"use {path.parent}"):
+    with os_errors(f"create or open the directory {path.parent}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         folder = os.open(path.resolve().parent, os.O_RDONLY)
     try:
@@ -161,9 +176,12 @@ def parse_grants(text: str, path: Path) -> dict[str, Grant]:
     except configparser.Error as error:
         line = getattr(error, "lineno", None) or vars(error)["errors"][0][0]
         is_parsing = isinstance(error, configparser.ParsingError)
-        fault = "is out of place" if is_parsing else "repeats an earlier one"
-        remedy = f"Each host has a `[name]`, a secret and its names. {SAVE_AS_UTF8}"
-        raise Damaged(f"{path}, line {line}, {fault}.", remedy) from None
+        fault = "has invalid syntax" if is_parsing else "repeats an earlier section or setting"
+        remedy = (
+            "Each host needs one `[HOST]` line, followed by one `secret = ` line and one "
+            f"`names = ` line. {SAVE_AS_UTF8}"
+        )
+        raise Damaged(f"Line {line} of {path} {fault}.", remedy) from None
     grants: dict[str, Grant] = {}
     secrets: set[str] = set()
     for number, title in enumerate(parser.sections(), start=1):
@@ -172,11 +190,17 @@ def parse_grants(text: str, path: Path) -> dict[str, Grant]:
         except FreensError as error:
             raise Damaged(f"{path}, section {number}: {error}") from None
         if host in grants:
-            raise Damaged(f"{path}, section {number}, repeats an earlier one.")
+            raise Damaged(
+                f"Section {number} of {path} repeats the host name of an earlier section.",
+                "Rename or delete one of the two sections.",
+            )
         grant = grants[host] = _parse_grant(host, dict(parser.items(title, raw=True)), path)
         own_secrets = {grant.secret, grant.old_secret} - {""}
         if not secrets.isdisjoint(own_secrets):
-            raise Damaged(f"{path}, {host}: An earlier host has the same secret.")
+            raise Damaged(
+                f"Host {host} in {path} has the same secret as an earlier host.",
+                f"Delete the [{host}] section, and create the host again with `freens-acme grant`.",
+            )
         secrets |= own_secrets
     return grants
 
@@ -204,8 +228,9 @@ def _parse_grant(host: str, settings: Mapping[str, str], path: Path) -> Grant:
     try:
         if set(settings) not in SETTINGS:
             raise FreensError(
-                "It needs `secret = ` and `names = `, unindented. The only other lines are "
-                "`old_secret = ` and `old_secret_until = `, which go together."
+                "The section needs a `secret = ` line and a `names = ` line, neither of them "
+                "indented. The only other settings allowed are `old_secret` and "
+                "`old_secret_until`, which must be used together."
             )
         grant = _parse_names(host, _parse_secret(settings["secret"]), settings["names"])
         if "old_secret" not in settings:
@@ -214,14 +239,14 @@ def _parse_grant(host: str, settings: Mapping[str, str], path: Path) -> Grant:
         ends = _parse_time(settings["old_secret_until"])
         return replace(grant, old_secret=old_secret, overlap_ends=ends)
     except FreensError as error:
-        raise Damaged(f"{path}, {host}: {error}") from None
+        raise Damaged(f"{path}, section [{host}]: {error}") from None
 
 
 def _parse_secret(text: str) -> str:
     secret = text.strip("\"'")
     is_base64 = re.fullmatch(r"[A-Za-z0-9+/]+={0,2}", secret) and len(secret) % 4 == 0
     if not is_base64 or len(base64.b64decode(secret)) < SECRET_BYTES:
-        raise FreensError(f"The secret must be {SECRET_BYTES} bytes or more, in base64.")
+        raise FreensError(f"The secret must be at least {SECRET_BYTES} bytes, encoded in base64.")
     return secret
 
 
@@ -230,7 +255,9 @@ def _parse_time(text: str) -> float:
         moment = datetime.datetime.fromisoformat(text.strip("\"'").replace("Z", "+00:00"))
         if moment.tzinfo:
             return moment.timestamp()
-    raise FreensError("old_secret_until must be a time with its zone, like 2030-01-31T12:00:00Z.")
+    raise FreensError(
+        "old_secret_until must be a date and time with a time zone, such as 2030-01-31T12:00:00Z."
+    )
 
 
 def _parse_names(host: str, secret: str, text: str) -> Grant:
@@ -246,5 +273,7 @@ def _parse_names(host: str, secret: str, text: str) -> Grant:
                 source = challenge_name(parse_domain(domain))
                 chains.append((source, *map(parse_name, targets)))
         except FreensError:
-            raise FreensError(f"Item {number} of names is not a domain name.") from None
+            raise FreensError(
+                f"Item {number} of the `names` setting is not a valid domain name."
+            ) from None
     return Grant(host, secret, tuple(chains), tuple(subtrees))

@@ -82,8 +82,10 @@ class Janitor:
         has_expired = self._has_expired(claim)
         if has_expired or not self._is_allowed(account, claim):
             if remove_claim(account, self._state, claim):
-                reason = "it has expired" if has_expired else "its grant has ended"
-                logger.info("%s: removed %s, since %s", claim.host, claim.line, reason)
+                reason = (
+                    "has expired" if has_expired else "is no longer allowed by the host's grant"
+                )
+                logger.info("%s: removed %s, because the record %s", claim.host, claim.line, reason)
             if has_expired:
                 self._state.release(claim)
 

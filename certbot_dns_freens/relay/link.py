@@ -105,7 +105,10 @@ class FreensLink:
         try:
             results(self.recent_listings(account, account.all_zones().values()))
         except FreensError:
-            return "A zone of the account cannot be listed, so hosts with a subtree are refused."
+            return (
+                "The relay cannot read the records of one of the FreeNS account's zones, so it "
+                "refuses hosts that have a **.NAME grant. See the relay's log for details."
+            )
         return None
 
     def note_failure(self, error: FreensError) -> None:
@@ -117,7 +120,7 @@ class FreensLink:
             with suppress(FreensError):
                 settings = self._load()
                 if settings != self.http.settings:
-                    logger.info("Using the new credentials.")
+                    logger.info("Reloaded the FreeNS credentials, because they have changed.")
                     self.http = SharingClient(settings)
 
     def _recent_listing(self, account: Account, zone: Zone) -> ZoneRecords:
@@ -141,9 +144,9 @@ class FreensLink:
             Account(self.http, Deadline(CHECK_SECONDS), retry_seconds=1).all_zones()
         except FreensError as error:
             self.note_failure(error)
-            problem = "The FreeNS API does not answer the relay."
+            problem = "The relay's requests to the FreeNS API are failing."
             if isinstance(error, KeyRejected):
-                problem = "FreeNS rejects the relay's own key."
+                problem = "FreeNS rejected the relay's API key."
             if problem != self._problem:
                 logger.error("%s", error)
         self._problem = problem

@@ -71,7 +71,10 @@ def parse_host(text: str) -> str:
     """Parse a host's name. It also names a TSIG key, so it is spelled like a domain name."""
     host = text.lower().removesuffix(".")
     if not re.fullmatch(r"(?=.{1,200}$)([a-z0-9][a-z0-9_-]{0,62}\.)+", f"{host}.", re.ASCII):
-        raise FreensError("A host's name may hold only letters, digits, -, _ and single dots.")
+        raise FreensError(
+            "The host name is invalid. Use a name such as web1 or web1.example.com, with only "
+            "letters, digits, hyphens, underscores and single dots."
+        )
     return host
 
 

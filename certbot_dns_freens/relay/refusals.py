@@ -16,7 +16,9 @@ from ..freens.names import show
 logger = logging.getLogger(__name__)
 
 STRANGER = "(unknown)"
-OVERLAP_ENDED = "That is the old secret, whose overlap has ended."
+OVERLAP_ENDED = (
+    "This host's previous secret has expired. Use the new secret that `freens-acme rotate` printed."
+)
 STRANGERS_LINES = 20
 SUMMARY_SECONDS = 10
 
@@ -38,7 +40,7 @@ class Refusal(Exception):
         """Return the refusal for any error. An unexpected one's text may hold a secret."""
         if isinstance(error, Refusal):
             return error
-        reason = "The relay has a fault."
+        reason = "The relay had an unexpected internal error."
         return Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, reason, detail=type(error).__name__)
 
     @property
@@ -85,7 +87,10 @@ class StrangerSummary(logging.Filter):
             self._count = STRANGERS_LINES if unlogged > 0 else 0  # only counts, while a flood lasts
             self._since = time.monotonic()
         if unlogged > 0:
-            logger.warning("Refused %s without a good secret.", counted(unlogged, "more request"))
+            logger.warning(
+                "Refused %s without a valid secret. They were not logged individually.",
+                counted(unlogged, "more request"),
+            )
 
 
 STRANGERS = StrangerSummary()

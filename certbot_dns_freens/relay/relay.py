@@ -130,7 +130,10 @@ class Relay:
         deadline = Deadline(WORK_SECONDS)
         with self._changed:
             if self._in_progress[host] >= MAX_REQUESTS_A_HOST:
-                reason = f"This host already has {MAX_REQUESTS_A_HOST} requests in progress."
+                reason = (
+                    f"This host already has {MAX_REQUESTS_A_HOST} requests in progress, which is "
+                    "the relay's limit. Try again later."
+                )
                 raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, reason)
             self._in_progress[host] += 1
             turns = self._turns.setdefault(host, threading.Semaphore(AT_ONCE_A_HOST))
@@ -139,10 +142,10 @@ class Relay:
                 yield Account(self.link.http, deadline)
         except FreensError as error:
             self.link.note_failure(error)
-            cause = "The relay's call to FreeNS failed"
+            cause = "The relay's request to FreeNS failed"
             if isinstance(error, KeyRejected):  # never 401, or the host would blame its own secret
-                cause = "FreeNS rejected the relay's own key"
-            reason = f"{cause}. The relay's log says more."
+                cause = "FreeNS rejected the relay's API key"
+            reason = f"{cause}. See the relay's log for details."
             if isinstance(error, ApiError) and not isinstance(error, RetriesExhausted):
                 reason += f" {FOR_THE_RELAYS_OWNER}"
             raise Refusal(HTTPStatus.BAD_GATEWAY, reason, detail=error) from None
@@ -185,7 +188,7 @@ class HostRequest:
                 name = claim.name if claim and claim.host == self.grant.host else record.name
                 self.apply([Change(False, name, record.content, record.type)])
                 return
-        raise Refusal(HTTPStatus.NOT_FOUND, "There is no such record.")
+        raise Refusal(HTTPStatus.NOT_FOUND, "The zone has no record with the requested ID.")
 
     def apply(self, changes: Sequence[Change]) -> None:
         """Make the changes in order, unless any is for a name or a type outside the grant."""
@@ -231,9 +234,14 @@ class HostRequest:
             if is_listed and not (held and held.host == host):
                 return  # to ask for someone else's record does not make it this host's
             if held and held.host != host:
-                raise forbidden("Another host holds that value.", entry.name)
+                raise forbidden(
+                    "Another host has already requested the same TXT record.", entry.name
+                )
             if not held and len(state.claims(host)) >= MAX_LIVE_RECORDS:
-                reason = f"This host has {MAX_LIVE_RECORDS} live records. They will expire."
+                reason = (
+                    f"This host already has {MAX_LIVE_RECORDS} TXT records, which is the relay's "
+                    "limit. Remove some records, or wait until they expire."
+                )
                 raise forbidden(reason, request.name)
             state.claim(claim)
         if not state.save():  # before the create, in case we are killed
@@ -262,7 +270,9 @@ class HostRequest:
                 # An overlapping retry may have removed the host's record since it was listed.
                 is_listed = key not in self._keys_at_first and listed_records(self._account, *key)
                 if is_listed or self._state.claim_on(*key):
-                    raise forbidden("That record is not this host's.", name)
+                    raise forbidden(
+                        "This host may not delete a record that it did not create.", name
+                    )
 
     def _recheck(self, request: Request, facts: Facts) -> None:
         """Refuse a write whose client has gone, or whose grant has changed while it waited."""
@@ -276,12 +286,18 @@ class HostRequest:
     def _refuse_if_hung_up(self) -> None:
         caller = self._caller
         if time.monotonic() - caller.arrived_at > HANG_UP_AFTER_SECONDS and caller.has_hung_up():
-            raise Refusal(HTTPStatus.REQUEST_TIMEOUT, "The client hung up, so nothing was added.")
+            raise Refusal(
+                HTTPStatus.REQUEST_TIMEOUT,
+                "The client closed the connection, so the TXT record was not added.",
+            )
 
     def _current_grant(self) -> Grant:
         grant = self._relay.hosts.current().by_host.get(self._caller.host)
         if grant is None or self._caller.secret not in grant.secrets:
-            raise Refusal(HTTPStatus.UNAUTHORIZED, "The secret has just been revoked.")
+            raise Refusal(
+                HTTPStatus.UNAUTHORIZED,
+                "This host's secret was revoked while the request was in progress.",
+            )
         return grant
 
     def _names_meant_by(self, change: Change) -> set[Name]:

@@ -83,7 +83,10 @@ class Exchange:
         tsig_error = Rcode.NOERROR
         try:
             if opcode not in map(dns.opcode.to_flags, [dns.opcode.QUERY, dns.opcode.UPDATE]):
-                raise Refusal(HTTPStatus.NOT_IMPLEMENTED, "That is no query and no update.")
+                raise Refusal(
+                    HTTPStatus.NOT_IMPLEMENTED,
+                    "The relay supports only the DNS opcodes QUERY and UPDATE.",
+                )
             message, caller = self._read(response)
             if message.opcode() == dns.opcode.UPDATE:
                 self._update(message, caller)
@@ -106,30 +109,41 @@ class Exchange:
             caller = self._verify(self._signature) if self._signature else None
             message = dns.message.from_wire(self._wire, keyring=self._key, one_rr_per_rrset=True)
         except UNREADABLE:
-            raise Refusal(HTTPStatus.BAD_REQUEST, "The message is malformed.") from None
+            raise Refusal(HTTPStatus.BAD_REQUEST, "The DNS message is malformed.") from None
         return message, caller
 
     def _verify(self, signature: _Signature) -> Caller:
         _, name, signed = signature
         grant = self._relay.hosts.current().by_host.get(show(name.canonicalize()))
         if grant is None:  # its name is not logged: it may be a secret, in the wrong field
-            raise _BadSignature(Rcode.BADKEY, "The TSIG key's name is no host's name.")
+            raise _BadSignature(
+                Rcode.BADKEY,
+                "The TSIG key name is unknown. Set it to the host name that you passed to "
+                "`freens-acme grant`.",
+            )
         self._host = grant.host
         if signed.algorithm not in ALGORITHMS:
             raise _BadSignature(
                 Rcode.BADKEY,
-                f"The TSIG algorithm is {printable(show(signed.algorithm), 40)}. Set it to "
-                "hmac-sha256: tsigAlgorithm in cert-manager, RFC2136_TSIG_ALGORITHM in lego, "
-                "dns_rfc2136_algorithm in certbot, or `algorithm` in nsupdate's key file.",
+                f"The TSIG algorithm {printable(show(signed.algorithm), 40)} is not supported. "
+                "Configure the client to use hmac-sha256. The setting is tsigAlgorithm in "
+                "cert-manager, RFC2136_TSIG_ALGORITHM in lego, dns_rfc2136_algorithm in certbot, "
+                "and `algorithm` in nsupdate's key file.",
             )
         secret = self._signing_secret(signature, [grant.secret, grant.old_secret])
         if secret is None:
-            raise _BadSignature(Rcode.BADSIG, "The TSIG secret is wrong.")
+            raise _BadSignature(
+                Rcode.BADSIG, "The TSIG signature does not match this host's secret."
+            )
         if secret not in grant.secrets:
             raise _BadSignature(Rcode.BADSIG, OVERLAP_ENDED)
         self._key = _key(signature, secret)
         if abs(time.time() - signed.time_signed) > min(signed.fudge, MAX_FUDGE_SECONDS):
-            raise _BadSignature(Rcode.BADTIME, "The clocks of the host and the relay differ.")
+            raise _BadSignature(
+                Rcode.BADTIME,
+                "The time in the TSIG signature differs too much from the relay's clock. "
+                "Synchronize the clocks of the host and the relay.",
+            )
         return Caller(grant.host, secret, self._peer, self._has_hung_up)
 
     def _signing_secret(self, signature: _Signature, secrets: list[str]) -> str | None:
@@ -162,26 +176,42 @@ class Exchange:
         zones, prerequisites, updates, _ = message.sections
         first = updates[0].name if updates else None
         if caller is None:
-            raise Refusal(HTTPStatus.UNAUTHORIZED, "The update is not signed.", first)
+            raise Refusal(
+                HTTPStatus.UNAUTHORIZED, "The DNS update is not signed with a TSIG key.", first
+            )
         if prerequisites:
-            raise Refusal(HTTPStatus.NOT_IMPLEMENTED, "Prerequisites are not supported.", first)
+            raise Refusal(
+                HTTPStatus.NOT_IMPLEMENTED,
+                "The relay does not support prerequisites in DNS updates.",
+                first,
+            )
         if len(zones) != 1:
-            raise Refusal(HTTPStatus.BAD_REQUEST, "The update must name one zone.", first)
+            raise Refusal(
+                HTTPStatus.BAD_REQUEST, "A DNS update must specify exactly one zone.", first
+            )
         changes = list(map(_change, updates))
         for change in changes:
             if not change.name.is_subdomain(zones[0].name):
-                raise Refusal(HTTPStatus.CONFLICT, "It is outside the update's zone.", change.name)
+                raise Refusal(
+                    HTTPStatus.CONFLICT,
+                    "The record name is outside the zone that the DNS update specifies.",
+                    change.name,
+                )
         with self._relay.serve(caller) as request:
             request.apply(changes)
 
     def _query(self, message: Message, response: Message) -> None:
         if len(message.question) != 1:
-            raise Refusal(HTTPStatus.NOT_IMPLEMENTED, "A query must have one question.")
+            raise Refusal(
+                HTTPStatus.NOT_IMPLEMENTED, "A DNS query must contain exactly one question."
+            )
         [question] = message.question
         is_soa = (question.rdclass, question.rdtype) == (IN, dns.rdatatype.SOA)
         apex = self._relay.apex_of(question.name) if is_soa else None
         if apex is None:
-            reason = "The relay answers only SOA queries, about granted names."
+            reason = (
+                "The relay answers only SOA queries, and only for names that are granted to a host."
+            )
             raise Refusal(HTTPStatus.FORBIDDEN, reason, question.name)
         response.flags |= dns.flags.AA
         section = response.answer if apex == question.name else response.authority

@@ -30,10 +30,10 @@ RETRY_SECONDS = 20
 CALL_SECONDS = 9  # so that a call that hangs can be made again within a request's time
 DRAIN_SECONDS = 10
 ROUND_SECONDS = 0.2
-STOPPING = "Stopping, so that the service manager starts the relay again."
+STOPPING = "The relay is exiting, so that the service manager can restart it."
 INSTALL = (
-    "Install the extra: `pip install '.[relay]'` in the project's folder, with the pip of this "
-    "installation."
+    "To install the relay's dependencies, run `pip install '.[relay]'` in the certbot-dns-freens "
+    "source directory. Use the same pip that installed freens-acme."
 )
 
 
@@ -54,7 +54,7 @@ def open_relay(credentials: str | None, hosts_file: Path, state_file: Path) -> R
     try:
         state.write()
     except FreensError as error:
-        remedy = "Name a file that the relay can write with --state."
+        remedy = "Use --state to choose a state file that the relay can write."
         raise FreensError(str(error), remedy) from None
     return Relay(link, hosts, state)
 
@@ -85,9 +85,13 @@ def serve(relay: Relay, listeners: Sequence[Listener], record_lifetime: int) -> 
             relay.state.save()
             for listener, (server, task) in servers.items():
                 if task.done() or not _is_listening(server.socket):
-                    raise FreensError(f"The listener for {listener} has died.", STOPPING)
+                    raise FreensError(
+                        f"The listener for {listener} stopped unexpectedly.", STOPPING
+                    )
             if janitor.done():
-                raise FreensError("The removal of expired records has died.", STOPPING)
+                raise FreensError(
+                    "The thread that removes expired records stopped unexpectedly.", STOPPING
+                )
     logger.info("Stopped.")
 
 
@@ -109,7 +113,11 @@ def _listen(listener: Listener, relay: Relay, peers: Peers) -> Any:
 
         return HttpServer(at, relay, peers, Tls(*pair) if pair else None)
     except ImportError:
-        raise FreensError("The relay's HTTP server, cheroot, is missing.", INSTALL) from None
+        raise FreensError(
+            "The relay needs the Python package cheroot to serve HTTP, but cheroot is not "
+            "installed.",
+            INSTALL,
+        ) from None
     except OSError as error:
         raise FreensError(f"Cannot listen at {at.host} port {at.port}: {error}.") from None
 

@@ -59,7 +59,8 @@ class Peers:
                 self._idle_since[thread] = time.monotonic()
                 return
         sock.close()
-        Refusal(HTTPStatus.TOO_MANY_REQUESTS, "Too many connections.").log(STRANGER, address)
+        reason = "Too many connections to the relay are open."
+        Refusal(HTTPStatus.TOO_MANY_REQUESTS, reason).log(STRANGER, address)
 
     @contextmanager
     def working(self) -> Iterator[Callable[[], bool]]:

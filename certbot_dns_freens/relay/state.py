@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT = 3
 MAX_FILE_BYTES = 64 * 1024 * 1024
+NO_DATA = " The file is empty or contains only NUL bytes, which can happen after a power failure."
 
 
 class Claim(NamedTuple):
@@ -105,7 +106,10 @@ class State:
                     self.write()
             except FreensError as error:
                 if not self.error:
-                    logger.error("%s No record is added until it can be written.", error)
+                    logger.error(
+                        "%s The relay will not add records until it can write this state file.",
+                        error,
+                    )
                 self.error = str(error)
                 return False
             self.error = None
@@ -138,9 +142,12 @@ def _load(path: Path) -> tuple[list[Claim], dict[str, Activity]]:
         activity = {host: Activity(**facts) for host, facts in stored["hosts"].items()}
         return [_from_row(row) for row in stored["records"]], activity
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError, FreensError):
-        cause = "" if content.strip(b"\0") else " It holds only NUL bytes, as after a power cut."
-        remedy = "Delete it, and run `freens-acme sweep --delete` for the records that it knew."
-        raise FreensError(f"{path} is damaged.{cause}", remedy) from None
+        cause = "" if content.strip(b"\0") else NO_DATA
+        remedy = (
+            "Delete the file. Then run `freens-acme sweep --delete` to remove any challenge "
+            "records that the relay left behind."
+        )
+        raise FreensError(f"The relay's state file {path} is damaged.{cause}", remedy) from None
 
 
 def _from_row(row: dict[str, Any]) -> Claim:

@@ -41,6 +41,7 @@ API_PREFIX = "/api/v1/"
 API_ROUTE = re.compile(rf"{API_PREFIX}domains(?:/([0-9]{{1,20}})/records(?:/([0-9]{{1,20}}))?)?")
 HTTPREQ_PATHS = ("/present", "/cleanup")
 MAX_BODY_BYTES = 16 * 1024
+UNKNOWN_PATH = "The relay has no endpoint at this URL path."
 
 Json = dict[str, Any]
 
@@ -110,7 +111,10 @@ class HttpServer(wsgi.Server):
                 secret = environ.get("HTTP_X_API_KEY", "")
                 grant = self._relay.hosts.current().holder_of(secret)
                 if grant is None:
-                    raise Refusal(HTTPStatus.UNAUTHORIZED, "The relay knows no such secret.")
+                    raise Refusal(
+                        HTTPStatus.UNAUTHORIZED,
+                        "The secret does not belong to any host of this relay.",
+                    )
             elif path in HTTPREQ_PATHS:
                 answer = _answer_httpreq
                 user, secret = _basic_login(environ.get("HTTP_AUTHORIZATION", ""))
@@ -119,9 +123,13 @@ class HttpServer(wsgi.Server):
                 host = user if user in grants.by_host else STRANGER
                 grant = grants.holder_of(secret)
                 if grant is None or grant.host != user:
-                    raise Refusal(HTTPStatus.UNAUTHORIZED, "The user or the secret is wrong.")
+                    raise Refusal(
+                        HTTPStatus.UNAUTHORIZED,
+                        "The user name or the password is wrong. Use the host's name as the user "
+                        "name, and the host's secret as the password.",
+                    )
             else:
-                raise Refusal(HTTPStatus.NOT_FOUND, "There is no such endpoint.")
+                raise Refusal(HTTPStatus.NOT_FOUND, UNKNOWN_PATH)
             host = grant.host
             if secret not in grant.secrets:
                 raise Refusal(HTTPStatus.UNAUTHORIZED, OVERLAP_ENDED)
@@ -139,7 +147,7 @@ class HttpServer(wsgi.Server):
 def _answer_httpreq(request: HostRequest, method: str, path: str, body: Json) -> Json:
     """Answer lego's httpreq in either mode. Traefik, Caddy and acme.sh speak it too."""
     if method != "POST":
-        raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, "Use POST.")
+        raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, "This endpoint accepts only POST requests.")
     fields = {key.lower(): text for key, text in body.items() if isinstance(text, str)}
     try:
         if "keyauth" in fields:
@@ -149,7 +157,10 @@ def _answer_httpreq(request: HostRequest, method: str, path: str, body: Json) ->
             name, value = parse_name(fields["fqdn"]), fields["value"]
     except (KeyError, UnicodeError, FreensError):
         # No refusal may quote the value: acme.sh would take that for success.
-        reason = "Send a domain name and a value: fqdn and value, or domain and keyAuth."
+        reason = (
+            "The request body must contain either the fields fqdn and value, or the fields domain "
+            "and keyAuth. The domain name must be valid."
+        )
         raise Refusal(HTTPStatus.BAD_REQUEST, reason) from None
     request.apply([Change(path == "/present", name, value)])
     return {"fqdn": fields.get("fqdn", f"{show(name)}."), "value": value}
@@ -159,7 +170,7 @@ def _answer_api(request: HostRequest, method: str, path: str, body: Json) -> Jso
     """Answer as FreeNS would, but only for the host's own names."""
     route = API_ROUTE.fullmatch(path)
     if not route:
-        raise Refusal(HTTPStatus.NOT_FOUND, "There is no such endpoint.")
+        raise Refusal(HTTPStatus.NOT_FOUND, UNKNOWN_PATH)
     zone_id, record_id = route.groups()
     zones = {zone.id: zone for zone in request.zones()}
     if method == "GET" and not zone_id:
@@ -167,7 +178,10 @@ def _answer_api(request: HostRequest, method: str, path: str, body: Json) -> Jso
     if zone_id:
         zone = zones.get(int(zone_id))
         if zone is None:
-            raise Refusal(HTTPStatus.FORBIDDEN, "That zone is not in this host's grant.")
+            raise Refusal(
+                HTTPStatus.FORBIDDEN,
+                "This host has not been granted any name in the requested zone.",
+            )
         if method == "GET" and not record_id:
             return {"records": list(map(_listed_record, request.records(zone)))}
         if method == "POST" and not record_id:
@@ -176,7 +190,9 @@ def _answer_api(request: HostRequest, method: str, path: str, body: Json) -> Jso
         if method == "DELETE" and record_id:
             request.delete(zone, int(record_id))
             return {}
-    raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, "That endpoint does not take this method.")
+    raise Refusal(
+        HTTPStatus.METHOD_NOT_ALLOWED, "This endpoint does not support the request's HTTP method."
+    )
 
 
 def _addition(zone: Zone, body: Json) -> Change:
@@ -184,7 +200,11 @@ def _addition(zone: Zone, body: Json) -> Change:
         name = read_name(body["name"] or "@", zone.name)
         if name is not None:
             return Change(True, name, body["content"], body["type"].upper())
-    raise Refusal(HTTPStatus.BAD_REQUEST, "Send name, type and content, as strings.")
+    raise Refusal(
+        HTTPStatus.BAD_REQUEST,
+        "The request body must contain the string fields name, type and content. The name must be "
+        "a valid DNS name.",
+    )
 
 
 def _listed_zone(zone: Zone, grant: Grant) -> Json:
@@ -226,7 +246,7 @@ def _json_object(content: bytes) -> Json:
         body = json.loads(content or b"{}")
         if isinstance(body, dict):
             return body
-    raise Refusal(HTTPStatus.BAD_REQUEST, "The body is not a JSON object.")
+    raise Refusal(HTTPStatus.BAD_REQUEST, "The request body is not a JSON object.")
 
 
 class Tls:
@@ -245,11 +265,13 @@ class Tls:
                 self._context = load_pair(*self._paths)
             except FreensError as error:  # so the next connection tries again
                 if now != self._failed_stamps:
-                    logger.error("%s The old certificate stays in use.", error)
+                    logger.error(
+                        "%s The relay continues to use its previous TLS certificate.", error
+                    )
                 self._failed_stamps = now
             else:
                 self._stamps = now
-                logger.info("Read %s again", self._paths[0])
+                logger.info("Reloaded the TLS certificate from %s.", self._paths[0])
         # The handshake comes with the first read, on the connection's own thread.
         return self._context.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
 
