@@ -59,6 +59,7 @@ class Authenticator(common.Plugin):
         super().__init__(*args, **kwargs)
         self._solver: Solver | None = None
         self._seen: dict[str, float | None] = {}
+        self._used_settings = Settings(api_key="")  # `perform` replaces this, for `auth_hint`.
 
     @classmethod
     def add_parser_arguments(cls, add: Callable[..., None]) -> None:
@@ -97,7 +98,7 @@ class Authenticator(common.Plugin):
     ) -> list[challenges.ChallengeResponse]:
         wanted = list(map(_challenge, achalls))
         try:
-            settings = self._settings()
+            settings = self._used_settings = self._settings()
             if self.config.allow_subset_of_names:
                 wanted = _without_lost_names(settings, wanted)
             self._solver = Solver(settings, progress=_notify)
@@ -119,13 +120,18 @@ class Authenticator(common.Plugin):
     def auth_hint(self, failed_achalls: list[achallenges.AnnotatedChallenge]) -> str:
         check = f"Run `freens-acme check {_domain(failed_achalls[0])}`."
         if not self._seen:
-            return f"The wait for the TXT records was off: the propagation timeout is 0. {check}"
+            return (
+                "The plugin did not wait for the TXT records to reach the name servers, because "
+                "the propagation timeout is 0. Raise the timeout with "
+                f"{self._used_settings.option('propagation_timeout')}. {check}"
+            )
         if silent := [server for server, seconds in self._seen.items() if seconds is None]:
             return f"This host could not confirm the TXT records on {', '.join(silent)}. {check}"
         return (
             f"The TXT records were on {', '.join(self._seen)} before the CA was asked, but the CA "
             "may have cached an earlier answer. If it saw another value, such as another host's, "
-            "try again in a minute, or set dns_freens_min_wait = 60. If it saw no record, allow "
+            "try again in a minute, or set a minimum wait of 60 seconds with "
+            f"{self._used_settings.option('min_wait')}. If it saw no record, allow "
             f"an hour. Otherwise look at CAA, DNSSEC and the delegation. {check}"
         )
 
@@ -152,7 +158,12 @@ class Authenticator(common.Plugin):
             return settings
         flag = RawValue(str(seconds), f"--{self.option_name('propagation-seconds')}")
         limit = parse_setting("propagation_timeout", flag)
-        return dataclasses.replace(settings, propagation_timeout=limit)
+        option = (
+            f"the certbot option {flag.source} (saved as {self.dest('propagation-seconds')} "
+            "in the certificate's renewal configuration file)"
+        )
+        option_names = {**settings.option_names, "propagation_timeout": option}
+        return dataclasses.replace(settings, propagation_timeout=limit, option_names=option_names)
 
     def _keep_for_renewal(self, credentials: str) -> None:
         setattr(self.config, self.dest("credentials"), _absolute(credentials))

@@ -207,7 +207,8 @@ class HttpClient:
             # they can have timed out this soon, so the request has not been sent.
             return self._send(deadline, method, path, body, is_patient=True)
         problem = f"The FreeNS API did not answer {method} {path} within {waited:.0f} s."
-        raise Transient(problem, "Try again later, or raise http_timeout.")
+        option = self.settings.option("http_timeout")
+        raise Transient(problem, f"Try again later, or raise the HTTP timeout with {option}.")
 
     def _exchange(
         self, method: str, path: str, body: dict[str, Any] | None, timeouts: tuple[float, float]

@@ -19,6 +19,7 @@ from .names import is_digest, show
 from .placement import Placement, Values
 from .polling import Lagging, Poll, SecondsByServer, Target
 from .records import PROBE_PREFIX, WILDCARD_TTL, Entry
+from .settings import Settings
 
 FIXED_WAIT_SECONDS = 60  # if no server can be asked. FreeNS is reported to publish within a minute
 RELIST_SECONDS = 3
@@ -121,11 +122,19 @@ class Propagation:
         placement = next(each for each in self._targets if self._targets[each] is target)
         what = f"the TXT record at {show(placement.name)} is still missing"
         error = still_missing(what, timeout, lagging.servers, placement.zone, placement.route)
+        if not error.diagnosis.records:  # A longer wait would not fix a wrong delegation.
+            error = FreensError(error.diagnosis.problem, timeout_remedy(self._account.settings))
         if placement.is_at_wildcard and placement.hiding and not target.wanted <= target.seen:
             wildcard = show(placement.record_name)
             lead = f"{error.diagnosis.remedy} FreeNS may also not serve TXT records at {wildcard}. "
             return error.of(wildcard_failed(placement.hiding, error.diagnosis.problem, lead))
         return error
+
+
+def timeout_remedy(settings: Settings) -> str:
+    """Return the advice for records that did not appear within the propagation timeout."""
+    option = settings.option("propagation_timeout")
+    return f"Try again later, or raise the propagation timeout with {option}."
 
 
 def ca_cache_seconds(ttl: int, limit: float) -> float:

@@ -52,6 +52,16 @@ class Settings:
     # Where the values came from. Settings that differ only in these can share a solver.
     key_source: str = field(default="", compare=False)
     files: tuple[str, ...] = field(default=(), compare=False)
+    option_names: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+
+    def option(self, name: str) -> str:
+        """Return the option that the user must change to give the setting `name` another value.
+
+        An environment variable overrides the credentials file, and a certbot flag overrides both,
+        so advice to change any other option would have no effect. For "ttl", the result is
+        "dns_freens_ttl in /etc/freens/credentials.ini" or "the environment variable FREENS_TTL".
+        """
+        return self.option_names.get(name, f"the environment variable FREENS_{name.upper()}")
 
     def redact(self, text: str) -> str:
         return text.replace(self.api_key, "[key]")
@@ -79,10 +89,13 @@ def load_settings(
         label = "the file in FREENS_API_KEY_FILE"
         raw["api_key"] = RawValue(_unquoted(read_file(key_path, label)), f"The content of {label}")
         files.append(key_path)
+    option_names = {}
     for name in RULES:
         variable = f"FREENS_{name.upper()}"
         if text := _variable(environ, variable):
             raw[name] = RawValue(text, variable)
+        elif path:
+            option_names[name] = f"dns_freens_{name} in {path}"
 
     if "api_key" not in raw:
         where = path or DEFAULT_CREDENTIALS
@@ -102,6 +115,7 @@ def load_settings(
         ca_bundle=_variable(transport, "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
         key_source=raw["api_key"].source,
         files=tuple(files),
+        option_names=option_names,
     )
 
 

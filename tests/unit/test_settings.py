@@ -151,6 +151,13 @@ def test_the_environment_overrides_the_file_unless_it_is_empty(load):
     assert (settings.api_key, str(settings.zone)) == ("other", "dev.example.com.")
 
 
+def test_option_returns_the_variable_if_it_is_set_or_there_is_no_credentials_file(load, tmp_path):
+    variable = "the environment variable FREENS_TTL"
+    assert load(FREENS_TTL="").option("ttl") == f"dns_freens_ttl in {tmp_path}/freens.ini"
+    assert load(f"{CLEAN}dns_freens_ttl = 70", FREENS_TTL="90").option("ttl") == variable
+    assert load_settings(environ={"FREENS_API_KEY": KEY}).option("ttl") == variable
+
+
 def test_a_key_file_may_end_in_a_newline_and_yields_to_the_variable(load, tmp_path):
     path = tmp_path / "key"
     path.write_bytes(b"from-file\r\n")

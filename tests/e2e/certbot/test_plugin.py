@@ -89,6 +89,45 @@ def test_the_flag_overrides_the_limit_and_is_kept_for_renewal(lab, host):
     ]
 
 
+@pytest.mark.parametrize(
+    ("in_force", "advice"),
+    [
+        ("flag", "the certbot option --dns-freens-propagation-seconds"),
+        ("variable", "the environment variable FREENS_PROPAGATION_TIMEOUT."),
+        ("file", "dns_freens_propagation_timeout in {credentials}."),
+    ],
+)
+def test_timeout_error_names_the_option_in_force(lab, host, in_force, advice):
+    """The options with lower precedence are set too. Raising only the named option must help."""
+
+    def issue(seconds):
+        values = {"file": 1, "variable": "" if in_force == "file" else 1, in_force: seconds}
+        lines = f"dns_freens_api_key = {KEY}\ndns_freens_propagation_timeout = {values['file']}\n"
+        host.write_secret("freens.ini", lines)
+        flags = [f"--dns-freens-propagation-seconds={seconds}"] if in_force == "flag" else []
+        return host.issue([ZONE], *flags, env={"FREENS_PROPAGATION_TIMEOUT": values["variable"]})
+
+    lab.account.lag["b"] = NEVER
+    advice = advice.format(credentials=host.credentials)
+    issue(3).ends(1, f"raise the propagation timeout with {advice}")
+    lab.account.lag["b"] = 0
+    lab.account.catch_up()
+    issue(40).ends(0, "Waiting up to 40 s")
+
+
+def test_timeout_error_on_renewal_names_the_saved_option(lab, host):
+    host.issue([ZONE], "--dns-freens-propagation-seconds=3").ends(0)
+    lab.time_passes()
+    lab.account.lag["b"] = NEVER
+    host.renew().ends(1, "dns_freens_propagation_seconds in the certificate's renewal config")
+    lab.account.lag["b"] = 0
+    lab.account.catch_up()
+    conf = host.directory / "etc/renewal/lab.conf"
+    conf.write_text(conf.read_text().replace("seconds = 3", "seconds = 40"))
+    renew = ["renew", "--force-renewal", "--no-random-sleep-on-renew"]
+    host.certbot(*renew).ends(0, "Waiting up to 40 s")
+
+
 @pytest.mark.on_each_certbot
 def test_a_host_that_would_go_offline_is_heard_of_even_when_quiet(lab, host):
     lab.account.add(ZONE, "* CNAME lb.example.net")
@@ -138,8 +177,8 @@ def _hints(host):
 @pytest.mark.parametrize(
     ("limit", "lag", "hint"),
     [
-        ("180", 0, "try again in a minute, or set dns_freens_min_wait"),
-        ("0", NEVER, "The wait for the TXT records was off"),
+        ("180", 0, "or set a minimum wait of 60 seconds with dns_freens_min_wait in /"),
+        ("0", NEVER, "timeout is 0. Raise the timeout with the certbot option --dns-freens-prop"),
     ],
 )
 def test_the_hint_after_a_failed_validation_says_what_we_saw(lab, host, limit, lag, hint):

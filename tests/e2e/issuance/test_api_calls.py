@@ -206,7 +206,8 @@ def test_a_timeouts_message_gives_the_real_wait(host):
     limits = {"FREENS_HTTP_TIMEOUT": 4, "FREENS_RETRY_TIMEOUT": 0}
     with tunnel(before_handshake=9) as (url, _):
         started = time.monotonic()
-        output = host.present(NAME, VALUE, HTTPS_PROXY=url, **limits).ends(1, "raise http_timeout")
+        run = host.present(NAME, VALUE, HTTPS_PROXY=url, **limits)
+        output = run.ends(1, "HTTP timeout with the environment variable FREENS_HTTP_TIMEOUT")
         assert 4 <= int(re.search(r"within (\d+) s", output)[1]) <= time.monotonic() - started
 
 
