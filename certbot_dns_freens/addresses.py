@@ -9,6 +9,7 @@ from __future__ import annotations
 import errno
 import ipaddress
 import logging
+import shlex
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -183,15 +184,18 @@ def _lost_records(plan: Plan, hiding: Hiding) -> list[Record]:
     return lost
 
 
-def summary(plan: Plan) -> Iterator[str]:
+def summary(plan: Plan, options: Sequence[str]) -> Iterator[str]:
+    """Yield the notes that end the output of `set` and `unset`.
+
+    `options` are command-line options to repeat in any `set` command that a note suggests.
+    """
     if not (plan.new or plan.old or plan.duplicates):
         addresses = ", ".join(entry.content for entry in plan.wanted) or "unset"
         yield f"Nothing to change: {show(plan.name)} {plan.kind} is already {addresses}."
     if not (plan.new or plan.old):
         return
-    for kept in plan.kept:
-        address = f"{kept.type} {kept.content}"
-        yield f"Note: {show(kept.name)} keeps {address}, which the wildcard gave it."
+    for name in dict.fromkeys(record.name for record in plan.kept):
+        yield _copied_addresses_note(plan, name, options)
     if untouched := plan.other_type:
         addresses = ", ".join(record.content for record in untouched)
         kind = untouched[0].type
@@ -203,6 +207,25 @@ def summary(plan: Plan) -> Iterator[str]:
     if plan.name.is_wild() and (stragglers := _stragglers(plan)):
         lines = "".join(f"\n  {record.entry}" for record in stragglers)
         yield f"These names do not follow *, and still have the old address:{lines}"
+
+
+def _copied_addresses_note(plan: Plan, name: Name, options: Sequence[str]) -> str:
+    """Return a note that `name` keeps the wildcard's addresses, with a command to change them."""
+    copies = [record for record in plan.kept if record.name == name]
+    host = show(name)
+    listed = ", ".join(f"{record.type} {record.content}" for record in copies)
+    note = (
+        f"Note: {host} keeps {listed}, copied from the wildcard record. "
+        f"Later changes to the wildcard will not apply to {host}."
+    )
+    same_type = {record.content for record in copies if record.type == plan.kind}
+    if name == plan.name or same_type == plan.addresses:
+        return note
+    other_types = [record.type for record in copies if record.type != plan.kind]
+    caveat = f" (its {other_types[0]} records have to be changed separately)" if other_types else ""
+    addresses = [entry.content for entry in plan.wanted]
+    command = shlex.join(["freens-acme", "set", host, plan.kind, *addresses, *options])
+    return f"{note} To point {host} to the new address too{caveat}, run:\n  {command}"
 
 
 def _stragglers(plan: Plan) -> list[Record]:

@@ -26,8 +26,11 @@ def run(args: Namespace) -> int:
             switch.rehearse()
         else:
             switch.perform()
+    options = ["--credentials", args.credentials] if args.credentials else []
+    if args.ttl:
+        options += ["--ttl", str(args.ttl)]
     # This fails if any of the output was lost, which was no reason to stop halfway.
-    report("".join(f"{line}\n" for line in summary(plan)), end="")
+    report("".join(f"{line}\n" for line in summary(plan, options)), end="")
     return 0
 
 

@@ -169,6 +169,54 @@ def test_a_new_wildcard_keeps_its_base_and_the_printed_commands_keep_the_rest(ho
     assert (shown(below), shown(below, "AAAA")) == (NEW[:1], ["2001:db8::1"])
 
 
+def suggested_commands(output):
+    """Return the commands in the notes at the end of the output of `set`."""
+    notes = output.partition("Note: ")[2]
+    return [line.strip() for line in notes.splitlines() if line.startswith("  ")]
+
+
+@pytest.mark.parametrize(
+    ("name", "parents"),
+    [("*.b", ["b"]), ("app.b", ["b"]), ("*.c.b", ["b", "c.b"])],
+    ids=["wildcard", "host", "two levels"],
+)
+def test_set_prints_command_that_points_parent_name_to_new_address(lab, host, name, parents):
+    """`*` points to host a, and the user sets a name below b.ZONE to the address of host b.
+
+    b.ZONE gets a copy of host a's address, which may not be what the user wants.
+    """
+    lab.account.add(ZONE, f"* A {OLD[0]}")
+    lab.publish()
+    parents = [f"{parent}.{ZONE}" for parent in parents]
+    output = acme(host, "set", f"{name}.{ZONE}", "A", *NEW).ends(0, f"{parents[0]} keeps A")
+    assert [shown(parent) for parent in parents] == [OLD[:1]] * len(parents)
+    assert suggested_commands(output) == [
+        f"freens-acme set {parent} A {NEW[0]} {NEW[1]}" for parent in parents
+    ]
+    assert "changed separately" not in output
+    paste(host, output.partition("Note: ")[2])
+    assert [shown(parent) for parent in parents] == [NEW] * len(parents)
+    assert (shown(f"app.{parents[-1]}"), shown(f"other.{ZONE}")) == (NEW, OLD[:1])
+
+
+def test_command_for_parent_name_repeats_options_and_mentions_other_type(lab, host, star):
+    credentials = host.write_secret("second account.ini", host.credentials.read_text())
+    arguments = ["set", f"*.b.{ZONE}", "A", NEW[0], "--ttl=300", "--credentials", credentials]
+    output = acme(host, *arguments).ends(0, "its AAAA records have to be changed separately")
+    [command] = suggested_commands(output)
+    env = {"PATH": str(BIN), "FREENS_CREDENTIALS": "/dev/null"}
+    host.start("/bin/sh", "-ec", command, env=env).ends(0, "with a TTL of 300 s")
+    assert (shown(f"b.{ZONE}"), shown(f"b.{ZONE}", "AAAA")) == (NEW[:1], ["2001:db8::1"])
+
+
+@pytest.mark.parametrize(
+    ("name", "addresses"), [("*.b", OLD), ("b", NEW)], ids=["same addresses", "the name itself"]
+)
+def test_set_suggests_no_command_when_name_already_has_new_address(host, star, name, addresses):
+    output = acme(host, "set", f"{name}.{ZONE}", "A", *addresses).ends(0, f"Note: b.{ZONE} keeps")
+    assert suggested_commands(output) == []
+
+
 def test_a_new_name_gets_ipv6_only_once_it_has_its_ipv4(lab, host, star):
     lab.api.fail("POST", 400, times=1)
     acme(host, "set", f"app.{ZONE}", "AAAA", "2001:db8::2").ends(1)
