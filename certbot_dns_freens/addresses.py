@@ -1,7 +1,14 @@
-"""What `set` and `unset` do: change a name's addresses so that it is never without one.
+"""Change the A or AAAA records of a name, for `freens-acme set` and `freens-acme unset`.
 
-Resolvers may remember a missing name for an hour. So the new addresses come first, the old go
-only once every server shows the new, and a failure takes nothing back.
+If a name has no address even for a moment, resolvers may cache the negative answer for an hour.
+So to move app.example.com from 192.0.2.1 to 192.0.2.2, `set` first adds the new record, then waits
+until every authoritative name server returns it, and only then deletes the old record. After a
+failure nothing is rolled back. The user runs the same command again to finish the change.
+
+A wildcard record answers only for names that do not exist (RFC 4592), and a new record makes all
+its parent names exist. For example, adding *.b.example.com would stop b.example.com from resolving
+through *.example.com. To prevent that, `set` first copies the addresses of *.example.com to
+b.example.com.
 """
 
 from __future__ import annotations
@@ -33,21 +40,23 @@ from .freens.writes import delete_records
 
 logger = logging.getLogger(__name__)
 
-AGAIN = "Run the same command again to finish."
-TURN_SECONDS = 900
+RUN_AGAIN = "Run the same command again to finish the change."
+LOCK_TIMEOUT_SECONDS = 900
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The requested addresses of one name and record type, with the zone's current records."""
+
     zone: Zone
     name: Name
-    kind: str
-    wanted: list[Entry]  # none, for `unset`
+    kind: str  # "A" or "AAAA"
+    wanted: list[Entry]  # the requested address records; empty for `unset`
     servers: tuple[Server, ...]
     route: Route | None
     listing: ZoneRecords
-    hiding: Hiding | None  # what the new records take from a wildcard
-    kept: list[Record]  # addresses that a wildcard gave the names that now come into existence
+    hiding: Hiding | None  # the hosts for which a wildcard will stop answering, if there are any
+    wildcard_copies: list[Record]  # copies of that wildcard's addresses, to add at those hosts
 
     @property
     def addresses(self) -> set[str]:
@@ -67,12 +76,13 @@ class Plan:
 
     @property
     def additions(self) -> list[Entry]:
-        """Return what is to be created, in the order that loses least if it stops halfway.
+        """Return the records to create, in the order that is safest if the command is interrupted.
 
-        A name's first record takes it from the wildcard, so what the wildcard gave comes first.
+        The wildcard stops answering for a name as soon as the name has one record. So parent
+        names come first, and at each name the record types that the wildcard has come first.
         """
         served = {record.type for record in self.hiding.records} if self.hiding else set()
-        entries = [record.entry for record in self.kept] + self.new
+        entries = [record.entry for record in self.wildcard_copies] + self.new
         return sorted(entries, key=lambda e: (len(e.name), e.type not in served, e.type))
 
     @property
@@ -81,15 +91,18 @@ class Plan:
 
     @property
     def duplicates(self) -> list[Record]:
-        """Return the second copies. The lowest id stays, so two writers delete the same ones."""
+        """Return the duplicates of the requested address records, so that they can be deleted.
+
+        The record with the lowest id is kept, so two concurrent commands delete the same records.
+        """
         duplicates = []
         for entry in self.wanted:
             copies = sorted(self.listing.find(entry), key=lambda record: record.id)
             duplicates += copies[1:]
         return duplicates
 
-    def from_a_wildcard(self) -> set[str]:
-        """Return what the servers will show at the name once its addresses are gone."""
+    def wildcard_addresses(self) -> set[str]:
+        """Return the addresses that a wildcard will give the name after its own are deleted."""
         old = set(self.old)
         rest = ZoneRecords(record for record in self.listing.records if record not in old)
         created = names_created_by(rest, self.zone.name, self.name)
@@ -100,35 +113,52 @@ class Plan:
 def make_plan(
     account: Account, dns: DnsClient, name: Name, kind: str, addresses: Sequence[str]
 ) -> Plan:
+    """Read the zone and plan the change. Raise FreensError if `name` cannot be changed safely."""
     zone = account.zone_for(name)
     if zone is None:
-        problem = f"{show(name)} is in no zone of {account.describe()}."
-        raise FreensError(problem, "Give the full name.")
+        problem = f"{show(name)} is not in any zone of {account.describe()}."
+        raise FreensError(problem, "Use the full domain name, including the name of the zone.")
     if zone.granted is not None:
-        raise FreensError("A relay changes no addresses.", "Use the account's own key.")
+        raise FreensError(
+            "Address records cannot be changed through a relay.",
+            "Run this command with the API key of the FreeNS account, not with a relay secret.",
+        )
     servers, route = dns.servers(zone.name), dns.route(zone.name)
     listing = account.listing(zone)
     if aliases := listing.at(name, "CNAME"):
-        remedy = "Set the addresses of its target, or first delete the CNAME in FreeNS."
-        raise FreensError(f"{show(name)} has a CNAME: `{aliases[0].entry}`.", remedy)
+        raise FreensError(
+            f"{show(name)} has a CNAME record, `{aliases[0].entry}`, so it cannot have address "
+            "records.",
+            "Change the addresses of the CNAME's target instead, or first delete the CNAME record "
+            "in FreeNS.",
+        )
     if delegation := listing.delegation(name):
-        problem = f"{show(name)} is delegated away from the account by `{delegation[0].entry}`."
-        raise FreensError(problem, "Change it where that zone is kept.")
+        raise FreensError(
+            f"{show(name)} is delegated to other name servers by the record "
+            f"`{delegation[0].entry}`.",
+            "Change the addresses at the DNS provider that hosts the delegated zone.",
+        )
     wanted = [Entry(zone, name, kind, address) for address in dict.fromkeys(addresses)]
     hiding = find_hiding(listing, zone.name, name) if wanted else None
-    kept = _addresses_to_keep(hiding, kind) if hiding else []
-    return Plan(zone, name, kind, wanted, servers, route, listing, hiding, kept)
+    copies = _addresses_to_copy(hiding, kind) if hiding else []
+    return Plan(zone, name, kind, wanted, servers, route, listing, hiding, copies)
 
 
-def _addresses_to_keep(hiding: Hiding, kind: str) -> list[Record]:
-    """Return copies of the wildcard's addresses, for the hosts that a new name takes from it."""
+def _addresses_to_copy(hiding: Hiding, kind: str) -> list[Record]:
+    """Return copies of a wildcard's address records, for the hosts that it will stop answering for.
+
+    The name that is being set gets no copy of type `kind`, because the user gave those addresses.
+    """
     if aliases := [record for record in hiding.records if record.type == "CNAME"]:
-        # There are no addresses to copy. Every client can use IPv4, so that much is enough.
+        # A wildcard CNAME has no addresses to copy. The change is safe only if each affected host
+        # gets an A record from this command, because every client can use IPv4.
         for host in hiding.hosts:
             if host != hiding.name or kind != "A":
                 raise FreensError(
-                    f"{show(host)} would lose the addresses that it has from `{aliases[0].entry}`.",
-                    f"First run `freens-acme set {show(host)} A ADDRESS`.",
+                    f"After this change, {show(host)} would lose the addresses that it now gets "
+                    f"from the wildcard record `{aliases[0].entry}`.",
+                    f"First give {show(host)} an IPv4 address of its own, with "
+                    f"`freens-acme set {show(host)} A ADDRESS`.",
                 )
     addresses = [each for each in hiding.copies if each.type in ADDRESS_TYPES]
     at_hosts = [each for each in addresses if not each.name.is_wild()]
@@ -136,31 +166,38 @@ def _addresses_to_keep(hiding: Hiding, kind: str) -> list[Record]:
 
 
 def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
-    if plan.route and plan.route.is_elsewhere:  # filling a zone comes before delegating it
+    """Yield the warnings to print before making the change. `asked_ttl` is the --ttl option."""
+    # A missing delegation is only a warning, because users add records before delegating a zone.
+    if plan.route and plan.route.is_elsewhere:
         yield undelegated(plan.zone, plan.route).problem
     elif plan.route and plan.route.is_doubtful:
         yield check_route(plan.route).diagnosis.problem
     if plan.hiding and (lost := _lost_records(plan, plan.hiding)):
         problem = (
-            f"Once {show(plan.hiding.hosts[0])} has records, the wildcard "
-            f"{show(plan.hiding.wildcard)} no longer answers for it or for the names below it."
+            f"After this change, the wildcard {show(plan.hiding.wildcard)} will no longer answer "
+            f"for {show(plan.hiding.hosts[0])} or for the names below it."
         )
-        yield str(with_records(problem, "If you need the rest, add these records:", lost))
-    if plan.old and not plan.wanted and not plan.from_a_wildcard():
+        remedy = "If those names still need the wildcard's records, add these copies:"
+        yield str(with_records(problem, remedy, lost))
+    if plan.old and not plan.wanted and not plan.wildcard_addresses():
         hosts = show(plan.name)
         if plan.name.is_wild():
             hosts = f"Hosts below {show(base_of(plan.name))} that have no records of their own"
         version = "IPv4" if plan.kind == "A" else "IPv6"
         yield f"{hosts} will stop resolving{f' over {version}' if plan.other_type else ''}."
     for entry in plan.wanted:
-        if sort := _unreachable_sort(entry.content):
-            yield f"{entry.content} is {sort} address, so visitors from elsewhere cannot reach it."
+        if kind := _unroutable_kind(entry.content):
+            yield f"{entry.content} is {kind} address, so clients on other networks cannot use it."
     for record in plan.present:
         if asked_ttl and record.entry in plan.wanted and record.ttl != asked_ttl:
-            yield f"{record.entry} keeps its TTL of {record.ttl} s: FreeNS cannot edit a record."
+            yield (
+                f"The record {record.entry} already exists and keeps its TTL of {record.ttl} s. "
+                "--ttl applies only to new records, because FreeNS cannot edit a record."
+            )
 
 
-def _unreachable_sort(text: str) -> str:
+def _unroutable_kind(text: str) -> str:
+    """Return words such as "a loopback" for an unroutable IP address, or "" for a normal one."""
     address = ipaddress.ip_address(text)
     if address.is_link_local:
         return "a link-local"
@@ -174,7 +211,7 @@ def _unreachable_sort(text: str) -> str:
 
 
 def _lost_records(plan: Plan, hiding: Hiding) -> list[Record]:
-    """Return what the wildcard gave the hidden names, and they will have no longer."""
+    """Return the records that names get from the wildcard now, but will lose with this change."""
     lost = []
     for record in hiding.copies:
         is_replaced = (record.name, record.type) == (plan.name, plan.kind)
@@ -190,28 +227,35 @@ def summary(plan: Plan, options: Sequence[str]) -> Iterator[str]:
     `options` are command-line options to repeat in any `set` command that a note suggests.
     """
     if not (plan.new or plan.old or plan.duplicates):
-        addresses = ", ".join(entry.content for entry in plan.wanted) or "unset"
-        yield f"Nothing to change: {show(plan.name)} {plan.kind} is already {addresses}."
+        addresses = ", ".join(entry.content for entry in plan.wanted)
+        state = f"already points to {addresses}" if addresses else f"has no {plan.kind} records"
+        yield f"Nothing to change: {show(plan.name)} {state}."
     if not (plan.new or plan.old):
         return
-    for name in dict.fromkeys(record.name for record in plan.kept):
+    for name in dict.fromkeys(record.name for record in plan.wildcard_copies):
         yield _copied_addresses_note(plan, name, options)
     if untouched := plan.other_type:
         addresses = ", ".join(record.content for record in untouched)
         kind = untouched[0].type
-        yield f"Note: {show(plan.name)} also has {kind} {addresses}, which stays as it is."
+        yield (
+            f"Note: {show(plan.name)} also has {kind} {addresses}. "
+            f"This command does not change {kind} records."
+        )
     if not plan.old:
         return
     ttl = max(record.ttl for record in plan.present)
-    yield f"Caches may keep the old address for up to {ttl} s after the change."
-    if plan.name.is_wild() and (stragglers := _stragglers(plan)):
-        lines = "".join(f"\n  {record.entry}" for record in stragglers)
-        yield f"These names do not follow *, and still have the old address:{lines}"
+    yield f"Resolvers may cache the old address for up to {ttl} s after the change."
+    if plan.name.is_wild() and (unchanged := _other_records_with_old_address(plan)):
+        lines = "".join(f"\n  {record.entry}" for record in unchanged)
+        yield (
+            "These names have records of their own, so changing the wildcard does not affect them. "
+            f"They still point to the old address:{lines}"
+        )
 
 
 def _copied_addresses_note(plan: Plan, name: Name, options: Sequence[str]) -> str:
     """Return a note that `name` keeps the wildcard's addresses, with a command to change them."""
-    copies = [record for record in plan.kept if record.name == name]
+    copies = [record for record in plan.wildcard_copies if record.name == name]
     host = show(name)
     listed = ", ".join(f"{record.type} {record.content}" for record in copies)
     note = (
@@ -228,8 +272,8 @@ def _copied_addresses_note(plan: Plan, name: Name, options: Sequence[str]) -> st
     return f"{note} To point {host} to the new address too{caveat}, run:\n  {command}"
 
 
-def _stragglers(plan: Plan) -> list[Record]:
-    """Return the records of other names below the wildcard that hold one of its old addresses."""
+def _other_records_with_old_address(plan: Plan) -> list[Record]:
+    """Return the other records in a wildcard's domain that point to the wildcard's old address."""
     old = {(record.type, record.content) for record in plan.old}
     same = [each for each in plan.listing.records if (each.type, each.content) in old]
     base = base_of(plan.name)
@@ -237,44 +281,53 @@ def _stragglers(plan: Plan) -> list[Record]:
 
 
 @contextmanager
-def taking_turns(account: Account, name: Name, kind: str) -> Iterator[None]:
-    """Hold this machine's lock for the name's addresses.
+def address_lock(account: Account, name: Name, kind: str) -> Iterator[None]:
+    """Hold a lock, so that only one command on this machine changes these records at a time.
 
-    It is an abstract socket, which needs no folder that all users can write to, and which goes
-    with its process.
+    The lock is a Unix socket in the abstract namespace. Unlike a lock file, it needs no
+    world-writable directory, and it disappears when the process exits.
     """
     subject = f"{show(name)} {kind}"
+    records = f"the {kind} records of {show(name)}"
     with socket.socket(socket.AF_UNIX) as lock:
-        for seconds in range(TURN_SECONDS):
+        for seconds in range(LOCK_TIMEOUT_SECONDS):
             try:
                 lock.bind(f"\0freens-acme set {digest_of(subject)}")
                 break
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
-                    raise FreensError(f"Cannot lock {subject}: {error.strerror}.") from None
+                    problem = f"Cannot get the lock for changing {records}: {error.strerror}."
+                    raise FreensError(problem) from None
             if not seconds:
-                account.progress(f"Another command on this machine is changing {subject}. Waiting")
+                account.progress(
+                    f"Another command on this machine is changing {records}. "
+                    "Waiting for that command to finish."
+                )
             account.deadline.sleep(1)
         else:
-            raise FreensError(f"It has not finished in {TURN_SECONDS} s.", AGAIN)
+            raise FreensError(
+                f"After {LOCK_TIMEOUT_SECONDS} s, another command on this machine is still "
+                f"changing {records}, so this command changed nothing.",
+                "Try again when the other command has finished.",
+            )
         yield
 
 
-class Switch:
-    """Applies a plan, and reports each change as progress."""
+class AddressChange:
+    """Carries out a planned address change, and prints each record that it adds or removes."""
 
     def __init__(self, account: Account, dns: DnsClient, plan: Plan, ttl: int) -> None:
         self._account = account
         self._dns = dns
         self._plan = plan
         self._ttl = ttl
-        self._tell = account.progress
+        self._progress = account.progress
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         for entry in self._plan.additions:
-            self._tell(f"Would add {entry}, with a TTL of {self._ttl} s")
+            self._progress(f"Would add {entry}, with a TTL of {self._ttl} s")
         for record in self._plan.old + self._plan.duplicates:
-            self._tell(f"Would remove {self._describe(record)}")
+            self._progress(f"Would remove {self._describe(record)}")
 
     def perform(self) -> None:
         try:
@@ -286,103 +339,130 @@ class Switch:
             found = error.diagnosis
             raise FreensError.of(self._unfinished(found.sentences, found.records)) from None
         except KeyboardInterrupt:
-            logger.error("%s", self._unfinished("The change may be unfinished."))
+            logger.error(
+                "%s", self._unfinished(f"The change to {show(self._plan.name)} may be unfinished.")
+            )
             raise
 
     def _unfinished(self, problem: str, records: Sequence[str] = ()) -> Diagnosis:
-        """Say how to finish. Once the name exists, no later run can tell what `*` gave it."""
-        if not self._plan.kept:
-            return Diagnosis(problem, AGAIN, records)
-        remedy = f"{AGAIN} Then run these, to keep what the wildcard gave:"
-        return with_records(" ".join([problem, *records]), remedy, self._plan.kept)
+        """Return an error message with `problem` and instructions for finishing the change.
+
+        The instructions include any addresses that were to be copied from a wildcard. Once the
+        new name exists, a second run cannot detect that it used to resolve through the wildcard.
+        """
+        if not self._plan.wildcard_copies:
+            return Diagnosis(problem, RUN_AGAIN, records)
+        remedy = (
+            f"{RUN_AGAIN} Then run these commands, so that the names keep the addresses that they "
+            "had from the wildcard record:"
+        )
+        return with_records(" ".join([problem, *records]), remedy, self._plan.wildcard_copies)
 
     def _set(self) -> None:
         plan = self._plan
         self._create(plan.additions)
         if plan.old:
-            self._await("the new address is still missing", plan.addresses)
+            self._wait_for_servers("the new address is still missing", plan.addresses)
         if plan.old or plan.duplicates:
-            # FreeNS has no lock, and another machine may be switching this name too.
-            now = self._look_again()
+            # FreeNS has no locking, so another machine may have changed this name during the wait.
+            now = self._reread_zone()
             if now.new:
-                raise self._other_writer(f"removed {now.new[0].content}", now)
+                raise self._conflict_error(f"removed {now.new[0].content}", now)
             known = {record.content for record in plan.old}
             if added := [each.content for each in now.old if each.content not in known]:
-                raise self._other_writer(f"added {added[0]}", now)
+                raise self._conflict_error(f"added {added[0]}", now)
             self._delete(now.old + now.duplicates)
-            self._repair()
-        self._await("the addresses still differ", plan.addresses, lambda other: True)
+            self._restore_new_records()
+        problem = f"{show(plan.name)} still does not have exactly the requested addresses"
+        self._wait_for_servers(problem, plan.addresses, lambda other: True)
 
     def _unset(self) -> None:
         if old := self._plan.old:
             self._delete(old)
-            gone = {record.content for record in old} - self._plan.from_a_wildcard()
-            self._await("the old address is still", set(), lambda other: other in gone)
+            gone = {record.content for record in old} - self._plan.wildcard_addresses()
+            self._wait_for_servers(
+                "the old address is still present", set(), lambda other: other in gone
+            )
 
-    def _repair(self) -> None:
-        """Make the new addresses again, if another writer took them while the old ones went."""
-        now = self._look_again()
+    def _restore_new_records(self) -> None:
+        """Add the new address records again if another client has just deleted them.
+
+        That can happen when two machines set the same name at once, and each deletes the other's
+        records. Raise FreensError if the other client has added an address of its own.
+        """
+        now = self._reread_zone()
         if now.new:
             lost = ", ".join(entry.content for entry in now.new)
-            logger.warning("Another writer removed %s from %s just now.", lost, show(now.name))
+            logger.warning(
+                "Another API client has just removed %s from %s. Adding the address again.",
+                lost,
+                show(now.name),
+            )
             try:
                 self._create(now.new)
             except FreensError as error:
                 if now.present:
                     raise
                 alarm = f"{show(now.name)} NOW HAS NO {now.kind} ADDRESS."
-                problem = f"{alarm} Adding it again failed. {error.diagnosis.problem}"
+                problem = f"{alarm} Adding the address again failed. {error.diagnosis.problem}"
                 raise FreensError(problem, error.diagnosis.remedy) from None
         if now.old:
-            raise self._other_writer(f"added {now.old[0].content}", now)
+            raise self._conflict_error(f"added {now.old[0].content}", now)
 
-    def _look_again(self) -> Plan:
+    def _reread_zone(self) -> Plan:
         return replace(self._plan, listing=self._account.fresh_listing(self._plan.zone))
 
-    def _other_writer(self, deed: str, now: Plan) -> FreensError:
+    def _conflict_error(self, change: str, now: Plan) -> FreensError:
         addresses = ", ".join(record.content for record in now.present)
-        state = f"It now has {addresses}." if addresses else f"IT NOW HAS NO {now.kind} ADDRESS."
+        state = f"now points to {addresses}" if addresses else f"NOW HAS NO {now.kind} ADDRESS"
+        name = show(now.name)
         return FreensError(
-            f"Another writer is changing {show(now.name)}, and has {deed}. {state}",
-            "Nothing more was removed. Agree on which of you sets it.",
+            f"Another API client is also changing {name}, and has {change}. {name} {state}.",
+            "This command has stopped removing records. Make sure that only one machine changes "
+            "this name at a time.",
         )
 
     def _create(self, entries: list[Entry]) -> None:
         for entry in entries:
             self._account.create(entry, self._ttl)
-            self._tell(f"Added {entry}, with a TTL of {self._ttl} s")
+            self._progress(f"Added {entry}, with a TTL of {self._ttl} s")
 
     def _delete(self, records: list[Record]) -> None:
         def done(record: Record) -> None:
-            self._tell(f"Removed {self._describe(record)}")
+            self._progress(f"Removed {self._describe(record)}")
 
         for record, error in delete_records(self._account, records, done).items():
-            problem = f"Cannot remove {record.entry}. {error.diagnosis.problem}"
+            problem = f"Cannot remove the record {record.entry}. {error.diagnosis.problem}"
             raise FreensError(problem, error.diagnosis.remedy)
 
     def _describe(self, record: Record) -> str:
-        return f"{'a second copy of ' if record.entry in self._plan.wanted else ''}{record.entry}"
+        return f"{'a duplicate of ' if record.entry in self._plan.wanted else ''}{record.entry}"
 
-    def _await(
+    def _wait_for_servers(
         self,
-        fault: str,
+        problem: str,
         wanted: set[str],
         is_unwanted: Callable[[str], bool] = lambda other: False,
     ) -> None:
+        """Wait until every name server returns all the `wanted` addresses and no unwanted address.
+
+        `problem` is used in the timeout error: "After 180 s, PROBLEM on b.freens.ru."
+        """
         plan = self._plan
         limit = self._account.settings.propagation_timeout
         if not limit:
             return
-        self._tell(f"Waiting up to {limit} s for {names_of(plan.servers)}")
+        self._progress(f"Waiting up to {limit} s for the change to reach {names_of(plan.servers)}")
         target = Target(
             plan.zone.name, plan.name, plan.kind, plan.servers, plan.route, wanted, is_unwanted
         )
         try:
-            seconds = Poll(self._dns, [target], self._tell).run(limit)
+            seconds = Poll(self._dns, [target], self._progress).run(limit)
         except Lagging as lagging:
-            raise still_missing(fault, limit, lagging.servers, plan.zone, plan.route) from None
+            raise still_missing(problem, limit, lagging.servers, plan.zone, plan.route) from None
         if set(seconds.values()) == {None}:
             raise FreensError(
-                "No name server could be asked, so the change is not confirmed.",
-                "To go on unchecked, set FREENS_PROPAGATION_TIMEOUT=0.",
+                f"Cannot confirm the change to {show(plan.name)}, because none of the zone's name "
+                "servers could be queried from this machine.",
+                "To skip this check, set FREENS_PROPAGATION_TIMEOUT=0.",
             )

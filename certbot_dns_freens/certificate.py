@@ -1,4 +1,4 @@
-"""A certificate's names and dates, and when it should be renewed."""
+"""Read the domain names and dates of an X.509 certificate, and work out when to renew it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ MALFORMED = (
 
 @dataclass(frozen=True)
 class Certificate:
-    """What we need to know of a certificate. Times are in seconds since the epoch."""
+    """The relevant fields of an X.509 certificate. Times are in seconds since the epoch."""
 
     names: tuple[Name, ...]
     begins: float
@@ -39,8 +39,8 @@ class Certificate:
     serial: str = ""
     issuer: str = ""
     addresses: tuple[str, ...] = ()
-    key_type: str = ""  # as lego names it, if it does
-    window: float | None = None  # seconds before expiry, if the client is told when to renew
+    key_type: str = ""  # in lego's notation, such as "ec256"; empty if lego has no name for it
+    window: float | None = None  # the configured renewal window, in seconds before expiry
 
     @property
     def lifetime(self) -> float:
@@ -48,7 +48,11 @@ class Certificate:
 
     @property
     def due(self) -> float:
-        """Return when renewal is due: with a third of its life left, or half of a short one."""
+        """Return the time at which the certificate becomes due for renewal.
+
+        If a renewal window is configured, this is the start of the window. Otherwise it is when a
+        third of the lifetime is left, or half of it for a lifetime of about ten days or less.
+        """
         if self.window is not None:
             return self.expires - self.window
         if self.lifetime > 10.5 * DAY:
@@ -57,12 +61,19 @@ class Certificate:
 
     @property
     def overdue(self) -> float:
-        """Return when a working schedule has had all the tries that it could need."""
+        """Return the time by which a working timer or cron job would have renewed the certificate.
+
+        For example, a 90-day certificate is due 30 days before it expires, and is overdue 22.5
+        days before it expires.
+        """
         return self.expires - min(self.lifetime / 4, (self.expires - self.due) * 0.75)
 
     @property
     def is_always_due(self) -> bool:
-        """Tell whether the window makes it due so soon that it would run into a CA's rate limit."""
+        """Return True if the renewal window starts less than two days after issuance.
+
+        Such a certificate would be renewed so often that it would reach the CA's rate limit.
+        """
         return self.window is not None and self.due < self.begins + 2 * DAY
 
     @property
@@ -79,33 +90,34 @@ def is_staging_server(url: str) -> bool:
 
 
 def is_lets_encrypt_server(url: str) -> bool:
-    """Tell whether a URL, or one of lego 5's short names, is Let's Encrypt's."""
+    """Return True if `url` is a Let's Encrypt ACME directory URL, or lego 5's alias for one."""
     return ".letsencrypt.org/" in url or url.startswith("letsencrypt")
 
 
 def read_certificate(path: Path) -> Certificate:
+    """Read the first certificate in a PEM file. Raise FreensError if it has no domain names."""
     certificate = read_any_certificate(path)
     if not certificate.names:
-        raise FreensError(f"Cannot read {path}: it is not a PEM certificate with names.")
+        raise FreensError(f"Cannot use {path}: the certificate contains no domain names.")
     return certificate
 
 
 def certificate_in(path: Path) -> Certificate | None:
-    """Return a file's certificate, or None if it has none with names."""
+    """Return the certificate in a PEM file, or None if it is unreadable or has no domain names."""
     with suppress(FreensError):
         return read_certificate(path)
     return None
 
 
 def read_any_certificate(path: Path) -> Certificate:
-    """Read the first certificate in a file, with those of its names that are domain names."""
+    """Read the first certificate in a PEM file, even if the certificate has no domain names."""
     check_readable(path)
     with read_errors(path), path.open("rb") as file:
         pem = file.read(MAX_FILE_BYTES)
     try:
         return parse_certificate(pem)
     except FreensError:
-        raise FreensError(f"Cannot read {path}: it is not a PEM certificate.") from None
+        raise FreensError(f"Cannot read {path}: the file is not a PEM certificate.") from None
 
 
 def parse_certificate(pem: bytes) -> Certificate:
@@ -125,11 +137,14 @@ def parse_certificate(pem: bytes) -> Certificate:
             key_type=_key_type(parsed),
         )
     except MALFORMED:
-        raise FreensError("its certificate cannot be read") from None
+        raise FreensError("the certificate cannot be parsed") from None
 
 
 def serial_of(parsed: x509.Certificate) -> str:
-    """Return the serial as OpenSSL prints it, in whole bytes, which is how it is stored."""
+    """Return the serial number as OpenSSL prints it: upper-case hex, two digits for each byte.
+
+    Stored files contain serial numbers in this format, so it must not change.
+    """
     digits = f"{parsed.serial_number:X}"
     return f"0{digits}" if len(digits) % 2 else digits
 
@@ -151,7 +166,7 @@ def _domains(alternatives: list[x509.GeneralName]) -> tuple[Name, ...]:
 
 
 def _validity(parsed: x509.Certificate) -> tuple[int, int]:
-    # These names came with cryptography 42, which warns about the older ones.
+    # cryptography 42 added the *_utc attributes, and deprecated the older attributes.
     if hasattr(parsed, "not_valid_after_utc"):
         begins, expires = parsed.not_valid_before_utc, parsed.not_valid_after_utc
     else:

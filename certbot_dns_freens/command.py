@@ -1,4 +1,4 @@
-"""Running a command, up to its exit status."""
+"""Common start-up and error handling for all the command-line programs."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from .freens.errors import Cancelled, FreensError
 
 
 def run(action: Callable[[], int], *, verbose: bool = False) -> int:
-    """Run a command's body, and turn its failure into a message and a status."""
+    """Call `action` and return its exit status. On an error or a signal, log it and return 1."""
     console.set_up(verbose=verbose)
     signals.interrupt_on_stop()
     try:
         return action()
     except (KeyboardInterrupt, Cancelled):
-        logger.error("Interrupted.")
+        logger.error("Interrupted before the command could finish.")
     except FreensError as error:
         logger.error("%s", error)
     return 1

@@ -1,4 +1,4 @@
-"""What the commands print: results, progress and the log."""
+"""Print results and progress to standard output, and log messages to standard error."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ logger = logging.getLogger("certbot_dns_freens")
 _output_lock = threading.Lock()
 
 
-class ReaderGone(FreensError):
-    """The output is a pipe whose reader has ended, as `head` does."""
+class BrokenOutputPipe(FreensError):
+    """Standard output is a pipe, and the program that read from it (such as `head`) has exited."""
 
 
 class _Formatter(logging.Formatter):
@@ -25,8 +25,9 @@ class _Formatter(logging.Formatter):
 
 
 def set_up(*, verbose: bool) -> None:
-    """Make the standard streams safe to write to, and send the log to the error stream."""
-    # A closed standard stream's number would go to the first socket.
+    """Make the standard streams safe to write to, and send log messages to standard error."""
+    # If a standard stream is closed, the first socket would reuse its file descriptor and receive
+    # the output. So open /dev/null in place of each closed stream.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(spare)
@@ -40,21 +41,27 @@ def set_up(*, verbose: bool) -> None:
 
 
 def report(text: str, end: str = "\n") -> None:
-    """Print what the command was run for, or fail."""
+    """Print a command's result to standard output. Raise FreensError if it cannot be written."""
     with _output_lock:
         if sys.stdout is None:
-            raise FreensError("Cannot write the output: it is closed, or a write has failed.")
+            raise FreensError(
+                "Cannot write the output: standard output is closed, or an earlier write failed."
+            )
         try:
             print(text, end=end, flush=True)
         except OSError as error:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or exit would fail to flush it again
+            # Redirect to /dev/null, so that Python does not fail again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
             sys.stdout = None
-            kind = ReaderGone if isinstance(error, BrokenPipeError) else FreensError
+            kind = BrokenOutputPipe if isinstance(error, BrokenPipeError) else FreensError
             raise kind(f"Cannot write the output: {error.strerror}.") from None
 
 
 def say(line: str, end: str = "\n") -> None:
-    """Print progress. The reader may have gone while there are still records to remove."""
+    """Print a progress message, and ignore any error in writing it.
+
+    A closed pipe must not stop a command that still has DNS records to remove.
+    """
     with suppress(FreensError):
         report(line, end)
 
@@ -64,6 +71,6 @@ def is_terminal() -> bool:
 
 
 def hide_warnings() -> None:
-    """Stop printing warnings, for commands that give them as findings instead."""
+    """Stop logging warnings. This is for commands that include the warnings in their own report."""
     for handler in logger.handlers:
         handler.addFilter(lambda record: record.levelno != logging.WARNING)

@@ -1,4 +1,4 @@
-"""Replacing a private file all at once, and looking at files that may be in any state."""
+"""Helpers to replace a file atomically, and to read files that may be missing or damaged."""
 
 from __future__ import annotations
 
@@ -15,13 +15,18 @@ MAX_FILE_BYTES = 1024 * 1024
 
 
 def replace_file(path: Path, text: str, when_written: Callable[[], None] = lambda: None) -> None:
-    """Replace a file's text. If `when_written` fails, the old text stays."""
+    """Replace the contents of a file atomically. The new file is never world-readable.
+
+    `when_written` is called after the text has been written to a temporary file, and before that
+    file is renamed to `path`. If it raises an exception, the old file is left unchanged.
+    """
     path = path.resolve()
     with os_errors(f"write {path}"):
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+        descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
         try:
             with open(descriptor, "w", encoding="utf-8") as file:
-                with suppress(FileNotFoundError):  # so that the relay's user can still read it
+                # Keep the owner and group, so that a service such as the relay can still read it.
+                with suppress(FileNotFoundError):
                     old = path.stat()
                     os.fchown(descriptor, old.st_uid, old.st_gid)
                     os.fchmod(descriptor, 0o600 if old.st_mode & 0o007 else old.st_mode & 0o660)
@@ -29,14 +34,14 @@ def replace_file(path: Path, text: str, when_written: Callable[[], None] = lambd
                 file.flush()
                 os.fsync(descriptor)
             when_written()
-            os.replace(draft, path)
+            os.replace(temporary, path)
         except BaseException:
-            Path(draft).unlink(missing_ok=True)  # a signal may come just after it has been moved
+            Path(temporary).unlink(missing_ok=True)  # A signal may arrive just after the rename.
             raise
 
 
 def stamp(path: Path) -> object:
-    """Return something that changes whenever the file does."""
+    """Return a value that changes whenever the file changes, or None if `stat` fails."""
     try:
         status = path.stat()
     except OSError:
@@ -45,16 +50,20 @@ def stamp(path: Path) -> object:
 
 
 def check_readable(path: Path) -> None:
-    """Raise an error that says why a file cannot be read, which OpenSSL would not."""
+    """Raise FreensError with the reason if a file is unreadable or empty.
+
+    Call this before passing a file to OpenSSL, whose errors do not give the reason.
+    """
     with read_errors(path):
-        if path.stat().st_size == 0:  # a pipe or a device too, which would never end
-            raise FreensError(f"{path} is empty.")
+        # This also rejects pipes and devices, where a read could block forever.
+        if path.stat().st_size == 0:
+            raise FreensError(f"The file {path} is empty.")
         path.open().close()
 
 
 def content_of(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
-    """Return a file's first bytes, or none if it cannot be read."""
-    if not os.path.isfile(path):  # a pipe would never end
+    """Return up to `limit` bytes from the start of a file, or b"" if the file cannot be read."""
+    if not os.path.isfile(path):  # Reading from a pipe could block forever.
         return b""
     with suppress(OSError), path.open("rb") as file:
         return file.read(limit)
@@ -62,14 +71,15 @@ def content_of(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
 
 
 def real_path(path: str | Path) -> Path:
-    """Follow all links. `Path.resolve` would raise an error at a loop."""
+    """Resolve all symlinks in a path. Unlike `Path.resolve`, do not fail on a symlink loop."""
     return Path(os.path.realpath(path))
 
 
 def distinct_files(paths: Iterable[Path]) -> list[Path]:
-    """Return one path for each file, since a link may lead to another of them."""
+    """Return `paths` without duplicates. A symlink and its target count as the same file."""
     return list({real_path(path): path for path in paths}.values())
 
 
 def is_snap(program: str) -> bool:
+    """Return True if `program` is installed as a snap, which makes it a symlink to `snap`."""
     return real_path(program).name == "snap"

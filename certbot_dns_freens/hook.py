@@ -1,4 +1,4 @@
-"""certbot's manual auth hook, for a certbot that cannot load the plugin."""
+"""The logic of certbot's --manual-auth-hook, for installations that cannot load the plugin."""
 
 from __future__ import annotations
 
@@ -16,8 +16,14 @@ from .freens.solver import Solver
 def authenticate(
     settings: Settings, challenge: Challenge, domains: Sequence[str], *, is_last: bool
 ) -> None:
-    """Present one challenge of an order for `domains`. The last call waits for them all."""
-    # One entry for each challenge, so that `wait` can tell this run's values from another's.
+    """Add the TXT record for one challenge of a certificate order.
+
+    certbot runs the hook once for each challenge. `domains` lists all the domains of the order.
+    In the last call (`is_last`), also wait until the name servers return the records of all the
+    domains.
+    """
+    # Duplicate names are kept. From the number of challenges at a name, `wait` can detect that
+    # some of the TXT values there belong to another run.
     names = [challenge_name(parse_domain(domain)) for domain in domains]
     if parse_name(challenge.name) not in names:
         names.append(parse_name(challenge.name))
@@ -25,7 +31,8 @@ def authenticate(
         try:
             solver.present([challenge], wait=False, cancel=stop)
         except FreensError:
-            # certbot goes on, and with allow-subset-of-names it drops each name that is not ready.
+            # certbot continues after a failed hook. With --allow-subset-of-names it drops every
+            # domain that fails validation, so the records of the other domains must be ready.
             if is_last and len(names) > 1:
                 with suppress(FreensError):
                     solver.wait(map(show, names), cancel=stop)
@@ -33,9 +40,10 @@ def authenticate(
         if not is_last:
             return
         try:
-            # On a timeout the record stays: certbot asks the CA whatever a hook's status.
+            # After a timeout the record is kept, because certbot asks the CA to validate the
+            # challenge even if the hook fails.
             solver.wait(map(show, names), cancel=stop)
         except Cancelled:
-            # certbot calls no cleanup hook for a challenge whose auth hook did not finish.
+            # certbot does not run the cleanup hook for a challenge whose auth hook did not finish.
             solver.cleanup([challenge])
             raise

@@ -1,4 +1,7 @@
-"""Loading a certificate with its key. It is apart so that the relay need not load cryptography."""
+"""Load a certificate together with its private key.
+
+This module is separate from `certificate`, so that the relay does not have to import cryptography.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from .freens.errors import FreensError
 
 
 def load_pair(chain: Path, key: Path) -> ssl.SSLContext:
-    """Load a certificate and its key as a server would, or raise an error."""
+    """Return a TLS server context with this certificate and private key, or raise FreensError."""
     check_readable(chain)
     check_readable(key)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -18,11 +21,15 @@ def load_pair(chain: Path, key: Path) -> ssl.SSLContext:
     try:
         context.load_cert_chain(chain, key, password="")
     except OSError:
-        raise FreensError(f"{chain} and {key} are not a certificate and its key.") from None
+        raise FreensError(
+            f"Cannot load the certificate {chain} with the private key {key}. The key does not "
+            "match the certificate, the key is encrypted, or one of the files is damaged."
+        ) from None
     return context
 
 
 def is_pair(chain: Path, key: Path) -> bool:
+    """Return True if both files can be loaded and the private key matches the certificate."""
     try:
         load_pair(chain, key)
     except FreensError:

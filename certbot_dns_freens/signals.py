@@ -1,4 +1,10 @@
-"""How the commands take a signal, so that none leaves a record behind."""
+"""Handle SIGINT, SIGTERM and SIGHUP so that an interrupted command leaves no TXT record behind.
+
+Normally the first of these signals raises `KeyboardInterrupt`, and later signals are ignored.
+While a command is adding challenge records, a signal only sets an event. For example, if the user
+presses Ctrl-C during `lego-freens present`, the solver sees the event and removes the records that
+it has added. While a command is removing challenge records, all three signals are ignored.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +24,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def interrupt_on_stop() -> None:
-    """Make each stop signal raise `KeyboardInterrupt`, once."""
+    """Make the first SIGINT, SIGTERM or SIGHUP raise `KeyboardInterrupt`, and ignore later ones."""
     for number in STOP_SIGNALS:
         is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
         if not is_under_nohup:
@@ -26,7 +32,7 @@ def interrupt_on_stop() -> None:
 
 
 def note_stop_signals() -> threading.Event:
-    """Return an event that signals set from now on, so that they cut no step short."""
+    """Make SIGINT, SIGTERM and SIGHUP set an event instead of raising, and return that event."""
     stop = threading.Event()
     for number in STOP_SIGNALS:
         if signal.getsignal(number) is _interrupt:
@@ -36,9 +42,11 @@ def note_stop_signals() -> threading.Event:
 
 @contextmanager
 def presenting() -> Iterator[threading.Event]:
-    """Yield the event that cancels a `present`. No signal ends the process from now on.
+    """Yield an event that is set by a stop signal, to pass to `Solver.present` as `cancel`.
 
-    So a run either fails, having rolled back, or succeeds, and then its client cleans up.
+    From this point on, even after the block, SIGINT, SIGTERM and SIGHUP do not end the process.
+    So there are only two outcomes: the command removes its TXT records and fails, or it succeeds
+    and the ACME client removes the records later.
     """
     stop = note_stop_signals()
     _stop_when_client_dies()
@@ -50,34 +58,46 @@ def presenting() -> Iterator[threading.Event]:
         logger.error("%s", error)
         raise KeyboardInterrupt from None
     finally:
-        _hold_signals()  # Python gives a handled signal its default back as it exits
+        # While exiting, Python restores the default action of a signal that has a handler. An
+        # ignored signal stays ignored.
+        _ignore_stop_signals()
 
 
 def clean_up(solver: Solver, challenges: Iterable[Challenge]) -> None:
-    """Clean up, even if told to stop: nobody will ask again."""
-    _hold_signals()
+    """Remove the challenges' TXT records, and ignore stop signals from now on.
+
+    The ACME client calls cleanup only once, so an interrupted cleanup would leave records behind.
+    """
+    _ignore_stop_signals()
     solver.cleanup(challenges)
 
 
 def _stop_when_client_dies() -> None:
-    """Stop, and so roll back, once our output is closed. A killed client gives no other sign."""
+    """Start a thread that sends SIGTERM to this process when its output pipe is closed.
+
+    A closed pipe is the only sign that certbot or lego has been killed. The signal makes this
+    process remove the TXT records that it has added.
+    """
     output = select.poll()
-    output.register(os.dup(1), 0)  # a copy, since `report` replaces the original once it fails
+    # Watch a duplicate, because `console.report` replaces descriptor 1 after a failed write.
+    output.register(os.dup(1), 0)
 
     def watch() -> None:
         if any(event & select.POLLERR for _, event in output.poll()):
             os.kill(os.getpid(), signal.SIGTERM)
 
-    with suppress(RuntimeError):  # with no thread to be had, the run itself will fail and say so
+    # If no thread can be started, the solver will fail for the same reason and report the error.
+    with suppress(RuntimeError):
         threading.Thread(target=watch, daemon=True).start()
 
 
 def _interrupt(*_: object) -> None:
-    _hold_signals()
+    _ignore_stop_signals()
     raise KeyboardInterrupt
 
 
-def _hold_signals() -> None:
-    # Supervisors often signal twice, and clean-up has deadlines of its own.
+def _ignore_stop_signals() -> None:
+    # Process supervisors often send a second signal. It is safe to ignore, because cleanup has its
+    # own time limits.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -1,4 +1,4 @@
-"""Times as text, always in UTC."""
+"""Format Unix times as text, always in UTC."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import time
 
 
 def timestamp(seconds: float) -> str:
-    """Format a time for programs and files."""
+    """Format a Unix time in ISO 8601, such as 2030-01-31T12:00:00Z, for JSON and stored files."""
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 def minute(seconds: float) -> str:
-    """Format a time for a sentence."""
+    """Format a Unix time for use in a message, such as 2030-01-31 12:00 UTC."""
     return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(seconds))
 
 

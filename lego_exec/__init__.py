@@ -1,4 +1,8 @@
-"""`lego-freens`, the script for lego's exec provider, and `lego-renew`, which runs lego with it."""
+"""Support for the lego ACME client.
+
+`lego-freens` is the script that lego's exec DNS provider calls to add and remove TXT records.
+`lego-renew` runs lego with that script to obtain and renew certificates.
+"""
 
 from .cli import main
 

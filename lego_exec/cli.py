@@ -1,4 +1,4 @@
-"""The arguments of `lego-freens`."""
+"""Command-line parsing and help text for `lego-freens`."""
 
 from __future__ import annotations
 
@@ -17,30 +17,48 @@ usage: lego-freens [--verbose] present|cleanup FQDN VALUE [FQDN VALUE]...
 HELP = f"""\
 {USAGE}
 
-Adds or removes dns-01 TXT records in FreeNS. `present` returns once every
-authoritative server has them all. The second form is for EXEC_MODE=RAW, and
-`renew` is lego-renew. Run lego with --dns exec, and set these. lego 4 also
-needs --dns.disable-cp, which lego 5 does not take.
+Add or remove the TXT records for dns-01 challenges in FreeNS. This is
+a script for lego's exec DNS provider, so normally lego runs it for you.
 
-  EXEC_PATH                              the full path of this program
-  FREENS_CREDENTIALS                     a file with dns_freens_api_key = KEY,
-                                         if not /etc/freens/credentials.ini
-  LEGO_DISABLE_CNAME_SUPPORT=true        these two keep lego from teaching your
-  LEGO_DNS_PROPAGATION_DISABLE_RNS=true  resolver that the record is missing
-  LEGO_DNS_PROPAGATION_DISABLE_ANS=true  lego 5's way to leave the check to us
-  FREENS_DEBUG=1                         to log each API call and DNS question"""
+  present    add the TXT records, and wait until every authoritative
+             name server returns them
+  cleanup    remove the TXT records
+  renew      obtain or renew certificates; the same as lego-renew
+  --verbose  log each API call and DNS query
+
+lego uses the form with DOMAIN TOKEN KEYAUTH when EXEC_MODE=RAW is set.
+
+To use this script, run lego with --dns exec. With lego 4, also pass
+--dns.disable-cp (lego 5 does not have that option). Set these
+environment variables:
+
+  EXEC_PATH
+      The full path of this script.
+  FREENS_CREDENTIALS
+      The credentials file, which contains dns_freens_api_key = KEY.
+      The default is /etc/freens/credentials.ini.
+  LEGO_DISABLE_CNAME_SUPPORT=true
+  LEGO_DNS_PROPAGATION_DISABLE_RNS=true
+      These two stop lego from looking up the TXT record through your
+      resolver, which could cache the answer that the record is missing.
+  LEGO_DNS_PROPAGATION_DISABLE_ANS=true
+      For lego 5. Turns off lego's own propagation check, because this
+      script already waits for the name servers.
+  FREENS_DEBUG=1
+      Optional. Has the same effect as --verbose."""
 
 
 def main() -> int:
-    # By position, not with argparse: one value in 64 starts with a dash.
+    # argparse is not used, because one TXT value in 64 starts with a dash and looks like an option.
     action, *operands = sys.argv[1:] or [""]
     verbose = action == "--verbose"
     if verbose:
         action, *operands = operands or [""]
-    if action in ("present", "cleanup") and _are_whole(operands):
+    if action in ("present", "cleanup") and _has_valid_count(operands):
         return command.run(lambda: provider.run(action, operands), verbose=verbose)
     if action == "renew":
-        from . import renew  # only now, since lego starts this script twice for every name
+        # This import is delayed to keep start-up fast: lego runs the script twice for each domain.
+        from . import renew
 
         return renew.main(operands)
     if action == "--version":
@@ -53,7 +71,8 @@ def main() -> int:
     return 0
 
 
-def _are_whole(operands: list[str]) -> bool:
+def _has_valid_count(operands: list[str]) -> bool:
+    """Return True if the arguments are FQDN VALUE pairs, or are `-- DOMAIN TOKEN KEYAUTH`."""
     if operands[:1] == ["--"]:
         return len(operands) == 4
     return len(operands) >= 2 and len(operands) % 2 == 0

@@ -1,4 +1,12 @@
-"""`lego-freens`, the script for lego's exec provider."""
+"""The `present` and `cleanup` actions of `lego-freens`, the script for lego's exec provider.
+
+lego starts a new process for each action, so one call knows nothing about the earlier calls.
+When `lego-renew` runs lego, it gives the script a temporary file, the challenge log. Each call
+appends a line such as `present _acme-challenge.app.example.com. VALUE` to that file.
+
+With the log, the script can see that an earlier challenge used the same DNS name, and wait for the
+CA's cache to expire. `lego-renew` uses the log to remove the records that lego did not clean up.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +37,7 @@ from certbot_dns_freens.freens.records import DEFAULT_TTL, Challenge
 from certbot_dns_freens.freens.settings import Settings, load_settings
 from certbot_dns_freens.freens.solver import Solver
 
-# Set by lego-renew: a file with a line for each challenge of this run of lego.
+# lego-renew sets this environment variable to the path of the challenge log.
 CHALLENGE_LOG = "FREENS_CHALLENGE_LOG"
 
 
@@ -53,19 +61,20 @@ def run(action: str, operands: list[str]) -> int:
             with Solver(load_settings(), progress=console.say) as solver:
                 signals.clean_up(solver, challenges)
         finally:
-            _append(log, action, challenges)  # after a failure too, which has named the record
+            # A failed cleanup is logged too, because its error already reports the leftover record.
+            _append(log, action, challenges)
     return 0
 
 
 def read_challenge_log(log: Path) -> dict[Challenge, str]:
-    """Return the last action on each challenge."""
+    """Return the last action, "present" or "cleanup", that the log file has for each challenge."""
     text = log.read_text() if log.exists() else ""
     lines = re.findall(r"(\w+) (\S+) (\S+)\n", text)
     return {Challenge(name, value): action for action, name, value in lines}
 
 
 def is_script_running(log: Path) -> bool:
-    """Tell whether lego is waiting for this script, which holds a lock on the log meanwhile."""
+    """Return True if a `lego-freens` process is running, as shown by its lock on the file `log`."""
     with suppress(FileNotFoundError), log.open() as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -80,7 +89,11 @@ def _lock_until_exit(log: Path) -> None:
 
 
 def error_log_beside(log: Path) -> Path:
-    """Return the file for our errors. Each lego buries them in its output in its own way."""
+    """Return the path of the file in which `lego-freens` saves its error messages.
+
+    `lego-renew` reads the errors from this file, because each version of lego embeds the script's
+    output in its own log in a different way.
+    """
     return log.with_suffix(".errors")
 
 
@@ -99,8 +112,11 @@ def _append(log: Path | None, action: str, challenges: Iterable[Challenge]) -> N
 def _present(settings: Settings, challenges: list[Challenge], earlier_names: list[str]) -> None:
     try:
         if earlier_names and _shares_a_name(settings, challenges, earlier_names):
-            # That value has been removed by now, so the solver cannot see it.
-            console.say("The CA may have cached this certificate's earlier value at this name")
+            # lego has already removed the earlier TXT value, so the solver cannot detect this case.
+            console.say(
+                "An earlier challenge for this certificate used the same DNS name, and the CA may "
+                "have cached its TXT value. Validation will be delayed until that cache expires."
+            )
             limit = max(DEFAULT_TTL, settings.propagation_timeout) + 1
             pause = int(ca_cache_seconds(settings.ttl, limit))
             settings = dataclasses.replace(settings, min_wait=max(settings.min_wait, pause))
@@ -111,18 +127,26 @@ def _present(settings: Settings, challenges: list[Challenge], earlier_names: lis
             raise
         found = error.diagnosis
         raise FreensError(
-            f"{found.problem} lego got this name from a CNAME, perhaps a wildcard one.",
-            f"Set LEGO_DISABLE_CNAME_SUPPORT=true. If the alias is meant: {found.remedy}",
+            f"{found.problem} lego got this name by following a CNAME record, which may be a "
+            "wildcard record that is not meant for challenges.",
+            "Set LEGO_DISABLE_CNAME_SUPPORT=true to stop lego from following CNAME records. "
+            f"If the challenge should use this CNAME, do this instead: {found.remedy}",
             found.records,
         ) from None
 
 
 def _shares_a_name(settings: Settings, challenges: list[Challenge], earlier: list[str]) -> bool:
-    """Tell whether the CA has already asked for a name at which one of these challenges ends."""
+    """Return True if a new challenge puts its TXT record at the same DNS name as an earlier one.
+
+    `earlier` lists the names of the earlier challenges. Two different challenge names count as the
+    same if CNAME or wildcard records make them resolve to the same TXT record set.
+    """
     now = [parse_name(name) for name, _ in challenges]
     before = list(map(parse_name, earlier))
     with open_account(settings, console.say) as account, open_dns(account) as dns:
         outcomes = Placer(account, dns).place_all([*now, *before])
-    ends = {name: each.name for name, each in outcomes.items() if isinstance(each, Placement)}
-    earlier_ends = {ends.get(name, name) for name in before}
-    return any(ends.get(name, name) in earlier_ends for name in now)
+    record_names = {
+        name: each.name for name, each in outcomes.items() if isinstance(each, Placement)
+    }
+    earlier_record_names = {record_names.get(name, name) for name in before}
+    return any(record_names.get(name, name) in earlier_record_names for name in now)

@@ -1,4 +1,8 @@
-"""`freens-acme`: its arguments. The commands are in the other files."""
+"""Command-line parsing and help text for `freens-acme`.
+
+The subcommands are implemented in the other modules of this package. The man page is generated
+from the help text.
+"""
 
 from __future__ import annotations
 
@@ -22,45 +26,58 @@ DAY = 86400
 REPEATED: dict[str, Any] = {"action": "append", "default": []}
 DEFAULT_HOSTS_FILE = Path("/etc/freens/hosts.ini")
 DESCRIPTION = """\
-Check and watch certificates that are issued through FreeNS.
+Check and monitor TLS certificates that are issued with dns-01
+challenges through the FreeNS DNS service, and manage the DNS records.
 
-everyday use:
-  freens-acme check example.com '*.example.com'   would issuance work?
-  freens-acme status                              will each certificate renew?
-  freens-acme status --served example.com:587     what does that port serve?
-  freens-acme sweep --delete                      remove leftover challenges
-  freens-acme set www.example.com A 192.0.2.1     switch an address safely"""
+examples:
+  freens-acme check example.com '*.example.com'
+      Test whether a certificate can be issued for these names.
+  freens-acme status
+      Check that the certificates on this machine will be renewed.
+  freens-acme status --served example.com:587
+      Check the certificate that a server presents on port 587.
+  freens-acme sweep --delete
+      Delete challenge records that interrupted runs left behind.
+  freens-acme set www.example.com A 192.0.2.1
+      Change the address of a name without downtime.
+
+Run `freens-acme COMMAND --help` for the options of a command."""
 
 T = TypeVar("T")
-Add = Callable[..., argparse.ArgumentParser]
+AddCommand = Callable[..., argparse.ArgumentParser]
 
 
 def main() -> int:
     args = _parser().parse_args(namespace=argparse.Namespace(credentials=None, verbose=False))
-    # Some libraries warn as they load, which cron would mail every day.
+    # Some libraries print warnings when they are imported, and cron would mail those every day.
     warnings.simplefilter("ignore")
     return command.run(lambda: _run(args), verbose=args.verbose)
 
 
 def _run(args: argparse.Namespace) -> int:
-    # Only the chosen command is loaded: a hook starts twice for every name.
+    # Import only the chosen command to keep start-up fast: certbot runs a hook twice per domain.
     module = import_module(f".{args.module}", __name__)
     try:
         return int(module.run(args))
-    except console.ReaderGone:
-        # A command that was to change something has to say that it stopped.
+    except console.BrokenOutputPipe:
+        # A reporting command exits quietly on a broken pipe. A command that makes changes has to
+        # report that it stopped early.
         if args.command not in ("check", "status", "records", "grants"):
             raise
         return 1
 
 
 def _parser() -> argparse.ArgumentParser:
-    # Accepted before the command or after it. SUPPRESS keeps one from erasing the other.
+    # These options are accepted both before and after the subcommand. SUPPRESS stops the
+    # subcommand's defaults from overwriting a value that was given before the subcommand.
     shared = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
     shared.add_argument("--version", action="version", version=f"freens-acme {__version__}")
-    text = f"the credentials file (default: $FREENS_CREDENTIALS, or {DEFAULT_CREDENTIALS})"
+    text = (
+        "the credentials file, which contains the API key "
+        f"(default: $FREENS_CREDENTIALS, or {DEFAULT_CREDENTIALS})"
+    )
     _option(shared, "--credentials FILE", str, text)
-    shared.add_argument("--verbose", action="store_true", help="log each API call and DNS question")
+    shared.add_argument("--verbose", action="store_true", help="log each API call and DNS query")
     parser = argparse.ArgumentParser(
         prog="freens-acme",
         description=DESCRIPTION,
@@ -71,8 +88,8 @@ def _parser() -> argparse.ArgumentParser:
         title="commands", dest="command", metavar="COMMAND", required=True
     )
 
-    def add(name: str, summary: str, module: str = "") -> argparse.ArgumentParser:
-        description = f"{summary[0].upper()}{summary[1:]}."
+    def add(name: str, summary: str, details: str, module: str = "") -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}. {details}"
         subparser = commands.add_parser(
             name, help=summary, description=description, parents=[shared], allow_abbrev=False
         )
@@ -81,8 +98,18 @@ def _parser() -> argparse.ArgumentParser:
 
     _certificate_commands(add)
     _record_commands(add)
-    hook = add("certbot-hook", "act as certbot's manual auth or cleanup hook", "hook")
-    hook.add_argument("stage", choices=["auth", "cleanup"], help="which of the two")
+    hook = add(
+        "certbot-hook",
+        "add or remove a challenge record, as a hook for certbot --manual",
+        "Use this command if your certbot cannot load the FreeNS plugin, such as certbot from a "
+        "snap. certbot passes the challenge in environment variables.",
+        module="hook",
+    )
+    text = (
+        "auth adds the TXT record (for --manual-auth-hook); "
+        "cleanup removes it (for --manual-cleanup-hook)"
+    )
+    hook.add_argument("stage", choices=["auth", "cleanup"], help=text)
     _relay_commands(add)
     return parser
 
@@ -90,97 +117,185 @@ def _parser() -> argparse.ArgumentParser:
 def _option(
     parser: argparse.ArgumentParser, usage: str, parse: Callable[[str], Any], text: str, **more: Any
 ) -> None:
-    """Add an option that takes a value. `usage` is its flag and its placeholder: `--ttl N`."""
+    """Add an option that takes a value. `usage` is the flag and its metavar, such as "--ttl N"."""
     flag, placeholder = usage.split()
     if more.get("default"):
         text += " (default: %(default)s)"
     parser.add_argument(flag, metavar=placeholder, type=parse, help=text, **more)
 
 
-def _formats(parser: argparse.ArgumentParser) -> None:
+def _add_format_options(parser: argparse.ArgumentParser) -> None:
     formats = parser.add_mutually_exclusive_group()
-    formats.add_argument("--json", action="store_true", help="print JSON")
-    formats.add_argument("--prometheus", action="store_true", help="print metrics")
+    formats.add_argument("--json", action="store_true", help="print the results as JSON")
+    text = "print the results as metrics in the Prometheus text format"
+    formats.add_argument("--prometheus", action="store_true", help=text)
 
 
-def _certificate_commands(add: Add) -> None:
-    check = add("check", "rehearse issuance, with no CA involved")
-    check.add_argument("names", metavar="NAME", nargs="+", type=_domains, help="as for certbot")
-    _option(check, "--ca DOMAIN", _ca, "the CA's name in CAA records", default=LETS_ENCRYPT)
-    check.add_argument("--no-probe", action="store_true", help="write no test record")
-    check.add_argument("--json", action="store_true", help="print JSON")
+def _certificate_commands(add: AddCommand) -> None:
+    check = add(
+        "check",
+        "test whether a certificate can be issued for the given names",
+        "This checks the API key, the DNS delegation and the CAA records, and then adds and "
+        "removes a test TXT record. It does not contact a certificate authority (CA).",
+    )
+    text = "a domain name for the certificate, as you would pass it to certbot -d"
+    check.add_argument("names", metavar="NAME", nargs="+", type=_domains, help=text)
+    text = "the domain name that identifies your CA in CAA records"
+    _option(check, "--ca DOMAIN", _ca, text, default=LETS_ENCRYPT)
+    text = "do not add a test TXT record, so that nothing is changed"
+    check.add_argument("--no-probe", action="store_true", help=text)
+    check.add_argument("--json", action="store_true", help="print the results as JSON")
 
-    status = add("status", "tell whether certificates will be renewed and served")
-    _option(status, "--certbot-dir DIR", Path, "certbot's folder (default: /etc/letsencrypt)")
-    text = "a file of lego-renew; may be repeated (default: /etc/freens/lego*.conf)"
+    status = add(
+        "status",
+        "check that certificates will be renewed, and that servers use the renewed certificates",
+        "By default, this checks the certificates of certbot and lego-renew on this machine. If "
+        "you give --certbot-dir, --lego-conf or --served, only what you list is checked.",
+    )
+    text = "certbot's configuration directory (default: /etc/letsencrypt)"
+    _option(status, "--certbot-dir DIR", Path, text)
+    text = "a config file of lego-renew; may be repeated (default: /etc/freens/lego*.conf)"
     _option(status, "--lego-conf FILE", Path, text, **REPEATED)
-    text = "the name in CAA records of a CA that is not Let's Encrypt (default: ask that CA)"
+    text = (
+        "the domain name that identifies your CA in CAA records, if the CA is not Let's Encrypt "
+        "(default: read from the CA's ACME directory)"
+    )
     _option(status, "--ca DOMAIN", _ca, text)
-    text = "a TLS endpoint to watch, on any machine; may be repeated (default port: 443)"
+    text = (
+        "check the certificate that this TLS server presents; the server can be on any machine; "
+        "may be repeated (default port: 443)"
+    )
     _option(status, "--served HOST[:PORT]", _tls_endpoint, text, **REPEATED)
-    _formats(status)
-    status.add_argument("--all", action="store_true", help="also list every step that passed")
-    status.add_argument("-q", "--quiet", action="store_true", help="print only what needs a person")
+    _add_format_options(status)
+    status.add_argument("--all", action="store_true", help="also list the checks that passed")
+    text = "print only problems that need attention, as in a cron job"
+    status.add_argument("-q", "--quiet", action="store_true", help=text)
 
 
-def _record_commands(add: Add) -> None:
-    sweep = add("sweep", "list or delete the records that killed runs left behind", "records")
-    records = add("records", "list the records of the account's zones")
+def _record_commands(add: AddCommand) -> None:
+    sweep = add(
+        "sweep",
+        "list or delete challenge records that interrupted runs left behind",
+        "Without --delete, this only lists the records.",
+        module="records",
+    )
+    records = add(
+        "records",
+        "list the DNS records in your FreeNS account",
+        "The table shows the name, TTL, type and content of each record.",
+    )
+    text = "a zone to read (default: all zones in the account)"
     for each in (sweep, records):
-        each.add_argument("zones", metavar="ZONE", nargs="*", type=_name, help="default: all")
-    sweep.add_argument("--delete", action="store_true", help="delete what outlasts the grace")
-    text = "time for validations in flight to finish"
+        each.add_argument("zones", metavar="ZONE", nargs="*", type=_name, help=text)
+    text = "wait for the grace period, then delete the challenge records that still exist"
+    sweep.add_argument("--delete", action="store_true", help=text)
+    text = "how long --delete waits, so that validations in progress can finish"
     _option(sweep, "--grace SECONDS", _seconds(0), text, default=600)
-    records.add_argument("--json", action="store_true", help="print JSON")
+    records.add_argument("--json", action="store_true", help="print the records as JSON")
 
-    setting = add("set", "switch a name to these addresses, never leaving it without", "addresses")
-    unsetting = add("unset", "remove a name's addresses of one type", "addresses")
+    setting = add(
+        "set",
+        "set the A or AAAA records of a name without downtime",
+        "This adds the new addresses, waits until every authoritative name server returns them, "
+        "and then deletes the old addresses of the same type.",
+        module="addresses",
+    )
+    unsetting = add(
+        "unset",
+        "delete the A or AAAA records of a name",
+        "Records of other types are not changed.",
+        module="addresses",
+    )
     for each in (setting, unsetting):
-        each.add_argument("name", metavar="NAME", type=_domain, help="in full; may start with *.")
-        each.add_argument("type", type=str.upper, choices=["A", "AAAA"], help="IPv4 or IPv6")
-        each.add_argument("--dry-run", action="store_true", help="only say what would change")
+        text = "the full domain name, such as www.example.com or '*.example.com'"
+        each.add_argument("name", metavar="NAME", type=_domain, help=text)
+        text = "the record type: A for IPv4, or AAAA for IPv6"
+        each.add_argument("type", type=str.upper, choices=["A", "AAAA"], help=text)
+        text = "show what would change, but do not change anything"
+        each.add_argument("--dry-run", action="store_true", help=text)
     unsetting.set_defaults(addresses=[], ttl=None)
-    setting.add_argument("addresses", metavar="ADDRESS", nargs="+", help="all that it should have")
-    _option(setting, "--ttl N", _seconds(60), "for new records (default: the ttl setting)")
+    text = "an IP address for the name; list every address of this type that the name should have"
+    setting.add_argument("addresses", metavar="ADDRESS", nargs="+", help=text)
+    text = "the TTL of new records, in seconds (default: the dns_freens_ttl setting, or 60)"
+    _option(setting, "--ttl N", _seconds(60), text)
 
 
-def _relay_commands(add: Add) -> None:
+def _relay_commands(add: AddCommand) -> None:
     grant = add(
-        "grant", "print a new relay secret, good only for a host's own names", "change_grants"
+        "grant",
+        "allow a host to use the relay for the given domain names",
+        "This prints a new secret for the host. The host uses the secret in place of the API key, "
+        "and can add challenge records only for these names.",
+        module="change_grants",
     )
-    revoke = add("revoke", "end a host's use of the relay, or of some names", "change_grants")
+    revoke = add(
+        "revoke",
+        "remove a host's access to the relay",
+        "If you list domain names, the host loses access only to those names.",
+        module="change_grants",
+    )
     rotate = add(
-        "rotate", "print a host's new secret, while the old one goes on working", "change_grants"
+        "rotate",
+        "create and print a new relay secret for a host",
+        "The previous secret keeps working for a limited time, so that you can update the host.",
+        module="change_grants",
     )
-    grants = add("grants", "show the relay's hosts, and what each last did", "list_grants")
-    serve = add("serve", "run the relay, which keeps the account's key from the hosts")
+    grants = add(
+        "grants",
+        "list the hosts that may use the relay",
+        "This shows the domain names and the most recent activity of each host.",
+        module="list_grants",
+    )
+    serve = add(
+        "serve",
+        "run the relay, which lets other hosts get certificates without your API key",
+        "The relay holds the API key, and adds and removes challenge records for the hosts. "
+        "At least one of --https, --http and --dns is required, and each may be repeated.",
+    )
+    text = "the label that identifies the host to the relay, such as web1"
     for each in (grant, revoke, rotate):
-        each.add_argument("host", metavar="HOST", help="a name of your choice, such as web1")
-    text = "all that it may have; **.NAME is a whole subtree"
+        each.add_argument("host", metavar="HOST", help=text)
+    text = (
+        "a domain name that the host may get certificates for; "
+        "'**.example.com' means example.com and every name below it"
+    )
     grant.add_argument("names", metavar="NAME", nargs="+", help=text)
-    ways = grant.add_mutually_exclusive_group()
-    ways.add_argument("--add", action="store_true", help="keep its secret and its other names")
-    ways.add_argument("--replace", action="store_true", help="end its secret and its other names")
-    revoke.add_argument("names", metavar="NAME", nargs="*", help="take only these away")
+    modes = grant.add_mutually_exclusive_group()
+    text = "add the names to an existing host, and keep its secret and its other names"
+    modes.add_argument("--add", action="store_true", help=text)
+    text = "replace all the names of an existing host, and replace its secret immediately"
+    modes.add_argument("--replace", action="store_true", help=text)
+    text = "a domain name to remove from the host's grant (default: remove the host completely)"
+    revoke.add_argument("names", metavar="NAME", nargs="*", help=text)
     rotate.set_defaults(names=[])
-    text = "how long the old secret works"
+    text = "how long the previous secret keeps working"
     _option(rotate, "--overlap SECONDS", _seconds(0, 366 * DAY), text, default=DAY)
-    _formats(grants)
+    _add_format_options(grants)
+    text = "the file that lists the relay's hosts and their grants"
     for each in (grant, revoke, rotate, grants, serve):
-        _option(each, "--hosts FILE", Path, "the hosts file", default=DEFAULT_HOSTS_FILE)
+        _option(each, "--hosts FILE", Path, text, default=DEFAULT_HOSTS_FILE)
+    text = (
+        "the state file, where the relay saves which host added each record "
+        "(default: the path of the hosts file, with .state appended)"
+    )
     for each in (grants, serve):
-        text = "the relay's note of who made which record (default: the hosts file + .state)"
         _option(each, "--state FILE", Path, text)
-    text = "how long a host's record may stay"
+    text = "delete a challenge record after this time if the host has not removed it"
     _option(serve, "--record-lifetime SECONDS", _seconds(1, 30 * DAY), text, default=7200)
-    _option(serve, "--https ADDR:PORT", _listener, "serve the FreeNS API and httpreq", **REPEATED)
-    _option(serve, "--http ADDR:PORT", _listener, "the same on loopback, for a proxy", **REPEATED)
-    _option(serve, "--dns ADDR:PORT", _listener, "serve RFC 2136, over UDP and TCP", **REPEATED)
-    _option(serve, "--cert FILE", Path, "the chain for --https, read again when it changes")
-    _option(serve, "--key FILE", Path, "its private key")
+    text = "listen on this address for HTTPS requests (the FreeNS API, and lego's httpreq protocol)"
+    _option(serve, "--https ADDR:PORT", _listener, text, **REPEATED)
+    text = "like --https but without TLS, for use behind a reverse proxy; loopback addresses only"
+    _option(serve, "--http ADDR:PORT", _listener, text, **REPEATED)
+    text = "listen on this address for dynamic DNS updates (RFC 2136), over UDP and TCP"
+    _option(serve, "--dns ADDR:PORT", _listener, text, **REPEATED)
+    text = "the certificate chain for --https; the relay reloads the file when it changes"
+    _option(serve, "--cert FILE", Path, text)
+    _option(serve, "--key FILE", Path, "the private key for the certificate in --cert")
 
 
 def _argument(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Wrap a parsing function, so that argparse reports its FreensError as a usage error."""
+
     def checked(text: str) -> T:
         try:
             return parse(text)
@@ -199,14 +314,16 @@ def _ca(text: str) -> str:
 
 
 def _domains(text: str) -> list[Name]:
-    """Parse an argument that may hold several names, like certbot's -d."""
+    """Parse a list of domain names separated by commas or spaces, as in certbot's -d option."""
     return [_domain(item) for item in text.replace(",", " ").split() or [""]]
 
 
 def _seconds(least: int, most: int = DAY) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not text.isdecimal() or not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"give a whole number of seconds, {least} to {most}")
+            raise argparse.ArgumentTypeError(
+                f"must be a whole number of seconds from {least} to {most}"
+            )
         return int(text)
 
     return parse
@@ -216,7 +333,9 @@ def _tls_endpoint(text: str) -> Endpoint:
     try:
         return parse_endpoint(text, default_port=443)
     except (ValueError, FreensError):
-        raise argparse.ArgumentTypeError("give a host, like example.com:993") from None
+        raise argparse.ArgumentTypeError(
+            "must be a host with an optional port, such as example.com:993"
+        ) from None
 
 
 def _listener(text: str) -> Endpoint:
@@ -225,4 +344,6 @@ def _listener(text: str) -> Endpoint:
     with suppress(ValueError):
         if colon and port.isdecimal() and 0 < int(port) < 65536:
             return Endpoint(str(ipaddress.ip_address(host)), int(port))
-    raise argparse.ArgumentTypeError("give an address and a port, like 0.0.0.0:8443 or [::]:8443")
+    raise argparse.ArgumentTypeError(
+        "must be an IP address and a port, such as 0.0.0.0:8443 or [::]:8443"
+    )

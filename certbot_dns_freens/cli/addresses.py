@@ -1,4 +1,4 @@
-"""`freens-acme set` and `unset`: a name's addresses of one type."""
+"""The `freens-acme set` and `unset` commands, which change the A or AAAA records of a name."""
 
 from __future__ import annotations
 
@@ -6,39 +6,41 @@ import ipaddress
 from argparse import Namespace
 from contextlib import ExitStack, suppress
 
-from ..addresses import Switch, make_plan, summary, taking_turns, warnings_for
+from ..addresses import AddressChange, address_lock, make_plan, summary, warnings_for
 from ..console import logger, report, say
 from ..freens.connection import open_account, open_dns
 from ..freens.settings import load_settings
 
 
 def run(args: Namespace) -> int:
-    addresses = [_address(args, text) for text in args.addresses]
+    addresses = [_parse_address(args, text) for text in args.addresses]
     settings = load_settings(args.credentials)
     with open_account(settings, say) as account, open_dns(account) as dns, ExitStack() as stack:
         if not args.dry_run:
-            stack.enter_context(taking_turns(account, args.name, args.type))
+            stack.enter_context(address_lock(account, args.name, args.type))
         plan = make_plan(account, dns, args.name, args.type, addresses)
         for warning in warnings_for(plan, args.ttl):
             logger.warning("%s", warning)
-        switch = Switch(account, dns, plan, args.ttl or settings.ttl)
+        change = AddressChange(account, dns, plan, args.ttl or settings.ttl)
         if args.dry_run:
-            switch.rehearse()
+            change.dry_run()
         else:
-            switch.perform()
+            change.perform()
     options = ["--credentials", args.credentials] if args.credentials else []
     if args.ttl:
         options += ["--ttl", str(args.ttl)]
-    # This fails if any of the output was lost, which was no reason to stop halfway.
+    # If writing a progress line failed, the change was still completed. This call then fails too,
+    # so that the exit status shows that output was lost.
     report("".join(f"{line}\n" for line in summary(plan, options)), end="")
     return 0
 
 
-def _address(args: Namespace, text: str) -> str:
+def _parse_address(args: Namespace, text: str) -> str:
+    """Return an IP address in canonical form, or exit with a usage error if it is not valid."""
     version = 4 if args.type == "A" else 6
     with suppress(ValueError):
         address = ipaddress.ip_address(text)
         if address.version == version and "%" not in text:
             return str(address)
-    problem = f"{text[:100]!r} is not an IPv{version} address, as {args.type} needs"
+    problem = f"{text[:100]!r} is not an IPv{version} address, which an {args.type} record requires"
     return str(args.refuse(problem))

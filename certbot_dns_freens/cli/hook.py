@@ -1,4 +1,4 @@
-"""`freens-acme certbot-hook`, whose arguments certbot puts in the environment."""
+"""The `freens-acme certbot-hook` command. certbot passes the challenge in environment variables."""
 
 from __future__ import annotations
 
@@ -18,13 +18,16 @@ def run(args: Namespace) -> int:
     value = os.environ.get("CERTBOT_VALIDATION")
     if not domain or not value:
         console.logger.error(
-            "CERTBOT_DOMAIN and CERTBOT_VALIDATION are not set. "
-            "Give this command to certbot as --manual-%s-hook.",
+            "The environment variable CERTBOT_DOMAIN or CERTBOT_VALIDATION is not set. This "
+            "command must be run by certbot: pass it to certbot with --manual-%s-hook.",
             args.stage,
         )
         return 2
     if os.environ.get("CERTBOT_TOKEN"):
-        console.logger.error("This is an http-01 challenge. Add --preferred-challenges dns.")
+        console.logger.error(
+            "certbot chose an http-01 challenge, but this hook supports only dns-01. "
+            "Add --preferred-challenges dns to the certbot command."
+        )
         return 2
     challenge = Challenge(show(challenge_name(parse_domain(domain))), value)
     settings = load_settings(args.credentials)

@@ -1,4 +1,4 @@
-"""The forms of a report: a checklist for a person, JSON, and gauges for Prometheus."""
+"""Output formats for the results of checks: text, JSON and Prometheus metrics."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def as_json(finding: Finding, name: str | None) -> dict[str, Any]:
 
 
 class Checklist:
-    """Prints findings for a person. A `silent` one prints nothing."""
+    """Prints the results of checks as aligned text. If `silent` is true, it prints nothing."""
 
     def __init__(self, *, silent: bool = False) -> None:
         self._silent = silent
@@ -57,12 +57,12 @@ class Checklist:
         self.commands(diagnosis.commands or diagnosis.records)
 
     def commands(self, lines: Iterable[str]) -> None:
-        """Print lines that are never wrapped, so that they can be pasted."""
+        """Print commands or DNS records without wrapping, so that the user can copy them."""
         for line in lines:
             self.print(f"  {printable(line)}")
 
     def explain(self, text: str) -> None:
-        """Add a paragraph to the last finding."""
+        """Print an indented paragraph of explanation below the previous result."""
         self.print("\n".join(INDENT + line for line in self._wrap(printable(text))))
 
     def line(self, status: str, text: str) -> None:
@@ -72,11 +72,12 @@ class Checklist:
         self.print(f"\n{text}" if self._has_printed else text)
 
     def progress(self, line: str) -> None:
-        """On a terminal, show a line that the next one replaces."""
+        """Show a temporary progress line, which the next output overwrites. Only on a terminal."""
         if self._live:
             say(f"\r\033[K{printable(line)[: self._width]}", end="")
 
     def total(self, findings: Sequence[Finding], lead: str = "") -> None:
+        """Print the number of failures and warnings, with `lead` as a prefix."""
         statuses = [finding.status for finding in findings]
         failures = counted(statuses.count("failure"), "failure")
         warnings = counted(statuses.count("warning"), "warning")
@@ -99,9 +100,10 @@ class Checklist:
 
 
 def gauge(name: str, meaning: str, samples: Iterable[Sample]) -> str:
+    """Return the gauge freens_NAME in the Prometheus text format. `meaning` is its HELP text."""
     lines = [f"# HELP freens_{name} {meaning}", f"# TYPE freens_{name} gauge"]
     for labels, value in samples:
-        # Printable text is escaped in a label just as it is in JSON.
+        # For printable characters, Prometheus labels use the same escaping as JSON strings.
         texts = (json.dumps(printable(text), ensure_ascii=False) for text in labels.values())
         pairs = ",".join(f"{label}={text}" for label, text in zip(labels, texts))
         selector = "{" + pairs + "}" if pairs else ""

@@ -1,4 +1,8 @@
-"""`freens-acme records` and `sweep`: what the zones hold, and what killed runs left in them."""
+"""The `freens-acme records` and `freens-acme sweep` commands.
+
+`records` lists the DNS records of the account. `sweep` lists or deletes the challenge records that
+interrupted runs left behind.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +37,7 @@ def run(args: Namespace) -> int:
 
 
 def _show(account: Account, args: Namespace) -> bool:
-    """Print the records. Return whether every zone could be listed."""
+    """Print the records of the requested zones. Return False if any zone could not be read."""
     records, is_complete = list_records(account, account.zones(args.zones).values())
     shown = [each._replace(content=account.settings.redact(each.content)) for each in records]
     shown.sort(key=lambda each: (each.zone.name, each.name, each.type, each.content))
