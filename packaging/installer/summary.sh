@@ -100,11 +100,14 @@ print_channels() {
 
 certbot_files() { grep -ls "${1-}" /etc/letsencrypt/renewal/*.conf || true; }
 
-# Asks the programs, which alone say what a blank lego.conf is.
+# Prints the lego config files that are in use. Only the Python code can recognize the blank sample.
+# The code comes from this clone, because --remove may run while another release is installed.
 lego_files() {
-    question='from lego_exec.renew.conf import usual_files; [print(each) for each in usual_files()]'
+    script='import sys; sys.path.insert(0, ".")
+from lego_exec.renew.conf import default_config_files
+for path in default_config_files(): print(path)'
     for python in /opt/certbot/bin/python /opt/freens/bin/python /usr/bin/python3; do
-        ! $python -I -c "$question" 2>/dev/null || break
+        ! $python -I -B -c "$script" 2>/dev/null || break
     done
 }
 
