@@ -1,4 +1,4 @@
-# From the top of the checkout: docker build -f packaging/Dockerfile -t certbot-dns-freens .
+# Run this in the repository's root: docker build -f packaging/Dockerfile -t certbot-dns-freens .
 ARG CERTBOT_TAG=latest
 FROM certbot/certbot:${CERTBOT_TAG}
 
