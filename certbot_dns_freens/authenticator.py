@@ -68,14 +68,16 @@ class Authenticator(common.Plugin):
             "credentials",
             type=_absolute,
             metavar="FILE",
-            help=f"FreeNS credentials INI file. With no other key, {DEFAULT_CREDENTIALS}.",
+            help=f"FreeNS credentials INI file. By default, {DEFAULT_CREDENTIALS} is used, unless "
+            "FREENS_CREDENTIALS or an API key is set in the environment.",
         )
         add(
             "propagation-seconds",
             type=int,
             metavar="N",
-            help="The longest wait for the name servers to show the records; 0 skips the wait. "
-            "Overrides the credentials file. Without either, 180.",
+            help="The maximum number of seconds to wait for the TXT records to reach the name "
+            "servers. 0 skips the wait. This option overrides the propagation timeout in the "
+            "credentials file and in the environment. If none is set, the timeout is 180.",
         )
 
     def prepare(self) -> None:
@@ -88,7 +90,10 @@ class Authenticator(common.Plugin):
             self._keep_for_renewal(path)
 
     def more_info(self) -> str:
-        return "Adds TXT records through the FreeNS API, and waits until its servers show them."
+        return (
+            "This plugin creates TXT records through the FreeNS API to answer dns-01 challenges, "
+            "and waits until the FreeNS name servers publish the records."
+        )
 
     def get_chall_pref(self, identifier: object) -> list[type[challenges.Challenge]]:
         return [challenges.DNS01]
@@ -118,7 +123,7 @@ class Authenticator(common.Plugin):
             self._close()
 
     def auth_hint(self, failed_achalls: list[achallenges.AnnotatedChallenge]) -> str:
-        check = f"Run `freens-acme check {_domain(failed_achalls[0])}`."
+        check = f"To check the DNS setup, run `freens-acme check {_domain(failed_achalls[0])}`."
         if not self._seen:
             return (
                 "The plugin did not wait for the TXT records to reach the name servers, because "
@@ -126,13 +131,18 @@ class Authenticator(common.Plugin):
                 f"{self._used_settings.option('propagation_timeout')}. {check}"
             )
         if silent := [server for server, seconds in self._seen.items() if seconds is None]:
-            return f"This host could not confirm the TXT records on {', '.join(silent)}. {check}"
+            return (
+                f"This host could not confirm the TXT records on {', '.join(silent)}, "
+                f"so the CA may have looked them up before they were published. {check}"
+            )
         return (
-            f"The TXT records were on {', '.join(self._seen)} before the CA was asked, but the CA "
-            "may have cached an earlier answer. If it saw another value, such as another host's, "
+            f"The TXT records were published on {', '.join(self._seen)} before validation started, "
+            "but the CA may have cached an earlier DNS answer. If the CA reports an incorrect TXT "
+            "value (for example, from another host's certificate request), "
             "try again in a minute, or set a minimum wait of 60 seconds with "
-            f"{self._used_settings.option('min_wait')}. If it saw no record, allow "
-            f"an hour. Otherwise look at CAA, DNSSEC and the delegation. {check}"
+            f"{self._used_settings.option('min_wait')}. If the CA reports that it found no TXT "
+            "record, try again in an hour. For other errors, check the CAA records, DNSSEC and the "
+            f"zone's delegation. {check}"
         )
 
     def _close(self) -> None:
@@ -152,7 +162,10 @@ class Authenticator(common.Plugin):
         if path:
             self._keep_for_renewal(path)
         else:
-            _notify("The FreeNS key came from the environment: `certbot renew` will need it too")
+            _notify(
+                "The FreeNS API key was read from an environment variable, which certbot does not "
+                "save. `certbot renew` will need the same variable."
+            )
         seconds = self.conf("propagation-seconds")
         if seconds is None:
             return settings
@@ -180,11 +193,14 @@ class Authenticator(common.Plugin):
                     break
                 if os.path.isfile(_absolute(path.strip())):
                     return path.strip()
-                _notify("There is no such file. Enter a path, not the key.")
+                _notify(
+                    "That file does not exist. Enter the path of the file, not the API key itself."
+                )
         raise MissingKey(
-            "No FreeNS API key.",
-            f"Put `dns_freens_api_key = KEY` in {DEFAULT_CREDENTIALS}, or in a file that you name "
-            f"with --{self.option_name('credentials')}, or set FREENS_API_KEY.",
+            "No FreeNS API key is configured.",
+            f"Put `dns_freens_api_key = KEY` in {DEFAULT_CREDENTIALS}, or in a file that you pass "
+            f"with --{self.option_name('credentials')}. "
+            "You can also set the environment variable FREENS_API_KEY.",
         )
 
 
@@ -203,7 +219,10 @@ def _without_lost_names(settings: Settings, wanted: list[Challenge]) -> list[Cha
             except (Misplaced, BrokenDnssec) as error:
                 logger.error("%s", error)
     if not kept:
-        raise FreensError("None of the names can be proved through FreeNS.")
+        raise FreensError(
+            "None of the requested domains can be validated through FreeNS.",
+            "See the error for each domain above.",
+        )
     return kept
 
 

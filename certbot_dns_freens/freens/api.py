@@ -58,16 +58,17 @@ class Account:
         named = {}
         for name in names:
             if name not in zones:
-                problem = f"{show(name)} is not a zone of the account, {_holding(zones)}."
-                raise FreensError(problem, "Name a zone, or none.")
+                problem = f"{show(name)} is not a zone of the FreeNS account, {_holding(zones)}."
+                remedy = "Specify a zone of the account, or omit the zone to use all zones."
+                raise FreensError(problem, remedy)
             named[name] = zones[name]
         only_zone = self.settings.zone
         if named or only_zone is None:
             return named or zones
         if only_zone not in zones:
             raise FreensError(
-                f"The zone setting names a zone that is not in the account, {_holding(zones)}.",
-                "Correct or remove dns_freens_zone or FREENS_ZONE.",
+                f"The configured zone is not in the FreeNS account, {_holding(zones)}.",
+                f"Correct or remove {self.settings.option('zone')}.",
             )
         return {only_zone: zones[only_zone]}
 
@@ -84,8 +85,9 @@ class Account:
 
     def describe(self) -> str:
         if self.settings.zone:
-            return f"the account, which the zone setting narrows to {show(self.settings.zone)}"
-        return f"the account, {_holding(self.zones())}"
+            option = self.settings.option("zone")
+            return f"the FreeNS account (limited to {show(self.settings.zone)} by {option})"
+        return f"the FreeNS account, {_holding(self.zones())}"
 
     def listing(self, zone: Zone) -> ZoneRecords:
         """Return the zone's records as they were when this call first asked."""
@@ -98,7 +100,7 @@ class Account:
         try:
             return self._retry(lambda: self._get_records(zone))
         except ApiError as error:
-            problem = f"Cannot list {show(zone.name)}. {error.diagnosis.problem}"
+            problem = f"Cannot list the records of {show(zone.name)}. {error.diagnosis.problem}"
             raise type(error)(problem, error.diagnosis.remedy, error.status) from None
 
     def create(
@@ -176,7 +178,9 @@ class Account:
                 if not self._has_retried:
                     self._has_retried = True
                     problem = error.diagnosis.problem
-                    self.progress(f"{problem} Waiting, and retrying for {self._retry_seconds} s")
+                    self.progress(
+                        f"{problem} Waiting and retrying for up to {self._retry_seconds} s"
+                    )
                 # With jitter, so that those who failed together do not come back together.
                 pause = max(backoff, error.retry_after) * random.uniform(1, 1.25)
                 self.deadline.sleep(min(pause, left))
@@ -193,8 +197,8 @@ class Account:
         if error.retry_after > min(seconds_left + 1, MAX_RETRY_AFTER_SECONDS):
             limit = min(self._retry_seconds, MAX_RETRY_AFTER_SECONDS)
             problem = (
-                f"The FreeNS API asks for a pause of {error.retry_after:.0f} s (Retry-After), "
-                f"which would take the retries over the limit of {limit} s."
+                f"The FreeNS API asked this client to wait {error.retry_after:.0f} s before "
+                f"retrying (Retry-After header). That would exceed the retry limit of {limit} s."
             )
             raise RetriesExhausted(problem, "Try again later.", error.status)
 
@@ -215,7 +219,8 @@ class Account:
                 return []
             if isinstance(items, list) and all(_is_item(item, fields) for item in items):
                 return items
-        raise ApiError(f"The answer to GET {path} is not a JSON list of {key}.", CHECK_URL)
+        problem = f"The FreeNS API's response to GET {path} is not a JSON list of {key}."
+        raise ApiError(problem, CHECK_URL)
 
 
 def _holding(zones: Iterable[Name]) -> str:

@@ -36,9 +36,11 @@ class Deadline:
     def check(self) -> None:
         """Raise an error if the call should stop."""
         if any(event.is_set() for event in self._events):
-            raise Cancelled("The call was cancelled.")
+            raise Cancelled("The operation was cancelled before it finished.")
         if self.seconds_left <= 0:
-            raise FreensError("The time limit has run out.", "Try again later.")
+            raise FreensError(
+                "The operation did not finish within its time limit.", "Try again later."
+            )
 
     def sleep(self, seconds: float) -> None:
         """Sleep, but raise an error as soon as the call should stop."""

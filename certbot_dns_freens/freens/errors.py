@@ -8,7 +8,7 @@ from contextlib import contextmanager
 MAX_LINE_CHARACTERS = 1000
 # A relay ends its reason with this when waiting will not mend the fault.
 FOR_THE_RELAYS_OWNER = "The relay's owner has to mend this."
-RUN_AS_ROOT = "Run this as root, or as a user who may read it."
+RUN_AS_ROOT = "Run the command as root, or as another user who has read permission."
 
 
 class Diagnosis:

@@ -33,7 +33,7 @@ MAX_GAP_SECONDS = 2
 NO_GAP_SECONDS = 0.05
 MAX_ERROR_BYTES = 64 * 1024
 MAX_QUOTED_CHARACTERS = 200
-CHECK_URL = "Check the api_url setting and any proxy, or try again later."
+CHECK_URL = "Check the dns_freens_api_url setting and your proxy settings, or try again later."
 RELAY_REALM = 'realm="freens-acme"'  # in WWW-Authenticate, when a relay refuses a secret
 # Phrases, or a first word: an error may quote a record's name, which can hold any word.
 RATE_LIMIT_WORDS = re.compile(
@@ -135,7 +135,8 @@ class HttpClient:
             return None
         except ValueError:
             if content.startswith((b"{", b"[")):
-                raise Transient(f"The answer to GET {path} was cut short.", CHECK_URL) from None
+                problem = f"The FreeNS API's response to GET {path} was incomplete."
+                raise Transient(problem, CHECK_URL) from None
             return None
 
     def request(
@@ -218,8 +219,11 @@ class HttpClient:
             method, url, MAX_RESPONSE_MIB * 1024**2, json=body, timeout=timeouts
         )
         if response is None:
-            limit = f"the limit of {MAX_RESPONSE_MIB} MiB"
-            raise ApiError(f"The answer to {method} {path} is over {limit}.", CHECK_URL)
+            raise ApiError(
+                f"The FreeNS API's response to {method} {path} is over the limit of "
+                f"{MAX_RESPONSE_MIB} MiB.",
+                CHECK_URL,
+            )
         return response
 
 
@@ -253,31 +257,41 @@ def check_response(method: str, path: str, response: Response, settings: Setting
         raise KeyRejected(problem, key_remedy(settings), status)
     if status == 401 or (status == 403 and method == "GET"):
         raise KeyRejected(f"FreeNS rejected the API key ({detail}).", key_remedy(settings), status)
-    raise ApiError(problem, "Check the zone in your account, and api_url.", status)
+    raise ApiError(
+        problem, "Check the zone in your FreeNS account and the dns_freens_api_url setting.", status
+    )
 
 
 def key_remedy(settings: Settings) -> str:
-    remedy = (
-        "Check dns_freens_api_key or FREENS_API_KEY against your FreeNS account, or your "
-        f"relay's grant. This one is from: {settings.key_source}."
-    )
+    remedy = "Check that the configured API key matches the key in your FreeNS account."
+    if settings.api_url != Settings.api_url:
+        remedy += " If you use a relay, the API key must be this host's secret for the relay."
+    source = settings.key_source.removeprefix("The content of ")
+    remedy += f" The API key was read from {source}."
     if re.fullmatch(r"[.~]*/[\w./-]+", settings.api_key):
-        remedy += " It looks like the path of a file."
+        remedy += " The value looks like the path of a file, not like an API key."
     return remedy
 
 
 def _connection_error(error: BaseException, settings: Settings) -> ApiError:
     """Return the error for a request that got no response."""
-    check_settings = "Check api_url, HTTPS_PROXY and REQUESTS_CA_BUNDLE."
+    check_settings = (
+        "Check the dns_freens_api_url setting and the environment variables HTTPS_PROXY and "
+        "REQUESTS_CA_BUNDLE."
+    )
     cause = _root_cause(error)
     problem = f"Cannot reach {settings.api_url}: {_quote(str(cause), settings)}."
     if isinstance(cause, ssl.SSLCertVerificationError):
-        return ApiError(problem, "Check the clock, or name your CA in REQUESTS_CA_BUNDLE.")
+        return ApiError(
+            problem,
+            "Check this host's clock. If the server or a proxy uses a private CA, set "
+            "REQUESTS_CA_BUNDLE to the path of that CA's certificate.",
+        )
     if isinstance(error, ValueError):  # its text may quote the proxy's URL, password and all
         return ApiError(f"Cannot reach {settings.api_url}: {type(error).__name__}.", check_settings)
     if not isinstance(error, requests.RequestException):
         return ApiError(problem, check_settings)
-    return Transient(problem, "Check the network and any proxy, or try again later.")
+    return Transient(problem, "Check the network and your proxy settings, or try again later.")
 
 
 def _root_cause(error: BaseException) -> BaseException:
@@ -288,8 +302,8 @@ def _root_cause(error: BaseException) -> BaseException:
 
 def _web_page(call: str, status: int) -> WebPage:
     return WebPage(
-        f"The answer to {call} is not the API's: it is a web page, with HTTP {status}.",
-        f"A firewall or a proxy may be in the way. {CHECK_URL}",
+        f"The FreeNS API request {call} returned a web page (HTTP {status}), not an API response.",
+        f"A firewall or a proxy may have intercepted the request. {CHECK_URL}",
     )
 
 

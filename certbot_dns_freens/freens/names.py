@@ -65,7 +65,8 @@ def parse_name(text: str) -> Name:
 
 
 def _no_name(text: str) -> FreensError:
-    return FreensError(f'"{text[:100]}" is not a domain name.', "Give one like dev.example.com.")
+    problem = f'"{text[:100]}" is not a domain name.'
+    return FreensError(problem, "Use a name such as dev.example.com.")
 
 
 def parse_endpoint(text: str, default_port: int = 53) -> Endpoint:

@@ -48,7 +48,7 @@ class Lagging(FreensError):
     """The time is up, and some servers answer but do not show `target`."""
 
     def __init__(self, servers: list[Server], target: Target) -> None:
-        super().__init__(f"{names_of(servers)} did not catch up.")
+        super().__init__(f"The DNS change did not reach {names_of(servers)} in time.")
         self.servers = servers
         self.target = target
 
@@ -187,13 +187,18 @@ class Poll:
                 _raise_if_lagging(awaited)
             if is_timed_out or not awaited:
                 if self._is_each_target_confirmed():
-                    _warn_of_silence(unfinished, "Going on: the other servers have the records.")
+                    _warn_of_silence(
+                        unfinished, "Continuing, because the other name servers have the records."
+                    )
                     return
                 if not has_warned:
                     has_warned = True
-                    _warn_of_silence(unfinished, "Cannot confirm the records.")
+                    _warn_of_silence(unfinished, "Cannot confirm that the records are published.")
                     if fixed_wait:
-                        self._progress(f"Waiting a fixed {fixed_wait:.0f} s; then the CA decides")
+                        self._progress(
+                            f"Waiting a fixed {fixed_wait:.0f} s for the records to propagate, "
+                            "because this host cannot check them"
+                        )
                 if self._elapsed >= fixed_wait:
                     return
             if awaited and self._elapsed >= next_report:

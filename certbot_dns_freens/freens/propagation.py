@@ -89,17 +89,18 @@ class Propagation:
             waited = time.monotonic() - self._started
             self._wait_until(
                 waited + ca_cache_seconds(ttl, settings.propagation_timeout - waited),
-                f"Another run's value was at {show(shared[0])}, and the CA may have cached it "
-                "for its TTL. Waiting {} more",
+                f"A TXT value from another certificate request was found at {show(shared[0])}, "
+                "and the CA may have cached it. Waiting {} more for the CA's DNS cache to expire",
             )
         elif any(each.has_shared_answer for each in self._targets):
             # Another certificate's order may have ended just now, and left no trace in the zone.
             self._wait_until(
                 ca_cache_seconds(WILDCARD_TTL, settings.propagation_timeout),
-                "Waiting {} more, in case the CA has cached the target of the * CNAME",
+                "Waiting {} more, because the CA may have cached older TXT records "
+                "at the target of the wildcard CNAME record",
             )
         least = settings.min_wait
-        self._wait_until(least, f"Waiting {{}} more, to make the least wait of {least} s")
+        self._wait_until(least, f"Waiting {{}} more, to reach the minimum wait of {least} s")
 
     def _wait_until(self, seconds: float, message: str) -> None:
         """Sleep until the whole wait has lasted for so many seconds. `{}` stands for the pause."""
@@ -126,7 +127,10 @@ class Propagation:
             error = FreensError(error.diagnosis.problem, timeout_remedy(self._account.settings))
         if placement.is_at_wildcard and placement.hiding and not target.wanted <= target.seen:
             wildcard = show(placement.record_name)
-            lead = f"{error.diagnosis.remedy} FreeNS may also not serve TXT records at {wildcard}. "
+            lead = (
+                f"{error.diagnosis.remedy} Another possible cause is that FreeNS does not serve "
+                f"TXT records at {wildcard}. "
+            )
             return error.of(wildcard_failed(placement.hiding, error.diagnosis.problem, lead))
         return error
 

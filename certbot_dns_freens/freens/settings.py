@@ -100,8 +100,9 @@ def load_settings(
     if "api_key" not in raw:
         where = path or DEFAULT_CREDENTIALS
         raise MissingKey(
-            "No FreeNS API key.",
-            f"Put `dns_freens_api_key = KEY` in {where}, or set FREENS_API_KEY.",
+            "No FreeNS API key is configured.",
+            f"Put `dns_freens_api_key = KEY` in {where}, "
+            "or set the environment variable FREENS_API_KEY.",
         )
     _refuse_what_is_no_key(raw["api_key"])
     values = {name: parse_setting(name, value) for name, value in raw.items()}
@@ -133,7 +134,7 @@ def _credentials_label(path: str) -> str:
     is_plainly_a_path = re.fullmatch(r"[^=]*\.(ini|conf|cfg|txt|env)|(/[a-z_.-]{1,20})+", path)
     if is_plainly_a_path or os.path.lexists(path):
         return path
-    return "the credentials file (its name is not shown, in case it is the key)"
+    return "the credentials file (its path is not shown, because the value may be an API key)"
 
 
 def _variable(environ: Mapping[str, str], *names: str) -> str:
@@ -152,14 +153,14 @@ def _unquoted(text: str) -> str:
 def _refuse_what_is_no_key(key: RawValue) -> None:
     if re.match(r"[.~]*/", key.text) and os.path.exists(os.path.expanduser(key.text)):
         raise FreensError(
-            f"{key.source} holds the path of a file, not a key.",
-            "Name a file with the key alone in FREENS_API_KEY_FILE, "
-            "or a credentials file in FREENS_CREDENTIALS.",
+            f"{key.source} contains the path of a file, not an API key.",
+            "If that file contains only the API key, set FREENS_API_KEY_FILE to its path. "
+            "If it is a credentials file, set FREENS_CREDENTIALS to its path.",
         )
     if re.search(r"(?i)freens.api.key\s*[=:]", key.text):
         raise FreensError(
-            f"{key.source} must be the key alone, not a `name = value` line.",
-            "Name a credentials file in FREENS_CREDENTIALS.",
+            f"{key.source} must be only the API key, not a `name = value` line.",
+            "To read such lines from a credentials file, set FREENS_CREDENTIALS to its path.",
         )
 
 
@@ -167,14 +168,14 @@ def read_file(path: str | Path, label: str = "", limit: int = MAX_FILE_BYTES) ->
     """Read a small text file. Messages call it `label`, if its path may not be shown."""
     label = label or str(path)
     with (
-        read_errors(label, "Check its path."),
+        read_errors(label, "Check that the path is correct."),
         # Every valid value is ASCII or UTF-8, so a comment in another encoding can be let go.
         open(path, encoding="utf-8-sig", errors="replace") as file,
     ):
         text = file.read(limit + 1)
     if len(text) > limit:
-        problem = f"Cannot read {label}: it is over {limit // 1024} KiB."
-        raise FreensError(problem, "Check that it is the right file.")
+        problem = f"Cannot read {label}: the file is over {limit // 1024} KiB."
+        raise FreensError(problem, "Check that the path points to the right file.")
     return text
 
 
@@ -184,7 +185,9 @@ def exposure(path: str | Path) -> Diagnosis | None:
         if os.stat(path).st_mode & (stat.S_IROTH | stat.S_IWOTH):
             path = shlex.quote(str(path))
             problem = f"Other users can read or change {path}."
-            return Diagnosis(problem, "Run:", commands=[f"chmod 600 {path}"])
+            return Diagnosis(
+                problem, "To make the file private, run:", commands=[f"chmod 600 {path}"]
+            )
     return None
 
 
@@ -264,7 +267,7 @@ def parse_lines(
         number = first_number + error.errors[0][0] // 2 - 1
         raise FreensError(
             f"{path}, line {number}: this is not a `name = value` line.",
-            f"Write `{example}`, and start comments with #. {SAVE_AS_UTF8}",
+            f"Write each setting like `{example}`, and start comments with #. {SAVE_AS_UTF8}",
         ) from None
     for section in parser.sections():
         for name, value in parser.items(section):
@@ -279,7 +282,8 @@ def _parse_credentials(text: str, path: str) -> dict[str, RawValue]:
         value = RawValue(file_value(written_value, where), f"{where}: dns_freens_{name}")
         if value.text and values.setdefault(name, value).text != value.text:
             raise FreensError(
-                f"{value.source} is set a second time, to another value.", "Keep one line."
+                f"{value.source} is set a second time, to a different value.",
+                "Remove one of the two lines.",
             )
     return values
 
@@ -303,7 +307,8 @@ def file_value(value: str, where: str) -> str:
     if re.search("[\"'#]", value):
         raise FreensError(
             f"{where}: the value has a stray quote or #.",
-            "Put the whole value in quotes, and a space before a comment.",
+            "If the value contains a quote or #, put the whole value in quotes. "
+            "If # starts a comment, put a space before the #.",
         )
     return value
 
@@ -311,9 +316,9 @@ def file_value(value: str, where: str) -> str:
 RULES: dict[str, tuple[Callable[[str], Any], str]] = {
     "api_key": (
         partial(_matching, "[!-~]{1,1024}"),
-        "the key alone: up to 1024 ASCII characters, with no white space inside",
+        "only the API key: up to 1024 ASCII characters, without spaces or line breaks",
     ),
-    "api_url": (_url, "an https:// URL with no user name or query"),
+    "api_url": (_url, "an https:// URL without a user name or a query string"),
     "zone": (parse_name, "a domain name, in ASCII or UTF-8"),
     "allow_hiding": (_yes_or_no, "yes or no"),
     "ttl": _seconds(60, 86400),

@@ -195,7 +195,7 @@ class Solver:
         if removed:
             self._progress(f"Removed {counted(removed, 'TXT record')}")
         else:
-            self._progress("Nothing to remove: FreeNS lists no such TXT record")
+            self._progress("Nothing to remove: the challenge's TXT record was not found in FreeNS")
 
 
 def _plan(
@@ -241,7 +241,8 @@ def _parse(challenge: Challenge) -> tuple[Challenge, Name]:
     # How FreeNS would store quotes, backslashes or a second string is not known.
     if not re.fullmatch(r"[ !#-\[\]-~]{1,255}", value):
         raise FreensError(
-            f"The value for {show(name)} cannot be used.",
-            "Give 1 to 255 printable ASCII characters, with no quote or backslash.",
+            f"The TXT value for {show(name)} cannot be used.",
+            "The value must be 1 to 255 printable ASCII characters, "
+            "without double quotes or backslashes.",
         )
     return Challenge(show(name), value), name

@@ -16,7 +16,10 @@ from .errors import Cancelled, FreensError
 logger = logging.getLogger(__name__)
 
 THREAD_NAME = "freens"
-NO_THREAD = ("Cannot start a thread.", "Raise this service's limit on tasks or memory.")
+NO_THREAD = (
+    "Cannot start a thread.",
+    "Raise the task limit or memory limit of this process (TasksMax or MemoryMax in systemd).",
+)
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -67,7 +67,8 @@ class Journal:
         detours = Counter(entry.name for entry, each in missing.items() if each.detour)
         for name, count in detours.items():
             progress(
-                f"Putting {counted(count, 'value')} at {show(name)}, so that no host is hidden"
+                f"Putting {counted(count, 'TXT value')} at {show(name)}, because a record at the "
+                "_acme-challenge name would stop a host that relies on a wildcard from resolving"
             )
         if missing:
             zones = ", ".join(dict.fromkeys(show(entry.zone.name) for entry in missing))
@@ -126,11 +127,15 @@ def remove_entries(
         elif copies := listing.find(entry):
             records += copies
         elif entry in unanswered:
-            left[entry] = FreensError("A create went unanswered, and FreeNS may yet store it.")
+            left[entry] = FreensError(
+                "FreeNS did not answer a request to create a TXT record, "
+                "so the record may still be created later."
+            )
         elif entry in stored:
             logger.warning(
-                "%s was created, but FreeNS does not list it. If listings are paged, "
-                "it is still there: delete it by hand.",
+                "The record %s was created, but FreeNS does not list it, so it could not be "
+                "removed. The API may have returned only part of the zone. If the record still "
+                "exists in your FreeNS account, delete it manually.",
                 entry,
             )
     failures = delete_records(account, records, lambda record: None)
@@ -142,7 +147,8 @@ def left_behind(failures: Mapping[Any, FreensError]) -> FreensError:
     """Return the error for a clean-up that may have left these records."""
     cause = next(iter(failures.values()))
     return FreensError(
-        f"Clean-up failed. {cause.diagnosis.sentences}",
-        "If these are still there, delete them by hand or with `freens-acme sweep --delete`:",
+        f"Clean-up failed, so some TXT records may remain in FreeNS. {cause.diagnosis.sentences}",
+        "If the following records still exist, delete them manually or with "
+        "`freens-acme sweep --delete`:",
         map(str, failures),
     )
