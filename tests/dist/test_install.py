@@ -1,4 +1,4 @@
-"""`packaging/install` on each kind of host: what it sets up, what it says, and what it leaves."""
+"""Install, upgrade and remove the project with `packaging/install` on booted Debian systems."""
 
 import re
 
@@ -27,10 +27,11 @@ pytestmark = pytest.mark.slow
 
 UNITS = "/etc/systemd/system"
 NOT_DUE = "sed -i /^renew_before_expiry/d /etc/letsencrypt/renewal/*.conf"
+JOB_SUCCEEDED = "The job certbot-freens finished successfully"
 FIRE_NOW = "[Timer]\nOnActiveSec=0\nAccuracySec=1ms\nRandomizedDelaySec=0\n"
 
 
-def quick_start(lab, machine):
+def follow_quick_start(lab, machine):
     machine.follow("README.md", "Quick start", "Serve it")
     assert certbot_names(machine) == BOTH
     assert fetch_page(machine) == "Hello"
@@ -38,6 +39,7 @@ def quick_start(lab, machine):
 
 
 def renew_by_timer(machine, timer):
+    """Make the certificate due, fire the systemd timer, and wait until the renewal finishes."""
     certificate = machine.root / CERTIFICATE
     first = certificate.read_bytes()
     machine.write(f"etc/systemd/system/{timer}.timer.d/now.conf", FIRE_NOW)
@@ -47,12 +49,15 @@ def renew_by_timer(machine, timer):
     machine.shell(NOT_DUE)
 
 
-def packages(machine):
+def installed_packages(machine):
     return set(machine.shell("dpkg-query --show --showformat '${Package}\n'").split())
 
 
-def assert_a_refusal_is_told_at_once(lab, machine, unit):
-    """The CA refuses one run of a unit that is not ours, and the next run works."""
+def assert_failed_renewal_sends_alert(lab, machine, unit):
+    """Check that a failed run of certbot's own systemd unit sends an alert.
+
+    The next run succeeds. It must clear the alert, even though the unit prints a warning.
+    """
     noisy = "[Service]\nExecStartPre=sh -c 'echo A library warns >&2'\n"
     machine.write(f"etc/systemd/system/{unit}.service.d/noisy.conf", noisy)
     machine.shell(f"systemctl daemon-reload && {DUE}")
@@ -66,26 +71,26 @@ def assert_a_refusal_is_told_at_once(lab, machine, unit):
     lab.account.lag.update(a=0, b=0)
     machine.shell("cat /key >/etc/freens/credentials.ini")
     assert machine.run_job(unit) == []
-    assert "The job has worked" in machine.shell(f"freens-report --run {unit}")
+    assert JOB_SUCCEEDED in machine.shell(f"freens-report --run {unit}")
     assert "needs attention" not in machine.log_in()
     machine.shell(f"{NOT_DUE} && rm {UNITS}/{unit}.service.d/noisy.conf")
 
 
-def leftovers(machine):
+def leftover_files(machine):
     return machine.shell("find /etc /opt /usr/local -name '*freens*' -o -name notify").split()
 
 
-def follow_remedy(machine, output):
+def run_suggested_commands(machine, output):
     commands = re.findall(r"^  ((?:install|ln|systemctl) .*)", output, re.MULTILINE)
     machine.shell("\n".join(commands))
 
 
 @pytest.mark.parametrize("scheduler", ["systemd", "cron"])
-def test_on_a_bare_debian_it_renews_and_reloads_then_upgrades_and_removes(lab, boot, scheduler):
+def test_install_renew_upgrade_and_remove_work_on_host_without_certbot(lab, boot, scheduler):
     machine = boot()
     if scheduler == "cron":
         machine.hide_systemd()
-    quick_start(lab, machine)
+    follow_quick_start(lab, machine)
     certificate = machine.root / CERTIFICATE
     first = certificate.read_bytes()
     assert machine.run_job("certbot-freens") == []
@@ -110,76 +115,77 @@ def test_on_a_bare_debian_it_renews_and_reloads_then_upgrades_and_removes(lab, b
     await_served(certificate)
     assert fetch_page(machine) == "Hello"
 
-    # A new version changes two files, and the owner has edited one of them.
-    ours = "cron/freens-status" if scheduler == "cron" else "systemd/freens-status.service"
+    # A new version changes two files. The user has edited only the reload hook.
+    unedited = "cron/freens-status" if scheduler == "cron" else "systemd/freens-status.service"
     machine.shell(f"echo '# mine' >>{HOOK}")
-    machine.shell(f"echo '# newer' | tee -a packaging/reload packaging/{ours}")
+    machine.shell(f"echo '# newer' | tee -a packaging/reload packaging/{unedited}")
     machine.shell("sed -i 's/^__version__.*/__version__ = \"9.9\"/' certbot_dns_freens/__init__.py")
-    # The build of an earlier version has left a package where there is now a module.
+    # An earlier version left a package in build/ that has the same name as a current module.
     stale = "build/lib/certbot_dns_freens/freens/api"
     machine.shell(f"mkdir -p {stale} && touch {stale}/__init__.py")
     output = machine.shell("packaging/install")
     assert f"Kept your {HOOK}" in output
     assert "freens-acme 9.9" in output
-    holders = machine.shell("grep -rlx '# newer' /etc").split()
-    assert [path.rpartition("/")[2] for path in holders] == [ours.partition("/")[2]]
+    updated_files = machine.shell("grep -rlx '# newer' /etc").split()
+    assert [path.rpartition("/")[2] for path in updated_files] == [unedited.partition("/")[2]]
 
     assert f"no longer be renewed:\n  {ZONE}\n" in machine.shell("packaging/install --remove")
-    assert leftovers(machine) == ["/etc/freens"]
+    assert leftover_files(machine) == ["/etc/freens"]
     assert certbot_names(machine) == BOTH
     machine.shell("test ! -e /opt/certbot && ! command -v certbot")
     machine.shell(f"grep -q mine {HOOK} && cmp /key /etc/freens/credentials.ini")
 
 
-def test_with_debians_certbot_it_builds_the_package_and_leaves_the_timer_alone(lab, boot):
+def test_install_with_debian_certbot_builds_package_and_uses_certbot_timer(lab, boot):
     machine = boot()
     machine.shell("apt-get install --yes certbot && rm -r dist")
-    before = packages(machine)
+    before = installed_packages(machine)
     output = machine.shell("packaging/install")
-    added = packages(machine) - before
+    added = installed_packages(machine) - before
     print(f"The installer added {len(added)} packages: {sorted(added)}")
     assert "python3-certbot-dns-freens" in added
     assert len(added) < 30
     assert "certbot.timer renews" in output
     assert "freens-status.timer checks" in output
-    quick_start(lab, machine)
+    follow_quick_start(lab, machine)
     renew_by_timer(machine, "certbot")
     await_served(machine.root / CERTIFICATE)
     assert fetch_page(machine) == "Hello"
     assert machine.run_job("freens-status") == []
-    assert_a_refusal_is_told_at_once(lab, machine, "certbot")
+    assert_failed_renewal_sends_alert(lab, machine, "certbot")
 
-    # Without systemd, the installer names Debian's own cron entry.
+    # Without systemd, the installer prints the path of Debian's cron file. `--run` must accept it.
     machine.hide_systemd()
     machine.shell(DUE)
     lab.api.fail("POST", 400)
     assert "HTTP 400" in machine.shell("freens-report --run /etc/cron.d/certbot", status=1)
     lab.api.reset()
-    assert "The job has worked" in machine.shell("freens-report --run certbot")
+    assert JOB_SUCCEEDED in machine.shell("freens-report --run certbot")
     machine.shell(f"{NOT_DUE} && mv /run/systemd/hidden /run/systemd/system")
 
     machine.shell("systemctl disable --now certbot.timer")
     output = machine.shell("packaging/install", status=1)
-    assert "nothing renews certbot's certificates" in output
-    follow_remedy(machine, output)
+    assert "Warning: no timer or cron job renews certbot's certificates" in output
+    run_suggested_commands(machine, output)
     machine.shell("packaging/install")
 
     machine.shell(f"cd /etc/letsencrypt/renewal && sed s/dns-freens/webroot/ {ZONE}.conf >web.conf")
     machine.shell(f"""cd /etc/letsencrypt && cp -rL live/{ZONE} live/gone
         sed 's/webroot/dns-gone/; s/{ZONE}/gone/' renewal/web.conf >renewal/gone.conf""")
-    [mail] = machine.run_job("freens-status", 1)  # so certbot answers inside the unit's sandbox
+    # Run the real service, to show that `status` can run certbot inside the service's sandbox.
+    [mail] = machine.run_job("freens-status", 1)
     assert "/usr/bin/certbot cannot load the plugin dns-gone" in mail
-    assert f"renewed:\n  {ZONE}\nThe reload hook has gone" in machine.shell(
+    assert f"renewed:\n  {ZONE}\nThe reload hook was also removed" in machine.shell(
         "packaging/install --remove"
     )
     assert "freens" not in machine.shell("systemctl list-units --failed")
     machine.shell("! command -v freens-acme")
-    assert leftovers(machine) == ["/etc/freens"]
+    assert leftover_files(machine) == ["/etc/freens"]
     machine.shell("systemctl is-active certbot.timer && certbot --version")
     assert "freens" not in machine.shell("systemctl cat certbot.service")
 
 
-def test_with_the_snap_it_prints_a_command_that_works(lab, boot):
+def test_install_with_certbot_snap_prints_working_certbot_command(lab, boot):
     machine = boot()
     machine.shell(SNAP)
     output = machine.shell("packaging/install && cat /key >/etc/freens/credentials.ini")
@@ -190,17 +196,17 @@ def test_with_the_snap_it_prints_a_command_that_works(lab, boot):
     machine.follow(CERTBOT, "Snap")
     renew_by_timer(machine, "snap.certbot.renew")
     assert machine.run_job("freens-status") == []
-    assert_a_refusal_is_told_at_once(lab, machine, "snap.certbot.renew")
+    assert_failed_renewal_sends_alert(lab, machine, "snap.certbot.renew")
     assert ZONE in machine.shell("packaging/install --remove")
-    assert leftovers(machine) == ["/etc/freens"]
+    assert leftover_files(machine) == ["/etc/freens"]
     machine.shell("systemctl is-active snap.certbot.renew.timer")
 
 
-def test_once_the_snap_has_replaced_certbot_status_has_the_command_that_it_can_run(lab, boot):
+def test_status_prints_command_that_fixes_renewal_after_switch_to_snap(lab, boot):
     machine = with_certificate(boot(is_installed=True))
     machine.shell(f"rm -r /opt/certbot\n{SNAP}\nln -s /usr/bin/snap /snap/bin/lego")
     output = machine.shell("packaging/install", status=1)
-    assert "the snap cannot renew" in output
+    assert "the certbot snap cannot renew" in output
     assert "/snap/bin/lego cannot be used" in output
     machine.shell(f"test ! -e /etc/freens/lego.conf && test ! -e {UNITS}/certbot-freens.timer")
     [mail] = machine.run_job("freens-status", 1)
@@ -211,7 +217,7 @@ def test_once_the_snap_has_replaced_certbot_status_has_the_command_that_it_can_r
     renew_by_timer(machine, "snap.certbot.renew")
 
 
-def test_it_refuses_before_any_change_where_nothing_would_renew(boot):
+def test_install_fails_without_changes_if_certbot_or_cron_is_unsupported(boot):
     machine = boot()
     machine.write("usr/local/bin/certbot", "#!/bin/sh\n")
     assert "install.md#another-certbot" in machine.shell("packaging/install", status=1)
@@ -224,7 +230,8 @@ def test_it_refuses_before_any_change_where_nothing_would_renew(boot):
 
 
 @pytest.mark.parametrize("scheduler", ["systemd", "cron"])
-def test_it_claims_only_the_schedules_that_it_sees(boot, scheduler):
+def test_install_warns_about_missing_jobs_and_prints_working_fixes(boot, scheduler):
+    """The installer also reports a missing sendmail, a stopped cron and a second certbot."""
     machine = boot(has_mailer=False)
     machine.write("usr/local/bin/lego", "#!/bin/sh\n")
     machine.shell("systemctl stop cron")
@@ -234,34 +241,34 @@ def test_it_claims_only_the_schedules_that_it_sees(boot, scheduler):
     output = machine.shell("PATH=/opt/certbot/bin:$PATH packaging/install")
     assert machine.shell("find . | sort") == clone
     machine.shell("for name in certbot freens-acme lego-renew; do $name --version; done")
-    assert "no mailer" in output
+    assert "no sendmail command" in output
     assert ("cron is not running" in output) == (scheduler == "cron")
     machine.shell("grep -x LEGO=/usr/local/bin/lego /etc/freens/lego.conf")
 
     machine.shell(f"/usr/sbin/cron && rm -f /etc/cron.d/*freens* {UNITS}/*freens*.*")
     output = machine.shell("packaging/install", status=1)
-    assert "nothing renews certbot's certificates" in output
-    assert "nothing checks" in output
-    follow_remedy(machine, output)
-    assert "Warning: nothing" not in machine.shell("packaging/install")
+    assert "Warning: no timer or cron job renews certbot's certificates" in output
+    assert "Warning: no timer or cron job checks" in output
+    run_suggested_commands(machine, output)
+    assert "Warning: no timer or cron job" not in machine.shell("packaging/install")
 
-    machine.shell("apt-get install --yes certbot && touch /etc/letsencrypt/precious")
+    machine.shell("apt-get install --yes certbot && touch /etc/letsencrypt/user-file")
     output = machine.shell("packaging/install", status=1)
-    assert "Never use purge" in output
+    assert "Never run 'apt-get purge certbot'" in output
     machine.shell(f"yes | {output.splitlines()[-1]}")
-    machine.shell("packaging/install && test -e /etc/letsencrypt/precious")
+    machine.shell("packaging/install && test -e /etc/letsencrypt/user-file")
 
 
-def test_it_says_so_if_a_schedule_would_run_another_program_than_its_own(boot):
+def test_install_fails_if_timer_would_run_a_different_lego_renew(boot):
     machine = boot(is_installed=True)
     machine.write("usr/local/bin/lego-renew", "#!/bin/sh\n")
     output = machine.shell("packaging/install", status=1)
-    assert "the schedules would run /usr/local/bin/lego-renew" in output
-    follow_remedy(machine, output)
+    assert "the timers or cron jobs would run /usr/local/bin/lego-renew" in output
+    run_suggested_commands(machine, output)
     machine.shell("packaging/install && lego-renew --version | grep lego-renew")
 
 
-def test_a_new_python_is_reported_and_the_installer_mends_it(lab, boot):
+def test_python_upgrade_sends_alert_and_install_repairs_the_venv(lab, boot):
     machine = with_certificate(boot(is_installed=True))
     machine.shell("/opt/certbot/bin/pip install certbot-nginx")
     machine.shell("apt-get -c /next/apt.conf install --yes python3-venv python3-pip-whl")
@@ -281,14 +288,23 @@ def test_a_new_python_is_reported_and_the_installer_mends_it(lab, boot):
 
     machine.shell(f"rm -r /opt/certbot {UNITS}/certbot-freens.timer.d && mv /broken /opt/certbot")
     machine.follow(INSTALL, "Remove")
-    assert leftovers(machine) == ["/etc/freens"]
+    assert leftover_files(machine) == ["/etc/freens"]
+
+
+def test_install_and_remove_recognize_a_filled_in_lego_config(boot):
+    machine = boot(is_installed=True)
+    hint = "set EMAIL and DOMAINS in /etc/freens/lego.conf"
+    assert hint in machine.shell("apt-get install --yes lego && packaging/install")
+    assert hint not in machine.shell("editor /etc/freens/lego.conf && packaging/install")
+    output = machine.shell("packaging/install --remove")
+    assert "renewed:\n  the lego certificate configured in /etc/freens/lego.conf\n" in output
 
 
 @pytest.mark.parametrize(
     ("release", "kind"),
     [("0.5", "systemd"), ("0.5", "cron"), ("0.5", "debian"), ("0.4", "systemd")],
 )
-def test_a_host_set_up_by_an_earlier_release_keeps_its_edits_and_its_schedules(
+def test_upgrade_from_earlier_release_keeps_edited_files_and_scheduled_jobs(
     lab, boot, release, kind
 ):
     machine = boot()
@@ -305,13 +321,14 @@ def test_a_host_set_up_by_an_earlier_release_keeps_its_edits_and_its_schedules(
         edited += " /etc/cron.d/freens-status"
         machine.shell("sed -i 's/MAILTO=root/MAILTO=admin/' /etc/cron.d/freens-status")
     machine.shell(f"echo '# mine' | tee -a {edited}")
-    list_edits = f"sha256sum {edited} /etc/freens/*.ini"
-    edits = machine.shell(list_edits)
+    checksum_command = f"sha256sum {edited} /etc/freens/*.ini"
+    checksums = machine.shell(checksum_command)
 
     output = machine.shell("packaging/install")
     assert "Warning" not in output
     assert ("Kept your /etc/freens/notify" in output) == ("notify" in edited)
-    assert machine.shell(list_edits) == edits
+    assert machine.shell(checksum_command) == checksums
+    machine.shell("cmp packaging/reload /etc/freens/reload")  # An unedited file is replaced.
     renewal = "certbot" if kind == "debian" else "certbot-freens"
     for job in (renewal, "lego-freens", "freens-status"):
         assert machine.run_job(job) == []

@@ -1,4 +1,4 @@
-"""A failure reaches a person, once, with its own text alone."""
+"""Check that each failed job sends exactly one alert, which holds only the output of that run."""
 
 import http.server
 import threading
@@ -16,12 +16,12 @@ pytestmark = pytest.mark.slow
 
 NOTIFY = "/etc/freens/notify"
 HEARTBEAT = ("/TOKEN", "")
-ODD_TEXT = '@/etc/passwd $(touch /ran) 100% "a" &b=c\n.\nкириллица'
+SPECIAL_CHARACTERS = '@/etc/passwd $(touch /ran) 100% "a" &b=c\n.\nкириллица'
 
 
 @pytest.fixture
 def posts():
-    """The path and the body of each request to a local web server."""
+    """Start a local web server, and yield a list of the path and body of each POST it receives."""
     received = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -37,27 +37,28 @@ def posts():
         server.shutdown()
 
 
-def turn_on_the_examples(machine):
+def enable_notify_examples(machine):
+    """Uncomment the Telegram, webhook and heartbeat examples, and point them at the lab."""
     address = f"http://{network.SPARE}:8000"
     machine.shell(f"sed -i -E '/#[a-z].*https/ s|#|| ; s|https://[^/]*|{address}|' {NOTIFY}")
 
 
-def with_cron(machine):
+def switch_to_cron(machine):
     machine.hide_systemd()
     machine.shell("packaging/install")
     return machine
 
 
 @pytest.mark.parametrize("scheduler", ["systemd", "cron"])
-def test_a_revoked_key_shows_at_login_and_stops_the_heartbeat(lab, boot, posts, scheduler):
+def test_revoked_api_key_shows_login_notice_and_stops_heartbeat(lab, boot, posts, scheduler):
     machine = with_certificate(boot(has_mailer=False, is_installed=True))
     if scheduler == "cron":
-        with_cron(machine)
-    turn_on_the_examples(machine)
+        switch_to_cron(machine)
+    enable_notify_examples(machine)
     assert "needs attention" not in machine.log_in()
     lab.api.key = f"{KEY}2"
     machine.run_job("freens-status", 1)
-    machine.run_job("certbot-freens")  # another job's clean run does not count
+    machine.run_job("certbot-freens")  # Another job's success must not send the heartbeat.
     assert HEARTBEAT not in posts
     assert "rejected" not in machine.log_in()
     assert "rejected the API key" in machine.follow_login_line("freens-status", 1)
@@ -76,16 +77,16 @@ def test_a_revoked_key_shows_at_login_and_stops_the_heartbeat(lab, boot, posts, 
     assert "needs attention" not in machine.log_in()
 
 
-def test_a_mailer_that_hangs_holds_up_no_post_and_no_unit(lab, boot, posts):
+def test_hanging_sendmail_does_not_block_webhooks_or_systemd_units(lab, boot, posts):
     machine = boot()
     machine.shell("apt-get install --yes certbot procps")
     machine.follow("README.md", "Quick start")
-    turn_on_the_examples(machine)
+    enable_notify_examples(machine)
     machine.write("usr/sbin/sendmail", "#!/bin/sh\ntrap '' TERM\ntouch /hangs\nsleep 1000\n")
     lab.api.fail("POST", 400)
     machine.shell(f"{DUE} && systemctl start --no-block certbot")
-    wait_until((machine.root / "hangs").exists, "the mailer", 200)
-    wait_until(lambda: len(posts) == 2, "the posts", 20)
+    wait_until((machine.root / "hangs").exists, "sendmail to start", 200)
+    wait_until(lambda: len(posts) == 2, "the Telegram and webhook requests", 20)
     assert "certbot-freens needs attention" in machine.log_in()
     machine.shell("while systemctl list-jobs | grep -q -e certbot -e freens; do sleep 1; done")
     assert "Starting freens-mail@certbot.service" in machine.shell("journalctl -o cat")
@@ -96,7 +97,7 @@ def test_a_mailer_that_hangs_holds_up_no_post_and_no_unit(lab, boot, posts):
     machine.shell("! pgrep -x sendmail && ! pgrep -x sleep")
 
 
-def test_the_smarthost_recipe_gets_a_warning_to_an_outside_address(lab, boot):
+def test_smarthost_recipe_delivers_alert_to_external_address(lab, boot):
     machine = boot(has_mailer=False, is_installed=True)
     with smarthost(lab) as received:
         machine.follow(MONITORING, "Mail to an outside address")
@@ -108,10 +109,10 @@ def test_the_smarthost_recipe_gets_a_warning_to_an_outside_address(lab, boot):
 
 
 @pytest.mark.parametrize("scheduler", ["systemd", "cron"])
-def test_each_fault_makes_one_mail_with_its_own_text(lab, boot, scheduler):
+def test_each_failure_sends_one_mail_with_only_that_runs_output(lab, boot, scheduler):
     machine = with_certificate(boot(is_installed=True))
     if scheduler == "cron":
-        with_cron(machine)
+        switch_to_cron(machine)
     lab.api.key = f"{KEY}2"
     [first] = machine.run_job("freens-status", 1)
     assert first.startswith("To: root Subject: freens-status needs attention")
@@ -130,14 +131,14 @@ def test_each_fault_makes_one_mail_with_its_own_text(lab, boot, scheduler):
     machine.shell("rm /etc/systemd/system/freens-mail@.service")
     machine.shell("[ ! -d /run/systemd/system ] || systemctl daemon-reload")
 
-    # A slip in the owner's edit loses no warning.
+    # The alert is still mailed if the user's edit has left a syntax error in notify.
     machine.shell(f"cp {NOTIFY} /notify && sed -i '2i if' {NOTIFY}")
     [fallback] = machine.run_job("freens-status", 1)
     assert "chmod 600" in fallback
     assert "rejected" not in fallback
     machine.shell(f"cat /notify >{NOTIFY}")
 
-    # A job that hangs, and ignores TERM.
+    # A job that hangs and ignores SIGTERM is killed, and the user gets an alert.
     machine.write("opt/certbot/bin/certbot", "#!/bin/sh\ntrap '' TERM\nsleep 1000\n")
     if scheduler == "cron":
         entry = (machine.root / "etc/cron.d/certbot-freens").read_text()
@@ -152,21 +153,21 @@ def test_each_fault_makes_one_mail_with_its_own_text(lab, boot, scheduler):
         machine.write("etc/systemd/system/certbot-freens.service.d/short.conf", limits)
         machine.shell("systemctl daemon-reload")
         [mail] = machine.run_job("certbot-freens", 1)
-        assert "result timeout" in mail
+        assert "certbot-freens.service failed with the systemd result 'timeout'" in mail
 
 
-def test_the_examples_send_the_text_as_data_and_keep_their_tokens_private(boot, posts):
+def test_notify_examples_send_text_unchanged_and_keep_tokens_off_command_line(boot, posts):
     machine = with_certificate(boot(is_installed=True))
     machine.follow(MONITORING, "Get the warning")
     [mail] = machine.mails()
     assert "This is a test." in mail
     assert machine.shell(f"stat -c %a {NOTIFY}") == "700\n"
-    turn_on_the_examples(machine)
+    enable_notify_examples(machine)
     machine.write("usr/local/bin/curl", '#!/bin/sh\necho "$*" >>/argv\nexec /usr/bin/curl "$@"\n')
 
     machine.run_job("freens-status")
     assert posts == [HEARTBEAT]
-    for text in (ODD_TEXT, "я" * 5000, "-" + "я" * 5000):
+    for text in (SPECIAL_CHARACTERS, "я" * 5000, "-" + "я" * 5000):
         posts.clear()
         machine.write("text", text)
         assert machine.shell(f"{NOTIFY} lego-freens </text") == ""
@@ -179,7 +180,7 @@ def test_the_examples_send_the_text_as_data_and_keep_their_tokens_private(boot, 
     machine.shell("test ! -e /ran && grep -q data /argv && ! grep TOKEN /argv")
 
 
-def test_a_reload_hook_can_do_under_the_timer_what_it_can_by_hand(boot):
+def test_lego_reload_hook_can_switch_user_and_reload_services_under_systemd(boot):
     machine = boot(is_installed=True)
     machine.shell("apt-get install --yes lego && packaging/install && editor /etc/freens/lego.conf")
     hook = "runuser -u nobody -- touch /tmp/reloaded && /etc/freens/reload"

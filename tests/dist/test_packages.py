@@ -1,4 +1,4 @@
-"""What the built packages hold."""
+"""Check the contents of the packages that `make dist` builds."""
 
 import re
 import subprocess
@@ -8,12 +8,14 @@ from pathlib import Path
 from ..lab.host import BIN
 
 
-def test_the_pyz_is_plain_python_for_3_9_with_every_licence():
+def test_pyz_is_pure_python_supports_3_9_and_includes_all_licences():
     pyz = zipfile.ZipFile("dist/lego-freens.pyz")
     names = pyz.namelist()
     for name in (name for name in names if name.endswith("/METADATA")):
-        floor = re.search(r"^Requires-Python: >= ?3\.(\d+)", pyz.read(name).decode(), re.MULTILINE)
-        assert int(floor[1]) <= 9, name
+        minimum = re.search(
+            r"^Requires-Python: >= ?3\.(\d+)", pyz.read(name).decode(), re.MULTILINE
+        )
+        assert int(minimum[1]) <= 9, name
     assert [name for name in names if name.endswith((".so", ".pyd", ".pyc"))] == []
     licensed = {name.split("-")[0] for name in names if re.search(r"\.dist-info/.*LICEN", name)}
     assert licensed == {name.split("-")[0] for name in names if name.endswith("/METADATA")}
@@ -21,7 +23,7 @@ def test_the_pyz_is_plain_python_for_3_9_with_every_licence():
     assert "certbot" not in licensed
 
 
-def test_the_debian_package_has_a_man_page_with_every_flag_of_every_command(tmp_path):
+def test_debian_man_pages_list_every_flag_of_every_command(tmp_path):
     [package] = Path("dist").glob("*.deb")
     subprocess.run(["dpkg", "--extract", package, tmp_path], check=True)
     commands = ["check", "status", "sweep", "certbot-hook", "grant", "revoke", "serve"]
