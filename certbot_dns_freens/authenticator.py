@@ -1,4 +1,4 @@
-"""The certbot plugin."""
+"""The certbot authenticator plugin for FreeNS."""
 
 from __future__ import annotations
 
@@ -34,11 +34,15 @@ logger = logging.getLogger(__name__)
 
 
 class _OutageWarningsAsErrors(logging.Handler):
-    """Turns the warning of a hidden host into an error, which --quiet lets through to cron."""
+    """Raises the level of "a host will stop resolving" warnings to ERROR.
+
+    `certbot --quiet` hides warnings but prints errors, so this lets cron mail the message to the
+    user.
+    """
 
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(record, "outage", False):
-            # certbot's own handlers, higher up, see the record after this one.
+            # certbot's handlers are on the root logger, so they see the changed level.
             record.levelno = logging.ERROR
             record.levelname = "ERROR"
 
@@ -47,10 +51,11 @@ logging.getLogger("certbot_dns_freens").addHandler(_OutageWarningsAsErrors())
 
 
 class Authenticator(common.Plugin):
-    """Answers dns-01 challenges through FreeNS.
+    """A certbot authenticator that answers dns-01 challenges with TXT records in FreeNS.
 
-    Not a `DNSAuthenticator`: that class adds records one by one, always sleeps, and has a
-    credentials reader that prints a malformed line, key and all.
+    This class does not extend certbot's `DNSAuthenticator`, which adds records one at a time and
+    always sleeps for a fixed time. Its credentials reader also prints malformed lines, which could
+    reveal the API key.
     """
 
     description = "Obtain certificates using a DNS TXT record (if you are using FreeNS for DNS)."
@@ -58,12 +63,13 @@ class Authenticator(common.Plugin):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._solver: Solver | None = None
-        self._seen: dict[str, float | None] = {}
+        self._seconds_by_server: dict[str, float | None] = {}
         self._used_settings = Settings(api_key="")  # `perform` replaces this, for `auth_hint`.
 
     @classmethod
     def add_parser_arguments(cls, add: Callable[..., None]) -> None:
-        # certbot stores the parsed value for renewal, which runs from another directory.
+        # Make the path absolute, because certbot saves it for renewals, which run in another
+        # directory.
         add(
             "credentials",
             type=_absolute,
@@ -81,12 +87,15 @@ class Authenticator(common.Plugin):
         )
 
     def prepare(self) -> None:
-        """Keep a named credentials file for renewal, in case the CA asks for no proof this time.
+        """Save the path of the credentials file for future renewals.
 
-        Nothing is checked: certbot also prepares plugins that it is only listing.
+        This must happen here, because certbot skips `perform` if the CA reuses earlier
+        authorizations. The credentials are not validated here, because certbot also calls `prepare`
+        when it only lists the plugins.
         """
         path = credentials_path(self.conf("credentials"), os.environ)
-        if path != DEFAULT_CREDENTIALS and os.path.isfile(path):  # what is no file may be the key
+        # If the value is not a file, it may be the API key itself, which must not be saved.
+        if path != DEFAULT_CREDENTIALS and os.path.isfile(path):
             self._keep_for_renewal(path)
 
     def more_info(self) -> str:
@@ -105,11 +114,11 @@ class Authenticator(common.Plugin):
         try:
             settings = self._used_settings = self._settings()
             if self.config.allow_subset_of_names:
-                wanted = _without_lost_names(settings, wanted)
+                wanted = _without_failing_domains(settings, wanted)
             self._solver = Solver(settings, progress=_notify)
-            self._seen = self._solver.present(wanted)
+            self._seconds_by_server = self._solver.present(wanted)
         except FreensError as error:
-            self._close()  # present has removed its records already
+            self._close()  # `Solver.present` has already removed its records.
             raise errors.PluginError(str(error)) from None
         return [achall.response(achall.account_key) for achall in achalls]
 
@@ -118,25 +127,28 @@ class Authenticator(common.Plugin):
             if self._solver:
                 self._solver.cleanup(map(_challenge, achalls))
         except FreensError as error:
-            logger.error("%s", error)  # not worth the certificate, but loud enough for --quiet
+            # A failed clean-up must not lose the certificate. Log it as an error, so that it is
+            # shown even with --quiet.
+            logger.error("%s", error)
         finally:
             self._close()
 
     def auth_hint(self, failed_achalls: list[achallenges.AnnotatedChallenge]) -> str:
         check = f"To check the DNS setup, run `freens-acme check {_domain(failed_achalls[0])}`."
-        if not self._seen:
+        servers = self._seconds_by_server
+        if not servers:
             return (
                 "The plugin did not wait for the TXT records to reach the name servers, because "
                 "the propagation timeout is 0. Raise the timeout with "
                 f"{self._used_settings.option('propagation_timeout')}. {check}"
             )
-        if silent := [server for server, seconds in self._seen.items() if seconds is None]:
+        if silent := [server for server, seconds in servers.items() if seconds is None]:
             return (
                 f"This host could not confirm the TXT records on {', '.join(silent)}, "
                 f"so the CA may have looked them up before they were published. {check}"
             )
         return (
-            f"The TXT records were published on {', '.join(self._seen)} before validation started, "
+            f"The TXT records were published on {', '.join(servers)} before validation started, "
             "but the CA may have cached an earlier DNS answer. If the CA reports an incorrect TXT "
             "value (for example, from another host's certificate request), "
             "try again in a minute, or set a minimum wait of 60 seconds with "
@@ -185,7 +197,8 @@ class Authenticator(common.Plugin):
         question = "Input the path to your FreeNS credentials INI file"
         with suppress(EOFError):
             while not self.config.noninteractive_mode:
-                # Checked here: certbot's validator would log a refused answer, maybe the key.
+                # Validate the answer here. certbot's validator would log a rejected answer, which
+                # may be the API key.
                 code, path = ops.validated_directory(
                     lambda _: None, question, force_interactive=True
                 )
@@ -204,10 +217,13 @@ class Authenticator(common.Plugin):
         )
 
 
-def _without_lost_names(settings: Settings, wanted: list[Challenge]) -> list[Challenge]:
-    """Leave out the names that the CA is certain to reject, so that certbot can drop them.
+def _without_failing_domains(settings: Settings, wanted: list[Challenge]) -> list[Challenge]:
+    """Return the challenges, without those whose DNS setup is certain to fail validation.
 
-    Any other failure stops the whole order: certbot never asks for a dropped name again.
+    This supports `--allow-subset-of-names`: certbot drops the failed domains from the certificate.
+    Only a domain that the FreeNS account does not serve, or that has broken DNSSEC, is left out.
+    Any other error may be temporary and stops the whole order, because certbot never requests a
+    dropped domain again.
     """
     kept = []
     with open_account(settings) as account, open_dns(account) as dns:
@@ -231,12 +247,12 @@ def _absolute(path: str) -> str:
 
 
 def _notify(line: str) -> None:
-    with suppress(OSError):  # a closed terminal must not stop clean-up
+    with suppress(OSError):  # A closed terminal must not stop the clean-up.
         display.notify(line)
 
 
 def _domain(achall: achallenges.AnnotatedChallenge) -> str:
-    # `identifier` came with certbot 5.3, which warns about `domain`.
+    # certbot 5.3 added `identifier`, and warns when `domain` is used.
     return str(achall.identifier.value if hasattr(achall, "identifier") else achall.domain)
 
 
@@ -248,7 +264,8 @@ def _challenge(achall: achallenges.AnnotatedChallenge) -> Challenge:
 if hasattr(interfaces, "Authenticator"):
     interfaces.Authenticator.register(Authenticator)
 else:
-    # Older certbots find plugins by these declarations. 1.21 warns of them, and 2.0 crashes.
+    # Older versions of certbot find plugins by these zope declarations. certbot 1.21 warns about
+    # the declarations, and 2.0 crashes on them.
     import zope.interface
 
     zope.interface.classImplements(Authenticator, vars(interfaces)["IAuthenticator"])

@@ -1,4 +1,4 @@
-"""Publish dns-01 challenges in FreeNS. Only the names listed here are public."""
+"""A library that publishes dns-01 challenges in FreeNS. Only the names in `__all__` are public."""
 
 from .errors import FreensError
 from .records import Challenge

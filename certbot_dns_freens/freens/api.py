@@ -1,4 +1,10 @@
-"""The four FreeNS endpoints, with retries: the zones, a zone's records, create and delete."""
+"""A client for the FreeNS API: list zones, list records, create a record and delete a record.
+
+Requests that fail temporarily are retried with exponential backoff. Creating a record needs extra
+care, because FreeNS may store the record even though the request fails. For example, if the POST
+for _acme-challenge.app.example.com returns HTTP 502, the client lists the zone's records, and
+repeats the POST only if the record is not there.
+"""
 
 from __future__ import annotations
 
@@ -22,14 +28,20 @@ from .threads import Memo, run_each
 
 FIRST_BACKOFF_SECONDS = 0.5
 MAX_BACKOFF_SECONDS = 8
-DUPLICATE_STATUSES = (400, 409, 422)  # how FreeNS may refuse a record that is already there
+# FreeNS may respond with any of these statuses if the record already exists.
+DUPLICATE_STATUSES = (400, 409, 422)
 
 T = TypeVar("T")
 Progress = Callable[[str], None]
 
 
 class Account:
-    """The FreeNS account as one call sees it. The zones and each listing are fetched once."""
+    """Reads and changes the zones and records of a FreeNS account.
+
+    An instance caches the list of zones and each zone's records, so use a new instance for each
+    operation. `progress` receives progress messages. `retry_seconds` can lower the `retry_timeout`
+    setting for this instance.
+    """
 
     def __init__(
         self,
@@ -43,22 +55,28 @@ class Account:
         self.deadline = deadline
         self.progress = progress
         self._retry_seconds = min(retry_seconds, self.settings.retry_timeout)
-        self._fetched = Memo()
+        self._cache = Memo()
         self._last_success = 0.0
         self._has_retried = False
-        self._limiter_statuses: set[int | None] = set()
+        self._rate_limit_statuses: set[int | None] = set()
 
     def afresh(self) -> Account:
-        """Return a view that has fetched nothing yet."""
+        """Return a new Account with the same connections and deadline, and an empty cache."""
         return Account(self.http, self.deadline, self.progress, self._retry_seconds)
 
     def zones(self, names: Iterable[Name] = ()) -> dict[Name, Zone]:
-        """Return the zones with these names, or else all that the zone setting allows."""
+        """Return the account's zones with the given names, or all usable zones if none are given.
+
+        If the `zone` setting is set, that zone is the only usable zone. Raise FreensError if a
+        requested zone is not in the account.
+        """
         zones = self.all_zones()
         named = {}
         for name in names:
             if name not in zones:
-                problem = f"{show(name)} is not a zone of the FreeNS account, {_holding(zones)}."
+                problem = (
+                    f"{show(name)} is not a zone of the FreeNS account, {_describe_zones(zones)}."
+                )
                 remedy = "Specify a zone of the account, or omit the zone to use all zones."
                 raise FreensError(problem, remedy)
             named[name] = zones[name]
@@ -67,16 +85,17 @@ class Account:
             return named or zones
         if only_zone not in zones:
             raise FreensError(
-                f"The configured zone is not in the FreeNS account, {_holding(zones)}.",
+                f"The configured zone is not in the FreeNS account, {_describe_zones(zones)}.",
                 f"Correct or remove {self.settings.option('zone')}.",
             )
         return {only_zone: zones[only_zone]}
 
     def all_zones(self) -> dict[Name, Zone]:
-        return self._fetched.get("zones", lambda: self._retry(self._get_zones))
+        """Return every zone in the account, ignoring the `zone` setting."""
+        return self._cache.get("zones", lambda: self._retry(self._get_zones))
 
     def zone_for(self, name: Name) -> Zone | None:
-        """Return the most specific zone that holds the name."""
+        """Return the most specific zone that contains `name`, or None if no zone contains it."""
         zones = self.zones()
         for above in ancestors(name):
             if zone := zones.get(above):
@@ -84,19 +103,22 @@ class Account:
         return None
 
     def describe(self) -> str:
+        """Return a phrase for messages, such as "the FreeNS account, which holds example.com"."""
         if self.settings.zone:
             option = self.settings.option("zone")
             return f"the FreeNS account (limited to {show(self.settings.zone)} by {option})"
-        return f"the FreeNS account, {_holding(self.zones())}"
+        return f"the FreeNS account, {_describe_zones(self.zones())}"
 
     def listing(self, zone: Zone) -> ZoneRecords:
-        """Return the zone's records as they were when this call first asked."""
-        return self._fetched.get(zone, lambda: self.fresh_listing(zone))
+        """Return the zone's records. They are fetched from the API once and then cached."""
+        return self._cache.get(zone, lambda: self.fresh_listing(zone))
 
     def listings(self, zones: Iterable[Zone]) -> dict[Zone, ZoneRecords | FreensError]:
+        """Fetch the records of several zones in parallel. Map each zone to its records or error."""
         return run_each(self.deadline, self.listing, zones, MAX_CONNECTIONS)
 
     def fresh_listing(self, zone: Zone) -> ZoneRecords:
+        """Fetch the zone's current records from the API, bypassing the cache."""
         try:
             return self._retry(lambda: self._get_records(zone))
         except ApiError as error:
@@ -110,9 +132,14 @@ class Account:
         before_sending: Callable[[], None] = lambda: None,
         on_unanswered: Callable[[Entry], None] = lambda entry: None,
     ) -> None:
-        """Create a record. A failed POST may have been stored, so list before sending it again.
+        """Create a DNS record, retrying after temporary failures.
 
-        `on_unanswered` hears of a POST that FreeNS may still store at any later time.
+        FreeNS may store the record even though the POST fails. To avoid duplicates, the zone's
+        records are checked before the POST is repeated.
+
+        `before_sending` is called just before each POST, and can raise an error to prevent it.
+        `on_unanswered` is called when FreeNS does not answer a POST, because FreeNS may still store
+        the record at any later time.
         """
         path = f"/domains/{entry.zone.id}/records"
         name = show(entry.name.relativize(entry.zone.name))
@@ -121,15 +148,15 @@ class Account:
 
         def attempt() -> None:
             nonlocal failure
-            doubt = failure if failure and self._may_have_stored(failure) else None
-            if doubt and self._get_records(entry.zone).find(entry):
+            uncertain_failure = failure if failure and self._may_have_stored(failure) else None
+            if uncertain_failure and self._get_records(entry.zone).find(entry):
                 return
             try:
                 self.http.request(self.deadline, "POST", path, body, before_sending)
             except Transient as error:
                 failure = error
-                if doubt and doubt.status == error.status:
-                    self._limiter_statuses.add(error.status)
+                if uncertain_failure and uncertain_failure.status == error.status:
+                    self._rate_limit_statuses.add(error.status)
                 if error.outcome_unknown:
                     on_unanswered(entry)
                 raise
@@ -137,12 +164,12 @@ class Account:
         try:
             self._retry(attempt)
         except ApiError as error:
-            is_doubtful = error.status in DUPLICATE_STATUSES or isinstance(error, WebPage)
-            if not (is_doubtful and self.fresh_listing(entry.zone).find(entry)):
+            may_exist = error.status in DUPLICATE_STATUSES or isinstance(error, WebPage)
+            if not (may_exist and self.fresh_listing(entry.zone).find(entry)):
                 raise
 
     def delete(self, record: Record) -> None:
-        """Delete a record. One that is already gone is no error."""
+        """Delete a DNS record. It is not an error if the record has already been deleted."""
         path = f"/domains/{record.zone.id}/records/{record.id}"
         try:
             self._retry(lambda: self.http.request(self.deadline, "DELETE", path))
@@ -154,18 +181,26 @@ class Account:
                 raise
 
     def _may_have_stored(self, failure: Transient) -> bool:
-        """Tell whether a failed create calls for a listing before it is sent again.
+        """Return True if the failed POST may have created the record anyway.
 
-        A rate limiter may answer with any status, and the listing would then use up every turn.
-        So a status is taken for one once it has stored nothing, and come again after the listing.
-        At worst that stores a second copy, and clean-up removes every copy.
+        The caller then lists the zone's records before it repeats the POST. Under a strict rate
+        limit, those extra requests could use the whole allowance, so that no POST ever succeeds. A
+        rate limiter may respond with any HTTP status. So if a POST fails twice with the same
+        status, and the zone's records in between show that nothing was stored, that status is
+        treated as rate limiting from then on.
+
+        If that guess is wrong, the record is stored twice. Clean-up removes every copy.
         """
-        return not isinstance(failure, RateLimited) and failure.status not in self._limiter_statuses
+        return (
+            not isinstance(failure, RateLimited) and failure.status not in self._rate_limit_statuses
+        )
 
     def _retry(self, attempt: Callable[[], T]) -> T:
-        """Repeat an attempt until it works, or nothing has worked for the retry timeout.
+        """Call `attempt` until it succeeds or the retry timeout expires, and return its result.
 
-        The success of any other request restarts the clock, so a rate limit only slows a run down.
+        Only temporary errors are retried. The timeout restarts whenever any other request of this
+        Account succeeds, so that a rate limit slows a large operation down but does not make it
+        fail.
         """
         started = time.monotonic()
         backoff = FIRST_BACKOFF_SECONDS
@@ -174,14 +209,14 @@ class Account:
                 result = attempt()
             except Transient as error:
                 left = max(started, self._last_success) + self._retry_seconds - time.monotonic()
-                self._give_up_if_spent(error, left)
+                self._raise_if_out_of_time(error, left)
                 if not self._has_retried:
                     self._has_retried = True
                     problem = error.diagnosis.problem
                     self.progress(
                         f"{problem} Waiting and retrying for up to {self._retry_seconds} s"
                     )
-                # With jitter, so that those who failed together do not come back together.
+                # Add jitter, so that requests that failed together are not retried together.
                 pause = max(backoff, error.retry_after) * random.uniform(1, 1.25)
                 self.deadline.sleep(min(pause, left))
                 backoff = min(2 * backoff, MAX_BACKOFF_SECONDS)
@@ -189,7 +224,8 @@ class Account:
                 self._last_success = time.monotonic()
                 return result
 
-    def _give_up_if_spent(self, error: Transient, seconds_left: float) -> None:
+    def _raise_if_out_of_time(self, error: Transient, seconds_left: float) -> None:
+        """Raise RetriesExhausted if the retry time is used up or Retry-After is too long."""
         found = error.diagnosis
         if seconds_left <= 0:
             problem = f"{found.problem} Gave up after {self._retry_seconds} s of retries."
@@ -203,27 +239,27 @@ class Account:
             raise RetriesExhausted(problem, "Try again later.", error.status)
 
     def _get_zones(self) -> dict[Name, Zone]:
-        zones = map(_zone, self._get_list("/domains", "domains", {"name"}))
+        zones = map(_parse_zone, self._get_list("/domains", "domains", {"name"}))
         return {zone.name: zone for zone in zones if zone}
 
     def _get_records(self, zone: Zone) -> ZoneRecords:
         path = f"/domains/{zone.id}/records"
         items = self._get_list(path, "records", {"name", "type", "content"})
-        return ZoneRecords(filter(None, (_record(zone, item) for item in items)))
+        return ZoneRecords(filter(None, (_parse_record(zone, item) for item in items)))
 
     def _get_list(self, path: str, key: str, fields: set[str]) -> list[dict[str, Any]]:
         answer = self.http.get_json(self.deadline, path)
         with suppress(LookupError, TypeError):
             items = answer[key]
-            if items is None:  # how some servers write an empty list
+            if items is None:  # Some servers encode an empty list as null.
                 return []
-            if isinstance(items, list) and all(_is_item(item, fields) for item in items):
+            if isinstance(items, list) and all(_is_valid_item(item, fields) for item in items):
                 return items
         problem = f"The FreeNS API's response to GET {path} is not a JSON list of {key}."
         raise ApiError(problem, CHECK_URL)
 
 
-def _holding(zones: Iterable[Name]) -> str:
+def _describe_zones(zones: Iterable[Name]) -> str:
     names = sorted(map(show, zones))
     if not names:
         return "which holds no zones"
@@ -232,8 +268,8 @@ def _holding(zones: Iterable[Name]) -> str:
     return f"which holds {', '.join(names)}"
 
 
-def _is_item(item: Any, fields: set[str]) -> bool:
-    # An id goes into a URL, so nothing but an integer will do.
+def _is_valid_item(item: Any, fields: set[str]) -> bool:
+    # The id becomes part of a URL, so only an integer is accepted.
     return isinstance(item, dict) and _integer(item, "id") is not None and item.keys() >= fields
 
 
@@ -242,7 +278,7 @@ def _integer(item: dict[str, Any], field: str) -> int | None:
     return value if type(value) is int else None
 
 
-def _zone(item: dict[str, Any]) -> Zone | None:
+def _parse_zone(item: dict[str, Any]) -> Zone | None:
     name = read_name(str(item["name"] or ""))
     if name is None or len(name) < 2:
         return None
@@ -251,16 +287,18 @@ def _zone(item: dict[str, Any]) -> Zone | None:
     subtrees = item.get("relay_subtrees")
     if granted is None and subtrees is None:
         return zone
-    return replace(zone, granted=frozenset(_names(granted)), subtrees=tuple(_names(subtrees)))
+    return replace(
+        zone, granted=frozenset(_parse_names(granted)), subtrees=tuple(_parse_names(subtrees))
+    )
 
 
-def _names(texts: Any) -> list[Name]:
+def _parse_names(texts: Any) -> list[Name]:
     if not isinstance(texts, list):
         return []
     return list(filter(None, (read_name(str(text)) for text in texts)))
 
 
-def _record(zone: Zone, item: dict[str, Any]) -> Record | None:
+def _parse_record(zone: Zone, item: dict[str, Any]) -> Record | None:
     name = read_name(str(item["name"] or "@"), zone.name)
     if name is None:
         return None
@@ -268,7 +306,7 @@ def _record(zone: Zone, item: dict[str, Any]) -> Record | None:
     content = str(item["content"])
     if kind == "TXT" and len(content) > 1 and content[0] == content[-1] == '"':
         content = content[1:-1]
-    if kind == "AAAA":  # one address has many spellings
+    if kind == "AAAA":  # Normalize, because an IPv6 address can be written in many ways.
         with suppress(ValueError):
             content = str(ipaddress.IPv6Address(content))
     ttl = _integer(item, "ttl") or 60

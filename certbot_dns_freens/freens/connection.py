@@ -1,4 +1,4 @@
-"""Opening the account and the DNS for one call or one command."""
+"""Context managers that open and close the FreeNS API client and the DNS client."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from .settings import Settings
 
 @contextmanager
 def open_account(settings: Settings, progress: Progress = lambda line: None) -> Iterator[Account]:
-    """Yield the account, on connections of its own."""
+    """Yield an Account with its own HTTP connections, and close the connections afterwards."""
     with closing(HttpClient(settings)) as http:
         yield Account(http, Deadline(), progress)
 
 
 @contextmanager
 def open_dns(account: Account) -> Iterator[DnsClient]:
-    """Yield a DNS client that has the account's settings, and stops when it does."""
+    """Yield a DNS client that uses the account's settings and deadline. Close it afterwards."""
     with closing(DnsClient(account.settings, account.deadline)) as dns:
         yield dns

@@ -1,4 +1,4 @@
-"""When a call has to stop."""
+"""Time limits and cancellation for long-running operations."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ TICK_SECONDS = 0.1
 
 
 class Deadline:
-    """Ends a call after `seconds`, or once it is cancelled or any of `events` is set.
+    """A time limit for an operation, which can also be cancelled from another thread.
 
-    Code checks it between blocking calls, so stopping can take one socket timeout.
+    `check` raises an error after `seconds` have passed, after `cancel` is called, or after any of
+    `events` is set. The operation calls `check` between blocking calls, so it can take up to one
+    socket timeout to stop.
     """
 
     def __init__(self, seconds: float = math.inf, *events: threading.Event | None) -> None:
@@ -23,7 +25,11 @@ class Deadline:
         self._events = [self._cancelled, *filter(None, events)]
 
     def child(self, seconds: float = math.inf) -> Deadline:
-        """Return a deadline that ends with this one, and can also end sooner by itself."""
+        """Return a new deadline that expires after `seconds`, or earlier if this deadline does.
+
+        Cancelling this deadline also cancels the child. Cancelling the child does not affect this
+        deadline.
+        """
         return Deadline(min(seconds, self.seconds_left), *self._events)
 
     @property
@@ -34,7 +40,7 @@ class Deadline:
         self._cancelled.set()
 
     def check(self) -> None:
-        """Raise an error if the call should stop."""
+        """Raise an error if the operation was cancelled or the time limit has passed."""
         if any(event.is_set() for event in self._events):
             raise Cancelled("The operation was cancelled before it finished.")
         if self.seconds_left <= 0:
@@ -43,7 +49,7 @@ class Deadline:
             )
 
     def sleep(self, seconds: float) -> None:
-        """Sleep, but raise an error as soon as the call should stop."""
+        """Sleep for `seconds`. Raise an error as soon as the deadline expires or is cancelled."""
         end = time.monotonic() + seconds
         self.check()
         while (left := end - time.monotonic()) > 0:

@@ -1,4 +1,4 @@
-"""What went wrong and what to do about it, in a form that is safe to print."""
+"""Exception classes and helpers for error messages that are safe to print."""
 
 from __future__ import annotations
 
@@ -6,13 +6,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 MAX_LINE_CHARACTERS = 1000
-# A relay ends its reason with this when waiting will not mend the fault.
+# A relay appends this sentence to an error that retrying will not fix. Hosts search for the exact
+# text, and may run another release than the relay, so do not change it.
 FOR_THE_RELAYS_OWNER = "The relay's owner has to mend this."
 RUN_AS_ROOT = "Run the command as root, or as another user who has read permission."
 
 
 class Diagnosis:
-    """A problem and its remedy, with any records to add and any shell commands to run."""
+    """A description of a problem, with advice on how to fix it.
+
+    `records` are DNS records and `commands` are shell commands that belong to the advice. They are
+    printed one per line after the text. If both are given, only the commands are printed.
+    """
 
     def __init__(
         self,
@@ -35,7 +40,7 @@ class Diagnosis:
 
 
 class FreensError(Exception):
-    """Any failure that a user can act on. Its text is the whole message."""
+    """The base class for errors that are shown to the user. `str(error)` is the full message."""
 
     def __init__(
         self,
@@ -48,11 +53,16 @@ class FreensError(Exception):
         super().__init__(str(self.diagnosis))
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Let it be pickled. By default its constructor would get the whole text, and no more."""
+        """Support pickling, for example to return the error from a process pool.
+
+        By default, unpickling would call the constructor with the full message as its only
+        argument, which does not work for subclasses that require more arguments.
+        """
         return Exception.__new__, (type(self), *self.args), vars(self)
 
     @classmethod
     def of(cls, diagnosis: Diagnosis) -> FreensError:
+        """Create an error from an existing Diagnosis."""
         error = cls(diagnosis.problem)
         error.diagnosis = diagnosis
         error.args = (str(diagnosis),)
@@ -60,35 +70,35 @@ class FreensError(Exception):
 
 
 class NotPermitted(FreensError):
-    """This user may not read a file, which says nothing of the file's health."""
+    """The current user does not have permission to read a file. The file itself may be valid."""
 
 
 class MissingKey(FreensError):
-    """No source supplied an API key."""
+    """No API key was found in the credentials file or in the environment."""
 
 
 class Misplaced(FreensError):
-    """The public DNS does not lead from a name to a zone of the account."""
+    """In the public DNS, the name is not served by any zone of the FreeNS account."""
 
 
 class Undelegated(Misplaced):
-    """The zone is in the account, but its parent does not send anyone to FreeNS."""
+    """The zone is in the FreeNS account, but its parent zone does not delegate it to FreeNS."""
 
 
 class Unanswered(FreensError):
-    """A name may well lead to the account, but the servers on the way did not answer."""
+    """A check could not be completed because a server did not answer. The setup may be correct."""
 
 
 class BrokenDnssec(FreensError):
-    """A zone on the way is not signed with the key in its DS record."""
+    """DNSSEC validation would fail, because a zone is not signed with the key in its DS record."""
 
 
 class Cancelled(FreensError):
-    """The call was cancelled, or its solver closed."""
+    """The operation was cancelled, or its Solver was closed."""
 
 
 class ApiError(FreensError):
-    """An API request failed. `status` is None unless the API itself has answered."""
+    """An API request failed. `status` is the API's HTTP status, or None if the API gave none."""
 
     def __init__(self, problem: str, remedy: str, status: int | None = None) -> None:
         super().__init__(problem, remedy)
@@ -96,35 +106,41 @@ class ApiError(FreensError):
 
 
 class WebPage(ApiError):
-    """A web page came in place of the API's answer."""
+    """An API request returned an HTML page instead of JSON, for example from a firewall."""
 
 
 class KeyRejected(ApiError):
-    """The API does not accept the key."""
+    """The server rejected the API key."""
 
 
 class Transient(ApiError):
-    """The request is worth another attempt."""
+    """An API request failed for a reason that may be temporary, so the request can be retried."""
 
     retry_after = 0.0
 
     @property
     def outcome_unknown(self) -> bool:
-        """Tell whether the request may still be on its way: no answer came, or only a gateway's."""
+        """Return True if the API may still process the request.
+
+        This is the case if there was no response, or only a gateway error (HTTP 502 or 504).
+        """
         return self.status in (None, 502, 504)
 
 
 class RateLimited(Transient):
-    """The service says that it has turned the call away, so the call has changed nothing."""
+    """The API rejected the request because of a rate limit, so the request changed nothing."""
 
 
 class RetriesExhausted(ApiError):
-    """The API went on failing for as long as the caller would retry."""
+    """An API request kept failing until the time allowed for retries ran out."""
 
 
 @contextmanager
 def os_errors(action: str, remedy: str = "") -> Iterator[None]:
-    """Turn an `OSError` into the message "Cannot ACTION: its reason."."""
+    """Convert an OSError into a FreensError such as "Cannot write /tmp/x: Permission denied."
+
+    `action` is the text after "Cannot", and `remedy` is the advice that follows the message.
+    """
     try:
         yield
     except OSError as error:
@@ -133,7 +149,11 @@ def os_errors(action: str, remedy: str = "") -> Iterator[None]:
 
 @contextmanager
 def read_errors(what: object, remedy: str = "") -> Iterator[None]:
-    """Do as `os_errors` for a read. A private file is meant to be so, and needs another user."""
+    """Convert an OSError from reading the file `what` into a FreensError.
+
+    A PermissionError becomes NotPermitted, with the advice to run as another user. Files with keys
+    are private on purpose, so the advice is not to change their permissions.
+    """
     with os_errors(f"read {what}", remedy):
         try:
             yield
@@ -142,7 +162,10 @@ def read_errors(what: object, remedy: str = "") -> Iterator[None]:
 
 
 def printable(text: str, limit: int = MAX_LINE_CHARACTERS) -> str:
-    """Keep outside text from moving the cursor, forging a log line or flooding the screen."""
+    """Truncate `text` to `limit` characters and replace unprintable characters with "?".
+
+    This stops untrusted text from moving the cursor, forging a log line or flooding the screen.
+    """
     if len(text) > limit:
         text = f"{text[: limit - 3]}..."
     if text.isprintable():
@@ -151,4 +174,5 @@ def printable(text: str, limit: int = MAX_LINE_CHARACTERS) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """Return a number with a singular or plural noun, such as "1 record" or "2 records"."""
     return f"1 {noun}" if number == 1 else f"{number} {noun}s"

@@ -1,4 +1,7 @@
-"""One HTTPS request to the API, and the error for its failure. The key is sent from here alone."""
+"""Sends single HTTPS requests to the FreeNS API and converts failures into exceptions.
+
+This is the only module that sends the API key. Retries are implemented in `api.py`.
+"""
 
 from __future__ import annotations
 
@@ -25,18 +28,22 @@ from .settings import Settings
 logger = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 4
-CONNECT_SECONDS = 3  # for each address, so that one that drops packets gives way to the next
+# The connect timeout applies to each IP address. It is short, so that the next address is tried
+# soon if one address drops packets.
+CONNECT_SECONDS = 3
 MAX_RESPONSE_MIB = 16
 MAX_RETRY_AFTER_SECONDS = 60
-FIRST_GAP_SECONDS = 0.5
-MAX_GAP_SECONDS = 2
-NO_GAP_SECONDS = 0.05
+FIRST_DELAY_SECONDS = 0.5
+MAX_DELAY_SECONDS = 2
+MIN_DELAY_SECONDS = 0.05
 MAX_ERROR_BYTES = 64 * 1024
-MAX_QUOTED_CHARACTERS = 200
+MAX_QUOTED_CHARACTERS = 200  # A relay's error messages are written to fit in this length.
 CHECK_URL = "Check the dns_freens_api_url setting and your proxy settings, or try again later."
-RELAY_REALM = 'realm="freens-acme"'  # in WWW-Authenticate, when a relay refuses a secret
-# Phrases, or a first word: an error may quote a record's name, which can hold any word.
-RATE_LIMIT_WORDS = re.compile(
+# A relay puts this in the WWW-Authenticate header when it rejects a host's secret.
+RELAY_REALM = 'realm="freens-acme"'
+# Match only whole phrases or the first word of the error text. The text may quote a record name
+# such as throttle.example.com, which must not count as rate limiting.
+RATE_LIMIT_PATTERN = re.compile(
     r"^(rate.?limit|throttl)(?!\S*\.\w)|rate limit|too many (requests|calls)|slow down"
     r"|(is|was|being) throttled|слишком (много запросов|часто)",
     re.IGNORECASE,
@@ -50,13 +57,17 @@ class Response(NamedTuple):
 
 
 class BoundedSession(requests.Session):
-    """A session that follows no redirect, and reads only so much of an answer."""
+    """A requests session that does not follow redirects and limits the size of responses."""
 
     def get_redirect_target(self, resp: requests.Response) -> None:
-        """See no redirect. requests would read its whole body, and send our headers on."""
+        """Return None, so that requests never treats a response as a redirect.
+
+        Otherwise requests would read the whole body of the redirect, and would send the API key
+        header to the new location.
+        """
 
     def fetch(self, method: str, url: str, limit: int, **options: Any) -> Response | None:
-        """Return the answer to one request, or None if its body is over `limit` bytes."""
+        """Send a request and return the response, or None if the body exceeds `limit` bytes."""
         content = bytearray()
         with self.request(method, url, stream=True, **options) as answer:
             for chunk in answer.iter_content(16 * 1024):
@@ -67,15 +78,15 @@ class BoundedSession(requests.Session):
 
 
 class Throttle:
-    """Spaces out the requests of all threads while the API is turning some away.
+    """Adds a delay between API requests, across all threads, while requests are failing.
 
-    A failure doubles the gap, and a success shortens it a little. Any transient failure counts,
-    since rate limiters also answer with 500 or a closed connection.
+    Each failure doubles the delay, and each success shortens it a little. Every temporary failure
+    counts, because some rate limiters respond with HTTP 500 or close the connection.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._gap = 0.0
+        self._delay = 0.0
         self._last_start = 0.0
         self._slowed_at = 0.0
         self._paused_until = 0.0
@@ -85,35 +96,36 @@ class Throttle:
         while True:
             with self._lock:
                 now = time.monotonic()
-                delay = max(self._paused_until, self._last_start + self._gap) - now
-                if delay <= 0:
+                remaining = max(self._paused_until, self._last_start + self._delay) - now
+                if remaining <= 0:
                     self._last_start = now
                     return
-            deadline.sleep(min(delay, TICK_SECONDS))
+            deadline.sleep(min(remaining, TICK_SECONDS))
 
     def speed_up(self) -> None:
         with self._lock:
-            self._gap = self._gap * 0.8 if self._gap > NO_GAP_SECONDS else 0
+            self._delay = self._delay * 0.8 if self._delay > MIN_DELAY_SECONDS else 0
 
     def slow_down(self, request_started: float, retry_after: float) -> None:
         with self._lock:
             now = time.monotonic()
             if retry_after <= MAX_RETRY_AFTER_SECONDS:
                 self._paused_until = max(self._paused_until, now + retry_after)
-            if request_started > self._slowed_at:  # requests that fail together count once
+            # Requests that fail at the same time count as one failure.
+            if request_started > self._slowed_at:
                 self._slowed_at = now
-                self._gap = min(max(2 * self._gap, FIRST_GAP_SECONDS), MAX_GAP_SECONDS)
+                self._delay = min(max(2 * self._delay, FIRST_DELAY_SECONDS), MAX_DELAY_SECONDS)
 
 
 class HttpClient:
-    """Sends the requests of any number of threads, at most four at once."""
+    """A thread-safe HTTP client for the FreeNS API that sends at most four requests at once."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._slots = threading.Semaphore(MAX_CONNECTIONS)
         self._throttle = Throttle()
         self._session = BoundedSession()
-        self._session.trust_env = False  # or it would send a login from ~/.netrc
+        self._session.trust_env = False  # Otherwise requests would send a login from ~/.netrc.
         self._session.verify = settings.ca_bundle or True
         self._session.proxies = {"https": settings.proxy} if settings.proxy else {}
         self._session.headers["Accept"] = "application/json"
@@ -121,13 +133,13 @@ class HttpClient:
         self._session.headers["X-API-Key"] = settings.api_key
 
     def close(self) -> None:
-        """Close the idle connections. A later request opens a new one."""
+        """Close the idle connections. The client stays usable and reconnects when needed."""
         self._session.close()
 
     def get_json(
         self, deadline: Deadline, path: str, before_sending: Callable[[], None] = lambda: None
     ) -> Any:
-        """Send a GET once, and return its parsed answer, or None if that is no JSON."""
+        """Send one GET request and return the parsed JSON, or None if the body is not JSON."""
         content = self.request(deadline, "GET", path, before_sending=before_sending)
         try:
             return json.loads(content)
@@ -147,7 +159,10 @@ class HttpClient:
         body: dict[str, Any] | None = None,
         before_sending: Callable[[], None] = lambda: None,
     ) -> bytes:
-        """Send the request once, and return the body of a 2xx answer."""
+        """Send one request and return the response body. Raise ApiError unless the status is 2xx.
+
+        `before_sending` is called after any throttling delay, just before the request is sent.
+        """
         with self._slot(deadline):
             before_sending()
             started = time.monotonic()
@@ -163,14 +178,17 @@ class HttpClient:
                 raise
             finally:
                 subject = f" ({body['name']} {body['type']})" if body else ""
-                took = 1000 * (time.monotonic() - started)
-                logger.debug("API %s %s%s, %.0f ms: %s", method, path, subject, took, outcome)
+                milliseconds = 1000 * (time.monotonic() - started)
+                logger.debug(
+                    "API %s %s%s, %.0f ms: %s", method, path, subject, milliseconds, outcome
+                )
             self._throttle.speed_up()
         return response.content
 
     @contextmanager
     def _slot(self, deadline: Deadline) -> Iterator[None]:
-        # A waiter that times out loses its place in the queue, so this does not poll.
+        # A thread that times out here goes to the back of the queue, so use one long timeout
+        # instead of polling.
         while not self._slots.acquire(timeout=self._timeout(deadline)):
             pass
         try:
@@ -191,10 +209,16 @@ class HttpClient:
         path: str,
         body: dict[str, Any] | None,
         *,
-        is_patient: bool = False,
+        use_full_timeout: bool = False,
     ) -> Response:
+        """Send a request and return the response, whatever its HTTP status.
+
+        The first attempt uses a short connect timeout, so that an unreachable IP address is skipped
+        quickly. If a slow proxy or TLS handshake exceeds that timeout, the request is tried again
+        with `use_full_timeout`, which allows the full HTTP timeout for connecting.
+        """
         seconds = self._timeout(deadline)
-        connect_seconds = seconds if is_patient else min(CONNECT_SECONDS, seconds / 2)
+        connect_seconds = seconds if use_full_timeout else min(CONNECT_SECONDS, seconds / 2)
         started = time.monotonic()
         try:
             return self._exchange(method, path, body, (connect_seconds, seconds))
@@ -203,10 +227,10 @@ class HttpClient:
             is_connected = not isinstance(error, requests.ConnectTimeout)
             if not (is_connected and isinstance(_root_cause(error), socket.timeout)):
                 raise _connection_error(error, self.settings) from None
-        if waited < seconds and not is_patient:
-            # The limit on connecting also covers a proxy's tunnel and the TLS handshake. Only
-            # they can have timed out this soon, so the request has not been sent.
-            return self._send(deadline, method, path, body, is_patient=True)
+        if waited < seconds and not use_full_timeout:
+            # The connect timeout also covers the proxy tunnel and the TLS handshake. Only those
+            # steps can time out this early, so the request has not been sent and is safe to repeat.
+            return self._send(deadline, method, path, body, use_full_timeout=True)
         problem = f"The FreeNS API did not answer {method} {path} within {waited:.0f} s."
         option = self.settings.option("http_timeout")
         raise Transient(problem, f"Try again later, or raise the HTTP timeout with {option}.")
@@ -228,30 +252,31 @@ class HttpClient:
 
 
 def check_response(method: str, path: str, response: Response, settings: Settings) -> None:
-    """Raise the error that a response stands for, unless it is the API's own success."""
+    """Raise the appropriate ApiError unless `response` is a successful response from the API."""
     status, headers, content = response
     call = f"{method} {path}"
     is_markup = content.lstrip().startswith(b"<")
     if 200 <= status < 300:
         if is_markup and method != "GET":
-            raise _web_page(call, status)
+            raise _web_page_error(call, status)
         return
     text = ""
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         text = str(json.loads(content[:MAX_ERROR_BYTES])["error"])
     detail = f"HTTP {status}: {_quote(text, settings)}" if text else f"HTTP {status}"
+    # Keep the full stop right after the detail. FOR_THE_RELAYS_OWNER is matched with that stop.
     problem = f"The FreeNS API answered {call} with {detail}."
     if status < 400:
         raise ApiError(problem, f"Redirects are not followed. {CHECK_URL}", status)
     is_outage = status >= 500 or status == 408
-    is_limited = status in (420, 429) or "Retry-After" in headers or RATE_LIMIT_WORDS.search(text)
+    is_limited = status in (420, 429) or "Retry-After" in headers or RATE_LIMIT_PATTERN.search(text)
     if is_outage or is_limited:
         error = (Transient if is_outage else RateLimited)(problem, "Try again later.", status)
         with suppress(InvalidHeader, ValueError, OverflowError):
             error.retry_after = Retry().parse_retry_after(headers.get("Retry-After", "0"))
         raise error
     if is_markup or ("html" in headers.get("Content-Type", "") and not text):
-        raise _web_page(call, status)
+        raise _web_page_error(call, status)
     if RELAY_REALM in headers.get("WWW-Authenticate", ""):
         problem = f"The relay refused this host's secret ({detail})."
         raise KeyRejected(problem, key_remedy(settings), status)
@@ -263,6 +288,7 @@ def check_response(method: str, path: str, response: Response, settings: Setting
 
 
 def key_remedy(settings: Settings) -> str:
+    """Return the advice to show when the API key is rejected, including where the key is set."""
     remedy = "Check that the configured API key matches the key in your FreeNS account."
     if settings.api_url != Settings.api_url:
         remedy += " If you use a relay, the API key must be this host's secret for the relay."
@@ -274,7 +300,7 @@ def key_remedy(settings: Settings) -> str:
 
 
 def _connection_error(error: BaseException, settings: Settings) -> ApiError:
-    """Return the error for a request that got no response."""
+    """Convert an exception from a request that got no response into an ApiError."""
     check_settings = (
         "Check the dns_freens_api_url setting and the environment variables HTTPS_PROXY and "
         "REQUESTS_CA_BUNDLE."
@@ -287,7 +313,8 @@ def _connection_error(error: BaseException, settings: Settings) -> ApiError:
             "Check this host's clock. If the server or a proxy uses a private CA, set "
             "REQUESTS_CA_BUNDLE to the path of that CA's certificate.",
         )
-    if isinstance(error, ValueError):  # its text may quote the proxy's URL, password and all
+    # The text of a ValueError may include the proxy URL with its password, so do not show it.
+    if isinstance(error, ValueError):
         return ApiError(f"Cannot reach {settings.api_url}: {type(error).__name__}.", check_settings)
     if not isinstance(error, requests.RequestException):
         return ApiError(problem, check_settings)
@@ -300,7 +327,7 @@ def _root_cause(error: BaseException) -> BaseException:
     return error
 
 
-def _web_page(call: str, status: int) -> WebPage:
+def _web_page_error(call: str, status: int) -> WebPage:
     return WebPage(
         f"The FreeNS API request {call} returned a web page (HTTP {status}), not an API response.",
         f"A firewall or a proxy may have intercepted the request. {CHECK_URL}",
@@ -308,5 +335,5 @@ def _web_page(call: str, status: int) -> WebPage:
 
 
 def _quote(text: str, settings: Settings) -> str:
-    # Redact first: a cut could leave part of the key unrecognised.
+    # Redact before truncating. A truncated API key would not be recognized, and would be printed.
     return settings.redact(text)[:MAX_QUOTED_CHARACTERS].rstrip(".")

@@ -1,4 +1,4 @@
-"""Domain names and addresses, from text and to it, and the shape of a dns-01 challenge."""
+"""Helpers to parse and format domain names, server addresses and dns-01 challenge values."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from .errors import FreensError
 CHALLENGE_LABEL = "_acme-challenge"
 MAX_NAME_BYTES = 255
 PLAIN_LABEL = re.compile(rb"[a-z0-9_-]+")
-# As CAs use. dnspython's default, IDNA 2003, would turn ß into ss, which is another name.
+# CAs use IDNA 2008. dnspython's default, IDNA 2003, would turn ß into ss, which is a different
+# name.
 IDNA = dns.name.IDNA_2008_Practical
 
 
@@ -46,31 +47,37 @@ def is_address(host: str) -> bool:
 
 
 def read_name(text: str, origin: Name = dns.name.root) -> Name | None:
-    """Parse any DNS name, or return None. `@` and the empty name mean the origin."""
+    """Parse any DNS name, or return None if it is invalid.
+
+    A name without a final dot is relative to `origin`. "@" and the empty string mean `origin`
+    itself.
+    """
     try:
-        if re.fullmatch(r"[a-z0-9_*-]+(\.[a-z0-9_-]+)*\.?", text):  # dnspython's parser is slow
+        # Simple names skip dnspython's parser, which is slow.
+        if re.fullmatch(r"[a-z0-9_*-]+(\.[a-z0-9_-]+)*\.?", text):
             suffix = () if text.endswith(".") else origin.labels
             return Name([*text.encode().split(b"."), *suffix])
         return dns.name.from_text(text, origin, IDNA).canonicalize()
-    except (dns.exception.DNSException, ValueError, struct.error):  # struct: an escape past \255
+    # dnspython raises struct.error for an escape sequence above \255.
+    except (dns.exception.DNSException, ValueError, struct.error):
         return None
 
 
 def parse_name(text: str) -> Name:
-    """Parse a name that a person or a client gave us."""
+    """Parse a domain name from user input. Raise FreensError if it is invalid or a wildcard."""
     name = read_name(text.strip())
     if name is None or len(name) < 2 or not all(map(PLAIN_LABEL.fullmatch, name.labels[:-1])):
-        raise _no_name(text)
+        raise _invalid_name_error(text)
     return name
 
 
-def _no_name(text: str) -> FreensError:
+def _invalid_name_error(text: str) -> FreensError:
     problem = f'"{text[:100]}" is not a domain name.'
     return FreensError(problem, "Use a name such as dev.example.com.")
 
 
 def parse_endpoint(text: str, default_port: int = 53) -> Endpoint:
-    """Parse `host[:port]`. A bad port is a ValueError."""
+    """Parse `host[:port]`. Raise ValueError if the port is invalid."""
     if is_address(text):
         return Endpoint(text, default_port)
     url = urlsplit(f"//{text}")
@@ -88,20 +95,27 @@ def parse_name_or_wildcard(text: str) -> Name:
 
 
 def parse_domain(text: str) -> Name:
-    """Parse a name for a certificate or an address, which may start with `*.`."""
+    """Parse a domain name that may start with `*.`, for a certificate or an address record.
+
+    Raise FreensError if the name is invalid, or too long to add `_acme-challenge.` in front.
+    """
     domain = parse_name_or_wildcard(text.strip())
     base = base_of(domain)
     if len(CHALLENGE_LABEL) + sum(len(label) + 1 for label in base.labels) >= MAX_NAME_BYTES:
-        raise _no_name(f"{CHALLENGE_LABEL}.{base}")
+        raise _invalid_name_error(f"{CHALLENGE_LABEL}.{base}")
     return domain
 
 
 def base_of(domain: Name) -> Name:
+    """Return the domain without its leading `*.`, if it has one."""
     return domain.parent() if domain.is_wild() else domain
 
 
 def challenge_name(domain: Name) -> Name:
-    """Return the name that dns-01 asks for. A wildcard shares the name of its base domain."""
+    """Return the name of the dns-01 TXT record for a domain.
+
+    Both example.com and *.example.com give _acme-challenge.example.com.
+    """
     return below(base_of(domain), CHALLENGE_LABEL)
 
 
@@ -110,31 +124,36 @@ def is_challenge_name(name: Name) -> bool:
 
 
 def is_digest(value: str) -> bool:
-    """Tell whether a value has the shape of dns-01: a SHA-256 in unpadded base64url."""
+    """Return True if `value` looks like a dns-01 TXT value: SHA-256 in unpadded base64url."""
     return bool(re.fullmatch(r"[A-Za-z0-9_-]{43}", value))
 
 
 def placeholder_digest(number: int) -> str:
-    """Return a distinct value with the shape of dns-01, for asking what an order would get."""
+    """Return a dummy dns-01 TXT value for dry runs. Each number gives a different value."""
     return str(number).zfill(43)
 
 
 def digest_of(key_authorization: str) -> str:
+    """Return the dns-01 TXT value for an ACME key authorization (RFC 8555, section 8.4)."""
     digest = hashlib.sha256(os.fsencode(key_authorization)).digest()
     return base64.urlsafe_b64encode(digest).decode().rstrip("=")
 
 
 def below(name: Name, label: str) -> Name:
+    """Return the subdomain `label`.`name`."""
     return Name((label.encode(), *name.labels))
 
 
 def ancestors(name: Name) -> Iterator[Name]:
-    """Yield the name itself, then each parent, up to the top-level domain."""
+    """Yield the name itself and then each parent domain, up to the top-level domain."""
     while len(name) > 1:
         yield name
         name = name.parent()
 
 
 def show(name: Name) -> str:
-    """Return a name as A-labels with no final dot. dnspython escapes control characters."""
+    """Format a name for display: in ASCII (Punycode), without the final dot.
+
+    The result is safe to print, because dnspython escapes control characters.
+    """
     return name.to_text(omit_final_dot=True)

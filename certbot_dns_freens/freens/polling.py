@@ -1,4 +1,11 @@
-"""Polling every address of every name server until all show some records."""
+"""Polls authoritative name servers until they all publish the expected records.
+
+Every IP address of every name server is polled. For example, after a TXT record is created at
+_acme-challenge.app.example.com, the wait ends when both a.freens.ru and b.freens.ru return its
+value. If b.freens.ru still answers without the value at the timeout, the wait fails, because the CA
+may query that server. If b.freens.ru does not answer at all, it is skipped with a warning, because
+the problem may be in this host's network.
+"""
 
 from __future__ import annotations
 
@@ -22,17 +29,22 @@ from .names import Endpoint
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
-PARALLEL_QUESTIONS = 8
-STREAK = 8
+PARALLEL_QUERIES = 8
+STREAK = 8  # The number of correct answers in a row that one server address must give.
 SILENCE_SECONDS = 10
 REPORT_SECONDS = 10
 
-SecondsByServer = dict[str, Optional[float]]  # None for one that could not be asked
+# The value is None for a name server that could not be queried.
+SecondsByServer = dict[str, Optional[float]]
 
 
 @dataclass(eq=False)
 class Target:
-    """What a zone's servers should show at one name."""
+    """The record values that a zone's name servers are expected to return for one name and type.
+
+    A server is up to date when it returns every value in `wanted`, and no other value for which
+    `is_unwanted` returns True.
+    """
 
     zone: Name
     name: Name
@@ -41,11 +53,12 @@ class Target:
     route: Route | None
     wanted: set[str]
     is_unwanted: Callable[[str], bool] = lambda value: False
-    seen: set[str] = field(default_factory=set, init=False)  # every value in any answer
+    # Every value that any server has returned.
+    seen: set[str] = field(default_factory=set, init=False)
 
 
 class Lagging(FreensError):
-    """The time is up, and some servers answer but do not show `target`."""
+    """The timeout expired while some name servers were still returning outdated records."""
 
     def __init__(self, servers: list[Server], target: Target) -> None:
         super().__init__(f"The DNS change did not reach {names_of(servers)} in time.")
@@ -53,61 +66,74 @@ class Lagging(FreensError):
         self.target = target
 
 
-class Backlog:
-    """The questions that one address has still to answer, oldest record first.
+class QueryQueue:
+    """The queue of DNS queries that one server address must still answer with the new records.
 
-    An address may front a fresh replica and a stale one. So each zone's newest record has to show
-    in a streak of answers, and so has every record once any has come and gone.
+    One IP address may balance queries between an up-to-date replica and an outdated one, so a
+    single correct answer is not enough. The queue starts with one query for each record, oldest
+    first. The newest record of each zone is queried STREAK times in all. If a record appears and
+    then disappears again, the queue restarts with STREAK queries for every record.
     """
 
     def __init__(self, targets: Sequence[Target]) -> None:
         self.targets = targets
         newest_of_each_zone = list({target.zone: target for target in targets}.values())
-        rest_of_the_streaks = newest_of_each_zone * (STREAK - 1)
-        self.questions = [*targets, *rest_of_the_streaks]
+        repeats = newest_of_each_zone * (STREAK - 1)
+        self.queries = [*targets, *repeats]
         self._shown: set[Target] = set()
 
     def record(self, answers: Sequence[bool | None]) -> None:
-        """Take the answers to the first questions: shown, not shown, or None for no answer."""
-        asked = list(zip(self.questions, answers))
+        """Update the queue with the results of the queries at its front.
+
+        Each result is True if the expected records were returned, False if they were not, and None
+        if the server did not answer.
+        """
+        asked = list(zip(self.queries, answers))
         self._shown.update(target for target, is_shown in asked if is_shown)
         missed = [target for target, is_shown in asked if is_shown is False]
         unanswered = [target for target, is_shown in asked if is_shown is None]
         if self._shown.isdisjoint(missed):
-            # The unanswered go to the back, so that they block no other name.
-            self.questions = missed + self.questions[len(asked) :] + unanswered
+            # Unanswered queries go to the back of the queue, so that they do not block other names.
+            self.queries = missed + self.queries[len(asked) :] + unanswered
         else:
-            self.questions = list(self.targets) * STREAK
+            self.queries = list(self.targets) * STREAK
 
 
 class _Poller:
-    """Polls one address of a server. With no endpoint, it stands for addresses not yet known."""
+    """Polls one IP address of a name server until it returns the expected records.
+
+    A poller without an `endpoint` is a placeholder for a server whose IP addresses are not known
+    yet.
+    """
 
     def __init__(self, server: Server, targets: Sequence[Target], endpoint: Endpoint | None = None):
         self.server = server
         self.endpoint = endpoint
-        self.backlog = Backlog(targets)
+        self.queue = QueryQueue(targets)
         self.answered_at: float | None = None
         self.error: NoAnswer | None = None
 
     def run(self, dns: DnsClient, deadline: Deadline) -> None:
-        # Records appear about in order: watch the oldest, and fan out once it is there.
+        # Records are published roughly in the order of creation. So poll only the oldest record,
+        # and query in parallel once it appears.
         width = 1
         quick_until = 0.0
-        while self.backlog.questions:
+        while self.queue.queries:
             deadline.check()
-            batch = [dns.start(self._ask, dns, each) for each in self.backlog.questions[:width]]
+            batch = [dns.start(self._ask, dns, each) for each in self.queue.queries[:width]]
             answers = [future.result() for future in batch]
-            self.backlog.record(answers)
-            width = PARALLEL_QUESTIONS if all(answers) else 1
-            if any(answers):  # the rest is about to show
+            self.queue.record(answers)
+            width = PARALLEL_QUERIES if all(answers) else 1
+            if any(answers):  # The remaining records will appear soon, so poll faster.
                 quick_until = time.monotonic() + 2 * POLL_SECONDS
             if not all(answers):
                 deadline.sleep(POLL_SECONDS / 4 if time.monotonic() < quick_until else POLL_SECONDS)
 
     def _ask(self, dns: DnsClient, target: Target) -> bool | None:
+        """Return whether the server has the target's records, or None if it does not answer."""
         assert self.endpoint
-        # If the walk from the root failed on this host, a cache may be answering for the servers.
+        # If the iterative lookup failed on this host, a caching resolver may be intercepting the
+        # queries to the name servers.
         strict = target.route is not None and target.route.lookup.port_53_blocked
         try:
             response = dns.ask(self.endpoint, target.zone, target.name, target.kind, strict=strict)
@@ -122,7 +148,7 @@ class _Poller:
 
 
 class Poll:
-    """One wait for some targets, under one timeout."""
+    """Waits until the name servers publish the records in `targets`, with one shared timeout."""
 
     def __init__(
         self, dns: DnsClient, targets: Sequence[Target], progress: Callable[[str], None]
@@ -143,10 +169,14 @@ class Poll:
     def run(
         self, timeout: float, fixed_wait: float = 0, on_report: Callable[[], None] = lambda: None
     ) -> SecondsByServer:
-        """Wait, and return the seconds that each server took. Raise `Lagging` at the timeout.
+        """Wait for the records, and return the seconds that each name server took.
 
-        A silent server is left out. If that leaves a target unconfirmed, the wait lasts for
-        `fixed_wait` seconds. `on_report` is called with each report of a long wait.
+        Raise Lagging if a server still returns outdated records after `timeout` seconds.
+
+        A server that does not answer is skipped, and its result is None. If no server confirmed
+        some record, wait until `fixed_wait` seconds have passed in total (at most `timeout`), to
+        give the record time to propagate. `on_report` is called after each "Still waiting" progress
+        message.
         """
         try:
             for server in self._pollers:
@@ -167,7 +197,7 @@ class Poll:
         except NoAnswer as error:
             placeholder.error = error
             return
-        self._pollers[server] = [_Poller(server, placeholder.backlog.targets, e) for e in endpoints]
+        self._pollers[server] = [_Poller(server, placeholder.queue.targets, e) for e in endpoints]
         for poller in self._pollers[server]:
             self._tasks.append(self._dns.start(poller.run, self._dns, self._deadline))
 
@@ -179,7 +209,9 @@ class Poll:
             running = [task for task in self._tasks if not task.done()]
             for task in self._tasks:
                 if task.done():
-                    task.result()  # a fault of ours must not pass for a silent server
+                    # Re-raise unexpected errors, so that a bug is not mistaken for a server that
+                    # does not answer.
+                    task.result()
             unfinished = self._unfinished_pollers()
             awaited = [poller for poller in unfinished if not self._is_silent(poller)]
             is_timed_out = self._elapsed >= timeout
@@ -187,13 +219,15 @@ class Poll:
                 _raise_if_lagging(awaited)
             if is_timed_out or not awaited:
                 if self._is_each_target_confirmed():
-                    _warn_of_silence(
+                    _warn_about_silent_servers(
                         unfinished, "Continuing, because the other name servers have the records."
                     )
                     return
                 if not has_warned:
                     has_warned = True
-                    _warn_of_silence(unfinished, "Cannot confirm that the records are published.")
+                    _warn_about_silent_servers(
+                        unfinished, "Cannot confirm that the records are published."
+                    )
                     if fixed_wait:
                         self._progress(
                             f"Waiting a fixed {fixed_wait:.0f} s for the records to propagate, "
@@ -212,12 +246,13 @@ class Poll:
                 self._deadline.sleep(TICK_SECONDS)
 
     def _unfinished_pollers(self) -> list[_Poller]:
-        """Announce the servers that have caught up, and return the pollers of the rest."""
+        """Return the pollers that are still waiting, and report each server that became ready."""
         unfinished = []
         for server, pollers in self._pollers.items():
-            # An address that has only ever failed, beside one that works, is out of our reach.
+            # If one address of a server has never answered but another address works, assume that
+            # this host cannot reach the first address, and ignore it.
             reachable = [poller for poller in pollers if poller.answered_at or not poller.error]
-            busy = [poller for poller in reachable or pollers if poller.backlog.questions]
+            busy = [poller for poller in reachable or pollers if poller.queue.queries]
             unfinished += busy
             if not busy and server not in self._seconds:
                 self._seconds[server] = self._elapsed
@@ -228,7 +263,7 @@ class Poll:
         confirmed: set[Target] = set()
         for pollers in self._pollers.values():
             for poller in pollers:
-                confirmed |= set(poller.backlog.targets).difference(poller.backlog.questions)
+                confirmed |= set(poller.queue.targets).difference(poller.queue.queries)
         return len(confirmed) == len(self._targets)
 
     def _is_silent(self, poller: _Poller) -> bool:
@@ -239,11 +274,11 @@ class Poll:
 def _raise_if_lagging(pollers: list[_Poller]) -> None:
     lagging = [poller for poller in pollers if poller.answered_at]
     for poller in lagging:
-        if questions := poller.backlog.questions:
-            raise Lagging([each.server for each in lagging], questions[0])
+        if queries := poller.queue.queries:
+            raise Lagging([each.server for each in lagging], queries[0])
 
 
-def _warn_of_silence(pollers: list[_Poller], consequence: str) -> None:
+def _warn_about_silent_servers(pollers: list[_Poller], consequence: str) -> None:
     reasons = {poller.server: poller.error or "no answer" for poller in pollers}
     if reasons:
         servers = ", ".join(f"{server} ({reason})" for server, reason in reasons.items())

@@ -1,4 +1,13 @@
-"""Waiting until the CA may be asked: for the name servers first, and then for the CA's cache."""
+"""Waits until it is safe to ask the CA to validate the challenges.
+
+The wait has two parts. First, the authoritative name servers must publish the TXT records. Second,
+any older answer in the CA's DNS cache must expire.
+
+For example, two hosts both request a certificate for app.example.com. The CA validates the first
+host, and caches the TXT records of _acme-challenge.app.example.com for their TTL. If the second
+host asked for validation at once, the CA would use the cached answer and reject the challenge. So a
+host that finds another order's TXT value at the name also waits for the TTL.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +30,14 @@ from .polling import Lagging, Poll, SecondsByServer, Target
 from .records import PROBE_PREFIX, WILDCARD_TTL, Entry
 from .settings import Settings
 
-FIXED_WAIT_SECONDS = 60  # if no server can be asked. FreeNS is reported to publish within a minute
+# How long to wait if no name server can be queried. FreeNS is reported to publish records within a
+# minute.
+FIXED_WAIT_SECONDS = 60
 RELIST_SECONDS = 3
 
 
 class Propagation:
-    """One wait for the values of some placements, polled at the names that the CA will ask for."""
+    """Waits for a set of challenge TXT values to appear at the names that the CA will query."""
 
     def __init__(self, account: Account, dns: DnsClient, values: Values) -> None:
         self._account = account
@@ -44,19 +55,27 @@ class Propagation:
     def wait(
         self, own_values: Collection[str] | None = None, own_counts: Counter[Name] | None = None
     ) -> SecondsByServer:
-        """Wait for the servers, and then for the CA. By default, all values are this order's."""
+        """Wait for the name servers to publish the values, then for the CA's DNS cache to expire.
+
+        By default, all values belong to the current certificate order. If some may belong to other
+        orders, pass `own_values`, the values known to belong to this order, and `own_counts`, the
+        number of values that this order has at each record name.
+        """
         seconds = self.wait_for_servers(self._account.settings.propagation_timeout, own_values)
         if own_counts is None:
-            own_counts = Counter(each.name for each in self._entries if is_for_a_ca(each.content))
+            own_counts = Counter(
+                each.name for each in self._entries if is_real_challenge_value(each.content)
+            )
         self._wait_for_ca_cache(own_counts)
         return seconds
 
     def wait_for_servers(
         self, timeout: int, own_values: Collection[str] | None = None
     ) -> SecondsByServer:
-        """Poll until every server shows every value.
+        """Poll until every name server returns every TXT value, for up to `timeout` seconds.
 
-        If `own_values` is given, any other value may be withdrawn by its owner meanwhile.
+        If `own_values` is given, the other values may belong to other clients, which can delete
+        them at any time. The wait no longer includes such a value after it is deleted from FreeNS.
         """
         targets = list(self._targets.values())
         if not (targets and timeout):
@@ -68,17 +87,18 @@ class Propagation:
 
         def on_report() -> None:
             if own_values is not None:
-                self._drop_withdrawn(own_values)
+                self._drop_deleted_values(own_values)
 
         try:
             return Poll(self._dns, targets, progress).run(timeout, FIXED_WAIT_SECONDS, on_report)
         except Lagging as lagging:
-            raise self._explain(lagging, timeout) from None
+            raise self._timeout_error(lagging, timeout) from None
 
     def _wait_for_ca_cache(self, own_counts: Counter[Name]) -> None:
-        """Wait until the CA has dropped any value of another order, and then for `min_wait`.
+        """Wait until TXT values from other certificate orders have expired from the CA's cache.
 
-        `own_counts` says how many values this order has at each record name.
+        Then keep waiting until the total wait reaches the `min_wait` setting. `own_counts` is the
+        number of values that the current order has at each record name.
         """
         settings = self._account.settings
         wanted = {each: target.wanted for each, target in self._targets.items()}
@@ -93,24 +113,30 @@ class Propagation:
                 "and the CA may have cached it. Waiting {} more for the CA's DNS cache to expire",
             )
         elif any(each.has_shared_answer for each in self._targets):
-            # Another certificate's order may have ended just now, and left no trace in the zone.
+            # An order for another host under the same wildcard CNAME may have just finished and
+            # removed its records. That cannot be detected, so always wait.
             self._wait_until(
                 ca_cache_seconds(WILDCARD_TTL, settings.propagation_timeout),
                 "Waiting {} more, because the CA may have cached older TXT records "
                 "at the target of the wildcard CNAME record",
             )
-        least = settings.min_wait
-        self._wait_until(least, f"Waiting {{}} more, to reach the minimum wait of {least} s")
+        min_wait = settings.min_wait
+        self._wait_until(min_wait, f"Waiting {{}} more, to reach the minimum wait of {min_wait} s")
 
     def _wait_until(self, seconds: float, message: str) -> None:
-        """Sleep until the whole wait has lasted for so many seconds. `{}` stands for the pause."""
+        """Sleep until `seconds` have passed since the start of the propagation wait.
+
+        If any time remains, first report `message`, with `{}` replaced by the remaining time.
+        """
         pause = self._started + seconds - time.monotonic()
         if pause > 0:
             self._account.progress(message.replace("{}", f"{pause:.0f} s"))
             self._account.deadline.sleep(pause)
 
-    def _drop_withdrawn(self, own_values: Collection[str]) -> None:
-        # One short try: the next report will do, and the wait must not depend on the API.
+    def _drop_deleted_values(self, own_values: Collection[str]) -> None:
+        """Stop waiting for values that were deleted from FreeNS, except those in `own_values`."""
+        # Try once with a short timeout, because the wait must not depend on the API. The next
+        # progress report tries again.
         deadline = self._account.deadline.child(RELIST_SECONDS)
         account = Account(self._account.http, deadline, retry_seconds=0)
         with suppress(FreensError):
@@ -118,7 +144,7 @@ class Propagation:
                 listed = placement.values(account.listing(placement.zone))
                 target.wanted = target.wanted & listed.union(own_values)
 
-    def _explain(self, lagging: Lagging, timeout: int) -> FreensError:
+    def _timeout_error(self, lagging: Lagging, timeout: int) -> FreensError:
         target = lagging.target
         placement = next(each for each in self._targets if self._targets[each] is target)
         what = f"the TXT record at {show(placement.name)} is still missing"
@@ -142,15 +168,19 @@ def timeout_remedy(settings: Settings) -> str:
 
 
 def ca_cache_seconds(ttl: int, limit: float) -> float:
-    """Return how long to wait, up to `limit`, after the CA may have read another value at a name.
+    """Return the seconds to wait for a record with this TTL to expire from the CA's DNS cache.
 
-    It keeps that answer for its TTL, and would fail our challenge by it.
+    The result is at most `limit`. Until the old record expires, the CA would not see the new TXT
+    value, and validation would fail.
     """
     return min(ttl + 1, limit)
 
 
 def _newest_last(values: Values) -> list[Placement]:
-    """Put last those with new records, since the last of each zone is watched most closely."""
+    """Sort the placements so that those with newly created TXT records come last.
+
+    The last record of each zone is polled the most times, so it should be the newest.
+    """
     listed_before = []
     just_created = []
     for placement, own in values.items():
@@ -166,10 +196,15 @@ def names_shared_with_other_orders(
     seen: Mapping[Placement, set[str]],
     own_counts: Counter[Name],
 ) -> list[Name]:
-    """Return the record names that have held more dns-01 values than this order has there.
+    """Return the record names that also have TXT values from other certificate orders.
 
-    A value counts if it is listed, or if a server still showed it. At a wildcard only listed ones
-    count: a deleted one was for another name, and the CA caches by the name that it asks for.
+    A name is returned if it has more dns-01 values than `own_counts` gives for the current order.
+    `wanted` has the values that were waited for, and `seen` has all values that the name servers
+    returned.
+
+    A value counts if FreeNS lists it, or if it was deleted but a name server still returned it. At
+    a wildcard name, deleted values do not count: they were for other challenge names, and the CA
+    caches answers by the name that it queried.
     """
     all_wanted = set().union(*wanted.values())
     found: dict[Name, set[str]] = {}
@@ -178,13 +213,17 @@ def names_shared_with_other_orders(
         if name not in found:
             found[name] = placement.values(placement.listing)
         found[name] |= wanted[placement]
-        # In a subtree, a relay may have used a wildcard without saying so.
+        # For a subtree grant, a relay may have stored the value at a wildcard without telling this
+        # host.
         if not (placement.is_at_wildcard or placement.zone.is_in_subtree(placement.name)):
-            # Until a name exists, a wildcard answers for it with values that are listed elsewhere.
+            # Until the challenge name exists, a wildcard answers for it. So ignore values that
+            # belong to other names in the zone.
             found[name] |= seen[placement] - placement.listing.texts - all_wanted
-    return [name for name in found if sum(map(is_for_a_ca, found[name])) > own_counts[name]]
+    return [
+        name for name in found if sum(map(is_real_challenge_value, found[name])) > own_counts[name]
+    ]
 
 
-def is_for_a_ca(value: str) -> bool:
-    """Tell whether a CA may read a value: it is a dns-01 digest, and not the probe of `check`."""
+def is_real_challenge_value(value: str) -> bool:
+    """Return True if `value` is a real dns-01 value, not a test value from `freens-acme check`."""
     return is_digest(value) and not value.startswith(PROBE_PREFIX)

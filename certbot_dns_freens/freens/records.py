@@ -1,4 +1,13 @@
-"""Challenges, zones and records, as plain data."""
+"""Data classes for challenges, zones and DNS records.
+
+A challenge record is normally a TXT record at a name such as _acme-challenge.app.example.com. If
+app.example.com resolves only through the wildcard *.example.com, creating that record would stop
+app.example.com from resolving (RFC 4592). The TXT value is then stored at *.example.com instead, or
+at the target of the wildcard's CNAME record. The code calls this a "detour".
+
+A detour record does not have `_acme-challenge` in its name. It is told apart from the user's own
+TXT records by its dns-01 format and its TTL of exactly WILDCARD_TTL.
+"""
 
 from __future__ import annotations
 
@@ -14,22 +23,31 @@ from .errors import printable
 from .names import ancestors, is_challenge_name, is_digest, read_name
 
 ADDRESS_TYPES = ("A", "AAAA")
-NAMING_TYPES = ("CNAME", "MX", "NS", "SRV")
+TYPES_WITH_TARGET_NAME = ("CNAME", "MX", "NS", "SRV")
 MAX_SHOWN_CONTENT = 300
-PROBE_PREFIX = "freens-acme-check-"  # of the value that `check` writes, which no CA reads
-# A value at a wildcard, or at the target of its CNAME, has no `_acme-challenge` in its name. Its
-# shape and this TTL mark it.
+# The test TXT value that `freens-acme check` writes starts with this prefix. No CA reads that
+# value.
+PROBE_PREFIX = "freens-acme-check-"
+# This TTL marks challenge records at a wildcard name or at its CNAME target. See the module
+# docstring.
 WILDCARD_TTL = 60
 DEFAULT_TTL = 60
 
 
 def challenge_ttl(name: Name, setting: int, *, is_detour: bool = False) -> int:
-    """Return the TTL for a challenge's record at a name, given the `ttl` setting."""
+    """Return the TTL for a challenge TXT record at `name`.
+
+    This is normally `setting`, the configured TTL. A record at a wildcard name, or at the target of
+    a wildcard CNAME (`is_detour`), always gets WILDCARD_TTL so that clean-up can recognize it.
+    """
     return WILDCARD_TTL if is_detour or name.is_wild() else setting
 
 
 class Challenge(NamedTuple):
-    """A TXT record's full name, such as `_acme-challenge.dev.example.com`, and its value."""
+    """A dns-01 challenge: the TXT record's name and value.
+
+    The name is fully qualified, such as `_acme-challenge.dev.example.com`.
+    """
 
     name: str
     value: str
@@ -40,11 +58,13 @@ class Zone:
     id: int
     name: Name = field(compare=False)
     active: bool = field(compare=False)
-    # The only names that may be written. A relay says which; FreeNS itself has no such limit.
+    # A relay restricts its hosts to the `granted` names, and to challenge names within `subtrees`.
+    # FreeNS itself has no such restriction, so `granted` is None without a relay.
     granted: frozenset[Name] | None = field(default=None, compare=False)
     subtrees: tuple[Name, ...] = field(default=(), compare=False)
 
     def allows(self, name: Name) -> bool:
+        """Return True if this client may write records at `name`. Only a relay restricts names."""
         if self.granted is None or name in self.granted:
             return True
         return self.is_in_subtree(name) and is_challenge_name(name)
@@ -54,7 +74,7 @@ class Zone:
 
 
 class Entry(NamedTuple):
-    """A record that should exist, or should not."""
+    """A DNS record to create or delete, identified by its content rather than by a FreeNS id."""
 
     zone: Zone
     name: Name
@@ -65,11 +85,12 @@ class Entry(NamedTuple):
         return record_line(self.name, self.type, self.content)
 
     def __hash__(self) -> int:
-        return hash((b".".join(self.name.labels).lower(), self.content))  # a Name's own is slow
+        # Hash the labels directly, because dnspython's Name.__hash__ is slow.
+        return hash((b".".join(self.name.labels).lower(), self.content))
 
 
 class Record(NamedTuple):
-    """A record that FreeNS has listed."""
+    """An existing DNS record, as returned by the FreeNS API."""
 
     zone: Zone
     id: int
@@ -88,36 +109,43 @@ class Record(NamedTuple):
 
     @property
     def data(self) -> str:
-        """Return the content as a zone file has it, with the priority where there is one."""
+        """Return the record's data as in a zone file, including the priority for MX and SRV."""
         if self.priority is not None and self.type in ("MX", "SRV"):
             return f"{self.priority} {self.content}"
         return self.content
 
     @property
     def target(self) -> Name:
-        """Return the target of a CNAME, or the root if it cannot be read."""
+        """Return the target of this CNAME record, or the root name if the target is invalid."""
         if self.content == "@":
             return self.zone.name
         return read_name(self.content) or dns.name.root
 
     @property
     def is_challenge(self) -> bool:
-        """Tell whether this has the name and the shape of a dns-01 record, whoever wrote it."""
+        """Return True if this looks like a dns-01 challenge record, whichever client created it."""
         if self.name.is_wild():
             return self.has_detour_mark
         return self.type == "TXT" and is_digest(self.content) and is_challenge_name(self.name)
 
     @property
     def has_detour_mark(self) -> bool:
+        """Return True if this is a TXT record with a dns-01 value and a TTL of WILDCARD_TTL.
+
+        This identifies challenge records that are stored at a wildcard name or at its CNAME target.
+        """
         return self.type == "TXT" and is_digest(self.content) and self.ttl == WILDCARD_TTL
 
     def looks_like_ours(self, ttl_setting: int) -> bool:
-        """Tell whether this is a challenge with a TTL that we write, unlike a CDN's token."""
+        """Return True if this is a challenge record with the default TTL or the configured TTL.
+
+        A record with another TTL was probably created by another service, such as a CDN.
+        """
         return self.is_challenge and self.ttl in (DEFAULT_TTL, ttl_setting)
 
 
 class ZoneRecords:
-    """A zone's records at one moment."""
+    """A snapshot of a zone's records, indexed by name."""
 
     def __init__(self, records: Iterable[Record]) -> None:
         self.records = list(records)
@@ -127,32 +155,43 @@ class ZoneRecords:
             self._by_name.setdefault(record.name, []).append(record)
 
     def at(self, name: Name, kind: str | None = None) -> list[Record]:
+        """Return the records at `name`. If `kind` is given, return only records of that type."""
         return [record for record in self._by_name.get(name, []) if kind in (None, record.type)]
 
     def find(self, entry: Entry) -> list[Record]:
+        """Return the records that have the same name, type and content as `entry`."""
         records = self.at(entry.name, entry.type)
         return [record for record in records if record.content == entry.content]
 
     def digests(self, name: Name, *, is_detour: bool = False) -> list[Record]:
-        """Return the dns-01 records at a name. Among the owner's, only marked ones count."""
+        """Return the TXT records at `name` that contain dns-01 values.
+
+        A wildcard name, or the target of a wildcard CNAME (`is_detour`), may also have the user's
+        own TXT records. At those names, only records with a TTL of WILDCARD_TTL are returned.
+        """
         records = self.at(name, "TXT")
         if is_detour or name.is_wild():
             return [record for record in records if record.has_detour_mark]
         return [record for record in records if is_digest(record.content)]
 
     def owners_records(self, name: Name) -> list[Record]:
-        """Return the records at a name, less any challenges."""
+        """Return the user's own records at `name`: all records except dns-01 challenge records."""
         return [record for record in self.at(name) if not record.is_challenge]
 
     def leftovers(self, ttl_setting: int) -> list[Record]:
-        """Return the challenge records that `sweep` may delete."""
-        if ttl_setting not in self._leftovers:  # `check` asks once for each name
+        """Return the challenge records that `freens-acme sweep` may delete.
+
+        These are the challenge records whose TTL is the default or `ttl_setting`.
+        """
+        # The result is cached, because `freens-acme check` calls this once for each domain.
+        if ttl_setting not in self._leftovers:
             found = [each for each in self.challenges if each.looks_like_ours(ttl_setting)]
             self._leftovers[ttl_setting] = found
         return self._leftovers[ttl_setting]
 
     @cached_property
     def texts(self) -> set[str]:
+        """Return the values of all TXT records in the zone."""
         return {record.content for record in self.records if record.type == "TXT"}
 
     @cached_property
@@ -160,7 +199,11 @@ class ZoneRecords:
         return [record for record in self.records if record.is_challenge]
 
     def delegation(self, name: Name) -> list[Record]:
-        """Return the zone's own NS records that send this name to other servers, if any do."""
+        """Return the NS records in this zone that delegate `name` or one of its parent domains.
+
+        The NS records at the zone's apex do not count. The list is empty if `name` is not
+        delegated.
+        """
         if not self._delegated_names:
             return []
         for above in reversed(list(ancestors(name))):
@@ -170,7 +213,7 @@ class ZoneRecords:
 
     @cached_property
     def aliases(self) -> dict[Name, list[Name]]:
-        """Return the targets of each name that has a CNAME."""
+        """Map each name that has a CNAME record to its CNAME targets."""
         aliases: dict[Name, list[Name]] = {}
         for record in self.records:
             if record.type == "CNAME":
@@ -182,6 +225,7 @@ class ZoneRecords:
         return list(self._wildcards.values())
 
     def wildcards_above(self, name: Name) -> list[Name]:
+        """Return the zone's wildcard names that could match `name`, most specific first."""
         if not self._wildcards or len(name) < 2:
             return []
         parents = ancestors(name.parent())
@@ -189,12 +233,15 @@ class ZoneRecords:
 
     @cached_property
     def permanent_names(self) -> set[Name]:
-        """Return the names that exist (RFC 4592), and still will once the challenges are gone."""
+        """Return the names that will still exist after all challenge records are removed.
+
+        A name exists if it has a record or if any name below it has a record (RFC 4592).
+        """
         return _with_ancestors(record.name for record in self.records if not record.is_challenge)
 
     @cached_property
     def names(self) -> set[Name]:
-        """Return the names that exist now."""
+        """Return every name that has a record, and all parent domains of those names."""
         return _with_ancestors(self._by_name)
 
     @cached_property
@@ -215,9 +262,10 @@ def _with_ancestors(owners: Iterable[Name]) -> set[Name]:
 
 
 def record_line(name: Name | str, kind: str, content: str) -> str:
+    """Format a record like a zone file line, such as `app.example.com. A 192.0.2.1`."""
     content = printable(content, MAX_SHOWN_CONTENT)
     if kind == "TXT":
         return f'{name} TXT "{content}"'
-    if kind in NAMING_TYPES and not content.endswith((".", "@")):
-        content += "."  # or a zone file would take it for a relative name
+    if kind in TYPES_WITH_TARGET_NAME and not content.endswith((".", "@")):
+        content += "."  # Without the dot, a zone file would treat the name as relative.
     return f"{name} {printable(kind)} {content}"

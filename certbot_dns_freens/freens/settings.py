@@ -1,4 +1,10 @@
-"""The credentials file and the environment, as one object. No message here quotes a value."""
+"""Loads the settings from the credentials file and the environment.
+
+Each setting has two spellings: for example, `dns_freens_ttl` in the file and `FREENS_TTL` in the
+environment. The environment overrides the file.
+
+Error messages never quote a value, because the user may have put the API key in the wrong place.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +40,10 @@ SAVE_AS_UTF8 = "Save the file as UTF-8, not as UTF-16."
 
 @dataclass(frozen=True)
 class Settings:
-    """What `load_settings` returns, and `Solver` takes. The fields are not public."""
+    """The configuration for a `Solver`. Create it with `load_settings`.
+
+    The fields are not part of the public interface.
+    """
 
     api_key: str = field(repr=False)
     api_url: str = "https://freens.ru/api/v1"
@@ -47,9 +56,10 @@ class Settings:
     retry_timeout: int = 60
     nameservers: tuple[Endpoint, ...] = ()
     resolvers: tuple[Endpoint, ...] = ()
-    proxy: str = field(default="", repr=False)  # it may hold a password
+    proxy: str = field(default="", repr=False)  # The proxy URL may contain a password.
     ca_bundle: str = ""
-    # Where the values came from. Settings that differ only in these can share a solver.
+    # These fields record where the values came from. They are not compared, so that equal settings
+    # from different files can share one API client.
     key_source: str = field(default="", compare=False)
     files: tuple[str, ...] = field(default=(), compare=False)
     option_names: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
@@ -64,18 +74,26 @@ class Settings:
         return self.option_names.get(name, f"the environment variable FREENS_{name.upper()}")
 
     def redact(self, text: str) -> str:
+        """Return `text` with the API key replaced by "[key]"."""
         return text.replace(self.api_key, "[key]")
 
 
 class RawValue(NamedTuple):
     text: str
-    source: str  # where it was set, for messages
+    source: str  # Where the value was set, for error messages.
 
 
 def load_settings(
     credentials: str | os.PathLike[str] | None = None, environ: Mapping[str, str] | None = None
 ) -> Settings:
-    """Read `credentials` (by default `FREENS_CREDENTIALS`), and let `environ` override it."""
+    """Load the settings from a credentials file and from environment variables.
+
+    `credentials` is the path of the file, and defaults to the variable FREENS_CREDENTIALS. If
+    neither is set and the environment has no API key, /etc/freens/credentials.ini is used.
+    `environ` defaults to `os.environ`, and its variables override the file.
+
+    Raise FreensError if the API key is missing or a setting is invalid.
+    """
     environ = os.environ if environ is None else environ
     raw: dict[str, RawValue] = {}
     files = []
@@ -85,12 +103,13 @@ def load_settings(
         files.append(path)
     key_path = os.path.expanduser(_variable(environ, "FREENS_API_KEY_FILE"))
     if key_path and not _variable(environ, "FREENS_API_KEY"):
-        # Not named by its path, which may be the key itself, put in the wrong variable.
+        # Messages do not show this path, because the user may have put the API key itself in the
+        # variable.
         label = "the file in FREENS_API_KEY_FILE"
         raw["api_key"] = RawValue(_unquoted(read_file(key_path, label)), f"The content of {label}")
         files.append(key_path)
     option_names = {}
-    for name in RULES:
+    for name in PARSERS:
         variable = f"FREENS_{name.upper()}"
         if text := _variable(environ, variable):
             raw[name] = RawValue(text, variable)
@@ -104,9 +123,10 @@ def load_settings(
             f"Put `dns_freens_api_key = KEY` in {where}, "
             "or set the environment variable FREENS_API_KEY.",
         )
-    _refuse_what_is_no_key(raw["api_key"])
+    _check_key_is_not_path_or_line(raw["api_key"])
     values = {name: parse_setting(name, value) for name, value in raw.items()}
-    # A caller that passes only a key still has to get out through this host's proxy.
+    # Fall back on the process environment for the proxy and the CA bundle, so that a caller that
+    # passes only an API key in `environ` can still reach the API.
     transport = {**os.environ, **environ}
     for warning in filter(None, map(exposure, files)):
         logger.warning("%s", warning)
@@ -121,7 +141,11 @@ def load_settings(
 
 
 def credentials_path(named: str | os.PathLike[str] | None, environ: Mapping[str, str]) -> str:
-    """Return the file to read, or an empty string. The default is for when nothing is given."""
+    """Return the path of the credentials file to read, or an empty string if there is none.
+
+    A path given in `named` comes first, then FREENS_CREDENTIALS. The default file is used only if
+    it exists and the environment has no API key.
+    """
     path = os.path.expanduser(named or _variable(environ, "FREENS_CREDENTIALS"))
     has_key = _variable(environ, "FREENS_API_KEY", "FREENS_API_KEY_FILE")
     if path or has_key or not os.path.lexists(DEFAULT_CREDENTIALS):
@@ -130,15 +154,19 @@ def credentials_path(named: str | os.PathLike[str] | None, environ: Mapping[str,
 
 
 def _credentials_label(path: str) -> str:
-    """Return the path for messages, unless it may be the key, put where a path belongs."""
-    is_plainly_a_path = re.fullmatch(r"[^=]*\.(ini|conf|cfg|txt|env)|(/[a-z_.-]{1,20})+", path)
-    if is_plainly_a_path or os.path.lexists(path):
+    """Return the text that error messages use for the credentials file, normally its path.
+
+    If the value does not look like a path, the user may have passed the API key by mistake. In that
+    case, return a description that does not include the value.
+    """
+    looks_like_path = re.fullmatch(r"[^=]*\.(ini|conf|cfg|txt|env)|(/[a-z_.-]{1,20})+", path)
+    if looks_like_path or os.path.lexists(path):
         return path
     return "the credentials file (its path is not shown, because the value may be an API key)"
 
 
 def _variable(environ: Mapping[str, str], *names: str) -> str:
-    """Return the value of the first of these variables that is set, or an empty string."""
+    """Return the first non-empty value of the given environment variables, or an empty string."""
     for name in names:
         if text := _unquoted(environ.get(name, "")):
             return text
@@ -146,11 +174,12 @@ def _variable(environ: Mapping[str, str], *names: str) -> str:
 
 
 def _unquoted(text: str) -> str:
-    # `docker --env-file` leaves the quotes in.
+    # `docker --env-file` does not remove the quotes around a value.
     return re.sub(r"""^(["'])(.*)\1$""", r"\2", text.strip()).strip()
 
 
-def _refuse_what_is_no_key(key: RawValue) -> None:
+def _check_key_is_not_path_or_line(key: RawValue) -> None:
+    """Raise FreensError if the API key is really a file path or a `name = value` line."""
     if re.match(r"[.~]*/", key.text) and os.path.exists(os.path.expanduser(key.text)):
         raise FreensError(
             f"{key.source} contains the path of a file, not an API key.",
@@ -165,11 +194,15 @@ def _refuse_what_is_no_key(key: RawValue) -> None:
 
 
 def read_file(path: str | Path, label: str = "", limit: int = MAX_FILE_BYTES) -> str:
-    """Read a small text file. Messages call it `label`, if its path may not be shown."""
+    """Return the content of a text file. Raise FreensError if it is unreadable or too large.
+
+    If `label` is given, error messages show the label instead of the path.
+    """
     label = label or str(path)
     with (
         read_errors(label, "Check that the path is correct."),
-        # Every valid value is ASCII or UTF-8, so a comment in another encoding can be let go.
+        # All valid values are UTF-8. Decoding errors are tolerated, so that a comment in another
+        # encoding does no harm.
         open(path, encoding="utf-8-sig", errors="replace") as file,
     ):
         text = file.read(limit + 1)
@@ -180,7 +213,7 @@ def read_file(path: str | Path, label: str = "", limit: int = MAX_FILE_BYTES) ->
 
 
 def exposure(path: str | Path) -> Diagnosis | None:
-    """Return a warning if a file is open to all users."""
+    """Return a warning if the file is world-readable or world-writable, and None otherwise."""
     with suppress(OSError):
         if os.stat(path).st_mode & (stat.S_IROTH | stat.S_IWOTH):
             path = shlex.quote(str(path))
@@ -192,21 +225,23 @@ def exposure(path: str | Path) -> Diagnosis | None:
 
 
 def parse_setting(name: str, value: RawValue) -> Any:
-    parse, expected = RULES[name]
+    """Parse the value of the setting `name`, such as "ttl". Raise FreensError if it is invalid."""
+    parse, expected = PARSERS[name]
     try:
         return parse(value.text)
     except (ValueError, FreensError):
-        # The value is never shown: it may be the key, on the wrong line.
+        # Never show the value, because it may be the API key on the wrong line.
         raise FreensError(f"{value.source} must be {expected}.") from None
 
 
 def _proxy(api_url: str, environ: Mapping[str, str]) -> str:
-    """Return the URL of the proxy for the API, or an empty string."""
+    """Return the URL of the proxy to use for API requests, or an empty string for no proxy."""
     proxy = _variable(environ, "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY")
     exempt = _variable(environ, "no_proxy", "NO_PROXY")
     if not proxy or requests.utils.should_bypass_proxies(api_url, exempt):
         return ""
-    # Checked here: requests would quote a bad URL, or take a part of the password for the host.
+    # Validate the URL here. requests would print an invalid URL in its error, or would treat part
+    # of the password as the host name.
     found = re.fullmatch(PROXY_URL, proxy)
     if not found or int(found["port"] or 0) > 65535:
         raise FreensError(
@@ -255,8 +290,13 @@ def _endpoints(text: str, *, names: bool) -> tuple[Endpoint, ...]:
 def parse_lines(
     text: str, path: str | Path, example: str, first_number: int = 1
 ) -> Iterator[tuple[str, str, str]]:
-    """Yield each line's name in lower case, its value as written, and its place for messages."""
-    # Each line gets a section of its own, since configparser keeps no line numbers.
+    """Parse INI-style text and yield (name, value, location) for each `name = value` line.
+
+    The name is in lower case, and the value keeps any quotes. The location is for error messages,
+    such as "credentials.ini, line 3". `example` is a valid line to show after a syntax error.
+    `first_number` is the line number of the first line of `text`.
+    """
+    # configparser does not keep line numbers, so put each line in a section named after its number.
     lines = enumerate(text.split("\n"), start=first_number)
     parser = configparser.ConfigParser(
         interpolation=None, inline_comment_prefixes=("#", ";"), strict=False
@@ -275,7 +315,7 @@ def parse_lines(
 
 
 def _parse_credentials(text: str, path: str) -> dict[str, RawValue]:
-    """Map each setting's short name, such as `api_key`, to its value."""
+    """Parse a credentials file into a dict keyed by short setting names, such as "api_key"."""
     values: dict[str, RawValue] = {}
     for written_name, written_value, where in parse_lines(text, path, "dns_freens_api_key = KEY"):
         name = _short_name(written_name, where)
@@ -289,10 +329,14 @@ def _parse_credentials(text: str, path: str) -> dict[str, RawValue]:
 
 
 def _short_name(written: str, where: str) -> str:
-    """Return a setting's short name. Its environment variable will do, as in a shell's file."""
+    """Return a setting's name without its prefix: "dns_freens_ttl" becomes "ttl".
+
+    The shell spelling, `export FREENS_TTL`, is accepted too. Raise FreensError if the setting is
+    unknown. `where` is the file and line for the error message.
+    """
     name = re.sub(r"^(export\s+)?(dns_)?freens_", "", written.replace("-", "_"))
-    if name not in RULES:
-        likely = difflib.get_close_matches(name, RULES, n=1) or ["api_key"]
+    if name not in PARSERS:
+        likely = difflib.get_close_matches(name, PARSERS, n=1) or ["api_key"]
         remedy = f"Did you mean `dns_freens_{likely[0]} = ...`?"
         raise FreensError(
             f"{where}: unknown setting name.", remedy if name.isprintable() else SAVE_AS_UTF8
@@ -301,7 +345,10 @@ def _short_name(written: str, where: str) -> str:
 
 
 def file_value(value: str, where: str) -> str:
-    """Return a value as written in a file, less its quotes."""
+    """Remove the quotes around a value from an INI file. Raise FreensError for a stray quote or #.
+
+    `where` is the file and line for the error message.
+    """
     if quoted := re.fullmatch(r"""(["'])(.*?)\1([#;].*)?""", value):
         return quoted[2].strip()
     if re.search("[\"'#]", value):
@@ -313,7 +360,8 @@ def file_value(value: str, where: str) -> str:
     return value
 
 
-RULES: dict[str, tuple[Callable[[str], Any], str]] = {
+# For each setting: its parser, and a description of valid values for the error message.
+PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "api_key": (
         partial(_matching, "[!-~]{1,1024}"),
         "only the API key: up to 1024 ASCII characters, without spaces or line breaks",

@@ -1,4 +1,4 @@
-"""Presenting challenges and cleaning them up. Start reading at `Solver.present`."""
+"""Creates and removes the TXT records for dns-01 challenges. Start reading at `Solver.present`."""
 
 from __future__ import annotations
 
@@ -28,15 +28,25 @@ from .settings import Settings
 from .threads import KeyedLock, results, run_each, run_to_the_end, run_uncancelled
 from .writes import Journal, left_behind, remove_entries
 
-CLOSE_SECONDS = 120  # for cancelled calls to roll back
-MAX_REMEMBERED = 2000  # for callers that clean up from another process, and never tell this one
+CLOSE_SECONDS = 120  # How long `close` waits for cancelled operations to roll back.
+# This limit bounds memory use if the caller cleans up from another process, so that this process
+# never learns that its records are gone.
+MAX_REMEMBERED = 2000
 
 
 class Solver:
-    """Publishes dns-01 challenges. It serves any number of threads, for any length of time.
+    """Creates and removes dns-01 challenge records in FreeNS.
 
-    Progress lines go to `progress`, from any thread, and warnings to the `certbot_dns_freens`
-    logger. Setting a `cancel` event makes the call that was given it fail.
+    A Solver is thread-safe and can be kept for the lifetime of a process. Example:
+
+        with Solver(load_settings()) as solver:
+            solver.present(challenges)
+            ...  # Ask the CA to validate the challenges.
+            solver.cleanup(challenges)
+
+    `progress` is called with each progress message, possibly from another thread. Warnings go to
+    the `certbot_dns_freens` logger. To cancel a method call, set the `cancel` event that you passed
+    to it. The method then raises FreensError.
     """
 
     def __init__(
@@ -45,10 +55,11 @@ class Solver:
         self._settings = settings
         self._progress = progress
         self._http = HttpClient(settings)
-        self._locks = KeyedLock()  # calls for the same challenge take turns
-        self._created: dict[Challenge, Entry] = {}  # for clean-up, since an alias may move
-        self._calls: dict[Deadline, threading.Thread] = {}
-        self._call_ended = threading.Condition()
+        self._locks = KeyedLock()  # Operations on the same challenge run one at a time.
+        # Clean-up uses these entries, because a CNAME may change after the record is created.
+        self._created: dict[Challenge, Entry] = {}
+        self._operations: dict[Deadline, threading.Thread] = {}
+        self._operation_ended = threading.Condition()
 
     def __enter__(self) -> Solver:
         return self
@@ -63,14 +74,18 @@ class Solver:
         wait: bool = True,
         cancel: threading.Event | None = None,
     ) -> dict[str, float | None]:
-        """Create the records that are not there yet, and wait until every server has them.
+        """Create the challenges' TXT records, and wait until all name servers publish them.
 
-        Returns the seconds that each server took, with None for one that could not be asked.
-        If it fails or is interrupted, it first removes the records that it created.
+        Records that already exist are not created again. With `wait=False`, return without waiting.
+
+        Return the seconds that each name server took, or None for a server that could not be
+        queried. On an error or an interruption, the records that this call created are removed
+        before the exception is raised.
         """
         names = dict(map(_parse, challenges))
-        with self._call(cancel) as account, self._locks.hold(account.deadline, names):
-            step = partial(run_to_the_end, account.deadline)  # no signal cuts a step short
+        with self._operation(cancel) as account, self._locks.hold(account.deadline, names):
+            # Signals cannot interrupt a step halfway.
+            step = partial(run_to_the_end, account.deadline)
             journal = Journal(account)
             try:
                 with open_dns(account) as dns:
@@ -89,14 +104,22 @@ class Solver:
     def wait(
         self, names: Iterable[str], *, cancel: threading.Event | None = None
     ) -> dict[str, float | None]:
-        """Wait for every dns-01 value now listed for these names, whoever presented it."""
+        """Wait until the name servers publish all dns-01 values that FreeNS has for `names`.
+
+        This includes values that another process created. Return the seconds that each name server
+        took, or None for a server that could not be queried.
+        """
         timeout = self._settings.propagation_timeout
         parsed = [parse_name(name) for name in names] if timeout else []
-        with self._call(cancel, retry_seconds=timeout) as account, open_dns(account) as dns:
+        with self._operation(cancel, retry_seconds=timeout) as account, open_dns(account) as dns:
             return run_to_the_end(account.deadline, self._wait_for_listed, account, dns, parsed)
 
     def cleanup(self, challenges: Iterable[Challenge]) -> None:
-        """Delete the TXT records with these names and values. Try all before raising an error."""
+        """Delete the TXT records of these challenges.
+
+        If some records cannot be deleted, the others are still deleted before FreensError is
+        raised.
+        """
         names: dict[Challenge, Name] = {}
         errors = []
         for challenge in challenges:
@@ -105,19 +128,20 @@ class Solver:
             except FreensError as error:
                 errors.append(error)
         if names:
-            with self._call() as account, self._locks.hold(account.deadline, names):
+            with self._operation() as account, self._locks.hold(account.deadline, names):
                 run_uncancelled(self._clean_up, account, names)
         if errors:
             raise errors[0]
 
     def locate(self, name: str) -> str:
-        """Return the name at which a record for `name` would go, past any aliases.
+        """Return the name where `present` would create the TXT record for `name`.
 
-        If a record of its own would hide a host, that is the wildcard, or its CNAME's target.
-        Nothing is written.
+        CNAME records are followed. If a record at `name` would stop a host that relies on a
+        wildcard record from resolving, the result is the wildcard name or the target of the
+        wildcard's CNAME record. This method changes nothing.
         """
         parsed = parse_name(name)
-        with self._call() as account, open_dns(account) as dns:
+        with self._operation() as account, open_dns(account) as dns:
             outcomes = run_to_the_end(account.deadline, Placer(account, dns).place_all, [parsed])
         placement = results(outcomes)[parsed]
         for refusal in preview_refusals([placement]).values():
@@ -125,36 +149,45 @@ class Solver:
         return show(placement.record_name)
 
     def close(self) -> None:
-        """Cancel the calls in progress, and end all threads and connections.
+        """Cancel the operations in progress, stop all threads and close all connections.
 
-        Records that were presented stay until `cleanup`, and new calls work.
+        Records from completed `present` calls remain until `cleanup` is called. The Solver can
+        still be used after it is closed.
         """
-        with self._call_ended:
-            for deadline in self._calls:
+        with self._operation_ended:
+            for deadline in self._operations:
                 deadline.cancel()
-            # A signal's handler may call this in the midst of its own thread's call.
+            # A signal handler may call `close` during an operation in the same thread. Waiting for
+            # that operation would deadlock.
             this_thread = threading.current_thread()
-            others = {each for each, thread in self._calls.items() if thread is not this_thread}
-            self._call_ended.wait_for(lambda: others.isdisjoint(self._calls), CLOSE_SECONDS)
+            others = {
+                each for each, thread in self._operations.items() if thread is not this_thread
+            }
+            self._operation_ended.wait_for(
+                lambda: others.isdisjoint(self._operations), CLOSE_SECONDS
+            )
         self._http.close()
 
     @contextmanager
-    def _call(
+    def _operation(
         self, cancel: threading.Event | None = None, retry_seconds: float = math.inf
     ) -> Iterator[Account]:
-        """Yield a fresh view of the account, for one call that `close` or `cancel` can stop."""
+        """Yield a new Account for one operation, which `close` or the `cancel` event can stop."""
         deadline = Deadline(math.inf, cancel)
-        with self._call_ended:
-            self._calls[deadline] = threading.current_thread()
+        with self._operation_ended:
+            self._operations[deadline] = threading.current_thread()
         try:
             yield Account(self._http, deadline, self._progress, retry_seconds)
         finally:
-            with self._call_ended:
-                del self._calls[deadline]
-                self._call_ended.notify_all()
+            with self._operation_ended:
+                del self._operations[deadline]
+                self._operation_ended.notify_all()
 
     def _remember(self, placements: Mapping[Challenge, Placement], journal: Journal) -> None:
-        """Note the records that a call has created, and forget the oldest past the limit."""
+        """Remember which records `present` created, so that `cleanup` can find them.
+
+        Only the newest MAX_REMEMBERED records are kept.
+        """
         created = set(journal.attempted)
         for challenge, placement in placements.items():
             entry = placement.entry(challenge.value)
@@ -167,14 +200,16 @@ class Solver:
         self, account: Account, dns: DnsClient, names: Sequence[Name]
     ) -> dict[str, float | None]:
         outcomes = Placer(account, dns).place_all(names)
-        # Nothing can have been presented for a name that does not lead to the account.
+        # Skip names that are not served by the FreeNS account, because they cannot have challenge
+        # records there.
         reachable = {
             name: each for name, each in outcomes.items() if not isinstance(each, Misplaced)
         }
         placed = results(reachable)
         values = {each: each.values(each.listing) for each in placed.values()}
         own_values = set()
-        for challenge in list(self._created):  # in case the listing is paged
+        # Add the values that this Solver created, in case the API returned only part of the zone.
+        for challenge in list(self._created):
             if placement := placed.get(parse_name(challenge.name)):
                 values[placement].add(challenge.value)
                 own_values.add(challenge.value)
@@ -184,14 +219,16 @@ class Solver:
     def _clean_up(self, account: Account, names: Mapping[Challenge, Name]) -> None:
         created = {each: entry for each in names if (entry := self._created.get(each))}
         unknown = {each: name for each, name in names.items() if each not in created}
-        found, unfindable = _find(account, unknown)
+        found, lookup_errors = _find(account, unknown)
         stored = set(created.values())
         removed, failures = remove_entries(account, [*created.values(), *found], stored)
         for challenge, entry in created.items():
             if entry not in failures:
                 self._created.pop(challenge, None)
-        if unfindable or failures:
-            raise left_behind(unfindable | {str(entry): each for entry, each in failures.items()})
+        if lookup_errors or failures:
+            raise left_behind(
+                lookup_errors | {str(entry): each for entry, each in failures.items()}
+            )
         if removed:
             self._progress(f"Removed {counted(removed, 'TXT record')}")
         else:
@@ -201,7 +238,7 @@ class Solver:
 def _plan(
     account: Account, dns: DnsClient, names: Mapping[Challenge, Name]
 ) -> dict[Challenge, Placement]:
-    """Decide where each challenge's value goes, or raise the first name's error."""
+    """Choose the zone and record name for each challenge. Raise the first error, if any."""
     by_name = results(Placer(account, dns).place_all(list(names.values())))
     return {challenge: by_name[name] for challenge, name in names.items()}
 
@@ -216,7 +253,11 @@ def _values_by_placement(placements: Mapping[Challenge, Placement]) -> Values:
 def _find(
     account: Account, names: Mapping[Challenge, Name]
 ) -> tuple[list[Entry], dict[str, FreensError]]:
-    """Return the challenges' listed records, and the error for each that cannot be looked for."""
+    """Look up the TXT records of these challenges in FreeNS.
+
+    Return the records that were found, and the errors for the lookups that failed. Each error is
+    keyed by the record's text form.
+    """
     with open_dns(account) as dns:
         placer = Placer(account, dns)
 
@@ -235,10 +276,10 @@ def _find(
 
 
 def _parse(challenge: Challenge) -> tuple[Challenge, Name]:
-    """Return a challenge in its one canonical spelling, with its parsed name."""
+    """Validate a challenge. Return the challenge with a normalized name, and the parsed name."""
     text, value = challenge
     name = parse_name(text)
-    # How FreeNS would store quotes, backslashes or a second string is not known.
+    # It is not known how FreeNS stores quotes, backslashes or values over 255 characters.
     if not re.fullmatch(r"[ !#-\[\]-~]{1,255}", value):
         raise FreensError(
             f"The TXT value for {show(name)} cannot be used.",

@@ -1,4 +1,4 @@
-"""Running work in parallel, and keeping threads from repeating each other's work."""
+"""Helpers for threads: parallel calls, protection from signals, a shared cache and keyed locks."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .errors import Cancelled, FreensError
 logger = logging.getLogger(__name__)
 
 THREAD_NAME = "freens"
-NO_THREAD = (
+THREAD_START_ERROR = (
     "Cannot start a thread.",
     "Raise the task limit or memory limit of this process (TasksMax or MemoryMax in systemd).",
 )
@@ -29,20 +29,24 @@ def submit(pool: ThreadPoolExecutor, action: Callable[..., R], *arguments: objec
     try:
         return pool.submit(action, *arguments)
     except RuntimeError:
-        raise FreensError(*NO_THREAD) from None
+        raise FreensError(*THREAD_START_ERROR) from None
 
 
 def run_to_the_end(deadline: Deadline, action: Callable[..., R], *arguments: object) -> R:
-    """Run `action` where no signal can cut it short. A signal cancels `deadline` instead.
+    """Call `action(*arguments)` and return its result, without letting a signal interrupt it.
 
-    Python raises a signal's exception at any line of the main thread. Inside a thread pool, that
-    can leave a lock held, or a create running that the roll-back does not know of. So the
-    exception is raised only once the action has ended.
+    Python can raise a signal's exception, such as KeyboardInterrupt, at any line in the main
+    thread. In thread pool code, that could leave a lock held, or leave an API request running that
+    creates a record after the rollback.
+
+    So when this function is called from the main thread, it runs `action` in another thread. If a
+    signal arrives, it cancels `deadline`, waits for `action` to return, and then raises the
+    signal's exception.
     """
     if threading.current_thread() is not threading.main_thread():
         return action(*arguments)
     outcomes: list[Any] = []
-    # These queues are written in C, so they are safe to interrupt.
+    # SimpleQueue is implemented in C, so a signal cannot leave it in an inconsistent state.
     start: queue.SimpleQueue[None] = queue.SimpleQueue()
     end: queue.SimpleQueue[None] = queue.SimpleQueue()
 
@@ -57,13 +61,13 @@ def run_to_the_end(deadline: Deadline, action: Callable[..., R], *arguments: obj
     def finish() -> None:
         start.put(None)
         while not outcomes:
-            with suppress(queue.Empty):  # a wait with no timeout can miss a signal
+            with suppress(queue.Empty):  # A wait without a timeout can miss a signal.
                 end.get(timeout=TICK_SECONDS)
 
     try:
         threading.Thread(target=work, name=THREAD_NAME, daemon=True).start()
     except RuntimeError:
-        raise FreensError(*NO_THREAD) from None
+        raise FreensError(*THREAD_START_ERROR) from None
     try:
         finish()
     except BaseException:
@@ -78,7 +82,10 @@ def run_to_the_end(deadline: Deadline, action: Callable[..., R], *arguments: obj
 
 
 def run_uncancelled(action: Callable[..., R], *arguments: object) -> R:
-    """Run a clean-up to its end, whatever signal comes. The signal is raised afterwards."""
+    """Run `action` to completion even if a signal arrives, and then raise the signal's exception.
+
+    Use this for clean-up, which must not be cancelled.
+    """
     return run_to_the_end(Deadline(), action, *arguments)
 
 
@@ -89,9 +96,10 @@ def run_each(
     workers: int,
     stop_at: type[FreensError] = Cancelled,
 ) -> dict[T, R | FreensError]:
-    """Call `action` on each item in parallel. Return each item's result or error, in order.
+    """Call `action` on each item in parallel. Map each item to its result or its FreensError.
 
-    After an error of the type `stop_at`, the items that have not begun get that error too.
+    The result keeps the order of `items`. After an error of the type `stop_at`, the items that have
+    not started are skipped, and get that same error.
     """
     distinct = dict.fromkeys(items)
     fatal: list[FreensError] = []
@@ -120,7 +128,7 @@ def run_each(
 
 
 def results(outcomes: Mapping[T, R | FreensError]) -> dict[T, R]:
-    """Return the results of `run_each`, or raise its first error."""
+    """Return `outcomes` unchanged if no value is a FreensError. Otherwise raise the first error."""
     for outcome in outcomes.values():
         if isinstance(outcome, FreensError):
             raise outcome
@@ -128,7 +136,10 @@ def results(outcomes: Mapping[T, R | FreensError]) -> dict[T, R]:
 
 
 class Memo:
-    """Keeps results and errors by key. Threads that ask at once share one computation."""
+    """A thread-safe cache that stores either a result or a FreensError for each key.
+
+    If several threads request the same key at once, the value is computed only once.
+    """
 
     def __init__(self) -> None:
         self._locks: dict[Hashable, threading.Lock] = {}
@@ -148,15 +159,17 @@ class Memo:
 
 
 def memoized(function: Callable[..., R]) -> Callable[..., R]:
-    """Keep a function's outcomes. Unlike `functools.cache`, this keeps its errors too."""
+    """Cache a function's results. Unlike `functools.cache`, also cache a FreensError it raises."""
     memo = Memo()
     return lambda *arguments: memo.get(arguments, lambda: function(*arguments))
 
 
 class KeyedLock:
-    """One lock for each key. All keys are taken at once, so callers cannot deadlock.
+    """A set of locks, one for each key.
 
-    A thread never waits for itself, so a signal that cuts a release short does not hang clean-up.
+    `hold` acquires all of its keys at once, so callers cannot deadlock. A thread never waits for a
+    key that it already holds. So if a signal interrupts the release of a key, that thread can still
+    run its clean-up.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Creating and removing many records, and naming any that are left behind."""
+"""Creates and deletes records in batches, and reports records that could not be deleted."""
 
 from __future__ import annotations
 
@@ -21,11 +21,13 @@ from .threads import results, run_each, run_uncancelled
 logger = logging.getLogger(__name__)
 
 ROLL_BACK_RETRY_SECONDS = 15
-REFUSAL_STATUSES = (400, 403, 409, 422, 500)  # may concern the one record, and be no outage
+# These statuses may mean that FreeNS rejects this particular record, rather than that the API is
+# down.
+REFUSAL_STATUSES = (400, 403, 409, 422, 500)
 
 
 class Journal:
-    """Creates the records of one call, and notes each attempt so that all can be rolled back."""
+    """Creates challenge TXT records and tracks every attempt, so that they can be rolled back."""
 
     def __init__(self, account: Account) -> None:
         self._account = account
@@ -34,7 +36,7 @@ class Journal:
         self._unanswered: set[Entry] = set()
 
     def create_missing(self, values: Values) -> None:
-        """Create the records that are not listed, four at a time. A failure stops the rest."""
+        """Create the TXT records that do not exist yet, four at a time. Stop at the first error."""
         missing: dict[Entry, Placement] = {}
         for placement, own in values.items():
             for entry in placement.missing(own):
@@ -46,16 +48,16 @@ class Journal:
         deadline.check()
 
     def roll_back(self) -> None:
-        """Remove all that was attempted, and log what may be left."""
-        # With a deadline of its own, since the call's may have been cancelled.
+        """Delete every record that this Journal tried to create, and log any that may remain."""
+        # Use a new deadline, because the operation's own deadline may have been cancelled.
         account = Account(self._account.http, Deadline(), retry_seconds=ROLL_BACK_RETRY_SECONDS)
         try:
             if self.attempted:
-                run_uncancelled(self._remove_through, account)
+                run_uncancelled(self._remove_attempted, account)
         except FreensError as error:
             logger.error("%s", left_behind(dict.fromkeys(self.attempted, error)))
 
-    def _remove_through(self, account: Account) -> None:
+    def _remove_attempted(self, account: Account) -> None:
         removed, left = remove_entries(account, self.attempted, self._stored, self._unanswered)
         if left:
             logger.error("%s", left_behind(left))
@@ -93,13 +95,17 @@ class Journal:
 def delete_records(
     account: Account, records: Iterable[Record], on_deleted: Callable[[Record], None]
 ) -> dict[Record, FreensError]:
-    """Delete the records, four at a time, and return the failures."""
+    """Delete the records, four at a time, and return the error for each failed deletion.
+
+    `on_deleted` is called with each record that was deleted.
+    """
 
     def delete(record: Record) -> None:
         account.delete(record)
         on_deleted(record)
 
-    # In an outage, each record would otherwise sit out the retry timeout again.
+    # Stop when retries run out. Otherwise, during an outage, every record would wait for the full
+    # retry timeout.
     outcomes = run_each(
         account.deadline, delete, records, MAX_CONNECTIONS, stop_at=RetriesExhausted
     )
@@ -112,9 +118,13 @@ def remove_entries(
     stored: Collection[Entry] = (),
     unanswered: Collection[Entry] = (),
 ) -> tuple[int, dict[Entry, FreensError]]:
-    """Delete every listed copy of each entry. Return the count, and the entries that may be left.
+    """Delete all records in FreeNS that match `entries`, including duplicates.
 
-    `stored` are known to have been created, and `unanswered` had a create that got no answer.
+    Return the number of deleted records, and an error for each entry that may remain.
+
+    The other arguments matter when an entry is not found in its zone. `stored` are entries that are
+    known to have been created, so a warning is logged. `unanswered` are entries whose create
+    request got no response. FreeNS may still create those, so they are returned as errors.
     """
     entries = dict.fromkeys(entries)
     listings = account.listings(entry.zone for entry in entries)
@@ -144,7 +154,10 @@ def remove_entries(
 
 
 def left_behind(failures: Mapping[Any, FreensError]) -> FreensError:
-    """Return the error for a clean-up that may have left these records."""
+    """Return a "Clean-up failed" error that lists the records that may remain in FreeNS.
+
+    `failures` maps each record to the error that prevented its deletion.
+    """
     cause = next(iter(failures.values()))
     return FreensError(
         f"Clean-up failed, so some TXT records may remain in FreeNS. {cause.diagnosis.sentences}",
