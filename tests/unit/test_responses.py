@@ -1,4 +1,4 @@
-"""What each answer of the API is taken to mean."""
+"""Tests of how API responses are classified as errors."""
 
 import json
 
@@ -11,7 +11,7 @@ SETTINGS = load_settings(environ={"FREENS_API_KEY": "secret"})
 
 
 @pytest.mark.parametrize(
-    ("status", "body", "meaning"),
+    ("status", "body", "error_type"),
     [
         (429, b"", errors.RateLimited),
         (403, "Rate limit exceeded", errors.RateLimited),
@@ -26,8 +26,8 @@ SETTINGS = load_settings(environ={"FREENS_API_KEY": "secret"})
         (503, b"<html>", errors.Transient),
     ],
 )
-def test_a_failed_write(status, body, meaning):
+def test_failed_post_raises_the_matching_error_type(status, body, error_type):
     content = body if isinstance(body, bytes) else json.dumps({"error": body}).encode()
     with pytest.raises(errors.ApiError) as caught:
         check_response("POST", "/", Response(status, {}, content), SETTINGS)
-    assert caught.type is meaning
+    assert caught.type is error_type

@@ -24,23 +24,24 @@ def load(tmp_path):
     return load
 
 
-def refusal(call, *arguments, **options):
+def error_message(call, *arguments, **options):
+    """Return the message of the FreensError that `call` raises, after checking it for secrets."""
     with pytest.raises(FreensError) as caught:
         call(*arguments, **options)
-    # With no frames, this is the chain of messages that certbot would log.
+    # Without the stack frames, this is the chain of error messages that certbot would log.
     logged = "".join(traceback.format_exception(caught.type, caught.value, None))
     assert "secret" not in logged.lower()
     return str(caught.value)
 
 
-def test_defaults():
+def test_unset_settings_have_their_default_values():
     settings = load_settings(environ={"FREENS_API_KEY": KEY})
     assert (settings.api_key, settings.api_url) == (KEY, "https://freens.ru/api/v1")
     assert (settings.ttl, settings.propagation_timeout, settings.http_timeout) == (60, 180, 30)
     assert KEY not in repr(settings)
 
 
-def test_every_setting_of_the_file_format(load):
+def test_credentials_file_sets_each_setting(load):
     settings = load(
         f"""{CLEAN}
         dns_freens_api_url = https://api.example.net:8443/v1/
@@ -81,7 +82,7 @@ def test_every_setting_of_the_file_format(load):
         pytest.param(CLEAN * 2, id="pasted twice"),
     ],
 )
-def test_a_file_as_people_save_it_reads_like_a_clean_one(load, content):
+def test_common_variations_of_the_file_format_give_the_same_settings(load, content):
     assert load(content) == load(CLEAN)
 
 
@@ -105,9 +106,9 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, content):
         (f"{CLEAN}dns_freens_api_key = Secret2", "line 3: dns_freens_api_key is set a second time"),
         ('dns_freens_api_key = "Secret', "line 1: the value has a stray quote"),
         ("dns_freens_api_key = Secret#note", "line 1: the value has a stray quote or #"),
-        ("dns_freens_api_key = Secret key", "line 1: dns_freens_api_key must be the key alone"),
-        ("dns_freens_api_key = Secretс", "line 1: dns_freens_api_key must be the key alone"),
-        ("dns_freens_api_key = “Secret”", "line 1: dns_freens_api_key must be the key alone"),
+        ("dns_freens_api_key = Secret key", "line 1: dns_freens_api_key must be only the API key"),
+        ("dns_freens_api_key = Secretс", "line 1: dns_freens_api_key must be only the API key"),
+        ("dns_freens_api_key = “Secret”", "line 1: dns_freens_api_key must be only the API key"),
         (f"{CLEAN}dns_freens_ttl = {KEY}", "line 3: dns_freens_ttl must be a whole number"),
         ("dns_freens_api_key = Secret\ndns_freens_zone = пример.рф".encode("cp1251"), "line 2"),
         ("dns_freens_api_key =\n", "No FreeNS API key"),
@@ -115,8 +116,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, content):
     ],
     ids=lambda value: repr(value)[-30:],
 )
-def test_a_bad_file_is_explained_without_its_text(load, content, message):
-    text = refusal(load, content)
+def test_invalid_file_is_reported_without_quoting_its_content(load, content, message):
+    text = error_message(load, content)
     assert message in text
     assert "freens.ini" in text
 
@@ -142,11 +143,11 @@ def test_a_bad_file_is_explained_without_its_text(load, content, message):
         ("RESOLVERS", "dns.example.com"),
     ],
 )
-def test_a_bad_variable_is_named(load, name, value):
-    assert refusal(load, **{f"FREENS_{name}": value}).startswith(f"FREENS_{name} must be")
+def test_invalid_variable_is_reported_by_name(load, name, value):
+    assert error_message(load, **{f"FREENS_{name}": value}).startswith(f"FREENS_{name} must be")
 
 
-def test_the_environment_overrides_the_file_unless_it_is_empty(load):
+def test_environment_overrides_the_file_unless_the_variable_is_empty(load):
     settings = load(FREENS_API_KEY="other", FREENS_ZONE="")
     assert (settings.api_key, str(settings.zone)) == ("other", "dev.example.com.")
 
@@ -158,35 +159,35 @@ def test_option_returns_the_variable_if_it_is_set_or_there_is_no_credentials_fil
     assert load_settings(environ={"FREENS_API_KEY": KEY}).option("ttl") == variable
 
 
-def test_a_key_file_may_end_in_a_newline_and_yields_to_the_variable(load, tmp_path):
+def test_api_key_file_is_validated_and_overridden_by_the_api_key_variable(load, tmp_path):
     path = tmp_path / "key"
     path.write_bytes(b"from-file\r\n")
     assert load(FREENS_API_KEY_FILE=str(path)).api_key == "from-file"
     assert load(FREENS_API_KEY_FILE=str(path), FREENS_API_KEY="direct").api_key == "direct"
     path.write_text("Secret\nSecret\n")
-    assert "must be the key alone" in refusal(load, FREENS_API_KEY_FILE=str(path))
-    assert "No such file" in refusal(load, FREENS_API_KEY_FILE=KEY)
+    assert "must be only the API key" in error_message(load, FREENS_API_KEY_FILE=str(path))
+    assert "No such file" in error_message(load, FREENS_API_KEY_FILE=KEY)
 
 
-def test_a_path_that_is_no_readable_file_is_explained(tmp_path):
-    assert "No such file" in refusal(load_settings, tmp_path / "none", {})
-    assert "Is a directory" in refusal(load_settings, tmp_path, {})
-    assert "over 64 KiB" in refusal(load_settings, "/dev/zero", {})
+def test_unreadable_credentials_path_is_reported(tmp_path):
+    assert "No such file" in error_message(load_settings, tmp_path / "none", {})
+    assert "Is a directory" in error_message(load_settings, tmp_path, {})
+    assert "over 64 KiB" in error_message(load_settings, "/dev/zero", {})
 
 
 @pytest.mark.parametrize(("mode", "warns"), [(0o600, False), (0o640, False), (0o644, True)])
-def test_warns_of_a_file_that_anyone_can_read(load, caplog, mode, warns):
+def test_world_readable_file_causes_a_warning(load, caplog, mode, warns):
     load(mode=mode)
     assert ("chmod 600" in caplog.text) == warns
 
 
 @given(key=st.text(sorted(set(string.printable) - set(string.whitespace + '"')), min_size=1))
-def test_any_quoted_key_comes_back_whole(load, key):
+def test_any_quoted_api_key_is_read_unchanged(load, key):
     assert load(f'dns_freens_api_key = "{key}"').api_key == key
 
 
 @pytest.mark.parametrize("quote", ['"', "'"])
-def test_variables_may_keep_their_quotes(quote, tmp_path):
+def test_quotes_around_variable_values_are_removed(quote, tmp_path):
     (tmp_path / "key").write_text(f"{quote}{KEY}{quote}\n")
     plain = {"FREENS_API_KEY": KEY, "FREENS_TTL": "90"}
     quoted = {name: f"{quote}{value}{quote}" for name, value in plain.items()}
@@ -194,9 +195,13 @@ def test_variables_may_keep_their_quotes(quote, tmp_path):
     assert load_settings(None, quoted) == load_settings(None, by_file) == load_settings(None, plain)
 
 
-def test_a_path_or_a_whole_line_in_place_of_the_key_is_named(load, tmp_path):
-    assert "holds the path of a file" in refusal(load, FREENS_API_KEY=str(tmp_path / "freens.ini"))
-    assert "not a `name = value` line" in refusal(load, FREENS_API_KEY=f"FREENS_API_KEY={KEY}")
+def test_path_or_whole_line_given_as_the_api_key_is_rejected(load, tmp_path):
+    assert "contains the path of a file" in error_message(
+        load, FREENS_API_KEY=str(tmp_path / "freens.ini")
+    )
+    assert "not a `name = value` line" in error_message(
+        load, FREENS_API_KEY=f"FREENS_API_KEY={KEY}"
+    )
     assert load(FREENS_API_KEY="/base64+secret=").api_key == "/base64+secret="
 
 
@@ -214,14 +219,12 @@ def test_a_path_or_a_whole_line_in_place_of_the_key_is_named(load, tmp_path):
         ),
     ],
 )
-def test_the_proxy_is_a_setting(load, monkeypatch, environ, proxy):
+def test_proxy_is_chosen_from_the_environment(load, monkeypatch, environ, proxy):
     monkeypatch.setattr(os, "environ", {})
     assert load(**environ).proxy == proxy
 
 
-def test_the_proxy_and_the_ca_bundle_of_the_process_serve_unless_others_are_given(
-    load, monkeypatch
-):
+def test_proxy_and_ca_bundle_default_to_the_process_environment(load, monkeypatch):
     monkeypatch.setattr(os, "environ", {"HTTPS_PROXY": "http://a:b@c", "REQUESTS_CA_BUNDLE": "/a"})
     settings = load(REQUESTS_CA_BUNDLE="/b")
     assert (settings.proxy, settings.ca_bundle) == ("http://a:b@c", "/b")
@@ -229,7 +232,7 @@ def test_the_proxy_and_the_ca_bundle_of_the_process_serve_unless_others_are_give
 
 
 @pytest.mark.parametrize(("text", "is_allowed"), [("yes", True), ("True", True), ("NO", False)])
-def test_hiding_is_off_unless_it_is_asked_for(load, text, is_allowed):
+def test_allow_hiding_is_off_unless_enabled(load, text, is_allowed):
     assert not load().allow_hiding
     assert load(f"{CLEAN}dns_freens_allow_hiding = {text}").allow_hiding == is_allowed
     assert load(FREENS_ALLOW_HIDING=text).allow_hiding == is_allowed
@@ -238,13 +241,13 @@ def test_hiding_is_off_unless_it_is_asked_for(load, text, is_allowed):
 @pytest.mark.parametrize(
     "text", [KEY, "Secret", "a/Secret+b=", "/Secret", "a.Secret", "dns_freens_api_key = Secret.ini"]
 )
-def test_a_key_in_place_of_the_credentials_path_is_not_printed(text):
-    assert "No such file" in refusal(load_settings, None, {"FREENS_CREDENTIALS": text})
-    assert "No such file" in refusal(load_settings, os.path.abspath(text), {})
+def test_api_key_given_as_credentials_path_is_not_printed(text):
+    assert "No such file" in error_message(load_settings, None, {"FREENS_CREDENTIALS": text})
+    assert "No such file" in error_message(load_settings, os.path.abspath(text), {})
 
 
-def test_a_missing_credentials_file_is_named():
-    assert "/none/freens.ini" in refusal(load_settings, "/none/freens.ini", {})
+def test_error_for_missing_credentials_file_shows_its_path():
+    assert "/none/freens.ini" in error_message(load_settings, "/none/freens.ini", {})
 
 
 @pytest.mark.parametrize(
@@ -254,6 +257,6 @@ def test_a_missing_credentials_file_is_named():
         *(f"http://me:{start}{sign}Secret@proxy:1" for start in ("a", "12") for sign in "#/?\\"),
     ],
 )
-def test_a_proxy_url_that_requests_would_misread_is_refused_unquoted(load, monkeypatch, url):
+def test_invalid_proxy_url_is_rejected_without_printing_it(load, monkeypatch, url):
     monkeypatch.setattr(os, "environ", {})
-    assert "%23" in refusal(load, HTTPS_PROXY=url)
+    assert "%23" in error_message(load, HTTPS_PROXY=url)

@@ -1,16 +1,16 @@
-"""When a server counts as ready, and when the CA's cache has to be waited out."""
+"""Tests of when a name server counts as ready, and when to wait for the CA's DNS cache."""
 
 from collections import Counter
 
 import pytest
 
-from certbot_dns_freens.freens.polling import STREAK, Backlog, Target
+from certbot_dns_freens.freens.polling import STREAK, QueryQueue, Target
 from certbot_dns_freens.freens.propagation import names_shared_with_other_orders
 from certbot_dns_freens.freens.records import PROBE_PREFIX
 
 from .zones import ZONE, name, place
 
-OURS, THEIRS = "o" * 43, "t" * 43
+OWN_VALUE, OTHER_VALUE = "o" * 43, "t" * 43
 PROBE = PROBE_PREFIX.ljust(43, "p")
 
 
@@ -18,28 +18,30 @@ PROBE = PROBE_PREFIX.ljust(43, "p")
     ("text", "records", "seen", "waits"),
     [
         ("%", [], [], False),
-        ("%", [f"% TXT {OURS}"], [], False),
-        ("%", [f"% TXT {THEIRS}"], [], True),
-        ("%", [], [THEIRS], True),
+        ("%", [f"% TXT {OWN_VALUE}"], [], False),
+        ("%", [f"% TXT {OTHER_VALUE}"], [], True),
+        ("%", [], [OTHER_VALUE], True),
         ("%", ["% TXT a-note"], ["a-note"], False),
         ("%", [f"% TXT {PROBE}"], [PROBE], False),
-        ("%", [f"%.www TXT {THEIRS}"], [], False),
-        ("%", ["* A 1", f"* TXT {THEIRS}"], [THEIRS], False),
-        ("%.app", ["* A 1", f"* TXT {THEIRS}"], [], True),
-        ("%.app", ["* A 1"], [THEIRS], False),
+        ("%", [f"%.www TXT {OTHER_VALUE}"], [], False),
+        ("%", ["* A 1", f"* TXT {OTHER_VALUE}"], [OTHER_VALUE], False),
+        ("%.app", ["* A 1", f"* TXT {OTHER_VALUE}"], [], True),
+        ("%.app", ["* A 1"], [OTHER_VALUE], False),
     ],
 )
-def test_another_orders_value_means_a_wait_for_the_cas_cache(text, records, seen, waits):
+def test_value_from_another_order_requires_waiting_for_the_ca_cache(text, records, seen, waits):
     placement = place(text, records)
     counts = Counter([placement.record_name])
-    shared = names_shared_with_other_orders({placement: {OURS}}, {placement: {OURS, *seen}}, counts)
+    shared = names_shared_with_other_orders(
+        {placement: {OWN_VALUE}}, {placement: {OWN_VALUE, *seen}}, counts
+    )
     assert shared == [placement.record_name] * waits
 
 
 @pytest.mark.parametrize(("names", "waits"), [(1, True), (2, False)])
-def test_listed_values_are_the_orders_own_up_to_the_number_of_its_names(names, waits):
-    placement = place("%", [f"% TXT {OURS}", f"% TXT {THEIRS}"])
-    values = {placement: {OURS, THEIRS}}
+def test_listed_values_count_as_own_up_to_the_number_of_names_in_the_order(names, waits):
+    placement = place("%", [f"% TXT {OWN_VALUE}", f"% TXT {OTHER_VALUE}"])
+    values = {placement: {OWN_VALUE, OTHER_VALUE}}
     assert (
         bool(names_shared_with_other_orders(values, values, Counter({name("%"): names}))) == waits
     )
@@ -57,9 +59,10 @@ def test_listed_values_are_the_orders_own_up_to_the_number_of_its_names(names, w
         (3, "yyyyn", 3 * STREAK),
     ],
 )
-def test_a_record_that_comes_and_goes_needs_a_streak_of_answers(records, answers, still_needed):
+def test_query_queue_requires_consecutive_correct_answers(records, answers, still_needed):
+    """In `answers`, "y" has the record, "n" lacks the record, and "?" is no answer."""
     targets = [Target(ZONE.name, name(f"n{n}"), "TXT", (), None, set()) for n in range(records)]
-    backlog = Backlog(targets)
+    queue = QueryQueue(targets)
     for answer in answers:
-        backlog.record([{"y": True, "n": False, "?": None}[answer]])
-    assert len(backlog.questions) == still_needed
+        queue.record([{"y": True, "n": False, "?": None}[answer]])
+    assert len(queue.queries) == still_needed

@@ -1,4 +1,4 @@
-"""The plugin under the real certbot. `make compat` runs it on every version."""
+"""Tests of the plugin with the real certbot. `make compat` runs them with several versions."""
 
 import os
 import pty
@@ -16,7 +16,8 @@ from ..common import APEX_AND_WILDCARD, NAME, challenge_questions, names_written
 
 
 @pytest.mark.on_each_certbot
-def test_issues_for_apex_and_wildcard_then_renews_as_cron_would(lab, host):
+@pytest.mark.smoke
+def test_certbot_issues_and_renews_apex_and_wildcard_certificate(lab, host):
     lab.account.lag.update(a=0.2, b=2)
     before = lab.account.contents()
     output = host.issue(APEX_AND_WILDCARD).ends(0, "2 records on a.freens.ru, b.freens.ru")
@@ -35,16 +36,22 @@ def test_issues_for_apex_and_wildcard_then_renews_as_cron_would(lab, host):
 
 
 @pytest.mark.on_each_certbot
-def test_no_warning_from_our_code_and_no_key_at_the_highest_verbosity(lab, host):
+def test_highest_verbosity_shows_no_plugin_warning_and_no_api_key(lab, host):
     lab.api.fail("POST", 500, times=1, body={"error": f"key {KEY} is overloaded"})
     output = host.issue([ZONE], "-vvvv", "--debug", env={"PYTHONWARNINGS": "always"}).ends(0)
-    ours = ("freens", "zope.interface.", "iauthenticator", "ipluginfactory", "domain attribute")
+    plugin_words = (
+        "freens",
+        "zope.interface.",
+        "iauthenticator",
+        "ipluginfactory",
+        "domain attribute",
+    )
     warnings = [line.lower() for line in output.splitlines() if "Warning:" in line]
-    assert [line for line in warnings if any(word in line for word in ours)] == []
+    assert [line for line in warnings if any(word in line for word in plugin_words)] == []
     assert "deprecated" not in "".join(line for line in output.splitlines() if "dns-freens" in line)
 
 
-def test_follows_an_alias_from_the_registrars_zone(lab, host):
+def test_certbot_follows_a_cname_from_the_registrars_zone(lab, host):
     lab.registrar["example.com."] += [f"_acme-challenge CNAME main.{ZONE}."]
     lab.publish()
     host.issue(["example.com", "*.example.com"]).ends(0)
@@ -53,28 +60,28 @@ def test_follows_an_alias_from_the_registrars_zone(lab, host):
     assert lab.account.txt() == []
 
 
-def test_runs_on_the_environment_alone(lab, host):
+def test_certbot_works_with_the_api_key_in_the_environment(lab, host):
     run = host.certonly(APEX_AND_WILDCARD, "-n", "-a", "dns-freens", env={"FREENS_API_KEY": KEY})
-    run.ends(0, "`certbot renew` will need it too")
+    run.ends(0, "`certbot renew` will need the same variable")
     lab.time_passes()
     host.renew().ends(1, "No FreeNS API key")
     host.renew(env={"FREENS_API_KEY": KEY}).ends(0)
 
 
 @pytest.mark.on_each_certbot
-def test_prompts_for_the_file_and_remembers_it(lab, host):
+def test_certbot_prompts_for_the_credentials_file_and_saves_its_path(lab, host):
     keyboard, terminal = pty.openpty()
     run = host.certonly([ZONE], "-a", "dns-freens", stdin=terminal)
     run.await_output("path to your FreeNS credentials")
     os.write(keyboard, f"{KEY}\n".encode())
-    run.await_output("Enter a path, not the key")
+    run.await_output("Enter the path of the file, not the API key")
     os.write(keyboard, b"freens.ini\n")
     run.ends(0)
     lab.time_passes()
     assert host.renew().ends(0) == ""
 
 
-def test_the_flag_overrides_the_limit_and_is_kept_for_renewal(lab, host):
+def test_propagation_flag_overrides_the_environment_and_is_saved_for_renewal(lab, host):
     env = {"FREENS_PROPAGATION_TIMEOUT": 99}
     run = host.issue(APEX_AND_WILDCARD, "--dns-freens-propagation-seconds", "3", env=env)
     run.ends(0, "up to 3 s")
@@ -129,24 +136,24 @@ def test_timeout_error_on_renewal_names_the_saved_option(lab, host):
 
 
 @pytest.mark.on_each_certbot
-def test_a_host_that_would_go_offline_is_heard_of_even_when_quiet(lab, host):
+def test_host_that_would_stop_resolving_is_reported_even_when_quiet(lab, host):
     lab.account.add(ZONE, "* CNAME lb.example.net")
     lab.publish()
     host.issue([f"app.{ZONE}"], "-q").ends(1, f"would hide app.{ZONE}")
     host.issue([f"app.{ZONE}"], "-q", env={"FREENS_ALLOW_HIDING": "yes"}).ends(0, "hides app")
 
 
-def test_refuses_a_negative_wait(lab, host):
+def test_negative_propagation_seconds_are_rejected(lab, host):
     host.issue([ZONE], "--dns-freens-propagation-seconds=-1").ends(1, "seconds must be a whole")
     assert lab.api.requests == []
 
 
-def test_a_malformed_line_reaches_no_log(host):
+def test_malformed_credentials_line_is_not_logged(host):
     host.write_secret("freens.ini", f"# FreeNS\n{KEY[:-1]}\n")
     host.issue([ZONE]).ends(1, "freens.ini, line 2")
 
 
-def test_a_failed_delete_keeps_the_certificate_and_is_named_even_when_quiet(lab, host):
+def test_failed_cleanup_keeps_the_certificate_and_is_reported_even_when_quiet(lab, host):
     lab.api.fail("DELETE", 400, times=1)
     output = host.issue([*APEX_AND_WILDCARD, f"www.{ZONE}"], "-q").ends(0, "Clean-up failed")
     [left] = lab.account.txt()
@@ -168,12 +175,12 @@ def test_a_signal_during_the_wait_removes_the_records(lab, host, number):
 
 
 @pytest.fixture
-def _hints(host):
+def _requires_auth_hints(host):
     if host.certbot("--version").ends(0).split()[-1] == "1.12.0":
-        pytest.skip("this certbot shows no hints")
+        pytest.skip("this version of certbot does not show authenticator hints")
 
 
-@pytest.mark.usefixtures("_hints")
+@pytest.mark.usefixtures("_requires_auth_hints")
 @pytest.mark.parametrize(
     ("limit", "lag", "hint"),
     [
@@ -181,16 +188,16 @@ def _hints(host):
         ("0", NEVER, "timeout is 0. Raise the timeout with the certbot option --dns-freens-prop"),
     ],
 )
-def test_the_hint_after_a_failed_validation_says_what_we_saw(lab, host, limit, lag, hint):
-    network.ask(network.RESOLVER, NAME)  # the CA's cache learns that it is missing
+def test_hint_after_failed_validation_depends_on_the_propagation_wait(lab, host, limit, lag, hint):
+    network.ask(network.RESOLVER, NAME)  # This makes the CA's resolver cache a negative answer.
     lab.account.lag.update(a=lag, b=lag)
     host.issue([ZONE], "--dns-freens-propagation-seconds", limit).ends(1, hint, "freens-acme check")
     assert lab.account.txt() == []
 
 
-@pytest.mark.usefixtures("_hints")
+@pytest.mark.usefixtures("_requires_auth_hints")
 @pytest.mark.on_each_certbot
-def test_the_hint_names_servers_that_could_not_be_asked(lab, host):
+def test_hint_lists_servers_that_could_not_be_queried(lab, host):
     lab.account.lag.update(a=NEVER, b=NEVER)
     run = host.issue(
         [ZONE], "--dns-freens-propagation-seconds=1", env={"FREENS_NAMESERVERS": "127.0.9.9"}
@@ -200,7 +207,7 @@ def test_the_hint_names_servers_that_could_not_be_asked(lab, host):
 
 @pytest.fixture
 def _reused_authorizations(lab):
-    """Have the CA ask for no second proof of a name, as Let's Encrypt does for some weeks."""
+    """Make the CA reuse valid authorizations, as Let's Encrypt does for some weeks."""
     lab.ca.restart(reuse_authorizations=True)
     yield
     lab.ca.restart()
@@ -208,50 +215,66 @@ def _reused_authorizations(lab):
 
 @pytest.mark.usefixtures("_reused_authorizations")
 @pytest.mark.on_each_certbot
-def test_remembers_the_file_even_if_the_ca_asks_for_no_proof(lab, host):
+def test_credentials_path_is_saved_when_the_ca_reuses_authorizations(lab, host):
     host.issue_by_hooks([ZONE]).ends(0)
-    move_in = ["renew", "-a", "dns-freens", "--force-renewal", "--no-random-sleep-on-renew"]
-    host.certbot(*move_in, env={"FREENS_CREDENTIALS": "freens.ini"}).ends(0)
+    switch_to_plugin = [
+        "renew",
+        "-a",
+        "dns-freens",
+        "--force-renewal",
+        "--no-random-sleep-on-renew",
+    ]
+    host.certbot(*switch_to_plugin, env={"FREENS_CREDENTIALS": "freens.ini"}).ends(0)
     assert lab.ca.validations() == 1
     stored = (host.directory / "etc/renewal/lab.conf").read_text().splitlines()
     assert f"dns_freens_credentials = {host.credentials}" in stored
 
 
 @pytest.mark.usefixtures("_reused_authorizations")
-def test_a_key_in_place_of_its_file_is_not_remembered(host):
+def test_api_key_given_as_credentials_path_is_not_saved(host):
     host.issue_by_hooks([ZONE]).ends(0)
-    move_in = ["renew", "-a", "dns-freens", "--force-renewal", "--no-random-sleep-on-renew"]
-    host.certbot(*move_in, env={"FREENS_CREDENTIALS": KEY}).ends(0)
+    switch_to_plugin = [
+        "renew",
+        "-a",
+        "dns-freens",
+        "--force-renewal",
+        "--no-random-sleep-on-renew",
+    ]
+    host.certbot(*switch_to_plugin, env={"FREENS_CREDENTIALS": KEY}).ends(0)
     assert host.leaks() == []
 
 
-@pytest.mark.usefixtures("_reused_authorizations")  # for certbot's second order
+# certbot's second order needs the first order's authorizations.
+@pytest.mark.usefixtures("_reused_authorizations")
 @pytest.mark.on_each_certbot
-def test_with_allow_subset_of_names_a_domain_that_has_left_the_account_is_dropped(lab, host):
+def test_allow_subset_of_names_drops_a_domain_outside_the_account(lab, host):
     host.issue([ZONE, "example.net"]).ends(1, "is in no zone")
     host.issue([ZONE, "example.net"], "--allow-subset-of-names").ends(0, "is in no zone")
     assert (host.names(), lab.account.txt()) == ({ZONE}, [])
 
 
-def test_with_allow_subset_of_names_the_ca_is_not_asked_if_no_name_is_left(lab, host):
-    host.issue(["example.net"], "--allow-subset-of-names").ends(1, "None of the names")
+def test_allow_subset_of_names_skips_validation_when_no_domain_is_left(lab, host):
+    host.issue(["example.net"], "--allow-subset-of-names").ends(1, "None of the requested domains")
     assert lab.ca.validations() == 0
 
 
-def test_with_allow_subset_of_names_no_name_is_dropped_for_a_fault_that_may_pass(lab, host):
+def test_allow_subset_of_names_drops_no_domain_after_an_api_error(lab, host):
     lab.account.add_zone("other.example.com")
     lab.delegate("other.example.com")
     lab.publish()
     lab.api.fail("GET", 400, path=f"/{lab.account.zones[ZONE].id}/records")
-    host.issue([ZONE, "other.example.com"], "--allow-subset-of-names").ends(1, "Cannot list")
+    host.issue([ZONE, "other.example.com"], "--allow-subset-of-names").ends(
+        1, "Cannot list the records"
+    )
     assert lab.ca.validations() == 0
 
 
 @pytest.mark.on_each_certbot
-def test_the_printed_command_moves_a_manual_certificate_in(lab, host):
+def test_command_suggested_by_status_switches_a_manual_certificate_to_the_plugin(lab, host):
     host.issue_by_hooks(APEX_AND_WILDCARD, "--key-type=rsa").ends(0)
     conf = host.directory / "etc/renewal/lab.conf"
-    conf.write_text(re.sub(r"(?m)^manual_\w+_hook.*\n", "", conf.read_text()))  # as if by hand
+    # Without hooks, the certificate looks as if it was validated manually.
+    conf.write_text(re.sub(r"(?m)^manual_\w+_hook.*\n", "", conf.read_text()))
     host.renew().ends(1)
     status = ["freens-acme", "status", "-q", "--certbot-dir=etc"]
     output = host.command(*status).ends(1, "certbot cannot renew it")

@@ -1,4 +1,4 @@
-"""Records and the API: what is written, and what happens when a call goes wrong."""
+"""Tests of the requests that are sent to the FreeNS API, and of how failed requests are handled."""
 
 import email.utils
 import gzip
@@ -18,14 +18,16 @@ from ...lab.world import ZONE
 from ..common import NAME, NO_WAIT, OTHER, STORED, VALUE
 
 
-def test_sends_exactly_the_documented_fields(lab, host):
+def test_present_sends_exactly_the_documented_fields(lab, host):
     host.present(NAME, VALUE, FREENS_TTL=120).ends(0)
     [request] = lab.api.calls("POST")
     assert request.body == {"name": "_acme-challenge", "type": "TXT", "content": VALUE, "ttl": 120}
 
 
 @pytest.mark.parametrize("quotes_txt", [False, True])
-def test_repeats_are_harmless_and_cleanup_takes_only_its_own(lab, host, quotes_txt):
+def test_repeated_calls_are_harmless_and_cleanup_deletes_only_matching_records(
+    lab, host, quotes_txt
+):
     lab.api.quotes_txt = quotes_txt
     lab.account.add(
         ZONE,
@@ -46,7 +48,7 @@ def test_repeats_are_harmless_and_cleanup_takes_only_its_own(lab, host, quotes_t
 
 
 @pytest.mark.parametrize("how", [502, 409, "reset", "hang"])
-def test_a_create_that_was_stored_despite_its_answer_is_not_repeated(lab, host, how):
+def test_create_is_not_repeated_when_record_was_stored_despite_an_error(lab, host, how):
     lab.api.fail("POST", how, stored=True)
     host.present(NAME, VALUE, FREENS_HTTP_TIMEOUT=6).ends(0)
     assert lab.account.txt() == [STORED]
@@ -55,7 +57,7 @@ def test_a_create_that_was_stored_despite_its_answer_is_not_repeated(lab, host, 
 
 @pytest.mark.parametrize("how", [429, 503, "reset", "hang"])
 @pytest.mark.on_old_libraries
-def test_each_kind_of_call_is_retried(lab, host, how):
+def test_get_post_and_delete_are_retried_after_temporary_failures(lab, host, how):
     for method in ("GET", "POST", "DELETE"):
         lab.api.fail(method, how, times=1)
     host.present(NAME, VALUE, FREENS_HTTP_TIMEOUT=6).ends(0)
@@ -65,7 +67,7 @@ def test_each_kind_of_call_is_retried(lab, host, how):
     assert [fault.times for fault in lab.api.faults] == [0, 0, 0]
 
 
-def test_a_delete_whose_answer_was_lost_is_done(lab, host):
+def test_cleanup_succeeds_when_delete_response_is_lost(lab, host):
     lab.account.add(ZONE, f"_acme-challenge TXT {VALUE}")
     lab.api.fail("DELETE", "reset", times=1, stored=True)
     host.cleanup(NAME, VALUE).ends(0, "Removed 1")
@@ -73,7 +75,7 @@ def test_a_delete_whose_answer_was_lost_is_done(lab, host):
 
 
 @pytest.mark.slow
-def test_retries_back_off_and_end(lab, host):
+def test_retries_back_off_and_stop_at_the_retry_timeout(lab, host):
     lab.api.fail("POST", 500)
     run = host.present(NAME, VALUE, FREENS_RETRY_TIMEOUT=8)
     run.ends(1, "HTTP 500: injected fault", "Gave up after 8 s")
@@ -84,7 +86,7 @@ def test_retries_back_off_and_end(lab, host):
 
 
 @pytest.mark.parametrize("as_date", [False, True])
-def test_retry_after_is_honoured(lab, host, as_date):
+def test_retry_waits_for_the_retry_after_header(lab, host, as_date):
     not_before = time.monotonic() + 3
     value = email.utils.formatdate(time.time() + 4, usegmt=True) if as_date else "3"
     lab.api.fail("POST", 429, times=1, headers={"Retry-After": value})
@@ -92,20 +94,20 @@ def test_retry_after_is_honoured(lab, host, as_date):
     assert lab.api.calls("POST")[1].time >= not_before
 
 
-def test_an_unreadable_retry_after_falls_back_on_the_usual_pause(lab, host):
+def test_invalid_retry_after_header_falls_back_to_default_backoff(lab, host):
     for value in ["soon", "-5"]:
         lab.api.fail("GET", 503, times=1, headers={"Retry-After": value})
     host.present(NAME, VALUE).ends(0)
 
 
-def test_retry_after_past_the_cap_is_an_error(lab, host):
+def test_present_fails_at_once_when_retry_after_exceeds_the_limit(lab, host):
     lab.api.fail("GET", 429, headers={"Retry-After": "3600"})
     host.present(NAME, VALUE).ends(1, "over the limit of 60 s")
     assert len(lab.api.requests) == 1
 
 
 @pytest.mark.parametrize(("status", "path", "calls"), [(401, "", 1), (403, "/records", 2)])
-def test_a_refused_key_is_not_retried_and_is_blamed(lab, host, status, path, calls):
+def test_rejected_api_key_is_reported_and_not_retried(lab, host, status, path, calls):
     lab.api.fail("GET", status, path=path)
     assert "zone" not in host.present(NAME, VALUE).ends(1, "rejected the API key")
     assert len(lab.api.requests) == calls
@@ -126,14 +128,14 @@ def test_a_refused_key_is_not_retried_and_is_blamed(lab, host, status, path, cal
     ],
     ids=lambda value: repr(value)[:30],
 )
-def test_an_answer_of_the_wrong_shape_is_a_clear_error(lab, host, path, body):
+def test_present_fails_clearly_when_response_has_unexpected_structure(lab, host, path, body):
     lab.api.fail("GET", 200, path=path, body=body)
     host.present(NAME, VALUE).ends(1, "is not a JSON list of", "api_url")
     assert lab.api.calls("POST") == []
 
 
 @pytest.mark.parametrize("zipped", [False, True])
-def test_a_huge_answer_is_refused(lab, host, zipped):
+def test_present_fails_when_response_exceeds_the_size_limit(lab, host, zipped):
     body = b" " * (17 * 1024 * 1024)
     options = {"body": gzip.compress(body), "headers": {"Content-Encoding": "gzip"}}
     lab.api.fail("GET", 200, **options if zipped else {"body": body})
@@ -142,14 +144,14 @@ def test_a_huge_answer_is_refused(lab, host, zipped):
 
 
 @pytest.mark.parametrize("status", [302, 307])
-def test_no_redirect_is_followed(lab, host, status):
+def test_redirects_are_not_followed(lab, host, status):
     lab.api.fail("GET", status, times=1, headers={"Location": f"/api/v1/domains?key={KEY}"})
     host.present(NAME, VALUE).ends(1, "Redirects are not followed")
     assert len(lab.api.requests) == 1
 
 
 @pytest.mark.parametrize("wrap", [str, lambda text: {"detail": text}])
-def test_error_text_is_shown_short_clean_and_without_the_key(lab, host, wrap):
+def test_api_error_text_is_truncated_sanitized_and_redacted(lab, host, wrap):
     text = "\x1b[2J\r\nforged\u202e" + "x" * 150 + KEY * 9
     lab.api.fail("GET", 400, body={"error": wrap(text)})
     [line] = host.present(NAME, VALUE).ends(1, "forged", "[key]").splitlines()
@@ -157,16 +159,20 @@ def test_error_text_is_shown_short_clean_and_without_the_key(lab, host, wrap):
     assert len(line) < 350
 
 
-def test_an_untrusted_certificate_stops_the_key(lab, host):
-    stranger, _ = pki.write_certificates(host.directory, ["freens.ru"])
-    host.present(NAME, VALUE, REQUESTS_CA_BUNDLE=stranger).ends(1, "certificate verify failed")
+def test_api_key_is_not_sent_when_server_certificate_is_untrusted(lab, host):
+    untrusted_ca, _ = pki.write_certificates(host.directory, ["freens.ru"])
+    host.present(NAME, VALUE, REQUESTS_CA_BUNDLE=untrusted_ca).ends(1, "certificate verify failed")
     host.present(NAME, VALUE, REQUESTS_CA_BUNDLE="/none").ends(1, "REQUESTS_CA_BUNDLE")
     assert lab.api.requests == []
 
 
 @contextmanager
 def tunnel(before_tunnel=0, before_handshake=0):
-    """Run a proxy that pauses for so many seconds. Yields its URL, and the requests it gets."""
+    """Run an HTTPS proxy, and yield its URL and a list of the CONNECT requests that it receives.
+
+    The arguments are the seconds that the proxy pauses before it opens the tunnel, and before it
+    forwards the TLS handshake.
+    """
     heads = []
 
     class Tunnel(socketserver.BaseRequestHandler):
@@ -193,7 +199,7 @@ def tunnel(before_tunnel=0, before_handshake=0):
 
 @pytest.mark.on_old_libraries
 @pytest.mark.parametrize("pauses", [(0, 0), (4, 0), (0, 4)])
-def test_an_https_proxy_carries_the_calls_even_slowly_and_sees_no_key(lab, host, pauses):
+def test_present_works_through_slow_https_proxy_without_revealing_the_api_key(lab, host, pauses):
     with tunnel(*pauses) as (url, heads):
         host.present(NAME, VALUE, HTTPS_PROXY=url, FREENS_RETRY_TIMEOUT=0).ends(0)
     assert lab.account.txt() == [STORED]
@@ -202,7 +208,7 @@ def test_an_https_proxy_carries_the_calls_even_slowly_and_sees_no_key(lab, host,
 
 
 @pytest.mark.on_old_libraries
-def test_a_timeouts_message_gives_the_real_wait(host):
+def test_http_timeout_error_reports_the_time_waited_and_the_option(host):
     limits = {"FREENS_HTTP_TIMEOUT": 4, "FREENS_RETRY_TIMEOUT": 0}
     with tunnel(before_handshake=9) as (url, _):
         started = time.monotonic()
@@ -211,13 +217,13 @@ def test_a_timeouts_message_gives_the_real_wait(host):
         assert 4 <= int(re.search(r"within (\d+) s", output)[1]) <= time.monotonic() - started
 
 
-def test_a_failed_cleanup_names_the_record(lab, host):
+def test_failed_cleanup_lists_the_remaining_record(lab, host):
     lab.account.add(ZONE, f"_acme-challenge TXT {VALUE}")
     lab.api.fail("GET", 400, path="/records")
     host.cleanup(NAME, VALUE).ends(1, "error: Clean-up failed", f'{NAME}. TXT "{VALUE}"')
 
 
-def test_a_zone_of_ten_thousand_records(lab, host):
+def test_present_and_cleanup_work_in_a_zone_with_ten_thousand_records(lab, host):
     lab.account.add(ZONE, *(f"host{number} A 192.0.2.1" for number in range(10_000)))
     lab.publish()
     before = lab.account.contents()
@@ -227,7 +233,7 @@ def test_a_zone_of_ten_thousand_records(lab, host):
 
 
 @pytest.mark.parametrize("refuses_twins", [False, True])
-def test_eight_hosts_at_one_name_while_the_api_fails_at_random(lab, host, refuses_twins):
+def test_concurrent_runs_at_one_name_survive_random_api_failures(lab, host, refuses_twins):
     lab.api.refuses_twins = refuses_twins
     lab.account.add(ZONE, f"_acme-challenge TXT {OTHER}")
     before = lab.account.contents()
@@ -252,7 +258,7 @@ def test_eight_hosts_at_one_name_while_the_api_fails_at_random(lab, host, refuse
     assert sum(4 - fault.times for fault in lab.api.faults) >= 5
 
 
-def test_a_failed_create_is_not_excused_by_another_value_at_the_name(lab, host):
+def test_failed_create_is_retried_when_the_name_has_only_another_value(lab, host):
     lab.account.add(ZONE, f"_acme-challenge TXT {OTHER}")
     lab.api.fail("POST", 500, times=1)
     host.present(NAME, VALUE, **NO_WAIT).ends(0)
@@ -261,7 +267,7 @@ def test_a_failed_create_is_not_excused_by_another_value_at_the_name(lab, host):
 
 @pytest.mark.parametrize("how", ["cut", "cut, with no length"])
 @pytest.mark.on_old_libraries
-def test_a_listing_that_is_cut_short_is_retried(lab, host, how):
+def test_truncated_response_is_retried(lab, host, how):
     lab.api.fail("GET", how, times=1)
     lab.api.fail("GET", how, times=1, path="/records")
     host.present(NAME, VALUE).ends(0)
@@ -271,21 +277,21 @@ def test_a_listing_that_is_cut_short_is_retried(lab, host, how):
 @pytest.mark.parametrize(
     ("method", "status"), [("GET", 403), ("GET", 401), ("DELETE", 404), ("DELETE", 200)]
 )
-def test_a_firewalls_page_is_not_taken_for_the_apis_word(lab, host, method, status):
+def test_firewall_page_is_not_treated_as_an_api_response(lab, host, method, status):
     lab.account.add(ZONE, f"_acme-challenge TXT {VALUE}")
     lab.api.fail(method, status, body=b"\n<!DOCTYPE html><h1>Access denied</h1>")
-    assert "rejected" not in host.cleanup(NAME, VALUE).ends(1, "is not the API's", "firewall")
+    assert "rejected" not in host.cleanup(NAME, VALUE).ends(1, "not an API response", "firewall")
 
 
 @pytest.mark.on_old_libraries
-def test_a_login_in_netrc_stays_at_home(lab, host):
+def test_netrc_login_is_not_sent_to_the_api(lab, host):
     host.write_secret(".netrc", "default login me password hunter2\n")
     host.present(NAME, VALUE, HOME=host.directory).ends(0)
     assert [request for request in lab.api.requests if "Authorization" in request.headers] == []
 
 
 @pytest.mark.on_old_libraries
-def test_an_ipv6_address_that_swallows_packets_gives_way_to_ipv4(lab, host):
+def test_present_falls_back_to_ipv4_when_ipv6_drops_packets(lab, host):
     lab.registrar["freens.ru."] += ["@ AAAA ::1"]
     lab.publish()
     lab.network.swallow_ipv6()
@@ -293,7 +299,7 @@ def test_an_ipv6_address_that_swallows_packets_gives_way_to_ipv4(lab, host):
     assert "retrying" not in host.present(NAME, VALUE).ends(0)
 
 
-def test_a_huge_record_is_shown_clipped(lab, host):
+def test_huge_record_is_truncated_in_error_message(lab, host):
     huge = {"id": 1, "name": "*", "type": "TXT", "content": "x" * 1_000_000}
     lab.api.fail("GET", 200, path="/records", body={"records": [huge]})
     output = host.present(f"_acme-challenge.app.{ZONE}", VALUE, **NO_WAIT).ends(1, "hide app")
@@ -301,23 +307,23 @@ def test_a_huge_record_is_shown_clipped(lab, host):
 
 
 @pytest.mark.parametrize("way", ["flag", "variable", "certbot"])
-def test_the_debug_trail_has_each_call_and_question(lab, host, way):
+def test_debug_log_contains_every_api_request_and_dns_query(lab, host, way):
     lab.api.fail("POST", 500, times=1, body={"error": KEY})
     if way == "certbot":
         assert "API GET" not in host.issue([ZONE]).ends(0)
-        trail = (host.directory / "logs/letsencrypt.log").read_text()
+        log = (host.directory / "logs/letsencrypt.log").read_text()
     elif way == "flag":
-        trail = host.command("freens-acme", "check", ZONE, "--verbose").ends(0)
+        log = host.command("freens-acme", "check", ZONE, "--verbose").ends(0)
     else:
-        trail = host.present(NAME, VALUE, FREENS_DEBUG=1).ends(0)
-    calls = re.findall(r"API (GET|POST|DELETE) (/\S*?)[, ].* ms: HTTP", trail)
+        log = host.present(NAME, VALUE, FREENS_DEBUG=1).ends(0)
+    calls = re.findall(r"API (GET|POST|DELETE) (/\S*?)[, ].* ms: HTTP", log)
     assert calls == [(r.method, r.path.removeprefix("/api/v1")) for r in lab.api.requests]
-    assert f"DNS {NAME}. TXT at {network.SERVER_B} over UDP: NOERROR" in trail
-    assert f"DNS . NS at {network.RESOLVER}" in trail
+    assert f"DNS {NAME}. TXT at {network.SERVER_B} over UDP: NOERROR" in log
+    assert f"DNS . NS at {network.RESOLVER}" in log
 
 
 @pytest.mark.parametrize("stored", [False, True])
-def test_a_create_that_is_answered_by_a_web_page_counts_only_if_it_is_listed(lab, host, stored):
+def test_create_answered_by_web_page_succeeds_only_if_record_exists(lab, host, stored):
     lab.api.fail("POST", 200, body=b"<html>Welcome</html>", stored=stored)
     host.present(NAME, VALUE, **NO_WAIT).ends(int(not stored))
     assert lab.account.txt() == [STORED] * stored
@@ -327,12 +333,12 @@ def test_a_create_that_is_answered_by_a_web_page_counts_only_if_it_is_listed(lab
 @pytest.mark.parametrize(
     "url", ["http://me:hunter2@proxy:99999", "ftp://me:hunter2@proxy", "http://me:hunter2@.x"]
 )
-def test_a_proxys_password_is_never_printed(host, url):
+def test_proxy_password_is_never_printed(host, url):
     run = host.present(NAME, VALUE, HTTPS_PROXY=url, FREENS_DEBUG=1, FREENS_RETRY_TIMEOUT=0)
     assert "hunter2" not in run.ends(1)
 
 
-def test_cleanup_removes_the_good_pair_beside_a_malformed_one(lab, host):
+def test_cleanup_removes_valid_challenge_when_another_is_malformed(lab, host):
     lab.account.add(ZONE, f"_acme-challenge TXT {VALUE}")
     run = host.command("lego-freens", "cleanup", "a..b", OTHER, NAME, VALUE)
     run.ends(1, "Removed 1", "is not a domain name")

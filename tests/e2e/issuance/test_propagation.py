@@ -1,4 +1,4 @@
-"""The wait, on networks that misbehave."""
+"""Tests of the wait for DNS propagation, on networks that block, intercept or lose queries."""
 
 import itertools
 import re
@@ -22,7 +22,7 @@ NOT_THE_RESOLVER = f"ip daddr != {network.RESOLVER}"
 BOTH_SERVERS = f"ip daddr {{ {network.SERVER_A}, {network.SERVER_B} }}"
 
 
-def waits_for_the_slower_server(lab, host, **env):
+def assert_waits_for_slower_server(lab, host, **env):
     lab.account.lag["b"] = 3
     output = host.present(NAME, VALUE, **env).ends(0, "b.freens.ru is ready")
     assert lab.served("a", NAME) == lab.served("b", NAME) == {VALUE}
@@ -31,7 +31,7 @@ def waits_for_the_slower_server(lab, host, **env):
 
 
 def start_router(lab, *, claims_authority=False):
-    """A cache that answers whatever reaches it. Returns the names that it was asked."""
+    """Start a caching DNS router, and return the list in which it records the queried names."""
     asked = []
 
     def answer(query):
@@ -47,7 +47,7 @@ def start_router(lab, *, claims_authority=False):
 
 
 @pytest.mark.slow
-def test_with_port_53_closed_it_warns_waits_a_minute_and_lets_the_ca_decide(lab, host):
+def test_certbot_warns_and_waits_a_minute_when_port_53_is_blocked(lab, host):
     lab.network.drop(NOT_THE_RESOLVER)
     lab.account.lag["b"] = 55
     host.issue([ZONE]).ends(0, "Is port 53 closed", "Waiting a fixed 60 s")
@@ -60,7 +60,9 @@ def test_with_port_53_closed_it_warns_waits_a_minute_and_lets_the_ca_decide(lab,
     ("match", "claims_authority"),
     [(NOT_THE_RESOLVER, False), (NOT_THE_RESOLVER, True), (BOTH_SERVERS, False)],
 )
-def test_an_intercepting_router_never_sees_the_challenge_name(lab, host, match, claims_authority):
+def test_intercepting_router_is_never_asked_for_the_challenge_name(
+    lab, host, match, claims_authority
+):
     asked = start_router(lab, claims_authority=claims_authority)
     lab.network.redirect(match, network.ROUTER)
     run = host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=2)
@@ -72,7 +74,7 @@ def test_an_intercepting_router_never_sees_the_challenge_name(lab, host, match, 
     assert [name for name in asked if "_acme" in name] == challenge_questions(lab) == []
 
 
-def test_a_firewall_that_refuses_every_query_costs_no_renewal(lab, host):
+def test_present_succeeds_when_firewall_refuses_every_query(lab, host):
     def refuse(query):
         response = dns.message.make_response(query)
         response.set_rcode(dns.rcode.REFUSED)
@@ -83,22 +85,24 @@ def test_a_firewall_that_refuses_every_query_costs_no_renewal(lab, host):
     host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=1).ends(0, "Waiting a fixed 1 s")
 
 
-def test_configured_servers_behind_a_router_are_not_asked_the_name_either(lab, host):
+def test_intercepting_router_is_not_asked_for_the_challenge_name_with_nameservers_setting(
+    lab, host
+):
     asked = start_router(lab)
     lab.network.redirect(NOT_THE_RESOLVER, network.ROUTER)
     env = {"FREENS_PROPAGATION_TIMEOUT": 2, "FREENS_NAMESERVERS": "a.freens.ru"}
-    host.present(NAME, VALUE, **env).ends(0, "Cannot confirm the records")
+    host.present(NAME, VALUE, **env).ends(0, "Cannot confirm that the records are published")
     assert set(asked) == {f"{ZONE}."}
 
 
-def test_when_only_udp_is_intercepted_tcp_gives_evidence(lab, host):
+def test_wait_uses_tcp_when_only_udp_is_intercepted(lab, host):
     asked = start_router(lab)
     lab.network.redirect(f"{NOT_THE_RESOLVER} meta l4proto udp", network.ROUTER)
-    waits_for_the_slower_server(lab, host)
+    assert_waits_for_slower_server(lab, host)
     assert [name for name in asked if "_acme" in name] == []
 
 
-def test_unable_to_ask_it_still_follows_an_alias_from_outside_the_account(lab, host):
+def test_external_cname_is_followed_when_port_53_is_intercepted(lab, host):
     lab.registrar["example.com."] += [f"_acme-challenge CNAME _acme-challenge.main.{ZONE}."]
     lab.publish()
     start_router(lab)
@@ -110,7 +114,7 @@ def test_unable_to_ask_it_still_follows_an_alias_from_outside_the_account(lab, h
     assert set(challenge_questions(lab)) == {"_acme-challenge.example.com."}
 
 
-def test_an_alias_that_cannot_be_looked_up_is_not_called_missing(lab, host):
+def test_failed_cname_lookup_is_not_reported_as_a_missing_cname(lab, host):
     lab.registrar["example.com."] += [f"_acme-challenge CNAME _acme-challenge.main.{ZONE}."]
     lab.publish()
     run = host.present("_acme-challenge.example.com", VALUE, FREENS_RESOLVERS=network.SPARE)
@@ -118,18 +122,18 @@ def test_an_alias_that_cannot_be_looked_up_is_not_called_missing(lab, host):
     assert lab.api.calls("POST") == []
 
 
-def test_a_dead_resolver_costs_no_renewal(lab, host):
+def test_present_succeeds_when_the_resolver_is_down(lab, host):
     run = host.present(NAME, VALUE, FREENS_RESOLVERS=network.SPARE, FREENS_PROPAGATION_TIMEOUT=1)
     run.ends(0, "the resolver gave no answer", "Waiting a fixed 1 s")
 
 
-def test_the_second_resolver_stands_in_for_a_dead_first(lab, host):
-    waits_for_the_slower_server(
+def test_second_resolver_is_used_when_the_first_is_down(lab, host):
+    assert_waits_for_slower_server(
         lab, host, FREENS_RESOLVERS=f"{network.SPARE},{network.RESOLVER}:53"
     )
 
 
-def test_a_private_copy_of_the_zone_and_search_domains_change_nothing(lab, host):
+def test_wait_ignores_split_horizon_dns_and_search_domains(lab, host):
     asked = []
 
     def split_horizon(query):
@@ -148,10 +152,11 @@ def test_a_private_copy_of_the_zone_and_search_domains_change_nothing(lab, host)
     lab.network.resolv_conf.write_text(
         f"nameserver {network.ROUTER}\nsearch svc.cluster.local\noptions ndots:5\n"
     )
-    waits_for_the_slower_server(lab, host)
-    the_apis_address = {"freens.ru.", "freens.ru.svc.cluster.local."}  # the C library's doing
-    by_way_of_the_resolver = {"com.", "tld.root."}  # tried too, if the root is slow
-    assert set(asked) - the_apis_address - by_way_of_the_resolver == {
+    assert_waits_for_slower_server(lab, host)
+    # The C library resolves these names for the API connection.
+    api_host_names = {"freens.ru.", "freens.ru.svc.cluster.local."}
+    fallback_queries = {"com.", "tld.root."}  # These are also queried if the root servers are slow.
+    assert set(asked) - api_host_names - fallback_queries == {
         ".",
         "ns.root.",
         "ns.example.net.",
@@ -161,24 +166,24 @@ def test_a_private_copy_of_the_zone_and_search_domains_change_nothing(lab, host)
 
 
 @pytest.mark.on_old_libraries
-def test_udp_blocked_and_tcp_open(lab, host):
+def test_wait_uses_tcp_when_udp_is_blocked(lab, host):
     lab.network.drop(f"{NOT_THE_RESOLVER} meta l4proto udp")
-    waits_for_the_slower_server(lab, host)
+    assert_waits_for_slower_server(lab, host)
 
 
-def test_every_third_packet_lost_and_no_tcp(lab, host):
+def test_wait_survives_udp_packet_loss_without_tcp(lab, host):
     lab.network.drop(f"{NOT_THE_RESOLVER} meta l4proto tcp")
     lab.network.drop(f"{NOT_THE_RESOLVER} meta l4proto udp numgen inc mod 3 0")
-    waits_for_the_slower_server(lab, host)
+    assert_waits_for_slower_server(lab, host)
 
 
-def test_addresses_that_this_host_cannot_reach_are_skipped(lab, host):
+def test_wait_skips_unreachable_server_addresses(lab, host):
     lab.registrar["freens.ru."] += ["a AAAA 2001:db8::a", "b AAAA 2001:db8::b", "b A 127.0.0.9"]
     lab.publish()
-    waits_for_the_slower_server(lab, host)
+    assert_waits_for_slower_server(lab, host)
 
 
-def test_every_address_of_a_server_must_have_the_value(lab, host):
+def test_wait_lasts_until_every_address_of_a_server_has_the_value(lab, host):
     lab.registrar["freens.ru."] += [f"a A {network.SERVER_B}"]
     lab.delegate(ZONE, ["a.freens.ru."])
     lab.publish()
@@ -189,15 +194,17 @@ def test_every_address_of_a_server_must_have_the_value(lab, host):
 
 @pytest.mark.parametrize("down", ["a", "b"])
 @pytest.mark.slow
-def test_one_silent_server_is_left_after_ten_seconds(lab, host, down):
+def test_silent_server_is_skipped_after_ten_seconds(lab, host, down):
     lab.servers[down].stop()
     lab.account.lag[down] = NEVER
-    host.present(NAME, VALUE).ends(0, f"No authoritative answer from {down}.freens.ru", "Going on")
+    host.present(NAME, VALUE).ends(
+        0, f"No authoritative answer from {down}.freens.ru", "Continuing, because"
+    )
     assert time.monotonic() - lab.api.calls("POST")[0].time >= 10
 
 
 @pytest.mark.slow
-def test_a_silent_server_does_not_excuse_a_lagging_one(lab, host):
+def test_present_fails_when_one_server_is_silent_and_the_other_is_outdated(lab, host):
     lab.network.drop(f"ip daddr {network.SERVER_A}")
     lab.account.lag["b"] = NEVER
     run = host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=12)
@@ -205,21 +212,21 @@ def test_a_silent_server_does_not_excuse_a_lagging_one(lab, host):
     assert lab.account.txt() == []
 
 
-def test_an_answer_without_authority_is_no_evidence(lab, host):
-    def boast(query):
+def test_non_authoritative_answer_does_not_confirm_the_record(lab, host):
+    def answer_without_authority(query):
         response = network.forward(query, network.SERVER_A)
         if query.question[0].rdtype == dns.rdatatype.TXT:
             response.flags &= ~dns.flags.AA
         return response
 
-    lab.network.respond(network.SPARE, boast)
+    lab.network.respond(network.SPARE, answer_without_authority)
     env = {"FREENS_NAMESERVERS": network.SPARE, "FREENS_PROPAGATION_TIMEOUT": 2}
     assert "is ready" not in host.present(NAME, VALUE, **env).ends(0, "without authority")
 
 
 @pytest.mark.on_old_libraries
 @pytest.mark.slow
-def test_ninety_old_values_too_big_for_udp(lab, host):
+def test_wait_handles_ninety_old_values_that_do_not_fit_in_udp(lab, host):
     old = {f"{number:043}" for number in range(90)}
     lab.account.add(ZONE, *(f"_acme-challenge TXT {value}" for value in old))
     lab.publish()
@@ -244,7 +251,7 @@ def test_names_from_the_dns_are_shown_without_control_characters(lab, host):
     assert not re.search(r"[\x00-\x09\x0b-\x1f]", output)
 
 
-def test_every_value_at_a_name_must_show(lab):
+def test_wait_lasts_until_every_value_at_a_name_is_published(lab):
     lab.account.add(ZONE, f"_acme-challenge TXT {VALUE}")
     lab.publish()
     lab.account.lag.update(a=1, b=1)
@@ -254,7 +261,7 @@ def test_every_value_at_a_name_must_show(lab):
 
 
 @pytest.mark.slow
-def test_a_record_that_no_server_confirms_is_waited_for_although_another_is_confirmed(lab):
+def test_fixed_wait_applies_when_only_one_of_two_records_is_confirmed(lab):
     def silent_on_one_name(query):
         return None if b"n1" in query.question[0].name else network.forward(query, network.SERVER_A)
 
@@ -263,11 +270,13 @@ def test_a_record_that_no_server_confirms_is_waited_for_although_another_is_conf
     env = {"FREENS_NAMESERVERS": network.SPARE, "FREENS_PROPAGATION_TIMEOUT": "14"}
     with solver(progress=lines.append, **env) as freens:
         assert freens.present(many(2)) == {network.SPARE: None}
-    assert "Waiting a fixed 14 s; then the CA decides" in lines
+    assert (
+        "Waiting a fixed 14 s for the records to propagate, because this host cannot check them"
+    ) in lines
 
 
 @pytest.mark.parametrize(("count", "stale_one_in"), [(1, 2), (1, 5), (30, 2)])
-def test_a_stale_replica_behind_the_same_address_is_waited_for(lab, count, stale_one_in):
+def test_wait_includes_a_stale_replica_behind_the_same_address(lab, count, stale_one_in):
     turns = itertools.cycle([network.SERVER_B, *[network.SERVER_A] * (stale_one_in - 1)])
     lab.network.respond(network.SPARE, lambda query: network.forward(query, next(turns)))
     lab.account.lag["b"] = 4
@@ -278,17 +287,18 @@ def test_a_stale_replica_behind_the_same_address_is_waited_for(lab, count, stale
 
 @pytest.mark.slow
 @pytest.mark.parametrize("client", ["plugin", "hooks"])
-def test_a_second_host_waits_out_the_value_that_the_ca_has_cached(lab, host, client):
+def test_second_host_waits_for_first_hosts_value_to_expire_from_ca_cache(lab, host, client):
     lab.account.add(ZONE, f"_acme-challenge TXT {OTHER}")
     lab.publish()
-    assert network.ask(network.RESOLVER, NAME).answer  # the first host's validation
+    # This simulates the first host's validation, which fills the CA's cache.
+    assert network.ask(network.RESOLVER, NAME).answer
     run = (host.issue if client == "plugin" else host.issue_by_hooks)([ZONE, f"*.{ZONE}"])
-    run.ends(0, f"Another run's value was at {NAME}")
+    run.ends(0, f"another certificate request was found at {NAME}")
     assert lab.account.txt() == [f"{ZONE}: _acme-challenge TXT {OTHER}"]
 
 
 @pytest.mark.slow
-def test_a_value_that_only_a_lagging_server_still_shows_means_a_wait_within_the_timeout(lab, host):
+def test_deleted_value_on_a_slow_server_extends_the_wait_up_to_the_timeout(lab, host):
     lab.account.add(ZONE, f"_acme-challenge TXT {OTHER}")
     lab.publish()
     lab.account.lag["b"] = NEVER
@@ -296,20 +306,20 @@ def test_a_value_that_only_a_lagging_server_still_shows_means_a_wait_within_the_
     run = host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=15)
     run.await_output("a.freens.ru is ready")
     lab.account.catch_up()
-    run.ends(0, "Another run's value")
+    run.ends(0, "TXT value from another certificate request")
     assert time.monotonic() - lab.api.calls("POST")[0].time >= 15
 
 
-def test_the_probe_of_a_check_just_before_slows_no_run(lab, host):
+def test_probe_record_from_a_recent_check_does_not_extend_the_wait(lab, host):
     lab.account.lag["b"] = 3
     host.command("freens-acme", "check", ZONE).ends(0)
     assert "more" not in host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=30).ends(0)
 
 
 @pytest.mark.parametrize("closed", [False, True])
-def test_the_least_wait_holds_whatever_is_seen(lab, host, closed):
+def test_min_wait_applies_whether_or_not_servers_can_be_queried(lab, host, closed):
     if closed:
         lab.network.drop(NOT_THE_RESOLVER)
     run = host.present(NAME, VALUE, FREENS_MIN_WAIT=4, FREENS_PROPAGATION_TIMEOUT=2)
-    run.ends(0, "the least wait of 4 s")
+    run.ends(0, "the minimum wait of 4 s")
     assert time.monotonic() - lab.api.calls("POST")[0].time >= 4

@@ -1,4 +1,7 @@
-"""A signal at any moment: the records are gone or named, or the run has succeeded."""
+"""Tests that send a signal while challenge records are being created.
+
+Whenever the signal arrives, either the run succeeds, or each record is removed or reported.
+"""
 
 import random
 import signal
@@ -10,7 +13,8 @@ from ...lab import network
 from ...lab.world import ZONE
 from ..common import NAME, OTHER, VALUE
 
-# A caller of the library, which unlike our commands takes a signal as an exception.
+# A program that uses the library. Unlike the project's commands, it receives a signal as an
+# exception.
 LIBRARY = """
 import os, signal, sys
 from certbot_dns_freens.freens import Challenge, Solver, load_settings
@@ -33,13 +37,17 @@ def start(host, caller, **env):
     return host.command("freens-acme", "certbot-hook", "auth", env=env)
 
 
-def interrupt(lab, run, cue, seconds, number):
-    run.await_output(cue)
+def interrupt(lab, run, trigger_text, seconds, number):
+    """Send signal `number` to the run, `seconds` after it prints `trigger_text`.
+
+    Then check the records that remain, and delete them for the next run.
+    """
+    run.await_output(trigger_text)
     time.sleep(seconds)
     run.send_signal(number)
     if run.wait(90):
         assert [line for line in lab.account.txt() if line[-43:] not in run.output] == []
-    else:  # its client will ask the CA, and then clean up
+    else:  # The run succeeded, so the ACME client will validate and then clean up.
         values = {VALUE, *([OTHER] if OTHER in run.args else [])}
         assert {line[-43:] for line in lab.account.txt()} == values
     assert "Traceback" not in run.output
@@ -51,21 +59,23 @@ def interrupt(lab, run, cue, seconds, number):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("caller", ["script", "hook"])
-def test_at_seeded_moments_from_the_first_write_to_the_exit(lab, host, caller):
-    chance = random.Random(1)
+def test_signal_at_random_moments_leaves_no_unreported_record(lab, host, caller):
+    rng = random.Random(1)
     lab.api.latency = 0.02
-    for cue in ["Adding", "Waiting", "a.freens.ru is ready", "b.freens.ru is ready"] * 5:
-        number = chance.choice([signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
-        interrupt(lab, start(host, caller), cue, chance.uniform(0, 0.08), number)
+    for trigger_text in ["Adding", "Waiting", "a.freens.ru is ready", "b.freens.ru is ready"] * 5:
+        number = rng.choice([signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+        interrupt(lab, start(host, caller), trigger_text, rng.uniform(0, 0.08), number)
     assert lab.api.calls("DELETE")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("caller", ["script", "hook", "library"])
-def test_while_the_questions_to_a_silent_server_are_being_ended(lab, host, caller):
-    chance = random.Random(2)
+def test_signal_while_queries_to_silent_server_are_stopping_leaves_no_unreported_record(
+    lab, host, caller
+):
+    rng = random.Random(2)
     lab.network.drop(f"ip daddr {network.SERVER_B}")
     for _ in range(5):
         run = start(host, caller, FREENS_PROPAGATION_TIMEOUT=2)
-        interrupt(lab, run, "Going on", chance.uniform(0, 0.5), signal.SIGTERM)
+        interrupt(lab, run, "Continuing, because", rng.uniform(0, 0.5), signal.SIGTERM)
     assert len(lab.api.calls("POST")) >= 5

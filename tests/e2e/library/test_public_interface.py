@@ -1,4 +1,4 @@
-"""The public interface, in this process, against the lab."""
+"""Tests of the library's public interface, called in the test process against the lab."""
 
 import pickle
 
@@ -15,7 +15,8 @@ from ..common import NAME, OTHER, STORED, VALUE, many, solver
 NO_DNS = {"FREENS_NAMESERVERS": "a.freens.ru", "FREENS_PROPAGATION_TIMEOUT": "0"}
 
 
-def test_a_hundred_names_take_few_calls_on_few_connections(lab):
+@pytest.mark.smoke
+def test_hundred_names_need_few_requests_on_four_connections(lab):
     lab.api.latency = 0.02
     lab.account.lag["b"] = 1
     challenges = many(100)
@@ -32,20 +33,20 @@ def test_a_hundred_names_take_few_calls_on_few_connections(lab):
     assert lab.resolver.questions().count(".") == 1
 
 
-def test_a_strict_rate_limit_starves_no_call(lab):
+def test_present_succeeds_under_a_strict_rate_limit(lab):
     lab.api.calls_per_second = 2
     with solver() as freens:
         freens.present(many(8))
     assert len(lab.account.txt()) == 8
 
 
-def test_one_misplaced_name_stops_the_batch_before_any_write(lab):
+def test_name_outside_the_account_stops_the_batch_before_any_write(lab):
     with solver() as freens, pytest.raises(FreensError, match="is in no zone"):
         freens.present([*many(3), Challenge("_acme-challenge.example.net", VALUE)])
     assert lab.api.calls("POST") == []
 
 
-def test_one_refused_create_takes_back_the_rest(lab):
+def test_one_rejected_record_rolls_back_the_whole_batch(lab):
     lab.api.fail("POST", 422, chance=0.2)
     with solver() as freens, pytest.raises(FreensError, match="HTTP 422"):
         freens.present(many(30))
@@ -54,7 +55,7 @@ def test_one_refused_create_takes_back_the_rest(lab):
 
 
 @pytest.mark.parametrize("status", [401, 404, 503, None])
-def test_an_error_survives_pickling_as_for_a_process_pool(lab, status):
+def test_errors_can_be_pickled(lab, status):
     if status:
         lab.api.fail("GET", status)
     with solver(FREENS_RETRY_TIMEOUT="0") as freens, pytest.raises(FreensError) as caught:
@@ -65,7 +66,7 @@ def test_an_error_survives_pickling_as_for_a_process_pool(lab, status):
     assert copy.diagnosis.remedy == caught.value.diagnosis.remedy
 
 
-def test_a_failure_leaves_a_value_that_was_there_before(lab):
+def test_rollback_keeps_a_value_that_existed_before(lab):
     lab.account.add(ZONE, f"_acme-challenge TXT {VALUE}")
     lab.account.lag["b"] = NEVER
     with (
@@ -76,7 +77,7 @@ def test_a_failure_leaves_a_value_that_was_there_before(lab):
     assert lab.account.txt() == [STORED]
 
 
-def test_says_so_when_its_record_is_not_in_the_listing(lab, caplog):
+def test_cleanup_warns_when_the_created_record_is_not_listed(lab, caplog):
     lab.api.page_size = 2
     with solver() as freens:
         freens.present([Challenge(NAME, VALUE)])
@@ -92,7 +93,7 @@ def test_says_so_when_its_record_is_not_in_the_listing(lab, caplog):
     ],
     ids=lambda challenge: repr(challenge)[:45],
 )
-def test_refuses_an_unusable_challenge_before_any_call(running_lab, challenge):
+def test_invalid_challenge_is_rejected_before_any_request(running_lab, challenge):
     running_lab.api.reset()
     with solver() as freens, pytest.raises(FreensError, match=r"cannot be used|not a domain name"):
         freens.present([Challenge(*challenge)])
@@ -106,7 +107,7 @@ labels = st.lists(st.sampled_from(["v", "dev", "Dev", "_x"]), max_size=3).map(
 
 @settings(max_examples=60)
 @given(zones=st.lists(labels, min_size=1, max_size=5, unique_by=str.lower), name=labels)
-def test_a_record_lands_in_the_longest_zone_that_ends_its_name(lab, zones, name):
+def test_record_is_created_in_the_most_specific_zone(lab, zones, name):
     lab.account.reset()
     lab.account.lag.update(a=NEVER, b=NEVER)
     for zone in zones:
@@ -131,7 +132,9 @@ steps = st.tuples(
 
 @settings(max_examples=40)
 @given(sequence=st.lists(steps, max_size=6), quotes=st.booleans(), refuses=st.booleans())
-def test_any_sequence_of_calls_acts_on_the_zone_like_a_set(lab, sequence, quotes, refuses):
+def test_any_sequence_of_present_and_cleanup_behaves_like_set_operations(
+    lab, sequence, quotes, refuses
+):
     lab.account.add_zone(ZONE, "a TXT theirs", "a A 192.0.2.1")
     lab.account.lag.update(a=NEVER, b=NEVER)
     lab.api.quotes_txt, lab.api.refuses_twins = quotes, refuses

@@ -1,4 +1,4 @@
-"""One solver, for many threads and many days."""
+"""Tests of one Solver that is shared by many threads, or reused for many calls."""
 
 import gc
 import threading
@@ -34,14 +34,14 @@ def test_twenty_threads_share_four_connections(lab, pool):
     assert lab.api.most_at_once == len({request.connection for request in lab.api.requests}) == 4
 
 
-def test_twenty_threads_with_one_pair_make_one_record(lab, pool):
+def test_twenty_threads_with_the_same_challenge_create_one_record(lab, pool):
     lab.api.latency = 0.05
     with solver() as freens:
         list(pool.map(lambda _: freens.present(PAIR, wait=False), range(20)))
     assert lab.account.txt() == [STORED]
 
 
-def test_one_threads_retry_after_holds_the_others_back(lab, pool):
+def test_retry_after_in_one_thread_delays_the_other_threads(lab, pool):
     lab.api.fail("POST", 429, times=1, headers={"Retry-After": "2"})
     lines = []
     with solver(progress=lines.append) as freens:
@@ -53,7 +53,7 @@ def test_one_threads_retry_after_holds_the_others_back(lab, pool):
     assert lab.api.requests[before].time >= lab.api.calls("POST")[0].time + 2
 
 
-def test_the_next_call_forgets_zones_delegations_outages_and_rate_limits(lab):
+def test_next_call_does_not_reuse_zones_delegations_outages_or_rate_limits(lab):
     elsewhere = "_acme-challenge.new.example.com"
     lab.api.fail("POST", 429, times=1)
     with solver(FREENS_PROPAGATION_TIMEOUT="1") as freens:
@@ -74,7 +74,7 @@ def test_the_next_call_forgets_zones_delegations_outages_and_rate_limits(lab):
 
 
 @pytest.mark.parametrize("in_the_account", [False, True])
-def test_a_repointed_alias_is_seen_and_its_old_record_still_cleaned_up(lab, in_the_account):
+def test_cleanup_removes_the_old_record_after_a_cname_changes(lab, in_the_account):
     name = NAME if in_the_account else "_acme-challenge.example.com"
 
     def point_at(target):
@@ -96,14 +96,15 @@ def test_a_repointed_alias_is_seen_and_its_old_record_still_cleaned_up(lab, in_t
     assert lab.account.txt() == []
 
 
-def test_a_failed_call_takes_no_record_from_another_call_for_the_same_pair(lab, pool):
+def test_rollback_keeps_the_record_of_a_concurrent_call_for_the_same_challenge(lab, pool):
     lab.account.lag["b"] = NEVER
     lines, cancel = [], threading.Event()
     with solver(progress=lines.append) as freens:
         first = pool.submit(freens.present, PAIR, cancel=cancel)
         wait_until(lambda: any("a.freens.ru is ready" in line for line in lines), "the wait")
         second = pool.submit(freens.present, PAIR, wait=False)
-        futures.wait([second], timeout=2)  # time to find the record there, and to rely on it
+        # Give the second call time to find the existing record and rely on it.
+        futures.wait([second], timeout=2)
         cancel.set()
         with pytest.raises(FreensError, match="cancelled"):
             first.result(30)
@@ -111,7 +112,7 @@ def test_a_failed_call_takes_no_record_from_another_call_for_the_same_pair(lab, 
     assert lab.account.txt() == [STORED]
 
 
-def test_a_failed_call_leaves_a_pair_that_an_earlier_call_has_handed_to_the_ca(lab):
+def test_rollback_keeps_the_record_of_an_earlier_successful_call(lab):
     lab.account.lag["b"] = NEVER
     with solver(FREENS_PROPAGATION_TIMEOUT="2") as freens:
         freens.present(PAIR, wait=False)
@@ -121,7 +122,7 @@ def test_a_failed_call_leaves_a_pair_that_an_earlier_call_has_handed_to_the_ca(l
 
 
 @pytest.mark.parametrize("stuck", ["lag", "silence", "api"])
-def test_close_cancels_takes_back_and_leaves_no_thread(lab, pool, stuck):
+def test_close_cancels_rolls_back_and_stops_all_threads(lab, pool, stuck):
     lab.account.lag["b"] = NEVER
     if stuck == "silence":
         lab.network.drop(f"ip daddr {network.SERVER_B}")
@@ -129,15 +130,15 @@ def test_close_cancels_takes_back_and_leaves_no_thread(lab, pool, stuck):
         lab.api.fail("GET", "hang", times=1)
     freens, earlier = solver(FREENS_HTTP_TIMEOUT="3"), set(threading.enumerate())
 
-    def our_threads():
+    def solver_threads():
         return [t for t in set(threading.enumerate()) - earlier if t.name.startswith("freens")]
 
     call = pool.submit(freens.present, PAIR)
     wait_until(lambda: lab.api.calls("GET" if stuck == "api" else "POST"), "the run")
-    time.sleep(1.5)  # into the attempt over TCP
-    assert our_threads()
+    time.sleep(1.5)  # Wait until the DNS client has fallen back to TCP.
+    assert solver_threads()
     freens.close()
-    assert our_threads() == []
+    assert solver_threads() == []
     with pytest.raises(FreensError, match="cancelled"):
         call.result(30)
     assert lab.account.txt() == []
@@ -151,7 +152,7 @@ def test_cleanup_still_works_after_close(lab):
     assert lab.account.txt() == []
 
 
-def test_nothing_piles_up(lab):
+def test_repeated_calls_do_not_leak_objects(lab):
     def objects_after(challenges):
         for challenge in challenges:
             freens.present([challenge], wait=False)
@@ -167,7 +168,7 @@ def test_nothing_piles_up(lab):
 
 
 @pytest.mark.parametrize("line", ["Adding", "retrying", "is ready"])
-def test_a_progress_callback_that_exits_rolls_back(lab, line):
+def test_present_rolls_back_when_the_progress_callback_exits(lab, line):
     def progress(text):
         if line in text:
             raise SystemExit

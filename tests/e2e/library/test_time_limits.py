@@ -1,6 +1,7 @@
-"""Limits hold on a bad day, and one caller's trouble is not another's.
+"""Tests that time limits and cancellation work under rate limits and outages.
 
-No test here is about speed. Each bound lies far from both the limit and the fault that it guards.
+These tests do not measure speed. Each time bound is well above the expected duration, and well
+below the duration if the limit did not work.
 """
 
 import threading
@@ -16,13 +17,15 @@ from ...lab.api import Fault
 from ..common import NAME, VALUE, many, solver
 
 PAIR = [Challenge(NAME, VALUE)]
-REFUSALS = {
-    "nginx's page": Fault("*", 503, body=b"<html><h1>503 Service Temporarily Unavailable</h1>"),
-    "a bare 429": Fault("*", 429),
+RATE_LIMIT_RESPONSES = {
+    "an nginx 503 page": Fault(
+        "*", 503, body=b"<html><h1>503 Service Temporarily Unavailable</h1>"
+    ),
+    "a 429 without Retry-After": Fault("*", 429),
     "a 500": Fault("*", 500),
     "a closed connection": Fault("*", "reset"),
-    "a 403 in words": Fault("*", 403, body={"error": "Rate limit exceeded"}),
-    "a 400 with a time": Fault("*", 400, headers={"Retry-After": "1"}),
+    "a 403 with a rate limit message": Fault("*", 403, body={"error": "Rate limit exceeded"}),
+    "a 400 with Retry-After": Fault("*", 400, headers={"Retry-After": "1"}),
 }
 
 
@@ -33,9 +36,9 @@ def pool():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("wording", REFUSALS)
-def test_one_call_a_second_only_slows_a_call_down(lab, wording):
-    lab.api.calls_per_second, lab.api.over_the_limit = 1, REFUSALS[wording]
+@pytest.mark.parametrize("response", RATE_LIMIT_RESPONSES)
+def test_present_and_cleanup_succeed_under_a_limit_of_one_request_a_second(lab, response):
+    lab.api.calls_per_second, lab.api.over_the_limit = 1, RATE_LIMIT_RESPONSES[response]
     with solver(FREENS_RETRY_TIMEOUT="20") as freens:
         freens.present(many(8))
         assert len(lab.account.txt()) == 8
@@ -50,17 +53,19 @@ def test_one_call_a_second_only_slows_a_call_down(lab, wording):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("wording", ["a bare 429", "nginx's page", "a 500", "a closed connection"])
-def test_one_call_in_two_seconds_only_slows_a_call_down(lab, wording):
-    lab.api.calls_per_second, lab.api.over_the_limit = 0.5, REFUSALS[wording]
+@pytest.mark.parametrize(
+    "response", ["a 429 without Retry-After", "an nginx 503 page", "a 500", "a closed connection"]
+)
+def test_present_succeeds_under_a_limit_of_one_request_in_two_seconds(lab, response):
+    lab.api.calls_per_second, lab.api.over_the_limit = 0.5, RATE_LIMIT_RESPONSES[response]
     with solver() as freens:
         freens.present(many(5))
     assert len(lab.account.txt()) == 5
 
 
 @pytest.mark.slow
-def test_a_create_still_gets_its_turn_when_each_listing_would_use_it_up(lab):
-    lab.api.calls_per_second, lab.api.over_the_limit = 0.25, REFUSALS["a 500"]
+def test_create_succeeds_when_listing_before_each_retry_would_use_the_whole_rate_limit(lab):
+    lab.api.calls_per_second, lab.api.over_the_limit = 0.25, RATE_LIMIT_RESPONSES["a 500"]
     with solver() as freens:
         freens.present(PAIR)
     assert len(lab.account.txt()) == 1
@@ -68,7 +73,7 @@ def test_a_create_still_gets_its_turn_when_each_listing_would_use_it_up(lab):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", [503, "hang"])
-def test_an_api_that_goes_down_does_not_hold_up_the_wait(lab, how):
+def test_wait_is_not_delayed_when_the_api_goes_down(lab, how):
     lab.account.lag["b"] = 13
 
     def progress(line):
@@ -80,10 +85,10 @@ def test_an_api_that_goes_down_does_not_hold_up_the_wait(lab, how):
         started = time.monotonic()
         seconds = freens.wait([NAME])
     assert seconds["b.freens.ru"] <= time.monotonic() - started < 25
-    assert len(lab.api.calls("GET")) == 5  # the last of them met the fault
+    assert len(lab.api.calls("GET")) == 5  # The last request is the one that failed.
 
 
-def test_an_api_that_is_down_from_the_start_does_not_stretch_the_wait(lab):
+def test_wait_stops_retrying_the_api_at_the_propagation_timeout(lab):
     lab.api.fail("*", 503)
     with (
         solver(FREENS_PROPAGATION_TIMEOUT="3") as freens,
@@ -99,7 +104,7 @@ def test_an_api_that_is_down_from_the_start_does_not_stretch_the_wait(lab):
         f"ip daddr {network.REGISTRAR}",
         f"ip daddr != {network.RESOLVER}",
     ],
-    ids=["freens", "its parent", "every server"],
+    ids=["freens", "parent zone", "every server"],
 )
 def test_cancelling_does_not_wait_for_silent_name_servers(lab, pool, match):
     lab.network.drop(match)
@@ -109,5 +114,6 @@ def test_cancelling_does_not_wait_for_silent_name_servers(lab, pool, match):
         time.sleep(0.3)
         cancel.set()
         with pytest.raises(FreensError, match="cancelled"):
-            call.result(15)  # one attempt takes up to 2 s, and the run would go on for a minute
+            # One DNS attempt takes up to 2 s. Without cancellation, the call would take a minute.
+            call.result(15)
     assert lab.api.calls("POST") == []
