@@ -1,4 +1,4 @@
-"""Finding and removing the challenge records that killed runs have left."""
+"""`freens-acme sweep`: finds and deletes challenge records that interrupted runs left behind."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from .freens.writes import delete_records, left_behind
 
 
 def list_records(account: Account, zones: Iterable[Zone]) -> tuple[list[Record], bool]:
-    """Return the zones' records, and whether every zone could be listed."""
+    """Return the records of all the zones, and True if every zone could be read.
+
+    An error is logged for each zone that cannot be read.
+    """
     records = []
     is_complete = True
     for listing in account.listings(zones).values():
@@ -31,50 +34,60 @@ def list_records(account: Account, zones: Iterable[Zone]) -> tuple[list[Record],
 def sweep(
     account: Account, zones: Iterable[Name], *, delete: bool, grace: int, credentials: str | None
 ) -> bool:
-    """Name our challenge records, and delete them on request. Return False if a listing fails."""
+    """Print the leftover challenge records in the zones, and delete them if `delete` is set.
+
+    Before deleting, wait for `grace` seconds, so that a validation in progress can finish. A record
+    that may belong to the user is never deleted. A command to delete it is printed instead, which
+    uses the credentials file `credentials`. Return False if a zone could not be read.
+    """
     records, is_complete = list_records(account, account.zones(zones).values())
     challenges = [record for record in records if record.is_challenge]
-    doubtful = _past_wildcard_cnames(account, records)
-    for record in doubtful:
+    ambiguous = _records_at_wildcard_cname_targets(account, records)
+    for record in ambiguous:
         report(
-            f"Kept {record.entry}: it is at the target of a * CNAME, where it may be your own "
-            f"token. If it is not, run:\n  {removal_command(record, credentials)}"
+            f"Kept {record.entry}: this name is the target of a wildcard CNAME, so the record may "
+            "be a leftover challenge or a token that you added. If you do not need the record, "
+            f"delete it with:\n  {removal_command(record, credentials)}"
         )
-    ours = []
+    deletable = []
     for record in challenges:
         if record.looks_like_ours(account.settings.ttl):
-            ours.append(record)
+            deletable.append(record)
         else:
             report(
-                f"Kept {record.entry}: its TTL of {record.ttl} s is not one that we write. If you "
-                f"added it for an order that is over, run:\n  "
-                f"{removal_command(record, credentials)}"
+                f"Kept {record.entry}: its TTL is {record.ttl} s, so it was probably created by "
+                "hand or by another program. If you do not need the record, delete it with:"
+                f"\n  {removal_command(record, credentials)}"
             )
-    if not ours:
-        whose = " of ours" if challenges or doubtful else ""
-        report(f"No challenge records{whose}{'' if is_complete else ' in the other zones'}.")
+    if not deletable:
+        which = " that can be deleted automatically" if challenges or ambiguous else ""
+        where = "" if is_complete else " in the zones that could be read"
+        report(f"No challenge records{which} were found{where}.")
         return is_complete
-    report("\n".join(str(record.entry) for record in ours))
-    found = f"Found {counted(len(ours), 'challenge record')}."
+    report("\n".join(str(record.entry) for record in deletable))
+    found = f"Found {counted(len(deletable), 'challenge record')}."
     if not delete:
-        report(f"{found} Add --delete to remove those not in use.")
+        report(f"{found} To delete leftover records, run this command again with --delete.")
         return is_complete
-    report(f"{found} Waiting {grace} s, in case a validation is in flight.")
+    report(f"{found} Waiting {grace} s before deleting, in case a validation is in progress.")
     account.deadline.sleep(grace)
 
-    after, is_relisted = list_records(account.afresh(), [record.zone for record in ours])
+    after, is_relisted = list_records(account.afresh(), [record.zone for record in deletable])
     still_there = set(after)
-    stale = [record for record in ours if record in still_there]
+    stale = [record for record in deletable if record in still_there]
     failures = delete_records(account, stale, lambda record: say(f"Deleted {record.entry}"))
     if failures:
         raise left_behind({record.entry: error for record, error in failures.items()})
     if is_relisted and not stale:
-        report("Nothing to delete: their owners have cleaned up.")
+        report("Nothing to delete: the challenge records were removed during the wait.")
     return is_complete and is_relisted
 
 
-def _past_wildcard_cnames(account: Account, records: list[Record]) -> list[Record]:
-    """Return the values at the targets of `*` CNAMEs that may be ours. Nothing proves that."""
+def _records_at_wildcard_cname_targets(account: Account, records: list[Record]) -> list[Record]:
+    """Return the TXT records that look like challenges and are at the target of a wildcard CNAME.
+
+    The user's own verification tokens can look the same, so these are not safe to delete.
+    """
     marked = [record for record in records if record.has_detour_mark and not record.is_challenge]
     if not marked:
         return []

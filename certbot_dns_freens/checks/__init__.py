@@ -1,1 +1,1 @@
-"""What `check` and `status` find out: of a domain, of a stored certificate, and of a server."""
+"""The checks of a domain's DNS set-up that `freens-acme check` and `freens-acme status` run."""

@@ -1,6 +1,7 @@
-"""Whether CAA records let a CA issue for a name (RFC 8659, and RFC 8657's parameters).
+"""Checks whether CAA records allow a CA to issue for a domain (RFC 8659 and RFC 8657).
 
-Let's Encrypt reads them more strictly than the RFCs ask; its rules are in Boulder's va/caa.go.
+Let's Encrypt parses CAA records more strictly than the RFCs require. Its rules are in the file
+va/caa.go of Boulder, its CA software.
 """
 
 from __future__ import annotations
@@ -11,8 +12,8 @@ from typing import Any, Callable
 
 from dns.name import Name
 
-from ..freens.diagnosis.dead_ends import extended
-from ..freens.diagnosis.delegation import unanswered
+from ..freens.diagnosis.dead_ends import extend_chain
+from ..freens.diagnosis.delegation import explain_failed_lookup
 from ..freens.diagnosis.findings import (
     Finding,
     failure,
@@ -29,82 +30,105 @@ from ..freens.names import ancestors, base_of, show
 
 LETS_ENCRYPT = "letsencrypt.org"
 CRITICAL = 128
-TAKEN_FOR_CRITICAL = 1  # by Boulder, since so many people mean it that way
+# Boulder also treats flag 1 as critical, because many people use it with that meaning.
+BOULDER_CRITICAL = 1
 KNOWN_TAGS = {b"issue", b"issuewild", b"iodef", b"issuemail", b"issuevmc"}
-VERDICTS = ("ok", "warning", "failure")
+STATUSES_BEST_FIRST = ("ok", "warning", "failure")
 
-CaNames = Callable[[], Sequence[str]]  # called only where there are records to judge
+# Returns the CA's names in CAA records. It may use the network, so it is called only if the domain
+# has CAA records.
+CaNames = Callable[[], Sequence[str]]
 
 
 def inspect(
     dns: DnsClient, domain: Name, ca_names: CaNames, account: str | None, zones: Collection[Name]
 ) -> Finding:
-    """Judge the CAA records at a domain, or at the nearest name above it that has any.
+    """Check the CAA records of a domain, or of its closest parent domain that has any.
 
-    `zones` are those of the FreeNS account.
+    `ca_names` returns the names of the CA in CAA records. `account` is the URL of the ACME account,
+    if it is known. `zones` are the zones of the FreeNS account.
     """
     for name in ancestors(base_of(domain)):
         chain: tuple[Name, ...] = (name,)
         lookup = dns.lookup(name, "CAA")
         while aliases := lookup.found("CNAME"):
             try:
-                chain = extended(chain, aliases[0].target)
+                chain = extend_chain(chain, aliases[0].target)
             except Misplaced as error:
                 return from_error("caa", error)
             lookup = dns.lookup(chain[-1], "CAA")
         if lookup.error:
-            return _check_no_answer(lookup)
+            return _explain_no_answer(lookup)
         if records := lookup.found("CAA"):
             finding = _check_by_any_name(lookup.name, records, ca_names, domain, account)
-            return _past_alias(finding, chain) if _leads_away(chain, zones) else finding
-    return ok("caa", "no CAA records, so any CA may issue")
+            return (
+                _explain_third_party_caa(finding, chain)
+                if _ends_at_third_party(chain, zones)
+                else finding
+            )
+    return ok("caa", "There are no CAA records, so any CA may issue certificates.")
 
 
 def _check_by_any_name(
     owner: Name, records: list[Any], ca_names: CaNames, domain: Name, account: str | None
 ) -> Finding:
-    """Return the best verdict among the CA's names, since a record may allow any of them."""
+    """Check CAA records against each name of the CA, and return the most favourable finding.
+
+    A CA can have several names, and it may issue if the records allow any one of them.
+    """
     _, values = _restrictions(records, wildcard=domain.is_wild())
     try:
         names = ca_names()
     except FreensError as error:
-        if not values:  # no CA is named, so the verdict is the same for all
-            return judge(owner, records, "", wildcard=domain.is_wild())
+        # The records name no CA, so the result is the same for every CA.
+        if not values:
+            return check_records(owner, records, "", wildcard=domain.is_wild())
         found = error.diagnosis
-        problem = f"Cannot tell whether CAA at {show(owner)} allows this CA: {found.problem}."
+        problem = (
+            f"Cannot tell whether the CAA records at {show(owner)} allow this certificate's CA: "
+            f"{found.problem}."
+        )
         if isinstance(error, Unanswered):
             return mark_transient(warning("caa", problem, found.remedy))
         return notice("caa", problem, found.remedy)
     mentioned = [name for name in names if name in map(_issuer, values)]
     findings = [
-        judge(owner, records, name, wildcard=domain.is_wild(), account=account)
+        check_records(owner, records, name, wildcard=domain.is_wild(), account=account)
         for name in mentioned or names[:1]
     ]
-    return min(findings, key=lambda finding: VERDICTS.index(finding.status))
+    return min(findings, key=lambda finding: STATUSES_BEST_FIRST.index(finding.status))
 
 
-def _leads_away(chain: tuple[Name, ...], zones: Collection[Name]) -> bool:
-    """Tell whether aliases end at a name that is not plainly the owner's too."""
+def _ends_at_third_party(chain: tuple[Name, ...], zones: Collection[Name]) -> bool:
+    """Return True if a CNAME chain ends at a name that probably belongs to someone else.
+
+    The target is assumed to be the user's if it is in one of `zones`, is under the parent domain of
+    the first name, or is a parent of the first name.
+    """
     alias, target = chain[0], chain[-1]
     is_near = target.is_subdomain(alias.parent()) or alias.is_subdomain(target)
     return not is_near and not any(name in zones for name in ancestors(target))
 
 
-def _past_alias(finding: Finding, chain: tuple[Name, ...]) -> Finding:
-    """Name the CNAME. The records at its target are often a platform's, and not the owner's."""
+def _explain_third_party_caa(finding: Finding, chain: tuple[Name, ...]) -> Finding:
+    """Rewrite a CAA failure for records that were found by following a CNAME.
+
+    The target often belongs to a hosting platform, so the user cannot change its CAA records.
+    """
     if finding.status != "failure":
         return finding
     alias, target = show(chain[0]), show(chain[-1])
     return failure(
         "caa",
-        f"{alias} is a CNAME that leads to {target}, and {finding.diagnosis.problem}",
-        f"Replace that CNAME with address records, or take {alias} out of the certificate. "
-        f"Only the owner of {target} can change its CAA.",
+        f"{alias} is a CNAME that points to {target}, so the CAA records of {target} apply. "
+        f"{finding.diagnosis.problem}",
+        f"Replace that CNAME with address records, or remove {alias} from the certificate. "
+        f"Only the owner of {target} can change its CAA records.",
     )
 
 
 def _restrictions(records: list[Any], *, wildcard: bool) -> tuple[str, list[str]]:
-    """Return the tag that applies to a name, and the values of the records that have it."""
+    """Return the CAA tag that applies ("issue" or "issuewild"), and the values with that tag."""
     has_issuewild = any(record.tag.lower() == b"issuewild" for record in records)
     tag = "issuewild" if wildcard and has_issuewild else "issue"
     relevant = [record for record in records if record.tag.lower() == tag.encode()]
@@ -115,72 +139,91 @@ def _issuer(value: str) -> str:
     return value.partition(";")[0].strip(" \t").lower()
 
 
-def judge(
+def check_records(
     owner: Name, records: list[Any], ca: str, *, wildcard: bool, account: str | None = None
 ) -> Finding:
-    """Judge a name's CAA records. `account` is the URL of the one that will order, if known."""
-    where = f"CAA at {show(owner)}"
+    """Check whether the CAA records at `owner` allow the CA named `ca` to issue with dns-01.
+
+    `wildcard` is True for a wildcard certificate. `account` is the URL of the ACME account that
+    will order the certificate. It is None if the account is unknown, and empty if the client will
+    register a new account.
+    """
+    policy = f"The CAA policy at {show(owner)}"
+    at_provider = f"At the DNS provider of {show(owner)}"
     critical = CRITICAL
     if ca == LETS_ENCRYPT:
-        critical |= TAKEN_FOR_CRITICAL
+        critical |= BOULDER_CRITICAL
     for record in records:
         if record.flags & critical and record.tag.lower() not in KNOWN_TAGS:
             return failure(
                 "caa",
-                f"{where} has an unknown tag with flag {record.flags}, which counts as critical "
-                f"and forbids issuance: `{owner} CAA {record.to_text()}`.",
+                f"The record `{owner} CAA {record.to_text()}` has an unknown tag and flag "
+                f"{record.flags}, which counts as critical. The CA will refuse to issue.",
                 "Remove that record, or set its flag to 0.",
             )
     tag, values = _restrictions(records, wildcard=wildcard)
     if not values:
-        return ok("caa", f"{where} does not restrict this name")
+        return ok("caa", f"{policy} allows any CA to issue for this domain.")
 
     grants = [value for value in values if _issuer(value) == ca]
     usable = [grant for grant in grants if "dns-01" in _methods(grant.lower())]
-    sound = [grant for grant in usable if not _flaw(grant, ca)]
-    accounts = [dict(_parameters(grant)).get("accounturi") for grant in sound or usable]
-    # The remedy must not quietly lift a limit to one account.
+    well_formed = [grant for grant in usable if not _syntax_error(grant, ca)]
+    accounts = [dict(_parameters(grant)).get("accounturi") for grant in well_formed or usable]
+    # The suggested record must keep an existing restriction to one ACME account.
     limit = f"; accounturi={accounts[0]}" if accounts and all(accounts) else ""
     fix = [f'{owner} CAA 0 {tag} "{ca}{limit}"']
     if not usable:
-        problem = f"{where} does not let {ca} {'use dns-01' if grants else 'issue'} for this name."
-        return failure("caa", problem, "Where that name's records are kept, add:", fix)
-    if not sound:
-        flawed = f'{where} has "{usable[0]}", which {ca}'
-        flaw = _flaw(usable[0], ca)
-        remedy = "Where that name's records are kept, replace it with:"
+        action = "use the dns-01 challenge" if grants else "issue certificates"
+        problem = f"{policy} does not let {ca} {action} for this domain."
+        return failure("caa", problem, f"{at_provider}, add this record:", fix)
+    if not well_formed:
+        problem_start = f'A CAA record at {show(owner)} has the value "{usable[0]}", which {ca}'
+        syntax_error = _syntax_error(usable[0], ca)
+        remedy = f"{at_provider}, replace that record with:"
         if ca == LETS_ENCRYPT:
-            return failure("caa", f"{flawed} refuses: {flaw}.", remedy, fix)
-        return warning("caa", f"{flawed} may refuse: {flaw}.", remedy, fix)
+            return failure("caa", f"{problem_start} refuses: {syntax_error}.", remedy, fix)
+        return warning("caa", f"{problem_start} may refuse: {syntax_error}.", remedy, fix)
     if limit and account is not None and _canonical(account) not in map(_canonical, accounts):
-        problem = f"{where} admits only other {ca} accounts than this certificate's."
+        problem = (
+            f"{policy} allows only specific {ca} accounts (accounturi), and the ACME account of "
+            "this certificate is not one of them."
+        )
         if not account:
             return failure(
-                "caa", problem, "Restore the account, or add the new one to that record."
+                "caa",
+                problem,
+                "Restore the original ACME account, or add a CAA record for the new one.",
             )
         fix = [f'{owner} CAA 0 {tag} "{ca}; accounturi={account}"']
-        return failure("caa", problem, "Where that name's records are kept, add:", fix)
+        return failure("caa", problem, f"{at_provider}, add this record:", fix)
     if limit and account is None:
-        problem = f"{where} admits only certain {ca} accounts."
-        return warning("caa", problem, "Check that accounturi names yours.")
-    return ok("caa", f"{where} allows {ca}")
+        problem = f"{policy} allows only specific {ca} accounts."
+        return warning(
+            "caa", problem, "Check that the accounturi parameter is the URL of your ACME account."
+        )
+    return ok("caa", f"{policy} allows {ca}.")
 
 
-def _check_no_answer(lookup: Lookup) -> Finding:
+def _explain_no_answer(lookup: Lookup) -> Finding:
     if lookup.port_53_blocked:
-        return unanswered(lookup, "caa", "CAA was not checked.")
+        return explain_failed_lookup(lookup, "caa", "The CAA records were not checked.")
+    zone_cut = lookup.zone_cut
     finding = failure(
         "caa",
-        f"The name servers of {show(lookup.cut.name)} ({names_of(lookup.cut.servers[:4])}) gave no "
+        f"The name servers of {show(zone_cut.name)} ({names_of(zone_cut.servers[:4])}) gave no "
         f"usable answer for the CAA records of {show(lookup.name)}: {lookup.error}. "
-        "The CA will refuse to issue if it sees the same.",
-        "They must answer, if only that there are none. If it lasts, tell their operator.",
+        "The CA will refuse to issue if its own CAA query fails too.",
+        "Name servers must answer CAA queries even if there are no CAA records. "
+        "If the problem continues, contact the DNS provider.",
     )
     return mark_transient(finding)
 
 
 def _canonical(account: str | None) -> str:
-    """Return an account's URL in today's form. Let's Encrypt takes its first form for the same."""
+    """Convert a Let's Encrypt ACMEv1 account URL to the equivalent ACMEv2 URL.
+
+    Let's Encrypt treats both as the same account. Any other URL is returned unchanged.
+    """
     old = "https://acme-v01.api.letsencrypt.org/acme/reg/"
     return (account or "").replace(old, "https://acme-v02.api.letsencrypt.org/acme/acct/")
 
@@ -191,29 +234,31 @@ def _parameters(value: str) -> list[tuple[str, str]]:
 
 
 def _methods(value: str) -> list[str]:
+    """Return the validation methods that a CAA value lists, or ["dns-01"] if it has no list."""
     lists = [text for tag, text in _parameters(value) if tag == "validationmethods"]
     return [method.strip() for method in ",".join(lists or ["dns-01"]).split(",")]
 
 
-def _flaw(value: str, ca: str) -> str:
+def _syntax_error(value: str, ca: str) -> str:
+    """Return a description of the first syntax error in a CAA value, or "" if there is none."""
     issuer, *parts = (part.strip(" \t") for part in value.split(";"))
     if issuer != ca and ca == LETS_ENCRYPT:
-        return "the issuer must be in lower case"
+        return "the CA's domain name must be in lower case"
     if parts == [""]:
         return ""
     if "" in parts:
-        return "a ; has no parameter after it"
+        return "a semicolon has no parameter after it"
     if not all("=" in part for part in parts):
-        return "a parameter has no ="
+        return "a parameter has no equals sign"
     tags = [tag for tag, _ in _parameters(value)]
     if not all(re.fullmatch("[a-z0-9]*", tag) for tag in tags):
-        return "a parameter's tag may hold only letters and digits"
+        return "a parameter's name may contain only letters and digits"
     if not all(re.fullmatch("[!-~]*", text) for _, text in _parameters(value)):
-        return "a parameter's value may hold no space"
+        return "a parameter's value must be printable ASCII with no spaces"
     if tags.count("validationmethods") > 1 or tags.count("accounturi") > 1:
         return "a parameter is given twice"
     methods = _methods(value)
     before = methods[: methods.index("dns-01")] if "dns-01" in methods else None
     if before is None or not all(re.fullmatch("[A-Za-z0-9-]+", method) for method in before):
-        return "validationmethods must list dns-01, in lower case, and only names of methods"
+        return "validationmethods must include dns-01 in lower case, and list only method names"
     return ""

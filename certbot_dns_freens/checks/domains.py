@@ -1,4 +1,4 @@
-"""The read-only checks of a domain, on the same path as issuance."""
+"""Read-only checks of a domain, which locate the challenge record in the same way as issuance."""
 
 from __future__ import annotations
 
@@ -13,19 +13,27 @@ from ..freens.diagnosis.delegation import (
     OPEN_PORT,
     check_route,
     delegation_records,
-    unanswered,
+    explain_failed_lookup,
     where_to_change,
 )
-from ..freens.diagnosis.dnssec import check_signing
+from ..freens.diagnosis.dnssec import check_zone_signature
 from ..freens.diagnosis.findings import Finding, failure, from_error, mark_transient, ok, warning
-from ..freens.diagnosis.leftovers import check_crowding, check_leftovers
+from ..freens.diagnosis.leftovers import check_leftovers, check_too_many_values
 from ..freens.diagnosis.wildcards import hiding_warning
 from ..freens.dns_client import DnsClient
-from ..freens.dns_facts import Intercepted, Lame, NoAddress, NoAnswer, Server, ZoneCut, txt_value
+from ..freens.dns_facts import (
+    Intercepted,
+    NoAddress,
+    NoAnswer,
+    NotAuthoritative,
+    Server,
+    ZoneCut,
+    txt_value,
+)
 from ..freens.errors import Diagnosis, FreensError, Undelegated, counted
 from ..freens.names import challenge_name, show
 from ..freens.placement import PARALLEL_NAMES, Placement, Placer
-from ..freens.preflight import fetch_signings, preview_refusals
+from ..freens.preflight import fetch_dnssec_records, preview_refusals
 from ..freens.records import record_line
 from ..freens.settings import Settings, exposure
 from ..freens.threads import Memo, results, run_each
@@ -33,23 +41,30 @@ from . import caa
 
 
 class Inspection(NamedTuple):
+    """The findings for one domain, and the location of its TXT record if one was found."""
+
     findings: list[Finding]
     placement: Placement | None
-    is_refused: bool = False  # issuance would stop before it writes
+    # True if issuance would stop before creating a record, to keep a host online.
+    is_refused: bool = False
 
 
 def inspect_files(settings: Settings) -> list[Finding]:
+    """Check the permissions of the credentials file and the API key file."""
     findings = []
     for path in settings.files:
         if exposed := exposure(path):
             findings.append(Finding("warning", "file", exposed))
         else:
-            findings.append(ok("file", f"{path} is private"))
+            findings.append(ok("file", f"{path} is not accessible to all users."))
     return findings
 
 
 def covered_names(domains: Sequence[Name]) -> dict[Name, Finding]:
-    """Return the names that Let's Encrypt will not put in one certificate with the rest."""
+    """Return a failure for each domain that a wildcard in the same list already covers.
+
+    Let's Encrypt rejects an order that contains both app.example.com and *.example.com.
+    """
     wildcards = {domain.parent(): domain for domain in domains if domain.is_wild()}
     findings = {}
     for domain in domains:
@@ -58,7 +73,9 @@ def covered_names(domains: Sequence[Name]) -> dict[Name, Finding]:
                 f"Let's Encrypt refuses {show(domain)} in one certificate with "
                 f"{show(wildcards[domain.parent()])}, a wildcard that already covers it."
             )
-            findings[domain] = failure("names", problem, "Leave that name out.")
+            findings[domain] = failure(
+                "names", problem, f"Remove {show(domain)} from the list of domains."
+            )
     return findings
 
 
@@ -76,16 +93,21 @@ class Inspector:
         self._by_zone = Memo()
 
     def key(self) -> Finding:
+        """Check that the API accepts the API key, by fetching the list of zones."""
         try:
             zones = self._account.zones()
         except FreensError as error:
             return from_error("key", error)
-        return ok("key", f"accepted, with {counted(len(zones), 'zone')}")
+        return ok("key", f"The API key is valid and gives access to {counted(len(zones), 'zone')}.")
 
     def domains(
         self, domains: Sequence[Name], ca_names: caa.CaNames, account: str | None = None
     ) -> dict[Name, Inspection]:
-        """Check one certificate's names. `account` is the URL of the one that orders, if known."""
+        """Run the read-only checks for each domain of one certificate.
+
+        `ca_names` returns the names of the CA in CAA records. `account` is the URL of the ACME
+        account that orders the certificate, if it is known.
+        """
 
         def place(domain: Name) -> Placement:
             return self._placer.place(challenge_name(domain))
@@ -108,27 +130,29 @@ class Inspector:
         return results(run_each(deadline, inspect, outcomes, PARALLEL_NAMES))
 
     def _check_placement(self, placement: Placement, *, is_refused: bool) -> list[Finding]:
+        """Check the CNAME chain, delegation, name servers, DNSSEC and leftovers for a domain."""
         zone = placement.zone
         route = placement.route
         findings: list[Finding | None] = [
-            self._check_txt_beside_aliases(placement) or _check_aliases(placement)
+            self._check_txt_next_to_cname(placement) or _check_aliases(placement)
         ]
         if not is_refused:
             relative = show(placement.record_name.relativize(zone.name))
-            findings.append(ok("record", f"{relative} in zone {show(zone.name)}"))
+            text = f"The TXT record will be created at {relative} in zone {show(zone.name)}."
+            findings.append(ok("record", text))
         if not zone.active:
-            findings.append(warning("zone", INACTIVE, "Look at it in your account."))
+            findings.append(warning("zone", INACTIVE, "Check the zone in your FreeNS account."))
         if route:
             findings.append(check_route(route))
         else:
-            reason = "not checked, because the nameservers setting is used"
+            reason = "The delegation was not checked, because dns_freens_nameservers is set."
             findings.append(ok("delegation", reason))
         if not (route and route.lookup.error):
-            findings += self._by_zone.get(zone, lambda: self._servers(placement))
-        signings = self._by_zone.get(
-            tuple(map(id, placement.lookups)), lambda: fetch_signings(self._dns, [placement])
+            findings += self._by_zone.get(zone, lambda: self._check_servers(placement))
+        all_dnssec = self._by_zone.get(
+            tuple(map(id, placement.lookups)), lambda: fetch_dnssec_records(self._dns, [placement])
         )
-        findings += map(check_signing, signings)
+        findings += map(check_zone_signature, all_dnssec)
         ttl = self._account.settings.ttl
         listing = placement.listing
         existing = placement.digests(listing)
@@ -136,72 +160,94 @@ class Inspector:
         credentials = self._credentials
         findings += [
             check_leftovers(listing, existing, ttl, is_detour=is_detour, credentials=credentials),
-            check_crowding(existing, ttl, is_detour=is_detour, credentials=credentials),
+            check_too_many_values(existing, ttl, is_detour=is_detour, credentials=credentials),
         ]
         return [finding for finding in findings if finding]
 
-    def _check_txt_beside_aliases(self, placement: Placement) -> Finding | None:
-        """Find an old TXT record that some DNS hosts give in place of the alias beside it."""
+    def _check_txt_next_to_cname(self, placement: Placement) -> Finding | None:
+        """Return a failure if a name in the CNAME chain also has a TXT record.
+
+        Some DNS providers allow both records, and answer a TXT query without the CNAME.
+        """
         for name in placement.chain[:-1]:
             if found := self._dns.lookup(name, "TXT").found("TXT"):
                 record = record_line(name, "TXT", txt_value(found[0]))
                 problem = (
-                    f"`{record}` stands beside the alias, so the CA does not follow the alias."
+                    f"{show(name)} has both a CNAME record and the TXT record `{record}`. "
+                    "The CA will read that TXT record and will not follow the CNAME."
                 )
-                return failure("alias", problem, "Delete the TXT records at that name.")
+                return failure("alias", problem, f"Delete the TXT records at {show(name)}.")
         return None
 
-    def _servers(self, placement: Placement) -> list[Finding]:
+    def _check_servers(self, placement: Placement) -> list[Finding]:
+        """Check that each name server of the zone answers authoritatively."""
         zone = placement.zone.name
-        cut = placement.route.lookup.cut if placement.route else None
+        zone_cut = placement.route.lookup.zone_cut if placement.route else None
 
-        def judge(server: Server) -> Finding:
+        def check_server(server: Server) -> Finding:
             try:
                 self._dns.ask_server(server, zone, zone, "SOA")
             except NoAnswer as error:
-                return _check_server_trouble(server, zone, cut, error)
-            return ok("server", f"{server} is authoritative")
+                return _explain_server_error(server, zone, zone_cut, error)
+            return ok("server", f"{server} is authoritative for {show(zone)}.")
 
-        findings = run_each(self._dns.deadline, judge, placement.servers, PARALLEL_NAMES)
+        findings = run_each(self._dns.deadline, check_server, placement.servers, PARALLEL_NAMES)
         return list(results(findings).values())
 
 
 def _check_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
+    """Report whether the TXT record would stop a host under a wildcard from resolving."""
     if refusal:
         return Finding("failure", "wildcard", refusal)
     if placement.detour:
-        return ok("wildcard", f"the value goes at {show(placement.detour)}, so it hides no host")
+        text = (
+            f"The TXT record goes at {show(placement.detour)}, so that the hosts that depend on "
+            "the wildcard record keep resolving."
+        )
+        return ok("wildcard", text)
     if placement.hiding:
         return Finding("warning", "wildcard", hiding_warning(placement.hiding, placement.zone.name))
-    # Of the zone that holds an alias, at another DNS host, nothing has been listed.
-    return ok("wildcard", f"the record hides no host in {show(placement.zone.name)}")
+    # The message names the zone, because an alias may be in a zone at another DNS provider, whose
+    # records were not checked.
+    zone = show(placement.zone.name)
+    return ok("wildcard", f"The TXT record will not stop any host in {zone} from resolving.")
 
 
 def _check_aliases(placement: Placement) -> Finding | None:
+    """Report the CNAME chain of the challenge name, or return None if it has no CNAME."""
     if len(placement.chain) == 1:
         return None
     path = " -> ".join(map(show, placement.chain))
     for lookup in placement.lookups:
-        is_the_route = placement.route and lookup is placement.route.lookup
-        if lookup.error and not is_the_route:
-            return unanswered(lookup, "alias", path)
-    return ok("alias", path)
+        is_delegation_lookup = placement.route and lookup is placement.route.lookup
+        if lookup.error and not is_delegation_lookup:
+            return explain_failed_lookup(lookup, "alias", f"The CNAME chain appears to be {path}.")
+    return ok("alias", f"The CA will follow the CNAME chain {path}.")
 
 
-def _check_server_trouble(
-    server: Server, zone: Name, cut: ZoneCut | None, error: NoAnswer
+def _explain_server_error(
+    server: Server, zone: Name, zone_cut: ZoneCut | None, error: NoAnswer
 ) -> Finding:
-    if isinstance(error, NoAddress) and cut:
+    """Return the finding for one name server that did not give an authoritative answer."""
+    if isinstance(error, NoAddress) and zone_cut:
         return warning(
             "server",
-            f"{show(cut.name)} is also delegated to {server}, which does not exist.",
-            f"{where_to_change(cut)}, leave only these NS records:",
-            delegation_records(cut.name),
+            f"{show(zone_cut.name)} is also delegated to the name server {server}, "
+            "which does not exist.",
+            f"{where_to_change(zone_cut)}, leave only these NS records:",
+            delegation_records(zone_cut.name),
         )
-    if isinstance(error, Lame):
-        problem = f"{server} does not serve {show(zone)}: {error}."
-        remedy = "If that lasts, tell its operator, or stop listing it."
+    if isinstance(error, NotAuthoritative):
+        problem = f"The name server {server} does not serve {show(zone)}: {error}."
+        remedy = (
+            f"If the problem continues, contact the operator of {server}, "
+            "or remove it from the list of name servers."
+        )
         return mark_transient(failure("server", problem, remedy))
-    problem = f"Cannot ask {server}: {error}. Issuance will go on without it."
-    remedy = OPEN_PORT if isinstance(error, Intercepted) else "It may be down, or out of reach."
+    problem = (
+        f"This host cannot query the name server {server}: {error}. "
+        "Issuance will continue without waiting for that server."
+    )
+    unreachable = "The server may be down, or unreachable from this host."
+    remedy = OPEN_PORT if isinstance(error, Intercepted) else unreachable
     return mark_transient(warning("server", problem, remedy))

@@ -1,4 +1,7 @@
-"""The one step of `check` that writes: a real record, timed on each server and removed."""
+"""Tests that a TXT record can be created and reaches every name server.
+
+This is the only step of `freens-acme check` that changes the zone.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from ..freens.deadline import Deadline
 from ..freens.diagnosis.findings import Finding, ok, warning
 from ..freens.dns_client import DnsClient
 from ..freens.errors import FreensError
-from ..freens.names import CHALLENGE_LABEL, below
+from ..freens.names import CHALLENGE_LABEL, below, show
 from ..freens.placement import Placement
 from ..freens.polling import SecondsByServer
 from ..freens.propagation import Propagation
@@ -22,32 +25,49 @@ from ..freens.writes import Journal, left_behind, remove_entries
 
 
 def probe(account: Account, dns: DnsClient, placements: Sequence[Placement]) -> Finding:
-    """Write a value where issuance would, wait for it, and remove it."""
+    """Create a test TXT record at each location, wait until it is served, and delete it.
+
+    The finding says how long each name server took.
+    """
     usable = [each for each in placements if not (each.route and each.route.is_doubtful)]
     if not usable:
-        return warning("probe", "Skipped, because of the delegation finding above.")
-    harmless = list(_hiding_no_host(usable))
+        return warning("probe", "Skipped the test record, because of the delegation problem above.")
+    harmless = list(_harmless_placements(usable))
     if not harmless:
-        return warning("probe", "Skipped: it would hide a host, and a relay allows no other name.")
+        problem = (
+            f"Skipped the test record at {show(usable[0].name)}, because it would stop a host "
+            "under a wildcard from resolving. The relay does not allow a test at another name."
+        )
+        return warning("probe", problem)
     try:
         seconds = run_to_the_end(account.deadline, _write_and_remove, account, dns, harmless)
     except FreensError as error:
         return Finding("failure", "probe", error.diagnosis)
     times = []
     for server, taken in seconds.items():
-        times.append(f"{server} did not answer" if taken is None else f"{server} {taken:.1f} s")
-    judge = warning if None in seconds.values() else ok
-    return judge("probe", f"{', '.join(times)}; removed again")._replace(seconds=seconds)
+        times.append(
+            f"{server} did not answer"
+            if taken is None
+            else f"{server} served it after {taken:.1f} s"
+        )
+    make_finding = warning if None in seconds.values() else ok
+    text = f"A test TXT record was created and removed again: {', '.join(times)}."
+    return make_finding("probe", text)._replace(seconds=seconds)
 
 
-def _hiding_no_host(placements: Sequence[Placement]) -> Iterator[Placement]:
-    """Yield the placements, with another in place of each that would hide a host."""
+def _harmless_placements(placements: Sequence[Placement]) -> Iterator[Placement]:
+    """Yield locations for test records that do not stop any host from resolving.
+
+    A location that would affect a host under a wildcard is replaced by a random name in the same
+    zone. With a relay it is skipped, because the relay allows only the granted names.
+    """
     label = f"probe-{secrets.token_hex(4)}"
     for placement in placements:
         if placement.detour or not placement.hiding:
             yield placement
         elif placement.zone.granted is None:
-            # Under a random label it hides nobody, and `sweep` finds it if we are killed.
+            # No host uses this random label, so no host is affected. `sweep` recognises the name if
+            # this process is killed.
             name = below(below(placement.zone.name, label), CHALLENGE_LABEL)
             yield replace(placement, chain=(name,), hiding=None)
 
@@ -58,7 +78,8 @@ def _write_and_remove(
     journal = Journal(account)
     value = PROBE_PREFIX + secrets.token_urlsafe(32)[len(PROBE_PREFIX) :]
     values = {placement: [value] for placement in placements}
-    # Seeing the record is the point, so the wait stays on even where issuance skips it.
+    # The purpose of the test is to see the record, so wait even if the user has turned off the
+    # propagation wait.
     timeout = account.settings.propagation_timeout or Settings.propagation_timeout
     try:
         journal.create_missing(values)
@@ -66,7 +87,7 @@ def _write_and_remove(
     except BaseException:
         journal.roll_back()
         raise
-    # With a deadline of its own, so that a signal does not stop it.
+    # Use a new deadline, so that a signal does not interrupt the cleanup.
     _, left = remove_entries(Account(account.http, Deadline()), journal.attempted)
     if left:
         raise left_behind(left)

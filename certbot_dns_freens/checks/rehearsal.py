@@ -1,4 +1,4 @@
-"""What `check` does: issuance, a step at a time, with no CA involved."""
+"""Runs the steps of `freens-acme check` in order: settings, API key, DNS, and a test record."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .probe import probe
 ZONE_STEPS = ("zone", "delegation", "server", "dnssec", "leftovers")
 
 
-def rehearse(
+def run_checks(
     credentials: str | None,
     domains: Sequence[Name],
     ca: str,
@@ -27,7 +27,11 @@ def rehearse(
     *,
     with_probe: bool,
 ) -> Iterator[tuple[str | None, Finding]]:
-    """Yield each finding as it is made, with its domain if it concerns one."""
+    """Run all checks for the domains, and yield (domain, finding) pairs as they become available.
+
+    The domain is None for a general finding, such as one about the API key. `ca` is the name of the
+    CA in CAA records. If `with_probe` is set, the last check creates and deletes a test record.
+    """
     try:
         settings = load_settings(credentials)
     except FreensError as error:
@@ -37,23 +41,23 @@ def rehearse(
         yield None, finding
     with open_account(settings, progress) as account, open_dns(account) as dns:
         inspector = Inspector(account, dns, credentials)
-        progress("Asking the FreeNS API")
+        progress("Checking the API key")
         key = inspector.key()
         yield None, key
         if key.status == "failure":
             return
-        progress("Asking the DNS")
+        progress("Checking the DNS records")
         inspections = inspector.domains(domains, lambda: [ca])
         covered = covered_names(domains) if ca == LETS_ENCRYPT else {}
-        said = set()
+        reported = set()
         for domain, (findings, placement, _) in inspections.items():
             if domain in covered:
                 yield show(domain), covered[domain]
             for finding in findings:
                 about = placement.zone if placement and finding.step in ZONE_STEPS else domain
                 statement = (about, finding.step, str(finding.diagnosis))
-                if statement not in said:
-                    said.add(statement)
+                if statement not in reported:
+                    reported.add(statement)
                     yield show(domain), finding
         usable = [each for each in inspections.values() if not each.is_refused]
         placements = [each.placement for each in usable if each.placement]

@@ -1,4 +1,4 @@
-"""`freens-acme check`: rehearse issuance a step at a time, with no CA involved."""
+"""`freens-acme check`: tests each step of issuing a certificate, without contacting a CA."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import json
 from argparse import Namespace
 
 from .. import console
-from ..checks.rehearsal import rehearse
+from ..checks.rehearsal import run_checks
 from ..freens.diagnosis.findings import Finding, worst
 from ..freens.errors import Diagnosis
 from .output import Checklist, as_json
@@ -18,7 +18,7 @@ def run(args: Namespace) -> int:
     found: list[tuple[str | None, Finding]] = []
     first_with: dict[tuple[str, str], tuple[str | None, Finding]] = {}
     domains = [name for names in args.names for name in names]
-    steps = rehearse(
+    steps = run_checks(
         args.credentials, domains, args.ca, checklist.progress, with_probe=not args.no_probe
     )
     try:
@@ -29,7 +29,9 @@ def run(args: Namespace) -> int:
             key = (finding.step, str(finding.diagnosis))
             first_name, _ = first_with.setdefault(key, (name, finding))
             if first_name != name and finding.status != "ok":
-                finding = finding._replace(diagnosis=Diagnosis(f"The same as for {first_name}."))
+                finding = finding._replace(
+                    diagnosis=Diagnosis(f"The same problem as for {first_name}, above.")
+                )
             checklist.add(finding)
     finally:
         checklist.progress("")

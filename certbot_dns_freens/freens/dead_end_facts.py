@@ -1,4 +1,4 @@
-"""Gathering what the error for a name that does not lead to the account has to tell."""
+"""Collects the facts that explain why a challenge name does not resolve to the FreeNS account."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dns.name import Name
 
 from .api import Account
-from .diagnosis.dead_ends import DeadEnd
+from .diagnosis.dead_ends import MisplacedName
 from .dns_client import DnsClient
 from .dns_facts import Lookup, Route
 from .names import ancestors, below
@@ -18,27 +18,32 @@ ALIAS_ZONES_TRIED = 4
 HOST_RECORD_TYPES = ("CNAME", "A", "AAAA", "MX")
 
 
-def gather_dead_end(
+def collect_misplaced_facts(
     account: Account,
     dns: DnsClient,
     chain: Sequence[Name],
     lookups: Sequence[Lookup],
     *,
     starts_in_account: bool,
-) -> DeadEnd:
-    """Return the facts about a chain of aliases whose last name FreeNS does not serve."""
+) -> MisplacedName:
+    """Collect the facts for the error about a name that FreeNS does not serve for the account.
+
+    `chain` is the challenge name, followed by the target of each CNAME record. `lookups` are the
+    DNS lookups that were made to follow the chain. `starts_in_account` is True if FreeNS serves the
+    challenge name itself for the account.
+    """
     name = chain[-1]
     zone = account.zone_for(name)
     route = dns.route(zone.name) if zone else None
-    delegation = []
+    subzone_ns_records = []
     if zone and route and not route.is_elsewhere:
-        delegation = account.listing(zone).delegation(name)
-    return DeadEnd(
+        subzone_ns_records = account.listing(zone).delegation(name)
+    return MisplacedName(
         chain,
         lookups[-1],
         zone,
         route,
-        delegation,
+        subzone_ns_records,
         starts_in_account,
         alias_target_zones=_alias_target_zones(account, dns),
         host_records=[] if starts_in_account else _wildcard_host_records(dns, lookups[0]),
@@ -48,22 +53,25 @@ def gather_dead_end(
 
 
 def _alias_target_zones(account: Account, dns: DnsClient) -> dict[Name, Route | None]:
-    """Return some zones that an alias could point to, the active ones first."""
+    """Return a few zones of the account that a new CNAME could point to, active zones first."""
     zones = account.zones()
     names = sorted(zones, key=lambda name: (not zones[name].active, name))[:ALIAS_ZONES_TRIED]
     return results(run_each(account.deadline, dns.route, names, ALIAS_ZONES_TRIED))
 
 
 def _wildcard_host_records(dns: DnsClient, lookup: Lookup) -> list[str]:
-    """Return the records that keep hosts online if an alias is added at another DNS host.
+    """Return the records to add at another DNS provider before a challenge CNAME is added there.
 
-    A name comes from a wildcard if the same answer is given for `*` beside it and below it.
+    If app.example.com resolves only through *.example.com, a CNAME record at
+    _acme-challenge.app.example.com would stop it from resolving, so it needs its own records first.
+    The other provider's zone cannot be listed. A host is therefore assumed to depend on the
+    wildcard if app.example.com, *.example.com and *.app.example.com all give the same answer.
     """
     if lookup.response is None or lookup.is_nxdomain:
         return []
     lines: list[str] = []
     for host in ancestors(lookup.name.parent()):
-        if len(host) <= len(lookup.cut.name):
+        if len(host) <= len(lookup.zone_cut.name):
             break
         own = _host_records(dns, host)
         beside, beneath = below(host.parent(), "*"), below(host, "*")

@@ -1,4 +1,13 @@
-"""The DNS as a CA sees it: referrals from the root, and authoritative answers."""
+"""A DNS client that sees the same records as a CA, by making iterative lookups.
+
+To look up _acme-challenge.app.example.com, the client queries a name server of com, follows the
+referral to example.com, and accepts only an authoritative answer. It avoids this host's caching
+resolver for challenge names. A resolver could return old data, and it would cache the answer that a
+challenge record does not exist yet.
+
+The resolver is used to find the root and TLD servers and the addresses of name servers. It is also
+the fallback for CNAME records if this host cannot query name servers directly.
+"""
 
 from __future__ import annotations
 
@@ -22,15 +31,15 @@ from .deadline import Deadline
 from .dns_facts import (
     FREENS_SERVERS,
     ROOT,
+    DnssecRecords,
     Intercepted,
-    Lame,
     Lookup,
     NoAddress,
     NoAnswer,
+    NotAuthoritative,
     ResolverFailed,
     Route,
     Server,
-    Signing,
     ZoneCut,
     rdata,
 )
@@ -44,7 +53,8 @@ MAX_REFERRALS = 16
 PARALLEL_SERVERS = 8
 HEAD_START_SECONDS = 0.25
 RACE_SECONDS = 7
-MAX_THREADS = 1024  # in effect no limit: jobs wait for other jobs, so none may have to queue
+# This is in effect no limit. Jobs wait for other jobs, so a full pool could deadlock.
+MAX_THREADS = 1024
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -52,7 +62,7 @@ FindAddresses = Callable[[Name], Sequence[str]]
 
 
 class DnsClient:
-    """Asks the DNS for one call, and remembers the answers for that long."""
+    """Makes the DNS lookups for one operation, and caches the results until it is closed."""
 
     def __init__(self, settings: Settings, deadline: Deadline) -> None:
         self.deadline = deadline.child()
@@ -60,23 +70,28 @@ class DnsClient:
         self._nameservers = tuple(Server(*endpoint) for endpoint in settings.nameservers)
         self._pool = ThreadPoolExecutor(MAX_THREADS, THREAD_NAME)
         self._memo = Memo()
-        self._cuts: dict[Name, ZoneCut] = {}
-        self._fastest: dict[Name, Server] = {}  # by zone
-        self._silent: dict[Hashable, NoAnswer] = {}
+        self._zone_cuts: dict[Name, ZoneCut] = {}
+        # For each zone, the name server that answered first last time.
+        self._fastest: dict[Name, Server] = {}
+        self._unresponsive: dict[Hashable, NoAnswer] = {}
         self._live_zones: set[Name] = set()
-        self._verified: dict[Hashable, Sequence[Attempt]] = {}  # how each address is best asked
+        # For each address that has proved to be authoritative, the transports that work.
+        self._verified: dict[Hashable, Sequence[Attempt]] = {}
 
     def close(self) -> None:
-        """Stop the questions that are still open, and wait for their threads."""
+        """Cancel the queries that are in progress, and wait for their threads to finish."""
         self.deadline.cancel()
         self._pool.shutdown()
 
     def start(self, action: Callable[..., R], *arguments: object) -> Future[R]:
-        """Run `action` in the background."""
+        """Run `action(*arguments)` in a background thread, and return its future."""
         return submit(self._pool, action, *arguments)
 
     def resolve(self, name: Name, kind: str) -> Sequence[Any]:
-        """Return the answer section from the caching resolver, which will remember it."""
+        """Query this host's recursive resolver, and return the answer section.
+
+        The resolver caches negative answers too, so prefer `lookup` for a challenge name.
+        """
 
         def ask(endpoint: Endpoint) -> Sequence[Any]:
             for response, _ in responses(self.deadline, endpoint, name, kind, recursive=True):
@@ -84,28 +99,39 @@ class DnsClient:
                     return response.answer
             raise ResolverFailed(f"the resolver gave no answer for {show(name)}")
 
-        return self._race(ask, self._resolvers or self._memo.get("resolvers", _system_resolvers))
+        return self._first_answer(
+            ask, self._resolvers or self._memo.get("resolvers", _system_resolvers)
+        )
 
     def lookup(self, name: Name, kind: str) -> Lookup:
-        """Follow referrals to an authoritative answer."""
-        return self._memo.get(("walk", name, kind), lambda: self._walk(name, kind, self._addresses))
+        """Look up a name by following referrals to its authoritative name servers.
+
+        `kind` is the record type, such as "CAA". If the servers do not answer, the result contains
+        the error.
+        """
+        return self._memo.get(
+            ("lookup", name, kind), lambda: self._iterative_lookup(name, kind, self._addresses)
+        )
 
     def route(self, zone: Name) -> Route | None:
-        """Find out which servers a zone is delegated to, and whether they are FreeNS's.
+        """Look up which name servers a zone is delegated to, and which of them belong to FreeNS.
 
-        Returns None if the nameservers setting stands in for the delegation.
+        Return None if the `nameservers` setting is used, because the delegation is then ignored.
         """
         if self._nameservers:
             return None
-        return self._memo.get(("route", zone), lambda: self._route(zone))
+        return self._memo.get(("delegation", zone), lambda: self._route(zone))
 
     def servers(self, zone: Name) -> tuple[Server, ...]:
-        """Return the servers on which to wait for a zone's records."""
+        """Return the name servers to poll for new records in a zone."""
         route = self.route(zone)
         return route.servers if route else self._nameservers
 
     def is_wildcard_cname(self, name: Name, target: Name) -> bool:
-        """Tell whether a name's CNAME comes from a wildcard, by asking for a random sibling."""
+        """Return True if the CNAME from `name` to `target` comes from a wildcard record.
+
+        That is the case if a random name with the same parent has the same CNAME target.
+        """
         sibling = below(name.parent(), f"x{secrets.token_hex(6)}")
         lookup = self.lookup(sibling, "CNAME")
         aliases = lookup.found("CNAME")
@@ -113,56 +139,66 @@ class DnsClient:
             aliases = rdata(self.resolve(sibling, "CNAME"), sibling, "CNAME")
         return any(alias.target == target for alias in aliases)
 
-    def signing(self, cut: ZoneCut) -> Signing:
-        """Fetch a zone's DS records, and its keys if there are any."""
+    def dnssec_records(self, zone_cut: ZoneCut) -> DnssecRecords:
+        """Fetch a zone's DS records from its parent and, if there are any, its DNSKEY records."""
 
-        def ask() -> Signing:
-            above = self._ask_cut(cut.parent or ROOT, cut.name, "DS", self._addresses)
+        def ask() -> DnssecRecords:
+            above = self._ask_zone(zone_cut.parent or ROOT, zone_cut.name, "DS", self._addresses)
             ds = above.found("DS")
-            keys = self._ask_cut(cut, cut.name, "DNSKEY", self._addresses) if ds else None
-            return Signing(cut, ds, keys, above.error)
+            keys = (
+                self._ask_zone(zone_cut, zone_cut.name, "DNSKEY", self._addresses) if ds else None
+            )
+            return DnssecRecords(zone_cut, ds, keys, above.error)
 
-        return self._memo.get(("signing", cut.name), ask)
+        return self._memo.get(("signing", zone_cut.name), ask)
 
     def top_level_domain(self, name: Name) -> Lookup:
-        """Find the servers of a name's TLD. The walk has a response only if it does not exist."""
+        """Find the name servers of the TLD that contains `name`.
+
+        The result has a `response` only if the TLD does not exist.
+        """
         top = name.split(2)[1]
 
         def find() -> Lookup:
-            # Some resolvers know nothing of the root, and others nothing of `com.`.
-            ways = [self._top_from_the_root, self._top_from_the_resolver]
+            # Some resolvers cannot answer for the root zone, and others cannot answer for a TLD, so
+            # both methods are tried.
+            ways = [self._tld_from_root_servers, self._tld_from_resolver]
             try:
-                return self._race(lambda way: way(top), ways)
+                return self._first_answer(lambda way: way(top), ways)
             except NoAnswer as error:
                 return Lookup(top, ZoneCut(top, (), ROOT), error=error)
 
         return self._memo.get(("top", top), find)
 
     def endpoints(self, server: Server, find: FindAddresses | None = None) -> list[Endpoint]:
-        """Return every address of a name server."""
+        """Return every IP address of a name server, each with the server's port.
+
+        `find` replaces the default function for looking up the addresses of a host name.
+        """
         if is_address(server.host):
             return [Endpoint(server.host, server.port)]
         addresses = server.glue or (find or self._addresses)(dns.name.from_text(server.host))
         if not addresses:
-            raise ResolverFailed(f"the resolver has no address for {server.host}")
+            raise ResolverFailed(f"the resolver found no IP address for {server.host}")
         return [Endpoint(address, server.port) for address in addresses]
 
     def ask_server(
         self, server: Server, zone: Name, name: Name, kind: str, find: FindAddresses | None = None
     ) -> Message:
-        """Ask a server at whichever of its addresses answers first."""
+        """Query a name server of `zone`, and return the first answer from any of its addresses."""
         endpoints = self.endpoints(server, find)
-        return self._race(lambda endpoint: self.ask(endpoint, zone, name, kind), endpoints)
+        return self._first_answer(lambda endpoint: self.ask(endpoint, zone, name, kind), endpoints)
 
     def ask(
         self, endpoint: Endpoint, zone: Name, name: Name, kind: str, *, strict: bool = False
     ) -> Message:
-        """Get an authoritative answer or a referral from one address.
+        """Query one IP address of a name server, and return its authoritative answer or referral.
 
-        Some routers mark every answer authoritative. Where one may be in the way, set `strict`:
-        then no answer counts that offers recursion.
+        Some routers intercept DNS queries and mark every answer as authoritative. Set `strict` if
+        that may be happening. Responses with the RA (recursion available) flag are then rejected.
         """
-        strict = strict or len(zone) <= 2  # a registry's servers never offer it
+        # The root and TLD servers never offer recursion.
+        strict = strict or len(zone) <= 2
         key = (endpoint, zone, strict)
 
         def verify(subject: Name, is_strict: bool) -> Message:
@@ -172,10 +208,13 @@ class DnsClient:
             return response
 
         if key not in self._verified and zone != ROOT.name:
-            # A cache may sit behind any address. It must never learn that a challenge name is
-            # missing, so each address first proves its authority on a harmless question.
+            # A cache may intercept queries to any address, and it must never store a negative
+            # answer for a challenge name. So each address must first give an authoritative answer
+            # to a harmless SOA query.
             if kind == "SOA" and not any(map(is_challenge_name, ancestors(name))):
-                with suppress(Intercepted):  # this one will do, if no recursion is on offer
+                # The caller's query is harmless, so it can be the test, unless the answer offers
+                # recursion.
+                with suppress(Intercepted):
                     return verify(name, is_strict=True)
             verify(zone, strict)
         attempts = self._verified.get(key, UDP_FIRST)
@@ -190,6 +229,10 @@ class DnsClient:
         attempts: Sequence[Attempt],
         strict: bool,
     ) -> tuple[Message, Attempt]:
+        """Send a query, and return the first authoritative answer or referral, with its attempt.
+
+        Raise `NoAnswer`, or a more specific subclass, if no attempt gets such a response.
+        """
         error = NoAnswer(f"no answer from {endpoint}")
         for response, attempt in responses(self.deadline, endpoint, name, kind, attempts):
             offers_recursion = response.flags & dns.flags.RA
@@ -198,14 +241,19 @@ class DnsClient:
             if is_definite(response) and has_authority and not (offers_recursion and strict):
                 return response, attempt
             if offers_recursion:
-                error = Intercepted(f"a cache answers in place of {endpoint}")
+                error = Intercepted(f"a DNS cache intercepted the query to {endpoint}")
             else:
                 code = dns.rcode.to_text(response.rcode())
-                error = Lame(f"{endpoint} answers without authority ({code})")
+                error = NotAuthoritative(
+                    f"the answer from {endpoint} is not authoritative ({code})"
+                )
         raise error
 
-    def _race(self, ask: Callable[[T], R], candidates: Sequence[T]) -> R:
-        """Return the first answer. Each candidate has a head start, so one is usually enough."""
+    def _first_answer(self, ask: Callable[[T], R], candidates: Sequence[T]) -> R:
+        """Call `ask` for the candidates concurrently, and return the first successful result.
+
+        The calls start a short time apart, so usually only the first candidate is queried.
+        """
         if len(candidates) == 1:
             return ask(candidates[0])
         end = time.monotonic() + RACE_SECONDS
@@ -228,31 +276,31 @@ class DnsClient:
             errors.append(NoAnswer("no answer"))
         raise min(errors, key=lambda error: error.certainty)
 
-    def _top_from_the_root(self, top: Name) -> Lookup:
+    def _tld_from_root_servers(self, top: Name) -> Lookup:
         root = ROOT._replace(servers=self._resolve_servers(ROOT.name))
-        answer = self._ask_cut(root, top, "NS", self._resolve_addresses)
+        answer = self._ask_zone(root, top, "NS", self._resolve_addresses)
         if answer.error:
             raise answer.error
-        if cut := _referral(answer.response, root, top):
-            return Lookup(top, cut)
+        if zone_cut := _referral(answer.response, root, top):
+            return Lookup(top, zone_cut)
         if answer.is_nxdomain:
             return answer
-        # The root's server is the top-level domain's too.
+        # There was no referral, so the root server also serves the TLD.
         return Lookup(top, ZoneCut(top, self._resolve_servers(top), root))
 
-    def _top_from_the_resolver(self, top: Name) -> Lookup:
+    def _tld_from_resolver(self, top: Name) -> Lookup:
         return Lookup(top, ZoneCut(top, self._resolve_servers(top), ROOT))
 
     def _resolve_servers(self, zone: Name) -> tuple[Server, ...]:
         records = rdata(self.resolve(zone, "NS"), zone, "NS")
         if not records:
-            raise ResolverFailed(f"the resolver knows no name servers for {zone}")
+            raise ResolverFailed(f'the resolver found no name servers for "{zone}"')
         return tuple(Server(show(record.target)) for record in records)
 
     def _resolve_addresses(self, host: Name) -> Sequence[str]:
         def look_up() -> list[str]:
             answers = [self.start(self.resolve, host, kind) for kind in ("A", "AAAA")]
-            # Some resolvers fail on one family alone.
+            # Some resolvers fail only for A queries, or only for AAAA queries.
             usable = [answer for answer in answers if not answer.exception()] or answers
             sections = [answer.result() for answer in usable]
             return [item.address for each in sections for item in rdata(each, None, "A", "AAAA")]
@@ -260,87 +308,109 @@ class DnsClient:
         return self._memo.get(("resolved", host), look_up)
 
     def _addresses(self, host: Name) -> Sequence[str]:
-        """Find a server's addresses. A resolver may filter, so only its zone can deny them."""
+        """Return the IP addresses of a name server's host name.
 
-        def walk_to_it() -> Sequence[str]:
+        The local resolver is tried first. A resolver may filter names, so if it finds no address,
+        an iterative lookup decides whether the host name exists.
+        """
+
+        def look_up_iteratively() -> Sequence[str]:
             for kind in ("A", "AAAA"):
-                lookup = self._walk(host, kind, self._resolve_addresses)
+                lookup = self._iterative_lookup(host, kind, self._resolve_addresses)
                 if found := lookup.found(kind):
                     return [item.address for item in found]
-                if (lookup.error and not lookup.is_lame) or lookup.found("CNAME"):
-                    raise NoAnswer(f"no address can be found for {show(host)}")
+                if (lookup.error and not lookup.is_not_authoritative) or lookup.found("CNAME"):
+                    raise NoAnswer(f"cannot look up the IP address of {show(host)}")
             raise NoAddress(f"{show(host)} has no address")
 
         with suppress(NoAnswer):
             if addresses := self._resolve_addresses(host):
                 return addresses
-        return self._memo.get(("walked", host), walk_to_it)
+        return self._memo.get(("iterative addresses", host), look_up_iteratively)
 
-    def _walk(self, name: Name, kind: str, find: FindAddresses) -> Lookup:
-        cut = next(filter(None, map(self._cuts.get, ancestors(name))), None)
-        if cut is None:
+    def _iterative_lookup(self, name: Name, kind: str, find: FindAddresses) -> Lookup:
+        """Make an iterative lookup, starting at the closest zone whose name servers are known.
+
+        `find` returns the IP addresses of a name server's host name.
+        """
+        zone_cut = next(filter(None, map(self._zone_cuts.get, ancestors(name))), None)
+        if zone_cut is None:
             top = self.top_level_domain(name)
             if top.error or top.response:
                 return top._replace(name=name)
-            cut = top.cut
+            zone_cut = top.zone_cut
         for _ in range(MAX_REFERRALS + 1):
-            lookup = self._ask_cut(cut, name, kind, find)
-            child = _referral(lookup.response, cut, name)
+            lookup = self._ask_zone(zone_cut, name, kind, find)
+            child = _referral(lookup.response, zone_cut, name)
             if child is None:
                 return lookup
-            cut = self._cuts[child.name] = child
-        return Lookup(name, cut, error=Lame(f"it is behind more than {MAX_REFERRALS} referrals"))
+            zone_cut = self._zone_cuts[child.name] = child
+        error = NotAuthoritative(f"the lookup needs more than {MAX_REFERRALS} referrals")
+        return Lookup(name, zone_cut, error=error)
 
-    def _ask_cut(self, cut: ZoneCut, name: Name, kind: str, find: FindAddresses) -> Lookup:
-        """Get the first answer from any of a zone's servers."""
+    def _ask_zone(self, zone_cut: ZoneCut, name: Name, kind: str, find: FindAddresses) -> Lookup:
+        """Query the name servers of one zone, and return the first answer or referral."""
 
         def ask(server: Server) -> tuple[Server, Message]:
-            return server, self.ask_server(server, cut.name, name, kind, find)
+            return server, self.ask_server(server, zone_cut.name, name, kind, find)
 
-        key = (cut.name, cut.servers, find)
-        if key in self._silent:
-            return Lookup(name, cut, error=self._silent[key])
-        servers = sorted(cut.servers, key=lambda server: server != self._fastest.get(cut.name))
+        key = (zone_cut.name, zone_cut.servers, find)
+        if key in self._unresponsive:
+            return Lookup(name, zone_cut, error=self._unresponsive[key])
+        servers = sorted(
+            zone_cut.servers, key=lambda server: server != self._fastest.get(zone_cut.name)
+        )
         try:
-            self._fastest[cut.name], response = self._race(ask, servers)
+            self._fastest[zone_cut.name], response = self._first_answer(ask, servers)
         except NoAnswer as error:
-            # Remember it, or each of a hundred names would sit through the timeouts. But servers
-            # that drop one type of question may well answer the next.
-            is_dead = kind == "SOA" or cut.name not in self._live_zones
-            if is_dead and not isinstance(error, Lame):
-                self._silent[key] = error
-            return Lookup(name, cut, error=error)
-        return Lookup(name, cut, response)
+            # Remember servers that do not answer, so that each of a hundred names does not wait for
+            # the same timeouts. Servers that have answered before may only be dropping this record
+            # type, so they are tried again.
+            is_dead = kind == "SOA" or zone_cut.name not in self._live_zones
+            if is_dead and not isinstance(error, NotAuthoritative):
+                self._unresponsive[key] = error
+            return Lookup(name, zone_cut, error=error)
+        return Lookup(name, zone_cut, response)
 
     def _route(self, zone: Name) -> Route:
         lookup = self.lookup(zone, "SOA")
-        if lookup.cut.is_top:
+        if lookup.zone_cut.is_root_or_tld:
             return Route(lookup)
         try:
-            foreign = self._foreign_servers(lookup.cut.servers)
+            foreign = self._foreign_servers(lookup.zone_cut.servers)
         except NoAnswer as error:
             return Route(lookup if lookup.error else Lookup(zone, ROOT, error=error))
-        ours = tuple(server for server in lookup.cut.servers if server not in foreign)
-        if foreign and ours:  # the answer may have been the other provider's
-            our_part = lookup.cut._replace(servers=ours)
-            lookup = self._ask_cut(our_part, zone, "SOA", self._addresses)._replace(cut=lookup.cut)
+        at_freens = tuple(server for server in lookup.zone_cut.servers if server not in foreign)
+        # The answer may have come from the other provider, so repeat the query at FreeNS.
+        if foreign and at_freens:
+            freens_only = lookup.zone_cut._replace(servers=at_freens)
+            lookup = self._ask_zone(freens_only, zone, "SOA", self._addresses)._replace(
+                zone_cut=lookup.zone_cut
+            )
         return Route(lookup, foreign)
 
     def _foreign_servers(self, servers: Sequence[Server]) -> tuple[Server, ...]:
-        """Return those that have neither a name under freens.ru nor an address of FreeNS's."""
+        """Return the name servers that do not belong to FreeNS.
+
+        A server belongs to FreeNS if its name is under freens.ru, or if it shares an IP address
+        with a FreeNS name server.
+        """
         others = [server for server in servers if not server.has_freens_name]
         if not others:
             return ()
         everyone = [*others, *FREENS_SERVERS]
         found = run_each(self.deadline, self.endpoints, everyone, PARALLEL_SERVERS)
-        theirs = {server: found.pop(server) for server in others}
-        if not any(isinstance(outcome, (list, NoAddress)) for outcome in theirs.values()):
-            results(theirs)  # with no address at all there is no telling, so raise the first error
-        ours = {endpoint for endpoints in results(found).values() for endpoint in endpoints}
+        by_server = {server: found.pop(server) for server in others}
+        if not any(isinstance(outcome, (list, NoAddress)) for outcome in by_server.values()):
+            # Without any address, the servers cannot be identified. Raise the first error.
+            results(by_server)
+        freens_addresses = {
+            endpoint for endpoints in results(found).values() for endpoint in endpoints
+        }
         return tuple(
             server
-            for server, endpoints in theirs.items()
-            if isinstance(endpoints, FreensError) or ours.isdisjoint(endpoints)
+            for server, endpoints in by_server.items()
+            if isinstance(endpoints, FreensError) or freens_addresses.isdisjoint(endpoints)
         )
 
 
@@ -348,24 +418,27 @@ def _system_resolvers() -> Sequence[Endpoint]:
     try:
         return [Endpoint(str(address)) for address in dns.resolver.Resolver().nameservers]
     except (dns.exception.DNSException, ValueError):
-        raise ResolverFailed("this host has no resolver configured") from None
+        raise ResolverFailed("this host has no DNS resolver configured") from None
 
 
-def _referral(response: Message | None, cut: ZoneCut, name: Name) -> ZoneCut | None:
-    """Return the child zone that a response refers to on the way to `name`, or None."""
+def _referral(response: Message | None, zone_cut: ZoneCut, name: Name) -> ZoneCut | None:
+    """If the response is a referral to a child zone that contains `name`, return that zone.
+
+    Otherwise return None. `zone_cut` is the zone whose name server sent the response.
+    """
     if response is None or response.flags & dns.flags.AA:
         return None
     for child in ancestors(name):
-        if child == cut.name:
+        if child == zone_cut.name:
             break
         if hosts := sorted(item.target for item in rdata(response.authority, child, "NS")):
             return ZoneCut(
-                child, tuple(_with_glue(host, response, cut.name) for host in hosts), cut
+                child, tuple(_with_glue(host, response, zone_cut.name) for host in hosts), zone_cut
             )
     return None
 
 
 def _with_glue(host: Name, response: Message, zone: Name) -> Server:
-    # A zone speaks only for the names inside it.
+    # Glue records are trusted only for names inside the zone that sent the referral.
     glue = rdata(response.additional, host, "A", "AAAA") if host.is_subdomain(zone) else []
     return Server(show(host.canonicalize()), glue=tuple(item.address for item in glue))

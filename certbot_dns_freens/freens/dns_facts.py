@@ -1,4 +1,4 @@
-"""What the DNS was seen to say, as plain data."""
+"""Data types and errors for the results of DNS lookups."""
 
 from __future__ import annotations
 
@@ -16,35 +16,43 @@ from .names import Endpoint
 
 
 class NoAnswer(FreensError):
-    """This host got no usable answer. Of several such failures, the least certain one stands."""
+    """This host got no usable answer to a DNS query.
+
+    `certainty` says how strongly the error shows that the server itself is at fault. If several
+    servers fail, the error with the lowest certainty is reported, so that a local network problem
+    is not blamed on the zone.
+    """
 
     certainty = 1
 
 
 class ResolverFailed(NoAnswer):
-    """It was this host's own resolver that did not answer."""
+    """The recursive resolver that this host uses gave no usable answer."""
 
 
 class Intercepted(NoAnswer):
-    """A cache answered in the server's place, which says nothing of the server."""
+    """A caching resolver intercepted the query, so the state of the real name server is unknown."""
 
     certainty = 0
 
 
-class Lame(NoAnswer):
-    """The server itself answered, and does not serve the zone."""
+class NotAuthoritative(NoAnswer):
+    """The name server answered, but is not authoritative for the zone (a lame delegation)."""
 
     certainty = 2
 
 
-class NoAddress(Lame):
-    """The server's name has no address, by the word of that name's own zone."""
+class NoAddress(NotAuthoritative):
+    """The name server's host name has no IP address, according to the zone of that host name."""
 
     certainty = 3
 
 
 def rdata(section: Sequence[Any], name: Name | None, *kinds: str) -> list[Any]:
-    """Return the records of these types in a message's section, at `name` or at any name."""
+    """Return the records of the given types from one section of a DNS message.
+
+    If `name` is not None, return only the records with that owner name.
+    """
     found: list[Any] = []
     for rrset in section:
         if dns.rdatatype.to_text(rrset.rdtype) in kinds and (name is None or rrset.name == name):
@@ -57,6 +65,8 @@ def txt_value(item: Any) -> str:
 
 
 class Server(NamedTuple):
+    """A name server, with any glue addresses that its parent zone supplied."""
+
     host: str
     port: int = 53
     glue: tuple[str, ...] = ()
@@ -78,7 +88,7 @@ FREENS_SERVERS = (Server("a.freens.ru"), Server("b.freens.ru"))
 
 
 class ZoneCut(NamedTuple):
-    """A zone, and the servers that its parent delegates it to."""
+    """A zone, and the name servers that its parent zone delegates it to."""
 
     name: Name
     servers: tuple[Server, ...]
@@ -89,8 +99,8 @@ class ZoneCut(NamedTuple):
         return self.parent.name if self.parent else dns.name.root
 
     @property
-    def is_top(self) -> bool:
-        """Tell whether this is the root or a top-level domain, whose servers are never down."""
+    def is_root_or_tld(self) -> bool:
+        """Return True for the root zone or a TLD, whose name servers are assumed to be up."""
         return len(self.name) <= 2
 
 
@@ -98,14 +108,15 @@ ROOT = ZoneCut(dns.name.root, ())
 
 
 class Lookup(NamedTuple):
-    """The last zone that referrals led to, and its answer or why there was none."""
+    """The result of an iterative lookup: the last zone reached, and its response or an error."""
 
     name: Name
-    cut: ZoneCut
+    zone_cut: ZoneCut
     response: Message | None = None
     error: NoAnswer | None = None
 
     def found(self, *kinds: str) -> list[Any]:
+        """Return the records of the given types that the answer contains for the queried name."""
         return rdata(self.response.answer, self.name, *kinds) if self.response else []
 
     @property
@@ -114,48 +125,70 @@ class Lookup(NamedTuple):
 
     @property
     def port_53_blocked(self) -> bool:
-        """Tell whether the error is this host's, and says nothing of what a CA would see."""
-        return bool(self.error and (self.cut.is_top or isinstance(self.error, Intercepted)))
+        """Return True if the lookup failed because this host cannot send DNS queries directly.
+
+        That is assumed if a root or TLD server does not answer, or if a cache intercepts the query.
+        Such a failure does not affect the CA.
+        """
+        return bool(
+            self.error and (self.zone_cut.is_root_or_tld or isinstance(self.error, Intercepted))
+        )
 
     @property
-    def is_lame(self) -> bool:
-        """Tell whether the servers do not exist, or do not serve the zone."""
-        return isinstance(self.error, Lame) and not self.port_53_blocked
+    def is_not_authoritative(self) -> bool:
+        """Return True if the zone's name servers do not exist or are not authoritative for it."""
+        return isinstance(self.error, NotAuthoritative) and not self.port_53_blocked
 
 
 class Route(NamedTuple):
-    """The walk to a zone's SOA record, and which of its last servers are not FreeNS's."""
+    """The delegation of a zone, as seen in the public DNS.
+
+    `lookup` is the iterative lookup of the zone's SOA record. `foreign` are the zone's name servers
+    that do not belong to FreeNS.
+    """
 
     lookup: Lookup
     foreign: tuple[Server, ...] = ()
 
     @property
     def is_doubtful(self) -> bool:
-        """Tell whether the walk fell short, or the CA may ask a server that is not FreeNS's."""
+        """Return True if the SOA lookup failed, or if any name server is not a FreeNS server."""
         return bool(self.lookup.error or self.foreign)
 
     @property
     def is_elsewhere(self) -> bool:
-        """Tell whether the DNS was seen to lead to anything but a FreeNS that serves the zone."""
+        """Return True if the public DNS shows that FreeNS does not serve the zone.
+
+        The zone may be delegated to another provider, not delegated at all, or unknown to the
+        FreeNS name servers. A lookup that only timed out does not show this.
+        """
         lookup = self.lookup
-        cut = lookup.cut
-        all_foreign = bool(self.foreign) and self.foreign == cut.servers
+        zone_cut = lookup.zone_cut
+        all_foreign = bool(self.foreign) and self.foreign == zone_cut.servers
         if lookup.error:
-            return lookup.is_lame or (all_foreign and cut.name == lookup.name)
-        return all_foreign or cut.is_top or not lookup.found("SOA")
+            return lookup.is_not_authoritative or (all_foreign and zone_cut.name == lookup.name)
+        return all_foreign or zone_cut.is_root_or_tld or not lookup.found("SOA")
 
     @property
     def servers(self) -> tuple[Server, ...]:
-        """Return the servers to wait for. If the walk fell short, FreeNS may still be in reach."""
+        """Return the name servers to poll for new records in the zone.
+
+        If the lookup did not find a usable delegation, return the default FreeNS name servers,
+        which may still be reachable.
+        """
         lookup = self.lookup
-        arrived = not lookup.error or lookup.cut.name == lookup.name
-        return lookup.cut.servers if arrived and not self.is_elsewhere else FREENS_SERVERS
+        arrived = not lookup.error or lookup.zone_cut.name == lookup.name
+        return lookup.zone_cut.servers if arrived and not self.is_elsewhere else FREENS_SERVERS
 
 
-class Signing(NamedTuple):
-    """A zone's DS records in its parent, and its own answer for DNSKEY if there are any."""
+class DnssecRecords(NamedTuple):
+    """The DNSSEC records of a zone.
 
-    cut: ZoneCut
+    `ds` are the DS records in the parent zone, and `error` is set if they could not be fetched.
+    `keys` is the zone's answer to a DNSKEY query, which is sent only if there are DS records.
+    """
+
+    zone_cut: ZoneCut
     ds: list[Any]
     keys: Lookup | None = None
     error: NoAnswer | None = None

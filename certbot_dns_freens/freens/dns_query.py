@@ -1,4 +1,4 @@
-"""One DNS question to one address."""
+"""Sends one DNS query to one IP address, with retries over UDP and TCP."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 
 class Attempt(NamedTuple):
+    """The transport and the timeout for one attempt to send a query."""
+
     tcp: bool
     seconds: float
 
@@ -39,7 +41,11 @@ def responses(
     *,
     recursive: bool = False,
 ) -> Iterator[tuple[Message, Attempt]]:
-    """Ask once for each attempt, and yield each response that is not truncated."""
+    """Send a DNS query once for each of `attempts`, and yield each complete response.
+
+    Truncated responses and network errors are skipped. The caller stops iterating as soon as it has
+    a usable response. `kind` is the record type, such as "TXT".
+    """
     wants_signatures = kind == "DNSKEY"
     query = dns.message.make_query(
         name, kind, use_edns=0, payload=1232, want_dnssec=wants_signatures
@@ -63,6 +69,7 @@ def responses(
 
 
 def is_definite(response: Message) -> bool:
+    """Return True if the response code is NOERROR or NXDOMAIN, and not a server error."""
     return response.rcode() in (dns.rcode.NOERROR, dns.rcode.NXDOMAIN)
 
 
@@ -71,4 +78,4 @@ def _summary(response: Message | None) -> str:
         return "no answer"
     code = dns.rcode.to_text(response.rcode())
     flags = dns.flags.to_text(response.flags)
-    return f"{code} [{flags}], {sum(map(len, response.answer))} in the answer"
+    return f"{code} [{flags}], answer records: {sum(map(len, response.answer))}"

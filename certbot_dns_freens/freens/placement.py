@@ -1,4 +1,12 @@
-"""From a challenge name to the zone, the record name and the servers to wait for."""
+"""Decides in which zone, and at which name, to create the TXT record for a challenge.
+
+The TXT record for app.example.com normally goes at _acme-challenge.app.example.com, in the most
+specific zone of the account. There are two exceptions:
+
+- If the challenge name is a CNAME, the record goes at the end of the CNAME chain.
+- If the record would stop a host under a wildcard from resolving, it goes at the wildcard.
+  `freens.wildcards` explains this rule.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +18,14 @@ from typing import NamedTuple
 from dns.name import Name
 
 from .api import Account
-from .dead_end_facts import gather_dead_end
-from .diagnosis.dead_ends import MAX_ALIASES, explain, extended, not_granted, unseen_alias
+from .dead_end_facts import collect_misplaced_facts
+from .diagnosis.dead_ends import (
+    MAX_ALIASES,
+    cname_lookup_failed,
+    explain_misplaced,
+    extend_chain,
+    not_granted,
+)
 from .dns_client import DnsClient
 from .dns_facts import FREENS_SERVERS, Lookup, NoAnswer, Route, Server, rdata
 from .errors import ApiError, FreensError, Misplaced
@@ -25,39 +39,49 @@ PARALLEL_NAMES = 8
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """Where the value for one challenge name goes. It is decided once, and never moves."""
+    """The location of a challenge's TXT record: its zone, its name, and the servers to poll."""
 
-    chain: tuple[Name, ...]  # the challenge name, then each alias target
+    # The challenge name, followed by the target of each CNAME record.
+    chain: tuple[Name, ...]
     zone: Zone
-    listing: ZoneRecords  # the zone as it was when this was decided
+    # The zone's records at the time when the location was chosen.
+    listing: ZoneRecords
     servers: tuple[Server, ...] = ()
-    route: Route | None = None  # None if the nameservers setting stands in for the delegation
-    lookups: Sequence[Lookup] = ()  # one for each name on the way that the DNS was asked about
-    hiding: Hiding | None = None  # what a record of its own would hide
-    # Where the value goes instead, among the owner's records: the wildcard, or its CNAME's target.
+    # The zone's delegation, or None if the `nameservers` setting is used.
+    route: Route | None = None
+    # The DNS lookups that were made to follow the chain.
+    lookups: Sequence[Lookup] = ()
+    # The hosts that a TXT record at the challenge name would stop from resolving.
+    hiding: Hiding | None = None
+    # The name to use instead, to keep those hosts online: a wildcard, or the target of a wildcard
+    # CNAME. The user has other records at this name.
     detour: Name | None = None
 
     @property
     def name(self) -> Name:
-        """Return the name that the CA ends up asking for."""
+        """Return the name that the CA queries last, after following any CNAME records."""
         return self.chain[-1]
 
     @property
     def record_name(self) -> Name:
+        """Return the name at which the TXT record is created."""
         return self.detour or self.name
 
     @property
     def is_at_wildcard(self) -> bool:
-        """Tell whether the value is stored under another name than the CA asks for."""
+        """Return True if the TXT record is created at a wildcard, not at the queried name."""
         return bool(self.record_name != self.name)
 
     @property
     def has_shared_answer(self) -> bool:
-        """Tell whether the CA ends up asking for the same name for every host under a `*` CNAME."""
+        """Return True if the CA reaches the TXT record by following a wildcard CNAME.
+
+        All hosts under that wildcard then share one answer in the CA's DNS cache.
+        """
         return self.hiding is not None and self.hiding.name != self.name
 
     def digests(self, listing: ZoneRecords) -> list[Record]:
-        """Return the dns-01 records that a listing has where the value goes."""
+        """Return the zone's dns-01 TXT records at the name that this challenge uses."""
         return listing.digests(self.record_name, is_detour=bool(self.detour))
 
     def values(self, listing: ZoneRecords) -> set[str]:
@@ -67,23 +91,26 @@ class Placement:
         return Entry(self.zone, self.record_name, "TXT", value)
 
     def missing(self, values: Iterable[str]) -> list[Entry]:
-        """Return the records for those of the values that the zone did not list."""
+        """Return the TXT records to create for `values`, skipping those that the zone has."""
         return [entry for entry in map(self.entry, values) if not self.listing.find(entry)]
 
 
 Values = Mapping[Placement, Collection[str]]
 
 
-class Trail(NamedTuple):
-    """The way from a name through its aliases."""
+class CnameChain(NamedTuple):
+    """The result of following CNAME records from a name."""
 
-    chain: tuple[Name, ...]  # the name, then each alias target
-    lookups: list[Lookup]  # one for each name that the DNS was asked about
-    zone: Zone | None  # the account's zone that serves the last name, or None at a dead end
+    # The name, followed by the target of each CNAME record.
+    chain: tuple[Name, ...]
+    # The DNS lookups that were made to follow the chain.
+    lookups: list[Lookup]
+    # The zone of the account that serves the last name, or None if there is no such zone.
+    zone: Zone | None
 
 
 class Placer:
-    """Follows challenge names through the account and the public DNS, for one call."""
+    """Finds where each challenge's TXT record belongs, using the FreeNS API and the public DNS."""
 
     def __init__(self, account: Account, dns: DnsClient, *, for_relay: bool = False) -> None:
         self._account = account
@@ -91,33 +118,44 @@ class Placer:
         self._for_relay = for_relay
 
     def place_all(self, names: Sequence[Name]) -> dict[Name, Placement | FreensError]:
+        """Return the TXT record's location, or an error, for each challenge name."""
         if names:
             self._prefetch(names[0])
         return run_each(self._account.deadline, self.place, names, PARALLEL_NAMES, ApiError)
 
     def place(self, name: Name) -> Placement:
-        """Decide where a value for `name` goes. Raise `Misplaced` if it is not in the account."""
+        """Decide where to create the TXT record for the challenge name `name`.
+
+        Raise `Misplaced` if the name does not resolve to a zone of the account, or if the relay
+        does not allow it.
+        """
         chain, lookups, zone = self._follow((name,))
         if zone is None:
             is_inside = self._zone_serving(name) is not None
-            raise explain(
-                gather_dead_end(
+            raise explain_misplaced(
+                collect_misplaced_facts(
                     self._account, self._dns, chain, lookups, starts_in_account=is_inside
                 )
             )
         if not zone.allows(chain[-1]):
             raise not_granted(chain)
         placement = self._place_in(zone, chain, lookups)
-        # A value past a `*` CNAME proves every name under it, so no host of a relay gets one.
+        # A TXT value at the target of a wildcard CNAME is valid for every name under the wildcard.
+        # A relay therefore never creates one for a host.
         if self._for_relay or zone.granted is not None:
             return placement
-        return self._past_wildcard_cname(placement)
+        return self._follow_wildcard_cname(placement)
 
     def find(self, name: Name, value: str) -> list[Entry]:
-        """Return the listed records of a challenge. Ask the DNS only if an alias may be in use."""
+        """Return the account's existing TXT records for a challenge name and TXT value.
+
+        The public DNS is queried only if the API shows no such record, because a CNAME at another
+        DNS provider may then point to it.
+        """
         entries = self._listed_entries(name, value)
         if not entries:
-            with suppress(Misplaced):  # the aliases may have become a loop since
+            # The CNAME records may have been changed into a loop since the record was created.
+            with suppress(Misplaced):
                 for target in self._follow((name,)).chain[1:]:
                     entries += self._listed_entries(target, value)
         return entries
@@ -132,10 +170,12 @@ class Placer:
         route = self._dns.route(zone.name)
         return Placement(chain, zone, listing, servers, route, lookups, hiding, wildcard)
 
-    def _past_wildcard_cname(self, start: Placement) -> Placement:
-        """Move a value from a wildcard that is a CNAME to where that leads, as the CA will go.
+    def _follow_wildcard_cname(self, start: Placement) -> Placement:
+        """If the chosen wildcard is a CNAME, return a location at the target of that CNAME.
 
-        If it leads to no name of the account, `start` stands, and the checks will refuse it.
+        The CA follows the CNAME, so it looks for the TXT record at the target. If the target is not
+        an existing name in the account, return `start` unchanged. The preflight checks then refuse
+        it.
         """
         end = start
         while targets := end.listing.aliases.get(end.record_name):
@@ -150,7 +190,7 @@ class Placer:
         return replace(end, hiding=start.hiding, detour=end.record_name)
 
     def _prefetch(self, name: Name) -> None:
-        """Ask the DNS in the background while the API lists the first name's zone."""
+        """Start DNS lookups in the background while fetching the zone's records from the API."""
         dns = self._dns
         if not self._account.settings.nameservers:
             dns.start(dns.top_level_domain, name)
@@ -158,18 +198,25 @@ class Placer:
                 dns.start(dns.endpoints, server)
         if zone := self._account.zone_for(name):
             dns.start(dns.route, zone.name)
-            with suppress(FreensError):  # `place` raises it again, if it needs the listing
+            # `place` raises the same error later, if it needs this zone's records.
+            with suppress(FreensError):
                 self._account.listing(zone)
 
     def _listed_entries(self, name: Name, value: str) -> list[Entry]:
-        """Return a value's records at a name, or else wherever the listed aliases lead from it."""
+        """Search the account's zones for TXT records with this value, without using the DNS.
+
+        The search starts at `name` and the wildcards above it, and follows CNAME records until it
+        finds a match.
+        """
         names = [name]
-        for each in names:  # which grows
+        # The loop appends CNAME targets to `names`, and visits them too.
+        for each in names:
             zone = self._account.zone_for(each)
             if zone is None:
                 continue
             listing = self._account.listing(zone)
-            # The zone may have changed, so any wildcard above may have answered for the name.
+            # The zone may have changed since the record was created, so search every wildcard that
+            # could have applied to the name.
             places = [each, *listing.wildcards_above(each)] if is_digest(value) else [each]
             entries = [Entry(zone, place, "TXT", value) for place in places]
             if found := [entry for entry in entries if listing.find(entry)]:
@@ -180,8 +227,8 @@ class Placer:
                 ]
         return []
 
-    def _follow(self, chain: tuple[Name, ...]) -> Trail:
-        """Follow the aliases of the chain's last name as far as they go."""
+    def _follow(self, chain: tuple[Name, ...]) -> CnameChain:
+        """Follow CNAME records from the last name in `chain`, until a name has no CNAME."""
         lookups = []
         while True:
             name = chain[-1]
@@ -189,17 +236,18 @@ class Placer:
             if zone:
                 if route := self._dns.route(zone.name):
                     lookups.append(route.lookup)
-                # The listing, unlike the DNS, tells an explicit CNAME from a wildcard's.
+                # Use the records from the API, because a DNS answer does not show whether a CNAME
+                # comes from a wildcard.
                 targets = self._account.listing(zone).aliases.get(name, [])
             else:
                 lookup, targets = self._aliases_outside(name)
                 lookups.append(lookup)
             if not targets:
-                return Trail(chain, lookups, zone)
-            chain = extended(chain, targets[0])
+                return CnameChain(chain, lookups, zone)
+            chain = extend_chain(chain, targets[0])
 
     def _zone_serving(self, name: Name) -> Zone | None:
-        """Return the account's zone for a name, unless the DNS leads elsewhere."""
+        """Return the account's zone for `name`, unless the name is not delegated to that zone."""
         zone = self._account.zone_for(name)
         if zone and (route := self._dns.route(zone.name)):
             is_away = route.is_elsewhere or self._account.listing(zone).delegation(name)
@@ -207,26 +255,33 @@ class Placer:
         return zone
 
     def _aliases_outside(self, name: Name) -> tuple[Lookup, list[Name]]:
-        """Ask the DNS for the CNAME of a name that FreeNS does not serve for the account."""
+        """Look up the CNAME targets of a name that FreeNS does not serve for the account.
+
+        Return the iterative lookup and the targets. If the name servers do not answer, the local
+        resolver may be used instead.
+        """
         zone = self._account.zone_for(name)
         route = self._dns.route(zone.name) if zone else None
         is_delegated_away = route is not None and not route.is_elsewhere
         lookup = self._dns.lookup(name, "CNAME")
         aliases = lookup.found("CNAME")
-        is_unanswered = lookup.error and not lookup.is_lame
+        is_unanswered = lookup.error and not lookup.is_not_authoritative
         if is_unanswered and (zone is None or (is_delegated_away and lookup.port_53_blocked)):
             try:
                 aliases = rdata(self._dns.resolve(name, "CNAME"), name, "CNAME")
             except NoAnswer as cause:
                 if zone is None:
-                    raise unseen_alias(lookup, self._account.describe(), cause) from None
+                    raise cname_lookup_failed(lookup, self._account.describe(), cause) from None
             if not aliases and zone is None:
-                lookup = lookup._replace(error=None)  # the resolver has answered in its place
+                # The resolver has answered, so the failed iterative lookup no longer matters.
+                lookup = lookup._replace(error=None)
         targets = [Name(alias.target.labels) for alias in aliases]
-        # A `*` CNAME at the old provider can lead away from a zone that awaits delegation.
+        # If the zone is not delegated to FreeNS yet, a wildcard CNAME at the old provider may match
+        # the name. Ignore that CNAME, so that the missing delegation is reported.
         if targets and zone and self._is_foreign_wildcard_cname(name, targets[0]):
             return lookup, []
         return lookup, targets
 
     def _is_foreign_wildcard_cname(self, name: Name, target: Name) -> bool:
+        """Return True if the CNAME comes from a wildcard and points outside the account."""
         return not self._account.zone_for(target) and self._dns.is_wildcard_cname(name, target)

@@ -1,4 +1,8 @@
-"""The checks before any write. A failed validation would count against the CA's rate limits."""
+"""Checks that run before any challenge record is created.
+
+It is better to stop here than at the CA, because failed validations count against the CA's rate
+limits.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,12 @@ from collections.abc import Iterable
 
 from dns.name import Name
 
-from .diagnosis.delegation import check_route, unanswered
-from .diagnosis.dnssec import check_signing, is_certain
-from .diagnosis.leftovers import check_crowding
+from .diagnosis.delegation import check_route, explain_failed_lookup
+from .diagnosis.dnssec import check_zone_signature, has_chain_of_trust
+from .diagnosis.leftovers import check_too_many_values
 from .diagnosis.wildcards import hiding_refused, hiding_warning
 from .dns_client import DnsClient
-from .dns_facts import Signing, ZoneCut
+from .dns_facts import DnssecRecords, ZoneCut
 from .errors import BrokenDnssec, Diagnosis, FreensError
 from .names import placeholder_digest
 from .placement import PARALLEL_NAMES, Placement, Values
@@ -23,31 +27,41 @@ logger = logging.getLogger(__name__)
 
 
 def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
-    """Refuse what would hide a host or is certain to fail at the CA. Warn of what may fail."""
+    """Raise an error if the TXT records would take a host offline or DNSSEC is certainly broken.
+
+    Log a warning for each problem that might make validation fail. `values` maps the location of
+    each challenge to its TXT values. `ttl` is the `ttl` setting.
+    """
     for refusal in wildcard_refusals(values).values():
         raise FreensError.of(refusal)
-    doubts = check_dnssec(dns, values)
+    warnings = check_dnssec(dns, values)
     outages = []
     for placement in values:
         zone = placement.zone.name
-        failed_walks = [lookup for lookup in placement.lookups if lookup.error]
+        failed_lookups = [lookup for lookup in placement.lookups if lookup.error]
         if placement.route and placement.route.is_doubtful:
-            doubts.append(check_route(placement.route).diagnosis)
-        elif failed_walks:
-            doubts.append(unanswered(failed_walks[0], "alias", "Going on.").diagnosis)
+            warnings.append(check_route(placement.route).diagnosis)
+        elif failed_lookups:
+            warnings.append(
+                explain_failed_lookup(failed_lookups[0], "alias", "Continuing anyway.").diagnosis
+            )
         existing = placement.digests(placement.listing)
-        if crowding := check_crowding(existing, ttl, is_detour=bool(placement.detour)):
-            doubts.append(crowding.diagnosis)
+        if too_many := check_too_many_values(existing, ttl, is_detour=bool(placement.detour)):
+            warnings.append(too_many.diagnosis)
         if placement.hiding and not placement.detour:
             outages.append(hiding_warning(placement.hiding, zone))
-    for text in dict.fromkeys(map(str, doubts)):
+    for text in dict.fromkeys(map(str, warnings)):
         logger.warning("%s", text)
     for text in dict.fromkeys(map(str, outages)):
         logger.warning("%s", text, extra={"outage": True})
 
 
 def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
-    """Return the placements whose detour cannot take their values, each with the reason."""
+    """Return an explanation for each challenge that must use a wildcard but cannot.
+
+    `values` maps the location of each challenge to its TXT values. Values that share a wildcard are
+    counted together, because the size of a DNS response is limited.
+    """
     totals: dict[Name, set[str]] = {}
     for placement, own in values.items():
         totals.setdefault(placement.record_name, set()).update(own)
@@ -60,44 +74,55 @@ def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
         if detour not in reasons:
             reasons[detour] = why_unusable(placement.listing, detour, totals[detour])
         reason = reasons[detour]
-        # A relay shows a host only those wildcards that it will not write to for that host.
+        # A relay lists a wildcard for a host only if it refuses to write to that wildcard for the
+        # host.
         if not reason and placement.zone.granted is not None:
-            reason = "the relay does not let this host write at the wildcard"
+            reason = "the relay does not let this host write records there"
         if reason:
             refusals[placement] = hiding_refused(placement.hiding, reason)
     return refusals
 
 
 def preview_refusals(placements: Iterable[Placement]) -> dict[Placement, Diagnosis]:
-    """Return the refusals that an order with one value for each placement would get."""
+    """Predict which challenges would be refused because a wildcard cannot take their TXT records.
+
+    The real TXT values are not known yet, so this assumes one value for each challenge.
+    """
     values = {each: [placeholder_digest(number)] for number, each in enumerate(placements)}
     return wildcard_refusals(values)
 
 
 def check_dnssec(dns: DnsClient, placements: Iterable[Placement]) -> list[Diagnosis]:
-    """Raise an error if DNSSEC is certain to fail, and return what is only doubtful."""
-    doubts = []
-    signings = fetch_signings(dns, placements)
-    for signing in signings:
-        finding = check_signing(signing)
+    """Check the DNSSEC of every zone that the CA will query, and return any warnings.
+
+    Raise `BrokenDnssec` if validation is certain to fail.
+    """
+    warnings = []
+    all_dnssec = fetch_dnssec_records(dns, placements)
+    for dnssec_records in all_dnssec:
+        finding = check_zone_signature(dnssec_records)
         if finding is None or finding.status == "ok":
             continue
-        if finding.status == "failure" and is_certain(signing, signings):
+        if finding.status == "failure" and has_chain_of_trust(dnssec_records, all_dnssec):
             raise BrokenDnssec.of(finding.diagnosis)
-        doubts.append(finding.diagnosis)
-    return doubts
+        warnings.append(finding.diagnosis)
+    return warnings
 
 
-def fetch_signings(dns: DnsClient, placements: Iterable[Placement]) -> list[Signing]:
-    """Fetch the DNSSEC records of each zone below the top level that answered on the way."""
+def fetch_dnssec_records(dns: DnsClient, placements: Iterable[Placement]) -> list[DnssecRecords]:
+    """Fetch the DS and DNSKEY records of every zone that the CA will query for these challenges.
+
+    The root zone, TLDs, and lookups that failed are skipped.
+    """
     lookups = {id(lookup): lookup for placement in placements for lookup in placement.lookups}
-    cuts = {}
+    zone_cuts = {}
     for lookup in lookups.values():
-        cut = None if lookup.error else lookup.cut
-        if cut and cut.name != lookup.name and lookup.found("SOA"):  # served beside its parent
-            cut = ZoneCut(lookup.name, cut.servers, cut)
-        while cut and not cut.is_top:
-            cuts[cut.name] = cut
-            cut = cut.parent
-    signings = run_each(dns.deadline, dns.signing, cuts.values(), PARALLEL_NAMES)
-    return list(results(signings).values())
+        zone_cut = None if lookup.error else lookup.zone_cut
+        # The parent's name servers also serve this zone, so there was no referral to it.
+        if zone_cut and zone_cut.name != lookup.name and lookup.found("SOA"):
+            zone_cut = ZoneCut(lookup.name, zone_cut.servers, zone_cut)
+        while zone_cut and not zone_cut.is_root_or_tld:
+            zone_cuts[zone_cut.name] = zone_cut
+            zone_cut = zone_cut.parent
+    all_dnssec = run_each(dns.deadline, dns.dnssec_records, zone_cuts.values(), PARALLEL_NAMES)
+    return list(results(all_dnssec).values())

@@ -1,10 +1,18 @@
-"""The wildcard rule: a value goes at the wildcard if a record of its own would hide a host.
+"""Decides when a challenge's TXT record must be created at a wildcard, to keep a host online.
 
-A wildcard answers only for names that do not exist, and a record makes every name above it exist
-(RFC 4592). So `_acme-challenge.app` takes `app` away from `*`. But the wildcard that answers for
-`app` also answers for `_acme-challenge.app`, so a TXT record at `*` proves the name and hides none.
+Suppose that app.example.com has no records of its own, and resolves through this wildcard:
 
-No record can stand beside a CNAME. The CA follows one at `*`, so the value goes where that leads.
+    *.example.com.  A  192.0.2.7
+
+Creating a TXT record at _acme-challenge.app.example.com would stop app.example.com from resolving.
+A wildcard applies only to names that do not exist (RFC 4592), and a name exists as soon as there is
+a record anywhere under it. The `allow_hiding` setting calls this "hiding" the host.
+
+The same wildcard also applies to _acme-challenge.app.example.com. So the TXT record is created at
+*.example.com instead. The CA still finds the TXT value, and the host stays online.
+
+If the wildcard is a CNAME record, it cannot have a TXT record too. The CA follows the CNAME, so the
+TXT record is created at the target of the CNAME.
 """
 
 from __future__ import annotations
@@ -19,17 +27,21 @@ from .records import Record, ZoneRecords
 
 MAX_VALUES = 64
 RECORD_OVERHEAD_BYTES = 13
-# Let's Encrypt is reported to read 4,096 bytes of an answer. This leaves room for the rest of it.
+# Let's Encrypt is reported to accept DNS responses of up to 4,096 bytes. This limit leaves room for
+# the other parts of the response.
 MAX_RECORD_BYTES = MAX_VALUES * (43 + RECORD_OVERHEAD_BYTES)
 
 
 class Hiding(NamedTuple):
-    """What a record at `name` would take away from a wildcard."""
+    """The hosts that would stop resolving through a wildcard if a record were created at `name`."""
 
     name: Name
-    hosts: list[Name]  # from the top down
-    records: list[Record]  # the wildcard's own, which answer for those hosts now
-    is_hidden_already: bool  # by a leftover challenge record
+    # The hosts that would stop resolving, starting with the one closest to the zone apex.
+    hosts: list[Name]
+    # The records of the wildcard, through which those hosts resolve now.
+    records: list[Record]
+    # True if a leftover challenge record has already stopped the hosts from resolving.
+    is_already_offline: bool
 
     @property
     def wildcard(self) -> Name:
@@ -37,13 +49,20 @@ class Hiding(NamedTuple):
 
     @property
     def copies(self) -> list[Record]:
-        """Return the records that would keep the hosts, and the names below them, as they are."""
+        """Return the records to add so that the hosts and their subdomains still resolve.
+
+        These are copies of the wildcard's records, at HOST and at *.HOST for each host.
+        """
         names = [name for host in self.hosts for name in (host, below(host, "*"))]
         return [record._replace(name=name) for name in names for record in self.records]
 
 
 def find_hiding(listing: ZoneRecords, zone: Name, name: Name) -> Hiding | None:
-    """Return what a record at `name` would hide, or None if it would hide no host."""
+    """Return the hosts that a new record at `name` would stop from resolving through a wildcard.
+
+    Return None if no host is affected. A name whose first label starts with `_` or `*` does not
+    count as a host.
+    """
     if not listing.wildcards_above(name):
         return None
     created = names_created_by(listing, zone, name)
@@ -55,7 +74,12 @@ def find_hiding(listing: ZoneRecords, zone: Name, name: Name) -> Hiding | None:
 
 
 def names_created_by(listing: ZoneRecords, zone: Name, name: Name) -> list[Name]:
-    """Return the names that a record at `name` would bring into existence, from the top down."""
+    """Return the names that do not exist yet, but would exist if `name` had a record.
+
+    For example, in an empty zone example.com, a record at a.b.example.com creates b.example.com and
+    a.b.example.com, in that order. Existing challenge records are ignored, because they are
+    temporary.
+    """
     created: list[Name] = []
     for above in ancestors(name):
         if above == zone or above in listing.permanent_names:
@@ -65,14 +89,17 @@ def names_created_by(listing: ZoneRecords, zone: Name, name: Name) -> list[Name]
 
 
 def choose_wildcard(hiding: Hiding | None, *, allow_hiding: bool) -> Name | None:
-    """Return the wildcard that has to take the value, or None if the challenge name takes it."""
-    if hiding is None or hiding.is_hidden_already or allow_hiding:
+    """Return the wildcard at which to create the TXT record, or None to use the challenge name.
+
+    The wildcard is used only if that keeps a host online and `allow_hiding` is off.
+    """
+    if hiding is None or hiding.is_already_offline or allow_hiding:
         return None
     return hiding.wildcard
 
 
 def wildcard_cname_targets(listings: Iterable[ZoneRecords]) -> set[Name]:
-    """Return the names that the `*` CNAMEs of these zones lead to, directly or by other aliases."""
+    """Return every name that a wildcard CNAME in these zones points to, following CNAME chains."""
     aliases: dict[Name, list[Name]] = {}
     for listing in listings:
         aliases |= listing.aliases
@@ -86,18 +113,24 @@ def wildcard_cname_targets(listings: Iterable[ZoneRecords]) -> set[Name]:
 
 
 def why_unusable(listing: ZoneRecords, name: Name, values: Collection[str]) -> str | None:
-    """Return why a wildcard, or its CNAME's target, cannot take these values. None if it can."""
+    """Return the reason why these TXT values cannot be added at `name`, or None if they can.
+
+    `name` is a wildcard, or the target of a wildcard CNAME.
+    """
     for kind in ("CNAME", "NS"):
-        if name.is_wild() and listing.at(name, kind):  # an apex may list its own NS
-            return f"no TXT record can stand beside the {kind} at {show(name)}"
-    # Clean-up and `sweep` tell a value there from the owner's own records by its shape.
+        # Only a wildcard is checked, because the target of a CNAME may be a zone apex with NS
+        # records.
+        if name.is_wild() and listing.at(name, kind):
+            return f"TXT records are not allowed next to the {kind} record at {show(name)}"
+    # At these names, cleanup and `sweep` can tell a challenge from the user's own TXT records only
+    # by the format of the value.
     if not all(map(is_digest, values)):
-        return f"{show(name)} takes only dns-01 values, of 43 base64url characters"
+        return f"only dns-01 values (43 base64url characters) are allowed at {show(name)}"
     texts = {record.content for record in listing.at(name, "TXT")}.union(values)
     size = sum(len(text.encode()) + RECORD_OVERHEAD_BYTES for text in texts)
     if len(texts) > MAX_VALUES or size > MAX_RECORD_BYTES:
         return (
-            f"{show(name)} would hold {len(texts)} TXT values in {size:,} bytes, over the "
+            f"{show(name)} would have {len(texts)} TXT values ({size:,} bytes), which is over the "
             f"limit of {MAX_VALUES} values or {MAX_RECORD_BYTES:,} bytes"
         )
     return None

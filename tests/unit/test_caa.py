@@ -2,7 +2,7 @@ import dns.name
 import dns.rdata
 import pytest
 
-from certbot_dns_freens.checks.caa import judge
+from certbot_dns_freens.checks.caa import check_records
 
 
 @pytest.mark.parametrize(
@@ -28,13 +28,13 @@ from certbot_dns_freens.checks.caa import judge
 def test_verdicts_for_a_plain_name_and_a_wildcard(records, plain, wildcard):
     parsed = [dns.rdata.from_text("IN", "CAA", record) for record in records]
     owner = dns.name.from_text("example.com")
-    verdicts = [judge(owner, parsed, "ca.test", wildcard=flag).status for flag in (False, True)]
+    verdicts = [check_records(owner, parsed, "ca.test", wildcard=flag).status for flag in (False, True)]
     assert verdicts == [plain, wildcard]
 
 
 def lets_encrypt(*records):
     parsed = [dns.rdata.from_text("IN", "CAA", record) for record in records]
-    return judge(dns.name.from_text("example.com"), parsed, "letsencrypt.org", wildcard=False)
+    return check_records(dns.name.from_text("example.com"), parsed, "letsencrypt.org", wildcard=False)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,4 @@
-"""Facts in, findings with remedies out. No network."""
+"""Turns DNS and API results into messages that explain a problem and how to fix it.
+
+Nothing in this package uses the network.
+"""

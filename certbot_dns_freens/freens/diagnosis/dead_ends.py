@@ -1,4 +1,11 @@
-"""Why a name does not lead to the account, and the safest change that would make it."""
+"""Explains why a challenge record cannot be created in the FreeNS account, and suggests a fix.
+
+The CA looks up a name such as _acme-challenge.app.example.com, and follows any CNAME records. The
+last name must be in a zone that belongs to the account and is delegated to FreeNS. If it is not,
+this module finds the cause and suggests the change with the lowest risk. For example, if
+example.com is hosted at another DNS provider, it suggests adding one CNAME record there instead of
+moving the whole domain.
+"""
 
 from __future__ import annotations
 
@@ -11,193 +18,263 @@ from ..dns_facts import FREENS_SERVERS, Lookup, NoAddress, Route, names_of
 from ..errors import Diagnosis, FreensError, Misplaced, Unanswered, Undelegated
 from ..names import CHALLENGE_LABEL, ancestors, below, is_challenge_name, show
 from ..records import Record, Zone, record_line
-from .delegation import INACTIVE, delegation_records, is_registry, unanswered, where_to_change
+from .delegation import (
+    INACTIVE,
+    delegation_records,
+    explain_failed_lookup,
+    is_registry,
+    where_to_change,
+)
 
 MAX_ALIASES = 10
 
 
-class DeadEnd(NamedTuple):
-    chain: Sequence[Name]  # the challenge name, then each alias target
-    lookup: Lookup  # to the last of them
-    zone: Zone | None  # the account's zone for it
-    route: Route | None  # to that zone
-    delegation: Sequence[Record]  # NS records in that zone which send it elsewhere
-    starts_in_account: bool  # the first name is in a zone that FreeNS serves for the account
-    alias_target_zones: Mapping[Name, Route | None]  # some zones that an alias could point to
-    host_records: Sequence[str]  # what a wildcard gives the hosts that an alias would hide
+class MisplacedName(NamedTuple):
+    """What is known about a challenge name that does not resolve to a zone of the account."""
+
+    # The challenge name, followed by the target of each CNAME record.
+    chain: Sequence[Name]
+    # The iterative lookup of the last name in the chain.
+    lookup: Lookup
+    # The zone of the account that contains the last name, and the delegation of that zone.
+    zone: Zone | None
+    route: Route | None
+    # The NS records in that zone that delegate the last name to other name servers.
+    subzone_ns_records: Sequence[Record]
+    # True if the challenge name itself is in a zone that FreeNS serves for the account.
+    starts_in_account: bool
+    # Some zones of the account that a new CNAME record could point to.
+    alias_target_zones: Mapping[Name, Route | None]
+    # The records to add with that CNAME record, so that hosts under a wildcard still resolve.
+    host_records: Sequence[str]
+    # A description of the account, for messages.
     account: str
     through_relay: bool
 
 
-def explain(end: DeadEnd) -> Misplaced:
-    """Return the error for a name that does not lead to the account."""
-    zone = end.zone
-    kind = Misplaced
-    if end.delegation:
-        found = _delegated_away(end)
-    elif zone and end.route and zone.name.is_subdomain(end.lookup.cut.name):
-        kind = Undelegated
-        found = undelegated(zone, end.route, _alias(end))
-    elif end.through_relay:
-        found = not_granted(end.chain[-1:]).diagnosis
+def explain_misplaced(facts: MisplacedName) -> Misplaced:
+    """Return the error for a challenge name that does not resolve to a zone of the account."""
+    zone = facts.zone
+    error_class = Misplaced
+    if facts.subzone_ns_records:
+        found = _explain_delegated_subzone(facts)
+    elif zone and facts.route and zone.name.is_subdomain(facts.lookup.zone_cut.name):
+        error_class = Undelegated
+        found = undelegated(zone, facts.route, _suggest_alias(facts))
+    elif facts.through_relay:
+        found = not_granted(facts.chain[-1:]).diagnosis
     else:
-        found = _outside(end)
+        found = _explain_name_outside_account(facts)
     problem = found.problem
-    if len(end.chain) > 1:
-        problem = f"{show(end.chain[0])} is an alias (CNAME) of {show(end.chain[-1])}. {problem}"
-    return kind(problem, found.remedy, found.records)
+    if len(facts.chain) > 1:
+        first, last = show(facts.chain[0]), show(facts.chain[-1])
+        problem = f"{first} is an alias (CNAME) of {last}. {problem}"
+    return error_class(problem, found.remedy, found.records)
 
 
 def undelegated(zone: Zone, route: Route, alias: Diagnosis | None = None) -> Diagnosis:
-    """Explain why the DNS does not lead to a zone of the account."""
+    """Explain why FreeNS does not answer for a zone of the account in the public DNS.
+
+    `alias` describes a CNAME record that would work without changing the delegation. It is
+    suggested first if the zone is a whole registered domain that another DNS provider serves.
+    """
     lookup = route.lookup
-    cut = lookup.cut
+    zone_cut = lookup.zone_cut
     name = show(zone.name)
-    servers = names_of(cut.servers[:4])
+    servers = names_of(zone_cut.servers[:4])
     records = delegation_records(zone.name)
-    if unregistered := _unregistered(lookup):
+    if unregistered := _explain_unregistered_domain(lookup):
         return unregistered
-    if cut.name == zone.name and isinstance(lookup.error, NoAddress):
-        problem = f"{name} is delegated to {servers}, not to FreeNS: no such servers exist."
-        return Diagnosis(problem, f"{where_to_change(cut)}, replace its NS records with:", records)
-    if cut.name == zone.name and route.foreign == cut.servers:
+    replace_ns = f"{where_to_change(zone_cut)}, replace the NS records of {name} with:"
+    if zone_cut.name == zone.name and isinstance(lookup.error, NoAddress):
+        problem = f"{name} is delegated to {servers}, not to FreeNS, and no such servers exist."
+        return Diagnosis(problem, replace_ns, records)
+    if zone_cut.name == zone.name and route.foreign == zone_cut.servers:
         problem = f"{name} is delegated to {servers}, not to FreeNS."
-        if alias and is_registry(cut.parent_name) and not lookup.error:
+        if alias and is_registry(zone_cut.parent_name) and not lookup.error:
             move = (
-                "To move the whole domain instead, first copy all its records to FreeNS, or its "
-                f"site and mail go down, and then set {names_of(FREENS_SERVERS)} at the registrar."
+                "To move the whole domain instead, first copy all its records to FreeNS. Otherwise "
+                "its website and mail will stop working. Then set the name servers to "
+                f"{names_of(FREENS_SERVERS)} at the registrar."
             )
-            remedy = f"An alias is the safe way. {alias.remedy[:-1]} (below). {move}"
+            remedy = f"The safest fix is a CNAME record. {alias.remedy[:-1]}. {move}"
             return Diagnosis(problem, remedy, alias.records)
-        remedy = f"First copy its records to FreeNS. {where_to_change(cut)}, replace its NS records"
-        return Diagnosis(problem, f"{remedy} with:", records)
-    at_freens = route.foreign != cut.servers and not isinstance(lookup.error, NoAddress)
-    if at_freens and not cut.is_top and (lookup.error or cut.name == zone.name):
-        inactive = "" if zone.active else f" {INACTIVE}"
         return Diagnosis(
-            f"The name servers of {name} do not serve it: {lookup.error or 'no SOA'}.{inactive}",
-            "Check the zone in your FreeNS account. A new zone may need a minute.",
+            problem, f"First copy the records of {name} to FreeNS. {replace_ns}", records
+        )
+    at_freens = route.foreign != zone_cut.servers and not isinstance(lookup.error, NoAddress)
+    if at_freens and not zone_cut.is_root_or_tld and (lookup.error or zone_cut.name == zone.name):
+        inactive = "" if zone.active else f" {INACTIVE}"
+        cause = lookup.error or "they return no SOA record"
+        return Diagnosis(
+            f"The name servers of {name} do not serve that zone: {cause}.{inactive}",
+            "Check the zone in your FreeNS account. If you have just created the zone, "
+            "try again in a minute.",
         )
     if lookup.error:
-        return _broken(lookup)
-    copy = f", delete that host's own zone {name} and" if lookup.found("SOA") else ","
+        return _explain_zone_not_served(lookup)
+    delete_copy = ""
+    if lookup.found("SOA"):
+        delete_copy = (
+            f" The DNS provider of {show(zone_cut.name)} also has a zone named {name}, "
+            "so delete the zone there."
+        )
     return Diagnosis(
-        f"{name} is in the account, but is not delegated to FreeNS.",
-        f"First copy to FreeNS any records at or below {name}. In {show(cut.name)}{copy} "
-        "add these NS records:",
+        f"The zone {name} is in your FreeNS account, but is not delegated to FreeNS.",
+        f"First copy any existing records of {name} and its subdomains to FreeNS.{delete_copy} "
+        f"Then add these NS records to the zone {show(zone_cut.name)}:",
         records,
     )
 
 
 def not_granted(chain: Sequence[Name]) -> Misplaced:
+    """Return the error for a name at which the relay does not let this host create records.
+
+    `chain` is the challenge name, followed by the target of each CNAME record.
+    """
     subject = " -> ".join(map(show, chain))
     return Misplaced(
-        f"The relay does not let this host write at {subject}.",
-        "If the name is new, or its alias has moved, run `freens-acme grant` again on the relay, "
-        "with --add to keep the secret.",
+        f"The relay does not let this host write TXT records at {subject}.",
+        "If the domain is new, or its CNAME record has changed, run `freens-acme grant` again on "
+        "the relay. Use --add, so that this host keeps its current secret.",
     )
 
 
-def extended(chain: Sequence[Name], target: Name) -> tuple[Name, ...]:
-    """Return the chain with a CNAME's target, unless it is unusable, a loop or too long."""
+def extend_chain(chain: Sequence[Name], target: Name) -> tuple[Name, ...]:
+    """Return a chain of CNAME names with `target` appended.
+
+    Raise `Misplaced` if the target is invalid, creates a loop, or makes the chain too long.
+    """
     if len(target) < 2:
-        raise Misplaced(f"The CNAME at {show(chain[-1])} has no usable target.", "Correct it.")
+        raise Misplaced(
+            f"The CNAME record at {show(chain[-1])} does not point to a valid domain name.",
+            "Correct the target of that record.",
+        )
     if target in chain:
         loop = " -> ".join(map(show, [*chain, target]))
         raise Misplaced(f"CNAME loop: {loop}.", "Remove one of these CNAME records.")
     if len(chain) > MAX_ALIASES:
         raise Misplaced(
             f"{show(chain[0])} starts a chain of more than {MAX_ALIASES} CNAME records.",
-            "Point it straight at the last name.",
+            "Point the first CNAME record directly to the last name in the chain.",
         )
     return (*chain, target.canonicalize())
 
 
-def unseen_alias(lookup: Lookup, account: str, cause: FreensError) -> Unanswered:
-    found = unanswered(lookup, "record", "").diagnosis
+def cname_lookup_failed(lookup: Lookup, account: str, cause: FreensError) -> Unanswered:
+    """Return the error for a name outside the account whose CNAME record cannot be looked up.
+
+    `lookup` is the failed iterative lookup. `cause` is the error from the local resolver, which was
+    tried next. `account` describes the account.
+    """
+    found = explain_failed_lookup(lookup, "record", "").diagnosis
     return Unanswered(
-        f"{show(lookup.name)} is in no zone of {account}, and its CNAME cannot be looked up: "
-        f"{cause}. {found.problem}",
+        f"{show(lookup.name)} is in no zone of {account}. The name may be an alias, but its CNAME "
+        f"cannot be looked up: {cause}. {found.problem}",
         found.remedy,
     )
 
 
-def _delegated_away(end: DeadEnd) -> Diagnosis:
-    name = end.chain[-1]
-    first = end.delegation[0]
-    records = "; ".join(record_line(r.name, r.type, r.content) for r in end.delegation[:4])
-    problem = (
-        f"{show(name)} is in {show(first.name)}, which is delegated away from the account "
-        f"by this in {show(first.zone.name)}: `{records}`."
+def _explain_delegated_subzone(facts: MisplacedName) -> Diagnosis:
+    """Explain that NS records in a zone of the account delegate the name to other servers."""
+    name = facts.chain[-1]
+    first = facts.subzone_ns_records[0]
+    records = "; ".join(
+        record_line(r.name, r.type, r.content) for r in facts.subzone_ns_records[:4]
     )
-    if end.lookup.error and not end.lookup.port_53_blocked:
-        problem += f" That leads nowhere: {end.lookup.error}."
-    elif not is_challenge_name(first.name):  # deleting it would take a working subzone down
-        alias = _alias(end)
+    problem = (
+        f"{show(name)} is in {show(first.name)}, which is delegated away from your FreeNS account. "
+        f"The zone {show(first.zone.name)} contains this delegation: `{records}`."
+    )
+    if facts.lookup.error and not facts.lookup.port_53_blocked:
+        problem += f" The delegation does not work: {facts.lookup.error}."
+    elif not is_challenge_name(first.name):
+        # Deleting the NS records would take a working subzone offline.
+        alias = _suggest_alias(facts)
         return Diagnosis(problem, alias.remedy, alias.records)
-    return Diagnosis(problem, "Unless something else needs it, delete that NS record in FreeNS.")
+    return Diagnosis(
+        problem, "If nothing else needs the delegation, delete that NS record in FreeNS."
+    )
 
 
-def _outside(end: DeadEnd) -> Diagnosis:
-    name = end.chain[-1]
-    alias = _alias(end)
-    fault = _unregistered(end.lookup)
-    if not fault and end.lookup.error:
-        fault = _broken(end.lookup)
-    if fault and len(end.chain) == 1:
+def _explain_name_outside_account(facts: MisplacedName) -> Diagnosis:
+    name = facts.chain[-1]
+    alias = _suggest_alias(facts)
+    fault = _explain_unregistered_domain(facts.lookup)
+    if not fault and facts.lookup.error:
+        fault = _explain_zone_not_served(facts.lookup)
+    if fault and len(facts.chain) == 1:
         return fault
-    problem = fault.problem if fault else f"{show(name)} is in no zone of {end.account}."
-    if len(end.chain) > 1 and end.starts_in_account:
-        return Diagnosis(problem, "Unless something else needs it, delete that CNAME in FreeNS.")
+    problem = fault.problem if fault else f"{show(name)} is in no zone of {facts.account}."
+    if len(facts.chain) > 1 and facts.starts_in_account:
+        return Diagnosis(
+            problem, "If nothing else needs the alias, delete that CNAME record in FreeNS."
+        )
     return Diagnosis(problem, alias.remedy, alias.records)
 
 
-def _alias(end: DeadEnd) -> Diagnosis:
-    """Return the remedy of an alias into the account."""
-    source = end.chain[0]
+def _suggest_alias(facts: MisplacedName) -> Diagnosis:
+    """Return instructions for adding a CNAME record that points to a zone of the account.
+
+    If no zone of the account is delegated to FreeNS yet, the instructions start with that step.
+    """
+    source = facts.chain[0]
     domain = show(source).removeprefix(f"{CHALLENGE_LABEL}.")
-    verb = "set this alias" if len(end.chain) == 1 else "replace the alias with this one"
-    steps = f"At the DNS host of {domain}, {verb}"
+    if len(facts.chain) == 1:
+        action = "add the CNAME record below"
+    else:
+        action = "replace the existing CNAME record with the one below"
+    steps = (
+        f"At the DNS provider of {domain}, {action}, so that the CA finds the challenge at FreeNS"
+    )
     records = []
-    zones = end.alias_target_zones
+    zones = facts.alias_target_zones
     ready = [zone for zone, route in zones.items() if not (route and route.is_elsewhere)]
-    # Delegating a name that does not exist yet can take nothing down.
+    # A name that does not exist yet can be delegated without taking anything offline.
     unused = [
         zone
         for zone, route in zones.items()
-        if route and route.lookup.is_nxdomain and not is_registry(route.lookup.cut.name)
+        if route and route.lookup.is_nxdomain and not is_registry(route.lookup.zone_cut.name)
     ]
     candidates = ready or unused
     target_zone = candidates[0] if candidates else below(source.parent(), "acme")
     if not ready:
-        adding = "Delegate" if unused else "Add to FreeNS, and then delegate,"
-        steps = f"{adding} the zone {show(target_zone)} with the NS records. {steps}"
+        steps = f"Delegate {show(target_zone)} to FreeNS with the NS records below. {steps}"
+        if not unused:
+            steps = f"Add the zone {show(target_zone)} to your FreeNS account. {steps}"
         records = delegation_records(target_zone)
     records.append(f"{source} CNAME {CHALLENGE_LABEL}.{domain}.{target_zone}")
-    if end.host_records:
-        steps += f", and first these other records, or it will hide {domain} from a wildcard there"
-    return Diagnosis("", f"{steps}:", [*end.host_records, *records])
+    if facts.host_records:
+        steps += (
+            f". Add the other records first, because {domain} depends on a wildcard record, and "
+            "the new CNAME record alone would stop it from resolving"
+        )
+    return Diagnosis("", f"{steps}:", [*facts.host_records, *records])
 
 
-def _unregistered(lookup: Lookup) -> Diagnosis | None:
-    if not (lookup.is_nxdomain and is_registry(lookup.cut.name)):
+def _explain_unregistered_domain(lookup: Lookup) -> Diagnosis | None:
+    """Explain an NXDOMAIN answer from the root or a registry. Return None for any other result."""
+    if not (lookup.is_nxdomain and is_registry(lookup.zone_cut.name)):
         return None
-    if len(lookup.cut.name) == 1:
+    if len(lookup.zone_cut.name) == 1:
         return Diagnosis(
-            f"There is no top-level domain {lookup.name.split(2)[1]}", "Check the name."
+            f"There is no top-level domain {lookup.name.split(2)[1]}",
+            "Check the spelling of the domain name.",
         )
     domain = [name for name in ancestors(lookup.name) if not is_registry(name)] or [lookup.name]
     return Diagnosis(
-        f"{show(domain[-1])} is not registered, or is suspended: {show(lookup.cut.name)} says that "
-        "it does not exist.",
-        "Check the spelling. If it has expired or is on hold, renew it at its registrar.",
+        f"{show(domain[-1])} is not registered, or is suspended: the name servers of "
+        f".{show(lookup.zone_cut.name)} answer that the domain does not exist.",
+        "Check the spelling. If the domain has expired or is on hold, renew it at its registrar.",
     )
 
 
-def _broken(lookup: Lookup) -> Diagnosis:
-    cut = lookup.cut
+def _explain_zone_not_served(lookup: Lookup) -> Diagnosis:
+    zone_cut = lookup.zone_cut
+    zone = show(zone_cut.name)
     return Diagnosis(
-        f"The name servers of {show(cut.name)} ({names_of(cut.servers[:4])}) do not serve it: "
+        f"The name servers of {zone} ({names_of(zone_cut.servers[:4])}) do not serve that zone: "
         f"{lookup.error}.",
-        f"Check the zone at its DNS host. {where_to_change(cut)}, check its NS records.",
+        f"Check that the zone exists at its DNS provider. {where_to_change(zone_cut)}, "
+        f"check the NS records of {zone}.",
     )

@@ -1,4 +1,4 @@
-"""Faults in a delegation that may lead to the account, and in its servers."""
+"""Findings about the delegation of a zone, and about name servers that do not answer."""
 
 from __future__ import annotations
 
@@ -12,85 +12,112 @@ from ..names import show
 from ..records import Zone
 from .findings import Finding, failure, mark_transient, ok, warning
 
-INACTIVE = "FreeNS marks the zone inactive (is_active is false)."
-CHECK_RESOLVER = "Check this host's DNS, or the resolvers setting."
-OPEN_PORT = "Is port 53 closed or intercepted here? Allow outgoing UDP and TCP to it."
-# Under a country's domain, these are registries too: com.au, co.uk, net.ru.
+INACTIVE = "FreeNS reports that the zone is inactive (is_active is false)."
+CHECK_RESOLVER = "Check this host's DNS resolver, or the dns_freens_resolvers setting."
+OPEN_PORT = (
+    "A firewall or router may be blocking or intercepting DNS queries from this host. "
+    "Allow outgoing UDP and TCP traffic to port 53."
+)
+# Under a country-code TLD, these labels are registries too, as in com.au, co.uk and net.ru.
 REGISTRY_LABELS = {b"ac", b"co", b"com", b"edu", b"gov", b"net", b"org"}
 
 
 def is_registry(zone: Name) -> bool:
+    """Return True if the zone is the root, a TLD, or a public suffix such as co.uk."""
     if len(zone) <= 2:
         return True
     is_under_a_country = len(zone) == 3 and len(zone[1]) == 2
     return is_under_a_country and zone[0] in REGISTRY_LABELS
 
 
-def where_to_change(cut: ZoneCut) -> str:
-    """Say who keeps the NS and DS records of this zone."""
-    if is_registry(cut.parent_name):
-        return f"At the registrar of {show(cut.name)}"
-    return f"In {show(cut.parent_name)}"
+def where_to_change(zone_cut: ZoneCut) -> str:
+    """Return a phrase that tells the user where to edit the NS and DS records of a zone.
+
+    The phrase starts a sentence, such as "At the registrar of example.com".
+    """
+    if is_registry(zone_cut.parent_name):
+        return f"At the registrar of {show(zone_cut.name)}"
+    return f"In the zone {show(zone_cut.parent_name)}"
 
 
 def delegation_records(zone: Name) -> list[str]:
+    """Return the NS records that delegate a zone to FreeNS, in zone file format."""
     return [f"{zone} NS {server}." for server in FREENS_SERVERS]
 
 
-def unanswered(lookup: Lookup, step: str, consequence: str) -> Finding:
-    """Explain a failed walk, telling "this host cannot ask" from "nobody answers there"."""
-    cut = lookup.cut
+def explain_failed_lookup(lookup: Lookup, step: str, consequence: str) -> Finding:
+    """Return the finding for an iterative lookup that got no answer.
+
+    If this host cannot send DNS queries, the CA is not affected, so the finding is a warning that
+    ends with the sentence `consequence`. If only the name servers of one zone do not answer, the
+    finding is a failure. `step` is the name of the check in the report.
+    """
+    zone_cut = lookup.zone_cut
     if lookup.port_53_blocked:
-        subject = show(cut.name if len(cut.name) > 1 else lookup.name)
-        problem = f"Cannot ask the name servers of {subject}: {lookup.error}. {consequence}"
+        subject = show(zone_cut.name if len(zone_cut.name) > 1 else lookup.name)
+        problem = (
+            f'This host cannot query the name servers for "{subject}": {lookup.error}. '
+            f"{consequence}"
+        )
         remedy = CHECK_RESOLVER if isinstance(lookup.error, ResolverFailed) else OPEN_PORT
         return mark_transient(warning(step, problem, remedy))
-    if all(server.has_freens_name for server in cut.servers):
-        remedy = "FreeNS may be down, or out of this host's reach: try again later."
+    if all(server.has_freens_name for server in zone_cut.servers):
+        remedy = "FreeNS may be down, or unreachable from this host. Try again later."
     else:
         remedy = (
-            f"Try again later. If it lasts, tell their operator. {where_to_change(cut)}, "
-            "check that they are the right ones."
+            "Try again later. If the problem continues, contact the operator of those servers. "
+            f"{where_to_change(zone_cut)}, check the NS records of {show(zone_cut.name)}."
         )
     problem = (
-        f"The name servers of {show(cut.name)} ({names_of(cut.servers[:4])}) are silent, although "
-        f"those of {show(cut.parent_name)} answer. The CA will fail if it sees the same."
+        f"The name servers of {show(zone_cut.name)} ({names_of(zone_cut.servers[:4])}) "
+        f'do not answer, although those of the parent zone "{show(zone_cut.parent_name)}" do. '
+        "Validation will fail if the CA cannot reach them either."
     )
     return mark_transient(failure(step, problem, remedy))
 
 
 def check_route(route: Route) -> Finding:
-    cut = route.lookup.cut
+    """Check that a zone is delegated to both FreeNS name servers, and to no other server."""
+    zone_cut = route.lookup.zone_cut
     if route.lookup.error:
-        consequence = "Issuance will wait a fixed time, unless FreeNS answers."
-        return unanswered(route.lookup, "delegation", consequence)
+        consequence = (
+            "Certificates can still be issued. If the FreeNS name servers cannot be queried "
+            "either, issuance waits for a fixed time instead of checking the TXT records."
+        )
+        return explain_failed_lookup(route.lookup, "delegation", consequence)
     if route.foreign:
         return failure(
             "delegation",
-            f"{show(cut.name)} is also delegated to {names_of(route.foreign)}, "
-            "which is not FreeNS. The CA may ask there.",
-            f"Copy to FreeNS any records that it lacks. {where_to_change(cut)}, "
+            f"{show(zone_cut.name)} is also delegated to {names_of(route.foreign)}, "
+            "which is not FreeNS. If the CA queries that server, it will not find the challenge.",
+            f"Copy any missing records of the zone to FreeNS. {where_to_change(zone_cut)}, "
             "leave only these NS records:",
-            delegation_records(cut.name),
+            delegation_records(zone_cut.name),
         )
-    if len(cut.servers) < len(FREENS_SERVERS):
+    if len(zone_cut.servers) < len(FREENS_SERVERS):
         return warning(
             "delegation",
-            f"{show(cut.name)} is delegated to {names_of(cut.servers)} alone.",
-            f"{where_to_change(cut)}, list both servers:",
-            delegation_records(cut.name),
+            f"{show(zone_cut.name)} is delegated to only one name server, "
+            f"{names_of(zone_cut.servers)}.",
+            f"{where_to_change(zone_cut)}, list both FreeNS name servers:",
+            delegation_records(zone_cut.name),
         )
-    return ok("delegation", f"from {show(cut.parent_name)} to {names_of(cut.servers)}")
+    return ok("delegation", f"{show(zone_cut.name)} is delegated to {names_of(zone_cut.servers)}.")
 
 
 def still_missing(
     what: str, limit: int, lagging: Sequence[Server], zone: Zone, route: Route | None
 ) -> FreensError:
+    """Return the error for a DNS change that did not reach all name servers within the timeout.
+
+    `what` describes the problem, such as "the TXT record at NAME is still missing". `limit` is the
+    timeout in seconds. `lagging` are the servers that do not have the change.
+    """
     problem = f"After {limit} s, {what} on {names_of(lagging)}."
     if route and not route.lookup.error and not set(route.foreign).isdisjoint(lagging):
         mixed = check_route(route).diagnosis
         return FreensError(f"{problem} {mixed.problem}", mixed.remedy, mixed.records)
     return FreensError(
         problem if zone.active else f"{problem} {INACTIVE}",
-        "Try again later, or raise the propagation timeout.",
+        "Try again later, or raise the propagation timeout (dns_freens_propagation_timeout).",
     )

@@ -1,6 +1,7 @@
-"""Whether a zone is signed with a key that its parent's DS records name (RFC 4034).
+"""Checks that a zone is signed with a key that matches a DS record in its parent (RFC 4034).
 
-Signatures are checked for their key and their dates, not verified.
+Only the key tag and the expiry time of a signature are checked. The signature itself is not
+verified.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import Any
 
 from dns.name import Name
 
-from ..dns_facts import Signing
+from ..dns_facts import DnssecRecords
 from ..names import show
 from .delegation import where_to_change
 from .findings import Finding, failure, mark_transient, ok, warning
@@ -20,45 +21,63 @@ from .findings import Finding, failure, mark_transient, ok, warning
 DIGESTS = {1: "sha1", 2: "sha256", 4: "sha384"}
 
 
-def check_signing(signing: Signing) -> Finding | None:
-    """Judge a zone's DNSSEC. Return None if its parent has no DS record that resolvers use."""
-    cut = signing.cut
-    keys = signing.keys
-    zone = show(cut.name)
-    if error := signing.error or (keys and keys.error):
-        problem = f"Cannot tell whether the DNSSEC of {zone} is sound: {error}."
-        remedy = "A CA that validates will fail if it gets no answer either."
+def check_zone_signature(dnssec_records: DnssecRecords) -> Finding | None:
+    """Check that a zone has an unexpired signature from a key that matches its DS records.
+
+    Return None if the parent zone has no DS record with a supported digest type. Resolvers treat
+    such a zone as unsigned.
+    """
+    zone_cut = dnssec_records.zone_cut
+    keys = dnssec_records.keys
+    zone = show(zone_cut.name)
+    if error := dnssec_records.error or (keys and keys.error):
+        problem = f"Cannot check the DNSSEC records of {zone}: {error}."
+        remedy = (
+            "Validation will fail if the CA checks DNSSEC and gets no answer either. "
+            "If the problem continues, contact the DNS provider."
+        )
         return mark_transient(warning("dnssec", problem, remedy))
-    usable = [ds for ds in signing.ds if ds.digest_type in DIGESTS]
+    usable = [ds for ds in dnssec_records.ds if ds.digest_type in DIGESTS]
     if not (usable and keys):
         return None
     named = [
-        ds for ds in usable if any(_is_digest_of(ds, cut.name, key) for key in keys.found("DNSKEY"))
+        ds
+        for ds in usable
+        if any(_is_digest_of(ds, zone_cut.name, key) for key in keys.found("DNSKEY"))
     ]
     tags = {ds.key_tag for ds in named}
     expiries = [each.expiration for each in keys.found("RRSIG") if each.key_tag in tags]
     if expiries and max(expiries) > time.time():
-        return ok("dnssec", f"{zone} is signed with the key in its DS record")
-    fault = "the zone's signature has expired" if expiries else "it is not signed with that key"
-    records = "; ".join(f"{cut.name} DS {ds.to_text()}" for ds in usable[:4])
+        return ok("dnssec", f"{zone} is signed with the DNSSEC key that its DS record refers to.")
+    fault = "the zone is not signed with the matching DNSSEC key"
+    if expiries:
+        fault = "the zone's DNSSEC signature has expired"
+    records = "; ".join(f"{zone_cut.name} DS {ds.to_text()}" for ds in usable[:4])
     return failure(
         "dnssec",
-        f"{show(cut.parent_name)} has a DS record for {zone}, but {fault}. A CA that validates "
-        f"DNSSEC gets SERVFAIL. The record: `{records}`.",
-        f"{where_to_change(cut)}, delete that DS record, or have the zone signed with its key.",
+        f'The parent zone "{show(zone_cut.parent_name)}" has a DS record for {zone}, '
+        f"but {fault}. A CA that validates DNSSEC will get SERVFAIL and refuse to issue. "
+        f"The DS record is `{records}`.",
+        f"{where_to_change(zone_cut)}, delete that DS record. Alternatively, ask the DNS provider "
+        f"to sign {zone} with the matching key.",
     )
 
 
-def is_certain(signing: Signing, others: Sequence[Signing]) -> bool:
-    """Tell whether resolvers heed a zone's DS record: each zone above must have one too."""
-    signed = {other.cut.name for other in others if other.ds}
-    cut = signing.cut.parent
-    while cut and not cut.is_top and cut.name in signed:
-        cut = cut.parent
-    return cut is None or cut.is_top
+def has_chain_of_trust(dnssec_records: DnssecRecords, others: Sequence[DnssecRecords]) -> bool:
+    """Return True if every zone between this zone and its TLD has a DS record.
+
+    Resolvers validate a zone only if this DNSSEC chain of trust is complete. `others` contains the
+    DNSSEC records of the parent zones.
+    """
+    signed = {other.zone_cut.name for other in others if other.ds}
+    zone_cut = dnssec_records.zone_cut.parent
+    while zone_cut and not zone_cut.is_root_or_tld and zone_cut.name in signed:
+        zone_cut = zone_cut.parent
+    return zone_cut is None or zone_cut.is_root_or_tld
 
 
 def _is_digest_of(ds: Any, zone: Name, key: Any) -> bool:
-    # dns.dnssec would load cryptography, and refuses SHA-1 in some versions.
+    """Return True if the DS record contains the digest of this DNSKEY record of the zone."""
+    # dns.dnssec is not used, because it imports cryptography and some versions reject SHA-1.
     owner_and_key = zone.to_digestable() + key.to_digestable(zone)
     return bool(hashlib.new(DIGESTS[ds.digest_type], owner_and_key).digest() == ds.digest)

@@ -1,4 +1,4 @@
-"""One line of a report."""
+"""The results that `freens-acme check` and `freens-acme status` report."""
 
 from __future__ import annotations
 
@@ -12,12 +12,17 @@ Lines = Iterable[str]
 
 
 class Finding(NamedTuple):
+    """The result of one check: its status, the name of the check, and the message for the user."""
+
     status: Status
     step: str
     diagnosis: Diagnosis
-    seconds: dict[str, float | None] | None = None  # of a finished probe, by server
-    is_transient: bool = False  # something did not answer, which may end with nobody's help
-    can_wait: bool = False  # nobody need look yet
+    # For the test record of `check`: how long each name server took to serve the record.
+    seconds: dict[str, float | None] | None = None
+    # True if a server did not answer, so the problem may go away by itself.
+    is_transient: bool = False
+    # True if the finding is only a notice, which does not raise an alert.
+    can_wait: bool = False
 
     @property
     def severity(self) -> str:
@@ -41,7 +46,7 @@ def warning(
 def notice(
     step: str, problem: str, remedy: str = "", records: Lines = (), commands: Lines = ()
 ) -> Finding:
-    """Return a finding that is not ok, and yet calls nobody."""
+    """Return a warning that is shown in the report but does not raise an alert."""
     return warning(step, problem, remedy, records, commands)._replace(can_wait=True)
 
 
@@ -52,6 +57,11 @@ def failure(
 
 
 def from_error(step: str, error: FreensError) -> Finding:
+    """Convert an error to a finding with the status "failure".
+
+    The finding is marked as transient if a server did not answer, unless a relay has reported that
+    its administrator must fix the problem.
+    """
     is_unanswered = isinstance(error, (RetriesExhausted, Unanswered))
     is_transient = is_unanswered and FOR_THE_RELAYS_OWNER not in error.diagnosis.problem
     return Finding("failure", step, error.diagnosis, is_transient=is_transient)
@@ -62,6 +72,7 @@ def mark_transient(finding: Finding) -> Finding:
 
 
 def worst(findings: Iterable[Finding]) -> Status:
+    """Return the most severe status among the findings, or "ok" if there are no findings."""
     statuses = {finding.status for finding in findings}
     if "failure" in statuses:
         return "failure"

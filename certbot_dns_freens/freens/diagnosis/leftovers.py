@@ -47,7 +47,7 @@ def check_leftovers(
     return warning("leftovers", problem, remedy, commands=commands)
 
 
-def check_crowding(
+def check_too_many_values(
     existing: Sequence[Record], ttl: int, *, is_detour: bool, credentials: str | None = None
 ) -> Finding | None:
     """Warn if one name has so many TXT records that a CA may reject the DNS response.

@@ -1,4 +1,8 @@
-"""Hosts that a record would hide from a wildcard, and how to keep them online."""
+"""Messages about hosts that resolve through a wildcard record and would stop resolving.
+
+Creating _acme-challenge.app.example.com stops *.example.com from applying to app.example.com.
+`freens.wildcards` explains the rule.
+"""
 
 from __future__ import annotations
 
@@ -13,38 +17,57 @@ from ..records import ADDRESS_TYPES, Record, record_line
 from ..wildcards import Hiding
 from .leftovers import sweep_command
 
-ALLOW_HIDING = "set `dns_freens_allow_hiding = yes` to accept an outage of up to an hour"
-
 
 def hiding_refused(hiding: Hiding, reason: str) -> Diagnosis:
-    """Explain a refusal. `reason` says why the wildcard cannot take the value."""
-    return wildcard_failed(hiding, f"{_hides(hiding, 'would hide')}, and {reason}.")
+    """Explain that a TXT record was not created because it would stop a host from resolving.
+
+    `reason` says why the record cannot be created at the wildcard instead.
+    """
+    problem = (
+        f"{_describe_outage(hiding, 'would stop')} The TXT record cannot be created at the "
+        f"wildcard instead, because {reason}."
+    )
+    return wildcard_failed(hiding, problem)
 
 
 def wildcard_failed(hiding: Hiding, problem: str, lead: str = "") -> Diagnosis:
-    """Give `problem` the three ways to do without a value at the wildcard."""
+    """Return a diagnosis that lists the user's options when a TXT record at a wildcard fails.
+
+    `problem` describes the failure. `lead` is optional advice to print before the options.
+    """
+    host = show(hiding.hosts[-1])
     remedy = (
-        f"{lead}You can ask for a wildcard certificate, {show(hiding.wildcard)}, if that covers "
-        f"the name; or {ALLOW_HIDING}; or give {show(hiding.hosts[-1])} records of its own:"
+        f"{lead}You have three options. (1) Request a wildcard certificate for "
+        f"{show(hiding.wildcard)}, if that covers your domain. (2) Set "
+        f"`dns_freens_allow_hiding = yes`, and accept that {host} stops resolving for up to an "
+        f"hour at each renewal. (3) Give {host} its own DNS records:"
     )
     return with_records(problem, remedy, hiding.copies)
 
 
 def hiding_warning(hiding: Hiding, zone: Name) -> Diagnosis:
-    """Warn of a record that goes at its challenge name although a wildcard is above it."""
-    if hiding.is_hidden_already:
+    """Return the warning that a challenge record stops a host under a wildcard from resolving.
+
+    This happens if the user has set `allow_hiding`, or if an earlier run left a record behind.
+    """
+    if hiding.is_already_offline:
         return Diagnosis(
-            f"{show(hiding.hosts[0])} is offline now: a leftover challenge record hides it from "
-            f"the wildcard {show(hiding.wildcard)}.",
-            "To remove it, run:",
+            f"{show(hiding.hosts[0])} is offline now, because a challenge record was left behind "
+            f"under that name. While the record exists, the wildcard {show(hiding.wildcard)} "
+            "does not apply to the name.",
+            "To delete the challenge record, run:",
             commands=[sweep_command(zone)],
         )
-    problem = f"{_hides(hiding, 'hides')}, for up to an hour."
-    return with_records(problem, "To prevent that, add these records:", hiding.copies)
+    problem = f"{_describe_outage(hiding, 'will stop')} The outage can last up to an hour."
+    return with_records(problem, "To prevent the outage, add these records:", hiding.copies)
 
 
 def with_records(problem: str, remedy: str, records: Iterable[Record]) -> Diagnosis:
-    """Return a diagnosis with some records to add, as commands if any of them is an address."""
+    """Return a diagnosis that asks the user to add some DNS records.
+
+    If there are A or AAAA records among them, those are shown as `freens-acme set` commands, and
+    the other records as shell comments.
+    """
     lines = []
     comments = []
     addresses: dict[tuple[str, str], list[str]] = {}
@@ -59,8 +82,9 @@ def with_records(problem: str, remedy: str, records: Iterable[Record]) -> Diagno
     return Diagnosis(problem, remedy, lines, commands + comments if commands else ())
 
 
-def _hides(hiding: Hiding, verb: str) -> str:
+def _describe_outage(hiding: Hiding, verb: str) -> str:
     return (
-        f"A record at {show(hiding.name)} {verb} {show(hiding.hosts[0])} and the names below it "
-        f"from the wildcard {show(hiding.wildcard)}"
+        f"A TXT record at {show(hiding.name)} {verb} {show(hiding.hosts[0])} and its subdomains "
+        f"from resolving, because the wildcard {show(hiding.wildcard)} does not apply to a name "
+        "that has records under it."
     )
