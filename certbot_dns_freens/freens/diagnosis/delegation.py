@@ -106,18 +106,21 @@ def check_route(route: Route) -> Finding:
 
 
 def still_missing(
-    what: str, limit: int, lagging: Sequence[Server], zone: Zone, route: Route | None
+    what: str,
+    limit: int,
+    lagging: Sequence[Server],
+    zone: Zone,
+    route: Route | None,
+    remedy: str = "Try again later, or raise the propagation timeout.",
 ) -> FreensError:
     """Return the error for a DNS change that did not reach all name servers within the timeout.
 
     `what` describes the problem, such as "the TXT record at NAME is still missing". `limit` is the
-    timeout in seconds. `lagging` are the servers that do not have the change.
+    timeout in seconds. `lagging` are the servers that do not have the change. `remedy` is the
+    advice to give, unless a wrong delegation is the cause.
     """
     problem = f"After {limit} s, {what} on {names_of(lagging)}."
     if route and not route.lookup.error and not set(route.foreign).isdisjoint(lagging):
         mixed = check_route(route).diagnosis
         return FreensError(f"{problem} {mixed.problem}", mixed.remedy, mixed.records)
-    return FreensError(
-        problem if zone.active else f"{problem} {INACTIVE}",
-        "Try again later, or raise the propagation timeout (dns_freens_propagation_timeout).",
-    )
+    return FreensError(problem if zone.active else f"{problem} {INACTIVE}", remedy)
