@@ -6,7 +6,7 @@ import json
 from argparse import Namespace
 
 from .. import console
-from ..checks.rehearsal import run_checks
+from ..checks.runner import run_checks
 from ..freens.diagnosis.findings import Finding, worst
 from ..freens.errors import Diagnosis
 from .output import Checklist, as_json
