@@ -139,8 +139,8 @@ def test_timeout_error_on_renewal_names_the_saved_option(lab, host):
 def test_host_that_would_stop_resolving_is_reported_even_when_quiet(lab, host):
     lab.account.add(ZONE, "* CNAME lb.example.net")
     lab.publish()
-    host.issue([f"app.{ZONE}"], "-q").ends(1, f"would hide app.{ZONE}")
-    host.issue([f"app.{ZONE}"], "-q", env={"FREENS_ALLOW_HIDING": "yes"}).ends(0, "hides app")
+    host.issue([f"app.{ZONE}"], "-q").ends(1, f"would stop app.{ZONE}")
+    host.issue([f"app.{ZONE}"], "-q", env={"FREENS_ALLOW_HIDING": "yes"}).ends(0, "will stop app")
 
 
 def test_negative_propagation_seconds_are_rejected(lab, host):

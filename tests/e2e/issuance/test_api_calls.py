@@ -302,7 +302,7 @@ def test_present_falls_back_to_ipv4_when_ipv6_drops_packets(lab, host):
 def test_huge_record_is_truncated_in_error_message(lab, host):
     huge = {"id": 1, "name": "*", "type": "TXT", "content": "x" * 1_000_000}
     lab.api.fail("GET", 200, path="/records", body={"records": [huge]})
-    output = host.present(f"_acme-challenge.app.{ZONE}", VALUE, **NO_WAIT).ends(1, "hide app")
+    output = host.present(f"_acme-challenge.app.{ZONE}", VALUE, **NO_WAIT).ends(1, "would stop app")
     assert len(output) < 1500
 
 

@@ -50,7 +50,9 @@ def start_router(lab, *, claims_authority=False):
 def test_certbot_warns_and_waits_a_minute_when_port_53_is_blocked(lab, host):
     lab.network.drop(NOT_THE_RESOLVER)
     lab.account.lag["b"] = 55
-    host.issue([ZONE]).ends(0, "Is port 53 closed", "Waiting a fixed 60 s")
+    host.issue([ZONE]).ends(
+        0, "Allow outgoing UDP and TCP traffic to port 53", "Waiting a fixed 60 s"
+    )
     assert lab.api.calls("DELETE")[0].time - lab.api.calls("POST")[0].time >= 60
     assert challenge_questions(lab) == []
     assert lab.account.txt() == []
@@ -66,7 +68,7 @@ def test_intercepting_router_is_never_asked_for_the_challenge_name(
     asked = start_router(lab, claims_authority=claims_authority)
     lab.network.redirect(match, network.ROUTER)
     run = host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=2)
-    run.ends(0, "a cache answers in place of", "Waiting a fixed 2 s")
+    run.ends(0, "a DNS cache intercepted the query to", "Waiting a fixed 2 s")
     assert time.monotonic() - lab.api.calls("POST")[0].time >= 2
     assert lab.account.txt() == [STORED]
     host.cleanup(NAME, VALUE).ends(0)
@@ -118,7 +120,7 @@ def test_failed_cname_lookup_is_not_reported_as_a_missing_cname(lab, host):
     lab.registrar["example.com."] += [f"_acme-challenge CNAME _acme-challenge.main.{ZONE}."]
     lab.publish()
     run = host.present("_acme-challenge.example.com", VALUE, FREENS_RESOLVERS=network.SPARE)
-    assert "set this alias" not in run.ends(1, "its CNAME cannot be looked up")
+    assert "add the CNAME record" not in run.ends(1, "its CNAME cannot be looked up")
     assert lab.api.calls("POST") == []
 
 
@@ -221,7 +223,7 @@ def test_non_authoritative_answer_does_not_confirm_the_record(lab, host):
 
     lab.network.respond(network.SPARE, answer_without_authority)
     env = {"FREENS_NAMESERVERS": network.SPARE, "FREENS_PROPAGATION_TIMEOUT": 2}
-    assert "is ready" not in host.present(NAME, VALUE, **env).ends(0, "without authority")
+    assert "is ready" not in host.present(NAME, VALUE, **env).ends(0, "is not authoritative")
 
 
 @pytest.mark.on_old_libraries
@@ -232,7 +234,7 @@ def test_wait_handles_ninety_old_values_that_do_not_fit_in_udp(lab, host):
     lab.publish()
     lab.account.lag["b"] = 1
     run = host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=12)
-    run.ends(0, "b.freens.ru is ready", "already holds 90 values", f"sweep --delete {ZONE}")
+    run.ends(0, "b.freens.ru is ready", "already has 90 TXT records", f"sweep --delete {ZONE}")
     assert lab.served("b", NAME) == old | {VALUE}
     host.cleanup(NAME, VALUE).ends(0)
     assert len(lab.account.txt()) == 90
