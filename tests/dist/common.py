@@ -1,4 +1,4 @@
-"""The pages, paths and servers that the tests on booted systems share."""
+"""Constants and helpers that are shared by the tests on booted Debian systems."""
 
 import ssl
 
@@ -12,9 +12,11 @@ INSTALL, CERTBOT, LEGO = "docs/install.md", "docs/certbot.md", "docs/lego.md"
 MONITORING, RELAY, CLIENTS = "docs/monitoring.md", "docs/relay.md", "docs/relay-clients.md"
 MOVING_IN = ("docs/moving-in.md", "From `--manual`, webroot or another plugin")
 HOOK = "/etc/letsencrypt/renewal-hooks/deploy/reload"
+# This command makes all of certbot's certificates due for renewal.
 DUE = "sed -i '1i renew_before_expiry = 9 years' /etc/letsencrypt/renewal/*.conf"
 CERTIFICATE = f"etc/letsencrypt/live/{ZONE}/cert.pem"
 LEGO_CERTIFICATE = f"var/lib/lego/certificates/_.{ZONE}.crt"
+FORCE_RENEWAL = "certbot renew -q --force-renewal --no-random-sleep-on-renew"
 BOTH = {ZONE, f"*.{ZONE}"}
 SITE = f"""server {{
     listen 443 ssl;
@@ -25,7 +27,8 @@ SITE = f"""server {{
 """
 
 
-# The real snap needs its store. This has its paths and its timer, around Debian's certbot.
+# The real certbot snap can only be installed from the Snap Store. This script imitates the snap by
+# giving Debian's certbot the snap's paths and timer.
 SNAP = """
 apt-get install --yes certbot
 systemctl disable --now certbot.timer
@@ -39,6 +42,7 @@ systemctl enable --now snap.certbot.renew.timer
 
 
 def with_certificate(machine):
+    """Get a certificate with certbot as the manual describes, and return the machine."""
     machine.follow(CERTBOT, "Get a certificate")
     return machine
 
@@ -54,16 +58,25 @@ def start_nginx(lab, machine, pem="/old.pem", key="/old.pem"):
     machine.shell("apt-get install --yes nginx")
 
 
-def await_served(path):
+def await_served(path, port=443, address="192.0.2.1"):
+    """Wait until a TLS server presents the certificate that is stored at `path`."""
+
     def is_served():
-        pem = ssl.get_server_certificate(("192.0.2.1", 443)).encode()
+        pem = ssl.get_server_certificate((address, port)).encode()
         return x509.load_pem_x509_certificate(pem) == wanted
 
     wanted = x509.load_pem_x509_certificate(path.read_bytes())
-    wait_until(is_served, f"port 443 to serve {path}")
+    wait_until(is_served, f"port {port} to serve {path}")
 
 
 def fetch_page(machine):
-    """What a visitor gets, who checks the chain and the name."""
+    """Return the page at https://app.dev.example.com/, after verifying its certificate."""
     address = f"--resolve app.{ZONE}:443:192.0.2.1"
     return machine.shell(f"curl -fsS {address} https://app.{ZONE}/").strip()
+
+
+def install_postfix(machine):
+    machine.shell(f"""
+        echo 'postfix postfix/mailname string {ZONE}' | debconf-set-selections
+        apt-get install --yes postfix
+        postconf myhostname={ZONE}""")

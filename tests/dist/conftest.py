@@ -1,4 +1,8 @@
-"""Bare Debian systems, booted with systemd inside the lab. `tests/dist/run` prepares their base."""
+"""The `boot` fixture, which boots minimal Debian systems with systemd inside the lab.
+
+`tests/dist/run` builds the root file systems. Each booted system gets its own writable overlay on
+one of them, and shares the lab's network.
+"""
 
 import fcntl
 import os
@@ -17,8 +21,9 @@ from ..lab.daemons import wait_until
 from . import recipes
 
 BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
-# The only two programs replaced: nobody is at the keyboard, and mail has nowhere to go.
-# The .pyz has a CA list of its own inside, so it has to be told of the lab's.
+# Only two programs are faked. `editor` makes the edits that the manual asks the user to make, and
+# `sendmail` saves each message in /mail. The editor also sets REQUESTS_CA_BUNDLE in lego.conf,
+# because lego-freens.pyz has its own list of trusted CAs, which does not include the lab's CA.
 EDITOR = f"""#!/bin/sh
 case $1 in *.ini) cat /key >"$1" ;;
 *.conf) echo REQUESTS_CA_BUNDLE={BUNDLE} >>"$1"
@@ -26,7 +31,7 @@ sed -i 's/^EMAIL=""/EMAIL=you@example.com/; s/^DOMAINS=""/DOMAINS="*.dev.example
 """
 NEVER = "[Timer]\nOnCalendar=\nOnCalendar=2099-01-01\n"
 SENDMAIL = '#!/bin/sh\nmkdir -p /mail && cat >"/mail/$(date +%s%N)"\n'
-# Each system gets a control group of its own, below the one that the tests run in.
+# Each system gets its own cgroup, below the cgroup that the tests run in.
 BOOT = """
 mount -t cgroup2 none /sys/fs/cgroup
 group=/sys/fs/cgroup$(sed -n 's/^0:://p' /proc/self/cgroup)/$1
@@ -39,10 +44,12 @@ sh -c 'echo $$ >"$0/cgroup.procs" && exec "$@"' "$group" systemd-nspawn --quiet 
 
 
 class Machine:
+    """A booted Debian system. Its files are under `root`, and the project is in /checkout."""
+
     def __init__(self, lab, host, directory, base, has_mailer):
         self._lab, self._host = lab, host
         self.root = directory / "root"
-        # Copying and deleting a whole system would take longer than most tests.
+        # Use an overlay, because copying a whole system would take longer than most tests.
         network.run("mount", "-t", "tmpfs", "changes", directory)
         for name in ("root", "upper", "work"):
             (directory / name).mkdir()
@@ -53,7 +60,7 @@ class Machine:
         self.write("usr/bin/editor", EDITOR)
         if has_mailer:
             self.write("usr/sbin/sendmail", SENDMAIL)
-        # The tests start the services themselves, so no timer may do so in between.
+        # The tests start each job themselves, so stop the timers from also starting the jobs.
         self.write("etc/systemd/system/timer.d/never.conf", NEVER)
         name = "lab-" + secrets.token_hex(4)
         environment = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "SYSTEMD_NSPAWN_LOCK": 0}
@@ -68,7 +75,7 @@ class Machine:
     def _find_init(self):
         assert self._boot.poll() is None, self._boot.output
         self._init = self._boot.pid
-        for _ in range(2):  # the shell's child is nspawn, and its child the system's process 1
+        for _ in range(2):  # The shell runs systemd-nspawn, which runs the system's init.
             children = Path(f"/proc/{self._init}/task/{self._init}/children").read_text().split()
             if not children:
                 return False
@@ -109,6 +116,7 @@ class Machine:
         return self._host.start(*enter, *command, env=env)
 
     def shell(self, script, status=0):
+        """Run a script as root in /checkout, assert its exit status, and return its output."""
         env = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root"}
         env |= {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": "/wheels", "PIP_COMPILE": 0}
         env |= {"DEBIAN_FRONTEND": "noninteractive", "REQUESTS_CA_BUNDLE": BUNDLE}
@@ -117,7 +125,11 @@ class Machine:
         )
 
     def follow(self, page, *headings, variables=""):
-        """Run the shell blocks under these headings as they are written. Questions get Enter."""
+        """Run the `sh` code blocks under the given headings of a page of the manual.
+
+        `variables` is shell code that runs before each block. If a command asks a question, it
+        gets an empty line as the answer.
+        """
         for heading in headings:
             assert recipes.blocks(page, heading), f"{page} has no recipe under {heading}"
             for block in recipes.blocks(page, heading):
@@ -125,11 +137,12 @@ class Machine:
             recipes.note_followed(page, heading)
 
     def hide_systemd(self):
+        """Make scripts believe that the system was not booted with systemd."""
         self.shell("mv /run/systemd/system /run/systemd/hidden")
 
     def run_job(self, name, status=0):
-        """Run a job as its schedule would, and return the mails that this has brought."""
-        # Debian's own entry for certbot stands down under systemd.
+        """Run a job as its timer or cron entry would, and return the mails that were sent."""
+        # Debian's cron entry for certbot does nothing on a system that runs systemd.
         if name != "certbot" and (self.root / f"etc/cron.d/{name}").exists():
             printed = self.run_cron_entry(name).ends(status)
             return self.mails() + ([f"From cron: {printed}"] if printed else [])
@@ -138,16 +151,17 @@ class Machine:
         return self.mails()
 
     def run_cron_entry(self, name, **changes):
+        """Start the command of /etc/cron.d/NAME. `changes` overrides variables of that file."""
         lines = (self.root / f"etc/cron.d/{name}").read_text().splitlines()
         variables = dict(line.split("=", 1) for line in lines if re.match(r"\w+=", line))
         [command] = [line.split(maxsplit=6)[6] for line in lines if line[:1].isdigit()]
-        assert "%" not in command  # cron would cut the line there
+        assert "%" not in command  # cron treats % as the end of the command.
         bare = {"HOME": "/root", "LOGNAME": "root", "SHELL": "/bin/sh"}
         env = bare | variables | {"MAX_DELAY": "0"} | changes
         return self.start("/bin/sh", "-c", command, env=env)
 
     def mails(self):
-        """The messages since the last call, once systemd has no more to send."""
+        """Wait for the running jobs to end, and return the mails sent since the last call."""
         self.shell("while systemctl list-jobs | grep -q freens; do sleep 0.1; done")
         messages = []
         for path in sorted(self.root.glob("mail/*")):
@@ -156,26 +170,33 @@ class Machine:
         return messages
 
     def log_in(self):
-        """What a login at a terminal shows."""
+        """Log in as root at a terminal, and return the text on the screen."""
         self.write("root/.profile", "echo logged in; exit\n")
         screen = self.shell("script --quiet --command 'login -f root' /dev/null")
         assert "logged in" in screen
         return screen
 
     def follow_login_line(self, job, status):
-        """Run the command that a login shows for a job."""
-        command = re.search(f"{job} needs attention. As root, run: (.*)", self.log_in())[1]
+        """Run the command that the login alert for a job suggests, and return its output."""
+        command = re.search(f"{job} needs attention.*: (freens-report .*)", self.log_in())[1]
         return " ".join(self.shell(command.strip(), status).split())
 
 
 @pytest.fixture
 def boot(lab, host, tmp_path_factory):
-    # So that the manual's own addresses lead to these systems, which share the lab's network.
+    """Return a function that boots a Debian system and returns its `Machine`.
+
+    After the test, this fixture checks that the API key was written only to the credentials file.
+    """
+    # Make the example addresses in the manual reach the booted systems.
     network.run("ip", "route", "replace", "local", "192.0.2.0/24", "dev", "lo")
     machines = []
 
     def installed_base():
-        """A system on which the script has run and the key is stored. The workers share it."""
+        """Return a root file system in which the project is installed and the API key is stored.
+
+        The first pytest worker that needs this file system builds it, and the others reuse it.
+        """
         base = Path(f"{os.environ['DEBIAN_ROOT']}-installed")
         with base.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -185,8 +206,10 @@ def boot(lab, host, tmp_path_factory):
                 machines.pop().stop(save_as=base)
         return base
 
-    def boot(has_mailer=True, is_installed=False):
-        base = installed_base() if is_installed else os.environ["DEBIAN_ROOT"]
+    def boot(has_mailer=True, is_installed=False, debian=12):
+        assert debian == 12 or not is_installed, "only Debian 12 has an installed file system"
+        variable = {12: "DEBIAN_ROOT", 13: "DEBIAN_13_ROOT"}[debian]
+        base = installed_base() if is_installed else os.environ[variable]
         machines.append(Machine(lab, host, tmp_path_factory.mktemp("machine"), base, has_mailer))
         return machines[-1]
 

@@ -1,4 +1,7 @@
-"""The manual's recipes and the shipped schedules, in a user's order and as they are written."""
+"""Follow the manual's recipes on booted Debian systems, exactly as they are written.
+
+Booting a system and installing the project is slow, so most tests follow several recipes in turn.
+"""
 
 import re
 import shlex
@@ -17,6 +20,7 @@ from .common import (
     CERTIFICATE,
     CLIENTS,
     DUE,
+    FORCE_RENEWAL,
     HOOK,
     INSTALL,
     LEGO,
@@ -27,6 +31,7 @@ from .common import (
     await_served,
     certbot_names,
     fetch_page,
+    install_postfix,
     start_nginx,
     with_certificate,
 )
@@ -36,19 +41,20 @@ pytestmark = pytest.mark.slow
 
 
 def move_in(machine):
-    """Make the certificate one that was issued with --manual, and follow the manual's steps."""
+    """Make the certificate look as if it was issued with --manual, then move it to FreeNS."""
     conf = f"/etc/letsencrypt/renewal/{ZONE}.conf"
     machine.shell(f"sed -i '/^manual_/d; s/^authenticator.*/authenticator = manual/' {conf}")
-    machine.shell("certbot renew -q --force-renewal --no-random-sleep-on-renew", status=1)
+    machine.shell(FORCE_RENEWAL, status=1)
     assert f"certbot renew --cert-name {ZONE}" in machine.shell("freens-acme status || true")
     machine.follow(*MOVING_IN)
-    assert machine.shell("certbot renew -q --force-renewal --no-random-sleep-on-renew") == ""
+    assert machine.shell(FORCE_RENEWAL) == ""
     assert machine.shell("ls /etc/letsencrypt/renewal") == f"{ZONE}.conf\n"
 
 
-def test_nginxs_installer_lego_and_the_other_clients(lab, boot):
+def test_existing_pip_certbot_keeps_working_through_install_and_removal(lab, boot):
+    """The host's certbot also uses the nginx installer and webroot, and lego is added later."""
     machine = boot()
-    # As certbot's own instructions for pip have it.
+    # Install certbot as its own instructions for pip describe.
     machine.shell("apt-get install --yes python3-venv && python3 -m venv /opt/certbot")
     machine.shell("/opt/certbot/bin/pip install certbot && ln -s /opt/certbot/bin/certbot /usr/bin")
     machine.follow(INSTALL, "The script", "Store the key")
@@ -83,25 +89,25 @@ def test_nginxs_installer_lego_and_the_other_clients(lab, boot):
     machine.shell("certbot --version && test -e /etc/freens/lego.conf && ! command -v freens-acme")
 
 
-def test_the_lego_page_leads_from_a_bare_host_to_a_served_site(boot, tmp_path):
+def test_lego_page_takes_a_bare_host_to_a_site_served_by_nginx(boot, tmp_path):
     machine = boot()
-    machine.write(
-        "usr/bin/editor",
-        (machine.root / "usr/bin/editor").read_text().replace('"*.', f'"{ZONE} app.'),
-    )
+    [settings] = recipes.blocks(LEGO, "Get a certificate", "ini")
+    machine.write("settings", settings)
+    machine.write("usr/bin/editor", f'{EDITOR}case $1 in *.conf) cat /settings >>"$1" ;; esac\n')
     machine.follow(LEGO, "Get a certificate")
-    [recipe] = recipes.blocks("README.md", "Serve it")
+    assert pki.names_in(machine.root / f"var/lib/lego/certificates/{ZONE}.crt") == BOTH
+    recipe = "".join(recipes.blocks("README.md", "Serve it"))
     [lines] = recipes.blocks(LEGO, "Get a certificate", "nginx")
-    machine.shell(re.sub(r"( *ssl_certificate.*\n)+", lines, recipe))
+    assert machine.shell(re.sub(r"( *ssl_certificate.*\n)+", lines, recipe)).endswith("Hello\n")
     assert fetch_page(machine) == "Hello"
 
-    # Another user's file beside the one that is named is not run.
+    # lego-renew must not execute another user's config file that is in the same directory.
     machine.shell("echo 'touch /ran' >/tmp/lego-other.conf && chown nobody /tmp/lego-other.conf")
     output = machine.shell("cp /etc/freens/lego.conf /tmp/a.conf && lego-renew /tmp/a.conf", 1)
     assert "has the same first name" in output
     machine.shell("test ! -e /ran")
 
-    # A restore has brought back the blank sample, with another LEGO_PATH.
+    # A restore from backup has brought back a blank config file with a different LEGO_PATH.
     near = pki.write_certificates(tmp_path, [f"mail.{ZONE}"], left=10)[1].read_text()
     machine.write("srv/lego/certificates/site.crt", near)
     machine.shell("sed 's|/var/lib|/srv|' packaging/lego.conf >/etc/freens/lego-old.conf")
@@ -109,9 +115,12 @@ def test_the_lego_page_leads_from_a_bare_host_to_a_served_site(boot, tmp_path):
     assert "/srv/lego/certificates/site.crt is overdue" in mail
 
 
-def test_dehydrated_and_acme_sh_renew_reload_and_are_watched(lab, boot):
+def test_dehydrated_and_acme_sh_recipes_renew_reload_and_are_monitored(lab, boot):
     machine = boot(is_installed=True)
-    machine.follow(LEGO, "dehydrated", "acme.sh")
+    machine.follow("docs/other-clients.md", "dehydrated", "acme.sh")
+    acme_sh = dict(re.findall(r"(\w+)='(\d+)'", machine.shell("cat /root/.acme.sh/*/*.com.conf")))
+    renews_after = int(acme_sh["Le_NextRenewTime"]) - int(acme_sh["Le_CertCreateTime"])
+    assert renews_after <= 30 * 86400
     assert pki.names_in(machine.root / f"var/lib/dehydrated/certs/{ZONE}/cert.pem") == BOTH
     served = machine.root / "etc/ssl/site.pem"
     assert (pki.names_in(served), lab.account.txt()) == (BOTH, [])
@@ -132,7 +141,8 @@ def test_dehydrated_and_acme_sh_renew_reload_and_are_watched(lab, boot):
     assert machine.run_job("freens-status") == []
 
 
-def test_another_users_hook_standalones_hooks_a_dummy_and_retiring(lab, boot):
+def test_certificate_replaces_a_dummy_loses_standalone_hooks_and_is_deleted(lab, boot):
+    """Also check that `status` accepts a hook that only another user may execute."""
     machine = boot(is_installed=True)
     live, conf = f"/etc/letsencrypt/live/{ZONE}", f"/etc/letsencrypt/renewal/{ZONE}.conf"
     machine.write(f"{live[1:]}/fullchain.pem", lab.certificate.read_text())
@@ -152,17 +162,18 @@ def test_another_users_hook_standalones_hooks_a_dummy_and_retiring(lab, boot):
 
     machine.write("usr/bin/editor", EDITOR.replace('"*.', '"'))
     machine.follow(LEGO, "Get a certificate")
-    machine.follow(MONITORING, "Retire a site")
+    machine.follow(MONITORING, "Delete a certbot certificate", "Delete a lego certificate")
     assert machine.shell("find /etc/letsencrypt/archive /var/lib/lego/certificates -type f") == ""
     assert machine.run_job("lego-freens") == []
 
 
-def test_the_russian_quick_start_mail_servers_and_upkeep(lab, boot):
+def test_russian_quick_start_and_later_maintenance_recipes_work(lab, boot):
+    """After the quick start: add metrics, rotate the key, add mail servers, and add a name."""
     machine = boot()
     page = "docs/quickstart.ru.md"
     machine.follow(page, *(each for each in recipes.sections(page) if recipes.blocks(page, each)))
     assert fetch_page(machine) == "Hello"
-    machine.follow(MONITORING, "Monitoring", "With Prometheus")
+    machine.follow(MONITORING, "Check your certificates", "With Prometheus")
     machine.shell("! PATH=/bin /etc/cron.daily/freens-metrics")
     metrics = machine.root / "var/lib/prometheus/node-exporter/freens.prom"
     assert "freens_status_ok 1" in metrics.read_text()
@@ -180,60 +191,157 @@ def test_the_russian_quick_start_mail_servers_and_upkeep(lab, boot):
         "etc/dovecot/local.conf",
         f"ssl_cert = <{live}/fullchain.pem\nssl_key = <{live}/privkey.pem\n",
     )
-    machine.shell(f"""
-        echo 'postfix postfix/mailname string {ZONE}' | debconf-set-selections
-        apt-get install --yes postfix dovecot-imapd
-        postconf myhostname={ZONE} default_process_limit=1 max_idle=3600s
+    install_postfix(machine)
+    machine.shell("""
+        apt-get install --yes dovecot-imapd
+        postconf default_process_limit=1 max_idle=3600s
         systemctl restart postfix dovecot""")
     machine.follow(CERTBOT, "Postfix")
     wait_until(lambda: "on ports 25, 443, 993" in machine.shell("freens-acme status --all"), "mail")
     for way in ("true", "mv /run/systemd/system /run/systemd/hidden"):
         machine.shell(way)
-        renew = "certbot renew -q --force-renewal --no-random-sleep-on-renew"
-        machine.shell(f"{renew} --no-directory-hooks")
+        machine.shell(f"{FORCE_RENEWAL} --no-directory-hooks")
         assert "On ports 25, 443, 993, this host still" in machine.shell("freens-acme status -q")
         machine.shell(HOOK)
         wait_until(lambda: machine.shell("freens-acme status -q") == "", "the reloads")
 
     machine.follow(CERTBOT, "Add a name")
     assert certbot_names(machine) == {*BOTH, f"*.www.{ZONE}"}
-    machine.follow("docs/zone.md", "Hosts under a wildcard record")
+    machine.follow("docs/addresses.md", "Point a name to a host")
+    assert f"{ZONE}: app A 192.0.2.10" in lab.account.contents()
+    machine.follow("docs/zone.md", "Check the zone", "Hosts under a wildcard record")
     machine.follow("docs/addresses.md", "Remove an address")
     assert [line.partition(": ")[2] for line in lab.account.contents()] == [
-        *["*.app A 192.0.2.1", "@ A 192.0.2.1", "app A 192.0.2.1"]
+        *["* A 192.0.2.1", "*.app A 192.0.2.1", "@ A 192.0.2.1", "app A 192.0.2.1"]
     ]
 
 
-def test_haproxy_on_one_of_two_hosts_and_a_switch_between_them(lab, boot):
-    first, second = (with_certificate(boot(is_installed=True)) for _ in range(2))
-    second.follow(CERTBOT, "HAProxy")
-    second.follow("docs/addresses.md", "A test subdomain on two hosts")
-    assert "192.0.2.20" in network.ask(network.RESOLVER, f"app.{ZONE}", "A").to_text()
-    assert "192.0.2.10" not in str(lab.account.contents())
+@pytest.mark.parametrize("certbot", ["no certbot", "certbot package"])
+def test_quick_start_on_debian_13_serves_renews_and_sends_alerts(lab, boot, certbot):
+    machine = boot(debian=13)
+    assert machine.shell("cat /etc/debian_version").startswith("13.")
+    if certbot == "certbot package":
+        machine.shell("apt-get install --yes certbot")
+    machine.follow("README.md", "Quick start", "Serve it")
+    assert certbot_names(machine) == BOTH
+    assert machine.shell(f"curl -fsS https://{ZONE}/ https://app.{ZONE}/") == "Hello\nHello\n"
 
-    second.shell(f"mv {HOOK} /reload")  # the recipe's hook has to reload by itself
-    for machine in (first, second):
+    # Ansible runs the certbot command again, with nothing on standard input.
+    [recipe] = recipes.blocks("README.md", "Quick start")
+    assert "not yet due for renewal" in machine.shell(recipe[recipe.index("certbot certonly") :])
+    assert lab.ca.orders() == 1
+    assert machine.run_job("freens-status") == []
+
+    first = (machine.root / CERTIFICATE).read_bytes()
+    machine.shell(DUE)
+    assert machine.run_job("certbot" if certbot == "certbot package" else "certbot-freens") == []
+    assert (machine.root / CERTIFICATE).read_bytes() != first
+    await_served(machine.root / CERTIFICATE)
+
+    lab.api.key = f"{KEY}2"
+    [mail] = machine.run_job("freens-status", 1)
+    assert "rejected the API key" in mail
+    assert "freens-status needs attention" in machine.log_in()
+
+
+def test_two_hosts_keep_their_own_names_and_switch_the_shared_names(lab, boot):
+    def who_answers(*prefixes):
+        urls = " ".join(f"https://{prefix}{ZONE}/" for prefix in prefixes)
+        return host_a.shell(f"curl -fsS {urls}").split()
+
+    page = "docs/addresses.md"
+    host_a, host_b = boot(is_installed=True), boot(is_installed=True)
+    host_a.follow(page, "Create the address records", "Get a certificate on each host")
+    [recipe] = recipes.blocks(page, "Get a certificate on each host")
+    host_b.shell(recipe.replace("*.a.", "*.b."))
+    hosts = {"a": (host_a, "192.0.2.10"), "b": (host_b, "192.0.2.20")}
+    site = recipes.blocks("README.md", "Serve it")[-1].rpartition("curl")[0]
+    for name, (machine, address) in hosts.items():
+        assert certbot_names(machine) == {*BOTH, f"*.{name}.{ZONE}"}
+        # The two systems share one network, so each nginx must listen only on its own address.
+        machine.shell("apt-get install --yes nginx && rm /etc/nginx/sites-enabled/default")
+        machine.shell(site.replace("listen ", f"listen {address}:").replace("Hello", name))
+    shared_names, own_names = ["", "app."], ["a.", "app.a.", "b.", "app.b."]
+    assert who_answers(*shared_names) == ["a", "a"]
+    assert who_answers(*own_names) == ["a", "a", "b", "b"]
+
+    host_b.follow(page, "Switch the shared names to host b")
+    assert "192.0.2.20" in network.ask(network.RESOLVER, f"app.{ZONE}", "A").to_text()
+    assert [line.partition(": ")[2] for line in lab.account.contents() if ".2.10" in line] == [
+        *["*.a A 192.0.2.10", "a A 192.0.2.10"]
+    ]
+    assert who_answers(*shared_names) == ["b", "b"]
+    assert who_answers(*own_names) == ["a", "a", "b", "b"]
+
+    for machine, address in hosts.values():
+        assert machine.run_job("freens-status") == []
         old = (machine.root / CERTIFICATE).read_bytes()
         machine.shell(DUE)
         assert machine.run_job("certbot-freens") == []
         assert (machine.root / CERTIFICATE).read_bytes() != old
-    await_served(second.root / CERTIFICATE)
-    assert fetch_page(second) == "Hello"
-    assert second.shell("stat -c %a /etc/haproxy/site.pem") == "600\n"
+        await_served(machine.root / CERTIFICATE, address=address)
 
-    second.shell(f"mv /reload {HOOK} && echo oops >>/etc/haproxy/haproxy.cfg")
-    second.shell(HOOK, status=1)
-    report = " ".join(second.shell("freens-acme status -q", status=1).split())
+
+def test_haproxy_serves_the_renewed_certificate_and_a_failed_reload_is_reported(boot):
+    machine = with_certificate(boot(is_installed=True))
+    machine.follow(CERTBOT, "HAProxy")
+    machine.shell(f"mv {HOOK} /reload")  # The recipe's own hook must reload HAProxy.
+    old = (machine.root / CERTIFICATE).read_bytes()
+    machine.shell(DUE)
+    assert machine.run_job("certbot-freens") == []
+    assert (machine.root / CERTIFICATE).read_bytes() != old
+    await_served(machine.root / CERTIFICATE)
+    assert fetch_page(machine) == "Hello"
+    assert machine.shell("stat -c %a /etc/haproxy/site.pem") == "600\n"
+
+    machine.shell(f"mv /reload {HOOK} && echo oops >>/etc/haproxy/haproxy.cfg")
+    machine.shell(HOOK, status=1)
+    report = " ".join(machine.shell("freens-acme status -q", status=1).split())
     assert "reload of haproxy failed" in report
     assert f"run: {HOOK}" in report
-    second.shell("systemctl stop haproxy")
-    second.shell(HOOK, status=1)
-    assert "reload of haproxy failed" in second.shell("freens-acme status -q", status=1)
-    second.shell(f"sed -i /oops/d /etc/haproxy/haproxy.cfg && systemctl start haproxy && {HOOK}")
-    assert "reload" not in second.shell("freens-acme status -q")
+    machine.shell("systemctl stop haproxy")
+    machine.shell(HOOK, status=1)
+    assert "reload of haproxy failed" in machine.shell("freens-acme status -q", status=1)
+    machine.shell(f"sed -i /oops/d /etc/haproxy/haproxy.cfg && systemctl start haproxy && {HOOK}")
+    assert "reload" not in machine.shell("freens-acme status -q")
 
 
-def test_each_client_moves_to_a_ca_with_external_account_binding(lab, boot, tmp_path):
+def test_alert_is_cleared_by_a_fix_by_ignoring_or_by_removing_the_site(lab, boot):
+    """Finally uninstall the project, and check that the API key is no longer on the disk."""
+    machine = with_certificate(boot(is_installed=True))
+    machine.follow("README.md", "Serve it")
+    lab.api.key = f"{KEY}2"
+    machine.run_job("freens-status", 1)
+    [command] = recipes.blocks(MONITORING, "Understand and clear an alert")
+    assert command.strip() in machine.log_in()
+    assert "rejected the API key" in " ".join(machine.shell(command, status=1).split())
+    lab.api.reset()
+    machine.follow(MONITORING, "Understand and clear an alert")
+    assert "needs attention" not in machine.log_in()
+
+    # The project has ended, and its zone is no longer delegated to FreeNS.
+    lab.move_to_old_provider(ZONE)
+    lab.publish()
+    machine.run_job("freens-status", 1)
+    assert "freens-status needs attention" in machine.log_in()
+    machine.follow(MONITORING, "Ignore a certificate")
+    assert "needs attention" not in machine.log_in()
+
+    [remove_from_nginx] = re.findall("`(rm .*)`", recipes.sections(MONITORING)["Remove a site"])
+    machine.shell(f"{remove_from_nginx}\nrm /etc/freens/status.ini")
+    machine.follow(MONITORING, "Delete a certbot certificate")
+    machine.shell("service nginx restart")
+    assert machine.run_job("certbot-freens") == []
+    [mail] = machine.run_job("freens-status", 1)
+    assert "docs/monitoring.md#remove-a-site" in mail
+
+    machine.shell("cp -p /etc/freens/credentials.ini /etc/freens/credentials.ini~")
+    machine.follow(INSTALL, "Remove", "Delete and revoke the API key")
+    assert "needs attention" not in machine.log_in()
+    machine.shell('! grep -rlsF "$(cut -d" " -f3 /key)" /etc /opt /root /var/lib /var/log | grep .')
+
+
+def test_certbot_and_lego_move_to_a_ca_that_requires_eab(lab, boot, tmp_path):
     hmac = "-" + "k" * 42 + "A"
     lab.registrar["example.net."] += ["other A 127.0.3.9"]
     lab.publish()
@@ -244,14 +352,14 @@ def test_each_client_moves_to_a_ca_with_external_account_binding(lab, boot, tmp_
     variables = f"CA=https://other.example.net/dir KID=kid-1 HMAC={hmac}"
     machine.follow("docs/another-ca.md", "With certbot", "With lego", variables=variables)
     assert other.orders() == 2
-    machine.shell("certbot renew -q --force-renewal --no-random-sleep-on-renew")
+    machine.shell(FORCE_RENEWAL)
     machine.shell("lego-renew --force")
     assert other.orders() == 4
     assert machine.run_job("freens-status") == []
     other.stop()
 
 
-def test_the_single_file_and_the_lego_schedules(lab, boot, tmp_path):
+def test_single_file_renews_by_timer_and_cron_and_keeps_file_owners(lab, boot, tmp_path):
     machine = boot()
     machine.follow(INSTALL, "Single file", "Store the key")
     machine.shell("! python3 -c 'import requests' 2>/dev/null")
@@ -264,7 +372,7 @@ def test_the_single_file_and_the_lego_schedules(lab, boot, tmp_path):
     machine.follow(LEGO, "Without the install script")
     machine.shell("cp packaging/cron/lego-freens /etc/cron.d/")
     certificate = machine.root / LEGO_CERTIFICATE
-    assert lab.ca.validations() == 1  # lego-renew has taken over what was got by hand
+    assert lab.ca.validations() == 1  # lego-renew kept the certificate that lego got by hand.
     start_nginx(lab, machine, f"/{LEGO_CERTIFICATE}", f"/{LEGO_CERTIFICATE[:-3]}key")
     machine.shell("chown www-data /etc/freens/credentials.ini")
     assert machine.run_job("lego-freens") == []
@@ -304,7 +412,7 @@ def test_the_single_file_and_the_lego_schedules(lab, boot, tmp_path):
     assert "Could not reload nginx" in machine.shell("lego-renew --force", status=1)
     assert lab.account.txt() == []
 
-    # A service that has stopped is owed its reload for as long as it starts at boot.
+    # The reload hook keeps failing for a stopped service until that service is disabled.
     marker = machine.root / "var/lib/freens/reload-failed"
     hook = marker.read_text().splitlines()[1]
     machine.shell("nginx -s stop && while grep -qsx nginx /proc/*/comm; do sleep 0.1; done")
@@ -313,12 +421,12 @@ def test_the_single_file_and_the_lego_schedules(lab, boot, tmp_path):
     assert not marker.exists()
 
 
-def test_the_debian_package_by_hand(lab, boot):
+def test_debian_package_installed_by_hand_renews_and_sends_alerts(lab, boot):
     machine = boot()
     machine.shell("rm -r dist")
     machine.follow(INSTALL, "Debian package", "Store the key")
     machine.follow(CERTBOT, "Get a certificate")
-    assert machine.shell("certbot renew -q --force-renewal --no-random-sleep-on-renew") == ""
+    assert machine.shell(FORCE_RENEWAL) == ""
     assert certbot_names(machine) == BOTH
     assert lab.account.txt() == []
     move_in(machine)
@@ -328,13 +436,13 @@ def test_the_debian_package_by_hand(lab, boot):
     assert "freens-status needs attention" in machine.log_in()
 
 
-def test_the_relay_and_each_clients_recipe(lab, boot):
+def test_relay_recipes_let_each_client_get_a_certificate(lab, boot):
     machine = boot()
     machine.follow(RELAY, "Set it up")
     wait_until(lambda: ssl.get_server_certificate(("192.0.2.10", 8443)), "the relay")
     assert machine.shell("systemctl show --value -p User freens-relay") == "freens-relay\n"
     first = ssl.get_server_certificate(("192.0.2.10", 8443))
-    machine.shell("certbot renew -q --force-renewal --no-random-sleep-on-renew")
+    machine.shell(FORCE_RENEWAL)
     assert ssl.get_server_certificate(("192.0.2.10", 8443)) != first
 
     machine.follow(RELAY, "Grant a host its names", "Change its names", "Grant a subtree")
@@ -352,5 +460,5 @@ def test_the_relay_and_each_clients_recipe(lab, boot):
     machine.follow(RELAY, "Revoke a host")
     assert "HTTP 401" in machine.shell(f"freens-acme check {ZONE}", status=1)
     log = machine.shell("systemctl stop freens-relay && journalctl -u freens-relay -o cat")
-    assert log.count("web1 at ") == 2 * (validations + 1)  # and check's probe
+    assert log.count("web1 at ") == 2 * (validations + 1)  # The 1 is the test record of `check`.
     assert "Deactivated successfully" in log
