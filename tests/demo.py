@@ -1,4 +1,4 @@
-"""`make demo`: real certbot and lego get certificates in the lab."""
+"""`make demo`: issue and renew certificates with the real certbot and lego, in the test lab."""
 
 import sys
 import tempfile
@@ -30,10 +30,9 @@ def follow(title, process):
 
 
 def main(directory):
-    print("Starting the sealed lab: NSD, Unbound, Pebble and a stand-in for the FreeNS API.")
-    print(
-        "a.freens.ru lags by 1 s and b.freens.ru by 3 s. Nothing leaves this machine.", flush=True
-    )
+    print("Starting an isolated test network with DNS servers, a test CA and a fake FreeNS API.")
+    print("New DNS records take 1 s to reach a.freens.ru, and 3 s to reach b.freens.ru.")
+    print("No network traffic leaves this machine.", flush=True)
     lab = Lab(directory)
     lab.trust_in(sys.executable)
     lab.account.lag.update(a=1, b=3)
@@ -45,7 +44,8 @@ def main(directory):
         f"EXEC_PATH=lego-freens lego --dns exec -d '*.www.{ZONE}' run", host.lego(f"*.www.{ZONE}")
     )
 
-    print("\nAgain, behind a resolver that denies `com. NS`, as systemd-resolved does.")
+    print("\nNow renewing both certificates. This time the resolver answers NXDOMAIN for")
+    print("top-level domains such as `com.`, as systemd-resolved does.")
     lab.time_passes()
     lab.network.deny(lambda name: name.count(".") == 1 and name != ".")
     follow("certbot renew --force-renewal", host.certbot("renew", *FORCED))
@@ -55,13 +55,13 @@ def main(directory):
     print(f"lego's certificate:    {', '.join(pki.names_in(host.lego_certificate))}")
     print(f"Validations at the CA: {lab.ca.validations()}")
     created, left = len(lab.api.calls("POST")), len(lab.account.txt())
-    print(f"TXT records: {created} created, {left} left. The zone:")
+    print(f"TXT records: {created} created, {left} left behind. The zone now contains:")
     print("".join(f"  {line}\n" for line in lab.account.contents()), end="", flush=True)
     names = [f"_acme-challenge.{ZONE}", f"_acme-challenge.www.{ZONE}"]
     wait_until(
         lambda: not any(lab.served(s, name) for s in "ab" for name in names), "clean servers"
     )
-    print("Neither name server shows a challenge record any more.")
+    print("The challenge records are gone from both name servers.")
 
 
 if __name__ == "__main__":

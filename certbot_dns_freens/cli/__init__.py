@@ -149,8 +149,8 @@ def _certificate_commands(add: AddCommand) -> None:
     status = add(
         "status",
         "check that certificates will be renewed, and that servers use the renewed certificates",
-        "By default, this checks the certificates of certbot and lego-renew on this machine. If "
-        "you give --certbot-dir, --lego-conf or --served, only what you list is checked.",
+        "By default, this checks all the certificates that certbot and lego store on this machine. "
+        "If you pass --certbot-dir, --lego-conf or --served, only what you list is checked.",
     )
     text = "certbot's configuration directory (default: /etc/letsencrypt)"
     _option(status, "--certbot-dir DIR", Path, text)

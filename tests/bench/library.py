@@ -1,4 +1,4 @@
-"""Presents and cleans up N challenges, and prints the wall and CPU seconds that it took."""
+"""Add and remove N challenge records, and print the elapsed time and CPU time in seconds."""
 
 import sys
 import time

@@ -1,4 +1,4 @@
-"""The relay's figures."""
+"""Benchmarks of the relay's speed and memory use."""
 
 import http.server
 import json
@@ -21,8 +21,11 @@ HOSTS = 100
 PROTOCOLS = ["rest", "httpreq", "rfc2136"]
 
 
-def start_stand_in(lab):
-    """httpreq straight into the account, at the cost of one API call."""
+def start_baseline_server(lab):
+    """Start a minimal server for lego's httpreq provider, to compare the relay with.
+
+    The server changes the fake account directly, and takes as long as one API call.
+    """
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
@@ -42,7 +45,7 @@ def start_stand_in(lab):
 
 
 def restart(relay):
-    """So that it remembers nothing, as is usual when a renewal comes."""
+    """Restart the relay to empty its caches, which are normally empty when a renewal starts."""
     if relay.process:
         relay.stop()
     relay.start()
@@ -50,7 +53,8 @@ def restart(relay):
 
 def bench_lego(lab, host, relay):
     def seconds(address):
-        # lego asks its resolver for the record too early, and the lab's CA shares that cache.
+        # lego looks the record up before it exists. Keep that query away from the lab's resolver,
+        # because the CA uses the same cache and would get the negative answer.
         set_up_workload(lab, denied=[f"{NAME}."])
         restart(relay)
         shutil.rmtree(host.directory / "lego", ignore_errors=True)
@@ -62,10 +66,10 @@ def bench_lego(lab, host, relay):
         run.ends(0)
         return time.monotonic() - started
 
-    start_stand_in(lab)
+    start_baseline_server(lab)
     direct, ours = figures(lambda: (seconds(network.SPARE), seconds(network.RELAY)))
     ratio = ours.median / direct.median
-    print(f"lego httpreq: {ours:.1f} s through the relay, {direct:.1f} s to a stand-in")
+    print(f"lego httpreq: {ours:.1f} s through the relay, {direct:.1f} s with a baseline server")
     print(f"  {ratio:.2f} x, at most 1.1: {verdict(ratio <= 1.1)}")
 
 
@@ -91,7 +95,7 @@ def bench_cert_manager(lab, relay):
         return [max(seconds_for(relay, "rfc2136", "h0", a, NAME, "x" * 43) for a in (True, False))]
 
     [slowest] = figures(once)
-    print(f"cert-manager's messages: {slowest:.2f} s; under 2 s: {verdict(slowest.median < 2)}")
+    print(f"slowest cert-manager update: {slowest:.2f} s; under 2 s: {verdict(slowest.median < 2)}")
 
 
 def bench_hundred(lab, relay):
@@ -129,7 +133,7 @@ def bench_large_file(lab, relay):
 
     small, large = figures(lambda: (seconds_to_read(1000), seconds_to_read(4000)))
     growth = large.median / small.median
-    print(f"a changed hosts file is read in {small:.2f} s for 1,000, and {large:.2f} s for 4,000")
+    print(f"a changed hosts file is read in {small:.2f} s for 1,000 hosts, {large:.2f} s for 4,000")
     print(f"  under 0.5 s, and at most 4.4 x: {verdict(small.median < 0.5 and growth <= 4.4)}")
     relay.hosts.write_text(usual)
 
@@ -149,7 +153,7 @@ def bench_subtree(lab, relay):
         return time.monotonic() - started
 
     one, tree = figures(lambda: (seconds_to_list("h0"), seconds_to_list("tree")))
-    print(f"a listing takes {one:.3f} s for one name, and {tree:.3f} s for a subtree of 1,500")
+    print(f"listing records: {one:.3f} s for one name, {tree:.3f} s for a subtree of 1,500 names")
 
 
 def sections(secrets):
@@ -172,7 +176,8 @@ def bench_memory(lab, relay):
     with ThreadPoolExecutor(4) as pool:
         for first in range(0, 5000, 250):
             list(pool.map(issue, range(first, first + 250)))
-            lab.account.catch_up()  # or the stand-in's own history would slow it down
+            # Discard the history of deleted records, which would slow the fake API down.
+            lab.account.catch_up()
             peaks.append(peak_megabytes(relay))
     early, half, end = peaks[1], peaks[9], peaks[-1]
     print(

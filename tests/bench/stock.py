@@ -1,4 +1,7 @@
-"""The same records, certbot's stock way: one at a time, then a fixed sleep."""
+"""A baseline for the benchmark: a FreeNS plugin that uses certbot's standard DNSAuthenticator.
+
+It creates the TXT records one at a time, and then sleeps for a fixed time.
+"""
 
 import os
 
@@ -9,7 +12,7 @@ API = "https://freens.ru/api/v1"
 
 
 class Authenticator(DNSAuthenticator):
-    """Makes the fewest calls that it can, so that the comparison does not flatter us."""
+    """A baseline plugin that makes as few API calls as possible, so that the comparison is fair."""
 
     description = "The benchmark's baseline"
 

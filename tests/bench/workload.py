@@ -1,4 +1,4 @@
-"""The lab as the benchmark sets it up, and its instruments."""
+"""The simulated network delays of the benchmark, and helpers that measure time and memory."""
 
 import re
 import statistics
@@ -9,7 +9,8 @@ from ..lab import network
 RUNS = 5
 LAG = {"a": 4, "b": 8}
 API_SECONDS, DNS_SECONDS = 0.05, 0.02
-# The kernel's own figure for a child includes the parent that it was forked from.
+# The child process prints its own peak memory use. The value from getrusage would include the
+# memory of the parent that it was forked from.
 WITH_PEAK_MEMORY = """
 import atexit, runpy, sys
 atexit.register(lambda: print(open("/proc/self/status").read()))
@@ -38,7 +39,7 @@ def timed(lab, start, denied=()):
     set_up_workload(lab, denied)
     started = time.monotonic()
     process = start()
-    process.wait()  # with no timeout, which would poll
+    process.wait()  # With a timeout, `wait` would poll and make the measurement less exact.
     return time.monotonic() - started, process.ends(0)
 
 
@@ -51,7 +52,7 @@ def megabytes(output):
 
 
 class Figure:
-    """Measurements of one thing, shown as their median and their range."""
+    """Repeated measurements of one quantity, formatted as "median (minimum to maximum)"."""
 
     def __init__(self, samples):
         self.samples = list(samples)
@@ -62,7 +63,7 @@ class Figure:
 
 
 def figures(measure):
-    """Call it RUNS times, and return a figure for each of the numbers that it returns."""
+    """Call `measure` RUNS times, and return one Figure for each number in its result."""
     return [Figure(samples) for samples in zip(*(measure() for _ in range(RUNS)))]
 
 

@@ -1,4 +1,4 @@
-"""The service under test: the lab's, or with --live the real one."""
+"""The `service` fixture: the lab's fake FreeNS, or the real FreeNS if pytest is given --live."""
 
 import os
 import secrets
@@ -19,7 +19,7 @@ from ..lab.world import ZONE
 
 
 class Service:
-    """A zone, and a random label in it beneath which a test may write."""
+    """Access to one FreeNS zone. A test's records all contain a random label, for later cleanup."""
 
     def __init__(self, environ, zone, pause):
         self.settings = load_settings(environ=environ)
@@ -42,7 +42,7 @@ class Service:
         return Solver(self.settings)
 
     def call(self, method, path, body=None, key=None):
-        """Bypasses our client, which hides the very differences that we are looking for."""
+        """Send an API request directly. Our API client would hide the behaviour being tested."""
         time.sleep(self._pause)
         response = requests.request(
             method,
@@ -64,7 +64,7 @@ class Service:
         return [r for r in records if self.label in f"{r['name']} {r['content']}"]
 
     def served(self, name):
-        """The TXT values at a name, as a set for each server."""
+        """Return a list with the set of TXT values that each FreeNS name server has for `name`."""
         name = dns.name.from_text(name)
 
         def values(server):

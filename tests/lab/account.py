@@ -1,4 +1,9 @@
-"""The stand-in's data: one FreeNS account, and its lagging copies on the two name servers."""
+"""The zones and records of the fake FreeNS account, and their propagation to two name servers.
+
+Each name server serves the records as they were some time ago. For example, after
+`account.lag["b"] = 2`, a record that is created through the API appears on b.freens.ru two seconds
+later. With a lag of `NEVER`, it does not appear until the test calls `catch_up`.
+"""
 
 import itertools
 import threading
@@ -35,7 +40,7 @@ class Record:
 class Zone:
     id: int
     name: str
-    listed: bool = True  # false for a zone of someone else's account
+    listed: bool = True  # False if the zone belongs to another FreeNS account
     served: bool = True
     active: bool = True
     history: list = field(default_factory=list)
@@ -65,7 +70,7 @@ class Account:
                 self._due[label].clear()
 
     def add_zone(self, name, *records, **traits):
-        """Set a zone up. Records are `name TYPE content`, and show after `publish`."""
+        """Add a zone with records such as "www A 192.0.2.1". Call `publish` to serve them."""
         with self.lock:
             self.zones[name] = Zone(next(self._ids), name, **traits)
         self.add(name, *records)
@@ -95,6 +100,7 @@ class Account:
         return self.contents("TXT")
 
     def catch_up(self):
+        """Make both name servers serve the current records now, whatever their lag."""
         with self.lock:
             for zone in self.zones.values():
                 zone.history = [replace(record, created=LONG_AGO) for record in zone.records()]
@@ -109,7 +115,7 @@ class Account:
 
     def _zone_files(self, moment):
         for zone in self.zones.values():
-            with suppress(dns.exception.DNSException):  # tests list zones with unreadable names
+            with suppress(dns.exception.DNSException):  # Some tests add zones with invalid names.
                 origin = dns.name.from_text(zone.name, idna_codec=IDNA).canonicalize()
                 lines = [record.zone_file_line(origin) for record in zone.records(moment)]
                 if zone.served:

@@ -1,4 +1,4 @@
-"""The lab's one stand-in: the FreeNS REST API over https, with faults on demand."""
+"""A fake of the FreeNS REST API, served over HTTPS. Tests can make chosen requests fail."""
 
 import http.server
 import json
@@ -18,7 +18,8 @@ from .daemons import Pebble
 
 KEY = "fns_Lab7Secret9Key%(x)s+Zq/4w="
 
-# For a test that ends a fault by hand: a retry that is on its way just then would get through.
+# These response headers delay the client's retry. They are for tests that remove a fault while the
+# client is running, where an immediate retry could succeed before the test is ready.
 NO_RETRY_SOON = {"Retry-After": "8"}
 
 
@@ -33,7 +34,12 @@ class Request(NamedTuple):
 
 @dataclass
 class Fault:
-    """`how` is a status, or `reset`, `hang`, `cut` or `late`."""
+    """A rule that makes the fake API fail the requests that match it.
+
+    `how` is an HTTP status to return, or one of these strings: "reset" resets the connection,
+    "hang" never answers, "late" answers correctly after a delay, and "cut" and
+    "cut, with no length" send a truncated body.
+    """
 
     method: str
     how: object
@@ -41,12 +47,12 @@ class Fault:
     path: str = ""
     body: object = field(default_factory=lambda: {"error": "injected fault"})
     headers: dict = field(default_factory=dict)
-    stored: bool = False  # the call takes effect before it fails
+    stored: bool = False  # if True, the request changes the account before it fails
     chance: float = 1
-    name: str = ""  # only creates of this record name
-    after: int = 0  # calls of any kind that pass first
-    seconds: float = 2  # how late
-    lasts: float = float("inf")  # seconds from its first call
+    name: str = ""  # if set, match only requests that create a record with this name
+    after: int = 0  # how many requests of any kind to let through first
+    seconds: float = 2  # the delay of a "late" answer
+    lasts: float = float("inf")  # how many seconds the fault lasts after its first match
     ends: float = float("inf")
 
 
@@ -68,11 +74,12 @@ class Api:
         self.most_at_once = 0
         self.latency = 0
         self.random = random.Random(1)
-        # What is not known about the real service can be set either way.
+        # These behaviours of the real service are unknown, so tests can choose them.
         self.quotes_txt = self.refuses_twins = self.apex_is_empty = False
         self.page_size = self.calls_per_second = None
         self.over_the_limit = Fault("*", 429, headers={"Retry-After": "1"})
-        self.before_answering = lambda request: None  # where another writer can get in
+        # A test can set this callback to simulate another client that changes the zone.
+        self.before_answering = lambda request: None
         self._last_served = 0
 
     def fail(self, *arguments, **options):
@@ -82,7 +89,7 @@ class Api:
         return [request for request in self.requests if request.method == method]
 
     def begin(self, request):
-        """Log a request, and return the fault that it meets, if any."""
+        """Record a request, and return the Fault that applies to it, or None."""
         with self._account.lock:
             self.requests.append(request)
             self.in_flight.add(request.connection)
@@ -134,7 +141,8 @@ class Api:
         if self.refuses_twins and any((r.name, r.type, r.content) == twin for r in zone.records()):
             return 409, {"error": "the record exists"}
         self._account.create(zone, **body)
-        return 201, b"created"  # undocumented, so as unhelpful as can be
+        # The real response body is undocumented, so return nothing that a client could rely on.
+        return 201, b"created"
 
     def _listed_record(self, zone, record):
         quoted = self.quotes_txt and record.type == "TXT"
@@ -167,7 +175,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         if self.headers["Host"].endswith(".letsencrypt.org"):
-            # So that the manual's recipes reach Pebble as they are written.
+            # Redirect Let's Encrypt to Pebble, so that the manual's commands run unchanged.
             self._send(307, b"", {"Location": Pebble.DIRECTORY})
             return
         api = self.server.api

@@ -1,4 +1,7 @@
-"""certbot's folder, made directly, for certificates with dates that no CA would give."""
+"""Write certbot's configuration directory without running certbot.
+
+This lets a test choose a certificate's dates, for example to store one that has already expired.
+"""
 
 import functools
 import json
@@ -16,11 +19,16 @@ SERVER = "https://acme-v02.api.letsencrypt.org/directory"
 
 
 def add(host, name="site", names=(ZONE, f"*.{ZONE}"), days=(90, 80), options=None, top=""):
-    """Store a certificate, with its lifetime and the days that are left. Again, it is renewed."""
+    """Store a certificate as certbot would, and return the path of its renewal configuration file.
+
+    `days` is (lifetime, days until expiry). `options` is the text of the [renewalparams] section,
+    and `top` is extra text for the start of the file. A second call with the same `name` stores a
+    new version of the certificate, as a renewal does.
+    """
     etc = host.directory / "etc"
     archive, live = etc / "archive" / name, etc / "live" / name
-    for folder in (archive, live, etc / "renewal"):
-        folder.mkdir(parents=True, exist_ok=True)
+    for directory in (archive, live, etc / "renewal"):
+        directory.mkdir(parents=True, exist_ok=True)
     version = len(list(archive.glob("cert*"))) + 1
     chain, both = (path.read_text() for path in pki.write_certificates(live, names, *days))
     certificate, mark, key = both.partition("-----BEGIN PRIVATE")
@@ -40,12 +48,12 @@ def add(host, name="site", names=(ZONE, f"*.{ZONE}"), days=(90, 80), options=Non
 
 
 def _add_account(etc, server):
-    folder = etc / "accounts" / "".join(urlsplit(server)[1:3]) / "one"
-    folder.mkdir(parents=True, exist_ok=True)
+    directory = etc / "accounts" / "".join(urlsplit(server)[1:3]) / "one"
+    directory.mkdir(parents=True, exist_ok=True)
     meta = {"creation_dt": "2026-01-01T00:00:00Z", "creation_host": "lab"}
-    (folder / "meta.json").write_text(json.dumps(meta))
-    (folder / "regr.json").write_text(json.dumps({"body": {}, "uri": ACCOUNT_URL}))
-    (folder / "private_key.json").write_text(_account_key())
+    (directory / "meta.json").write_text(json.dumps(meta))
+    (directory / "regr.json").write_text(json.dumps({"body": {}, "uri": ACCOUNT_URL}))
+    (directory / "private_key.json").write_text(_account_key())
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The lab's real servers: NSD, Unbound and Pebble."""
+"""Run the lab's servers: NSD (authoritative DNS), Unbound (resolver) and Pebble (ACME CA)."""
 
 import itertools
 import json
@@ -70,7 +70,10 @@ class Nsd(Daemon):
         self._zones = {}
 
     def serve(self, zones):
-        """Serve exactly these zones, each a list of records, and return once that shows."""
+        """Replace all the zones of this server, and wait until it serves the new data.
+
+        `zones` maps each zone's name to a list of zone file lines.
+        """
         changed = {
             name: list(lines) for name, lines in zones.items() if self._zones.get(name) != lines
         }
@@ -79,7 +82,8 @@ class Nsd(Daemon):
             soa = f"@ 3600 SOA a.freens.ru. lab.invalid. {serial} 3600 600 86400 {NEGATIVE_TTL}"
             path = self.directory / f"{name}zone"
             path.with_suffix(".new").write_text("\n".join(["$TTL 60", soa, *lines, ""]))
-            os.utime(path.with_suffix(".new"), (serial, serial))  # NSD reloads by the time stamp
+            # NSD reloads a zone file only if its modification time has changed.
+            os.utime(path.with_suffix(".new"), (serial, serial))
             path.with_suffix(".new").replace(path)
         if not self._process or zones.keys() != self._zones.keys():
             self._start(zones)
@@ -123,14 +127,14 @@ class Unbound(Daemon):
         (directory / "hints").write_text(f". 3600 NS ns.root.\nns.root. 3600 A {network.ROOT}\n")
 
     def restart(self):
-        """Start with an empty cache, as if an hour had passed."""
+        """Restart the resolver with an empty cache, as if all cached answers had expired."""
         (self.directory / "unbound.conf").write_text(f"""
             server:
                 interface: {network.RESOLVER}
                 interface: {network.RESOLVER}@{network.BACK_DOOR}
                 interface: {network.RESOLVER_FOR_CA}
                 outgoing-interface: {network.RESOLVER}
-                # To shuffle all ports at each start would take a tenth of the tests' time.
+                # Use few ports: shuffling all ports at each start takes 10% of the test time.
                 outgoing-port-avoid: 0-65535
                 outgoing-port-permit: 20000-20999
                 outgoing-range: 512
@@ -150,14 +154,15 @@ class Unbound(Daemon):
         self._launch("unbound", "-d", "-c", "unbound.conf")
 
     def questions(self):
-        """The names that anyone but the CA has asked about."""
+        """Return the names that clients other than the CA have looked up through this resolver."""
         asked = re.findall(r"info: (127\S+) (\S+) \S+ IN$", self.log.read_text(), re.MULTILINE)
         return [name.lower() for client, name in asked if client != network.RESOLVER_FOR_CA]
 
 
 class Pebble(Daemon):
     DIRECTORY = "https://ca.example.net/dir"
-    NEWER = os.environ.get("PEBBLE")  # `make compat` has one with ARI, which reads large answers
+    # `make compat` sets this to a newer Pebble, which supports ARI and large DNS responses.
+    NEWER = os.environ.get("PEBBLE")
 
     def __init__(self, directory, certificate, address=network.CA, eab_keys=None):
         super().__init__(directory, address, network.HTTPS_PORT)
@@ -185,8 +190,11 @@ class Pebble(Daemon):
         )
 
     def validations(self):
-        """Not exact once an account orders a name again: whatever its setting, Pebble reuses one
-        valid authorization in a hundred. A test that needs a renewal to validate takes two names.
+        """Return the number of challenges that Pebble has tried to validate.
+
+        If an account orders the same name again, the number can be lower than expected: Pebble
+        reuses one valid authorization in a hundred even when reuse is turned off. So a test that
+        needs a renewal to run a validation should order two names.
         """
         return self.log.read_text().count("Pulled a task from the Tasks queue")
 

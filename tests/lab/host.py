@@ -1,4 +1,4 @@
-"""A user's machine in the lab: the real programs, run with next to no environment."""
+"""A simulated user's machine, which runs the real programs with an almost empty environment."""
 
 import functools
 import os
@@ -12,14 +12,14 @@ from . import pki
 from .api import KEY
 from .daemons import Pebble, wait_until
 
-# Both can be set, to put another installation or another lego through the same tests.
+# Set PRODUCT_BIN or LEGO to run the same tests against another installation or another lego.
 BIN = Path(os.environ.get("PRODUCT_BIN") or Path(sys.executable).parent)
 LEGO_4 = shutil.which("lego")
 LEGO = os.environ.get("LEGO") or LEGO_4
 
 LEGO_RECIPE = {"LEGO_DISABLE_CNAME_SUPPORT": "true", "LEGO_DNS_PROPAGATION_DISABLE_RNS": "true"}
 
-# Some certbots print these at start-up with no plugin installed, even under --quiet.
+# Some certbot versions print these warnings at start-up, even with --quiet and without our plugin.
 THIRD_PARTY_WARNING = re.compile(
     r".*/(certbot|acme|josepy)/.*Warning: (DSA|pkg_resources) is deprecated.*\n  .*\n"
 )
@@ -41,7 +41,10 @@ class Process(subprocess.Popen):
         assert text in self.output, self.output
 
     def ends(self, status, *phrases, seconds=150):
-        """Wait, and check the status and the message. Returns the output."""
+        """Wait for the process to exit, check its exit status and output, and return the output.
+
+        The output must contain each of `phrases`, ignoring line wrapping, and no traceback.
+        """
         self.wait(seconds)
         assert self.returncode == status, f"status {self.returncode}:\n{self.output}"
         assert "Traceback" not in self.output, self.output
@@ -76,7 +79,7 @@ class Host:
         return self.processes[-1]
 
     def command(self, name, *arguments, env=None, **options):
-        """Start `lego-freens` or `freens-acme`."""
+        """Start an installed program, such as `freens-acme`, with the lab's credentials file."""
         env = {"FREENS_CREDENTIALS": self.credentials, **(env or {})}
         return self.start(BIN / name, *arguments, env=env, **options)
 
@@ -121,7 +124,8 @@ class Host:
         flags += ["--path", self.directory / "lego", "--dns", provider]
         flags += [f"--domains={domain}" for domain in domains]
         renewal = ["--no-random-sleep"]
-        if lego_knows("--ari-disable"):  # Pebble 2.10 lets no order replace one serial in 256
+        # For one serial number in 256, Pebble 2.10 rejects an ARI order to replace the certificate.
+        if lego_knows("--ari-disable"):
             renewal.append("--ari-disable")
         if is_lego_5():
             arguments = ["run", *flags, *["--renew-force", *renewal] * renew]
@@ -144,7 +148,7 @@ class Host:
         return pki.names_in(self.certificate)
 
     def leaks(self):
-        """Every output, log or stored file that holds even a part of the key, or of a secret."""
+        """Return the output, log and stored files that contain part of the API key or a secret."""
         return [
             path
             for path in self.directory.rglob("*")
@@ -161,13 +165,14 @@ class Host:
 
 
 def is_lego_5():
-    # Some builds report their version as "dev", so go by a flag that came with 5.
+    # Some builds report their version as "dev", so look for a flag that was added in lego 5.
     return lego_knows("--deploy-hook")
 
 
 @functools.cache
 def lego_knows(flag):
-    env = {"LEGO_PATH": "/"}  # or even its help makes a folder
+    """Return True if lego's help mentions `flag`."""
+    env = {"LEGO_PATH": "/"}  # Without this, even `lego --help` creates a .lego directory.
     helps = [[LEGO, *action, "--help"] for action in ([], ["run"], ["renew"])]
     runs = [subprocess.run(command, env=env, capture_output=True, text=True) for command in helps]
     return any(flag in run.stdout for run in runs)

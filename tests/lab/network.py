@@ -1,4 +1,4 @@
-"""The sealed network: its addresses, its view of /etc, and its faults."""
+"""The lab's isolated network: IP addresses, private copies of files in /etc, and DNS faults."""
 
 import os
 import socketserver
@@ -14,11 +14,13 @@ ROOT, TLD, REGISTRAR, OLD_PROVIDER = "127.0.1.1", "127.0.1.2", "127.0.1.3", "127
 SERVER_A, SERVER_B = "127.0.2.1", "127.0.2.2"
 API, CA, RELAY = "127.0.3.1", "127.0.3.2", "127.0.3.3"
 RESOLVER = "127.0.0.53"
-RESOLVER_FOR_CA = "127.0.0.54"  # the same cache, at an address that tells the CA's questions apart
+# This is the same resolver. The CA uses a second address, so that its queries can be identified.
+RESOLVER_FOR_CA = "127.0.0.54"
 ROUTER = "127.0.4.1"
 SPARE = "127.0.5.1"
-BACK_DOOR = 5353  # each DNS server also listens here, past any firewall rule
-# On a booted system the manual's servers take port 443 of every address, so ours step aside.
+BACK_DOOR = 5353  # Each DNS server also listens on this port, which no simulated fault affects.
+# In tests on a booted system, web servers such as nginx listen on port 443 of every address. So the
+# lab's HTTPS servers use another port there, and a NAT rule redirects to it.
 HTTPS_PORT = 4443 if os.environ.get("LAB_REAL_ROOT") else 443
 
 HOSTS_CERTBOTS = ["/usr/bin/certbot", "/usr/local/bin/certbot", "/snap/bin/certbot"]
@@ -31,14 +33,14 @@ def is_sealed():
 
 
 def why_unavailable():
-    """The reason that the lab cannot run on this machine, or None."""
+    """Return the reason why the lab cannot run on this machine, or None if it can."""
     script = "for name in mount nsd unbound pebble lego nft; do command -v $name || exit; done"
     try:
         trial = subprocess.run([SEAL, "sh", "-c", script], capture_output=True, text=True)
     except OSError as error:
         return str(error)
     if trial.returncode:
-        return trial.stderr.strip() or "its programs are missing: run `make lab`"
+        return trial.stderr.strip() or "the lab's programs are not installed: run `make lab`"
     return None
 
 
@@ -48,14 +50,16 @@ def run(*command, **options):
 
 class Network:
     def __init__(self, directory):
-        assert is_sealed(), "start this through tests/lab/seal"
+        assert is_sealed(), "the lab must be started through tests/lab/seal"
         self._responders = []
         self.resolv_conf = directory / "resolv.conf"
-        # Sockets under /run, such as systemd-resolved's and nscd's, lead out of the namespace.
+        # Hide /run: its sockets, such as systemd-resolved's and nscd's, reach the real network.
         run("mount", "-t", "tmpfs", "lab", "/run")
-        for folder in filter(os.path.isdir, ["/etc/freens", "/var/lib/freens"]):
-            run("mount", "-t", "tmpfs", "lab", folder)  # the developer's own key and certificates
-        for program in filter(os.path.exists, HOSTS_CERTBOTS):  # `status` would ask it
+        # Hide the developer's own API key and certificates.
+        for path in filter(os.path.isdir, ["/etc/freens", "/var/lib/freens"]):
+            run("mount", "-t", "tmpfs", "lab", path)
+        # Hide any certbot that is installed on this machine, because `status` would run it.
+        for program in filter(os.path.exists, HOSTS_CERTBOTS):
             run("mount", "--bind", "/dev/null", program)
         target = Path("/etc/resolv.conf").resolve()
         if target.is_relative_to("/run"):
@@ -74,7 +78,7 @@ class Network:
             server.shutdown()
             server.server_close()
         self.resolv_conf.write_text(f"nameserver {RESOLVER}\n")
-        # Chains come with their first rule, so that an undisturbed lab needs no NAT support.
+        # A chain is created only with its first rule, so most tests need no NAT support.
         run("nft", "flush ruleset; add table ip lab")
         if HTTPS_PORT != 443:
             run("nft", "add chain ip lab https { type nat hook output priority -100; }")
@@ -82,15 +86,16 @@ class Network:
             run("nft", f"add rule ip lab https {rule}")
 
     def drop(self, match):
-        """Silently lose the DNS queries that this host sends and that fit an nftables match."""
+        """Drop the test host's DNS queries that match the nftables expression `match`."""
         self._rule("filter hook input priority 0", match, "drop")
 
     def swallow_ipv6(self):
+        """Drop all IPv6 packets to TCP port 443, as on a host with broken IPv6."""
         chain = "chain input { type filter hook input priority 0; tcp dport 443 drop; }"
         run("nft", f"add table ip6 lab {{ {chain}; }}")
 
     def deny(self, is_denied):
-        """Give this host a resolver that says of some names that they do not exist."""
+        """Give the test host a resolver that answers NXDOMAIN if `is_denied(name)` is true."""
 
         def answer(query):
             is_known = not is_denied(query.question[0].name.to_text())
@@ -104,20 +109,20 @@ class Network:
 
     def _rule(self, kind, match, verdict):
         chain = kind.split()[0] + "s"
-        # The resolver stands for the rest of the internet, which this host's faults leave alone.
+        # The faults simulate problems on the test host only, so the resolver's queries are exempt.
         outsiders = f"{{ {RESOLVER}, {RESOLVER_FOR_CA} }}"
         queries = f"ip saddr != {outsiders} meta l4proto {{ tcp, udp }} th dport 53"
         run("nft", f"add chain ip lab {chain} {{ type {kind}; }}")
         run("nft", f"add rule ip lab {chain} {queries} {match} {verdict}")
 
     def impersonate(self, address, answer):
-        """Have `answer` reply to what this host asks of an address."""
+        """Intercept the test host's DNS queries to `address`, and reply with `answer(query)`."""
         stand_in = f"127.0.7.{len(self._responders) + 1}"
         self.respond(stand_in, answer)
         self.redirect(f"ip daddr {address}", stand_in)
 
     def respond(self, address, answer):
-        """Serve DNS at an address with `answer(query)`, which may return None for silence."""
+        """Run a DNS server at `address`. `answer(query)` returns the response, or None for none."""
 
         class Udp(socketserver.BaseRequestHandler):
             def handle(self):
@@ -151,5 +156,5 @@ def ask(address, name, kind="TXT"):
 
 
 def forward(query, address):
-    # UDP first, because NSD resets its TCP connections whenever it reloads.
+    # Try UDP first, because NSD resets its TCP connections whenever it reloads.
     return dns.query.udp_with_fallback(query, address, timeout=5, port=BACK_DOOR)[0]

@@ -1,4 +1,4 @@
-"""The certificate that the lab's https servers use, and its authority."""
+"""Create test certificates, such as the one for the lab's HTTPS servers, and their CA."""
 
 import datetime
 
@@ -10,7 +10,11 @@ PEM = serialization.Encoding.PEM
 
 
 def write_certificates(directory, names, lifetime=90, left=5):
-    """Return the paths of an authority, and of a key with its certificate. Times are in days."""
+    """Create a CA and a certificate for `names`, and return the paths of two PEM files.
+
+    The first file holds the CA certificate. The second holds the server certificate and its private
+    key. The certificates are valid for `lifetime` days in total, and expire in `left` days.
+    """
     authority_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
     now = datetime.datetime.now(datetime.timezone.utc)
 

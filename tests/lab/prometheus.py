@@ -1,4 +1,4 @@
-"""The shipped rules, run by promtool."""
+"""Evaluate the Prometheus alert rules in packaging/alerts.yml with promtool."""
 
 import json
 import re
@@ -8,10 +8,13 @@ from pathlib import Path
 
 
 def firing(metrics, directory, date=None):
-    """The alerts that fire once these metrics have stood for three hours, as if from `date`."""
+    """Return the names of the alerts that fire after `metrics` stay unchanged for three hours.
+
+    If `date` is given (YYYY-MM-DD), the rules are evaluated as if that were today's date.
+    """
     subprocess.run(["promtool", "check", "metrics"], input=metrics, text=True, check=True)
     samples = [line.rpartition(" ") for line in metrics.splitlines() if not line.startswith("#")]
-    # promtool's clock starts at 0, so times are given from the moment of writing.
+    # promtool's clock starts at 0, so make timestamps relative to when the metrics were written.
     [now] = {int(value) for name, _, value in samples if re.fullmatch(r"\w+_timestamp_\w+", name)}
     series = []
     for name, _, value in samples:
@@ -25,7 +28,7 @@ def firing(metrics, directory, date=None):
     rules = directory / "rules.yml"
     rules.write_text(re.sub(r"\b\d{10}\b", lambda moment: str(int(moment[0]) - start), shipped))
     path.write_text(json.dumps({"rule_files": [str(rules)], "tests": [test]}))
-    # No sample is expected, so its complaint lists those that there are.
+    # The promtool test expects no alerts, so its failure message lists every alert that fires.
     run = subprocess.run(["promtool", "test", "rules", path], capture_output=True, text=True)
     alerts = re.findall(r'alertname="(\w+)"', run.stdout + run.stderr)
     assert bool(alerts) == bool(run.returncode), run.stdout + run.stderr

@@ -1,4 +1,4 @@
-"""A visitor who keeps asking for a host's address."""
+"""Check that host names keep resolving while a test runs."""
 
 import threading
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ def addresses(server, name):
 
 @contextmanager
 def visitor(*names):
-    """Asks both servers all the time, and fails if an answer ever lacks the address."""
+    """Keep querying both name servers for `names`, and fail if any answer is not ADDRESS."""
     answers = []
     done = threading.Event()
 

@@ -1,4 +1,8 @@
-"""The lab as a whole. It starts from the usual set-up: dev.example.com, delegated to FreeNS."""
+"""The `Lab` class, which starts all the lab's servers and connects them.
+
+After `Lab.reset`, the FreeNS account holds one zone, dev.example.com, and example.com delegates
+that zone to a.freens.ru and b.freens.ru.
+"""
 
 import signal
 import subprocess
@@ -16,7 +20,8 @@ HTTPS_NAMES = ["freens.ru", "*.example.net", "*.api.letsencrypt.org"]
 
 class Lab:
     def __init__(self, directory):
-        # Under `nohup make test &` these arrive ignored, and every child would inherit that.
+        # Under `nohup make test &` these signals are ignored, and child processes would inherit
+        # that. A handler is not inherited, so the tests can still send the signals.
         for number in (signal.SIGHUP, signal.SIGINT):
             if signal.getsignal(number) == signal.SIG_IGN:
                 signal.signal(number, lambda *_: None)
@@ -40,7 +45,7 @@ class Lab:
         self.reset()
 
     def trust(self, bundle):
-        """Put the lab's authority in place of a CA bundle, so that clients need no variable."""
+        """Mount the lab's CA certificate over a CA bundle, so that clients trust it by default."""
         network.run("mount", "--bind", self.authority_pem, bundle)
 
     def trust_in(self, python):
@@ -81,7 +86,7 @@ class Lab:
             log.write_text("")
 
     def delegate(self, zone, servers=FREENS):
-        """Replace a zone's NS records in its parent. Like all set-up, it shows after `publish`."""
+        """Replace a zone's NS records in its parent zone. Call `publish` to serve the change."""
         owner = f"{zone}."
         parent = next(
             records
@@ -93,7 +98,7 @@ class Lab:
         parent += [f"{owner} NS {server}" for server in servers]
 
     def move_to_old_provider(self, zone, also=()):
-        """Delegate a zone to a server that knows nothing of what FreeNS holds."""
+        """Delegate a zone to a name server of another provider, which has none of its records."""
         self.old_provider.serve({f"{zone}.": ["@ NS old.example.net."]})
         self.delegate(zone, ["old.example.net.", *also])
 
@@ -108,12 +113,12 @@ class Lab:
         self.resolver.restart()
 
     def time_passes(self):
-        """The servers catch up, and the cache forgets."""
+        """Simulate a long wait: bring the name servers up to date and clear the resolver cache."""
         self.account.catch_up()
         self.resolver.restart()
 
     def served(self, label, name):
-        """The TXT values that one FreeNS server shows now."""
+        """Return the TXT values that a FreeNS name server has for `name`. `label` is "a" or "b"."""
         answer = network.ask(self.servers[label].address, name).answer
         return {
             item.strings[0].decode() for rrset in answer for item in rrset if rrset.rdtype == 16

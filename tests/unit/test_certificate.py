@@ -1,4 +1,8 @@
-"""Reading certificates. A stored serial has to match, or the certificate counts as a stranger's."""
+"""Tests for parsing certificates.
+
+The format of the serial number matters: `lego-renew` compares it with a stored serial number to
+recognize the certificates that it issued.
+"""
 
 import datetime
 import ipaddress
@@ -24,19 +28,19 @@ def pem_of(serial=1, curve=ec.SECP256R1, names=()):
 
 
 @pytest.mark.parametrize(("number", "text"), [(0x5AB, "05AB"), (0x80FF, "80FF"), (1, "01")])
-def test_a_serial_is_spelled_as_openssl_prints_it(number, text):
+def test_serial_number_is_formatted_as_in_openssl(number, text):
     assert parse_certificate(pem_of(number)).serial == text
 
 
 @pytest.mark.parametrize(
     ("curve", "name"), [(ec.SECP256R1, "ec256"), (ec.SECP384R1, "ec384"), (ec.SECP521R1, "")]
 )
-def test_a_key_type_is_named_as_lego_names_it(curve, name):
+def test_key_type_uses_lego_notation(curve, name):
     assert parse_certificate(pem_of(curve=curve)).key_type == name
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_facts_in_any_time_zone_and_with_no_warning(monkeypatch):
+def test_parse_certificate_reads_fields_without_warnings_in_non_utc_time_zone(monkeypatch):
     names = [
         x509.DNSName("*.A.test"),
         x509.DNSName("a b"),
@@ -55,7 +59,7 @@ def test_the_facts_in_any_time_zone_and_with_no_warning(monkeypatch):
 
 
 @pytest.mark.parametrize("size", [0, 20, 200])
-def test_a_cut_file_is_a_clear_error(tmp_path, size):
+def test_reading_truncated_certificate_raises_clear_error(tmp_path, size):
     path = tmp_path / "cert.pem"
     path.write_bytes(pem_of()[:size])
     with pytest.raises(FreensError, match=r"is empty|not a PEM certificate"):

@@ -1,3 +1,5 @@
+"""Tests for the times at which a certificate becomes due and overdue for renewal."""
+
 import pytest
 
 from certbot_dns_freens.certificate import DAY, Certificate
@@ -14,7 +16,9 @@ from certbot_dns_freens.certificate import DAY, Certificate
         (90, {"window": 60 * DAY}, 60, 22.5),
     ],
 )
-def test_the_days_that_are_left_when_renewal_is_due_and_overdue(lifetime, traits, due, overdue):
+def test_due_and_overdue_times_depend_on_lifetime_and_renewal_window(
+    lifetime, traits, due, overdue
+):
     certificate = Certificate((), 1000 * DAY, (1000 + lifetime) * DAY, **traits)
     left = [(certificate.expires - time) / DAY for time in (certificate.due, certificate.overdue)]
     assert left == pytest.approx([due, overdue])

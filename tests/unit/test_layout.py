@@ -1,4 +1,4 @@
-"""Imports run one way, and each is declared."""
+"""Check that imports have no cycles, follow the layers, and are declared in setup.cfg."""
 
 import ast
 import configparser
@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 SHARED = "certbot_dns_freens.freens"
-# From the bottom up. A module may import from its own layer, and from those before it.
+# The lowest layer comes first. A module may import from its own layer and from lower layers.
 LAYERS = [
     ["errors", "names", "records", "dns_facts", "wildcards"],
     ["diagnosis"],
@@ -49,21 +49,22 @@ def layer_of(module):
     for number, layer in enumerate(LAYERS):
         if any(f"{module}.".startswith(f"{SHARED}.{part}.") for part in layer):
             return number
-    raise AssertionError(f"{module} is in no layer")
+    raise AssertionError(f"{module} is not listed in LAYERS")
 
 
-def test_there_is_no_circle():
+def test_imports_have_no_cycle():
     assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) > len(IMPORTS)
 
 
 @pytest.mark.parametrize("module", [name for name in IMPORTS if name.startswith(f"{SHARED}.")])
-def test_the_shared_module_imports_only_downwards(module):
-    ours = IMPORTS[module] & IMPORTS.keys() - {"certbot_dns_freens"}  # that has only the version
+def test_freens_module_does_not_import_from_higher_layer(module):
+    # The top-level package is allowed, because it holds only the version number.
+    ours = IMPORTS[module] & IMPORTS.keys() - {"certbot_dns_freens"}
     assert [name for name in ours if layer_of(name) > layer_of(module)] == []
 
 
 @pytest.mark.skipif(sys.version_info < (3, 10), reason="needs sys.stdlib_module_names")
-def test_each_package_that_is_imported_is_declared():
+def test_imported_packages_match_dependencies_in_setup_cfg():
     setup = configparser.ConfigParser()
     setup.read("setup.cfg")
     lines = setup["options"]["install_requires"] + setup["options.extras_require"]["relay"]
@@ -73,11 +74,13 @@ def test_each_package_that_is_imported_is_declared():
     assert {"dnspython" if name == "dns" else name for name in foreign} == declared
 
 
-def test_only_the_plugin_imports_certbot_and_none_of_it_is_private():
-    users = {name for name, imported in IMPORTS.items() for each in imported if is_certbots(each)}
+def test_only_plugin_imports_certbot_and_uses_no_private_module():
+    users = {
+        name for name, imported in IMPORTS.items() for each in imported if is_certbot_module(each)
+    }
     assert users == {"certbot_dns_freens.authenticator"}
     assert [name for name in IMPORTS[users.pop()] if "._" in name] == []
 
 
-def is_certbots(module):
+def is_certbot_module(module):
     return module.partition(".")[0] in ("certbot", "acme")

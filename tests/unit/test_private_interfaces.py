@@ -1,4 +1,7 @@
-"""What we use of libraries beyond their promises. An upgrade fails here first."""
+"""Check that the undocumented library interfaces that this project uses still exist.
+
+If a library upgrade removes one of them, these tests show the cause directly.
+"""
 
 import pytest
 

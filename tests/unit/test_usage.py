@@ -1,4 +1,4 @@
-"""Help, versions and wrong usage. None of these runs has a key, so none can make a call."""
+"""Tests for --help, --version and usage errors. No API key is set, so no API call can be made."""
 
 import subprocess
 
@@ -25,7 +25,7 @@ from ..lab.host import BIN
         ("freens-acme status --json --prometheus", 2, "not allowed with"),
         ("freens-acme --version", 0, f"freens-acme {__version__}"),
         ("freens-acme --help", 0, "certbot-hook"),
-        ("freens-acme --help", 0, "everyday use:\n  freens-acme check example.com"),
+        ("freens-acme --help", 0, "examples:\n  freens-acme check example.com"),
         ("freens-acme", 2, "usage:"),
         ("freens-acme check", 2, "NAME"),
         ("freens-acme check https://example.com", 2, "is not a domain name"),
@@ -39,9 +39,9 @@ from ..lab.host import BIN
     ],
     ids=lambda value: str(value)[:45],
 )
-def test_status_and_message(line, status, phrase):
+def test_command_line_gives_expected_exit_status_and_message(line, status, phrase):
     program, *arguments = line.split()
-    no_key = {"FREENS_CREDENTIALS": "/dev/null"}  # or the default file would be read
+    no_key = {"FREENS_CREDENTIALS": "/dev/null"}  # Do not read the default credentials file.
     run = subprocess.run([BIN / program, *arguments], env=no_key, capture_output=True, text=True)
     assert run.returncode == status
     assert phrase in (run.stderr if status else run.stdout)

@@ -1,4 +1,4 @@
-"""`freens-acme records`, `set` and `unset`."""
+"""Tests for `freens-acme records`, `set` and `unset`."""
 
 import contextlib
 import json
@@ -28,13 +28,13 @@ def acme(host, *arguments, **env):
 
 
 def paste(host, output):
-    """Run the commands that a message prints."""
+    """Run the indented commands in `output` with a shell, as a user who pastes them would."""
     pasted = "\n".join(line for line in output.splitlines() if line.startswith("  "))
     env = {"PATH": f"{BIN}:/usr/bin", "FREENS_CREDENTIALS": host.credentials}
     host.start("/bin/sh", "-ec", pasted, env=env).ends(0)
 
 
-def shown(name, kind="A", server=network.SERVER_A):
+def served_addresses(name, kind="A", server=network.SERVER_A):
     return sorted(
         item.address for rrset in network.ask(server, name, kind).answer for item in rrset
     )
@@ -45,18 +45,20 @@ def writes(lab):
 
 
 def never_empty_during(run):
+    """Check that a name under the wildcard resolves on both name servers until `run` exits."""
     polls = 0
     while run.poll() is None or not polls:
         for server in (network.SERVER_A, network.SERVER_B):
-            assert shown(f"any.{ZONE}", server=server)
+            assert served_addresses(f"any.{ZONE}", server=server)
         polls += 1
         with contextlib.suppress(subprocess.TimeoutExpired):
             run.wait(0.02)
     return run
 
 
+@pytest.mark.smoke
 @pytest.mark.on_old_libraries
-def test_a_switch_adds_waits_removes_and_tells(lab, host, star):
+def test_set_adds_new_addresses_and_waits_before_removing_old_addresses(lab, host, star):
     lab.account.lag.update(a=0.2, b=1.5)
     others = [line for line in lab.account.contents() if ": * A " not in line]
     acme(host, "set", STAR, "A", *NEW, "--dry-run").ends(0, "Would add", "Would remove")
@@ -64,7 +66,7 @@ def test_a_switch_adds_waits_removes_and_tells(lab, host, star):
     output = never_empty_during(acme(host, "set", STAR, "a", *NEW, "--ttl=300")).ends(
         0, f"Added {STAR}. A {NEW[0]}", f"Removed {STAR}. A {OLD[1]}", "for up to 60 s"
     )
-    assert shown(STAR) == shown(STAR, server=network.SERVER_B) == NEW
+    assert served_addresses(STAR) == served_addresses(STAR, server=network.SERVER_B) == NEW
     assert lab.api.calls("DELETE")[0].time >= lab.api.calls("POST")[-1].time + 1.5
     assert output.endswith(f"old address:\n  {ZONE}. A {OLD[0]}\n  www.{ZONE}. A {OLD[0]}\n")
     assert {request.body["ttl"] for request in lab.api.calls("POST")} == {300}
@@ -76,10 +78,11 @@ def test_a_switch_adds_waits_removes_and_tells(lab, host, star):
     assert writes(lab) == []
 
 
-# Zones, listing, two creates, listing, two deletes, listing.
+# `set` makes eight API calls: list the zones, list the records, create two records, list the
+# records, delete two records, and list the records again.
 @pytest.mark.parametrize("call", range(8))
 @pytest.mark.parametrize("stored", [False, True])
-def test_whichever_call_fails_the_name_is_never_empty_and_a_rerun_finishes(
+def test_set_keeps_name_resolving_when_any_api_call_fails_and_second_run_finishes(
     lab, host, star, call, stored
 ):
     lab.account.lag.update(a=0.1, b=0.5)
@@ -87,18 +90,18 @@ def test_whichever_call_fails_the_name_is_never_empty_and_a_rerun_finishes(
     never_empty_during(acme(host, "set", STAR, "A", *NEW, FREENS_RETRY_TIMEOUT=0)).ends(1, "500")
     lab.api.reset()
     never_empty_during(acme(host, "set", STAR, "A", *NEW)).ends(0)
-    assert shown(STAR) == shown(STAR, server=network.SERVER_B) == NEW
+    assert served_addresses(STAR) == served_addresses(STAR, server=network.SERVER_B) == NEW
 
 
-def test_an_early_hiccup_is_not_held_against_the_calls_after_a_long_wait(lab, host, star):
+def test_set_continues_after_early_api_error_and_wait_longer_than_retry_timeout(lab, host, star):
     lab.account.lag["b"] = 8
     lab.api.fail("GET", 500, times=1)
     run = acme(host, "set", STAR, "A", NEW[0], FREENS_RETRY_TIMEOUT=1)
     run.await_output("Removed")
 
 
-@pytest.mark.parametrize("ending", ["signal", "timeout", "silence", "another switch"])
-def test_the_old_address_stays_until_the_new_one_is_certain(lab, host, star, ending):
+@pytest.mark.parametrize("ending", ["signal", "timeout", "silence", "another client"])
+def test_set_keeps_old_address_when_new_address_is_not_confirmed(lab, host, star, ending):
     lab.account.lag["b"] = NEVER
     if ending == "silence":
         lab.network.drop(f"ip daddr {{ {network.SERVER_A}, {network.SERVER_B} }}")
@@ -108,7 +111,7 @@ def test_the_old_address_stays_until_the_new_one_is_certain(lab, host, star, end
         run.await_output("a.freens.ru is ready")
     if ending == "signal":
         run.send_signal(signal.SIGTERM)
-    if ending == "another switch":
+    if ending == "another client":
         lab.api.fail("GET", 200, body={"records": []})
         lab.account.catch_up()
     run.ends(1, "Run the same command again")
@@ -123,50 +126,55 @@ def test_the_old_address_stays_until_the_new_one_is_certain(lab, host, star, end
         ([STAR, "AAAA", "fe80::1%eth0"], 2, "not an IPv6 address"),
         ([STAR, "MX", NEW[0]], 2, "invalid choice"),
         ([STAR, "A", NEW[0], "--ttl=59"], 2, "60 to 86400"),
-        (["www.example.com", "A", NEW[0]], 1, "is in no zone of the account"),
+        (["www.example.com", "A", NEW[0]], 1, "is not in any zone of the FreeNS account"),
         ([f"shop.{ZONE}", "A", NEW[0]], 1, "has a CNAME"),
-        ([f"x.sub.{ZONE}", "A", NEW[0]], 1, "delegated away"),
+        ([f"x.sub.{ZONE}", "A", NEW[0]], 1, "is delegated to other name servers"),
     ],
 )
-def test_what_is_refused_before_any_write(lab, host, arguments, status, cause):
+def test_set_rejects_invalid_request_without_changing_records(lab, host, arguments, status, cause):
     lab.account.add(ZONE, "shop CNAME lb.example.net", "sub NS old.example.net.")
     acme(host, "set", *arguments).ends(status, cause)
     assert writes(lab) == []
 
 
-def test_unset_removes_one_type_and_may_hand_the_name_back_to_the_wildcard(lab, host, star):
+def test_unset_removes_one_record_type_and_succeeds_when_wildcard_then_answers(lab, host, star):
     lab.account.lag["b"] = 1
     acme(host, "unset", STAR, "AAAA").ends(0, f"Removed {STAR}. AAAA 2001:db8::1")
-    assert (shown(STAR, "AAAA", network.SERVER_B), shown(STAR)) == ([], OLD)
+    assert (served_addresses(STAR, "AAAA", network.SERVER_B), served_addresses(STAR)) == ([], OLD)
     acme(host, "unset", f"www.{ZONE}", "A", FREENS_PROPAGATION_TIMEOUT=20).ends(0, "Removed")
     acme(host, "unset", f"www.{ZONE}", "A").ends(0, "Nothing to change")
     assert writes(lab) == ["DELETE", "DELETE"]
 
 
-def test_a_zone_can_be_filled_before_it_is_delegated(lab, host):
+def test_set_warns_but_succeeds_when_zone_is_not_delegated(lab, host):
     lab.delegate(ZONE, [])
     lab.publish()
     acme(host, "set", ZONE, "A", NEW[0]).ends(0, "is not delegated")
-    assert shown(ZONE) == NEW[:1]
+    assert served_addresses(ZONE) == NEW[:1]
 
 
 @pytest.mark.parametrize(
     ("kind", "address", "kept"), [("AAAA", "2001:db8::2", OLD), ("A", NEW[0], ["2001:db8::1"])]
 )
-def test_a_new_name_keeps_the_other_type_that_the_wildcard_gave_it(host, star, kind, address, kept):
+def test_set_copies_wildcard_addresses_of_other_type_to_new_name(host, star, kind, address, kept):
     name = f"a.b.{ZONE}"
     other = "A" if kind == "AAAA" else "AAAA"
     acme(host, "set", name, kind, address).ends(0, f"{name} keeps {other} {kept[0]}", f"'*.{name}'")
-    assert (shown(name, kind), shown(name, other)) == ([address], kept)
-    assert (shown(f"b.{ZONE}"), shown(f"b.{ZONE}", "AAAA")) == (OLD, ["2001:db8::1"])
+    assert (served_addresses(name, kind), served_addresses(name, other)) == ([address], kept)
+    assert (served_addresses(f"b.{ZONE}"), served_addresses(f"b.{ZONE}", "AAAA")) == (
+        OLD,
+        ["2001:db8::1"],
+    )
 
 
-def test_a_new_wildcard_keeps_its_base_and_the_printed_commands_keep_the_rest(host, star):
-    output = acme(host, "set", f"*.preview.{ZONE}", "A", NEW[0]).ends(0, "If you need the rest")
-    assert shown(f"preview.{ZONE}") == OLD
+def test_set_of_new_wildcard_keeps_parent_address_and_prints_commands_for_other_records(host, star):
+    output = acme(host, "set", f"*.preview.{ZONE}", "A", NEW[0]).ends(
+        0, "If those names still need the wildcard's records"
+    )
+    assert served_addresses(f"preview.{ZONE}") == OLD
     paste(host, output)
     below = f"x.preview.{ZONE}"
-    assert (shown(below), shown(below, "AAAA")) == (NEW[:1], ["2001:db8::1"])
+    assert (served_addresses(below), served_addresses(below, "AAAA")) == (NEW[:1], ["2001:db8::1"])
 
 
 def suggested_commands(output):
@@ -189,14 +197,17 @@ def test_set_prints_command_that_points_parent_name_to_new_address(lab, host, na
     lab.publish()
     parents = [f"{parent}.{ZONE}" for parent in parents]
     output = acme(host, "set", f"{name}.{ZONE}", "A", *NEW).ends(0, f"{parents[0]} keeps A")
-    assert [shown(parent) for parent in parents] == [OLD[:1]] * len(parents)
+    assert [served_addresses(parent) for parent in parents] == [OLD[:1]] * len(parents)
     assert suggested_commands(output) == [
         f"freens-acme set {parent} A {NEW[0]} {NEW[1]}" for parent in parents
     ]
     assert "changed separately" not in output
     paste(host, output.partition("Note: ")[2])
-    assert [shown(parent) for parent in parents] == [NEW] * len(parents)
-    assert (shown(f"app.{parents[-1]}"), shown(f"other.{ZONE}")) == (NEW, OLD[:1])
+    assert [served_addresses(parent) for parent in parents] == [NEW] * len(parents)
+    assert (served_addresses(f"app.{parents[-1]}"), served_addresses(f"other.{ZONE}")) == (
+        NEW,
+        OLD[:1],
+    )
 
 
 def test_command_for_parent_name_repeats_options_and_mentions_other_type(lab, host, star):
@@ -206,7 +217,10 @@ def test_command_for_parent_name_repeats_options_and_mentions_other_type(lab, ho
     [command] = suggested_commands(output)
     env = {"PATH": str(BIN), "FREENS_CREDENTIALS": "/dev/null"}
     host.start("/bin/sh", "-ec", command, env=env).ends(0, "with a TTL of 300 s")
-    assert (shown(f"b.{ZONE}"), shown(f"b.{ZONE}", "AAAA")) == (NEW[:1], ["2001:db8::1"])
+    assert (served_addresses(f"b.{ZONE}"), served_addresses(f"b.{ZONE}", "AAAA")) == (
+        NEW[:1],
+        ["2001:db8::1"],
+    )
 
 
 @pytest.mark.parametrize(
@@ -217,16 +231,14 @@ def test_set_suggests_no_command_when_name_already_has_new_address(host, star, n
     assert suggested_commands(output) == []
 
 
-def test_a_new_name_gets_ipv6_only_once_it_has_its_ipv4(lab, host, star):
+def test_set_does_not_add_aaaa_record_when_copying_a_record_fails(lab, host, star):
     lab.api.fail("POST", 400, times=1)
     acme(host, "set", f"app.{ZONE}", "AAAA", "2001:db8::2").ends(1)
     assert [request.body["type"] for request in lab.api.calls("POST")] == ["A"]
 
 
 @pytest.mark.parametrize("creates", range(6))
-def test_the_remedy_for_a_new_name_that_fails_halfway_restores_every_address(
-    lab, host, star, creates
-):
+def test_commands_printed_after_set_fails_halfway_restore_every_address(lab, host, star, creates):
     name = f"a.b.{ZONE}"
     lab.api.fail("POST", 400, after=2 + creates)
     output = acme(host, "set", name, "A", *NEW).ends(1, "Run the same command again")
@@ -234,11 +246,14 @@ def test_the_remedy_for_a_new_name_that_fails_halfway_restores_every_address(
     lab.api.faults.clear()
     acme(host, "set", name, "A", *NEW).ends(0)
     paste(host, output.partition("error:")[2])
-    assert (shown(name), shown(name, "AAAA")) == (NEW, ["2001:db8::1"])
-    assert (shown(f"b.{ZONE}"), shown(f"b.{ZONE}", "AAAA")) == (OLD, ["2001:db8::1"])
+    assert (served_addresses(name), served_addresses(name, "AAAA")) == (NEW, ["2001:db8::1"])
+    assert (served_addresses(f"b.{ZONE}"), served_addresses(f"b.{ZONE}", "AAAA")) == (
+        OLD,
+        ["2001:db8::1"],
+    )
 
 
-def test_a_name_under_a_wildcard_cname_cannot_get_ipv6_alone(lab, host):
+def test_set_refuses_aaaa_under_wildcard_cname_until_name_has_ipv4_address(lab, host):
     lab.account.add(ZONE, f"* CNAME www.{ZONE}")
     acme(host, "set", f"app.{ZONE}", "AAAA", "2001:db8::2").ends(1, f"set app.{ZONE} A ADDRESS")
     assert writes(lab) == []
@@ -246,21 +261,21 @@ def test_a_name_under_a_wildcard_cname_cannot_get_ipv6_alone(lab, host):
     acme(host, "set", f"app.{ZONE}", "AAAA", "2001:db8::2").ends(0)
 
 
-def test_unset_says_which_hosts_will_stop_resolving(lab, host, star):
+def test_unset_warns_about_hosts_that_will_stop_resolving(lab, host, star):
     below = f"Hosts below {ZONE} that have no records of their own will stop resolving"
     acme(host, "unset", STAR, "AAAA").ends(0, f"{below} over IPv6.")
     acme(host, "unset", STAR, "A", "--dry-run").ends(0, f"{below}.")
     assert "stop resolving" not in acme(host, "unset", f"www.{ZONE}", "A").ends(0)
 
 
-def test_the_commands_in_the_wildcard_warning_can_be_pasted_and_prevent_it(lab, host, star):
+def test_set_commands_in_wildcard_error_are_safe_to_paste_and_fix_the_error(lab, host, star):
     lab.account.add(ZONE, "* TXT $(touch planted); `touch planted`")
     name = f"_acme-challenge.app.{ZONE}"
     output = host.present(name, "no digest").ends(1, f"would hide app.{ZONE}")
     paste(host, output)
     assert not (host.directory / "planted").exists()
     for each in (f"app.{ZONE}", f"below.app.{ZONE}"):
-        assert (shown(each), shown(each, "AAAA")) == (OLD, ["2001:db8::1"])
+        assert (served_addresses(each), served_addresses(each, "AAAA")) == (OLD, ["2001:db8::1"])
     assert "warning" not in host.present(name, VALUE).ends(0)
 
 
@@ -274,7 +289,7 @@ def remove(lab, address):
             lab.account.delete(record)
 
 
-def test_a_failure_before_the_wait_and_one_after_it_are_both_retried(lab, host, star):
+def test_set_retries_api_errors_both_before_and_after_propagation_wait(lab, host, star):
     lab.account.lag["b"] = 5
     lab.api.fail("GET", 500, times=1)
     run = acme(host, "set", STAR, "A", NEW[0], FREENS_RETRY_TIMEOUT=2)
@@ -284,48 +299,50 @@ def test_a_failure_before_the_wait_and_one_after_it_are_both_retried(lab, host, 
     assert [fault.times for fault in lab.api.faults] == [0, 0]
 
 
-@pytest.mark.parametrize("wishes", [OLD, NEW[:1] * 2], ids=["each its own", "the same"])
-def test_two_switches_on_one_machine_take_turns(lab, host, star, wishes):
+@pytest.mark.parametrize(
+    "addresses", [OLD, NEW[:1] * 2], ids=["different addresses", "same address"]
+)
+def test_concurrent_set_commands_on_one_machine_run_one_at_a_time(lab, host, star, addresses):
     lab.api.latency = 0.5
-    runs = [acme(host, "set", STAR, "A", address) for address in wishes]
+    runs = [acme(host, "set", STAR, "A", address) for address in addresses]
     output = "".join(never_empty_during(run).ends(0) for run in runs)
     assert output.count("Another command on this machine") == 1
-    assert stored(lab) in ([wishes[0]], [wishes[1]])
+    assert stored(lab) in ([addresses[0]], [addresses[1]])
 
 
-def test_one_more_run_removes_a_second_copy(lab, host, star):
+def test_set_removes_duplicate_record(lab, host, star):
     lab.account.add(ZONE, f"* A {OLD[0]}")
-    acme(host, "set", STAR, "A", *OLD, "--dry-run").ends(0, "Would remove a second copy")
-    never_empty_during(acme(host, "set", STAR, "A", *OLD)).ends(0, "Removed a second copy")
+    acme(host, "set", STAR, "A", *OLD, "--dry-run").ends(0, "Would remove a duplicate")
+    never_empty_during(acme(host, "set", STAR, "A", *OLD)).ends(0, "Removed a duplicate")
     assert stored(lab) == OLD
 
 
-def test_an_address_from_another_machine_stops_the_deletes(lab, host, star):
+def test_set_deletes_nothing_when_another_client_adds_an_address(lab, host, star):
     lab.account.lag["b"] = NEVER
     run = acme(host, "set", STAR, "A", NEW[0])
     run.await_output("Waiting up to")
     lab.account.add(ZONE, f"* A {NEW[1]}")
     lab.account.catch_up()
-    run.ends(1, f"Another writer is changing {STAR}, and has added {NEW[1]}")
+    run.ends(1, f"Another API client is also changing {STAR}, and has added {NEW[1]}")
     assert stored(lab) == OLD + NEW
 
 
 @pytest.mark.parametrize("is_refused", [False, True])
-def test_an_address_that_is_lost_during_the_delete_is_made_again(lab, host, star, is_refused):
-    def other_writer(request):
+def test_set_adds_address_again_when_another_client_deletes_it(lab, host, star, is_refused):
+    def other_client(request):
         if request.method == "DELETE":
             remove(lab, OLD[0])
 
-    lab.api.before_answering = other_writer
+    lab.api.before_answering = other_client
     if is_refused:
         lab.api.fail("POST", 400)
     run = acme(host, "set", STAR, "A", OLD[0], FREENS_PROPAGATION_TIMEOUT=10)
-    output = run.ends(int(is_refused), f"Another writer removed {OLD[0]}")
+    output = run.ends(int(is_refused), f"Another API client has just removed {OLD[0]}")
     assert (f"{STAR} NOW HAS NO A ADDRESS" in output) == is_refused
     assert stored(lab) == ([] if is_refused else OLD[:1])
 
 
-def test_the_other_type_is_noted_and_a_link_local_address_is_warned_of(host, star):
+def test_set_mentions_other_record_type_and_warns_about_link_local_address(host, star):
     acme(host, "set", STAR, "A", "169.254.0.7").ends(
         0, "warning: 169.254.0.7 is a link-local address", "also has AAAA 2001:db8::1"
     )
@@ -333,14 +350,15 @@ def test_the_other_type_is_noted_and_a_link_local_address_is_warned_of(host, sta
     assert ("warning" in output, "also has" in output) == (False, False)
 
 
-def test_a_switch_whose_output_is_lost_is_finished_and_then_fails(host, star):
+def test_set_finishes_change_but_fails_when_output_cannot_be_written(host, star):
     with open("/dev/full", "w") as full:
         run = host.command("freens-acme", "set", STAR, "A", *NEW, stdout=full)
         run.ends(1, "Cannot write the output")
-    assert shown(f"any.{ZONE}") == NEW
+    assert served_addresses(f"any.{ZONE}") == NEW
 
 
-def test_records_are_aligned_and_stay_text(lab, host):
+@pytest.mark.smoke
+def test_records_prints_aligned_table_without_control_characters_or_api_key(lab, host):
     lab.account.add_zone("other.example.com", f"note TXT \x1b[2J\n{KEY}" + "x" * 9000)
     assert acme(host, "records", ZONE).ends(0).splitlines() == [
         "NAME                 TTL  TYPE  CONTENT",

@@ -1,4 +1,4 @@
-"""`freens-acme certbot-hook`, for certbots that cannot load the plugin."""
+"""Tests for `freens-acme certbot-hook`, which is used when certbot cannot load the plugin."""
 
 import os
 import signal
@@ -17,6 +17,7 @@ def last_auth_hook(host, domains=ZONE, **env):
     return host.command("freens-acme", "certbot-hook", "auth", env=env)
 
 
+@pytest.mark.smoke
 def test_certbot_issues_and_renews_five_names_with_one_wait(lab, host):
     lab.account.add_zone("other.example.com")
     lab.delegate("other.example.com")
@@ -29,7 +30,7 @@ def test_certbot_issues_and_renews_five_names_with_one_wait(lab, host):
     log = (host.directory / "logs/letsencrypt.log").read_text()
     assert log.count("Waiting up to") == log.count("Waiting up to 180 s for 5 records") == 1
 
-    assert "Another run" not in log
+    assert "another certificate request" not in log
 
     first = host.certificate.read_bytes()
     lab.time_passes()
@@ -39,7 +40,7 @@ def test_certbot_issues_and_renews_five_names_with_one_wait(lab, host):
     assert challenge_questions(lab) == []
 
 
-def test_the_last_hook_waits_for_the_earlier_names_too(lab, host):
+def test_last_auth_hook_waits_for_records_of_earlier_domains(lab, host):
     lab.account.add(ZONE, f"_acme-challenge TXT {VALUE}")
     lab.publish()
     lab.account.lag["b"] = NEVER
@@ -50,7 +51,7 @@ def test_the_last_hook_waits_for_the_earlier_names_too(lab, host):
 
 
 @pytest.mark.slow
-def test_a_value_that_another_host_withdraws_is_not_waited_for(lab, host):
+def test_auth_hook_stops_waiting_for_txt_value_that_another_host_removes(lab, host):
     lab.account.add(ZONE, f"_acme-challenge TXT {VALUE}")
     lab.publish()
     lab.account.lag.update(a=NEVER, b=NEVER)
@@ -63,7 +64,7 @@ def test_a_value_that_another_host_withdraws_is_not_waited_for(lab, host):
 
 
 @pytest.mark.on_each_certbot
-def test_stopping_certbot_and_its_hook_leaves_nothing(lab, host):
+def test_terminating_certbot_and_hook_leaves_no_txt_record(lab, host):
     lab.account.lag["b"] = NEVER
     run = host.issue_by_hooks(APEX_AND_WILDCARD)
     wait_until(lambda: len(lab.served("a", NAME)) == 2, "both records")
@@ -72,12 +73,12 @@ def test_stopping_certbot_and_its_hook_leaves_nothing(lab, host):
     wait_until(lambda: not lab.account.txt(), "the clean-up")
 
 
-def test_an_http_challenge_is_wrong_usage(lab, host):
+def test_auth_hook_rejects_http_challenge_as_usage_error(lab, host):
     last_auth_hook(host, CERTBOT_TOKEN="token").ends(2, "--preferred-challenges dns")
     assert lab.api.requests == []
 
 
-def test_a_last_hook_that_fails_still_waits_for_the_other_names(lab, host):
+def test_last_auth_hook_waits_for_other_domains_even_when_it_fails(lab, host):
     lab.account.lag["b"] = 3
     host.present(f"_acme-challenge.www.{ZONE}", OTHER, FREENS_PROPAGATION_TIMEOUT=0).ends(0)
     lab.api.fail("POST", 400)

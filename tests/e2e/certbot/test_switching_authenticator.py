@@ -1,4 +1,4 @@
-"""Moving a certificate to FreeNS changes its authenticator, and nothing else."""
+"""Switching a certbot certificate to FreeNS must change only its authenticator."""
 
 import os
 import re
@@ -13,16 +13,17 @@ from ..common import status
 
 pytestmark = pytest.mark.on_each_certbot
 
-KEPT = ["rsa_key_size", "reuse_key", "pre_hook", "post_hook", "installer", "server"]
+UNCHANGED_OPTIONS = ["rsa_key_size", "reuse_key", "pre_hook", "post_hook", "installer", "server"]
 
 
-def manuals_command():
+def documented_command():
+    """Return the `certbot renew` command in docs/moving-in.md, for the lab's certificate."""
     text = Path("docs/moving-in.md").read_text().replace("\\\n", "")
     return shlex.split(re.search(r"^certbot renew .*", text, re.MULTILINE)[0].replace(ZONE, "lab"))
 
 
 @pytest.mark.parametrize("authenticator", ["manual", "webroot"])
-def test_the_key_the_hooks_the_installer_and_the_ca_stay(lab, host, authenticator):
+def test_switching_authenticator_keeps_key_hooks_installer_and_ca(lab, host, authenticator):
     flags = ["--key-type=rsa", "--rsa-key-size=4096", "--reuse-key", "--installer=null"]
     flags += [f"--{kind}-hook=/bin/echo {kind} >>ran" for kind in ("pre", "deploy", "post")]
     host.issue_by_hooks([ZONE], *flags).ends(0)
@@ -37,16 +38,18 @@ def test_the_key_the_hooks_the_installer_and_the_ca_stay(lab, host, authenticato
     key = host.certificate.with_name("privkey.pem").read_bytes()
     first = host.certificate.read_bytes()
     if authenticator == "manual":
-        status(host).ends(1, "certbot cannot renew it", shlex.join(manuals_command()))
+        status(host).ends(1, "certbot cannot renew it", shlex.join(documented_command()))
 
     env = {"FREENS_CREDENTIALS": host.credentials}
     lab.time_passes()
-    host.certbot(*manuals_command()[1:], env=env).ends(0)
+    host.certbot(*documented_command()[1:], env=env).ends(0)
     assert host.certificate.read_bytes() != first
     assert host.certificate.with_name("privkey.pem").read_bytes() == key
     after = configobj.ConfigObj(conf.filename)["renewalparams"]
     assert after["authenticator"] == "dns-freens"
-    assert {name: after[name] for name in KEPT} == {name: before[name] for name in KEPT}
+    assert {name: after[name] for name in UNCHANGED_OPTIONS} == {
+        name: before[name] for name in UNCHANGED_OPTIONS
+    }
     assert status(host, "-q").ends(0) == ""
 
     (host.directory / "ran").unlink()

@@ -1,4 +1,4 @@
-"""`lego-freens`, under the real lego and on its own. `LEGO=/path` picks the build."""
+"""Tests for `lego-freens`, run by lego and run directly. Set LEGO=/path to test another lego."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from ...lab.world import ZONE
 from ..common import NAME, OTHER, STORED, VALUE, challenge_questions, names_written
 
 
-@pytest.mark.parametrize("mode", ["", "RAW"])
+@pytest.mark.parametrize("mode", [pytest.param("", marks=pytest.mark.smoke), "RAW"])
 def test_lego_issues_and_renews_a_wildcard(lab, host, mode):
     lab.account.lag.update(a=0.2, b=1.5)
     host.lego(f"*.{ZONE}", env={"EXEC_MODE": mode}).ends(0, "b.freens.ru is ready")
@@ -28,7 +28,7 @@ def test_lego_issues_and_renews_a_wildcard(lab, host, mode):
     assert lab.account.txt() == []
 
 
-def test_lego_issues_through_an_alias(lab, host):
+def test_lego_issues_when_challenge_name_is_cname_to_freens(lab, host):
     lab.registrar["example.com."] += [f"_acme-challenge CNAME main.{ZONE}."]
     lab.publish()
     host.lego("example.com").ends(0)
@@ -37,7 +37,7 @@ def test_lego_issues_through_an_alias(lab, host):
 
 
 @pytest.mark.on_each_lego
-def test_a_wildcard_cname_that_lego_followed_names_the_variable(lab, host):
+def test_error_suggests_disabling_cname_support_when_lego_follows_wildcard_cname(lab, host):
     lab.account.add(ZONE, "* CNAME lb.example.net")
     lab.publish()
     run = host.lego(ZONE, env={"LEGO_DISABLE_CNAME_SUPPORT": "false"})
@@ -48,7 +48,7 @@ def test_a_wildcard_cname_that_lego_followed_names_the_variable(lab, host):
 
 
 @pytest.mark.on_each_lego
-def test_killing_lego_alone_still_removes_the_record(lab, host):
+def test_script_removes_record_when_only_lego_is_killed(lab, host):
     lab.account.lag["b"] = NEVER
     run = host.lego(ZONE)
     wait_until(lambda: lab.served("a", NAME), "the record")
@@ -79,7 +79,7 @@ def test_raw_mode_writes_the_digest_and_never_loads_certbot(lab, host):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
-def test_a_signal_during_the_wait_removes_the_record(lab, host, number):
+def test_present_removes_record_on_signal_during_propagation_wait(lab, host, number):
     lab.account.add(ZONE, f"_acme-challenge TXT {VALUE}")
     lab.account.lag["b"] = NEVER
     run = host.present(NAME, OTHER)
@@ -92,7 +92,7 @@ def test_a_signal_during_the_wait_removes_the_record(lab, host, number):
     assert lab.account.txt() == [STORED]
 
 
-def test_a_signal_while_a_create_is_in_flight_leaves_nothing(lab, host):
+def test_present_removes_record_on_signal_during_create_request(lab, host):
     lab.api.fail("POST", "late")
     run = host.present(NAME, VALUE)
     wait_until(lambda: lab.api.calls("POST"), "the create")
@@ -101,7 +101,7 @@ def test_a_signal_while_a_create_is_in_flight_leaves_nothing(lab, host):
     assert lab.account.txt() == []
 
 
-def test_cleanup_finishes_through_a_signal_and_a_closed_pipe(lab, host):
+def test_cleanup_finishes_despite_signal_and_closed_pipe(lab, host):
     lab.account.add(ZONE, f"_acme-challenge TXT {VALUE}")
     lab.api.latency = 0.3
     run = host.command("lego-freens", "cleanup", NAME, VALUE, stdout=subprocess.PIPE)
@@ -113,7 +113,7 @@ def test_cleanup_finishes_through_a_signal_and_a_closed_pipe(lab, host):
 
 
 @pytest.mark.parametrize("way", ["signal", "closed pipe"])
-def test_a_stop_at_any_moment_around_the_create_leaves_no_record(lab, host, way):
+def test_present_leaves_no_record_when_stopped_around_time_of_create_request(lab, host, way):
     lab.account.lag.update(a=NEVER, b=NEVER)
     for milliseconds in range(0, 30, 3):
         run = host.command("lego-freens", "present", NAME, VALUE, stdout=subprocess.PIPE)
