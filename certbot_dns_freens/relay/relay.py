@@ -32,10 +32,10 @@ from ..freens.records import PROBE_PREFIX, Entry, Record, Zone, challenge_ttl
 from ..freens.threads import KeyedLock
 from .decision import Change, Facts, Request, challenge_names, check_change, decide, visible_records
 from .hosts_file import Hosts
-from .link import FreensLink
 from .permissions import Grant, Grants, hint_of
 from .refusals import STRANGER, Refusal, forbidden
 from .state import Claim, State
+from .upstream import FreensLink
 
 logger = logging.getLogger(__name__)
 

@@ -18,13 +18,13 @@ from ..freens.names import Endpoint
 from ..freens.settings import Settings, load_settings
 from ..freens.threads import submit
 from ..signals import note_stop_signals
+from .cleanup import Janitor
 from .hosts_file import Hosts
-from .janitor import Janitor
-from .link import FreensLink
 from .refusals import STRANGERS
 from .relay import Relay
 from .sockets import DnsServer, Peers
 from .state import State
+from .upstream import FreensLink
 
 RETRY_SECONDS = 20
 CALL_SECONDS = 9  # so that a call that hangs can be made again within a request's time
