@@ -1,4 +1,4 @@
-"""`freens-acme grant`, `revoke` and `rotate`."""
+"""The commands `freens-acme grant`, `revoke` and `rotate`, which manage the relay's hosts."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""`freens-acme grants`: each host of the relay and what it last did. It shows no secret."""
+"""The `freens-acme grants` command, which lists the relay's hosts and their recent activity.
+
+The output never includes a secret.
+"""
 
 from __future__ import annotations
 
@@ -14,19 +17,20 @@ from ..console import logger, report
 from ..freens.errors import printable
 from ..freens.names import show
 from ..relay.hosts_file import read_grants
-from ..relay.permissions import Grant, hint_of
-from ..relay.state import Activity, Claim, State, default_path
+from ..relay.permissions import Grant, short_hash
+from ..relay.state import Activity, OwnedRecord, State, default_path
 from ..times import timestamp
 from . import DEFAULT_HOSTS_FILE
 from .output import gauge
 
-SERVICES_STATE = Path("/var/lib/freens-relay/state")  # as freens-relay.service names it
+# This must match the --state option in freens-relay.service.
+SERVICE_STATE_FILE = Path("/var/lib/freens-relay/state")
 
 
 class Host(NamedTuple):
     grant: Grant
     activity: Activity
-    records: list[Claim]
+    records: list[OwnedRecord]
 
     @property
     def overlap_ends(self) -> float | None:
@@ -34,8 +38,8 @@ class Host(NamedTuple):
 
     @property
     def uses_old_secret(self) -> bool:
-        """Tell whether its last good request came with a secret that is now replaced."""
-        return self.activity.secret_used not in ("", hint_of(self.grant.secret))
+        """Return True if the host's last accepted request used a secret that is now replaced."""
+        return self.activity.secret_used not in ("", short_hash(self.grant.secret))
 
 
 def run(args: Namespace) -> int:
@@ -44,9 +48,9 @@ def run(args: Namespace) -> int:
     hosts = {}
     for name, grant in sorted(grants.items()):
         hosts[name] = Host(grant, state.activity.get(name, Activity(time.time())), [])
-    for claim in state.claims():
-        if claim.is_confirmed and claim.host in hosts:
-            hosts[claim.host].records.append(claim)
+    for owned in state.owned_records():
+        if owned.is_confirmed and owned.host in hosts:
+            hosts[owned.host].records.append(owned)
     if args.json:
         report(json.dumps({"hosts": list(map(_as_json, hosts.values()))}, indent=2))
     elif args.prometheus:
@@ -61,7 +65,7 @@ def run(args: Namespace) -> int:
 def _state_path(args: Namespace) -> Path:
     path: Path = args.state or default_path(args.hosts)
     if not (args.state or path.exists()) and args.hosts == DEFAULT_HOSTS_FILE:
-        path = SERVICES_STATE
+        path = SERVICE_STATE_FILE
     if not os.path.exists(path):
         logger.warning(
             "The relay's state file %s was not found, so the hosts' challenges, refusals and "
@@ -71,7 +75,7 @@ def _state_path(args: Namespace) -> Path:
     return path
 
 
-def _moment(seconds: float | None) -> str | None:
+def _optional_timestamp(seconds: float | None) -> str | None:
     return None if seconds is None else timestamp(seconds)
 
 
@@ -82,11 +86,11 @@ def _as_text(host: Host) -> str:
         refusal = f"{timestamp(activity.refused_at)}, {activity.refusal}"
     rows = [
         ("names", ", ".join(host.grant.names) or "none"),
-        ("last challenge", _moment(activity.challenged_at) or "none"),
+        ("last challenge", _optional_timestamp(activity.challenged_at) or "none"),
         ("last refusal", printable(refusal)),
         ("live records", str(len(host.records))),
     ]
-    rows += [("", claim.line) for claim in host.records]
+    rows += [("", owned.line) for owned in host.records]
     if host.overlap_ends or host.uses_old_secret:
         use = "still in use" if host.uses_old_secret else "not used by the last request"
         end = f"valid until {timestamp(host.overlap_ends)}" if host.overlap_ends else "expired"
@@ -100,17 +104,17 @@ def _as_json(host: Host) -> dict[str, Any]:
     if activity.refused_at:
         refusal = {"time": timestamp(activity.refused_at), "reason": activity.refusal}
     records = [
-        {"name": show(claim.record_name), "value": claim.value, "added": timestamp(claim.made_at)}
-        for claim in host.records
+        {"name": show(owned.record_name), "value": owned.value, "added": timestamp(owned.made_at)}
+        for owned in host.records
     ]
     return {
         "host": host.grant.host,
         "names": host.grant.names,
-        "last_challenge": _moment(activity.challenged_at),
+        "last_challenge": _optional_timestamp(activity.challenged_at),
         "last_refusal": refusal,
         "records": records,
         "uses_old_secret": host.uses_old_secret,
-        "old_secret_until": _moment(host.overlap_ends),
+        "old_secret_until": _optional_timestamp(host.overlap_ends),
     }
 
 

@@ -1,4 +1,4 @@
-"""`freens-acme serve`."""
+"""The `freens-acme serve` command, which runs the relay."""
 
 from __future__ import annotations
 

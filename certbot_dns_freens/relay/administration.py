@@ -1,4 +1,4 @@
-"""Granting, revoking and rotating: the rules for a host's names and its secret."""
+"""The `grant`, `revoke` and `rotate` commands, which edit the relay's hosts file."""
 
 from __future__ import annotations
 
@@ -24,14 +24,18 @@ from ..freens.names import (
 )
 from ..freens.placement import Placer
 from ..times import timestamp
-from .decision import Facts, Request, decide, foreign_alias_targets
-from .hosts_file import Damaged, editing
-from .permissions import SUBTREE, Chain, Grant, Grants, describe, new_secret
+from .decision import AccountSnapshot, Request, decide, foreign_alias_targets
+from .hosts_file import InvalidHostsFile, editing
+from .permissions import SUBTREE, CnameChain, Grant, Grants, describe, new_secret
 from .refusals import Refusal
 
 
 class Names(NamedTuple):
-    """The names that a command gives or takes."""
+    """The domain names on the command line of `grant` or `revoke`.
+
+    `subtrees` holds the names that were written as `**.NAME`, which means NAME and all of its
+    subdomains. `domains` holds all other names.
+    """
 
     domains: list[Name]
     subtrees: list[Name]
@@ -47,11 +51,16 @@ def grant_names(
     add: bool,
     replaces: bool,
 ) -> None:
-    """Give a host these names and print its new secret, or with `add`, add them to its grant."""
+    """Allow a host to get certificates for `names`, and save that in the hosts file at `path`.
+
+    By default, create the host and print its new secret. If `add` is true, add the names to an
+    existing host and keep its secret. If `replaces` is true, an existing host gets a new secret and
+    loses its other names.
+    """
     placer = Placer(account, dns, for_relay=True)
     sources = dict.fromkeys(map(challenge_name, names.domains))
-    chains = tuple(_follow(placer, dns, source) for source in sources)
-    samples = [chain for base in names.subtrees for chain in _try_subtree(placer, account, base)]
+    chains = tuple(_follow_cnames(placer, dns, source) for source in sources)
+    samples = [chain for base in names.subtrees for chain in _sample_chains(placer, account, base)]
     granted = Grant(host, new_secret(), chains, tuple(dict.fromkeys(names.subtrees)))
     with editing(path) as edit:
         if add:
@@ -66,31 +75,40 @@ def grant_names(
             )
         else:
             grant = granted
-            # If nobody gets the secret, the old grant stands.
+            # Print the secret before the file is replaced. If printing fails, the previous grant
+            # stays valid.
             edit.store(host, grant, lambda: report(grant.secret))
             if host in edit.grants:
-                _tell_of_losses(edit.grants[host], grant)
-    _tell_of_names(granted, names)
+                _report_replacement(edit.grants[host], grant)
+    _report_granted_names(granted, names)
     for other in edit.grants.values():
         if other.host != host:
-            _warn_of_sharing(granted, other)
-    everyone = Grants({**edit.grants, host: grant})
+            _warn_about_overlaps(granted, other)
+    all_grants = Grants({**edit.grants, host: grant})
     try:
-        _warn_of_refusals(account, everyone, grant, [*chains, *samples])
-    except FreensError as error:  # the grant is stored, so this must not look like a failure
+        _warn_about_refusals(account, all_grants, grant, [*chains, *samples])
+    # The grant is already saved, so the command must not report a failure.
+    except FreensError as error:
         logger.warning("%s", error)
 
 
 def _merged(before: Grant, added: Grant) -> Grant:
-    """Add names to a grant. One that is given again gets its alias as that is now."""
+    """Return a grant with the secret of `before`, and the domain names of both grants.
+
+    If a domain is in both grants, its CNAME targets are taken from `added`, which is more recent.
+    """
     sources = {chain[0] for chain in added.chains}
     kept = [chain for chain in before.chains if chain[0] not in sources]
     subtrees = dict.fromkeys([*before.subtrees, *added.subtrees])
     return replace(before, chains=(*kept, *added.chains), subtrees=tuple(subtrees))
 
 
-def _follow(placer: Placer, dns: DnsClient, name: Name) -> Chain:
-    """Return a name's aliases, unless a value at their end would prove other names too."""
+def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
+    """Follow CNAME records from an `_acme-challenge` name, and return every name in the chain.
+
+    Raise an error if the chain goes through a wildcard. A TXT record at the end of such a chain
+    would also validate every other domain that the wildcard matches.
+    """
     chain = placer.place(name).chain
     for source, target in zip(chain, chain[1:]):
         if target.is_wild():
@@ -101,7 +119,8 @@ def _follow(placer: Placer, dns: DnsClient, name: Name) -> Chain:
                 "Point the CNAME record at a name that is not a wildcard and that no other "
                 "domain uses.",
             )
-        parse_name(show(target))  # or the hosts file could not be read again
+        # Reject a name that could not be parsed when the hosts file is read back.
+        parse_name(show(target))
         if dns.is_wildcard_cname(source, target):
             raise FreensError(
                 f"Cannot grant {show(name.parent())}: {show(source)} points to {show(target)} "
@@ -113,8 +132,13 @@ def _follow(placer: Placer, dns: DnsClient, name: Name) -> Chain:
     return chain
 
 
-def _try_subtree(placer: Placer, account: Account, base: Name) -> list[Chain]:
-    """Place a new name in a subtree, as its host will."""
+def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameChain]:
+    """Find where the challenge record would go for a made-up subdomain of `base`.
+
+    Return a list with that subdomain's CNAME chain, so that the caller can test it against the
+    relay's rules. Return an empty list if `base` is only a parent domain of the account's zones.
+    Raise an error if the account has no zone for `base` or its subdomains.
+    """
     if account.zone_for(base):
         return [placer.place(challenge_name(below(base, "any-new-name"))).chain]
     if not any(zone.is_subdomain(base) for zone in account.zones()):
@@ -128,7 +152,7 @@ def _try_subtree(placer: Placer, account: Account, base: Name) -> list[Chain]:
     return []
 
 
-def _tell_of_losses(before: Grant, grant: Grant) -> None:
+def _report_replacement(before: Grant, grant: Grant) -> None:
     logger.info("Replaced the previous secret and granted names of host %s.", grant.host)
     sources = {chain[0] for chain in grant.chains}
     domains = [chain[0].parent() for chain in before.chains if chain[0] not in sources]
@@ -143,7 +167,7 @@ def _tell_of_losses(before: Grant, grant: Grant) -> None:
         )
 
 
-def _tell_of_names(grant: Grant, names: Names) -> None:
+def _report_granted_names(grant: Grant, names: Names) -> None:
     for chain in grant.chains:
         logger.info(
             "Host %s may write TXT records at %s, to get certificates for %s.",
@@ -165,10 +189,10 @@ def _tell_of_names(grant: Grant, names: Names) -> None:
             )
 
 
-def _warn_of_sharing(grant: Grant, other: Grant) -> None:
+def _warn_about_overlaps(grant: Grant, other: Grant) -> None:
     for chain in grant.chains:
-        for theirs in other.chains:
-            if theirs[-1] == chain[-1] and theirs[0] != chain[0]:
+        for other_chain in other.chains:
+            if other_chain[-1] == chain[-1] and other_chain[0] != chain[0]:
                 logger.warning(
                     "Hosts %s and %s both write TXT records at %s, so each host can get "
                     "certificates for both %s and %s.",
@@ -176,7 +200,7 @@ def _warn_of_sharing(grant: Grant, other: Grant) -> None:
                     other.host,
                     show(chain[-1]),
                     show(chain[0].parent()),
-                    show(theirs[0].parent()),
+                    show(other_chain[0].parent()),
                 )
     for outer, inner in [(grant, other), (other, grant)]:
         inside = [describe(chain) for chain in inner.chains if any(map(outer.covers, chain))]
@@ -187,7 +211,7 @@ def _warn_of_sharing(grant: Grant, other: Grant) -> None:
                 f"A {SUBTREE}NAME grant of host {outer.host} includes names that are also granted "
                 f"to host {inner.host}: {names}."
             )
-        # dns-01 proves a name and its wildcard with the same record.
+        # dns-01 validates example.com and *.example.com with the same TXT record.
         bases = {chain[0].parent() for chain in outer.chains}
         for domain in [*(chain[0].parent() for chain in inner.chains), *inner.subtrees]:
             if domain.parent() in bases:
@@ -198,15 +222,23 @@ def _warn_of_sharing(grant: Grant, other: Grant) -> None:
                 )
 
 
-def _warn_of_refusals(account: Account, grants: Grants, grant: Grant, chains: list[Chain]) -> None:
-    """Ask the relay's rules now, so that the owner can act before a renewal is refused."""
+def _warn_about_refusals(
+    account: Account, grants: Grants, grant: Grant, chains: list[CnameChain]
+) -> None:
+    """Log a warning for each newly granted domain whose challenges the relay would refuse.
+
+    The user can then fix the problem before a renewal fails. Also warn if a CNAME record lets the
+    host validate a domain that was not granted to it.
+    """
     zones = account.all_zones() if grant.subtrees else account.zones()
     listings = account.listings(zones.values())
-    facts = Facts(account.zones(), listings, grants.aliases, account.settings.allow_hiding)
-    shared = foreign_alias_targets(grant, facts)
+    snapshot = AccountSnapshot(
+        account.zones(), listings, grants.aliases, account.settings.allow_hiding
+    )
+    shared = foreign_alias_targets(grant, snapshot)
     for chain in chains:
         try:
-            decide(grant, Request(chain[0], placeholder_digest(0), {chain[0]: chain[-1]}), facts)
+            decide(grant, Request(chain[0], placeholder_digest(0), {chain[0]: chain[-1]}), snapshot)
         except Refusal as refusal:
             advice = refusal.detail if isinstance(refusal.detail, Diagnosis) else refusal.reason
             logger.warning(
@@ -222,11 +254,16 @@ def _warn_of_refusals(account: Account, grants: Grants, grant: Grant, chains: li
 
 
 def rotate(path: Path, host: str, overlap: int) -> None:
-    """Print a new secret for a host. The old one works for `overlap` seconds more."""
+    """Create and print a new secret for a host.
+
+    The previous secret remains valid for `overlap` more seconds.
+    """
     with editing(path) as edit:
         before = edit.existing(host, "Nothing was changed.")
-        ends = math.ceil(time.time()) + overlap if overlap else 0
-        grant = replace(before, secret=new_secret(), old_secret=before.secret, overlap_ends=ends)
+        expires_at = math.ceil(time.time()) + overlap if overlap else 0
+        grant = replace(
+            before, secret=new_secret(), old_secret=before.secret, overlap_ends=expires_at
+        )
         edit.store(host, grant, lambda: report(grant.secret))
     if before.old_secret in before.secrets:
         logger.warning(
@@ -236,20 +273,20 @@ def rotate(path: Path, host: str, overlap: int) -> None:
         )
     if overlap:
         logger.info(
-            "The previous secret for host %s remains valid until %s.", host, timestamp(ends)
+            "The previous secret for host %s remains valid until %s.", host, timestamp(expires_at)
         )
     else:
         logger.info("The previous secret for host %s has been revoked.", host)
 
 
 def revoke(path: Path, host: str, names: Names) -> None:
-    """Take these names from a host, or remove the host if there are none."""
+    """Remove `names` from a host's grant. If `names` is empty, remove the whole host."""
     try:
         with editing(path) as edit:
             before = edit.existing(host, "Nothing was revoked.")
             grant = _without(before, names) if any(names) else None
             edit.store(host, grant)
-    except Damaged as error:
+    except InvalidHostsFile as error:
         consequence = f"Nothing was revoked, so the secret for host {host} is still valid."
         raise FreensError(
             f"{error.diagnosis.sentences} {consequence}",

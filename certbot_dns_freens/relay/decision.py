@@ -1,4 +1,17 @@
-"""What a host may write and see. Every rule of the relay is here, and none uses the network."""
+"""The relay's authorization rules: which DNS records a host may change and see.
+
+A host must never be able to validate a domain that was not granted to it. For a single granted
+domain, such as app.example.com, the host may write only at `_acme-challenge.app.example.com`, or at
+the CNAME target that this name had when it was granted.
+
+A subtree grant, such as `**.preview.example.com`, includes every subdomain and needs more checks.
+Suppose that `_acme-challenge.shop.example.com` is a CNAME record that points to
+`_acme-challenge.a.preview.example.com`. A TXT record at that target would also validate
+shop.example.com, so the relay refuses to write there. In the same way, a TXT record at a wildcard
+validates every domain that the wildcard matches, so the wildcard must be inside the subtree.
+
+Nothing in this module uses the network. The caller collects the DNS data first.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +25,11 @@ from ..freens.errors import FreensError
 from ..freens.names import ancestors, challenge_name, is_challenge_name, is_digest, show
 from ..freens.records import Entry, Record, Zone, ZoneRecords
 from ..freens.wildcards import Hiding, choose_wildcard, find_hiding, names_created_by, why_unusable
-from .permissions import Chain, Grant
+from .permissions import CnameChain, Grant
 from .refusals import forbidden
-from .state import Claim
+from .state import OwnedRecord
 
+# A host prints only the first 200 characters of the reason for a refusal, so keep reasons short.
 NOT_GRANTED = "The requested name is not granted to this host."
 GRANT_THE_NAME = (
     "To allow the request, run `freens-acme grant HOST NAME --add` on the relay's server."
@@ -28,26 +42,33 @@ MOVED = (
 
 
 class Change(NamedTuple):
+    """A request to add or remove one DNS record."""
+
     adds: bool
     name: Name
-    value: str | None  # None removes all of the host's own values at the name
+    value: str | None  # None means: remove all of this host's TXT records at the name.
     type: str = "TXT"
 
 
 class Request(NamedTuple):
-    """A value that a host wants at a name."""
+    """A host's request to publish a TXT value at a DNS name."""
 
     name: Name
     value: str
-    leads_to: Mapping[Name, Name]  # where the DNS takes each of `challenge_names`, if anywhere
+    # Maps each name from `challenge_names()` to the end of its CNAME chain. A name that does not
+    # resolve to the FreeNS account is left out.
+    resolved_names: Mapping[Name, Name]
 
 
-class Facts(NamedTuple):
-    """What the relay knows of the account."""
+class AccountSnapshot(NamedTuple):
+    """The FreeNS zones, DNS records and settings that are needed to authorize a request."""
 
-    zones: Mapping[Name, Zone]  # those that it may write in
-    listings: Mapping[Zone, ZoneRecords | FreensError]  # of every zone, for a grant with a subtree
-    granted_aliases: Sequence[Chain]  # of all hosts, since they may be at other DNS hosts
+    zones: Mapping[Name, Zone]  # The zones that the relay may write to.
+    # If the host has a subtree grant, this holds the records of every zone in the account.
+    listings: Mapping[Zone, ZoneRecords | FreensError]
+    # The CNAME chains in all hosts' grants. These CNAME records may be at other DNS providers,
+    # where the relay cannot list them.
+    granted_aliases: Sequence[CnameChain]
     allow_hiding: bool
 
     def zone_for(self, name: Name) -> Zone | None:
@@ -61,30 +82,35 @@ class Facts(NamedTuple):
 
 
 class Decision(NamedTuple):
-    name: Name  # where the CA ends up asking
-    entry: Entry  # the record to write: at that name, or at the wildcard that answers for it
-    hiding: Hiding | None  # what that record hides
+    """The TXT record that the relay will write for an authorized request."""
+
+    name: Name  # The name that the CA queries after it has followed CNAME records.
+    entry: Entry  # The record to write, either at `name` or at the wildcard that matches `name`.
+    hiding: Hiding | None  # The host names that the record would stop from resolving, if any.
 
 
-def decide(grant: Grant, request: Request, facts: Facts, pending: Iterable[Claim] = ()) -> Decision:
-    """Return the record to write for a request, or raise a `Refusal`.
+def decide(
+    grant: Grant, request: Request, snapshot: AccountSnapshot, pending: Iterable[OwnedRecord] = ()
+) -> Decision:
+    """Return the TXT record to write for a host's request, or raise `Refusal` if it is not allowed.
 
-    `pending` are the relay's own records, which may be on their way and so not yet listed.
+    `pending` holds the records that the relay has already accepted. They count towards the limit of
+    TXT values at a wildcard, even if the FreeNS API does not list them yet.
     """
     check_change(grant, Change(True, request.name, request.value))
-    name = _granted_target(grant, request, facts)
-    zone = facts.zone_for(name)
+    name = _granted_target(grant, request, snapshot)
+    zone = snapshot.zone_for(name)
     if zone is None:
         raise forbidden(MOVED, request.name)
-    listing = facts.listing(zone)
+    listing = snapshot.listing(zone)
     hiding = find_hiding(listing, zone.name, name)
-    wildcard = choose_wildcard(hiding, allow_hiding=facts.allow_hiding)
+    wildcard = choose_wildcard(hiding, allow_hiding=snapshot.allow_hiding)
     if not (hiding and wildcard):
         return Decision(name, Entry(zone, name, "TXT", request.value), hiding)
 
-    values = [request.value, *(claim.value for claim in pending if claim.record_name == wildcard)]
-    if reason := _why_not_at(wildcard, values, grant, zone, facts):
-        # Short, since a host shows only the start of it. The log has the commands.
+    values = [request.value, *(owned.value for owned in pending if owned.record_name == wildcard)]
+    if reason := _wildcard_refusal_reason(wildcard, values, grant, zone, snapshot):
+        # A host prints only the start of the reason, so the commands to run go to the log.
         raise forbidden(
             f"The challenge record would stop {show(hiding.hosts[0])} from resolving. Give that "
             "name its own address records with `freens-acme set`. See the relay's log for details.",
@@ -95,7 +121,10 @@ def decide(grant: Grant, request: Request, facts: Facts, pending: Iterable[Claim
 
 
 def check_change(grant: Grant, change: Change) -> None:
-    """Refuse what can be refused with no look at FreeNS or the DNS."""
+    """Raise `Refusal` unless the change is for a dns-01 TXT record at a name granted to the host.
+
+    These are the checks that need no API request and no DNS query.
+    """
     name = change.name
     if change.type != "TXT":
         raise forbidden("Only TXT records can be changed through the relay.", name)
@@ -114,21 +143,30 @@ def check_change(grant: Grant, change: Change) -> None:
 
 
 def challenge_names(grant: Grant, name: Name) -> list[Name]:
-    """Return the granted challenge names that a client may mean. It may have followed an alias."""
+    """Return the host's granted `_acme-challenge` names that a request for `name` may refer to.
+
+    Some ACME clients send the `_acme-challenge` name itself. Others follow its CNAME record first
+    and send the target, which several granted names may share.
+    """
     names = [chain[0] for chain in grant.chains_for(name)]
     return [*names, name] if grant.covers_challenge(name) else names
 
 
-def foreign_alias_targets(grant: Grant, facts: Facts) -> set[Name]:
-    """Return every name at which the CA may end up asking for a name outside the grant."""
+def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> set[Name]:
+    """Return the CNAME targets that a CA may query to validate domains that are not in `grant`.
+
+    For example, if shop.example.com is not granted, and `_acme-challenge.shop.example.com` is a
+    CNAME record that points to acme.example.com, the result includes acme.example.com. Wildcard
+    CNAME records and chains of several CNAME records are followed too.
+    """
     own_sources = {chain[0] for chain in grant.chains}
 
     def is_foreign(source: Name) -> bool:
         return source not in own_sources and not grant.covers(source.parent())
 
-    listings = [facts.listing(zone) for zone in facts.listings]
+    listings = [snapshot.listing(zone) for zone in snapshot.listings]
     pending: list[Name] = []
-    for chain in facts.granted_aliases:
+    for chain in snapshot.granted_aliases:
         if is_foreign(chain[0]):
             pending += chain[1:]
     for listing in listings:
@@ -147,21 +185,27 @@ def foreign_alias_targets(grant: Grant, facts: Facts) -> set[Name]:
 
 
 def visible_records(
-    grant: Grant, zone: Zone, facts: Facts, claims: Iterable[Claim]
+    grant: Grant, zone: Zone, snapshot: AccountSnapshot, owned_records: Iterable[OwnedRecord]
 ) -> list[Record]:
-    """Return what a host may see: its values, its aliases, and the wildcards that it would hide."""
-    listing = facts.listing(zone)
+    """Return the records of a zone that the relay shows to a host.
+
+    The host sees its own TXT records, and the CNAME and NS records that affect its domains. The
+    host also sees each wildcard above its domains where it may not write. With that wildcard, the
+    host can work out that a challenge record would stop a name from resolving.
+    """
+    listing = snapshot.listing(zone)
     shown = []
-    for claim in claims:  # a value at a wildcard is shown at the name that it is for
-        for record in listing.find(Entry(zone, claim.record_name, "TXT", claim.value)):
-            shown.append(record._replace(name=claim.name))
+    # A TXT record at a wildcard is shown under the name that the CA queries.
+    for owned in owned_records:
+        for record in listing.find(Entry(zone, owned.record_name, "TXT", owned.value)):
+            shown.append(record._replace(name=owned.name))
     names = {name for chain in grant.chains for name in chain}
     names.update(map(challenge_name, grant.subtrees))
     names = {name for name in names if name.is_subdomain(zone.name)}
-    on_the_way = {above for name in names for above in ancestors(name)}
+    names_and_parents = {above for name in names for above in ancestors(name)}
     for record in listing.records:
         if record.type in ("CNAME", "NS") and not record.name.is_wild():
-            is_needed = record.name in (names if record.type == "CNAME" else on_the_way)
+            is_needed = record.name in (names if record.type == "CNAME" else names_and_parents)
             if record.name != zone.name and (is_needed or grant.covers(record.name)):
                 shown.append(record)
 
@@ -169,26 +213,33 @@ def visible_records(
     wildcards = {hiding.wildcard for hiding in hidings if hiding}
     wildcards.update(each for each in listing.wildcards if grant.covers(each.parent()))
     for wildcard in sorted(wildcards):
-        if facts.allow_hiding or not _why_not_at(wildcard, [], grant, zone, facts):
+        if snapshot.allow_hiding or not _wildcard_refusal_reason(
+            wildcard, [], grant, zone, snapshot
+        ):
             continue
         for record in listing.owners_records(wildcard):
             shown.append(record._replace(content="") if record.type == "TXT" else record)
-        # Of the host's names beside it, only that they exist, and so are not hidden.
+        # The host also needs to know which of its names exist at the wildcard's level, because
+        # those names do not depend on the wildcard. An empty TXT record shows that a name exists
+        # without revealing its data.
         for name in listing.permanent_names:
-            is_beside = name.labels[1:] == wildcard.labels[1:] and not name.is_wild()
-            if is_beside and (name in on_the_way or grant.covers(name)):
+            is_sibling = name.labels[1:] == wildcard.labels[1:] and not name.is_wild()
+            if is_sibling and (name in names_and_parents or grant.covers(name)):
                 shown.append(Record(zone, 0, name, "TXT", ""))
     return shown
 
 
-def _granted_target(grant: Grant, request: Request, facts: Facts) -> Name:
-    """Return where the request's name leads now, if the host may have a value there."""
+def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -> Name:
+    """Return the end of the requested name's CNAME chain, or the name itself if it has no CNAME.
+
+    Raise `Refusal` if the host may not write a TXT record there.
+    """
     for chain in grant.chains_for(request.name):
-        if request.leads_to.get(chain[0]) == chain[-1]:
+        if request.resolved_names.get(chain[0]) == chain[-1]:
             return chain[-1]
-    target = request.leads_to.get(request.name)
+    target = request.resolved_names.get(request.name)
     if not grant.covers_challenge(request.name):
-        places = ", ".join(map(show, request.leads_to.values()))
+        places = ", ".join(map(show, request.resolved_names.values()))
         raise forbidden(MOVED, request.name, f"The name now points to {places}." if places else "")
     if target is None:
         reason = (
@@ -202,7 +253,7 @@ def _granted_target(grant: Grant, request: Request, facts: Facts) -> Name:
             f"{GRANT_THE_NAME}"
         )
         raise forbidden(reason, request.name, f"The name points to {show(target)}.")
-    if target in foreign_alias_targets(grant, facts):
+    if target in foreign_alias_targets(grant, snapshot):
         reason = (
             "Because of a CNAME record, the TXT record would also validate a domain outside this "
             f"host's grant. {GRANT_THE_NAME}"
@@ -211,18 +262,19 @@ def _granted_target(grant: Grant, request: Request, facts: Facts) -> Name:
     return target
 
 
-def _why_not_at(
-    wildcard: Name, values: Collection[str], grant: Grant, zone: Zone, facts: Facts
+def _wildcard_refusal_reason(
+    wildcard: Name, values: Collection[str], grant: Grant, zone: Zone, snapshot: AccountSnapshot
 ) -> str | None:
-    """Return why a host may not put values at a wildcard, or None if it may.
+    """Return the reason why a host may not write TXT records at a wildcard, or None if it may.
 
-    A value there proves every name that the wildcard answers for, and each alias that ends at one.
+    A TXT record at a wildcard validates every domain that the wildcard matches. The record also
+    validates every domain whose `_acme-challenge` CNAME record points to a matching name.
     """
     base = wildcard.parent()
     if not grant.covers(base):
         return "a TXT record at the wildcard would also validate domains outside this host's grant"
-    listing = facts.listing(zone)
-    for target in foreign_alias_targets(grant, facts):
+    listing = snapshot.listing(zone)
+    for target in foreign_alias_targets(grant, snapshot):
         if target.is_subdomain(base):
             missing = names_created_by(listing, zone.name, target)
             if target == wildcard or (missing and missing[0].parent() == base):

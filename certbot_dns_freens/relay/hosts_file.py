@@ -1,4 +1,19 @@
-"""Reading, watching and editing the hosts file. No message quotes a line: it may hold a secret."""
+"""Read, reload and edit the hosts file, which lists the machines that may use the relay.
+
+The file has one section for each host, with the host's secret and its granted domain names:
+
+    [web1]
+    secret = 44 characters of base64
+    names =
+        app.example.com
+        example.org -> _acme-challenge.app.example.com
+        **.preview.example.com
+
+The name after `->` is the CNAME target that the domain's `_acme-challenge` name had when the domain
+was granted. `**.NAME` means NAME and all of its subdomains.
+
+Error messages never quote a line of the file, because the line may contain a secret.
+"""
 
 from __future__ import annotations
 
@@ -34,15 +49,20 @@ COMMENT = re.compile(r"[#;](?<!\S[#;]).*")
 SETTINGS = [{"secret", "names"}, {"secret", "names", "old_secret", "old_secret_until"}]
 UNREADABLE = "The relay cannot read its hosts file."
 EMPTY = "The relay's hosts file is empty, although it listed hosts before."
-DAMAGED = "The relay's hosts file is invalid. See the relay's log for details."
+INVALID = "The relay's hosts file is invalid. See the relay's log for details."
 
 
-class Damaged(FreensError):
-    """The file can be read, but not understood."""
+class InvalidHostsFile(FreensError):
+    """The relay's hosts file is readable, but its content is invalid."""
 
 
-class Hosts:
-    """The hosts file as a running relay sees it. It is parsed again whenever it changes."""
+class HostsFile:
+    """The running relay's copy of the hosts file, which is reloaded whenever the file changes.
+
+    `last_read` holds the grants that requests are checked against. While the file is invalid, those
+    are only the grants whose secrets are still in the file. `last_valid` holds the grants from the
+    last version of the file that had no errors.
+    """
 
     def __init__(self, path: Path, *, had_hosts: bool) -> None:
         self.path = path
@@ -50,19 +70,20 @@ class Hosts:
         self._stamp: object = None
         self._problem: str | None = None
         self._had_hosts = had_hosts
-        self.last_read = Grants(read_grants(path))  # so that a damaged file stops the start
-        self.last_sound: Grants | None = None
+        # This raises an error if the file is invalid, so that the relay does not start.
+        self.last_read = Grants(read_grants(path))
+        self.last_valid: Grants | None = None
         self.refresh()
 
     def current(self) -> Grants:
-        """Return the grants as they are now, or refuse the request if the file cannot tell."""
+        """Return all grants, or raise `Refusal` if the hosts file is unreadable or empty."""
         problem = self.refresh()
         if problem in (UNREADABLE, EMPTY):
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"{problem} {FOR_THE_RELAYS_OWNER}")
         return self.last_read
 
     def refresh(self) -> str | None:
-        """Read the file if it has changed, and return what is wrong with it, if anything is."""
+        """Reload the hosts file if it has changed. Return an error message, or None if valid."""
         with self._lock:
             now = stamp(self.path)
             if now != self._stamp or self._problem == UNREADABLE:
@@ -79,7 +100,8 @@ class Hosts:
                     "%s The relay refuses all hosts until it can read the hosts file.", error
                 )
             return UNREADABLE
-        # A full disk leaves this, and `revoke` never does.
+        # An empty file means data loss, for example from a full disk. `revoke` never leaves the
+        # file empty.
         if self._had_hosts and not text.strip("\0\n "):
             logger.error(
                 "The hosts file %s is empty. The relay refuses all hosts until you restore it.",
@@ -88,25 +110,25 @@ class Hosts:
             return EMPTY
         try:
             grants = Grants(parse_grants(text, self.path))
-        except Damaged as error:
+        except InvalidHostsFile as error:
             logger.error(
                 "%s Until you fix the file, the relay uses the last valid version, and accepts "
                 "only the secrets that are still in the file.",
                 error,
             )
-            self.last_read = Grants(_still_in(text, self.last_read))
-            return DAMAGED
-        if self.last_sound:
+            self.last_read = Grants(_grants_still_in(text, self.last_read))
+            return INVALID
+        if self.last_valid:
             logger.info(
                 "Reloaded %s, which lists %s.", self.path, counted(len(grants.by_host), "host")
             )
-        self.last_read = self.last_sound = grants
+        self.last_read = self.last_valid = grants
         self._had_hosts = bool(grants.by_host)
         return None
 
 
-class Edit:
-    """The file, locked against other commands."""
+class HostsFileEditor:
+    """Changes one host's section of the hosts file. Use `editing()`, which takes the lock."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -121,15 +143,19 @@ class Edit:
         return self.grants[host]
 
     def store(
-        self, host: str, grant: Grant | None, tell: Callable[[], None] = lambda: None
+        self, host: str, grant: Grant | None, before_replace: Callable[[], None] = lambda: None
     ) -> None:
-        """Replace or remove one host, unless `tell` fails. People's comments all stay."""
+        """Write a host's grant to the hosts file, or remove the host if `grant` is None.
+
+        All comments in the file are kept. `before_replace` is called just before the new file
+        replaces the old file. If that call raises an error, the old file stays unchanged.
+        """
         sections = dict(self._sections)
         own = _section(grant) if grant else ""
         if host in sections:
             comments = "".join(f"{comment}\n" for comment in COMMENT.findall(sections[host]))
             sections[host] = f"{own}\n{comments}".lstrip()
-        # Never empty, which a relay would take for damage.
+        # Never write an empty file, because a running relay treats an empty file as data loss.
         text = (self._head + "".join(sections.values())).rstrip() or HEADER.rstrip()
         text += "\n" if host in sections else f"\n\n{own}"
         if len(text.encode()) > MAX_FILE_BYTES:
@@ -139,19 +165,20 @@ class Edit:
                 "was changed.",
                 "Revoke the hosts or names that you no longer need.",
             )
-        replace_file(self._path, text, tell)
+        replace_file(self._path, text, before_replace)
 
 
 @contextmanager
-def editing(path: Path) -> Iterator[Edit]:
+def editing(path: Path) -> Iterator[HostsFileEditor]:
     with os_errors(f"create or open the directory {path.parent}"):
         path.parent.mkdir(parents=True, exist_ok=True)
-        folder = os.open(path.resolve().parent, os.O_RDONLY)
+        directory = os.open(path.resolve().parent, os.O_RDONLY)
     try:
-        fcntl.flock(folder, fcntl.LOCK_EX)  # not the file, which is about to be replaced
-        yield Edit(path)
+        # Lock the directory, because the file itself is about to be replaced.
+        fcntl.flock(directory, fcntl.LOCK_EX)
+        yield HostsFileEditor(path)
     finally:
-        os.close(folder)
+        os.close(directory)
 
 
 def read_grants(path: Path) -> dict[str, Grant]:
@@ -162,12 +189,12 @@ def read_text(path: Path) -> str:
     text = read_file(path, limit=MAX_FILE_BYTES)
     if warning := exposure(path):
         logger.warning("%s", warning)
-    # configparser would take an indented `[host]` for one more name of the host before it.
+    # configparser would read an indented `[host]` line as part of the previous host's names.
     return re.sub(r"(?m)^[^\S\n]+(?=\[)", "", text)
 
 
 def parse_grants(text: str, path: Path) -> dict[str, Grant]:
-    """Return each host's grant, in the file's order."""
+    """Parse the text of a hosts file, and return the grants by host name, in the file's order."""
     parser = configparser.ConfigParser(
         interpolation=None, comment_prefixes=(), default_section="\n"
     )
@@ -181,23 +208,23 @@ def parse_grants(text: str, path: Path) -> dict[str, Grant]:
             "Each host needs one `[HOST]` line, followed by one `secret = ` line and one "
             f"`names = ` line. {SAVE_AS_UTF8}"
         )
-        raise Damaged(f"Line {line} of {path} {fault}.", remedy) from None
+        raise InvalidHostsFile(f"Line {line} of {path} {fault}.", remedy) from None
     grants: dict[str, Grant] = {}
     secrets: set[str] = set()
     for number, title in enumerate(parser.sections(), start=1):
         try:
             host = parse_host(title.strip())
         except FreensError as error:
-            raise Damaged(f"{path}, section {number}: {error}") from None
+            raise InvalidHostsFile(f"{path}, section {number}: {error}") from None
         if host in grants:
-            raise Damaged(
+            raise InvalidHostsFile(
                 f"Section {number} of {path} repeats the host name of an earlier section.",
                 "Rename or delete one of the two sections.",
             )
         grant = grants[host] = _parse_grant(host, dict(parser.items(title, raw=True)), path)
         own_secrets = {grant.secret, grant.old_secret} - {""}
         if not secrets.isdisjoint(own_secrets):
-            raise Damaged(
+            raise InvalidHostsFile(
                 f"Host {host} in {path} has the same secret as an earlier host.",
                 f"Delete the [{host}] section, and create the host again with `freens-acme grant`.",
             )
@@ -205,8 +232,12 @@ def parse_grants(text: str, path: Path) -> dict[str, Grant]:
     return grants
 
 
-def _still_in(text: str, grants: Grants) -> dict[str, Grant]:
-    """Keep the grants whose secrets a damaged file still has, so no revocation is undone."""
+def _grants_still_in(text: str, grants: Grants) -> dict[str, Grant]:
+    """Return the grants whose secrets still appear in `text`, the content of an invalid hosts file.
+
+    The relay keeps serving those hosts. A secret that the user has deleted from the file stops
+    working, even though the file cannot be parsed.
+    """
     words = set(re.findall(r"[A-Za-z0-9+/]+={0,2}", COMMENT.sub("", text)))
     kept = {}
     for host, grant in grants.by_host.items():
@@ -236,10 +267,10 @@ def _parse_grant(host: str, settings: Mapping[str, str], path: Path) -> Grant:
         if "old_secret" not in settings:
             return grant
         old_secret = _parse_secret(settings["old_secret"])
-        ends = _parse_time(settings["old_secret_until"])
-        return replace(grant, old_secret=old_secret, overlap_ends=ends)
+        expires_at = _parse_time(settings["old_secret_until"])
+        return replace(grant, old_secret=old_secret, overlap_ends=expires_at)
     except FreensError as error:
-        raise Damaged(f"{path}, section [{host}]: {error}") from None
+        raise InvalidHostsFile(f"{path}, section [{host}]: {error}") from None
 
 
 def _parse_secret(text: str) -> str:

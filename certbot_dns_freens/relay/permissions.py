@@ -1,4 +1,4 @@
-"""What each host may do: its secrets, and the names that they are good for."""
+"""Grants: the secret of each host of the relay, and the domain names that the host may use."""
 
 from __future__ import annotations
 
@@ -19,36 +19,44 @@ from ..freens.names import ancestors, challenge_name, is_challenge_name, show
 SECRET_BYTES = 32
 SUBTREE = "**."
 
-Chain = tuple[Name, ...]  # a challenge name, then each alias target as it was at the grant
+# An `_acme-challenge` name, followed by each CNAME target as it was when the domain was granted.
+CnameChain = tuple[Name, ...]
 
 
 @dataclass(frozen=True)
 class Grant:
+    """One host's secret, and the domain names that the host may get certificates for.
+
+    `chains` has one entry for each individually granted domain. `subtrees` holds the domains that
+    are granted with all of their subdomains, written as `**.NAME`. After a rotation, `old_secret`
+    remains valid until the Unix time `overlap_ends`.
+    """
+
     host: str
     secret: str = field(repr=False)
-    chains: tuple[Chain, ...] = ()
+    chains: tuple[CnameChain, ...] = ()
     subtrees: tuple[Name, ...] = ()
     old_secret: str = field(default="", repr=False)
     overlap_ends: float = 0
 
     @property
     def secrets(self) -> list[str]:
-        """Return the secrets that work now."""
+        """Return the current secret, and the previous secret if it has not expired yet."""
         if self.old_secret and time.time() < self.overlap_ends:
             return [self.secret, self.old_secret]
         return [self.secret]
 
     @property
     def names(self) -> list[str]:
-        """Return the names as the hosts file has them."""
+        """Return the granted domain names in the format that the hosts file uses."""
         return [*map(describe, self.chains), *(SUBTREE + show(base) for base in self.subtrees)]
 
     def covers(self, domain: Name) -> bool:
-        """Tell whether a subtree holds a domain, and so everything below it."""
+        """Return True if a `**.NAME` entry of this grant includes `domain` and its subdomains."""
         return any(domain.is_subdomain(base) for base in self.subtrees)
 
-    def chains_for(self, name: Name) -> list[Chain]:
-        """Return the granted aliases that start or end at a name."""
+    def chains_for(self, name: Name) -> list[CnameChain]:
+        """Return the granted CNAME chains that start or end at `name`."""
         return [chain for chain in self.chains if name in (chain[0], chain[-1])]
 
     def covers_challenge(self, name: Name) -> bool:
@@ -59,7 +67,7 @@ class Grant:
         return any(name == chain[-1] for chain in self.chains) or self.covers_challenge(name)
 
 
-def describe(chain: Chain) -> str:
+def describe(chain: CnameChain) -> str:
     return " -> ".join(map(show, (chain[0].parent(), *chain[1:])))
 
 
@@ -68,7 +76,10 @@ def new_secret() -> str:
 
 
 def parse_host(text: str) -> str:
-    """Parse a host's name. It also names a TSIG key, so it is spelled like a domain name."""
+    """Validate the name of a relay host, such as "web1", and return it in lower case.
+
+    The name is also used as a TSIG key name, so it must be a valid DNS name.
+    """
     host = text.lower().removesuffix(".")
     if not re.fullmatch(r"(?=.{1,200}$)([a-z0-9][a-z0-9_-]{0,62}\.)+", f"{host}.", re.ASCII):
         raise FreensError(
@@ -79,7 +90,7 @@ def parse_host(text: str) -> str:
 
 
 class Grants:
-    """All grants at one moment."""
+    """The grants of all hosts from one version of the hosts file, indexed by host and by secret."""
 
     def __init__(self, by_host: dict[str, Grant]) -> None:
         self.by_host = by_host
@@ -89,8 +100,11 @@ class Grants:
             for secret in filter(None, [grant.secret, grant.old_secret]):
                 self._by_secret[_fingerprint(secret)] = grant
 
-    def holder_of(self, secret: str) -> Grant | None:
-        """Find a secret's grant, even if it has ended. By hash, so the time tells nothing."""
+    def find_by_secret(self, secret: str) -> Grant | None:
+        """Return the grant that a secret belongs to, even if the secret has expired, or None.
+
+        The lookup uses a hash of the secret, so its timing reveals nothing about the secret.
+        """
         return self._by_secret.get(_fingerprint(secret))
 
     @cached_property
@@ -99,14 +113,14 @@ class Grants:
         return domains.union(*(each.subtrees for each in self.by_host.values()))
 
     @cached_property
-    def names_on_the_way(self) -> set[Name]:
-        """Return the granted challenge names, their aliases' targets, and all names above those."""
+    def names_and_parents(self) -> set[Name]:
+        """Return all granted `_acme-challenge` names, their CNAME targets, and all parent names."""
         names = [*map(challenge_name, self.domains), *itertools.chain(*self.aliases)]
         return {above for name in names for above in ancestors(name)}
 
 
-def hint_of(secret: str) -> str:
-    """Return enough to tell one secret from another, and too little to help guess it."""
+def short_hash(secret: str) -> str:
+    """Return a short hash that identifies a secret, but is too short to help anyone guess it."""
     return _fingerprint(secret)[:4].hex()
 
 

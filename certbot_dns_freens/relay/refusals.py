@@ -1,4 +1,4 @@
-"""Saying no: to the client, and in the log."""
+"""The exception for a request that the relay refuses, and the logging of refused requests."""
 
 from __future__ import annotations
 
@@ -15,16 +15,19 @@ from ..freens.names import show
 
 logger = logging.getLogger(__name__)
 
-STRANGER = "(unknown)"
-OVERLAP_ENDED = (
+UNKNOWN_HOST = "(unknown)"
+SECRET_EXPIRED = (
     "This host's previous secret has expired. Use the new secret that `freens-acme rotate` printed."
 )
-STRANGERS_LINES = 20
+MAX_UNAUTHENTICATED_LINES = 20
 SUMMARY_SECONDS = 10
 
 
 class Refusal(Exception):
-    """A request is refused. `reason` is for the reply, and `detail` for the log alone."""
+    """Raised when the relay refuses a request.
+
+    `reason` is logged and sent to the client. `detail` is only logged.
+    """
 
     def __init__(
         self, status: HTTPStatus, reason: str, name: Name | None = None, detail: object = ""
@@ -37,7 +40,10 @@ class Refusal(Exception):
 
     @staticmethod
     def of(error: Exception) -> Refusal:
-        """Return the refusal for any error. An unexpected one's text may hold a secret."""
+        """Convert any exception to a `Refusal`.
+
+        For an unexpected exception, only its type is kept, because its text may contain a secret.
+        """
         if isinstance(error, Refusal):
             return error
         reason = "The relay had an unexpected internal error."
@@ -47,23 +53,28 @@ class Refusal(Exception):
     def shown_name(self) -> str:
         if self.name is None:
             return ""
-        # A label with base64's padding is no host's name, but may be a secret in the wrong field.
+        # A label that contains "=" (base64 padding) is not part of a real host name. It may be a
+        # secret that the client sent in the wrong field.
         return re.sub(r"[^.]*=", "[hidden]", show(self.name))
 
     def log(self, host: str, peer: str) -> None:
         subject = f"refused {self.shown_name}".strip()
         line = " ".join(f"{host} at {peer}: {subject}: {self.reason} {self.detail}".split())
         level = logging.ERROR if self.status >= 500 else logging.WARNING
-        is_stranger = host == STRANGER or self.status == HTTPStatus.UNAUTHORIZED
-        logger.log(level, "%s", printable(line), extra={"is_strangers": is_stranger})
+        is_unauthenticated = host == UNKNOWN_HOST or self.status == HTTPStatus.UNAUTHORIZED
+        logger.log(level, "%s", printable(line), extra={"is_unauthenticated": is_unauthenticated})
 
 
 def forbidden(reason: str, name: Name, detail: object = "") -> Refusal:
     return Refusal(HTTPStatus.FORBIDDEN, reason, name, detail)
 
 
-class StrangerSummary(logging.Filter):
-    """Logs the first few refusals of strangers and counts the rest: anyone can send packets."""
+class UnauthenticatedLogFilter(logging.Filter):
+    """A log filter that limits how many refusals of unauthenticated requests are logged.
+
+    Anyone can send such requests and could flood the log, so only the first few are logged, and the
+    rest are counted.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -72,19 +83,20 @@ class StrangerSummary(logging.Filter):
         self._since = time.monotonic()
 
     def filter(self, record: logging.LogRecord) -> bool:
-        if not getattr(record, "is_strangers", False):
+        if not getattr(record, "is_unauthenticated", False):
             return True
         with self._lock:
             self._count += 1
-            return self._count <= STRANGERS_LINES
+            return self._count <= MAX_UNAUTHENTICATED_LINES
 
     def report(self) -> None:
-        """Log the count, once its period is over."""
+        """Log how many refusals were left out of the log, at most once every ten seconds."""
         if time.monotonic() - self._since < SUMMARY_SECONDS:
             return
         with self._lock:
-            unlogged = self._count - STRANGERS_LINES
-            self._count = STRANGERS_LINES if unlogged > 0 else 0  # only counts, while a flood lasts
+            unlogged = self._count - MAX_UNAUTHENTICATED_LINES
+            # While a flood continues, log only the count, and no individual refusals.
+            self._count = MAX_UNAUTHENTICATED_LINES if unlogged > 0 else 0
             self._since = time.monotonic()
         if unlogged > 0:
             logger.warning(
@@ -93,5 +105,5 @@ class StrangerSummary(logging.Filter):
             )
 
 
-STRANGERS = StrangerSummary()
-logger.addFilter(STRANGERS)
+UNAUTHENTICATED_LOG = UnauthenticatedLogFilter()
+logger.addFilter(UNAUTHENTICATED_LOG)

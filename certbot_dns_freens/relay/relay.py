@@ -1,4 +1,7 @@
-"""Carrying out a host's request, in any protocol. `decision` says what is allowed."""
+"""Carry out the hosts' requests through the FreeNS API, whichever protocol they arrived by.
+
+The rules for what a host may do are in the `decision` module.
+"""
 
 from __future__ import annotations
 
@@ -30,55 +33,67 @@ from ..freens.names import ancestors
 from ..freens.placement import Placer
 from ..freens.records import PROBE_PREFIX, Entry, Record, Zone, challenge_ttl
 from ..freens.threads import KeyedLock
-from .decision import Change, Facts, Request, challenge_names, check_change, decide, visible_records
-from .hosts_file import Hosts
-from .permissions import Grant, Grants, hint_of
-from .refusals import STRANGER, Refusal, forbidden
-from .state import Claim, State
-from .upstream import FreensLink
+from .decision import (
+    AccountSnapshot,
+    Change,
+    Request,
+    challenge_names,
+    check_change,
+    decide,
+    visible_records,
+)
+from .hosts_file import HostsFile
+from .permissions import Grant, Grants, short_hash
+from .refusals import UNKNOWN_HOST, Refusal, forbidden
+from .state import OwnedRecord, State
+from .upstream import Upstream
 
 logger = logging.getLogger(__name__)
 
-WORK_SECONDS = 21  # lego stops listening after 30 s, and there must be time to say why
-MAX_REQUESTS_A_HOST = 100
-AT_ONCE_A_HOST = 4
+# lego gives up on a request after 30 seconds, and the relay needs time to send an error reply.
+WORK_SECONDS = 21
+MAX_REQUESTS_PER_HOST = 100
+MAX_ACTIVE_PER_HOST = 4
 MAX_LIVE_RECORDS = 250
-# Some clients close their sending side and then wait, which looks the same as hanging up.
-HANG_UP_AFTER_SECONDS = 1
+# Some clients close their side of the connection and then wait for the reply. That looks the same
+# as a disconnect, so a closed connection is ignored for this long after a request arrives.
+DISCONNECT_GRACE_SECONDS = 1
 UNWRITABLE = "The relay cannot write its state file."
 
 
 @dataclass(frozen=True)
 class Caller:
-    """A host whose secret has been checked."""
+    """The authenticated host that sent a request to the relay."""
 
     host: str
     secret: str = field(repr=False)
     peer: str
-    has_hung_up: Callable[[], bool] = lambda: False
+    has_disconnected: Callable[[], bool] = lambda: False
     arrived_at: float = field(default_factory=time.monotonic)
 
 
 class Relay:
-    """What all requests share."""
+    """The state that all requests share: the FreeNS connection, the grants and the limits."""
 
-    def __init__(self, link: FreensLink, hosts: Hosts, state: State) -> None:
-        self.link = link
+    def __init__(self, upstream: Upstream, hosts: HostsFile, state: State) -> None:
+        self.upstream = upstream
         self.hosts = hosts
         self.state = state
-        self.values = KeyedLock()  # held from the listing to the write, so that retries can overlap
+        # One lock for each TXT value, held from reading the zone's records until the write is done.
+        # A client's retry can then safely overlap its first attempt.
+        self.values = KeyedLock()
         self._changed = threading.Condition()
         self._in_progress: Counter[str] = Counter()
-        self._turns: dict[str, threading.Semaphore] = {}
+        self._host_slots: dict[str, threading.Semaphore] = {}
 
     @contextmanager
     def serve(self, caller: Caller) -> Iterator[HostRequest]:
-        self.state.note(caller.host, secret_used=hint_of(caller.secret))
-        with self._turn(caller.host) as account:
+        self.state.note(caller.host, secret_used=short_hash(caller.secret))
+        with self._request_slot(caller.host) as account:
             yield HostRequest(self, caller, account)
 
     def refuse(self, error: Exception, host: str, peer: str) -> Refusal:
-        """Log a refusal, and keep it for `freens-acme grants`."""
+        """Log a refused request, and save the reason so that `freens-acme grants` can show it."""
         refusal = Refusal.of(error)
         refusal.log(host, peer)
         if host in self.hosts.last_read.by_host:
@@ -87,36 +102,48 @@ class Relay:
         return refusal
 
     def problems(self) -> list[str]:
-        """Return why it cannot serve its hosts, in words that a stranger may read."""
+        """Return the problems that stop the relay from serving requests, for `/healthz`.
+
+        That endpoint needs no authentication, so the messages contain no private details.
+        """
         unwritable = self.state.error and UNWRITABLE
         hosts_problem = self.hosts.refresh()
         has_subtrees = any(grant.subtrees for grant in self.hosts.last_read.by_host.values())
-        link_problem = self.link.problem()
-        if has_subtrees and not link_problem:
-            link_problem = self.link.subtree_problem()
-        return list(filter(None, [hosts_problem, link_problem, unwritable]))
+        api_problem = self.upstream.problem()
+        if has_subtrees and not api_problem:
+            api_problem = self.upstream.subtree_problem()
+        return list(filter(None, [hosts_problem, api_problem, unwritable]))
 
-    def gather_facts(
+    def fetch_snapshot(
         self, account: Account, grants: Grants, grant: Grant, names: Iterable[Name]
-    ) -> Facts:
-        """List the zones of these names, and for a subtree all others: any may hold an alias."""
+    ) -> AccountSnapshot:
+        """Fetch the records of the zones that contain `names`, which are needed for authorization.
+
+        If the host has a `**.NAME` grant, also fetch the records of all other zones, because any
+        zone may have a CNAME record that points to one of the granted subdomains.
+        """
         listings = account.listings(filter(None, map(account.zone_for, names)))
         if grant.subtrees:
             others = [zone for zone in account.all_zones().values() if zone not in listings]
-            listings |= self.link.recent_listings(account, others)
-        return Facts(account.zones(), listings, grants.aliases, account.settings.allow_hiding)
+            listings |= self.upstream.recent_listings(account, others)
+        return AccountSnapshot(
+            account.zones(), listings, grants.aliases, account.settings.allow_hiding
+        )
 
     def apex_of(self, name: Name) -> Name | None:
-        """Return the zone that an RFC 2136 client should name, if some grant concerns it."""
+        """Return the zone name to put in the answer to an RFC 2136 client's SOA query for `name`.
+
+        Return None if `name` is unrelated to every granted domain.
+        """
         name = name.canonicalize()
         grants = self.hosts.current()
         if not any(
-            len(above) > 2 and above in grants.names_on_the_way for above in ancestors(name)
+            len(above) > 2 and above in grants.names_and_parents for above in ancestors(name)
         ):
             return None
-        with self._turn(STRANGER) as account:
+        with self._request_slot(UNKNOWN_HOST) as account:
             zone = account.zone_for(name)
-        if zone and zone.name in grants.names_on_the_way:
+        if zone and zone.name in grants.names_and_parents:
             return zone.name
         return next((above for above in ancestors(name) if above in grants.domains), None)
 
@@ -125,25 +152,32 @@ class Relay:
             self._changed.wait_for(lambda: not self._in_progress, seconds)
 
     @contextmanager
-    def _turn(self, host: str) -> Iterator[Account]:
-        """Limit a host's requests, so that a busy one uses up neither FreeNS nor our sockets."""
+    def _request_slot(self, host: str) -> Iterator[Account]:
+        """Wait until the host may start another request, then yield the FreeNS account to use.
+
+        The limit for each host stops one busy host from using up the API's capacity or the relay's
+        sockets. A `FreensError` in the `with` block is converted to a `Refusal` with HTTP 502.
+        """
         deadline = Deadline(WORK_SECONDS)
         with self._changed:
-            if self._in_progress[host] >= MAX_REQUESTS_A_HOST:
+            if self._in_progress[host] >= MAX_REQUESTS_PER_HOST:
                 reason = (
-                    f"This host already has {MAX_REQUESTS_A_HOST} requests in progress, which is "
+                    f"This host already has {MAX_REQUESTS_PER_HOST} requests in progress, which is "
                     "the relay's limit. Try again later."
                 )
                 raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, reason)
             self._in_progress[host] += 1
-            turns = self._turns.setdefault(host, threading.Semaphore(AT_ONCE_A_HOST))
+            slots = self._host_slots.setdefault(host, threading.Semaphore(MAX_ACTIVE_PER_HOST))
         try:
-            with turns:  # those ahead came first, so they are past their deadlines before this one
-                yield Account(self.link.http, deadline)
+            # This wait needs no timeout: the requests ahead started earlier, so their deadlines
+            # pass before this request's deadline.
+            with slots:
+                yield Account(self.upstream.http, deadline)
         except FreensError as error:
-            self.link.note_failure(error)
+            self.upstream.note_failure(error)
             cause = "The relay's request to FreeNS failed"
-            if isinstance(error, KeyRejected):  # never 401, or the host would blame its own secret
+            # Do not reply with HTTP 401, because the host would report its own secret as wrong.
+            if isinstance(error, KeyRejected):
                 cause = "FreeNS rejected the relay's API key"
             reason = f"{cause}. See the relay's log for details."
             if isinstance(error, ApiError) and not isinstance(error, RetriesExhausted):
@@ -156,7 +190,7 @@ class Relay:
 
 
 class HostRequest:
-    """One request of one host."""
+    """The operations that an authenticated host can perform during one request to the relay."""
 
     def __init__(self, relay: Relay, caller: Caller, account: Account) -> None:
         self._relay = relay
@@ -164,10 +198,10 @@ class HostRequest:
         self._caller = caller
         self._account = account
         self.grant = self._current_grant()
-        self._keys_at_first = {claim.key for claim in self._state.claims(caller.host)}
+        self._keys_at_start = {owned.key for owned in self._state.owned_records(caller.host)}
 
     def zones(self) -> set[Zone]:
-        """Return the zones that the grant touches."""
+        """Return the FreeNS zones that contain the host's granted names or their CNAME targets."""
         names = [name for chain in self.grant.chains for name in chain]
         zones = set(filter(None, map(self._account.zone_for, [*names, *self.grant.subtrees])))
         zones.update(
@@ -176,41 +210,50 @@ class HostRequest:
         return zones
 
     def records(self, zone: Zone) -> list[Record]:
-        facts = self._relay.gather_facts(
+        snapshot = self._relay.fetch_snapshot(
             self._account, self._relay.hosts.current(), self.grant, [zone.name]
         )
-        return visible_records(self.grant, zone, facts, self._state.claims(self.grant.host))
+        return visible_records(
+            self.grant, zone, snapshot, self._state.owned_records(self.grant.host)
+        )
 
     def delete(self, zone: Zone, number: int) -> None:
         for record in self._account.listing(zone).records:
             if record.id == number:
-                claim = self._state.claim_on(record.name, record.content)
-                name = claim.name if claim and claim.host == self.grant.host else record.name
+                owned = self._state.find_record(record.name, record.content)
+                name = owned.name if owned and owned.host == self.grant.host else record.name
                 self.apply([Change(False, name, record.content, record.type)])
                 return
         raise Refusal(HTTPStatus.NOT_FOUND, "The zone has no record with the requested ID.")
 
     def apply(self, changes: Sequence[Change]) -> None:
-        """Make the changes in order, unless any is for a name or a type outside the grant."""
+        """Add and remove TXT records in the given order.
+
+        If any change has a name, type or value that the host may not use, no change is made.
+        """
         for change in changes:
             check_change(self.grant, change)
         for change in changes:
             if change.value:
                 values = [change.value]
             else:
-                values = [claim.value for claim in self._own_claims(change)]
+                values = [owned.value for owned in self._matching_records(change)]
             with self._relay.values.hold(self._account.deadline, values):
                 if change.adds and change.value:
-                    self._add(Request(change.name, change.value, self._follow(change.name)))
+                    self._add(Request(change.name, change.value, self._follow_cnames(change.name)))
                 else:
                     self._remove(change)
             self._account = self._account.afresh()
         self._state.save()
 
-    def _follow(self, name: Name) -> dict[Name, Name]:
-        """Find out where the public DNS takes the challenge names that a client may mean."""
-        self._refuse_if_hung_up()
-        placer = Placer(self._account, self._relay.link.dns(), for_relay=True)
+    def _follow_cnames(self, name: Name) -> dict[Name, Name]:
+        """Follow CNAME records in the public DNS for each challenge name that `name` may refer to.
+
+        Return a mapping from each `_acme-challenge` name to the end of its CNAME chain. A name that
+        does not resolve to the FreeNS account is logged and left out.
+        """
+        self._refuse_if_disconnected()
+        placer = Placer(self._account, self._relay.upstream.dns(), for_relay=True)
         targets = {}
         for source in challenge_names(self.grant, name):
             try:
@@ -223,69 +266,84 @@ class HostRequest:
         host = self.grant.host
         state = self._state
         grants = self._relay.hosts.current()
-        facts = self._relay.gather_facts(
-            self._account, grants, self.grant, request.leads_to.values()
+        snapshot = self._relay.fetch_snapshot(
+            self._account, grants, self.grant, request.resolved_names.values()
         )
-        with state.lock:  # or requests side by side could overfill a wildcard
-            name, entry, hiding = decide(self.grant, request, facts, state.claims())
-            claim = Claim(host, request.name, name, entry.name, request.value, time.time())
-            held = state.claim_on(*claim.key)
-            is_listed = facts.listing(entry.zone).find(entry)
+        # Without the lock, concurrent requests could exceed the limit of TXT values at a wildcard.
+        with state.lock:
+            name, entry, hiding = decide(self.grant, request, snapshot, state.owned_records())
+            owned = OwnedRecord(host, request.name, name, entry.name, request.value, time.time())
+            held = state.find_record(*owned.key)
+            is_listed = snapshot.listing(entry.zone).find(entry)
             if is_listed and not (held and held.host == host):
-                return  # to ask for someone else's record does not make it this host's
+                # Someone else created this record. Do not make this host its owner, because the
+                # host could then delete it.
+                return
             if held and held.host != host:
                 raise forbidden(
                     "Another host has already requested the same TXT record.", entry.name
                 )
-            if not held and len(state.claims(host)) >= MAX_LIVE_RECORDS:
+            if not held and len(state.owned_records(host)) >= MAX_LIVE_RECORDS:
                 reason = (
                     f"This host already has {MAX_LIVE_RECORDS} TXT records, which is the relay's "
                     "limit. Remove some records, or wait until they expire."
                 )
                 raise forbidden(reason, request.name)
-            state.claim(claim)
-        if not state.save():  # before the create, in case we are killed
-            state.release(claim)
+            state.track(owned)
+        # Save the owner before creating the record, in case the relay is killed in between.
+        if not state.save():
+            state.forget(owned)
             reason = f"{UNWRITABLE} {FOR_THE_RELAYS_OWNER}"
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, reason, detail=state.error)
         if hiding:
             logger.warning("%s: %s", host, hiding_warning(hiding, entry.zone.name))
         if not is_listed:
-            # After a failure the claim stays unconfirmed, and the janitor removes what was stored.
+            # If this request fails, the record stays unconfirmed. If FreeNS stored the record
+            # anyway, `RecordCleaner` removes it later.
             ttl = challenge_ttl(entry.name, self._account.settings.ttl)
-            self._account.create(entry, ttl, lambda: self._recheck(request, facts))
-            logger.info("%s at %s: added %s", host, self._caller.peer, claim.line)
-        state.claim(claim._replace(is_confirmed=True))
+            self._account.create(entry, ttl, lambda: self._recheck(request, snapshot))
+            logger.info("%s at %s: added %s", host, self._caller.peer, owned.line)
+        state.track(owned._replace(is_confirmed=True))
         if not request.value.startswith(PROBE_PREFIX):
             state.note(host, challenged_at=time.time())
 
     def _remove(self, change: Change) -> None:
-        claims = self._own_claims(change)
-        for claim in claims:
-            if remove_claim(self._account, self._state, claim):
-                logger.info("%s at %s: removed %s", claim.host, self._caller.peer, claim.line)
-        if change.value and not claims:
-            for name in self._names_meant_by(change):
+        owned_records = self._matching_records(change)
+        for owned in owned_records:
+            if remove_record(self._account, self._state, owned):
+                logger.info("%s at %s: removed %s", owned.host, self._caller.peer, owned.line)
+        if change.value and not owned_records:
+            for name in self._names_to_match(change):
                 key = (name, change.value)
-                # An overlapping retry may have removed the host's record since it was listed.
-                is_listed = key not in self._keys_at_first and listed_records(self._account, *key)
-                if is_listed or self._state.claim_on(*key):
+                # If the host owned the record when this request started, a concurrent retry may
+                # have just removed it. The fetched records may still show it, which is not an
+                # error.
+                is_listed = key not in self._keys_at_start and listed_records(self._account, *key)
+                if is_listed or self._state.find_record(*key):
                     raise forbidden(
                         "This host may not delete a record that it did not create.", name
                     )
 
-    def _recheck(self, request: Request, facts: Facts) -> None:
-        """Refuse a write whose client has gone, or whose grant has changed while it waited."""
-        self._refuse_if_hung_up()
+    def _recheck(self, request: Request, snapshot: AccountSnapshot) -> None:
+        """Raise `Refusal` if the client has disconnected, or may no longer create the record.
+
+        This runs just before each attempt to create the record, because the user may have changed
+        the host's grant while the request was waiting.
+        """
+        self._refuse_if_disconnected()
         grant = self._current_grant()
         if grant != self.grant:
-            # Only what both grants allow: the facts were gathered for the earlier one.
+            # Allow only what both the old and the new grant allow, because the DNS data was fetched
+            # for the old grant.
             subtrees = tuple(base for base in grant.subtrees if self.grant.covers(base))
-            decide(replace(grant, subtrees=subtrees), request, facts)
+            decide(replace(grant, subtrees=subtrees), request, snapshot)
 
-    def _refuse_if_hung_up(self) -> None:
+    def _refuse_if_disconnected(self) -> None:
         caller = self._caller
-        if time.monotonic() - caller.arrived_at > HANG_UP_AFTER_SECONDS and caller.has_hung_up():
+        if (
+            time.monotonic() - caller.arrived_at > DISCONNECT_GRACE_SECONDS
+            and caller.has_disconnected()
+        ):
             raise Refusal(
                 HTTPStatus.REQUEST_TIMEOUT,
                 "The client closed the connection, so the TXT record was not added.",
@@ -300,16 +358,19 @@ class HostRequest:
             )
         return grant
 
-    def _names_meant_by(self, change: Change) -> set[Name]:
+    def _names_to_match(self, change: Change) -> set[Name]:
         return {change.name, *(chain[-1] for chain in self.grant.chains_for(change.name))}
 
-    def _own_claims(self, change: Change) -> list[Claim]:
-        """Return the host's records that a change names, wherever their alias now leads."""
-        names = self._names_meant_by(change)
+    def _matching_records(self, change: Change) -> list[OwnedRecord]:
+        """Return the host's own TXT records that match a removal request.
+
+        A record still matches if the name's CNAME target has changed since the record was added.
+        """
+        names = self._names_to_match(change)
         return [
-            claim
-            for claim in self._state.claims(self.grant.host)
-            if change.value in (None, claim.value) and names & {claim.name, claim.asked}
+            owned
+            for owned in self._state.owned_records(self.grant.host)
+            if change.value in (None, owned.value) and names & {owned.name, owned.asked}
         ]
 
 
@@ -318,12 +379,13 @@ def listed_records(account: Account, record_name: Name, value: str) -> list[Reco
     return account.listing(zone).find(Entry(zone, record_name, "TXT", value)) if zone else []
 
 
-def remove_claim(account: Account, state: State, claim: Claim) -> bool:
-    """Delete a claim's record, and return whether it was there."""
-    records = listed_records(account, *claim.key)
+def remove_record(account: Account, state: State, owned: OwnedRecord) -> bool:
+    """Delete a host's TXT record from FreeNS. Return True if the record existed."""
+    records = listed_records(account, *owned.key)
     for record in records:
         account.delete(record)
-    # A create that got no answer may yet land, so its claim stays until it expires.
-    if records or claim.is_confirmed:
-        state.release(claim)
+    # If FreeNS never answered the request to create the record, the record may still appear. Keep
+    # tracking such a record until it expires.
+    if records or owned.is_confirmed:
+        state.forget(owned)
     return bool(records)

@@ -1,4 +1,7 @@
-"""DNS updates (RFC 2136) signed with TSIG (RFC 8945), and the SOA queries that go before them."""
+"""Handle DNS updates (RFC 2136) that are signed with TSIG (RFC 8945).
+
+This module also answers the SOA queries that clients send first to find the zone's name.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ from dns.rdataclass import ANY, IN, NONE
 from ..freens.errors import printable
 from ..freens.names import show
 from .decision import Change
-from .refusals import OVERLAP_ENDED, STRANGER, Refusal
+from .refusals import SECRET_EXPIRED, UNKNOWN_HOST, Refusal
 from .relay import Caller, Relay
 
 ALGORITHMS = (dns.tsig.HMAC_SHA256, dns.tsig.HMAC_SHA512)
@@ -59,25 +62,29 @@ class _BadSignature(Refusal):
 
 
 class Exchange:
-    """One message, and its reply."""
+    """Handles one DNS query or update that the relay has received, and builds the reply."""
 
     def __init__(
-        self, relay: Relay, wire: bytes, peer: str, has_hung_up: Callable[[], bool] = lambda: False
+        self,
+        relay: Relay,
+        wire: bytes,
+        peer: str,
+        has_disconnected: Callable[[], bool] = lambda: False,
     ) -> None:
         self._relay = relay
-        self._has_hung_up = has_hung_up
+        self._has_disconnected = has_disconnected
         self._wire = wire
         self._peer = peer
-        self._host = STRANGER
+        self._host = UNKNOWN_HOST
         self._signature: _Signature | None = None
-        self._key: dns.tsig.Key | None = None  # once the signature has been found good
+        self._key: dns.tsig.Key | None = None  # Set after the signature has been verified.
 
     def reply(self) -> bytes | None:
         flags = int.from_bytes(self._wire[2:4], "big")
         if len(self._wire) < HEADER_BYTES or flags & dns.flags.QR:
-            return None  # to answer an answer could start a loop
+            return None  # Replying to a response could start an endless loop.
         response = Message(int.from_bytes(self._wire[:2], "big"))
-        # As bits, since dnspython 2.3 cannot hold an opcode that has not been assigned.
+        # Keep the opcode as raw bits, because dnspython 2.3 cannot represent unassigned opcodes.
         opcode = flags & OPCODE_BITS
         response.flags = dns.flags.Flag(dns.flags.QR | opcode | (flags & dns.flags.RD))
         tsig_error = Rcode.NOERROR
@@ -96,7 +103,7 @@ class Exchange:
             self._relay.refuse(fault, self._host, self._peer)
             response.set_rcode(Rcode.NOTAUTH)
             tsig_error = fault.code
-        except Exception as error:  # noqa: BLE001 (every refusal is answered)
+        except Exception as error:  # noqa: BLE001 (the client must get a reply after any error)
             refusal = self._relay.refuse(error, self._host, self._peer)
             response.set_rcode(RCODES.get(refusal.status, Rcode.REFUSED))
         self._sign(response, tsig_error)
@@ -115,7 +122,8 @@ class Exchange:
     def _verify(self, signature: _Signature) -> Caller:
         _, name, signed = signature
         grant = self._relay.hosts.current().by_host.get(show(name.canonicalize()))
-        if grant is None:  # its name is not logged: it may be a secret, in the wrong field
+        # Do not log the key name, because it may be a secret that was sent in the wrong field.
+        if grant is None:
             raise _BadSignature(
                 Rcode.BADKEY,
                 "The TSIG key name is unknown. Set it to the host name that you passed to "
@@ -136,7 +144,7 @@ class Exchange:
                 Rcode.BADSIG, "The TSIG signature does not match this host's secret."
             )
         if secret not in grant.secrets:
-            raise _BadSignature(Rcode.BADSIG, OVERLAP_ENDED)
+            raise _BadSignature(Rcode.BADSIG, SECRET_EXPIRED)
         self._key = _key(signature, secret)
         if abs(time.time() - signed.time_signed) > min(signed.fudge, MAX_FUDGE_SECONDS):
             raise _BadSignature(
@@ -144,13 +152,14 @@ class Exchange:
                 "The time in the TSIG signature differs too much from the relay's clock. "
                 "Synchronize the clocks of the host and the relay.",
             )
-        return Caller(grant.host, secret, self._peer, self._has_hung_up)
+        return Caller(grant.host, secret, self._peer, self._has_disconnected)
 
     def _signing_secret(self, signature: _Signature, secrets: list[str]) -> str | None:
         start, name, signed = signature
         for secret in filter(None, secrets):
             key = _key(signature, secret)
-            # At its own time, so that a wrong clock can be told from a wrong secret.
+            # Validate against the message's own timestamp, so that a wrong clock is not reported as
+            # a wrong secret.
             with suppress(dns.exception.DNSException):
                 dns.tsig.validate(self._wire, key, name, signed, signed.time_signed, b"", start)
                 return secret
@@ -163,12 +172,15 @@ class Exchange:
         if self._key and not error:
             response.use_tsig(self._key)
             response.request_mac = signed.mac
-        elif self._key:  # at the client's time, so that it can check it (RFC 8945, 5.2.3)
+        # Sign the BADTIME error with the client's timestamp, so that the client can verify the
+        # reply (RFC 8945, section 5.2.3).
+        elif self._key:
             draft = signed.replace(error=error, other=int(time.time()).to_bytes(6, "big"))
             wire = response.to_wire()
             tsig, _ = dns.tsig.sign(wire, self._key, draft, signed.time_signed, signed.mac)
             response.additional.append(dns.rrset.from_rdata(name, 0, tsig))
-        elif error:  # the error alone, since there is no key that both sides have
+        # Send the error unsigned, because the client and the relay have no key in common.
+        elif error:
             unsigned = signed.replace(mac=b"", error=error, other=b"")
             response.additional.append(dns.rrset.from_rdata(name, 0, unsigned))
 
@@ -223,7 +235,10 @@ def _key(signature: _Signature, secret: str) -> dns.tsig.Key:
 
 
 def _find_signature(wire: bytes) -> _Signature | None:
-    """Find the TSIG record. dnspython checks it as it parses, and keeps nothing if it is bad."""
+    """Return the TSIG record of a raw DNS message without verifying it, or None if there is none.
+
+    dnspython's parser cannot do this: it verifies the signature, and returns nothing if that fails.
+    """
     parser = dns.wire.Parser(wire, 4)
     questions, *sections = parser.get_struct("!4H")
 

@@ -1,4 +1,4 @@
-"""Running the relay until it is told to stop, or a part of it dies."""
+"""Start the relay, and run it until it gets a stop signal or one of its threads fails."""
 
 from __future__ import annotations
 
@@ -18,18 +18,19 @@ from ..freens.names import Endpoint
 from ..freens.settings import Settings, load_settings
 from ..freens.threads import submit
 from ..signals import note_stop_signals
-from .cleanup import Janitor
-from .hosts_file import Hosts
-from .refusals import STRANGERS
+from .cleanup import RecordCleaner
+from .hosts_file import HostsFile
+from .refusals import UNAUTHENTICATED_LOG
 from .relay import Relay
-from .sockets import DnsServer, Peers
+from .sockets import ConnectionTracker, DnsServer
 from .state import State
-from .upstream import FreensLink
+from .upstream import Upstream
 
 RETRY_SECONDS = 20
-CALL_SECONDS = 9  # so that a call that hangs can be made again within a request's time
+# The timeout for one API request. It leaves time to retry before the host's request times out.
+CALL_SECONDS = 9
 DRAIN_SECONDS = 10
-ROUND_SECONDS = 0.2
+POLL_SECONDS = 0.2
 STOPPING = "The relay is exiting, so that the service manager can restart it."
 INSTALL = (
     "To install the relay's dependencies, run `pip install '.[relay]'` in the certbot-dns-freens "
@@ -40,55 +41,61 @@ INSTALL = (
 class Listener(NamedTuple):
     kind: str  # https, http or dns
     at: Endpoint
-    pair: tuple[Path, Path] | None = None  # the certificate and the key, for https
+    pair: tuple[Path, Path] | None = None  # The TLS certificate and private key, for https only.
 
     def __str__(self) -> str:
         return f"{self.kind} at {self.at.host} port {self.at.port}"
 
 
 def open_relay(credentials: str | None, hosts_file: Path, state_file: Path) -> Relay:
-    """Read the relay's files, and raise an error if it cannot start with them."""
-    link = FreensLink(lambda: _settings(credentials))
+    """Load the credentials, the hosts file and the state file, and return the relay.
+
+    Raise an error if one of the files is invalid, or if the state file cannot be written.
+    """
+    upstream = Upstream(lambda: _settings(credentials))
     state = State(state_file)
-    hosts = Hosts(hosts_file, had_hosts=bool(state.activity or state.claims()))
+    hosts = HostsFile(hosts_file, had_hosts=bool(state.activity or state.owned_records()))
     try:
         state.write()
     except FreensError as error:
         remedy = "Use --state to choose a state file that the relay can write."
         raise FreensError(str(error), remedy) from None
-    return Relay(link, hosts, state)
+    return Relay(upstream, hosts, state)
 
 
 def serve(relay: Relay, listeners: Sequence[Listener], record_lifetime: int) -> None:
-    """Serve until a signal comes. Raise an error if a listener or the janitor dies."""
-    peers = Peers()
+    """Serve requests until the process gets a stop signal.
+
+    Raise an error if a listener, or the thread that removes expired records, stops unexpectedly.
+    """
+    tracker = ConnectionTracker()
     stop = note_stop_signals()
     running = Deadline()
     with ExitStack() as stack:
         stack.callback(relay.state.save)
         pool = stack.enter_context(ThreadPoolExecutor(1 + len(listeners)))
-        stack.callback(time.sleep, 0.1)  # for the last replies to be sent
+        stack.callback(time.sleep, 0.1)  # Allow time to send the last replies.
         stack.callback(relay.wait_until_idle, DRAIN_SECONDS)
         stack.callback(running.cancel)
         servers = {}
         for listener in listeners:
-            server = _listen(listener, relay, peers)
+            server = _listen(listener, relay, tracker)
             stack.callback(server.stop)
             servers[listener] = server, submit(pool, server.serve)
-        janitor = submit(pool, Janitor(relay, record_lifetime).run, running)
+        cleaner = submit(pool, RecordCleaner(relay, record_lifetime).run, running)
         places = ", ".join(map(str, listeners))
         logger.info("Serving %s, for the hosts in %s", places, relay.hosts.path)
         while not stop.is_set():
-            time.sleep(ROUND_SECONDS)
-            peers.drop_idle()
-            STRANGERS.report()
+            time.sleep(POLL_SECONDS)
+            tracker.drop_idle()
+            UNAUTHENTICATED_LOG.report()
             relay.state.save()
             for listener, (server, task) in servers.items():
                 if task.done() or not _is_listening(server.socket):
                     raise FreensError(
                         f"The listener for {listener} stopped unexpectedly.", STOPPING
                     )
-            if janitor.done():
+            if cleaner.done():
                 raise FreensError(
                     "The thread that removes expired records stopped unexpectedly.", STOPPING
                 )
@@ -104,14 +111,14 @@ def _settings(credentials: str | None) -> Settings:
     )
 
 
-def _listen(listener: Listener, relay: Relay, peers: Peers) -> Any:
+def _listen(listener: Listener, relay: Relay, tracker: ConnectionTracker) -> Any:
     kind, at, pair = listener
     try:
         if kind == "dns":
-            return DnsServer(at, relay, peers)
+            return DnsServer(at, relay, tracker)
         from .web import HttpServer, Tls
 
-        return HttpServer(at, relay, peers, Tls(*pair) if pair else None)
+        return HttpServer(at, relay, tracker, Tls(*pair) if pair else None)
     except ImportError:
         raise FreensError(
             "The relay needs the Python package cheroot to serve HTTP, but cheroot is not "
@@ -123,5 +130,8 @@ def _listen(listener: Listener, relay: Relay, peers: Peers) -> Any:
 
 
 def _is_listening(sock: socket.socket) -> bool:
-    """Tell whether a socket still listens. cheroot would go on trying one that does not."""
+    """Return True if the socket is still listening for connections.
+
+    cheroot does not detect a socket that has stopped listening, and would retry it forever.
+    """
     return sock.fileno() >= 0 and bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))

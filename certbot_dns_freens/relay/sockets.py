@@ -1,4 +1,4 @@
-"""The relay's sockets: a thread for each connection, and the DNS listener."""
+"""The relay's connection handling, with one thread for each connection, and its DNS listener."""
 
 from __future__ import annotations
 
@@ -14,35 +14,40 @@ from http import HTTPStatus
 from typing import Callable
 
 from ..freens.names import Endpoint
-from .refusals import STRANGER, Refusal
+from .refusals import UNKNOWN_HOST, Refusal
 from .relay import Relay
 from .rfc2136 import Exchange
 
 MAX_CONNECTIONS = 512
 IDLE_SECONDS = 10
-IP_PKTINFO = 8  # Linux's, which Python names only from 3.12
+IP_PKTINFO = 8  # The value on Linux. The socket module defines it only from Python 3.12.
 
 Ancillary = list[tuple[int, int, bytes]]
 
 
-class Peers:
-    """The open connections. Silent ones cannot keep the others out."""
+class ConnectionTracker:
+    """Tracks open connections and closes idle ones, so that they cannot block new clients."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._sockets: dict[threading.Thread, socket.socket] = {}
-        self._idle_since: dict[threading.Thread, float] = {}  # the longest idle first
+        # Ordered so that the connection that has been idle longest comes first.
+        self._idle_since: dict[threading.Thread, float] = {}
 
     def admit(self, sock: socket.socket, address: str, serve: Callable[[], None]) -> None:
-        """Serve a connection on a thread. When full, drop the one that has been idle longest."""
+        """Call `serve` in a new thread to handle a connection.
+
+        If the connection limit is reached, first close the connection that has been idle longest.
+        If no connection is idle, refuse the new connection.
+        """
 
         def run() -> None:
             try:
                 serve()
             except OSError:
-                pass  # the peer has gone, or speaks no TLS
-            except Exception as error:  # noqa: BLE001 (no traceback may reach the log)
-                Refusal.of(error).log(STRANGER, address)
+                pass  # The client has disconnected, or the TLS handshake failed.
+            except Exception as error:  # noqa: BLE001 (a traceback could leak a secret)
+                Refusal.of(error).log(UNKNOWN_HOST, address)
             finally:
                 with self._lock:
                     self._sockets.pop(thread, None)
@@ -50,7 +55,8 @@ class Peers:
                     sock.close()
 
         thread = threading.Thread(target=run, daemon=True)
-        with self._lock, suppress(RuntimeError):  # the system's own limit on threads
+        # Starting a thread raises RuntimeError when the system's thread limit is reached.
+        with self._lock, suppress(RuntimeError):
             if len(self._sockets) >= MAX_CONNECTIONS and self._idle_since:
                 self._drop(next(iter(self._idle_since)))
             if len(self._sockets) < MAX_CONNECTIONS:
@@ -60,21 +66,24 @@ class Peers:
                 return
         sock.close()
         reason = "Too many connections to the relay are open."
-        Refusal(HTTPStatus.TOO_MANY_REQUESTS, reason).log(STRANGER, address)
+        Refusal(HTTPStatus.TOO_MANY_REQUESTS, reason).log(UNKNOWN_HOST, address)
 
     @contextmanager
     def working(self) -> Iterator[Callable[[], bool]]:
-        """Stop this thread's connection from counting as idle. Yields a test for a hang-up."""
+        """Mark the current thread's connection as busy, so that the idle timeout does not close it.
+
+        Yield a function that returns True if the client has disconnected.
+        """
         with self._lock:
             self._idle_since.pop(threading.current_thread(), None)
             sock = self._sockets.get(threading.current_thread())
         try:
-            yield lambda: sock is None or _has_hung_up(sock)
+            yield lambda: sock is None or _has_disconnected(sock)
         finally:
-            self.rest()
+            self.reset_idle_timer()
 
-    def rest(self) -> None:
-        """Give this thread's connection its full idle time again."""
+    def reset_idle_timer(self) -> None:
+        """Restart the idle timeout of the current thread's connection."""
         thread = threading.current_thread()
         with self._lock:
             self._idle_since.pop(thread, None)
@@ -82,7 +91,10 @@ class Peers:
                 self._idle_since[thread] = time.monotonic()
 
     def drop_idle(self) -> None:
-        """Hang up on idle peers. A socket's timeout would start again with each byte."""
+        """Close the connections that have been idle for too long.
+
+        A socket timeout is not enough, because a client could restart it by sending single bytes.
+        """
         with self._lock:
             for thread, since in list(self._idle_since.items()):
                 if time.monotonic() - since > IDLE_SECONDS:
@@ -90,7 +102,8 @@ class Peers:
 
     def _drop(self, thread: threading.Thread) -> None:
         del self._idle_since[thread]
-        # Not the socket's own method, which for TLS would take its state from under the reader.
+        # Call the base class's method. `SSLSocket.shutdown` would discard the TLS state while
+        # another thread is still reading.
         with suppress(OSError, TypeError):
             socket.socket.shutdown(self._sockets.pop(thread), socket.SHUT_RDWR)
 
@@ -98,9 +111,9 @@ class Peers:
 class DnsServer:
     """Listens for DNS messages over UDP and TCP, on one port."""
 
-    def __init__(self, at: Endpoint, relay: Relay, peers: Peers) -> None:
+    def __init__(self, at: Endpoint, relay: Relay, tracker: ConnectionTracker) -> None:
         self._relay = relay
-        self._peers = peers
+        self._tracker = tracker
         self._slots = threading.Semaphore(MAX_CONNECTIONS)
         self._stopping = False
         family = socket.AF_INET6 if ":" in at.host else socket.AF_INET
@@ -124,26 +137,28 @@ class DnsServer:
                 for key, _ in selector.select(0.2):
                     try:
                         key.data()
-                    except OSError:  # as with too many open files, which should not spin
+                    # Pause, so that a lasting error, such as too many open files, does not cause a
+                    # busy loop.
+                    except OSError:
                         time.sleep(0.01)
 
     def stop(self) -> None:
-        """Stop reading. The sockets stay open, for the replies that are still owed."""
+        """Stop accepting DNS messages, but keep the sockets open to send the remaining replies."""
         self._stopping = True
 
     def _accept(self) -> None:
         sock, address = self.socket.accept()
-        self._peers.admit(sock, address[0], partial(self._converse, sock, address[0]))
+        self._tracker.admit(sock, address[0], partial(self._serve_tcp, sock, address[0]))
 
-    def _converse(self, sock: socket.socket, peer: str) -> None:
+    def _serve_tcp(self, sock: socket.socket, peer: str) -> None:
         with sock.makefile("rb") as stream:
             while True:
                 size = int.from_bytes(stream.read(2), "big")
                 wire = stream.read(size)
                 if len(wire) < size:
                     return
-                with self._peers.working() as has_hung_up:
-                    reply = Exchange(self._relay, wire, peer, has_hung_up).reply()
+                with self._tracker.working() as has_disconnected:
+                    reply = Exchange(self._relay, wire, peer, has_disconnected).reply()
                 if reply is None:
                     return
                 sock.sendall(len(reply).to_bytes(2, "big") + reply)
@@ -159,19 +174,22 @@ class DnsServer:
             finally:
                 self._slots.release()
 
-        # With too many in progress the message is dropped, and its client sends it again.
+        # If too many messages are in progress, drop this message. The client will send it again.
         if self._slots.acquire(blocking=False):
             try:
                 threading.Thread(target=answer, daemon=True).start()
-            except RuntimeError:  # the system's own limit on threads
+            except RuntimeError:  # The system's thread limit is reached.
                 self._slots.release()
 
 
 def _reply_source(ancillary: Ancillary) -> Ancillary:
-    """Return what makes a reply leave from the address that was asked (RFC 2181, 4.1)."""
+    """Return the `sendmsg` ancillary data that sets the source address of a UDP reply.
+
+    The reply must come from the address that the query was sent to (RFC 2181, section 4.1).
+    """
     source = []
     for level, kind, info in ancillary:
-        # The interface is cleared, so that the reply is routed as usual.
+        # Clear the interface index, so that the routing table chooses the interface.
         if level == socket.IPPROTO_IP:
             source.append((level, kind, bytes(4) + info[4:]))
         else:
@@ -179,7 +197,7 @@ def _reply_source(ancillary: Ancillary) -> Ancillary:
     return source
 
 
-def _has_hung_up(sock: socket.socket) -> bool:
+def _has_disconnected(sock: socket.socket) -> bool:
     if sock.fileno() < 0:
         return True
     poll = select.poll()

@@ -1,4 +1,8 @@
-"""Which host made which record, which FreeNS cannot store, and what each host last did."""
+"""The relay's state file: which host created each TXT record, and each host's recent activity.
+
+FreeNS cannot store the owner of a record. The relay needs to know the owner, so that one host
+cannot delete another host's records.
+"""
 
 from __future__ import annotations
 
@@ -26,14 +30,19 @@ MAX_FILE_BYTES = 64 * 1024 * 1024
 NO_DATA = " The file is empty or contains only NUL bytes, which can happen after a power failure."
 
 
-class Claim(NamedTuple):
+class OwnedRecord(NamedTuple):
+    """A TXT record that the relay has created, or is about to create, for one of its hosts.
+
+    The field names are keys in the state file, so they must not be renamed.
+    """
+
     host: str
-    asked: Name  # as the host gave it, so it may be an alias
-    name: Name  # where the CA ends up asking
-    record_name: Name  # the same, or a wildcard
+    asked: Name  # The name in the host's request, which may have a CNAME record.
+    name: Name  # The name that the CA queries after it has followed CNAME records.
+    record_name: Name  # Where the record is stored: `name`, or the wildcard that matches `name`.
     value: str
     made_at: float
-    is_confirmed: bool = False  # the host has been told that FreeNS has it
+    is_confirmed: bool = False  # True once FreeNS is known to have stored the record.
 
     @property
     def key(self) -> tuple[Name, str]:
@@ -46,15 +55,23 @@ class Claim(NamedTuple):
 
 @dataclass(frozen=True)
 class Activity:
+    """A host's last challenge and last refused request, as `freens-acme grants` shows them.
+
+    The field names are keys in the state file, so they must not be renamed.
+    """
+
     known_since: float
     challenged_at: float | None = None
     refused_at: float | None = None
     refusal: str = ""
-    secret_used: str = ""  # the start of its hash
+    secret_used: str = ""  # A short hash of the secret in the host's last accepted request.
 
 
 class State:
-    """The claims and the activity, in memory. One write of `save` serves all who wait for it."""
+    """The in-memory copy of the relay's state file, which all request threads share.
+
+    If several threads call `save` at the same time, one write can store all of their changes.
+    """
 
     def __init__(self, path: Path) -> None:
         self.lock = threading.RLock()
@@ -62,44 +79,44 @@ class State:
         self._path = path
         self._saving = threading.Lock()
         self._has_changed = True
-        claims, self.activity = _load(path)
-        self._claims = {claim.key: claim for claim in claims}
+        owned_records, self.activity = _load(path)
+        self._records = {owned.key: owned for owned in owned_records}
 
-    def claims(self, host: str | None = None) -> list[Claim]:
+    def owned_records(self, host: str | None = None) -> list[OwnedRecord]:
         with self.lock:
-            return [claim for claim in self._claims.values() if host in (None, claim.host)]
+            return [owned for owned in self._records.values() if host in (None, owned.host)]
 
-    def claim_on(self, record_name: Name, value: str) -> Claim | None:
-        return self._claims.get((record_name, value))
+    def find_record(self, record_name: Name, value: str) -> OwnedRecord | None:
+        return self._records.get((record_name, value))
 
-    def claim(self, claim: Claim) -> None:
-        """Add or renew a claim. It stays confirmed once it is."""
+    def track(self, owned: OwnedRecord) -> None:
+        """Start tracking a TXT record, or update its entry. A confirmed record stays confirmed."""
         with self.lock:
-            is_confirmed = claim.is_confirmed or self._claims.get(claim.key, claim).is_confirmed
-            self._claims[claim.key] = claim._replace(is_confirmed=is_confirmed)
+            is_confirmed = owned.is_confirmed or self._records.get(owned.key, owned).is_confirmed
+            self._records[owned.key] = owned._replace(is_confirmed=is_confirmed)
             self._has_changed = True
 
-    def release(self, claim: Claim) -> None:
-        """Drop a claim, unless it has been renewed in the meantime."""
+    def forget(self, owned: OwnedRecord) -> None:
+        """Stop tracking a TXT record, unless its entry has changed since the caller read it."""
         with self.lock:
-            if self._claims.get(claim.key) == claim:
-                del self._claims[claim.key]
+            if self._records.get(owned.key) == owned:
+                del self._records[owned.key]
                 self._has_changed = True
 
-    def note(self, host: str, **facts: Any) -> None:
+    def note(self, host: str, **fields: Any) -> None:
         with self.lock:
             before = self.activity.get(host)
-            self.activity[host] = replace(before or Activity(time.time()), **facts)
+            self.activity[host] = replace(before or Activity(time.time()), **fields)
             self._has_changed |= self.activity[host] != before
 
-    def know_only(self, hosts: Collection[str]) -> None:
+    def set_hosts(self, hosts: Collection[str]) -> None:
         with self.lock:
             new = Activity(time.time())
             self.activity = {host: self.activity.get(host, new) for host in hosts}
             self._has_changed = True
 
     def save(self) -> bool:
-        """Store any changes, and return whether that worked."""
+        """Write the state file if anything has changed. Return False if the write failed."""
         with self._saving:
             try:
                 if self._has_changed or self.error:
@@ -118,9 +135,13 @@ class State:
     def write(self) -> None:
         with self.lock:
             self._has_changed = False
-            claims = self.claims()
+            owned_records = self.owned_records()
             hosts = {host: vars(activity) for host, activity in self.activity.items()}
-        content = {"format": FORMAT, "records": [each._asdict() for each in claims], "hosts": hosts}
+        content = {
+            "format": FORMAT,
+            "records": [each._asdict() for each in owned_records],
+            "hosts": hosts,
+        }
         replace_file(self._path, json.dumps(content, default=show))
 
 
@@ -128,18 +149,19 @@ def default_path(hosts_file: Path) -> Path:
     return hosts_file.with_name(f"{hosts_file.name}.state")
 
 
-def _load(path: Path) -> tuple[list[Claim], dict[str, Activity]]:
+def _load(path: Path) -> tuple[list[OwnedRecord], dict[str, Activity]]:
     with os_errors(f"read {path}"):
         if not path.exists():
             return [], {}
         with path.open("rb") as file:
-            # The open file's own size: a running relay may have replaced it since.
+            # Use the size of the open file, because a running relay may already have replaced the
+            # file at this path.
             content = file.read(min(os.fstat(file.fileno()).st_size, MAX_FILE_BYTES))
     try:
         stored = json.loads(content)
         if isinstance(stored, list):
             return [_from_format_2(*row) for row in stored], {}
-        activity = {host: Activity(**facts) for host, facts in stored["hosts"].items()}
+        activity = {host: Activity(**fields) for host, fields in stored["hosts"].items()}
         return [_from_row(row) for row in stored["records"]], activity
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError, FreensError):
         cause = "" if content.strip(b"\0") else NO_DATA
@@ -150,14 +172,17 @@ def _load(path: Path) -> tuple[list[Claim], dict[str, Activity]]:
         raise FreensError(f"The relay's state file {path} is damaged.{cause}", remedy) from None
 
 
-def _from_row(row: dict[str, Any]) -> Claim:
+def _from_row(row: dict[str, Any]) -> OwnedRecord:
     asked, name = parse_name(row["asked"]), parse_name(row["name"])
     record_name = parse_name_or_wildcard(row["record_name"])
     host, value, made_at = str(row["host"]), str(row["value"]), float(row["made_at"])
-    return Claim(host, asked, name, record_name, value, made_at, bool(row["is_confirmed"]))
+    return OwnedRecord(host, asked, name, record_name, value, made_at, bool(row["is_confirmed"]))
 
 
-def _from_format_2(host: str, text: str, value: str) -> Claim:
-    """Read a row of format 2. It has no times, so the record gets a whole lifetime from now."""
+def _from_format_2(host: str, text: str, value: str) -> OwnedRecord:
+    """Convert a record from version 2 of the state file format.
+
+    That format has no timestamps, so the record's lifetime starts now.
+    """
     name = parse_name(text)
-    return Claim(str(host), name, name, name, str(value), time.time(), is_confirmed=True)
+    return OwnedRecord(str(host), name, name, name, str(value), time.time(), is_confirmed=True)

@@ -1,4 +1,4 @@
-"""The relay's own link to FreeNS, and whether that works."""
+"""The relay's connection to the FreeNS API and the DNS, with its caches and its health check."""
 
 from __future__ import annotations
 
@@ -22,23 +22,27 @@ from ..freens.threads import KeyedLock, results, run_each
 
 logger = logging.getLogger(__name__)
 
-ZONES_SECONDS = 30  # for which the list of zones is used again
-DNS_SECONDS = 30  # and the answers of the DNS. It is longer than any request
-LISTING_SECONDS = 30  # and the listings of zones that a request does not write to
+ZONES_SECONDS = 30  # How long the list of zones is cached.
+DNS_SECONDS = 30  # How long DNS answers are cached. This is longer than any request takes.
+LISTING_SECONDS = 30  # How long to cache the records of zones that a request does not write to.
 HEALTHY_SECONDS = 30
 UNHEALTHY_SECONDS = 5
 CHECK_SECONDS = 5
 
 
-class SharingClient(HttpClient):
-    """Lets requests share a listing that was sent for after they asked, so none is out of date.
+class CoalescingClient(HttpClient):
+    """An API client that combines concurrent GET requests for the same path into one request.
 
-    A hundred hosts that renew at once then cost a few listings, and not hundreds.
+    A caller reuses another caller's response only if that request was sent after the caller asked,
+    so the response is never out of date. The exception is the list of zones, which is cached for 30
+    seconds. A hundred hosts that renew at the same time then cause a few API requests, not
+    hundreds.
     """
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.answers: dict[str, tuple[float, Any]] = {}  # by path, with the time of sending
+        # Maps each path to the time when the request was sent, and the response.
+        self.answers: dict[str, tuple[float, Any]] = {}
         self._paths = KeyedLock()
 
     def get_json(
@@ -59,11 +63,14 @@ class SharingClient(HttpClient):
             return answer
 
 
-class FreensLink:
-    """The connections and the answers that all requests share, and the link's health."""
+class Upstream:
+    """The API client, DNS client and caches that all of the relay's requests share.
+
+    This class also tracks whether the FreeNS API is working, for the `/healthz` endpoint.
+    """
 
     def __init__(self, load: Callable[[], Settings]) -> None:
-        self.http = SharingClient(load())
+        self.http = CoalescingClient(load())
         self._load = load
         self._lock = threading.Lock()
         self._checked_at = -math.inf
@@ -72,27 +79,36 @@ class FreensLink:
         self._dns_clients: list[DnsClient] = []
         self._dns_made_at = -math.inf
         self._zone_locks = KeyedLock()
-        self._listings: dict[Zone, tuple[float, ZoneRecords | ApiError]] = {}  # with when each ends
+        # Maps each zone to the expiry time of the cache entry, and the zone's records or the error.
+        self._listings: dict[Zone, tuple[float, ZoneRecords | ApiError]] = {}
 
     def recent_listings(
         self, account: Account, zones: Iterable[Zone]
     ) -> dict[Zone, ZoneRecords | FreensError]:
-        """Return listings that may be 30 s old. They are only searched for aliases."""
+        """Return each zone's records, from a cache that may be up to 30 seconds old.
+
+        The result is used only to search for CNAME records. If a zone's records cannot be fetched,
+        the result holds the error for that zone.
+        """
         listing_of = partial(self._recent_listing, account)
         return run_each(account.deadline, listing_of, zones, MAX_CONNECTIONS)
 
     def dns(self) -> DnsClient:
-        """Return the DNS client that requests share, so that each need not walk from the root."""
+        """Return a shared DNS client, so that lookups need not all start at the root servers."""
         with self._dns_lock:
             if time.monotonic() - self._dns_made_at > DNS_SECONDS:
                 self._dns_made_at = time.monotonic()
                 self._dns_clients.append(DnsClient(self.http.settings, Deadline()))
-                if len(self._dns_clients) > 2:  # a request may still be using the one before
+                # Keep the previous client open, because a request may still be using it.
+                if len(self._dns_clients) > 2:
                     self._dns_clients.pop(0).close()
             return self._dns_clients[-1]
 
     def problem(self) -> str | None:
-        """Return what is wrong with the link. Anyone may ask, so an answer is kept for a while."""
+        """Return a message if the relay cannot use the FreeNS API, or None if the API works.
+
+        The result is cached, because anyone can trigger this check through `/healthz`.
+        """
         with self._lock:
             lifetime = UNHEALTHY_SECONDS if self._problem else HEALTHY_SECONDS
             if time.monotonic() - self._checked_at > lifetime:
@@ -100,7 +116,11 @@ class FreensLink:
             return self._problem
 
     def subtree_problem(self) -> str | None:
-        """Return why no subtree can be served, by the listings that a request would get."""
+        """Return an error message if the records of any zone cannot be fetched, otherwise None.
+
+        The relay needs the records of all zones to serve hosts that have a `**.NAME` grant. This
+        check uses the same cache as those hosts' requests, so both give the same result.
+        """
         account = Account(self.http, Deadline(CHECK_SECONDS), retry_seconds=1)
         try:
             results(self.recent_listings(account, account.all_zones().values()))
@@ -112,7 +132,10 @@ class FreensLink:
         return None
 
     def note_failure(self, error: FreensError) -> None:
-        """Drop the last good answer, and read the credentials again if the key was rejected."""
+        """Clear the cached API responses and the cached healthy status after a request has failed.
+
+        If FreeNS rejected the API key, also reload the credentials, which may have a new key.
+        """
         self.http.answers.clear()
         if not self._problem:
             self._checked_at = -math.inf
@@ -121,7 +144,7 @@ class FreensLink:
                 settings = self._load()
                 if settings != self.http.settings:
                     logger.info("Reloaded the FreeNS credentials, because they have changed.")
-                    self.http = SharingClient(settings)
+                    self.http = CoalescingClient(settings)
 
     def _recent_listing(self, account: Account, zone: Zone) -> ZoneRecords:
         with self._zone_locks.hold(account.deadline, [zone]):
@@ -129,7 +152,8 @@ class FreensLink:
             if zone not in self._listings or now > self._listings[zone][0]:
                 try:
                     self._listings[zone] = now + LISTING_SECONDS, account.fresh_listing(zone)
-                except ApiError as error:  # kept too, since anyone may ask for the relay's health
+                # Cache the error too, because anyone can trigger this request through `/healthz`.
+                except ApiError as error:
                     logger.error("%s", error)
                     self._listings[zone] = time.monotonic() + UNHEALTHY_SECONDS, error
             _, outcome = self._listings[zone]

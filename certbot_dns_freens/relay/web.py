@@ -1,4 +1,7 @@
-"""The relay over HTTP: FreeNS's own API, and lego's httpreq. Only this file needs the extra."""
+"""The relay's HTTP server, which offers a subset of the FreeNS API and lego's httpreq protocol.
+
+This is the only module that imports cheroot, an optional dependency from the `relay` extra.
+"""
 
 from __future__ import annotations
 
@@ -31,9 +34,9 @@ from ..freens.records import Record, Zone
 from ..key_pair import load_pair
 from .decision import Change
 from .permissions import Grant
-from .refusals import OVERLAP_ENDED, STRANGER, Refusal
+from .refusals import SECRET_EXPIRED, UNKNOWN_HOST, Refusal
 from .relay import Caller, HostRequest, Relay
-from .sockets import IDLE_SECONDS, MAX_CONNECTIONS, Peers
+from .sockets import IDLE_SECONDS, MAX_CONNECTIONS, ConnectionTracker
 
 logger = logging.getLogger(__name__)
 
@@ -47,16 +50,19 @@ Json = dict[str, Any]
 
 
 class HttpServer(wsgi.Server):
-    """Serves each connection on a thread of its own.
+    """An HTTP server that handles each connection in its own thread.
 
-    cheroot's own pool has a fixed size, and its own TLS shakes hands on the accepting thread.
-    Either would let a few silent peers block everyone.
+    cheroot's thread pool has a fixed size, and cheroot does the TLS handshake in the thread that
+    accepts connections. With either feature, a few idle clients could block all other clients, so
+    this class uses neither.
     """
 
     max_request_header_size = max_request_body_size = MAX_BODY_BYTES
     keep_alive_conn_limit = MAX_CONNECTIONS
 
-    def __init__(self, at: Endpoint, relay: Relay, peers: Peers, tls: Tls | None) -> None:
+    def __init__(
+        self, at: Endpoint, relay: Relay, tracker: ConnectionTracker, tls: Tls | None
+    ) -> None:
         super().__init__(
             tuple(at),
             self._application,
@@ -68,22 +74,22 @@ class HttpServer(wsgi.Server):
         self.ConnectionClass = _Connection
         self.tls = tls
         self._relay = relay
-        self._peers = peers
+        self._tracker = tracker
         self.prepare()
 
     def process_conn(self, conn: Any) -> None:
         def serve() -> None:
             with closing(conn):
                 while conn.communicate():
-                    self._peers.rest()
+                    self._tracker.reset_idle_timer()
 
-        self._peers.admit(conn.socket, conn.remote_addr, serve)
+        self._tracker.admit(conn.socket, conn.remote_addr, serve)
 
     def error_log(self, msg: Any = "", level: int = 0, traceback: bool = False) -> None:
-        """Log nothing: these messages are about broken connections, and may quote the peer."""
+        """Discard cheroot's messages about broken connections, which may quote a client's data."""
 
     def _application(self, environ: Json, start: Callable[..., object]) -> Iterable[bytes]:
-        content = environ["wsgi.input"].read()  # the server has seen to its size
+        content = environ["wsgi.input"].read()  # cheroot has already enforced the size limit.
         path = environ["PATH_INFO"]
         status, reply = self._health() if path == "/healthz" else self._answer(environ, content)
         text = json.dumps(reply).encode()
@@ -104,12 +110,12 @@ class HttpServer(wsgi.Server):
     def _answer(self, environ: Json, content: bytes) -> tuple[HTTPStatus, Json]:
         path = environ["PATH_INFO"]
         peer = environ["REMOTE_ADDR"]
-        host = STRANGER
+        host = UNKNOWN_HOST
         try:
             if path.startswith(API_PREFIX):
                 answer = _answer_api
                 secret = environ.get("HTTP_X_API_KEY", "")
-                grant = self._relay.hosts.current().holder_of(secret)
+                grant = self._relay.hosts.current().find_by_secret(secret)
                 if grant is None:
                     raise Refusal(
                         HTTPStatus.UNAUTHORIZED,
@@ -119,9 +125,10 @@ class HttpServer(wsgi.Server):
                 answer = _answer_httpreq
                 user, secret = _basic_login(environ.get("HTTP_AUTHORIZATION", ""))
                 grants = self._relay.hosts.current()
-                # An unknown user is not logged: it may be a secret, in the wrong field.
-                host = user if user in grants.by_host else STRANGER
-                grant = grants.holder_of(secret)
+                # Do not log an unknown user name, because it may be a secret that was sent in the
+                # wrong field.
+                host = user if user in grants.by_host else UNKNOWN_HOST
+                grant = grants.find_by_secret(secret)
                 if grant is None or grant.host != user:
                     raise Refusal(
                         HTTPStatus.UNAUTHORIZED,
@@ -132,20 +139,23 @@ class HttpServer(wsgi.Server):
                 raise Refusal(HTTPStatus.NOT_FOUND, UNKNOWN_PATH)
             host = grant.host
             if secret not in grant.secrets:
-                raise Refusal(HTTPStatus.UNAUTHORIZED, OVERLAP_ENDED)
+                raise Refusal(HTTPStatus.UNAUTHORIZED, SECRET_EXPIRED)
             body = _json_object(content)
             with (
-                self._peers.working() as has_hung_up,
-                self._relay.serve(Caller(host, secret, peer, has_hung_up)) as request,
+                self._tracker.working() as has_disconnected,
+                self._relay.serve(Caller(host, secret, peer, has_disconnected)) as request,
             ):
                 return HTTPStatus.OK, answer(request, environ["REQUEST_METHOD"], path, body)
-        except Exception as error:  # noqa: BLE001 (no traceback may reach a log or a reply)
+        except Exception as error:  # noqa: BLE001 (a traceback could leak a secret)
             refusal = self._relay.refuse(error, host, peer)
             return refusal.status, {"error": refusal.reason}
 
 
 def _answer_httpreq(request: HostRequest, method: str, path: str, body: Json) -> Json:
-    """Answer lego's httpreq in either mode. Traefik, Caddy and acme.sh speak it too."""
+    """Handle a request in lego's httpreq protocol, in the default mode or in RAW mode.
+
+    Traefik, Caddy and acme.sh use the same protocol.
+    """
     if method != "POST":
         raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, "This endpoint accepts only POST requests.")
     fields = {key.lower(): text for key, text in body.items() if isinstance(text, str)}
@@ -156,7 +166,8 @@ def _answer_httpreq(request: HostRequest, method: str, path: str, body: Json) ->
         else:
             name, value = parse_name(fields["fqdn"]), fields["value"]
     except (KeyError, UnicodeError, FreensError):
-        # No refusal may quote the value: acme.sh would take that for success.
+        # An error reply must not contain the TXT value, because acme.sh treats any reply that
+        # contains the value as success.
         reason = (
             "The request body must contain either the fields fqdn and value, or the fields domain "
             "and keyAuth. The domain name must be valid."
@@ -167,7 +178,7 @@ def _answer_httpreq(request: HostRequest, method: str, path: str, body: Json) ->
 
 
 def _answer_api(request: HostRequest, method: str, path: str, body: Json) -> Json:
-    """Answer as FreeNS would, but only for the host's own names."""
+    """Handle a request in the format of the FreeNS API, limited to the host's granted names."""
     route = API_ROUTE.fullmatch(path)
     if not route:
         raise Refusal(HTTPStatus.NOT_FOUND, UNKNOWN_PATH)
@@ -208,13 +219,14 @@ def _addition(zone: Zone, body: Json) -> Change:
 
 
 def _listed_zone(zone: Zone, grant: Grant) -> Json:
-    ends = {show(chain[-1]) for chain in grant.chains if chain[-1].is_subdomain(zone.name)}
+    targets = {show(chain[-1]) for chain in grant.chains if chain[-1].is_subdomain(zone.name)}
     return {
         "id": zone.id,
         "name": show(zone.name),
         "is_active": zone.active,
-        # Our own fields, by which `check` and `status` see that a name has not been granted.
-        "relay_grants": sorted(ends),
+        # The real FreeNS API does not have these two fields. `check` and `status` use them to
+        # detect that a name has not been granted.
+        "relay_grants": sorted(targets),
         "relay_subtrees": list(map(show, grant.subtrees)),
     }
 
@@ -232,7 +244,10 @@ def _listed_record(record: Record) -> Json:
 
 
 def _basic_login(header: str) -> tuple[str, str]:
-    """Return the user and the password, or empty strings."""
+    """Return the user name and password from a Basic `Authorization` header.
+
+    Return two empty strings if the header is missing or invalid.
+    """
     scheme, _, token = header.partition(" ")
     with suppress(ValueError):
         if scheme.lower() == "basic":
@@ -250,7 +265,7 @@ def _json_object(content: bytes) -> Json:
 
 
 class Tls:
-    """A certificate that is read again when its files change."""
+    """The relay's TLS certificate and private key, which are reloaded when their files change."""
 
     def __init__(self, certificate: Path, key: Path) -> None:
         self._paths = (certificate, key)
@@ -263,7 +278,8 @@ class Tls:
         if now != self._stamps:
             try:
                 self._context = load_pair(*self._paths)
-            except FreensError as error:  # so the next connection tries again
+            # `_stamps` stays unchanged, so the next connection tries to load the files again.
+            except FreensError as error:
                 if now != self._failed_stamps:
                     logger.error(
                         "%s The relay continues to use its previous TLS certificate.", error
@@ -272,7 +288,7 @@ class Tls:
             else:
                 self._stamps = now
                 logger.info("Reloaded the TLS certificate from %s.", self._paths[0])
-        # The handshake comes with the first read, on the connection's own thread.
+        # Delay the handshake until the first read, which runs in the connection's own thread.
         return self._context.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
 
 
@@ -280,13 +296,15 @@ class _Request(server.HTTPRequest):
     def parse_request(self) -> None:
         try:
             super().parse_request()
-        except (ValueError, LookupError, NameError):  # what cheroot lets out, on odd headers
+        # cheroot raises these exceptions for some malformed headers.
+        except (ValueError, LookupError, NameError):
             self.simple_response("400 Bad Request")
 
     def read_request_headers(self) -> bool:
         if not super().read_request_headers():  # type: ignore[no-untyped-call]
             return False
-        # cheroot would read a chunk's size, or a body of negative length, without limit.
+        # cheroot has no size limit when it reads a chunk's size line, or a body with a negative
+        # Content-Length.
         if self.chunked_read or int(self.inheaders.get(b"Content-Length", 0)) < 0:
             self.simple_response("411 Length Required")
             return False
@@ -294,7 +312,7 @@ class _Request(server.HTTPRequest):
 
     def simple_response(self, status: Any, msg: Any = "") -> None:
         code = HTTPStatus(int(status[:3]))
-        Refusal(code, f"HTTP {code.value} {code.phrase}.").log(STRANGER, self.conn.remote_addr)
+        Refusal(code, f"HTTP {code.value} {code.phrase}.").log(UNKNOWN_HOST, self.conn.remote_addr)
         super().simple_response(status, msg)
 
 
