@@ -1,4 +1,4 @@
-"""A running relay, and a small client for each of its protocols."""
+"""Runs the relay in the lab, and sends requests to it in each of its protocols."""
 
 import base64
 import json
@@ -59,12 +59,13 @@ class Relay:
 
     @contextmanager
     def using(self, name, secret):
-        self.secrets[name], usual = secret, self.secrets[name]
+        """Use another secret for the host `name` inside the `with` block."""
+        self.secrets[name], original = secret, self.secrets[name]
         yield
-        self.secrets[name] = usual
+        self.secrets[name] = original
 
     def credentials(self, name):
-        """Put a host's secret in place of the account's key."""
+        """Write a credentials file with the relay's URL and the secret of the host `name`."""
         text = f"dns_freens_api_url = {URL}/api/v1\ndns_freens_api_key = {self.secrets[name]}\n"
         self.host.write_secret("freens.ini", text)
 
@@ -81,7 +82,7 @@ class Relay:
         return self.http("POST", f"/{action}", json=body, auth=(name, self.secrets[name]))
 
     def start_present(self, name, fqdn, value):
-        """Send the request, and return its socket with the reply unread."""
+        """Send an httpreq `present` request, and return the socket without reading the reply."""
         login = base64.b64encode(f"{name}:{self.secrets[name]}".encode()).decode()
         body = json.dumps({"fqdn": fqdn, "value": value})
         head = f"POST /present HTTP/1.1\r\nHost: r\r\nAuthorization: Basic {login}\r\n"
@@ -93,21 +94,25 @@ class Relay:
         key = dns.tsig.Key(name, self.secrets[name], algorithm)
         return dns.update.UpdateMessage(zone, keyring=key)
 
-    def send(self, message, way=dns.query.udp):
-        """The reply's code. dnspython checks the reply's signature."""
+    def send(self, message, send_query=dns.query.udp):
+        """Send a DNS message, and return the reply's RCODE or the name of the TSIG error.
+
+        dnspython verifies the reply's signature.
+        """
         try:
-            reply = way(message, network.RELAY, 30, DNS_PORT)
+            reply = send_query(message, network.RELAY, 30, DNS_PORT)
         except dns.tsig.PeerError as error:
             return type(error).__name__
         assert reply.had_tsig == message.had_tsig
         return dns.rcode.to_text(reply.rcode())
 
     def change(self, protocol, name, adds, fqdn, value, kind="TXT"):
-        """Add or remove one record. Returns whether the relay agreed."""
+        """Add or remove one record as the host `name`. Return True if the relay accepted that."""
         if protocol == "httpreq":
             body = {"fqdn": f"{fqdn}.", "value": value}
             reply = self.httpreq(name, "present" if adds else "cleanup", body)
-            assert (f'"{value}"' in reply.text) == reply.ok  # all that acme.sh goes by
+            # acme.sh detects success only by finding the value in the reply.
+            assert (f'"{value}"' in reply.text) == reply.ok
         elif protocol == "rfc2136":
             update, data = self.update(name, "."), f'"{value}"' if kind == "TXT" else value
             update.add(f"{fqdn}.", 5, kind, data) if adds else update.delete(f"{fqdn}.", kind, data)

@@ -5,13 +5,13 @@ from ..lab.world import ZONE
 
 
 @pytest.fixture
-def idle(lab, host):
-    """A relay that has not been started."""
+def stopped_relay(lab, host):
+    """Return a relay that has no hosts and has not been started."""
     return Relay(lab, host)
 
 
 @pytest.fixture
-def relay(idle):
-    idle.grant("web1", f"*.{ZONE}")
-    yield idle.start()
-    idle.stop()
+def relay(stopped_relay):
+    stopped_relay.grant("web1", f"*.{ZONE}")
+    yield stopped_relay.start()
+    stopped_relay.stop()

@@ -1,4 +1,4 @@
-"""What a host may see and change, over every protocol."""
+"""Which records a host may see and change through the relay, in each protocol."""
 
 import socket
 import time
@@ -28,31 +28,32 @@ def writes(lab):
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_no_forbidden_write_reaches_freens(lab, relay, protocol):
+def test_forbidden_changes_are_refused_and_never_reach_freens(lab, relay, protocol):
     lab.account.add(ZONE, f"_acme-challenge TXT {THIRD}", f"_acme-challenge.m CNAME end.{ZONE}")
     relay.grant("web1", ZONE, f"m.{ZONE}")
     relay.grant("web2", ZONE, f"shop.{ZONE}")
     assert relay.change(protocol, "web2", True, NAME, OTHER)
     assert relay.change(protocol, "web1", True, f"_acme-challenge.m.{ZONE}", VALUE)
     assert relay.change(protocol, "web1", False, f"end.{ZONE}", VALUE)
-    assert relay.change(protocol, "web1", True, NAME, THIRD)  # which does not make it web1's
+    # The record already exists, so this request must not make web1 its owner.
+    assert relay.change(protocol, "web1", True, NAME, THIRD)
     assert {request.body["ttl"] for request in lab.api.calls("POST")} == {60}
     lab.account.delete(lab.account.zones[ZONE].records()[3])
     lab.account.add(ZONE, f"_acme-challenge.m CNAME {SHOP}")
     lab.api.reset()
 
     attempts = {
-        "not in this host's grant": (True, SHOP, VALUE),
-        "not in this host's grant.": (True, f"_acme-challenge.www.{ZONE}", VALUE),
-        "which is no alias": (True, f"x.{NAME}", VALUE),
+        "not granted to this host": (True, SHOP, VALUE),
+        "not granted to this host.": (True, f"_acme-challenge.www.{ZONE}", VALUE),
+        "by following a wildcard CNAME record": (True, f"x.{NAME}", VALUE),
         "not a dns-01 digest": (True, NAME, "v=spf1"),
-        "not a dns-01 digest:": (True, NAME, f"{VALUE}x"),
-        "not this host's": (False, NAME, OTHER),
-        "not this host's.": (False, NAME, THIRD),
-        "alias has moved": (True, f"_acme-challenge.m.{ZONE}", VALUE),
-        "alias has moved,": (True, f"end.{ZONE}", VALUE),
+        "not a dns-01 digest.": (True, NAME, f"{VALUE}x"),
+        "a record that it did not create": (False, NAME, OTHER),
+        "a record that it did not create.": (False, NAME, THIRD),
+        "has changed since the name was granted": (True, f"_acme-challenge.m.{ZONE}", VALUE),
+        "has changed since the name was granted.": (True, f"end.{ZONE}", VALUE),
     }
-    if protocol != "httpreq":  # which has no way to name a type
+    if protocol != "httpreq":  # httpreq has no field for the record type.
         attempts["Only TXT"] = (True, NAME, "192.0.2.9", "A")
         attempts["Only TXT records"] = (False, f"www.{ZONE}", "192.0.2.1", "A")
     for reason, attempt in attempts.items():
@@ -65,16 +66,18 @@ def test_no_forbidden_write_reaches_freens(lab, relay, protocol):
     assert writes(lab) == []
     relay.command("revoke", "web2").ends(0)
     assert relay.change(protocol, "web2", True, SHOP, VALUE) is False
-    relay.process.await_output(f'web2: removed {NAME}. TXT "{OTHER}", since its grant has ended')
+    relay.process.await_output(
+        f'web2: removed {NAME}. TXT "{OTHER}", because the record is no longer allowed'
+    )
     assert [request.method for request in writes(lab)] == ["DELETE"]
 
 
-def test_any_sequence_of_requests_changes_only_the_hosts_own_granted_digests(lab, relay):
+def test_random_requests_change_only_the_hosts_own_granted_records(lab, relay):
     relay.grant("web2", ZONE.upper(), f"shop.{ZONE}")
     granted = {"web1": {NAME}, "web2": {NAME, SHOP}}
     lab.account.lag.update(a=NEVER, b=NEVER)
     lab.account.add(ZONE, f"_acme-challenge TXT {THIRD}")
-    owners = {(NAME, THIRD): "a person"}
+    owners = {(NAME, THIRD): "the user"}
 
     @settings(max_examples=150)
     @given(
@@ -99,14 +102,14 @@ def test_any_sequence_of_requests_changes_only_the_hosts_own_granted_digests(lab
     assert len(lab.api.calls("DELETE")) > 1
 
 
-def test_listings_show_the_hosts_own_and_little_else(lab, idle):
+def test_record_listing_hides_private_data_and_other_hosts_records(lab, stopped_relay):
     lab.account.add_zone("private.example.com")
     lab.account.add(
         ZONE, f"_acme-challenge TXT {THIRD}", "@ TXT hush", "* TXT hush", "db A 10.0.0.1"
     )
-    idle.grant("web1", ZONE, f"app.{ZONE}")
-    idle.grant("web2", ZONE)
-    relay = idle.start()
+    stopped_relay.grant("web1", ZONE, f"app.{ZONE}")
+    stopped_relay.grant("web2", ZONE)
+    relay = stopped_relay.start()
     assert relay.change("rest", "web1", True, NAME, VALUE)
     assert relay.change("rest", "web2", True, NAME, OTHER)
     [zone] = relay.rest("web1", "GET", "/domains").json()["domains"]
@@ -117,28 +120,29 @@ def test_listings_show_the_hosts_own_and_little_else(lab, idle):
     assert relay.rest("web1", "GET", f"/domains/{private}/records").status_code == 403
 
 
-def test_only_a_hosts_own_secret_opens_the_relay(lab, relay):
+def test_requests_without_the_hosts_own_secret_get_401(lab, relay):
     relay.grant("web2", ZONE)
     for key in ("", KEY, relay.secrets["web1"][:-2]):
         assert relay.http("GET", "/api/v1/domains", headers={"X-API-Key": key}).status_code == 401
     secret = relay.secrets["web1"]
     for login in (None, ("web1", KEY), ("web2", secret), (secret, "web1")):
         assert relay.http("POST", "/present", auth=login, json={}).status_code == 401
-    assert relay.change("rest", "web1", True, f"{secret}.{ZONE}", VALUE) is False  # and not logged
+    # The `host` fixture fails the test if this secret appears in the relay's log.
+    assert relay.change("rest", "web1", True, f"{secret}.{ZONE}", VALUE) is False
     assert relay.http("GET", "/healthz").status_code == 200
 
 
-def test_a_rejected_account_key_is_not_blamed_on_the_host(lab, relay):
+def test_rejected_api_key_gives_502_and_servfail_instead_of_401(lab, relay):
     lab.api.key = "another"
     reply = relay.httpreq("web1", "present", {"fqdn": NAME, "value": VALUE})
-    assert (reply.status_code, "the relay's own key" in reply.text) == (502, True)
+    assert (reply.status_code, "the relay's API key" in reply.text) == (502, True)
     update = relay.update("web1")
     update.add(f"{NAME}.", 60, "TXT", VALUE)
     assert relay.send(update) == "SERVFAIL"
 
 
 @pytest.mark.parametrize("kind", ["TXT", None])
-def test_deleting_the_rrset_or_the_name_spares_the_other_hosts_value(lab, relay, kind):
+def test_deleting_rrset_or_name_keeps_another_hosts_value(lab, relay, kind):
     relay.grant("web2", ZONE)
     assert relay.change("rfc2136", "web2", True, NAME, VALUE)
     assert relay.change("rfc2136", "web1", True, NAME, OTHER)
@@ -148,7 +152,7 @@ def test_deleting_the_rrset_or_the_name_spares_the_other_hosts_value(lab, relay,
     assert lab.account.txt() == [STORED]
 
 
-def test_updates_that_change_nothing(lab, relay, monkeypatch):
+def test_invalid_dns_updates_are_refused_and_change_nothing(lab, relay, monkeypatch):
     def adding(update):
         update.add(f"{NAME}.", 60, "TXT", VALUE)
         return update
@@ -164,7 +168,7 @@ def test_updates_that_change_nothing(lab, relay, monkeypatch):
     assert relay.send(forged) == "PeerBadSignature"
     for weak in (dns.tsig.HMAC_MD5, dns.tsig.HMAC_SHA1):
         assert relay.send(adding(relay.update("web1", algorithm=weak))) == "PeerBadKey"
-    assert "Set it to hmac-sha256: tsigAlgorithm" in relay.process.output
+    assert "use hmac-sha256. The setting is tsigAlgorithm" in relay.process.output
     with monkeypatch.context() as clock:
         clock.setattr("time.time", lambda: 1e9)
         stale = adding(relay.update("web1")).to_wire()
@@ -174,10 +178,10 @@ def test_updates_that_change_nothing(lab, relay, monkeypatch):
     assert writes(lab) == []
 
 
-@pytest.mark.parametrize("way", [dns.query.udp, dns.query.tcp])
-def test_it_answers_soa_queries_and_nothing_else(relay, way):
+@pytest.mark.parametrize("send_query", [dns.query.udp, dns.query.tcp])
+def test_dns_listener_answers_only_soa_queries_for_granted_names(relay, send_query):
     def ask(name, kind="SOA"):
-        return way(dns.message.make_query(name, kind), network.RELAY, 10, DNS_PORT)
+        return send_query(dns.message.make_query(name, kind), network.RELAY, 10, DNS_PORT)
 
     apex, below = ask(ZONE), ask(NAME)
     assert apex.flags & below.flags & dns.flags.AA
@@ -185,15 +189,15 @@ def test_it_answers_soa_queries_and_nothing_else(relay, way):
     assert apex.answer[0].name.to_text() == f"{ZONE}."
     signed = dns.message.make_query(ZONE, "SOA")
     signed.use_tsig(relay.update("web1").keyring)
-    assert relay.send(signed, way) == "NOERROR"
+    assert relay.send(signed, send_query) == "NOERROR"
     for name, kind in [(NAME, "TXT"), ("example.net", "SOA"), (".", "NS")]:
-        assert relay.send(dns.message.make_query(name, kind), way) == "REFUSED"
+        assert relay.send(dns.message.make_query(name, kind), send_query) == "REFUSED"
 
 
-def test_a_relay_killed_in_mid_issuance_still_knows_whose_records_are_whose(lab, idle):
-    idle.grant("web1", ZONE)
-    idle.grant("web2", ZONE)
-    relay = idle.start()
+def test_relay_remembers_record_owners_after_it_is_killed(lab, stopped_relay):
+    stopped_relay.grant("web1", ZONE)
+    stopped_relay.grant("web2", ZONE)
+    relay = stopped_relay.start()
     assert relay.change("httpreq", "web2", True, NAME, VALUE)
     lab.api.fail("POST", "hang", stored=True, times=1)
     update = relay.update("web1")
@@ -210,15 +214,15 @@ def test_a_relay_killed_in_mid_issuance_still_knows_whose_records_are_whose(lab,
     assert lab.account.txt() == [STORED]
 
 
-def test_a_name_that_has_lost_its_delegation_cannot_be_written(lab, relay):
+def test_challenge_is_refused_after_the_delegation_is_removed(lab, relay):
     lab.delegate(ZONE, [])
     lab.publish()
     reply = relay.httpreq("web1", "present", {"fqdn": NAME, "value": VALUE})
-    assert (reply.status_code, "delegation has gone" in reply.text) == (403, True)
+    assert (reply.status_code, "or the delegation of" in reply.text) == (403, True)
     assert writes(lab) == []
 
 
-def test_deleting_the_rrset_spares_the_hosts_values_at_its_other_names(lab, relay):
+def test_deleting_rrset_keeps_the_hosts_values_at_other_names(lab, relay):
     relay.grant("web1", ZONE, f"shop.{ZONE}")
     assert relay.change("rfc2136", "web1", True, NAME, VALUE)
     assert relay.change("rfc2136", "web1", True, SHOP, OTHER)
@@ -231,7 +235,7 @@ def test_deleting_the_rrset_spares_the_hosts_values_at_its_other_names(lab, rela
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["GET", "POST"])
 @pytest.mark.parametrize("times", [1, 99])
-def test_a_call_that_hangs_is_answered_before_lego_gives_up(lab, relay, method, times):
+def test_relay_replies_before_lego_times_out_when_the_api_hangs(lab, relay, method, times):
     lab.api.fail(method, "hang", times=times)
     login = ("web1", relay.secrets["web1"])
     url = f"http://{network.RELAY}:{PLAIN}/present"

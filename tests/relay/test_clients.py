@@ -1,4 +1,4 @@
-"""Real clients get certificates through the relay, with no key to the account."""
+"""Real ACME clients get certificates through the relay, without the FreeNS API key."""
 
 import json
 import os
@@ -43,7 +43,9 @@ def lego_rfc2136(relay, host, domains):
 def acme_sh(relay, host, domains):
     program = os.path.realpath(shutil.which("acme.sh"))
     env = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH")}
-    env |= {"HOME": host.directory.with_name(f"{host.directory.name}-home")}  # it saves the secret
+    # acme.sh saves the secret in HOME, so HOME must be outside the directory that is checked for
+    # leaks.
+    env |= {"HOME": host.directory.with_name(f"{host.directory.name}-home")}
     env |= {"ACMEPROXY_ENDPOINT": URL, "ACMEPROXY_USERNAME": "web1"}
     env |= {"ACMEPROXY_PASSWORD": relay.secrets["web1"]}
     flags = ["--issue", "--server", Pebble.DIRECTORY, "--dns", "dns_acmeproxy", "--dnssleep", "3"]
@@ -55,11 +57,14 @@ def acme_sh(relay, host, domains):
 @pytest.mark.parametrize(
     "client",
     [
-        *[plugin, lego_httpreq, lego_httpreq_raw, certbot_rfc2136, acme_sh],
+        *(pytest.param(client, marks=pytest.mark.smoke) for client in (plugin, lego_httpreq)),
+        lego_httpreq_raw,
+        pytest.param(certbot_rfc2136, marks=pytest.mark.smoke),
+        acme_sh,
         *(pytest.param(client, marks=pytest.mark.slow) for client in (script, lego_rfc2136)),
     ],
 )
-def test_an_apex_and_its_wildcard(lab, host, relay, client):
+def test_client_gets_certificate_for_apex_and_wildcard(lab, host, relay, client):
     host.credentials.unlink()
     assert pki.names_in(client(relay, host, APEX_AND_WILDCARD)) == set(APEX_AND_WILDCARD)
     assert len(lab.api.calls("POST")) == 2
@@ -67,16 +72,17 @@ def test_an_apex_and_its_wildcard(lab, host, relay, client):
 
 
 @pytest.mark.parametrize("client", [plugin, certbot_rfc2136])
-def test_a_name_at_another_dns_host_by_its_alias(lab, host, relay, client):
+def test_client_gets_certificate_through_cname_at_another_dns_provider(lab, host, relay, client):
     lab.registrar["example.com."] += [f"_acme-challenge CNAME hop.{ZONE}."]
     lab.account.add(ZONE, f"hop CNAME main.{ZONE}")
     lab.publish()
-    assert f"at main.{ZONE}, for example.com" in relay.grant("web1", "example.com")
+    output = relay.grant("web1", "example.com")
+    assert f"at main.{ZONE}, to get certificates for example.com" in output
     assert pki.names_in(client(relay, host, ["example.com"])) == {"example.com"}
     assert lab.account.txt() == []
 
 
-def test_check_and_status_need_only_the_secret(lab, host, relay):
+def test_check_and_status_work_with_only_the_hosts_secret(lab, host, relay):
     lab.account.add(ZONE, "* A 192.0.2.7")
     lab.publish()
     relay.grant("web1", ZONE, f"www.{ZONE}", f"app.{ZONE}")
@@ -84,7 +90,9 @@ def test_check_and_status_need_only_the_secret(lab, host, relay):
     host.command("freens-acme", "check", ZONE, f"www.{ZONE}").ends(0, "removed again", "0 warnings")
     host.command("freens-acme", "check", f"app.{ZONE}").ends(1, f"would hide app.{ZONE}")
     host.command("freens-acme", "check", f"shop.{ZONE}").ends(1, "run `freens-acme grant` again")
-    host.command("freens-acme", "set", ZONE, "A", "192.0.2.9").ends(1, "A relay changes no")
+    host.command("freens-acme", "set", ZONE, "A", "192.0.2.9").ends(
+        1, "cannot be changed through a relay"
+    )
     status = [BIN / "freens-acme", "status", "-q", "--certbot-dir=etc"]
     assert host.start(*status).ends(0) == ""
     lab.account.add(ZONE, f"_acme-challenge CNAME elsewhere.{ZONE}")
@@ -95,8 +103,8 @@ def test_check_and_status_need_only_the_secret(lab, host, relay):
     )
 
 
-@pytest.mark.parametrize("way", [dns.query.udp, dns.query.tcp])
-def test_cert_managers_messages_with_a_retry_that_overlaps(lab, relay, way):
+@pytest.mark.parametrize("send_query", [dns.query.udp, dns.query.tcp])
+def test_overlapping_retries_of_cert_manager_updates_all_succeed(lab, relay, send_query):
     def message(value, action):
         update = relay.update("web1", ZONE)
         if action == "add":
@@ -109,12 +117,12 @@ def test_cert_managers_messages_with_a_retry_that_overlaps(lab, relay, way):
     with ThreadPoolExecutor() as pool:
         for values, action, left in [([VALUE, OTHER], "add", 2), ([OTHER], "remove", 1)]:
             messages = [message(value, action) for value in values * 3]
-            assert set(pool.map(lambda each: relay.send(each, way), messages)) == {"NOERROR"}
+            assert set(pool.map(lambda each: relay.send(each, send_query), messages)) == {"NOERROR"}
             assert len(lab.account.txt()) == left
     assert lab.account.txt() == [STORED]
 
 
-def test_a_retried_removal_whose_listing_is_already_out_of_date_succeeds(lab, relay):
+def test_retried_removal_succeeds_when_the_api_still_lists_the_record(lab, relay):
     assert relay.change("rfc2136", "web1", True, NAME, VALUE)
     stale = {"records": [{"id": 1, "name": "_acme-challenge", "type": "TXT", "content": VALUE}]}
     lab.api.latency = 1
@@ -127,7 +135,7 @@ def test_a_retried_removal_whose_listing_is_already_out_of_date_succeeds(lab, re
     assert first.result()
 
 
-def test_caddys_spelling_gets_both_fields_back(lab, relay):
+def test_httpreq_accepts_caddy_field_names_and_returns_both_fields(lab, relay):
     reply = relay.httpreq("web1", "present", {"FQDN": f"{NAME.upper()}.", "Value": VALUE})
     assert json.loads(reply.text) == {"fqdn": f"{NAME.upper()}.", "value": VALUE}
     assert lab.account.txt() == [STORED]

@@ -1,4 +1,4 @@
-"""`grant`, `revoke`, and the file that they keep."""
+"""The relay's hosts file, and the `grant` and `revoke` commands that edit it."""
 
 import base64
 import os
@@ -14,125 +14,143 @@ def is_known(relay, name):
     return relay.rest(name, "GET", "/domains").ok
 
 
-def test_the_file_is_private_and_keeps_comments_and_other_hosts(idle):
-    idle.hosts.unlink()
-    idle.grant("Web1", f"*.{ZONE}", ZONE.upper())
-    secret = idle.secrets["Web1"]
+def test_hosts_file_is_private_and_edits_keep_comments_and_other_hosts(stopped_relay):
+    stopped_relay.hosts.unlink()
+    stopped_relay.grant("Web1", f"*.{ZONE}", ZONE.upper())
+    secret = stopped_relay.secrets["Web1"]
     assert len(base64.b64decode(secret, validate=True)) == 32
-    assert idle.hosts.read_text().endswith(f"[web1]\nsecret = {secret}\nnames =\n    {ZONE}\n")
-    assert idle.hosts.stat().st_mode & 0o777 == 0o600
-    idle.hosts.write_text(idle.hosts.read_text() + "# web2 is in the cellar\n")
-    idle.hosts.chmod(0o640)
+    assert stopped_relay.hosts.read_text().endswith(
+        f"[web1]\nsecret = {secret}\nnames =\n    {ZONE}\n"
+    )
+    assert stopped_relay.hosts.stat().st_mode & 0o777 == 0o600
+    stopped_relay.hosts.write_text(stopped_relay.hosts.read_text() + "# web2 is in the cellar\n")
+    stopped_relay.hosts.chmod(0o640)
     with open(os.devnull, "w") as nowhere:
-        for run in [idle.command("grant", f"h{n}", ZONE, stdout=nowhere) for n in range(4)]:
+        for run in [
+            stopped_relay.command("grant", f"h{n}", ZONE, stdout=nowhere) for n in range(4)
+        ]:
             run.ends(0)
-    idle.command("revoke", "web1").ends(0)
-    idle.command("revoke", "web1").ends(1, "has no host web1")
-    text = idle.hosts.read_text()
+    stopped_relay.command("revoke", "web1").ends(0)
+    stopped_relay.command("revoke", "web1").ends(1, "Host web1 is not listed")
+    text = stopped_relay.hosts.read_text()
     assert (text.count("[h"), "cellar" in text, secret in text, KEY in text) == (
         4,
         True,
         False,
         False,
     )
-    assert idle.hosts.stat().st_mode & 0o777 == 0o640
+    assert stopped_relay.hosts.stat().st_mode & 0o777 == 0o640
 
 
-def test_a_secret_that_cannot_be_printed_replaces_nothing(idle):
-    idle.grant("web1", ZONE)
-    before = idle.hosts.read_text()
+def test_grant_changes_nothing_when_the_secret_cannot_be_printed(stopped_relay):
+    stopped_relay.grant("web1", ZONE)
+    before = stopped_relay.hosts.read_text()
     with open("/dev/full", "w") as full:
-        idle.command("grant", "web1", ZONE, "--replace", stdout=full).ends(
+        stopped_relay.command("grant", "web1", ZONE, "--replace", stdout=full).ends(
             1, "Cannot write the output"
         )
-    assert idle.hosts.read_text() == before
-    assert list(idle.hosts.parent.glob(".hosts*")) == []
+    assert stopped_relay.hosts.read_text() == before
+    assert list(stopped_relay.hosts.parent.glob(".hosts*")) == []
 
 
-def test_a_new_grant_ends_the_old_secret_at_once(relay):
+def test_replace_invalidates_the_previous_secret_immediately(relay):
     relay.secrets["old"] = relay.secrets["web1"]
-    assert "replaces the earlier secret" in relay.grant("web1", ZONE)
+    assert "Replaced the previous secret" in relay.grant("web1", ZONE)
     assert (is_known(relay, "web1"), is_known(relay, "old")) == (True, False)
 
 
-def test_a_damaged_file_grants_nothing_new_and_undoes_no_revocation(relay):
+def test_invalid_hosts_file_adds_no_host_but_deleted_hosts_are_refused(relay):
     relay.grant("web2", ZONE)
     assert is_known(relay, "web2")
     relay.secrets["new"] = "n" * 43 + "="
     kept = relay.hosts.read_text().partition("[web2]")[0]
     relay.hosts.write_text(f"{kept}[new]\nsecret = {relay.secrets['new']}\nnames = {ZONE}\noops\n")
     assert [is_known(relay, name) for name in ("web1", "web2", "new")] == [True, False, False]
-    assert "hosts.ini, line 11, is out of place" in relay.process.output
+    assert f"Line 11 of {relay.hosts} has invalid syntax" in relay.process.output
     before = relay.hosts.read_text()
-    relay.command("grant", "web3", ZONE).ends(1, "line 11")
+    relay.command("grant", "web3", ZONE).ends(1, "Line 11")
     assert relay.hosts.read_text() == before
 
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("[web1]\n", "", "line 3, is out of place"),
-        ("secret =", "secrit =", "web1: It needs `secret = `"),
-        ("=\nnames", "\nnames", "must be 32 bytes or more"),
-        (ZONE, "https://x", "Item 1 of names"),
+        ("[web1]\n", "", "Line 3 of {path} has invalid syntax"),
+        ("secret =", "secrit =", "[web1]: The section needs a `secret = ` line"),
+        ("=\nnames", "\nnames", "must be at least 32 bytes"),
+        (ZONE, "https://x", "Item 1 of the `names` setting"),
         (
             "names =",
             f"old_secret = {'o' * 43}=\nold_secret_until = 2030-01-31\nnames =",
-            "its zone",
+            "with a time zone",
         ),
         ("[web1]", "[web 1]", "section 1"),
-        ("names =", "names =\n[web1]\n", "repeats an earlier one"),
+        ("names =", "names =\n[web1]\n", "repeats an earlier section"),
     ],
 )
-def test_the_relay_does_not_start_on_a_damaged_file(idle, old, new, cause):
-    idle.grant("web1", ZONE)
-    idle.hosts.write_text(idle.hosts.read_text().replace(old, new))
-    idle.command("serve", "--http", "127.0.0.1:8080").ends(1, cause)
+def test_relay_does_not_start_with_an_invalid_hosts_file(stopped_relay, old, new, cause):
+    stopped_relay.grant("web1", ZONE)
+    stopped_relay.hosts.write_text(stopped_relay.hosts.read_text().replace(old, new))
+    stopped_relay.command("serve", "--http", "127.0.0.1:8080").ends(
+        1, cause.format(path=stopped_relay.hosts)
+    )
 
 
 @pytest.mark.parametrize(("title", "cause"), [("WEB1", "repeats"), ("web2", "the same secret")])
-def test_a_copied_section_needs_its_own_name_and_secret(idle, title, cause):
-    idle.grant("web1", ZONE)
-    text = idle.hosts.read_text()
-    idle.hosts.write_text(text + text.replace("[web1]", f"[{title}]"))
-    idle.command("serve", "--http", "127.0.0.1:8080").ends(1, cause)
+def test_relay_does_not_start_with_a_duplicate_host_name_or_secret(stopped_relay, title, cause):
+    stopped_relay.grant("web1", ZONE)
+    text = stopped_relay.hosts.read_text()
+    stopped_relay.hosts.write_text(text + text.replace("[web1]", f"[{title}]"))
+    stopped_relay.command("serve", "--http", "127.0.0.1:8080").ends(1, cause)
 
 
-def test_the_file_as_windows_saves_it(lab, idle):
-    idle.grant("web1", ZONE)
-    text = idle.hosts.read_text().replace(f"\n    {ZONE}", f' "*.{ZONE.upper()}., x.org" ; стенд')
-    idle.hosts.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert idle.start().change("httpreq", "web1", True, NAME, VALUE)
+def test_hosts_file_with_bom_crlf_and_quotes_is_accepted(lab, stopped_relay):
+    stopped_relay.grant("web1", ZONE)
+    text = stopped_relay.hosts.read_text().replace(
+        f"\n    {ZONE}", f' "*.{ZONE.upper()}., x.org" ; стенд'
+    )
+    stopped_relay.hosts.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert stopped_relay.start().change("httpreq", "web1", True, NAME, VALUE)
 
 
-def test_a_wildcard_cname_is_no_alias(lab, idle):
+def test_target_of_a_wildcard_cname_is_neither_granted_nor_writable(lab, stopped_relay):
     lab.registrar["example.com."] += [f"* CNAME www.{ZONE}."]
     lab.account.add(ZONE, f"* CNAME www.{ZONE}")
     lab.publish()
-    idle.command("grant", "web1", "shop.example.com").ends(
-        1, "through a * CNAME, which is no alias"
+    stopped_relay.command("grant", "web1", "shop.example.com").ends(
+        1, "only through a wildcard CNAME record"
     )
-    assert f"at {NAME}," in idle.grant("web1", ZONE)
-    reply = idle.start().httpreq("web1", "present", {"fqdn": f"www.{ZONE}.", "value": VALUE})
-    assert (reply.status_code, "* CNAME, which is no alias" in reply.text) == (403, True)
+    assert f"at {NAME}," in stopped_relay.grant("web1", ZONE)
+    reply = stopped_relay.start().httpreq(
+        "web1", "present", {"fqdn": f"www.{ZONE}.", "value": VALUE}
+    )
+    assert (reply.status_code, "following a wildcard CNAME record" in reply.text) == (403, True)
 
 
-def test_an_alias_into_another_hosts_name_is_warned_of(lab, idle):
+def test_grant_warns_when_two_hosts_share_a_cname_target(lab, stopped_relay):
     lab.registrar["example.com."] += [f"_acme-challenge CNAME {NAME}."]
     lab.publish()
-    idle.grant("web1", ZONE)
-    assert "each can get the other's certificate" in idle.grant("web2", "example.com")
+    stopped_relay.grant("web1", ZONE)
+    assert f"each host can get certificates for both example.com and {ZONE}" in stopped_relay.grant(
+        "web2", "example.com"
+    )
 
 
-def test_an_alias_that_ends_at_a_wildcard_is_not_granted(lab, idle):
+def test_grant_refuses_a_cname_that_points_to_a_wildcard(lab, stopped_relay):
     lab.registrar["example.com."] += [f"_acme-challenge CNAME *.{ZONE}."]
     lab.publish()
-    idle.command("grant", "web1", "example.com").ends(1, "a wildcard", "a name of its own")
-    assert idle.hosts.read_text() == ""
+    stopped_relay.command("grant", "web1", "example.com").ends(
+        1, "points to the wildcard", "a name that is not a wildcard"
+    )
+    assert stopped_relay.hosts.read_text() == ""
 
 
-def test_a_name_whose_wildcard_covers_another_hosts_name_is_warned_of(idle):
-    idle.grant("bank", f"bank.{ZONE}")
-    assert f"*.{ZONE}, which covers bank.{ZONE}, of bank" in idle.grant("web", ZONE)
-    assert f"web can get a certificate for *.{ZONE}" in idle.grant("shop", f"**.shop.{ZONE}")
-    assert "warning" not in idle.grant("deep", f"a.b.{ZONE}")
+def test_grant_warns_when_a_wildcard_certificate_covers_another_hosts_name(stopped_relay):
+    stopped_relay.grant("bank", f"bank.{ZONE}")
+    assert (
+        f"*.{ZONE}. That certificate is also valid for bank.{ZONE}, which is granted to host bank"
+    ) in stopped_relay.grant("web", ZONE)
+    assert f"web can get a certificate for *.{ZONE}" in stopped_relay.grant(
+        "shop", f"**.shop.{ZONE}"
+    )
+    assert "warning" not in stopped_relay.grant("deep", f"a.b.{ZONE}")

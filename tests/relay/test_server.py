@@ -1,4 +1,4 @@
-"""The relay as a server: its limits, bad peers, its certificate and its stop."""
+"""The relay as a server: limits, misbehaving clients, its TLS certificate, start and shutdown."""
 
 import contextlib
 import shutil
@@ -22,7 +22,7 @@ from .common import connect
 
 
 def exchange(port, data):
-    """Send it all, and return what comes back before the relay hangs up."""
+    """Send `data` on a new connection, and return the reply, or b"" if the relay sends none."""
     with connect(port) as sock, sock.makefile("rb") as stream:
         sock.sendall(data)
         with contextlib.suppress(OSError):
@@ -40,14 +40,14 @@ def exchange(port, data):
     ],
     ids=["body", "header", "chunked", "negative"],
 )
-def test_what_is_too_large_is_refused_unread(relay, head, status):
+def test_oversized_or_unbounded_request_is_refused_without_reading_it(relay, head, status):
     with connect(PLAIN) as sock:
         sock.sendall(f"POST /present HTTP/1.1\r\nHost: relay\r\n{head}\r\n\r\n".encode())
         assert sock.recv(100).startswith(f"HTTP/1.1 {status}".encode())
     assert f"refused: HTTP {status}" in relay.process.output
 
 
-def test_more_silent_peers_than_the_limit_block_nobody_and_are_dropped(lab, relay):
+def test_idle_connections_over_the_limit_are_closed_and_block_no_client(lab, relay):
     with contextlib.ExitStack() as stack:
         silent = [stack.enter_context(connect(port)) for port in [8443, PLAIN, DNS_PORT] * 180]
         for sock in silent[-3:]:
@@ -56,11 +56,11 @@ def test_more_silent_peers_than_the_limit_block_nobody_and_are_dropped(lab, rela
         assert relay.change("httpreq", "web1", True, NAME, VALUE)
         for sock in silent[:3] + silent[-3:]:
             with sock.makefile("rb") as stream, contextlib.suppress(ConnectionError):
-                stream.read()  # returns once the relay has hung up
+                stream.read()  # This returns when the relay closes the connection.
     assert lab.account.txt() == [STORED]
 
 
-def test_a_trickle_does_not_keep_a_connection_open(relay):
+def test_sending_single_bytes_does_not_keep_a_connection_open(relay):
     with connect(PLAIN) as sock:
         sock.settimeout(1)
         for _ in range(25):
@@ -68,16 +68,16 @@ def test_a_trickle_does_not_keep_a_connection_open(relay):
                 sock.sendall(b"G")
                 sock.recv(100)
                 return
-    pytest.fail("the relay went on listening")
+    pytest.fail("the relay did not close the connection")
 
 
-def test_a_busy_host_starves_nobody_and_meets_its_limits(lab, relay):
+def test_busy_host_reaches_its_limits_without_blocking_another_host(lab, relay):
     def present(number):
         return relay.httpreq("web1", "present", {"fqdn": NAME, "value": f"{number:043}"})
 
     relay.grant("web2", ZONE)
     lab.account.lag.update(a=NEVER, b=NEVER)
-    # FreeNS answers nothing until the queue is full, so the machine's speed does not matter.
+    # The API does not answer until the queue is full, so the machine's speed does not matter.
     queue_is_full = threading.Event()
     lab.api.before_answering = lambda request: queue_is_full.wait(30)
     lab.api.latency = 0.05
@@ -85,9 +85,9 @@ def test_a_busy_host_starves_nobody_and_meets_its_limits(lab, relay):
         sockets = [relay.start_present("web1", NAME, f"{number:043}") for number in range(150)]
         replies = [stack.enter_context(sock) for sock in sockets]
         wait_until(lambda: "100 requests in progress" in relay.process.output, "the refusal")
-        latecomer = stack.enter_context(relay.start_present("web2", NAME, VALUE))
+        other_host_request = stack.enter_context(relay.start_present("web2", NAME, VALUE))
         queue_is_full.set()
-        assert latecomer.recv(99).split()[1] == b"200"
+        assert other_host_request.recv(99).split()[1] == b"200"
         assert {reply.recv(99).split()[1] for reply in replies} == {b"200", b"429"}
     assert [call.body["content"] for call in lab.api.calls("POST")].index(VALUE) < 30
     assert lab.api.most_at_once <= 4
@@ -99,22 +99,22 @@ def test_a_busy_host_starves_nobody_and_meets_its_limits(lab, relay):
         for number in range(room)[first : first + 25]:
             update.add(f"{NAME}.", 60, "TXT", f"x{number:042}")
         assert relay.send(update) == "NOERROR"
-    assert "250 live records" in present(999).text
+    assert "already has 250 TXT records" in present(999).text
     assert relay.change("httpreq", "web1", False, NAME, f"x{0:042}")
     assert present(999).ok
 
 
-def damaged(whole):
-    """Some of its bytes replaced, and perhaps its end cut off."""
-    edits = st.lists(st.tuples(st.integers(0, len(whole) - 1), st.binary(max_size=2)), max_size=3)
+def damaged(message):
+    """Return a strategy that replaces some bytes of a message, and may truncate the message."""
+    edits = st.lists(st.tuples(st.integers(0, len(message) - 1), st.binary(max_size=2)), max_size=3)
 
     def apply(changes, keep):
-        data = bytearray(whole)
+        data = bytearray(message)
         for place, new in changes:
             data[place : place + 1] = new
         return bytes(data[:keep])
 
-    return st.builds(apply, edits, st.none() | st.integers(12, len(whole)))
+    return st.builds(apply, edits, st.none() | st.integers(12, len(message)))
 
 
 def test_malformed_requests_are_refused_cleanly_in_each_protocol(lab, relay):
@@ -151,16 +151,16 @@ def test_malformed_requests_are_refused_cleanly_in_each_protocol(lab, relay):
     step()
     assert {request.method for request in lab.api.requests} == {"GET"}
     lines = relay.process.output.splitlines()
-    assert [line for line in lines if "has a fault" in line or "forged" in line[:16]] == []
+    assert [line for line in lines if "internal error" in line or "forged" in line[:16]] == []
 
 
-def test_a_renewed_certificate_is_picked_up_and_a_broken_one_is_not(lab, host, idle):
+def test_relay_reloads_a_renewed_certificate_but_not_a_broken_file(lab, host, stopped_relay):
     def served():
         return ssl.get_server_certificate((network.RELAY, 8443))
 
     pem = host.directory / "relay.pem"
     shutil.copy(lab.certificate, pem)
-    idle.start(pem)
+    stopped_relay.start(pem)
     first = served()
     pem.write_text("half written")
     assert served() == first
@@ -168,7 +168,7 @@ def test_a_renewed_certificate_is_picked_up_and_a_broken_one_is_not(lab, host, i
     assert first != served() in pem.read_text()
 
 
-def test_term_lets_a_change_in_progress_finish(lab, relay):
+def test_sigterm_lets_a_change_in_progress_finish(lab, relay):
     lab.api.fail("POST", "late")
     with ThreadPoolExecutor() as pool:
         change = pool.submit(relay.change, "httpreq", "web1", True, NAME, VALUE)
@@ -178,9 +178,9 @@ def test_term_lets_a_change_in_progress_finish(lab, relay):
     relay.process.ends(0, f'web1 at 127.0.0.1: added {NAME}. TXT "{VALUE}"')
 
 
-def test_what_stops_it_from_starting_is_named(host, relay):
-    relay.command("serve", "--http", "0.0.0.0:8081").ends(2, "only to loopback")
-    relay.command("serve", "--https", ":8444").ends(2, "go together")
+def test_serve_reports_why_it_cannot_start(host, relay):
+    relay.command("serve", "--http", "0.0.0.0:8081").ends(2, "only a loopback address")
+    relay.command("serve", "--https", ":8444").ends(2, "must be used together")
     relay.command("serve", "--dns", f"{network.RELAY}:{DNS_PORT}").ends(1, "Cannot listen")
     relay.command("serve", "--https=:1", "--cert=/none", "--key=/none").ends(1, "Cannot read /none")
     (host.directory / "cheroot.py").write_text("raise ImportError")

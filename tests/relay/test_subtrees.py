@@ -1,4 +1,4 @@
-"""`**.NAME`: names that come and go, and values at a wildcard."""
+"""Subtree grants (`**.NAME`), and TXT records that the relay writes at a wildcard."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -24,16 +24,16 @@ def at(domain):
 
 
 @pytest.fixture
-def relay(lab, idle):
+def relay(lab, stopped_relay):
     lab.account.add(ZONE, f"* A {ADDRESS}", f"*.preview A {ADDRESS}")
     lab.publish()
-    assert "hides" not in idle.grant("web1", f"**.{PREVIEW}")
-    yield idle.start()
-    idle.stop()
+    assert "hides" not in stopped_relay.grant("web1", f"**.{PREVIEW}")
+    yield stopped_relay.start()
+    stopped_relay.stop()
 
 
 @pytest.mark.parametrize("client", [plugin, hook, lego_httpreq, certbot_rfc2136])
-def test_new_hosts_get_certificates_and_stay_reachable(lab, host, relay, client):
+def test_new_subdomains_get_certificates_and_keep_resolving(lab, host, relay, client):
     domains = [PR, f"a.b.{PREVIEW}"]
     with visitor(*domains):
         if client in (plugin, hook):
@@ -45,14 +45,14 @@ def test_new_hosts_get_certificates_and_stay_reachable(lab, host, relay, client)
     assert (names_written(lab), lab.account.txt()) == (["*.preview"] * 2, [])
 
 
-def test_check_knows_the_subtree(host, relay):
+def test_check_passes_inside_the_subtree_and_fails_outside(host, relay):
     relay.credentials("web1")
     host.command("freens-acme", "check", PR, PREVIEW).ends(0, "removed again", "0 warnings")
     host.command("freens-acme", "check", f"x{PREVIEW}").ends(1, "does not let this host write")
 
 
 @pytest.mark.parametrize("granted", [f"app.{ZONE}", f"**.app.{ZONE}"])
-def test_a_grant_that_is_narrower_than_the_wildcard_is_refused_until_the_printed_commands_are_run(
+def test_name_under_an_ungranted_wildcard_works_after_the_suggested_commands(
     lab, host, relay, granted
 ):
     app = f"app.{ZONE}"
@@ -72,26 +72,28 @@ def test_a_grant_that_is_narrower_than_the_wildcard_is_refused_until_the_printed
     assert lab.account.txt() == []
 
 
-def test_only_the_relays_own_setting_lets_it_hide_a_host(lab, host, idle):
+def test_allow_hiding_applies_only_when_it_is_set_on_the_relay(lab, host, stopped_relay):
     lab.account.add(ZONE, f"* A {ADDRESS}")
     lab.publish()
-    idle.grant("web1", f"app.{ZONE}")
+    stopped_relay.grant("web1", f"app.{ZONE}")
     allowed = {"FREENS_ALLOW_HIDING": "yes"}
-    idle.start(FREENS_API_KEY=KEY).credentials("web1")
-    host.present(at(f"app.{ZONE}"), VALUE, **allowed).ends(1, "That would hide")
-    idle.stop()
-    idle.start(FREENS_API_KEY=KEY, FREENS_CREDENTIALS="", **allowed)
+    stopped_relay.start(FREENS_API_KEY=KEY).credentials("web1")
+    host.present(at(f"app.{ZONE}"), VALUE, **allowed).ends(
+        1, f"The challenge record would stop app.{ZONE} from resolving"
+    )
+    stopped_relay.stop()
+    stopped_relay.start(FREENS_API_KEY=KEY, FREENS_CREDENTIALS="", **allowed)
     host.present(at(f"app.{ZONE}"), VALUE).ends(0)
-    assert f"web1: A record at {at('app')}.{ZONE} hides" in idle.process.output
+    assert f"web1: A record at {at('app')}.{ZONE} hides" in stopped_relay.process.output
 
 
-def test_the_relay_hides_no_host_when_freens_refuses_the_wildcard(lab, relay):
+def test_relay_writes_nowhere_else_when_freens_refuses_the_wildcard_record(lab, relay):
     lab.api.fail("POST", 400, name="*.preview")
     assert relay.httpreq("web1", "present", {"fqdn": at(PR), "value": VALUE}).status_code == 502
     assert names_written(lab) == ["*.preview"]
 
 
-def test_requests_side_by_side_do_not_overfill_the_wildcard(lab, relay):
+def test_concurrent_requests_do_not_exceed_the_value_limit_of_a_wildcard(lab, relay):
     def present(value):
         return relay.change("httpreq", "web1", True, at(f"n{value[-3:]}.{PREVIEW}"), value)
 
@@ -100,9 +102,9 @@ def test_requests_side_by_side_do_not_overfill_the_wildcard(lab, relay):
     assert names_written(lab) == ["*.preview"] * 64
 
 
-def test_an_alias_in_another_zone_keeps_the_host_off_the_wildcard(lab, host, relay):
+def test_cname_from_another_zone_blocks_writing_at_the_wildcard(lab, host, relay):
     lab.account.add_zone("other.example.com", f"* CNAME lb.{PREVIEW}")
-    relay.stop()  # it would take 30 s to learn of the zone
+    relay.stop()  # Restart the relay, which caches the list of zones for 30 seconds.
     relay.start()
     assert not relay.change("httpreq", "web1", True, at(PR), VALUE)
     relay.credentials("web1")
@@ -113,21 +115,21 @@ def test_an_alias_in_another_zone_keeps_the_host_off_the_wildcard(lab, host, rel
 
 
 @pytest.mark.parametrize("granted", [f"app.a.{ZONE}", f"**.a.{ZONE}", f"**.{ZONE}"])
-def test_no_host_gets_a_value_past_a_wildcard_cname(lab, host, relay, granted):
+def test_no_host_may_write_at_the_target_of_a_wildcard_cname(lab, host, relay, granted):
     app = f"app.a.{ZONE}"
     lab.account.add(ZONE, f"*.a CNAME a.{ZONE}", f"a A {ADDRESS}")
     lab.publish()
     output = relay.grant("web2", granted)
     assert f"at a.{ZONE}," not in output
     reply = relay.httpreq("web2", "present", {"fqdn": at(app), "value": VALUE})
-    assert f"That would hide {app}" in reply.text
+    assert f"The challenge record would stop {app} from resolving" in reply.text
     assert not relay.change("rfc2136", "web2", True, f"a.{ZONE}", VALUE)
     relay.credentials("web2")
     host.present(at(app), VALUE).ends(1, f"would hide {app}")
     assert lab.api.calls("POST") == []
 
 
-def test_the_other_zones_are_listed_once_for_many_values(lab, relay):
+def test_other_zones_are_fetched_once_for_many_requests(lab, relay):
     for number in range(29):
         lab.account.add_zone(f"z{number}.example.com", served=False)
     relay.stop()
@@ -140,56 +142,58 @@ def test_the_other_zones_are_listed_once_for_many_values(lab, relay):
     with ThreadPoolExecutor(20) as pool:
         assert all(pool.map(present, digests(20)))
     assert len(lab.account.txt()) == 20
-    assert len(lab.api.requests) < 110  # 29 for each 30 s, and two for each value
+    # Expect 29 API requests for the other zones every 30 seconds, and two for each value.
+    assert len(lab.api.requests) < 110
 
 
-def test_health_agrees_with_the_subtrees_about_a_zone_that_cannot_be_listed(lab, idle):
+def test_unreadable_zone_fails_healthz_only_when_a_host_has_a_subtree(lab, stopped_relay):
     lab.account.add_zone("other.example.com")
-    idle.grant("web2", ZONE)
+    stopped_relay.grant("web2", ZONE)
     lab.api.fail("GET", 403, path=f"/{lab.account.zones['other.example.com'].id}/records")
-    relay = idle.start()
+    relay = stopped_relay.start()
     assert relay.health() == (200, "")
     relay.grant("web1", f"**.{PREVIEW}")
     assert relay.httpreq("web1", "present", {"fqdn": at(PR), "value": VALUE}).status_code == 502
     status, cause = relay.health()
     assert status == 503
-    assert "hosts with a subtree are refused" in cause
+    assert "refuses hosts that have a **.NAME grant" in cause
     lab.api.faults.clear()
     wait_until(lambda: relay.health() == (200, ""), "the relay to list the zone again")
     assert relay.change("httpreq", "web1", True, at(PR), VALUE)
 
 
-def test_a_subtrees_listing_does_not_grow_with_its_names(lab, relay):
+def test_record_listing_omits_the_address_records_in_a_subtree(lab, relay):
     lab.account.add(ZONE, *(f"n{number}.preview A {ADDRESS}" for number in range(1500)))
     path = f"/domains/{lab.account.zones[ZONE].id}/records"
     assert relay.rest("web1", "GET", path).json() == {"records": []}
 
 
-def test_grant_warns_of_overlaps_and_explains_a_wildcard(lab, relay):
-    assert f"The subtree of web1 takes in {PR}, of web2" in relay.grant("web2", PR)
+def test_grant_and_revoke_explain_overlaps_and_invalid_subtrees(lab, relay):
+    overlap = "grant of host {} includes names that are also granted to host {}: {}."
+    assert overlap.format("web1", "web2", PR) in relay.grant("web2", PR)
     output = relay.grant("all", f"**.{ZONE}")
-    assert f"takes in **.{PREVIEW}, of web1" in output
-    assert f"takes in {PR}, of web2" in output
+    assert overlap.format("all", "web1", f"**.{PREVIEW}") in output
+    assert overlap.format("all", "web2", PR) in output
     assert f"grant '**.{ZONE}'" in relay.grant("web3", f"*.{ZONE}")
-    relay.command("grant", "web4", "**.example.net").ends(1, "is in no zone")
+    relay.command("grant", "web4", "**.example.net").ends(1, "is not in any zone")
     relay.command("grant", "web4", f"**.*.{ZONE}").ends(2, "is not a domain name")
-    relay.command("revoke", "web1", PR).ends(1, "can only go as a whole")
+    relay.command("revoke", "web1", PR).ends(1, "can revoke a whole **.NAME entry")
 
 
-def test_a_subtree_above_a_zone_covers_that_zone(lab, host, relay):
+def test_subtree_of_a_parent_domain_includes_the_zone(lab, host, relay):
     relay.grant("web1", "**.example.com")
     certbot_rfc2136(relay, host, [f"app.{ZONE}"])
     assert names_written(lab) == ["*"]
 
 
-def proved_by(lab, value, domains):
-    """Those for which a CA would now find the value."""
+def domains_validated_by(lab, value, domains):
+    """Return the domains for which a CA would now find `value` in the challenge record."""
     lab.time_passes()
     return {name for name in domains if value in network.ask(network.RESOLVER, at(name)).to_text()}
 
 
 @pytest.mark.parametrize(
-    ("aliases", "name", "proved"),
+    ("aliases", "name", "validated"),
     [
         ([f"{at('a.preview')} CNAME {at(ZONE)}"], "a", None),
         ([f"{at('a.preview')} CNAME www.{PREVIEW}"], "a", None),
@@ -199,20 +203,32 @@ def proved_by(lab, value, domains):
         ([f"{at('www')} CNAME x.{ZONE}", f"x CNAME {at('a')}.{PREVIEW}"], "a", None),
         ([f"*.www CNAME x.{PREVIEW}"], "a", None),
     ],
-    ids=["out", "to a host", "within", "in", "in, beside", "in by two hops", "in from a wildcard"],
+    ids=[
+        "out of the subtree",
+        "to a host name",
+        "within the subtree",
+        "into the subtree",
+        "into a sibling name",
+        "into the subtree by two CNAMEs",
+        "into the subtree from a wildcard",
+    ],
 )
-def test_an_alias_opens_nothing_outside_the_grant(lab, relay, aliases, name, proved):
+def test_cname_never_lets_a_host_validate_a_name_outside_its_grant(
+    lab, relay, aliases, name, validated
+):
     lab.account.add(ZONE, *aliases)
     lab.publish()
-    assert relay.change("httpreq", "web1", True, at(f"{name}.{PREVIEW}"), VALUE) == bool(proved)
+    assert relay.change("httpreq", "web1", True, at(f"{name}.{PREVIEW}"), VALUE) == bool(validated)
     domains = [f"a.{PREVIEW}", f"b.{PREVIEW}", ZONE, f"www.{ZONE}", f"x.www.{ZONE}"]
-    assert proved_by(lab, VALUE, domains) == {f"{each}.{PREVIEW}" for each in proved or ()}
+    assert domains_validated_by(lab, VALUE, domains) == {
+        f"{each}.{PREVIEW}" for each in validated or ()
+    }
     assert relay.change("httpreq", "web1", False, at(f"{name}.{PREVIEW}"), VALUE)
     assert lab.account.txt() == []
 
 
-def test_no_sequence_of_requests_proves_a_name_outside_the_grant(lab, relay):
-    """The oracle is the real name server, asked as a CA would ask."""
+def test_random_requests_never_validate_a_name_outside_the_grant(lab, relay):
+    """Check each result by querying the lab's authoritative name server, as a CA would."""
     lab.registrar["example.com."] += [f"_acme-challenge CNAME {at('far.lab')}.{ZONE}."]
     lab.account.add(ZONE, f"*.lab A {ADDRESS}", f"{at('out.preview')} CNAME {at('shop')}.{ZONE}")
     lab.account.add(ZONE, f"shop A {ADDRESS}", f"*.shop CNAME shop.{ZONE}")
@@ -227,12 +243,13 @@ def test_no_sequence_of_requests_proves_a_name_outside_the_grant(lab, relay):
     allowed = {
         "web1": {name for name in domains if f".{name}".endswith(f".{PREVIEW}")},
         "web2": {name for name in domains if f".{name}".endswith((f".lab.{ZONE}", f".app.{ZONE}"))},
-        # With the names that share a record with one of its own, as `grant` warns.
+        # This includes the names that share a CNAME target with web3's names. `grant` warns about
+        # those names.
         "web3": {"example.com", f"far.lab.{ZONE}", f"shop.{ZONE}", f"out.{PREVIEW}", PR},
     }
     secrets = {}
     for name in allowed:
-        secrets[name] = {"ended": relay.secrets[name]}
+        secrets[name] = {"expired": relay.secrets[name]}
         for age in ("old", "new"):
             relay.rotate(name)
             secrets[name][age] = relay.secrets[name]
@@ -242,7 +259,7 @@ def test_no_sequence_of_requests_proves_a_name_outside_the_grant(lab, relay):
 
     hosts = [name for name in domains if addresses(network.SERVER_A, name)]
 
-    def proves(value):
+    def validated_domains(value):
         def ask(domain):
             name = at(f"far.lab.{ZONE}" if domain == "example.com" else domain)
             return network.ask(network.SERVER_A, name).to_text()
@@ -251,18 +268,18 @@ def test_no_sequence_of_requests_proves_a_name_outside_the_grant(lab, relay):
 
     pick = random.Random(1).choice
     for _ in range(250):
-        name, age = pick(list(allowed)), pick(["new", "new", "old", "old", "ended"])
+        name, age = pick(list(allowed)), pick(["new", "new", "old", "old", "expired"])
         fqdn = pick(names)
         protocol = "rest" if "*" in fqdn else pick(PROTOCOLS)
         before = lab.account.txt()
         with relay.using(name, secrets[name][age]):
             relay.change(protocol, name, pick([True, True, False]), fqdn, name.ljust(43, "v"))
         if lab.account.txt() != before:
-            assert age != "ended"
+            assert age != "expired"
             lab.account.catch_up()
             assert [name for name in hosts if not addresses(network.SERVER_A, name)] == []
             for each, granted in allowed.items():
-                assert proves(each.ljust(43, "v")) <= granted
+                assert validated_domains(each.ljust(43, "v")) <= granted
     assert {"*.preview", "_acme-challenge.lab", "_acme-challenge.shop"} <= set(names_written(lab))
     assert "shop" not in names_written(lab)
     assert lab.api.calls("DELETE")
@@ -274,7 +291,7 @@ def test_a_retry_does_not_write_at_the_wildcard_of_a_revoked_subtree(lab, relay,
     lab.api.fail("POST", 502, headers=NO_RETRY_SOON)
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(relay.httpreq, "web1", "present", {"fqdn": at(PR), "value": VALUE})
-        wait_until(lambda: lab.api.calls("POST"), "the first try")
+        wait_until(lambda: lab.api.calls("POST"), "the first attempt")
         relay.command("revoke", "web1", f"**.{PREVIEW}").ends(0)
         lab.api.faults.clear()
     assert reply.result().status_code == 403

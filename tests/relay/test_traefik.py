@@ -1,4 +1,4 @@
-"""The manual's recipe for Traefik, with the real one. `make compat` has it."""
+"""Test the manual's Traefik recipe with a real Traefik, which `make compat` provides."""
 
 import os
 import socket
@@ -29,21 +29,24 @@ def is_served(name):
 
 
 @pytest.mark.on_each_traefik
-@pytest.mark.skipif(not TRAEFIK, reason="TRAEFIK names no program")
-def test_one_host_then_another_with_the_old_secret_and_a_server_down(lab, host, idle):
-    def here(text):
-        for folder in ("/etc/traefik", "/var/lib/traefik"):
-            text = text.replace(folder, str(host.directory))
+@pytest.mark.skipif(not TRAEFIK, reason="the TRAEFIK environment variable is not set")
+def test_traefik_gets_certificates_with_previous_secret_and_a_name_server_down(
+    lab, host, stopped_relay
+):
+    def for_lab(text):
+        for directory in ("/etc/traefik", "/var/lib/traefik"):
+            text = text.replace(directory, str(host.directory))
         text = text.replace("https://relay.dev.example.com:8443", URL)
-        return text.replace('":443"', f"{network.SPARE}:443")  # the lab has its own servers there
+        # The lab's own servers use port 443 on other addresses.
+        return text.replace('":443"', f"{network.SPARE}:443")
 
-    [variables] = map(here, recipes.blocks("docs/relay-clients.md", "Traefik", "ini"))
-    static, sites = map(here, recipes.blocks("docs/relay-clients.md", "Traefik", "yaml"))
+    [variables] = map(for_lab, recipes.blocks("docs/relay-clients.md", "Traefik", "ini"))
+    static, sites = map(for_lab, recipes.blocks("docs/relay-clients.md", "Traefik", "yaml"))
     lab.account.add(ZONE, f"* A {ADDRESS}")
     lab.account.lag.update(a=2, b=4)
     lab.publish()
-    idle.grant("web1", f"**.{ZONE}")
-    relay = idle.start()
+    stopped_relay.grant("web1", f"**.{ZONE}")
+    relay = stopped_relay.start()
     host.write_secret("relay.secret", relay.secrets["web1"] + "\n")
     host.write_secret("traefik.yml", f"{static}global:\n  checkNewVersion: false\n")
     host.write_secret("sites.yml", sites)

@@ -1,4 +1,7 @@
-"""The relay's rules, with no network."""
+"""The relay's authorization rules, tested without a network.
+
+In the test data, `%` stands for `_acme-challenge`.
+"""
 
 import random
 
@@ -8,8 +11,8 @@ import pytest
 from certbot_dns_freens.freens.names import ancestors, below, challenge_name, is_challenge_name
 from certbot_dns_freens.freens.records import Record, Zone, ZoneRecords
 from certbot_dns_freens.relay.decision import (
+    AccountSnapshot,
     Change,
-    Facts,
     Request,
     challenge_names,
     check_change,
@@ -34,7 +37,7 @@ def is_allowed(*change):
 
 
 @pytest.mark.parametrize("text", ["%.www", "%.m", "end", "%.p", "%.a.p", "%.a.b.p"])
-def test_a_granted_name_takes_digests_and_nothing_else(text):
+def test_granted_name_accepts_only_txt_records_with_a_digest(text):
     assert is_allowed(True, name(text), DIGEST)
     assert is_allowed(False, name(text), None)
     assert not is_allowed(True, name(text), f"{DIGEST}x")
@@ -44,23 +47,23 @@ def test_a_granted_name_takes_digests_and_nothing_else(text):
 @pytest.mark.parametrize(
     "text", ["%", "www", "%.a.www", "%.end", "p", "a.p", "*.p", "%.*.p", "%.xp", "x.%.p", "%.a\\.p"]
 )
-def test_any_other_name_takes_nothing(text):
+def test_name_outside_the_grant_accepts_no_change(text):
     assert not is_allowed(True, name(text), DIGEST)
     assert not is_allowed(False, name(text), None)
 
 
 def request(grant, listings, asked, value=DIGEST, allow_hiding=False):
-    """Return the record that the relay would write, or None. Aliases are followed as it does."""
-    leads_to = {}
+    """Return the record that the relay would write, or None if it would refuse the request."""
+    resolved_names = {}
     for source in challenge_names(grant, asked):
         end = source
         for _ in range(10):
             targets = [each for listed in listings.values() for each in listed.aliases.get(end, [])]
             end = targets[0] if targets else end
-        leads_to[source] = end
-    facts = Facts(ZONES, listings, [], allow_hiding)
+        resolved_names[source] = end
+    snapshot = AccountSnapshot(ZONES, listings, [], allow_hiding)
     try:
-        return decide(grant, Request(asked, value, leads_to), facts).entry
+        return decide(grant, Request(asked, value, resolved_names), snapshot).entry
     except Refusal:
         return None
 
@@ -83,19 +86,19 @@ def request(grant, listings, asked, value=DIGEST, allow_hiding=False):
         (["%.m CNAME moved"], [], "%.m", None),
     ],
 )
-def test_which_record_is_written(here, elsewhere, asked, written):
+def test_decide_chooses_the_record_name_or_refuses(here, elsewhere, asked, written):
     listings = {ZONE: listing(here), OTHER_ZONE: listing(elsewhere, OTHER_ZONE)}
     entry = request(GRANT, listings, name(asked))
     assert (entry and entry.name) == (written and name(written))
 
 
-def test_the_relays_own_setting_lets_it_hide_a_host():
+def test_allow_hiding_lets_the_relay_write_at_the_challenge_name():
     listings = {ZONE: listing(["* A 1"])}
     assert request(GRANT, listings, name("%.www"), allow_hiding=True).name == name("%.www")
 
 
 def resolver(records):
-    """Return a look-up by RFC 4592, written apart from the product's."""
+    """Return a function that resolves names by RFC 4592, without using the product's code."""
     existing = {above for record in records for above in ancestors(record.name)}.union(ZONES)
 
     def resolve(asked, kind):
@@ -113,7 +116,7 @@ def resolver(records):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_no_requests_prove_a_name_outside_the_grant_or_hide_a_host(seed):
+def test_random_requests_never_validate_ungranted_names_or_change_addresses(seed):
     chance = random.Random(seed)
     labels = ["@", "p", "a.p", "b.p", "x.a.p", "q", "a.q"]
     domains = [name(label, zone) for label in labels for zone in ZONES.values()]
@@ -133,11 +136,11 @@ def test_no_requests_prove_a_name_outside_the_grant_or_hide_a_host(seed):
             value = f"{number:043}"
             if entry := request(grant, listings, asked, value):
                 written += 1
-                assert entry.name.is_wild() or is_challenge_name(entry.name)  # never a host's name
+                assert entry.name.is_wild() or is_challenge_name(entry.name)
                 records.append(Record(entry.zone, 0, entry.name, "TXT", value))
                 after = resolver(records)
-                proved = [each for each in challenges if value in after(each, "TXT")]
-                assert asked in proved or not after(asked, "TXT")
-                assert [each for each in proved if not grant.covers(each.parent())] == []
+                validated = [each for each in challenges if value in after(each, "TXT")]
+                assert asked in validated or not after(asked, "TXT")
+                assert [each for each in validated if not grant.covers(each.parent())] == []
                 assert [each for each in domains if after(each, "A") != before(each, "A")] == []
     assert written > 5
