@@ -102,8 +102,8 @@ def _check_by_any_name(
 def _ends_at_third_party(chain: tuple[Name, ...], zones: Collection[Name]) -> bool:
     """Return True if a CNAME chain ends at a name that probably belongs to someone else.
 
-    The target is assumed to be the user's if it is in one of `zones`, is under the parent domain of
-    the first name, or is a parent of the first name.
+    For a CNAME at shop.example.com, the target is assumed to be the user's if it is example.com or
+    a subdomain of it, is any other parent of shop.example.com, or is in one of `zones`.
     """
     alias, target = chain[0], chain[-1]
     is_near = target.is_subdomain(alias.parent()) or alias.is_subdomain(target)

@@ -16,7 +16,7 @@ def run(args: Namespace) -> int:
     console.hide_warnings()
     checklist = Checklist(silent=args.json)
     found: list[tuple[str | None, Finding]] = []
-    first_with: dict[tuple[str, str], tuple[str | None, Finding]] = {}
+    first_seen: dict[tuple[str, str], tuple[str | None, Finding]] = {}
     domains = [name for names in args.names for name in names]
     steps = run_checks(
         args.credentials, domains, args.ca, checklist.progress, with_probe=not args.no_probe
@@ -27,16 +27,16 @@ def run(args: Namespace) -> int:
                 checklist.print(f"\n{name}" if name else "")
             found.append((name, finding))
             key = (finding.step, str(finding.diagnosis))
-            first_name, _ = first_with.setdefault(key, (name, finding))
-            if first_name != name and finding.status != "ok":
+            earlier_domain, _ = first_seen.setdefault(key, (name, finding))
+            if earlier_domain != name and finding.status != "ok":
                 finding = finding._replace(
-                    diagnosis=Diagnosis(f"The same problem as for {first_name}, above.")
+                    diagnosis=Diagnosis(f"The same problem as for {earlier_domain}, above.")
                 )
             checklist.add(finding)
     finally:
         checklist.progress("")
     findings = [finding for _, finding in found]
-    checklist.total([finding for _, finding in first_with.values()])
+    checklist.total([finding for _, finding in first_seen.values()])
     if args.json:
         listed = [as_json(finding, name) for name, finding in found]
         console.report(json.dumps({"status": worst(findings), "findings": listed}, indent=2))

@@ -1,3 +1,5 @@
+"""CAA record rules, including the stricter rules of Boulder, the software of Let's Encrypt."""
+
 import dns.name
 import dns.rdata
 import pytest
@@ -25,16 +27,22 @@ from certbot_dns_freens.checks.caa import check_records
         (['0 issue "ca.test; accounturi=https://ca.test/1"'], "warning", "warning"),
     ],
 )
-def test_verdicts_for_a_plain_name_and_a_wildcard(records, plain, wildcard):
+def test_caa_records_give_the_expected_status_for_plain_and_wildcard_domains(
+    records, plain, wildcard
+):
     parsed = [dns.rdata.from_text("IN", "CAA", record) for record in records]
     owner = dns.name.from_text("example.com")
-    verdicts = [check_records(owner, parsed, "ca.test", wildcard=flag).status for flag in (False, True)]
-    assert verdicts == [plain, wildcard]
+    statuses = [
+        check_records(owner, parsed, "ca.test", wildcard=flag).status for flag in (False, True)
+    ]
+    assert statuses == [plain, wildcard]
 
 
 def lets_encrypt(*records):
     parsed = [dns.rdata.from_text("IN", "CAA", record) for record in records]
-    return check_records(dns.name.from_text("example.com"), parsed, "letsencrypt.org", wildcard=False)
+    return check_records(
+        dns.name.from_text("example.com"), parsed, "letsencrypt.org", wildcard=False
+    )
 
 
 @pytest.mark.parametrize(
@@ -43,14 +51,14 @@ def lets_encrypt(*records):
         ("LetsEncrypt.org", "lower case"),
         ("letsencrypt.org; validationmethods=DNS-01", "lower case"),
         ("letsencrypt.org; validationmethods=dns-01; validationmethods=dns-01", "twice"),
-        ("letsencrypt.org; validationmethods=dns-01, http-01", "no space"),
-        ("letsencrypt.org; validationmethods=,dns-01", "only names of methods"),
-        ("letsencrypt.org; dns-01", "has no ="),
+        ("letsencrypt.org; validationmethods=dns-01, http-01", "no spaces"),
+        ("letsencrypt.org; validationmethods=,dns-01", "only method names"),
+        ("letsencrypt.org; dns-01", "has no equals sign"),
         ("letsencrypt.org; validation-methods=dns-01", "only letters and digits"),
         ("letsencrypt.org; validationmethods=dns-01;", "no parameter after it"),
     ],
 )
-def test_what_boulder_refuses_and_the_record_that_mends_it(value, cause):
+def test_value_that_boulder_rejects_fails_and_the_suggested_record_passes(value, cause):
     found = lets_encrypt(f'0 issue "{value}"')
     assert found.status == "failure"
     assert cause in found.diagnosis.problem
@@ -58,17 +66,17 @@ def test_what_boulder_refuses_and_the_record_that_mends_it(value, cause):
     assert lets_encrypt(fix.partition(" CAA ")[2]).status == "ok"
 
 
-def test_what_boulder_takes():
+def test_unusual_values_that_boulder_accepts_pass():
     for value in ["letsencrypt.org;", " letsencrypt.org ; validationmethods = http-01,dns-01 "]:
         assert lets_encrypt(f'0 issue "{value}"').status == "ok"
     assert lets_encrypt('0 issue "LetsEncrypt.org"', '1 issue "letsencrypt.org"').status == "ok"
 
 
-def test_flag_one_is_critical_to_boulder():
+def test_flag_1_counts_as_critical_for_lets_encrypt():
     assert "flag 1" in lets_encrypt('1 novel "x"').diagnosis.problem
     assert lets_encrypt('0 novel "x"').status == "ok"
 
 
-def test_the_remedy_keeps_a_limit_to_one_account():
+def test_suggested_record_keeps_the_accounturi_restriction():
     found = lets_encrypt('0 issue "letsencrypt.org; accounturi=https://ca.test/1;"')
     assert found.diagnosis.records[0].endswith('"letsencrypt.org; accounturi=https://ca.test/1"')

@@ -1,4 +1,4 @@
-"""Where a value goes, decided from a listing alone."""
+"""Whether a TXT record goes at the challenge name or at a wildcard, given the zone's records."""
 
 import pytest
 
@@ -16,7 +16,7 @@ from .zones import DIGEST, name, place
         (["* A 1"], "_acme-challenge.a.b", ["b A 1", "*.b A 1", "a.b A 1", "*.a.b A 1"]),
         (["* A 1", "*.b A 2"], "_acme-challenge.a.b", ["a.b A 2", "*.a.b A 2"]),
         (["* A 1"], "alias-target", ["alias-target A 1", "*.alias-target A 1"]),
-        # A leftover is hiding the host already, which is no reason to keep quiet.
+        # The records are suggested even if a leftover has already taken the host offline.
         (["* A 1", f"_acme-challenge.a TXT {'x' * 43}"], "_acme-challenge.a", ["a A 1", "*.a A 1"]),
         (["* A 1"], "_acme-challenge", []),
         (["* A 1"], "@", []),
@@ -26,7 +26,7 @@ from .zones import DIGEST, name, place
         (["www A 1"], "_acme-challenge.app", []),
     ],
 )
-def test_the_records_that_keep_a_wildcards_hosts_alive(records, text, fix):
+def test_suggested_records_keep_the_hosts_under_a_wildcard_resolving(records, text, fix):
     hiding = place(text, records).hiding
     printed = hiding_refused(hiding, "").records if hiding else []
     assert [line.replace(".z.test.", "") for line in printed] == fix
@@ -51,7 +51,7 @@ def test_the_records_that_keep_a_wildcards_hosts_alive(records, text, fix):
         ([f"* TXT {DIGEST}"], "%.app", "%.app"),
     ],
 )
-def test_a_value_goes_at_the_wildcard_only_if_it_would_hide_a_host(records, text, record_name):
+def test_record_goes_at_the_wildcard_only_to_keep_a_host_resolving(records, text, record_name):
     placement = place(text, records)
     assert (placement.record_name, preview_refusals([placement])) == (name(record_name), {})
     assert place(text, records, allow_hiding=True).record_name == name(text)
@@ -61,13 +61,13 @@ def test_a_value_goes_at_the_wildcard_only_if_it_would_hide_a_host(records, text
     ("records", "count", "reason"),
     [
         (["* A 1"], 64, None),
-        (["* A 1"], 65, "would hold 65 TXT values"),
-        (["* A 1", f"* TXT {DIGEST}"], 64, "would hold 65 TXT values"),
+        (["* A 1"], 65, "would have 65 TXT values"),
+        (["* A 1", f"* TXT {DIGEST}"], 64, "would have 65 TXT values"),
         (["* A 1", *(f"* TXT {n}{'x' * 220}" for n in range(16))], 1, "3,584 bytes"),
-        (["* CNAME x"], 1, "beside the CNAME"),
+        (["* CNAME x"], 1, "next to the CNAME"),
     ],
 )
-def test_a_wildcard_that_cannot_take_the_values_refuses_them_all(records, count, reason):
+def test_all_challenges_at_a_wildcard_are_refused_if_it_is_full_or_a_cname(records, count, reason):
     placements = [place(f"%.n{number}", records) for number in range(count)]
     refusals = preview_refusals([*placements, place("%", records)])
     assert list(refusals) == (placements if reason else [])
@@ -76,6 +76,6 @@ def test_a_wildcard_that_cannot_take_the_values_refuses_them_all(records, count,
         assert "dns_freens_allow_hiding = yes" in refusal.remedy
 
 
-def test_a_wildcard_takes_no_value_that_clean_up_could_not_recognise():
+def test_value_that_is_not_a_dns_01_digest_is_refused_at_a_wildcard():
     [refusal] = wildcard_refusals({place("%.app", ["* A 1"]): ["v=spf1"]}).values()
     assert "only dns-01 values" in refusal.problem

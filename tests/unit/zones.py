@@ -1,4 +1,7 @@
-"""Listings and placements for table tests. In a name, % stands for _acme-challenge."""
+"""Builds zone records and challenge locations for unit tests.
+
+In a record name, % stands for _acme-challenge.
+"""
 
 import dns.name
 

@@ -178,17 +178,18 @@ def cname_lookup_failed(lookup: Lookup, account: str, cause: FreensError) -> Una
 def _explain_delegated_subzone(facts: MisplacedName) -> Diagnosis:
     """Explain that NS records in a zone of the account delegate the name to other servers."""
     name = facts.chain[-1]
-    first = facts.subzone_ns_records[0]
+    ns_record = facts.subzone_ns_records[0]
     records = "; ".join(
         record_line(r.name, r.type, r.content) for r in facts.subzone_ns_records[:4]
     )
     problem = (
-        f"{show(name)} is in {show(first.name)}, which is delegated away from your FreeNS account. "
-        f"The zone {show(first.zone.name)} contains this delegation: `{records}`."
+        f"{show(name)} is in {show(ns_record.name)}, which is delegated away from your "
+        f"FreeNS account. The zone {show(ns_record.zone.name)} contains this delegation: "
+        f"`{records}`."
     )
     if facts.lookup.error and not facts.lookup.port_53_blocked:
         problem += f" The delegation does not work: {facts.lookup.error}."
-    elif not is_challenge_name(first.name):
+    elif not is_challenge_name(ns_record.name):
         # Deleting the NS records would take a working subzone offline.
         alias = _suggest_alias(facts)
         return Diagnosis(problem, alias.remedy, alias.records)

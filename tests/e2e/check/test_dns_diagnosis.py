@@ -1,6 +1,7 @@
-"""Each fault in the DNS gets its true cause, from `check` and from issuance alike.
+"""`freens-acme check` and issuance report the same, correct cause for each DNS fault.
 
-A fault sets itself up, and says what to expect and how a person would follow the remedy.
+Each fault is a function that breaks the lab's DNS. It returns the phrases to expect in the message,
+and a function that follows the suggested fix as a user would.
 """
 
 import json
@@ -19,90 +20,92 @@ from ...lab import network
 from ...lab.world import FREENS, ZONE
 from ..common import VALUE, challenge_questions
 
-GUESSED = ["ns1.freens.ru.", "ns2.freens.ru."]
+NONEXISTENT_SERVERS = ["ns1.freens.ru.", "ns2.freens.ru."]
 STALE_DS = f"DS 4242 13 2 {'ab' * 32}"
 
 
 class Case(NamedTuple):
     phrases: list
-    mend: Callable  # given the records that the finding printed
+    # Applies the suggested fix. Its argument is the list of records that the finding printed.
+    fix: Callable
     domain: str = ZONE
-    issues: bool = False  # this host cannot be sure, so issuance warns and lets the CA try
+    # True if this host cannot be sure of the fault, so issuance only warns and lets the CA try.
+    issuance_continues: bool = False
 
 
-def forget(lab, kind, zone=ZONE):
+def delete_records(lab, kind, zone=ZONE):
     for record in lab.account.zones[zone].records():
         if record.type == kind:
             lab.account.delete(record)
 
 
 def replace_in(zone_file):
-    def mend(records):
+    def fix(records):
         replaced = {tuple(record.split()[:2]) for record in records}
         zone_file[:] = [r for r in zone_file if tuple(r.split()[:2]) not in replaced] + records
 
-    return mend
+    return fix
 
 
-def aliased(lab, case):
-    """The same fault, at an alias's target."""
+def behind_an_alias(lab, case):
+    """Return the same case for a domain whose challenge name is a CNAME to the broken name."""
     lab.registrar["example.net."] += [f"_acme-challenge CNAME _acme-challenge.{case.domain}."]
     return case._replace(domain="example.net")
 
 
-def guessed_servers(lab):
-    lab.delegate(ZONE, GUESSED)
-    phrases = ["ns1.freens.ru, ns2.freens.ru", "no such servers exist", "In example.com"]
+def nonexistent_servers(lab):
+    lab.delegate(ZONE, NONEXISTENT_SERVERS)
+    phrases = ["ns1.freens.ru, ns2.freens.ru", "no such servers exist", "In the zone example.com"]
     return Case(phrases, replace_in(lab.registrar["example.com."]))
 
 
-def guessed_servers_behind_an_alias(lab):
-    return aliased(lab, guessed_servers(lab))
+def nonexistent_servers_behind_an_alias(lab):
+    return behind_an_alias(lab, nonexistent_servers(lab))
 
 
-def guessed_servers_one_level_up(lab):
-    lab.delegate("example.com", GUESSED)
+def nonexistent_servers_for_the_parent_zone(lab):
+    lab.delegate("example.com", NONEXISTENT_SERVERS)
     phrases = ["servers of example.com", "has no address", "At the registrar of example.com"]
     return Case(phrases, lambda _: lab.delegate("example.com", ["ns.example.net."]))
 
 
-def old_ns_record_to_a_silent_server(lab, server="old.example.net."):
+def old_ns_record_to_a_dead_server(lab, server="old.example.net."):
     lab.account.add(ZONE, f"_acme-challenge NS {server}")
     lab.old_provider.stop()
     phrases = [f"_acme-challenge.{ZONE}. NS {server}", "delete that NS record in FreeNS"]
-    return Case(phrases, lambda _: forget(lab, "NS"))
+    return Case(phrases, lambda _: delete_records(lab, "NS"))
 
 
-def old_ns_record_to_no_server(lab):
-    return old_ns_record_to_a_silent_server(lab, "gone.example.net.")
+def old_ns_record_to_a_nonexistent_server(lab):
+    return old_ns_record_to_a_dead_server(lab, "gone.example.net.")
 
 
 def old_ns_record_behind_an_alias(lab):
-    return aliased(lab, old_ns_record_to_a_silent_server(lab, "a.freens.ru."))
+    return behind_an_alias(lab, old_ns_record_to_a_dead_server(lab, "a.freens.ru."))
 
 
-def freens_is_silent(lab):
+def freens_does_not_answer(lab):
     lab.network.drop(f"ip daddr {{ {network.SERVER_A}, {network.SERVER_B} }}")
-    phrases = ["(a.freens.ru, b.freens.ru) are silent, although those of example.com answer"]
-    return Case(phrases, lambda _: lab.network.reset(), issues=True)
+    phrases = ["(a.freens.ru, b.freens.ru) do not answer", 'the parent zone "example.com" do.']
+    return Case(phrases, lambda _: lab.network.reset(), issuance_continues=True)
 
 
-def the_parent_is_silent(lab):
+def parent_zone_does_not_answer(lab):
     lab.network.drop(f"ip daddr {network.REGISTRAR}")
-    phrases = ["servers of example.com (ns.example.net) are silent, although those of com answer"]
-    return Case(phrases, lambda _: lab.network.reset(), issues=True)
+    phrases = ["servers of example.com (ns.example.net) do not answer", 'the parent zone "com" do.']
+    return Case(phrases, lambda _: lab.network.reset(), issuance_continues=True)
 
 
 def alias_into_an_unregistered_domain(lab):
     lab.account.add(ZONE, "_acme-challenge CNAME acme.gone.net")
     phrases = [f"_acme-challenge.{ZONE} is an alias (CNAME) of acme.gone.net", "not registered"]
-    return Case([*phrases, "delete that CNAME"], lambda _: forget(lab, "CNAME"))
+    return Case([*phrases, "delete that CNAME"], lambda _: delete_records(lab, "CNAME"))
 
 
 def alias_into_a_deleted_zone(lab):
     lab.delegate("gone.example.com")
     lab.registrar["example.com."] += ["_acme-challenge.example.com. CNAME x.gone.example.com."]
-    phrases = ["example.com is an alias (CNAME) of x.gone.example.com", "do not serve it"]
+    phrases = ["example.com is an alias (CNAME) of x.gone.example.com", "do not serve that zone"]
     return Case(phrases, replace_in(lab.registrar["example.com."]), "example.com")
 
 
@@ -117,38 +120,45 @@ def expired_domain_outside_the_account(lab):
     return expired_domain(lab)._replace(domain="example.com")
 
 
-def whole_domain_at_another_host(lab):
+def domain_at_another_provider(lab):
     lab.account.add_zone("example.com", served=False)
-    phrases = ["An alias is the safe way", "first copy all its records", "at the registrar"]
+    phrases = ["The safest fix is a CNAME record", "first copy all its records", "at the registrar"]
     return Case(phrases, replace_in(lab.registrar["example.com."]), "example.com")
 
 
-def whole_domain_at_another_host_and_no_other_zone(lab):
-    case = whole_domain_at_another_host(lab)
+def domain_at_another_provider_and_no_other_zone(lab):
+    case = domain_at_another_provider(lab)
     del lab.account.zones[ZONE]
 
-    def mend(records):
+    def fix(records):
         lab.account.add_zone("acme.example.com")
-        case.mend(records)
+        case.fix(records)
 
-    return case._replace(phrases=["then delegate, the zone acme.example.com"], mend=mend)
+    return case._replace(
+        phrases=["Add the zone acme.example.com to your FreeNS account. Delegate acme.example.com"],
+        fix=fix,
+    )
 
 
-def subdomain_at_another_host(lab):
+def subdomain_at_another_provider(lab):
     lab.move_to_old_provider(ZONE)
-    phrases = ["delegated to old.example.net", "First copy its records", "In example.com"]
+    phrases = [
+        "delegated to old.example.net",
+        f"First copy the records of {ZONE}",
+        "In the zone example.com",
+    ]
     return Case(phrases, replace_in(lab.registrar["example.com."]))
 
 
-def the_parents_host_keeps_a_copy(lab):
+def parents_provider_also_serves_the_zone(lab):
     lab.delegate(ZONE, [])
     lab.registrar[f"{ZONE}."] = []
 
-    def mend(records):
+    def fix(records):
         del lab.registrar[f"{ZONE}."]
         lab.registrar["example.com."] += records
 
-    return Case([f"delete that host's own zone {ZONE}"], mend)
+    return Case([f"also has a zone named {ZONE}, so delete the zone there"], fix)
 
 
 def working_subzone_elsewhere(lab):
@@ -156,28 +166,30 @@ def working_subzone_elsewhere(lab):
     lab.account.add(ZONE, "sub NS old.example.net.")
     lab.old_provider.serve({f"sub.{ZONE}.": elsewhere})
 
-    def mend(records):
+    def fix(records):
         lab.old_provider.serve({f"sub.{ZONE}.": elsewhere + records})
 
-    return Case(["delegated away", "set this alias"], mend, f"sub.{ZONE}")
+    return Case(["delegated away", "add the CNAME record below"], fix, f"sub.{ZONE}")
 
 
 def ds_record_of_an_unsigned_zone(lab):
     lab.registrar["example.com."] += [f"dev {STALE_DS}"]
-    phrases = [f"{ZONE}. {STALE_DS}", "SERVFAIL", "In example.com, delete that DS record"]
-    # The parent has no DS record of its own here, so resolvers may not heed this one.
-    return Case(phrases, lambda _: lab.registrar["example.com."].pop(), issues=True)
+    phrases = [f"{ZONE}. {STALE_DS}", "SERVFAIL", "In the zone example.com, delete that DS record"]
+    # The parent zone has no DS record, so resolvers may treat this zone as unsigned.
+    return Case(phrases, lambda _: lab.registrar["example.com."].pop(), issuance_continues=True)
 
 
-def ds_record_one_level_up(lab):
+def ds_record_of_the_parent_zone(lab):
     lab.tlds["com."] += [f"example {STALE_DS}"]
     phrases = [f"example.com. {STALE_DS}", "At the registrar of example.com"]
     return Case(phrases, lambda _: lab.tlds["com."].pop())
 
 
-def ds_record_at_an_aliass_source(lab):
+def ds_record_of_the_zone_with_the_alias(lab):
     lab.tlds["net."] += [f"example {STALE_DS}"]
-    return aliased(lab, Case([f"example.net. {STALE_DS}"], lambda _: lab.tlds["net."].pop()))
+    return behind_an_alias(
+        lab, Case([f"example.net. {STALE_DS}"], lambda _: lab.tlds["net."].pop())
+    )
 
 
 def check(host, domain, status):
@@ -189,52 +201,67 @@ def check(host, domain, status):
 @pytest.mark.parametrize(
     "fault",
     [
-        *[guessed_servers, guessed_servers_behind_an_alias, guessed_servers_one_level_up],
-        *[old_ns_record_to_a_silent_server, old_ns_record_to_no_server],
-        *[old_ns_record_behind_an_alias, freens_is_silent, the_parent_is_silent],
+        *[
+            nonexistent_servers,
+            nonexistent_servers_behind_an_alias,
+            nonexistent_servers_for_the_parent_zone,
+        ],
+        *[old_ns_record_to_a_dead_server, old_ns_record_to_a_nonexistent_server],
+        *[old_ns_record_behind_an_alias, freens_does_not_answer, parent_zone_does_not_answer],
         *[alias_into_an_unregistered_domain, alias_into_a_deleted_zone],
         *[expired_domain, expired_domain_outside_the_account],
-        *[whole_domain_at_another_host, whole_domain_at_another_host_and_no_other_zone],
-        *[subdomain_at_another_host, the_parents_host_keeps_a_copy, working_subzone_elsewhere],
-        *[ds_record_of_an_unsigned_zone, ds_record_one_level_up, ds_record_at_an_aliass_source],
+        *[domain_at_another_provider, domain_at_another_provider_and_no_other_zone],
+        *[
+            subdomain_at_another_provider,
+            parents_provider_also_serves_the_zone,
+            working_subzone_elsewhere,
+        ],
+        *[
+            ds_record_of_an_unsigned_zone,
+            ds_record_of_the_parent_zone,
+            ds_record_of_the_zone_with_the_alias,
+        ],
     ],
 )
-def test_the_cause_is_named_and_its_remedy_works(lab, host, fault):
+def test_check_and_issuance_report_the_cause_and_the_suggested_fix_works(lab, host, fault):
     case = fault(lab)
     lab.publish()
     name = f"_acme-challenge.{case.domain}"
     issuing = host.present(name, VALUE, FREENS_PROPAGATION_TIMEOUT=1)
     found = next(each for each in check(host, case.domain, 1) if each["status"] == "failure")
     assert found.keys() == {"name", "step", "status", "message", "fix", "records"}
-    words = f"{found['message']} {found['fix']}"
-    assert [phrase for phrase in case.phrases if phrase not in words] == [], words
-    assert "port 53" not in issuing.ends(int(not case.issues), words, *found["records"])
-    assert len(lab.api.calls("POST")) == case.issues
+    message = f"{found['message']} {found['fix']}"
+    assert [phrase for phrase in case.phrases if phrase not in message] == [], message
+    assert "port 53" not in issuing.ends(
+        int(not case.issuance_continues), message, *found["records"]
+    )
+    assert len(lab.api.calls("POST")) == case.issuance_continues
     assert challenge_questions(lab) == []
 
-    forget(lab, "TXT", *[] if ZONE in lab.account.zones else ["example.com"])
-    case.mend(found["records"])
+    delete_records(lab, "TXT", *[] if ZONE in lab.account.zones else ["example.com"])
+    case.fix(found["records"])
     lab.publish()
     assert check(host, case.domain, 0) == []
     host.present(name, VALUE).ends(0, "b.freens.ru is ready")
-    answer = network.ask(network.RESOLVER, name).answer  # as the CA sees it
+    # Query the resolver that the CA uses.
+    answer = network.ask(network.RESOLVER, name).answer
     assert answer[-1][0].strings == (VALUE.encode(),)
 
 
-def test_one_guessed_server_beside_a_real_one(lab, host):
-    lab.delegate(ZONE, [FREENS[0], GUESSED[1]])
+def test_check_warns_about_one_nonexistent_name_server(lab, host):
+    lab.delegate(ZONE, [FREENS[0], NONEXISTENT_SERVERS[1]])
     lab.publish()
     [found] = check(host, ZONE, 0)
     assert "ns2.freens.ru, which does not exist" in found["message"]
-    host.present(f"_acme-challenge.{ZONE}", VALUE).ends(0, "has no address", "Going on")
+    host.present(f"_acme-challenge.{ZONE}", VALUE).ends(0, "has no address", "Continuing, because")
     replace_in(lab.registrar["example.com."])(found["records"])
-    forget(lab, "TXT")
+    delete_records(lab, "TXT")
     lab.publish()
     assert check(host, ZONE, 0) == []
 
 
 @pytest.mark.parametrize("denied", ["com.", ".", "a.freens.ru."])
-def test_a_resolver_that_denies_some_names_changes_nothing(lab, host, denied):
+def test_resolver_that_filters_some_names_does_not_change_the_result(lab, host, denied):
     lab.network.deny(lambda name: name == denied)
     lab.delegate(ZONE, [FREENS[0]])
     lab.publish()
@@ -246,7 +273,7 @@ def test_a_resolver_that_denies_some_names_changes_nothing(lab, host, denied):
 
 @pytest.mark.parametrize("server", [network.SERVER_A, network.REGISTRAR])
 @pytest.mark.parametrize("rcode", [None, dns.rcode.SERVFAIL])
-def test_caa_questions_that_go_unanswered(lab, host, server, rcode):
+def test_check_fails_when_caa_queries_get_no_answer(lab, host, server, rcode):
     def anything_but_caa(query):
         if query.question[0].rdtype != dns.rdatatype.CAA:
             return network.forward(query, server)
@@ -260,15 +287,17 @@ def test_caa_questions_that_go_unanswered(lab, host, server, rcode):
     lab.publish()
     [found] = [each for each in check(host, ZONE, 1) if each["status"] == "failure"]
     assert found["step"] == "caa"
-    assert "The CA will refuse to issue if it sees the same" in found["message"]
+    assert "The CA will refuse to issue if its own CAA query fails too" in found["message"]
 
 
 @pytest.mark.parametrize(
     ("lifetime", "signer", "fault"),
-    [(3600, 0, ""), (-60, 0, "has expired"), (3600, 1, "not signed with that key")],
+    [(3600, 0, ""), (-60, 0, "has expired"), (3600, 1, "not signed with the matching DNSSEC key")],
 )
 @pytest.mark.on_old_libraries
-def test_a_signed_zone(lab, host, lifetime, signer, fault):
+def test_check_accepts_a_signed_zone_only_with_a_valid_signature(
+    lab, host, lifetime, signer, fault
+):
     keys = [ed25519.Ed25519PrivateKey.from_private_bytes(bytes([n]) * 32) for n in (1, 2)]
     public = [dns.dnssec.make_dnskey(key.public_key(), "ED25519", flags=257) for key in keys]
     origin = dns.name.from_text(ZONE)
@@ -292,7 +321,9 @@ def test_a_signed_zone(lab, host, lifetime, signer, fault):
 
 @pytest.mark.parametrize("wildcard", ["A 192.0.2.7", "CNAME lb.example.net."])
 @pytest.mark.parametrize("domain", ["shop.example.com", "a.shop.example.com"])
-def test_the_printed_alias_does_not_hide_a_host_at_the_other_dns_host(lab, host, domain, wildcard):
+def test_suggested_alias_keeps_wildcard_hosts_resolving_at_the_other_provider(
+    lab, host, domain, wildcard
+):
     lab.registrar["example.com."] += [f"* {wildcard}"]
     lab.registrar["example.net."] += ["lb A 192.0.2.7"]
     lab.publish()
@@ -304,7 +335,7 @@ def test_the_printed_alias_does_not_hide_a_host_at_the_other_dns_host(lab, host,
         assert "192.0.2.7" in network.ask(network.RESOLVER, name, "A").to_text()
 
 
-def test_a_host_with_its_own_address_needs_only_the_alias(lab, host):
+def test_check_suggests_only_the_alias_for_a_host_with_its_own_address(lab, host):
     lab.registrar["example.com."] += ["* A 192.0.2.7", "shop A 192.0.2.7"]
     lab.publish()
     assert len(check(host, "shop.example.com", 1)[0]["records"]) == 1

@@ -1,4 +1,4 @@
-"""Set-ups that cannot work fail with a remedy, before the CA is asked, and leave nothing."""
+"""A set-up that cannot work fails before validation, suggests a fix, and leaves no records."""
 
 import pytest
 
@@ -22,7 +22,7 @@ def wrong_key(lab, host):
 
 def unknown_zone(lab, host):
     alias = f"_acme-challenge.example.net. CNAME _acme-challenge.example.net.{ZONE}."
-    return "example.net", [f"is in no zone of the account, which holds {ZONE}", alias]
+    return "example.net", [f"is in no zone of the FreeNS account, which holds {ZONE}", alias]
 
 
 def zone_not_delegated(lab, host):
@@ -40,7 +40,7 @@ def server_never_updates(lab, host):
 @pytest.mark.parametrize(
     "fault", [missing_key, wrong_key, unknown_zone, zone_not_delegated, server_never_updates]
 )
-def test_refuses_before_the_ca_is_asked(lab, host, client, fault):
+def test_issuance_fails_with_advice_before_the_ca_validates(lab, host, client, fault):
     domain, phrases = fault(lab, host)
     env = {"FREENS_PROPAGATION_TIMEOUT": 8}
     run = host.issue([domain], env=env) if client == "certbot" else host.lego(domain, env=env)
@@ -50,6 +50,6 @@ def test_refuses_before_the_ca_is_asked(lab, host, client, fault):
     assert len(lab.api.calls("POST")) == (fault is server_never_updates)
 
 
-def test_certbot_without_credentials_or_a_terminal_names_the_flag(host):
+def test_certbot_suggests_the_credentials_option_when_it_cannot_prompt(host):
     for mode in (["-n"], []):
         host.certonly([ZONE], "-a", "dns-freens", *mode).ends(1, "--dns-freens-credentials")

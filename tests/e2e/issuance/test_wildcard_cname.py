@@ -1,4 +1,6 @@
-"""A host under a `*` CNAME gets its certificate, by a value at the CNAME's target."""
+"""A host under a wildcard CNAME is validated with a TXT record at the target of the CNAME."""
+
+import re
 
 import pytest
 
@@ -49,7 +51,7 @@ def shorten_the_wait(host):
 @pytest.mark.on_each_lego
 @pytest.mark.parametrize("client", [plugin, hook, lego])
 @pytest.mark.slow
-def test_an_apex_and_www_are_issued_and_stay_as_they_were(lab, host, client):
+def test_apex_and_www_get_a_certificate_and_keep_resolving(lab, host, client):
     point_wildcard(lab)
     shorten_the_wait(host)
     lab.account.lag.update(a=0.5, b=1.5)
@@ -61,11 +63,12 @@ def test_an_apex_and_www_are_issued_and_stay_as_they_were(lab, host, client):
 
 
 @pytest.mark.slow
-def test_the_next_certificate_outwaits_what_the_ca_has_cached_of_the_target(lab, host):
+def test_next_certificate_waits_until_the_cas_cached_answer_expires(lab, host):
     point_wildcard(lab)
     host.issue([WWW], env={"FREENS_PROPAGATION_TIMEOUT": 5}).ends(0)
     lab.account.catch_up()
-    assert len(network.ask(network.RESOLVER, ZONE).answer[0]) == 2  # the SPF record, and the value
+    # The cached answer contains the SPF record and the challenge's TXT value.
+    assert len(network.ask(network.RESOLVER, ZONE).answer[0]) == 2
     host.issue([f"shop.{ZONE}"], "--cert-name", "shop").ends(0)
 
 
@@ -79,7 +82,7 @@ def test_the_next_certificate_outwaits_what_the_ca_has_cached_of_the_target(lab,
         (f"x.pool.{ZONE}", [f"*.pool CNAME {ZONE}"], ZONE),
     ],
 )
-def test_every_command_knows_where_the_target_leads(lab, host, target, records, place):
+def test_all_commands_use_the_final_target_of_the_wildcard_cname(lab, host, target, records, place):
     point_wildcard(lab, target, *records)
     before = lab.account.contents()
     with solver() as library:
@@ -101,10 +104,12 @@ def test_every_command_knows_where_the_target_leads(lab, host, target, records, 
     assert lab.account.contents() == before
 
 
-def test_sweep_keeps_all_at_the_target_and_its_command_removes_only_that_value(lab, host):
-    point_wildcard(lab, ZONE, f"@ TXT {VALUE}")  # the owner's token, of the very same shape
+def test_sweep_keeps_records_at_the_target_and_each_printed_command_deletes_one(lab, host):
+    # The user's own token has exactly the same format as a challenge.
+    point_wildcard(lab, ZONE, f"@ TXT {VALUE}")
     before = lab.account.contents()
-    host.present(AT_WWW, OTHER, **NO_WAIT).ends(0)  # as a killed run leaves it
+    # Leave a challenge record behind, as a killed run would.
+    host.present(AT_WWW, OTHER, **NO_WAIT).ends(0)
     sweep = ["sweep", "--delete", "--grace=0", "--credentials", host.credentials]
     output = host.start(BIN / "freens-acme", *sweep).ends(0, f'Kept {ZONE}. TXT "{VALUE}"')
     assert lab.api.calls("DELETE") == []
@@ -124,23 +129,23 @@ def test_sweep_keeps_all_at_the_target_and_its_command_removes_only_that_value(l
         (f"lb.sub.{ZONE}", ["sub NS old.example.net."]),
     ],
 )
-def test_a_target_that_is_no_name_of_the_account_is_refused(lab, target, records):
+def test_wildcard_cname_is_refused_unless_its_target_exists_in_the_account(lab, target, records):
     point_wildcard(lab, target, *records)
-    with solver() as library, pytest.raises(FreensError, match=f"would hide {WWW}"):
+    with solver() as library, pytest.raises(FreensError, match=f"would stop {WWW}"):
         library.locate(AT_WWW)
 
 
-def test_the_targets_own_records_stay_and_count_against_the_limit(lab, host):
+def test_users_records_at_the_target_are_kept_and_count_towards_the_size_limit(lab, host):
     point_wildcard(lab, ZONE, f"unrelated TXT {VALUE}")
     lab.account.create(lab.account.zones[ZONE], name="@", type="TXT", content=OTHER, ttl=3600)
     lab.time_passes()
     host.command("freens-acme", "sweep").ends(0, "No challenge records")
     lab.account.add(ZONE, *(f"@ TXT {value}" for value in digests(62)))
-    host.present(AT_WWW, VALUE).ends(1, f"{ZONE} would hold 65 TXT values")
+    host.present(AT_WWW, VALUE).ends(1, f"{ZONE} would have 65 TXT values")
     assert lab.api.calls("POST") == []
 
 
-def test_clean_up_finds_the_value_once_the_host_has_records_of_its_own(lab, host):
+def test_cleanup_finds_the_record_after_the_host_gets_its_own_address(lab, host):
     point_wildcard(lab)
     host.present(AT_WWW, VALUE, **NO_WAIT).ends(0)
     lab.account.add(ZONE, f"www A {ADDRESS}")
@@ -148,15 +153,14 @@ def test_clean_up_finds_the_value_once_the_host_has_records_of_its_own(lab, host
 
 
 @pytest.mark.parametrize(("wildcard", "place"), [(f"CNAME {ZONE}", "@"), (f"A {ADDRESS}", "*")])
-def test_status_tells_of_a_crowd_there_and_its_remedy_works(lab, host, wildcard, place):
+def test_status_warns_about_too_many_txt_records_and_its_fix_works(lab, host, wildcard, place):
     lab.account.add(ZONE, f"* {wildcard}")
     lab.publish()
     add(host, names=[WWW])
     assert status(host, "-q").ends(0) == ""
     lab.account.add(ZONE, *(f"{place} TXT {value}" for value in digests(10)))
-    assert "by hand" not in status(host, "-q").ends(
-        0, "already has 10 TXT records", "sweep --delete"
-    )
+    report = status(host, "-q").ends(0, "already has 10 TXT records", "sweep --delete")
+    assert not re.search(r"by\s+hand|manually", report)
     output = host.command("freens-acme", "sweep", "--delete", ZONE, "--grace=0").ends(0)
     if place == "@":
         follow(host, output, {"PATH": BIN})

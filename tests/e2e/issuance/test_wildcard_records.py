@@ -1,4 +1,4 @@
-"""Getting a certificate for a host under `*` does not take that host offline."""
+"""Getting a certificate for a host under a wildcard record does not take that host offline."""
 
 import time
 from contextlib import nullcontext
@@ -22,34 +22,31 @@ AT_APP, AT_SHOP = f"_acme-challenge.{APP}", f"_acme-challenge.{SHOP}"
 
 
 @pytest.fixture(autouse=True)
-def star(lab):
+def wildcard_record(lab):
     lab.account.add(ZONE, f"* A {ADDRESS}")
     lab.publish()
 
 
-CLIENTS = [plugin, hook, lego]
-
-
-@pytest.mark.parametrize("client", CLIENTS)
-def test_a_visitor_always_gets_the_address(lab, host, client):
+@pytest.mark.parametrize("client", [pytest.param(plugin, marks=pytest.mark.smoke), hook, lego])
+def test_hosts_under_a_wildcard_keep_resolving_during_issuance(lab, host, client):
     lab.account.lag.update(a=0.5, b=1.5)
     hosts = [APP, SHOP, f"a.b.{ZONE}"]
     with visitor(*hosts, f"below.{APP}", f"b.{ZONE}"):
         output = client(host, hosts)
-    assert "hides" not in output
+    assert "will stop" not in output
     assert "may have cached" not in output
     assert (names_written(lab), lab.account.txt()) == (["*"] * 3, [])
 
 
 @pytest.mark.parametrize("client", [plugin, hook])
-def test_a_name_and_its_own_wildcard_beside_the_apex(lab, host, client):
+def test_one_certificate_can_cover_a_host_its_wildcard_and_the_apex(lab, host, client):
     with visitor(APP):
         assert "may have cached" not in client(host, [APP, f"*.{APP}", ZONE])
     assert sorted(names_written(lab)) == ["*", "*", "_acme-challenge"]
     assert lab.account.txt() == []
 
 
-def test_renewing_one_certificate_does_not_hold_up_the_next(lab, host):
+def test_renewing_one_certificate_does_not_delay_the_next(lab, host):
     for name in (APP, SHOP):
         host.issue([name, f"www.{name}"], "--cert-name", name).ends(0)
     lab.time_passes()
@@ -71,7 +68,7 @@ def test_renewing_one_certificate_does_not_hold_up_the_next(lab, host):
     ],
     ids=["below", "far below", "no wildcard", "own record", "mail", "alias", "leftover"],
 )
-def test_the_wildcard_that_answers_is_the_one_that_is_used(lab, host, records, name, place):
+def test_record_goes_at_the_wildcard_that_applies_to_the_host(lab, host, records, name, place):
     lab.account.add(ZONE, *records)
     lab.publish()
     before = lab.account.contents()
@@ -81,7 +78,7 @@ def test_the_wildcard_that_answers_is_the_one_that_is_used(lab, host, records, n
     assert (names_written(lab), lab.account.contents()) == ([place], before)
 
 
-def test_an_alias_from_another_dns_host_that_ends_under_the_wildcard(lab, host):
+def test_cname_from_another_provider_to_a_name_under_the_wildcard_works(lab, host):
     lab.registrar["example.com."] += [f"_acme-challenge CNAME _acme-challenge.{APP}."]
     lab.publish()
     with visitor(APP):
@@ -89,22 +86,25 @@ def test_an_alias_from_another_dns_host_that_ends_under_the_wildcard(lab, host):
     assert (names_written(lab), lab.account.txt()) == (["*"], [])
 
 
-def test_the_owners_txt_records_cause_no_wait_and_are_never_swept(lab, host):
+def test_users_txt_records_at_the_wildcard_cause_no_wait_and_are_never_swept(lab, host):
     zone = lab.account.zones[ZONE]
-    for text in ("v=spf1 -all", OTHER):  # some services' tokens look just like a challenge's value
+    # The verification tokens of some services look exactly like a challenge's TXT value.
+    for text in ("v=spf1 -all", OTHER):
         lab.account.create(zone, name="*", type="TXT", content=text, ttl=3600)
     lab.time_passes()
-    owners = lab.account.txt()
+    user_records = lab.account.txt()
     assert "may have cached" not in host.present(AT_APP, VALUE, FREENS_TTL=600).ends(0)
     host.command("freens-acme", "check", "--no-probe", APP).ends(0, "contains 1 challenge record,")
     host.command("freens-acme", "sweep", "--delete", "--grace=0").ends(0, f"Deleted *.{ZONE}.")
-    assert lab.account.txt() == owners
+    assert lab.account.txt() == user_records
 
 
-def test_another_runs_value_at_the_wildcard_means_a_wait(lab, host):
+def test_present_waits_when_the_wildcard_has_a_value_from_another_run(lab, host):
     lab.account.add(ZONE, f"* TXT {OTHER}")
     lab.publish()
-    host.present(AT_APP, VALUE, FREENS_PROPAGATION_TIMEOUT=8).ends(0, "Another run's value")
+    host.present(AT_APP, VALUE, FREENS_PROPAGATION_TIMEOUT=8).ends(
+        0, "from another certificate request"
+    )
 
 
 def make_the_wildcard_a_cname(lab):
@@ -114,7 +114,7 @@ def make_the_wildcard_a_cname(lab):
 
 
 def intercept(lab, answer, servers=SERVERS):
-    """Have `answer(query, server)` reply to this host's TXT questions."""
+    """Make `answer(query, server)` reply to this host's TXT queries to the name servers."""
     for server in servers:
 
         def respond(query, server=server):
@@ -132,30 +132,37 @@ def never_served(query, server):
 
 SETTING = "dns_freens_allow_hiding"
 PAGE = b"<html>Blocked</html>"
-# Each fault, with a phrase of the failure that it causes, or None if the run succeeds.
+# For each fault: a function that causes it, and a phrase of the expected error, or None if the run
+# should succeed.
 FAULTS = {
     "lag": (lambda lab: lab.account.lag.update(a=45, b=45), "raise the propagation timeout"),
-    "one lags": (lambda lab: lab.account.lag.update(b=NEVER), "still missing on b.freens.ru."),
+    "one server lags": (
+        lambda lab: lab.account.lag.update(b=NEVER),
+        "still missing on b.freens.ru.",
+    ),
     "never served": (lambda lab: intercept(lab, never_served), SETTING),
-    "one is silent": (lambda lab: intercept(lab, lambda *_: None, SERVERS[1:]), None),
+    "one server does not answer": (lambda lab: intercept(lab, lambda *_: None, SERVERS[1:]), None),
     "port 53 closed": (lambda lab: lab.network.drop(f"ip daddr != {network.RESOLVER}"), None),
     "refused": (lambda lab: lab.api.fail("POST", 422, name="*"), SETTING),
     "always 500": (lambda lab: lab.api.fail("POST", 500, name="*"), SETTING),
     "outage": (lambda lab: lab.api.fail("POST", 503), "HTTP 503"),
-    "firewall": (lambda lab: lab.api.fail("POST", 403, times=1, body=PAGE), "is a web page"),
-    "no listing": (lambda lab: lab.api.fail("GET", 400, path="/records"), "Cannot list"),
+    "firewall": (lambda lab: lab.api.fail("POST", 403, times=1, body=PAGE), "returned a web page"),
+    "records unreadable": (lambda lab: lab.api.fail("GET", 400, path="/records"), "Cannot list"),
     "paged": (lambda lab: setattr(lab.api, "page_size", 3), None),
     **{
         f"{method} {how}": (lambda lab, fault=(method, how): lab.api.fail(*fault, times=1), None)
         for method, how in [("GET", "cut"), ("POST", 429), ("POST", "reset"), ("POST", "hang")]
     },
-    "late": (lambda lab: lab.api.fail("POST", "late", seconds=0.5), None),
-    "stored": (lambda lab: lab.api.fail("*", 502, times=2, after=2, stored=True), None),
+    "late response": (lambda lab: lab.api.fail("POST", "late", seconds=0.5), None),
+    "error after storing": (
+        lambda lab: lab.api.fail("*", 502, times=2, after=2, stored=True),
+        None,
+    ),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_visitor_gets_the_address_whatever_goes_wrong(lab, fault):
+def test_hosts_keep_resolving_during_api_and_dns_faults(lab, fault):
     set_up, phrase = FAULTS[fault]
     set_up(lab)
     challenges = [Challenge(AT_APP, VALUE), Challenge(AT_SHOP, OTHER)]
@@ -174,15 +181,15 @@ def test_a_visitor_gets_the_address_whatever_goes_wrong(lab, fault):
 
 
 @pytest.mark.parametrize("client", ["issue", "issue_by_hooks", "lego"])
-def test_under_a_cname_that_leaves_the_account_every_client_is_refused(lab, host, client):
+def test_every_client_fails_when_the_wildcard_is_a_cname_out_of_the_account(lab, host, client):
     make_the_wildcard_a_cname(lab)
     run = getattr(host, client)(APP if client == "lego" else [APP])
-    run.ends(1, f"would hide {APP}", f"*.{ZONE}, if that", SETTING, f"{APP}. CNAME lb.example.net.")
+    run.ends(1, f"would stop {APP}", f"*.{ZONE}, if that", SETTING, f"{APP}. CNAME lb.example.net.")
     assert lab.api.calls("POST") == []
 
 
 @pytest.mark.parametrize("remedy", ["own records", "wildcard certificate", "setting"])
-def test_each_remedy_for_a_wildcard_cname_works(lab, host, remedy):
+def test_each_suggested_fix_for_a_wildcard_cname_works(lab, host, remedy):
     make_the_wildcard_a_cname(lab)
     with solver() as library, pytest.raises(FreensError) as refusal:
         library.locate(AT_APP)
@@ -192,14 +199,15 @@ def test_each_remedy_for_a_wildcard_cname_works(lab, host, remedy):
             record.name = record.name.removesuffix(f".{ZONE}.")
     name = f"_acme-challenge.{ZONE}" if remedy == "wildcard certificate" else AT_APP
     env = {"FREENS_ALLOW_HIDING": "yes"} if remedy == "setting" else {}
-    assert ("hides" in host.present(name, VALUE, **env).ends(0)) == (remedy == "setting")
+    assert ("will stop" in host.present(name, VALUE, **env).ends(0)) == (remedy == "setting")
 
 
 def test_an_order_over_the_limit_is_refused_and_64_values_fit_in_an_answer(lab, host):
     domains = [f"n{number}.{ZONE}" for number in range(70)]
     host.issue(domains).ends(1, "over the limit of 64 values", SETTING)
     check = host.command("freens-acme", "check", *domains)
-    assert f"* in zone {ZONE}" not in check.ends(1, "over the limit of 64 values")
+    output = check.ends(1, "over the limit of 64 values")
+    assert f"* in zone {ZONE}" not in " ".join(output.split())
     assert lab.api.calls("POST") == []
     challenges = list(map(Challenge, (f"_acme-challenge.{name}" for name in domains), digests(64)))
     with solver() as library:
@@ -210,7 +218,7 @@ def test_an_order_over_the_limit_is_refused_and_64_values_fit_in_an_answer(lab, 
 
 @pytest.mark.on_each_lego
 @pytest.mark.skipif(not Pebble.NEWER, reason="Pebble 2.4 reads only 512 bytes of an answer")
-def test_a_certificate_for_as_many_hosts_as_the_wildcard_can_hold(lab, host):
+def test_certificate_is_issued_for_64_hosts_under_one_wildcard(lab, host):
     plugin(host, [f"n{number}.{ZONE}" for number in range(64)])
     assert (names_written(lab), lab.account.txt()) == (["*"] * 64, [])
 
@@ -235,7 +243,7 @@ def test_servers_that_cache_whole_answers_only_delay_the_next_certificate(lab, h
     assert names_written(lab) == ["*", "*"]
 
 
-def test_a_leftover_that_hides_the_host_is_named_and_sweep_brings_the_host_back(lab, host):
+def test_leftover_that_takes_a_host_offline_is_reported_and_sweep_fixes_it(lab, host):
     lab.account.add(ZONE, f"_acme-challenge.x.app TXT {OTHER}")
     lab.publish()
     phrases = [f"{APP} is offline now", f"freens-acme sweep --delete {ZONE}"]
@@ -246,7 +254,7 @@ def test_a_leftover_that_hides_the_host_is_named_and_sweep_brings_the_host_back(
     assert addresses(network.RESOLVER, APP) == [ADDRESS]
 
 
-def test_check_and_status_fail_only_where_issuance_will(lab, host):
+def test_check_and_status_fail_only_when_issuance_would_fail(lab, host):
     plugin(host, [APP])
     status = ["freens-acme", "status", "-q", "--certbot-dir=etc"]
     with visitor(APP):
@@ -256,7 +264,7 @@ def test_check_and_status_fail_only_where_issuance_will(lab, host):
         host.command("freens-acme", "check", APP).ends(1, "HTTP 400", SETTING)
     assert lab.account.txt() == []
     make_the_wildcard_a_cname(lab)
-    host.command(*status).ends(1, f"would hide {APP}")
+    host.command(*status).ends(1, f"would stop {APP}")
 
 
 @pytest.mark.parametrize(
@@ -270,7 +278,7 @@ def test_check_and_status_fail_only_where_issuance_will(lab, host):
         "no delegation",
     ],
 )
-def test_clean_up_finds_the_value_after_the_zone_has_changed(lab, host, change):
+def test_cleanup_finds_the_record_after_the_zone_has_changed(lab, host, change):
     host.present(AT_APP, VALUE).ends(0)
     host.present(AT_SHOP, OTHER, **NO_WAIT).ends(0)
     if change == "no wildcard":
@@ -284,7 +292,7 @@ def test_clean_up_finds_the_value_after_the_zone_has_changed(lab, host, change):
     assert lab.account.txt() == [f"{ZONE}: * TXT {OTHER}"]
 
 
-def test_several_pairs_share_one_call_and_one_wait(lab, host):
+def test_script_accepts_several_name_and_value_pairs_and_waits_once(lab, host):
     pairs = [AT_APP, VALUE, AT_APP, OTHER, f"_acme-challenge.{ZONE}.", VALUE]
     started = host.command("lego-freens", "present", *pairs).ends(0, "for 3 records")
     assert started.count("Waiting") == 1

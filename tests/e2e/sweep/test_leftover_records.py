@@ -1,9 +1,13 @@
+"""`freens-acme sweep` deletes leftover challenge records, and no other records."""
+
+import pytest
+
 from ...lab.stored import follow
 from ...lab.world import ZONE
 from ..common import NAME, OTHER, STORED, VALUE
 
 LEFTOVERS = [f"_acme-challenge TXT {VALUE}", f"_ACME-challenge.www TXT {OTHER}"]
-NOT_OURS = [
+USER_RECORDS = [
     "_acme-challenge TXT a-note",
     f"_acme-challenge TXT {VALUE}x",
     f"_acme-challenge SPF {VALUE}",
@@ -17,9 +21,10 @@ def sweep(host, *arguments):
     return host.command("freens-acme", "sweep", *arguments)
 
 
-def test_lists_and_with_delete_removes_the_leftovers_alone(lab, host):
+@pytest.mark.smoke
+def test_sweep_lists_leftovers_and_deletes_only_those_with_delete(lab, host):
     lab.api.quotes_txt = True
-    lab.account.add(ZONE, *NOT_OURS)
+    lab.account.add(ZONE, *USER_RECORDS)
     before = lab.account.contents()
     lab.account.add(ZONE, *LEFTOVERS)
     lab.account.add_zone("_acme-challenge.example.com", f"@ TXT {VALUE}")
@@ -29,7 +34,7 @@ def test_lists_and_with_delete_removes_the_leftovers_alone(lab, host):
     assert lab.account.contents() == before
 
 
-def test_spares_what_came_or_was_made_again_during_the_grace(lab, host):
+def test_sweep_keeps_records_that_were_created_during_the_grace_period(lab, host):
     lab.account.add(ZONE, *LEFTOVERS)
     run = sweep(host, "--delete", "--grace", "3")
     run.await_output("Waiting 3 s")
@@ -39,11 +44,11 @@ def test_spares_what_came_or_was_made_again_during_the_grace(lab, host):
     assert lab.account.txt() == [STORED, f"{ZONE}: _acme-challenge.new TXT {VALUE}"]
 
 
-def test_does_not_wait_when_there_is_nothing(host):
-    assert sweep(host, "--delete").ends(0) == "No challenge records.\n"
+def test_sweep_does_not_wait_when_there_are_no_leftovers(host):
+    assert sweep(host, "--delete").ends(0) == "No challenge records were found.\n"
 
 
-def test_keeps_to_the_named_zones(lab, host):
+def test_sweep_changes_only_the_zones_on_the_command_line(lab, host):
     lab.account.add(ZONE, LEFTOVERS[0])
     lab.account.add_zone("пример.рф", *LEFTOVERS)
     sweep(host, ZONE, f"www.{ZONE}", "--delete", "--grace=0").ends(1, f"www.{ZONE} is not a zone")
@@ -51,7 +56,7 @@ def test_keeps_to_the_named_zones(lab, host):
     assert lab.account.txt() == [STORED]
 
 
-def test_a_failed_delete_is_named_and_the_rest_go(lab, host):
+def test_sweep_reports_a_failed_deletion_and_deletes_the_other_records(lab, host):
     lab.account.add(ZONE, *LEFTOVERS)
     [stuck] = [each for each in lab.account.zones[ZONE].records() if each.content == VALUE]
     lab.api.fail("DELETE", 400, path=f"/{stuck.id}")
@@ -59,7 +64,7 @@ def test_a_failed_delete_is_named_and_the_rest_go(lab, host):
     assert lab.account.txt() == [STORED]
 
 
-def test_keeps_to_the_zone_setting_unless_zones_are_named(lab, host):
+def test_sweep_uses_the_zone_setting_unless_zones_are_given(lab, host):
     lab.account.add(ZONE, LEFTOVERS[0])
     lab.account.add_zone("other.example.com", *LEFTOVERS)
     env = {"FREENS_ZONE": "other.example.com"}
@@ -68,17 +73,19 @@ def test_keeps_to_the_zone_setting_unless_zones_are_named(lab, host):
     host.command("freens-acme", "sweep", ZONE, env=env).ends(0, "Found 1")
 
 
-def test_a_zone_that_cannot_be_listed_is_named_and_the_rest_are_swept(lab, host):
+def test_sweep_reports_an_unreadable_zone_and_cleans_the_other_zones(lab, host):
     lab.account.add_zone("other.example.com", *LEFTOVERS)
     lab.api.fail("GET", 404, path=f"/{lab.account.zones[ZONE].id}/records")
-    sweep(host, "--delete", "--grace=0").ends(1, f"Cannot list {ZONE}", "Deleted")
+    sweep(host, "--delete", "--grace=0").ends(1, f"Cannot list the records of {ZONE}", "Deleted")
     assert lab.account.txt() == []
 
 
-def test_keeps_a_value_whose_ttl_is_not_one_that_we_write(lab, host):
+def test_sweep_keeps_a_record_whose_ttl_is_not_the_default_or_the_setting(lab, host):
     for name, ttl in [("_acme-challenge.cdn", 3600), ("_acme-challenge", 120)]:
         lab.account.create(lab.account.zones[ZONE], name=name, type="TXT", content=VALUE, ttl=ttl)
-    sweep(host, "--delete", "--grace=0").ends(0, f"Kept {NAME}.", "No challenge records of ours")
+    sweep(host, "--delete", "--grace=0").ends(
+        0, f"Kept {NAME}.", "No challenge records that can be deleted automatically"
+    )
     run = host.command("freens-acme", "sweep", "--delete", "--grace=0", env={"FREENS_TTL": 120})
     run.ends(0, f"Kept _acme-challenge.cdn.{ZONE}.", f"Deleted {NAME}.")
     assert lab.account.txt() == [f"{ZONE}: _acme-challenge.cdn TXT {VALUE}"]
