@@ -88,7 +88,7 @@ def test_check_and_status_work_with_only_the_hosts_secret(lab, host, relay):
     relay.grant("web1", ZONE, f"www.{ZONE}", f"app.{ZONE}")
     plugin(relay, host, [ZONE])
     host.command("freens-acme", "check", ZONE, f"www.{ZONE}").ends(0, "removed again", "0 warnings")
-    host.command("freens-acme", "check", f"app.{ZONE}").ends(1, f"would hide app.{ZONE}")
+    host.command("freens-acme", "check", f"app.{ZONE}").ends(1, f"would stop app.{ZONE}")
     host.command("freens-acme", "check", f"shop.{ZONE}").ends(1, "run `freens-acme grant` again")
     host.command("freens-acme", "set", ZONE, "A", "192.0.2.9").ends(
         1, "cannot be changed through a relay"
@@ -96,7 +96,7 @@ def test_check_and_status_work_with_only_the_hosts_secret(lab, host, relay):
     status = [BIN / "freens-acme", "status", "-q", "--certbot-dir=etc"]
     assert host.start(*status).ends(0) == ""
     lab.account.add(ZONE, f"_acme-challenge CNAME elsewhere.{ZONE}")
-    host.start(*status).ends(1, "its alias has moved")
+    host.start(*status).ends(1, "its CNAME record has changed")
     relay.command("revoke", "web1").ends(0)
     assert "FreeNS rejected" not in host.start(*status).ends(
         1, "The relay refused this host's secret"

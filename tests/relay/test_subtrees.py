@@ -27,7 +27,7 @@ def at(domain):
 def relay(lab, stopped_relay):
     lab.account.add(ZONE, f"* A {ADDRESS}", f"*.preview A {ADDRESS}")
     lab.publish()
-    assert "hides" not in stopped_relay.grant("web1", f"**.{PREVIEW}")
+    assert "from resolving" not in stopped_relay.grant("web1", f"**.{PREVIEW}")
     yield stopped_relay.start()
     stopped_relay.stop()
 
@@ -39,7 +39,7 @@ def test_new_subdomains_get_certificates_and_keep_resolving(lab, host, relay, cl
         if client in (plugin, hook):
             relay.credentials("web1")
             output = client(host, domains)
-            assert ("hides" in output, "may have cached" in output) == (False, False)
+            assert ("will stop" in output, "may have cached" in output) == (False, False)
         else:
             client(relay, host, domains)
     assert (names_written(lab), lab.account.txt()) == (["*.preview"] * 2, [])
@@ -61,14 +61,14 @@ def test_name_under_an_ungranted_wildcard_works_after_the_suggested_commands(
     reply = relay.httpreq("web2", "present", {"fqdn": at(app), "value": VALUE})
     assert (reply.status_code, "freens-acme set" in reply.text) == (403, True)
     relay.credentials("web2")
-    host.command("freens-acme", "check", "--no-probe", app).ends(1, f"would hide {app}")
+    host.command("freens-acme", "check", "--no-probe", app).ends(1, f"would stop {app}")
     assert lab.api.calls("POST") == []
 
     commands = [line for line in printed.splitlines() if line.startswith("  freens-acme set")]
     env = {"PATH": BIN, "FREENS_API_KEY": KEY}
     host.start("/bin/sh", "-ec", "\n".join(commands[:2]), env=env).ends(0)
     with visitor(app):
-        assert "hid" not in plugin(host, [app])
+        assert "from resolving" not in plugin(host, [app])
     assert lab.account.txt() == []
 
 
@@ -84,7 +84,7 @@ def test_allow_hiding_applies_only_when_it_is_set_on_the_relay(lab, host, stoppe
     stopped_relay.stop()
     stopped_relay.start(FREENS_API_KEY=KEY, FREENS_CREDENTIALS="", **allowed)
     host.present(at(f"app.{ZONE}"), VALUE).ends(0)
-    assert f"web1: A record at {at('app')}.{ZONE} hides" in stopped_relay.process.output
+    assert f"web1: A TXT record at {at('app')}.{ZONE} will stop" in stopped_relay.process.output
 
 
 def test_relay_writes_nowhere_else_when_freens_refuses_the_wildcard_record(lab, relay):
@@ -108,7 +108,7 @@ def test_cname_from_another_zone_blocks_writing_at_the_wildcard(lab, host, relay
     relay.start()
     assert not relay.change("httpreq", "web1", True, at(PR), VALUE)
     relay.credentials("web1")
-    host.command("freens-acme", "check", "--no-probe", PR).ends(1, f"would hide {PR}")
+    host.command("freens-acme", "check", "--no-probe", PR).ends(1, f"would stop {PR}")
     lab.account.add(ZONE, f"lb.preview A {ADDRESS}")
     assert relay.change("httpreq", "web1", True, at(PR), VALUE)
     assert names_written(lab) == ["*.preview"]
@@ -125,7 +125,7 @@ def test_no_host_may_write_at_the_target_of_a_wildcard_cname(lab, host, relay, g
     assert f"The challenge record would stop {app} from resolving" in reply.text
     assert not relay.change("rfc2136", "web2", True, f"a.{ZONE}", VALUE)
     relay.credentials("web2")
-    host.present(at(app), VALUE).ends(1, f"would hide {app}")
+    host.present(at(app), VALUE).ends(1, f"would stop {app}")
     assert lab.api.calls("POST") == []
 
 
