@@ -7,39 +7,24 @@ import time
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import console
 from ..freens.diagnosis.findings import Finding, worst
 from ..freens.errors import Diagnosis, counted, printable
 from ..freens.names import show
-from ..status.description import WatchedCertificate
-from ..status.discovery import check_reload, check_search, stored_certificates, usual_places
-from ..status.endpoints import served_certificates
-from ..status.local_ports import check_local_ports
-from ..status.renewal_checks import assess
-from ..status.status_ini import STATUS_INI, StatusIni, read_status_ini
+from ..status.description import CertificateDescription
+from ..status.report import Report, Result, build_report
+from ..status.status_ini import STATUS_INI
 from ..times import day, timestamp
 from .output import Checklist, Sample, as_json, gauge
 
 NAMES_LISTED = 20
 
 
-class Report(NamedTuple):
-    watchlist: list[WatchedCertificate]
-    unchecked: list[WatchedCertificate]  # they do not use FreeNS, and have no finding
-    ignored: list[WatchedCertificate]
-    general: list[Finding]  # about no single certificate
-
-    @property
-    def findings(self) -> list[Finding]:
-        return self.general + [each for watched in self.watchlist for each in watched.findings]
-
-
 def run(args: Namespace) -> int:
     console.hide_warnings()
-    report = _inspect(args)
+    report = build_report(args.certbot_dir, args.lego_conf, args.served, args.credentials, args.ca)
     if args.prometheus:
         console.report("\n".join(_metrics(report)))
     elif args.quiet and not any(finding.needs_attention for finding in report.findings):
@@ -53,34 +38,6 @@ def run(args: Namespace) -> int:
     return 1 if worst(report.findings) == "failure" else 0
 
 
-def _inspect(args: Namespace) -> Report:
-    directory, confs = args.certbot_dir, args.lego_conf
-    lego_folders: list[Path] = []
-    ini = StatusIni()
-    if not (directory or confs or args.served):
-        directory, confs, lego_folders = usual_places()
-        ini = read_status_ini()
-    stored = stored_certificates(directory, confs, lego_folders, args.credentials)
-    endpoints = served_certificates(args.served + ini.served)
-    ignored = ini.find_ignored(stored + endpoints)
-    judged = [each for each in stored + endpoints if each not in ignored]
-    assess([each for each in judged if each.client != "served"], args.ca)
-    check_local_ports(stored)
-
-    general = ini.findings
-    if not ignored:  # or the owner's word would only bring on another alarm
-        general += check_search(judged)
-    if stored or not args.served:
-        general += check_reload()
-    unchecked = [each for each in judged if _is_healthy_elsewhere(each)]
-    watchlist = [each for each in judged if not _is_healthy_elsewhere(each)]
-    return Report(watchlist, unchecked, ignored, general)
-
-
-def _is_healthy_elsewhere(watched: WatchedCertificate) -> bool:
-    return not watched.uses_freens and worst(watched.findings) == "ok"
-
-
 def _print_summary(report: Report, *, quiet: bool) -> None:
     """Print a line for each healthy certificate, and then each cause with all that it affects."""
 
@@ -89,35 +46,40 @@ def _print_summary(report: Report, *, quiet: bool) -> None:
 
     checklist = Checklist()
     if not quiet:
-        for watched in report.watchlist:
-            if watched.certificate and worst(watched.findings) == "ok":
-                expires, due = day(watched.certificate.expires), day(watched.certificate.due)
-                checklist.line("ok", f"{_label(watched)}: expires {expires}, renewal due {due}")
-        _print_unjudged(checklist, report)
-    causes: dict[tuple[str, str, str], list[tuple[WatchedCertificate, Finding]]] = {}
-    for watched in report.watchlist:
-        for each in filter(is_shown, watched.findings):
+        for result in report.checked:
+            certificate = result.description.certificate
+            if certificate and worst(result.findings) == "ok":
+                dates = f"expires {day(certificate.expires)}, renewal due {day(certificate.due)}"
+                checklist.line("ok", f"{_label(result.description)}: {dates}")
+        _print_unchecked(checklist, report)
+    causes: dict[tuple[str, str, str], list[tuple[CertificateDescription, Finding]]] = {}
+    for result in report.checked:
+        for each in filter(is_shown, result.findings):
             key = (each.severity, each.step, each.diagnosis.problem)
-            causes.setdefault(key, []).append((watched, each))
+            causes.setdefault(key, []).append((result.description, each))
     general = list(filter(is_shown, report.general))
     for finding in general:
         checklist.add(finding)
     for affected in causes.values():
         checklist.add(_merged([finding for _, finding in affected]))
         checklist.explain(_scope(affected))
-    _print_ways_out(checklist, report.watchlist)
+    _print_alternatives(checklist, report.checked)
     firsts = [affected[0][1] for affected in causes.values()]
-    count = len(report.watchlist) + len(report.unchecked) + len(report.ignored)
+    count = len(report.checked) + len(report.unchecked) + len(report.ignored)
     checklist.total([*general, *firsts], f"{counted(count, 'certificate')}: ")
 
 
-def _print_ways_out(checklist: Checklist, watchlist: list[WatchedCertificate]) -> None:
-    """Say how an alarm ends without being mended. It is apart, so that nobody pastes both ways."""
-    for watched in watchlist:
-        if commands := watched.offered_retirement:
-            checklist.heading(printable(f"Or, if nothing reads {watched.name}, retire it:"))
-            checklist.commands(commands)
-    if any(each.needs_attention for watched in watchlist for each in watched.findings):
+def _print_alternatives(checklist: Checklist, results: list[Result]) -> None:
+    """Print how to clear the alerts by deleting or ignoring certificates.
+
+    These commands come after all findings, so that nobody pastes them together with a fix.
+    """
+    for result in results:
+        if result.delete_commands:
+            name = result.description.name
+            checklist.heading(printable(f"Or, if nothing reads {name}, retire it:"))
+            checklist.commands(result.delete_commands)
+    if any(each.needs_attention for result in results for each in result.findings):
         checklist.heading(f"To have the daily check skip one, add `ignore = NAME` to {STATUS_INI}.")
 
 
@@ -133,81 +95,87 @@ def _merged(findings: list[Finding]) -> Finding:
     return findings[0]._replace(diagnosis=diagnosis)
 
 
-def _scope(affected: list[tuple[WatchedCertificate, Finding]]) -> str:
+def _scope(affected: list[tuple[CertificateDescription, Finding]]) -> str:
     """Name the certificates that one cause affects, the first to expire first."""
-    watchlist = sorted(dict(affected), key=_expiry)
-    names = ", ".join(map(_label, watchlist[:NAMES_LISTED]))
-    if len(watchlist) > NAMES_LISTED:
-        names += f" and {len(watchlist) - NAMES_LISTED} more"
+    descriptions = sorted(dict(affected), key=_expiry)
+    names = ", ".join(map(_label, descriptions[:NAMES_LISTED]))
+    if len(descriptions) > NAMES_LISTED:
+        names += f" and {len(descriptions) - NAMES_LISTED} more"
     scope = f"This affects {names}."
-    expiries = [day(_expiry(each)) for each in watchlist if each.certificate]
+    expiries = [day(_expiry(each)) for each in descriptions if each.certificate]
     if expiries and expiries[0] not in affected[0][1].diagnosis.problem:
-        scope += f" {'The first' if len(watchlist) > 1 else 'Its'} expiry is on {expiries[0]}."
+        scope += f" {'The first' if len(descriptions) > 1 else 'Its'} expiry is on {expiries[0]}."
     return scope
 
 
-def _expiry(watched: WatchedCertificate) -> float:
-    return watched.certificate.expires if watched.certificate else 0
+def _expiry(description: CertificateDescription) -> float:
+    return description.certificate.expires if description.certificate else 0
 
 
 def _print_every_step(report: Report) -> None:
     checklist = Checklist()
     for finding in report.general:
         checklist.add(finding)
-    _print_unjudged(checklist, report)
-    for watched in report.watchlist:
-        checklist.heading(printable(f"{watched.name} ({watched.client}, {watched.source})"))
-        if watched.names:
-            checklist.print(f"names: {', '.join(map(show, watched.names))}")
-        for finding in watched.findings:
+    _print_unchecked(checklist, report)
+    for result in report.checked:
+        description = result.description
+        title = f"{description.name} ({description.client}, {description.source})"
+        checklist.heading(printable(title))
+        if description.names:
+            checklist.print(f"names: {', '.join(map(show, description.names))}")
+        for finding in result.findings:
             checklist.add(finding)
-    _print_ways_out(checklist, report.watchlist)
+    _print_alternatives(checklist, report.checked)
     checklist.total(report.findings)
 
 
-def _print_unjudged(checklist: Checklist, report: Report) -> None:
-    def line(watched: WatchedCertificate, reason: str) -> None:
-        expiry = f"; expires {day(watched.certificate.expires)}" if watched.certificate else ""
-        checklist.line("-", f"{_label(watched)}: {reason}{expiry}")
+def _print_unchecked(checklist: Checklist, report: Report) -> None:
+    def line(description: CertificateDescription, reason: str) -> None:
+        expiry = (
+            f"; expires {day(description.certificate.expires)}" if description.certificate else ""
+        )
+        checklist.line("-", f"{_label(description)}: {reason}{expiry}")
 
-    for watched in report.unchecked:
-        if watched.is_managed:
-            line(watched, f"not checked, since it uses {watched.other_authenticator}")
+    for result in report.unchecked:
+        description = result.description
+        if description.is_managed:
+            line(description, f"not checked, since it uses {description.other_authenticator}")
         else:
-            line(watched, f"nothing is known to renew {watched.source}")
-    for watched in report.ignored:
-        line(watched, "ignored")
+            line(description, f"nothing is known to renew {description.source}")
+    for description in report.ignored:
+        line(description, "ignored")
 
 
-def _label(watched: WatchedCertificate) -> str:
-    return watched.source if watched.client == "served" else watched.name
+def _label(description: CertificateDescription) -> str:
+    return description.source if description.client == "served" else description.name
 
 
 def _as_json(report: Report) -> str:
     findings = [as_json(finding, None) for finding in report.general]
-    for watched in report.watchlist:
-        findings += [as_json(finding, watched.name) for finding in watched.findings]
+    for result in report.checked:
+        findings += [as_json(finding, result.description.name) for finding in result.findings]
     fields = {
         "status": worst(report.findings),
-        "certificates": list(map(_summary, report.watchlist)),
+        "certificates": list(map(_summary, report.checked)),
         "findings": findings,
-        "unchecked": [watched.name for watched in report.unchecked],
-        "ignored": [watched.name for watched in report.ignored],
+        "unchecked": [result.description.name for result in report.unchecked],
+        "ignored": [description.name for description in report.ignored],
     }
     return json.dumps(fields, indent=2)
 
 
-def _summary(watched: WatchedCertificate) -> dict[str, Any]:
-    certificate = watched.certificate
+def _summary(result: Result) -> dict[str, Any]:
+    description = result.description
+    certificate = description.certificate
     return {
-        "name": watched.name,
-        "client": watched.client,
-        "source": watched.source,
-        "status": worst(watched.findings),
-        "names": list(map(show, watched.names)),
+        "name": description.name,
+        "client": description.client,
+        "source": description.source,
+        "status": worst(result.findings),
+        "names": list(map(show, description.names)),
         "expires": timestamp(certificate.expires) if certificate else None,
         "renewal_due": timestamp(certificate.due) if certificate else None,
-        "retire": watched.offered_retirement,
+        "retire": result.delete_commands,
     }
 
 
@@ -218,15 +186,20 @@ def _metrics(report: Report) -> Iterator[str]:
     expiries: list[Sample] = []
     due_times: list[Sample] = []
     kinds = _kinds({}, report.general)
-    for watched in report.watchlist:
-        labels = {"client": watched.client, "certificate": watched.name, "source": watched.source}
-        severities = Counter(finding.severity for finding in watched.findings)
+    for result in report.checked:
+        description = result.description
+        labels = {
+            "client": description.client,
+            "certificate": description.name,
+            "source": description.source,
+        }
+        severities = Counter(finding.severity for finding in result.findings)
         failures.append((labels, severities["failure"]))
         warnings.append((labels, severities["warning"]))
-        kinds += _kinds(labels, watched.findings)
-        if watched.certificate:
-            expiries.append((labels, watched.certificate.expires))
-            due_times.append((labels, watched.certificate.due))
+        kinds += _kinds(labels, result.findings)
+        if description.certificate:
+            expiries.append((labels, description.certificate.expires))
+            due_times.append((labels, description.certificate.due))
     yield gauge("status_ok", "1 unless there is a failure.", [({}, status != "failure")])
     yield gauge("status_timestamp_seconds", "When this was written.", [({}, time.time())])
     yield gauge("findings", "What is not ok, by step and severity.", kinds)

@@ -6,6 +6,7 @@ import os
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from lego_exec.renew.conf import default_config_files
@@ -14,43 +15,58 @@ from ..freens.diagnosis.findings import Finding, failure
 from ..freens.errors import FreensError
 from ..freens.settings import read_file
 from .certbot.lineage import DEFAULT_CONFIG_DIR
-from .certbot.reader import certbot_certificates
-from .description import WatchedCertificate
-from .lego import lego_certificates, usual_folders
+from .certbot.reader import read_certbot_certificates
+from .description import CertificateDescription
+from .lego import default_lego_directories, read_lego_certificates
 from .status_ini import STATUS_INI
 
 FAILED_RELOAD = Path("/var/lib/freens/reload-failed")  # left by packaging/reload
 
 
-def usual_places() -> tuple[Path | None, list[Path], list[Path]]:
+def default_locations() -> tuple[Path | None, list[Path], list[Path]]:
     """Return certbot's folder if it is in use, the settings files of lego, and its folders."""
     # With no way in, the folder may still be there: reading it will report that.
     is_locked = DEFAULT_CONFIG_DIR.exists() and not os.access(DEFAULT_CONFIG_DIR, os.X_OK)
     is_in_use = is_locked or any(
         (DEFAULT_CONFIG_DIR / name).exists() for name in ("renewal", "live")
     )
-    return DEFAULT_CONFIG_DIR if is_in_use else None, default_config_files(), usual_folders()
+    return (
+        DEFAULT_CONFIG_DIR if is_in_use else None,
+        default_config_files(),
+        default_lego_directories(),
+    )
 
 
-def stored_certificates(
-    directory: Path | None, confs: list[Path], folders: list[Path], credentials: str | None
-) -> list[WatchedCertificate]:
-    """Read the certificates. `credentials` is for those that name no file of their own."""
-    watchlist = certbot_certificates(directory) if directory else []
-    if confs or folders:
-        watchlist += lego_certificates(confs, folders)
-    for watched in watchlist:
-        if not (watched.credentials or "FREENS_CREDENTIALS" in watched.environ):
-            watched.credentials = credentials
-    return watchlist
+def read_stored_certificates(
+    certbot_dir: Path | None,
+    lego_configs: list[Path],
+    lego_directories: list[Path],
+    credentials: str | None,
+) -> list[CertificateDescription]:
+    """Describe the certificates that certbot and lego have stored.
+
+    `credentials` is the credentials file to use for certificates that do not specify their own.
+    """
+    descriptions = read_certbot_certificates(certbot_dir) if certbot_dir else []
+    if lego_configs or lego_directories:
+        descriptions += read_lego_certificates(lego_configs, lego_directories)
+    return [_with_default_credentials(each, credentials) for each in descriptions]
 
 
-def check_search(watchlist: list[WatchedCertificate]) -> Iterator[Finding]:
-    """Find that there is nothing to watch. `watchlist` has all that was found, endpoints too."""
-    if any(watched.uses_freens for watched in watchlist):
+def _with_default_credentials(
+    description: CertificateDescription, credentials: str | None
+) -> CertificateDescription:
+    if description.renewal.has_credentials_file:
+        return description
+    return replace(description, renewal=replace(description.renewal, credentials=credentials))
+
+
+def check_search(descriptions: list[CertificateDescription]) -> Iterator[Finding]:
+    """Yield a failure if there is no FreeNS certificate and no TLS endpoint to check."""
+    if any(each.uses_freens for each in descriptions):
         return
     problem = "Found no certificate that renews through FreeNS, so nothing is being watched."
-    first = "To move one in, see docs/moving-in.md." if watchlist else "Get one."
+    first = "To move one in, see docs/moving-in.md." if descriptions else "Get one."
     remedy = (
         f"{first} For another client's, add `served = HOST` to {STATUS_INI}. To stop the daily "
         "check, see docs/monitoring.md#retire-a-site."

@@ -14,21 +14,21 @@ from ..freens.errors import FreensError
 from ..freens.names import Endpoint, is_address, parse_name, show
 from ..freens.threads import results, run_each
 from ..times import minute
-from .description import WatchedCertificate
+from .description import CertificateDescription
 from .tls import Untrusted, fetch_certificate
 
 PARALLEL_ENDPOINTS = 64
 LONGEST_WINDOW = 30 * DAY  # a certificate of a year is not replaced with four months left
 
 
-def served_certificates(endpoints: Sequence[Endpoint]) -> list[WatchedCertificate]:
-    watchlist = run_each(Deadline(), _served_certificate, endpoints, PARALLEL_ENDPOINTS)
-    return list(results(watchlist).values())
+def read_endpoints(endpoints: Sequence[Endpoint]) -> list[CertificateDescription]:
+    """Connect to each TLS endpoint, and describe the certificate that it serves."""
+    descriptions = run_each(Deadline(), _read_endpoint, endpoints, PARALLEL_ENDPOINTS)
+    return list(results(descriptions).values())
 
 
-def _served_certificate(at: Endpoint) -> WatchedCertificate:
-    host = f"[{at.host}]" if ":" in at.host else at.host
-    watched = WatchedCertificate("served", at.host, f"{host}:{at.port}")
+def _read_endpoint(at: Endpoint) -> CertificateDescription:
+    source = f"[{at.host}]:{at.port}" if ":" in at.host else f"{at.host}:{at.port}"
     distrust = None
     try:
         try:
@@ -37,13 +37,12 @@ def _served_certificate(at: Endpoint) -> WatchedCertificate:
             distrust = error
             served = fetch_certificate(at, at.host)
     except FreensError as error:
-        problem = f"Cannot get a certificate from {watched.source}: {error}."
-        watched.findings.append(failure("served", problem, "Check that the service is running."))
-        return watched
-    watched.certificate = with_likely_window(served)
-    watched.names = served.names
-    watched.findings += _check_endpoint(at.host, watched.certificate, distrust)
-    return watched
+        problem = f"Cannot get a certificate from {source}: {error}."
+        finding = failure("served", problem, "Check that the service is running.")
+        return CertificateDescription("served", at.host, source, findings=(finding,))
+    served = with_likely_window(served)
+    findings = tuple(_check_endpoint(at.host, served, distrust))
+    return CertificateDescription("served", at.host, source, served, findings, served.names)
 
 
 def _check_endpoint(

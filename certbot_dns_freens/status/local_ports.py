@@ -24,7 +24,8 @@ from ..freens.diagnosis.findings import Finding, failure, ok, warning
 from ..freens.errors import FreensError
 from ..freens.names import Endpoint, show
 from ..freens.threads import results, run_each
-from .description import WatchedCertificate
+from .certbot.links import archived_serials
+from .description import CertificateDescription
 from .endpoints import expiry_of, with_likely_window
 from .tls import Unreachable, fetch_certificate
 
@@ -43,9 +44,19 @@ class Answer(NamedTuple):
     certificate: Certificate
 
 
-def check_local_ports(watchlist: Sequence[WatchedCertificate]) -> None:
-    """Add to each stored certificate the findings that depend on what is served."""
-    stored = {each: each.certificate for each in watchlist if each.certificate}
+class PortResult(NamedTuple):
+    """The ports of this host that serve a stored certificate, and the findings about its names."""
+
+    ports: frozenset[int]
+    findings: list[Finding]
+
+
+NOT_SERVED = PortResult(frozenset(), [])
+
+
+def check_local_ports(descriptions: Sequence[CertificateDescription]) -> dict[str, PortResult]:
+    """Compare stored certificates with what this host serves. Return the results by source."""
+    stored = {each: each.certificate for each in descriptions if each.certificate}
     answers = _ask(name for certificate in stored.values() for name in certificate.names)
     every_answer = [answer for found in answers.values() for answer in found]
     ports = defaultdict(set)
@@ -56,24 +67,29 @@ def check_local_ports(watchlist: Sequence[WatchedCertificate]) -> None:
     # These have findings of their own, as an RSA certificate beside an ECDSA one does.
     renewed = {certificate.serial for each, certificate in stored.items() if each.is_managed}
 
-    for watched, certificate in stored.items():
+    port_results = {}
+    for description, certificate in stored.items():
         serving = ports[certificate.serial]
-        watched.is_served = bool(serving)
         found = [answer for name in certificate.names for answer in answers[name]]
         others = [each for each in found if each.certificate.serial not in renewed]
-        findings = list(_check_others(watched, certificate, others, serials))
-        if not watched.is_managed:
-            findings += _check_unclaimed(watched, certificate, serving, fresh_names)
+        findings = list(_check_others(description, certificate, others, serials))
+        findings += _check_unmanaged(description, certificate, serving, fresh_names)
         if serving and not findings:
             findings.append(ok("served", f"this host serves it on {_ports(serving)}"))
-        watched.findings += findings
+        port_results[description.source] = PortResult(frozenset(serving), findings)
+    return port_results
 
 
 def _check_others(
-    watched: WatchedCertificate, stored: Certificate, others: list[Answer], serials: Collection[str]
+    description: CertificateDescription,
+    stored: Certificate,
+    others: list[Answer],
+    serials: Collection[str],
 ) -> Iterator[Finding]:
     """Judge what is served in a certificate's place. `serials` are those of all stored ones."""
-    former_serials = watched.former_serials() if others else ()
+    former_serials = {description.previous_serial}
+    if others and description.archive:
+        former_serials.update(archived_serials(description.archive))
     older, overdue = [], []
     for answer in others:
         served = answer.certificate
@@ -90,21 +106,29 @@ def _check_others(
         yield failure("served", _describe(overdue, "serves an overdue certificate"), SWITCH)
 
 
-def _check_unclaimed(
-    watched: WatchedCertificate, certificate: Certificate, ports: set[int], fresh_names: set[Name]
+def _check_unmanaged(
+    description: CertificateDescription,
+    certificate: Certificate,
+    ports: set[int],
+    fresh_names: set[Name],
 ) -> Iterator[Finding]:
+    """Yield a finding if an unmanaged certificate is overdue and may still be in use."""
     now = time.time()
-    if now < certificate.overdue:  # something of the owner's may renew it
+    found = description.why_unmanaged
+    # Until the certificate is overdue, a job that `status` does not know may still renew it.
+    if found is None or now < certificate.overdue:
         return
     has_expired = now >= certificate.expires
     is_replaced = not certificate.addresses and fresh_names.issuperset(certificate.names)
+    subject = description.source
+    if description.client == "certbot":
+        subject = str(Path(subject).parent)
+    problem = f"{subject} {'has expired' if has_expired else 'is overdue'}, and {found.problem}"
     if ports:
-        found = watched.explain_lapse("has expired" if has_expired else "is overdue")
-        problem = f"{found.problem} This host serves it on {_ports(ports)}."
+        problem += f" This host serves it on {_ports(ports)}."
         yield failure("expiry", problem, f"{SWITCH} {found.remedy}", commands=found.commands)
     elif not (has_expired or is_replaced):
-        watched.may_retire = True
-        yield Finding("warning", "expiry", watched.explain_lapse("is overdue"))
+        yield warning("expiry", problem, found.remedy, commands=found.commands)
 
 
 def _fresh_names(answers: Iterable[Answer]) -> set[Name]:

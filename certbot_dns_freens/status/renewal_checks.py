@@ -22,44 +22,52 @@ from ..freens.settings import Settings, load_settings
 from ..freens.threads import Memo, results, run_each
 from ..times import day
 from .ca_directory import fetch_ca_names
-from .description import WatchedCertificate
+from .description import CertificateDescription, RenewalSettings
 
 KEY_VARIABLES = ("FREENS_API_KEY", "FREENS_API_KEY_FILE")
 URGENT_BEFORE_DUE = 7 * DAY
 
 
-def assess(watchlist: Sequence[WatchedCertificate], other_ca: str | None) -> None:
-    """Add the findings to each certificate. Those with the same settings share their API calls.
+def check_renewals(
+    descriptions: Sequence[CertificateDescription], other_ca: str | None
+) -> dict[str, list[Finding]]:
+    """Check each certificate's dates, API key and domains. Return the findings by source.
 
-    `other_ca` is the name in CAA records of any CA that is not Let's Encrypt.
+    Certificates with the same settings share their API calls. `other_ca` is the domain that CAA
+    records use for any CA other than Let's Encrypt.
     """
     directories = Memo()
 
-    def names_of_ca(watched: WatchedCertificate) -> list[str]:
-        if _is_from_lets_encrypt(watched):
+    def names_of_ca(description: CertificateDescription) -> list[str]:
+        if _is_from_lets_encrypt(description):
             return [LETS_ENCRYPT]
         if other_ca:
             return [other_ca]
-        return directories.get(watched.server, lambda: fetch_ca_names(watched.server))
+        server = description.renewal.server
+        return directories.get(server, lambda: fetch_ca_names(server))
 
-    groups: dict[Settings, dict[WatchedCertificate, Settings]] = {}
-    for watched in watchlist:
-        if watched.certificate and watched.is_managed:
-            watched.findings.append(_check_dates(watched, watched.certificate))
-        if not watched.names:
+    findings: dict[CertificateDescription, list[Finding]] = {each: [] for each in descriptions}
+    groups: dict[Settings, dict[CertificateDescription, Settings]] = {}
+    for description in descriptions:
+        if description.certificate and description.is_managed:
+            findings[description].append(_check_dates(description, description.certificate))
+        if not description.names:
             continue
         try:
-            settings = _settings(watched)
+            settings = _settings(description.renewal)
         except FreensError as error:
-            watched.findings.append(from_error("settings", error))
+            findings[description].append(from_error("settings", error))
             continue
-        watched.findings += inspect_files(settings)
-        groups.setdefault(settings, {})[watched] = settings
+        findings[description] += inspect_files(settings)
+        groups.setdefault(settings, {})[description] = settings
     for settings, members in groups.items():
         with open_account(settings) as account, open_dns(account) as dns:
-            _inspect(account, dns, members, names_of_ca)
-    for watched in watchlist:
-        watched.findings = [_weigh(finding, watched.certificate) for finding in watched.findings]
+            for description, found in _check_account(account, dns, members, names_of_ca).items():
+                findings[description] += found
+    return {
+        description.source: [_weigh(finding, description.certificate) for finding in found]
+        for description, found in findings.items()
+    }
 
 
 def _weigh(finding: Finding, certificate: Certificate | None) -> Finding:
@@ -73,7 +81,7 @@ def _weigh(finding: Finding, certificate: Certificate | None) -> Finding:
     return notice(finding.step, found.problem, remedy, found.records, found.commands)
 
 
-def _check_dates(watched: WatchedCertificate, certificate: Certificate) -> Finding:
+def _check_dates(description: CertificateDescription, certificate: Certificate) -> Finding:
     now = time.time()
     if now < certificate.overdue:
         dates = f"expires {day(certificate.expires)}; renewal is due from {day(certificate.due)}"
@@ -81,63 +89,66 @@ def _check_dates(watched: WatchedCertificate, certificate: Certificate) -> Findi
     # No dates or names in the sentences, so that certificates with this one cause are grouped.
     problem = "Renewal is overdue." if now < certificate.expires else "The certificate has expired."
     remedy = "Check that the timer or the cron entry runs, and see why this fails:"
-    watched.may_retire |= not watched.uses_freens
-    return failure("expiry", problem, remedy, commands=[watched.renew_command])
+    return failure("expiry", problem, remedy, commands=[description.renew_command])
 
 
-def _settings(watched: WatchedCertificate) -> Settings:
-    """Load a certificate's settings. A key in this shell must not hide that its own is revoked."""
-    if watched.credentials or "FREENS_CREDENTIALS" in watched.environ:
+def _settings(renewal: RenewalSettings) -> Settings:
+    """Load the FreeNS settings that a certificate's renewal will use.
+
+    If the certificate's credentials file has an API key, a key in the current environment is not
+    used, because it would hide that the certificate's own key was revoked.
+    """
+    if renewal.has_credentials_file:
         inherited = {name: text for name, text in os.environ.items() if name not in KEY_VARIABLES}
         try:
-            return load_settings(watched.credentials, {**inherited, **watched.environ})
+            return load_settings(renewal.credentials, {**inherited, **renewal.environ})
         except MissingKey:
             pass
-    return load_settings(watched.credentials, {**os.environ, **watched.environ})
+    return load_settings(renewal.credentials, {**os.environ, **renewal.environ})
 
 
-def _inspect(
+def _check_account(
     account: Account,
     dns: DnsClient,
-    members: Mapping[WatchedCertificate, Settings],
-    names_of_ca: Callable[[WatchedCertificate], list[str]],
-) -> None:
+    members: Mapping[CertificateDescription, Settings],
+    names_of_ca: Callable[[CertificateDescription], list[str]],
+) -> dict[CertificateDescription, list[Finding]]:
+    """Check the API key and the domains of the certificates that use one FreeNS account."""
     try:
         account.zones()
+    except KeyRejected as error:
+        # Each certificate may have read the same key from a different file.
+        return {
+            description: [failure("key", error.diagnosis.problem, key_remedy(settings))]
+            for description, settings in members.items()
+        }
     except FreensError as error:
-        for watched, settings in members.items():
-            if isinstance(error, KeyRejected):  # each may have the key from a file of its own
-                watched.findings.append(
-                    failure("key", error.diagnosis.problem, key_remedy(settings))
-                )
-            else:
-                watched.findings.append(from_error("key", error))
-        return
+        return {description: [from_error("key", error)] for description in members}
     inspector = Inspector(account, dns)
 
-    def inspect(watched: WatchedCertificate) -> None:
-        watched.findings.append(inspector.key())
-        watched.findings += _inspect_names(inspector, watched, partial(names_of_ca, watched))
+    def inspect(description: CertificateDescription) -> list[Finding]:
+        ca_names = partial(names_of_ca, description)
+        return [inspector.key(), *_inspect_names(inspector, description, ca_names)]
 
-    results(run_each(account.deadline, inspect, members, PARALLEL_NAMES))
+    return results(run_each(account.deadline, inspect, members, PARALLEL_NAMES))
 
 
-def _is_from_lets_encrypt(watched: WatchedCertificate) -> bool:
-    if watched.server:
-        return is_lets_encrypt_server(watched.server)
-    # A wrapper around lego hides the server.
-    return watched.certificate is not None and "Let's Encrypt" in watched.certificate.issuer
+def _is_from_lets_encrypt(description: CertificateDescription) -> bool:
+    if description.renewal.server:
+        return is_lets_encrypt_server(description.renewal.server)
+    # The server is unknown if lego runs through a wrapper script.
+    return description.certificate is not None and "Let's Encrypt" in description.certificate.issuer
 
 
 def _inspect_names(
-    inspector: Inspector, watched: WatchedCertificate, ca_names: CaNames
+    inspector: Inspector, description: CertificateDescription, ca_names: CaNames
 ) -> list[Finding]:
-    inspections = inspector.domains(watched.names, ca_names, watched.account)
+    inspections = inspector.domains(description.names, ca_names, description.renewal.account)
     distinct = {}
     for inspection in inspections.values():
         for finding in inspection.findings:
             if finding.step != "leftovers":  # some renewal may be using them right now
                 distinct[finding.step, str(finding.diagnosis)] = finding
-    if _is_from_lets_encrypt(watched):
-        return [*distinct.values(), *covered_names(watched.names).values()]
+    if _is_from_lets_encrypt(description):
+        return [*distinct.values(), *covered_names(description.names).values()]
     return list(distinct.values())

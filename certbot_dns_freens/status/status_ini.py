@@ -11,7 +11,7 @@ from ..freens.diagnosis.findings import Finding, from_error, notice
 from ..freens.errors import FreensError
 from ..freens.names import Endpoint, parse_endpoint
 from ..freens.settings import SAVE_AS_UTF8, file_value, parse_lines, read_file
-from .description import WatchedCertificate
+from .description import CertificateDescription
 
 STATUS_INI = Path("/etc/freens/status.ini")
 EXAMPLE = "served = example.com, example.com:993"
@@ -25,7 +25,9 @@ class StatusIni:
     ignore: dict[str, str] = field(default_factory=dict)  # each name with its line, for messages
     findings: list[Finding] = field(default_factory=list)
 
-    def find_ignored(self, watchlist: Sequence[WatchedCertificate]) -> list[WatchedCertificate]:
+    def find_ignored(
+        self, watchlist: Sequence[CertificateDescription]
+    ) -> list[CertificateDescription]:
         """Return the certificates that it names, and note each name that matches none."""
         listed = {label for watched in watchlist for label in _labels(watched)}
         names = set()
@@ -72,5 +74,5 @@ def _take(ini: StatusIni, name: str, value: str, where: str) -> None:
         raise FreensError(f"{where}: unknown setting name.", "The names are served and ignore.")
 
 
-def _labels(watched: WatchedCertificate) -> tuple[str, str]:
+def _labels(watched: CertificateDescription) -> tuple[str, str]:
     return watched.name.lower(), watched.source.lower()

@@ -3,11 +3,13 @@
 import pytest
 
 from certbot_dns_freens.status import status_ini
-from certbot_dns_freens.status.description import WatchedCertificate
+from certbot_dns_freens.status.description import CertificateDescription
 
 CLEAN = "served = a.example.com, b.example.com:993\nignore = site, *.example.com\n"
 SERVED = [("a.example.com", 443), ("b.example.com", 993)]
-WATCHLIST = [WatchedCertificate("lego", name, name) for name in ("site", "*.example.com", "other")]
+WATCHLIST = [
+    CertificateDescription("lego", name, name) for name in ("site", "*.example.com", "other")
+]
 
 
 @pytest.fixture

@@ -114,12 +114,12 @@ def setting_aside_command(renewal_file: Path) -> str:
     return shlex.join(["mv", str(renewal_file), f"{renewal_file}.unused"])
 
 
-def retiring_commands(layout: Layout, cert: Path, archive: Path) -> list[str]:
+def delete_command(layout: Layout, cert: Path, archive: Path) -> str:
     """Return the command that removes what is left of a certificate.
 
     `certbot delete` fails on a damaged file, and takes an archive that another folder links to.
     """
-    return [shlex.join(["rm", "-r", *map(str, layout.own_paths(cert, archive))])]
+    return shlex.join(["rm", "-r", *map(str, layout.own_paths(cert, archive))])
 
 
 def _moving_options(certbot: Certbot, credentials: str = "") -> list[str]:

@@ -7,19 +7,21 @@ from collections.abc import Iterator
 
 from ...freens.diagnosis.findings import Finding, failure, warning
 from ...freens.errors import FreensError
-from ..description import WatchedCertificate
 from ..executables import ASSIGNMENT, is_program, missing_program
 from .lineage import Lineage
 
 HOOKS = {"renew_hook": "deploy", "deploy_hook": "deploy", "pre_hook": "pre", "post_hook": "post"}
 
 
-def read_hook(watched: WatchedCertificate, words: list[str]) -> None:
-    watched.environ = dict(word.split("=", 1) for word in words if ASSIGNMENT.match(word))
+def read_hook_settings(line: str) -> tuple[str | None, dict[str, str]]:
+    """Return the --credentials value and the environment variables in a hook's command line."""
+    words = hook_words(line)
+    credentials = None
     for word, following in zip(words, [*words[1:], ""]):
         flag, equals, value = word.partition("=")
         if flag.startswith("--c") and "--credentials".startswith(flag):
-            watched.credentials = value if equals else following
+            credentials = value if equals else following
+    return credentials, dict(word.split("=", 1) for word in words if ASSIGNMENT.match(word))
 
 
 def check_hook_programs(lineage: Lineage) -> None:

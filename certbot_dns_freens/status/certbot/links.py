@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from ...certificate import Certificate, read_any_certificate
-from ...files import real_path
 from ...freens.diagnosis.findings import Finding, failure
 from ...freens.errors import FreensError
 from ...key_pair import load_pair
@@ -51,9 +51,10 @@ def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
     yield failure("renewal", problem, "To mend that, run:", commands=commands)
 
 
-def former_serials(lineage: Lineage) -> list[str]:
+def archived_serials(archive: Path) -> list[str]:
+    """Return the serial numbers of all versions of a certificate in its archive directory."""
     serials = []
-    for path in real_path(lineage.file("cert")).parent.glob("cert[0-9]*.pem"):
+    for path in archive.glob("cert[0-9]*.pem"):
         with suppress(FreensError):
             serials.append(read_any_certificate(path).serial)
     return serials

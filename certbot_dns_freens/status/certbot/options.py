@@ -15,7 +15,7 @@ from ...certificate import (
 from ...freens.diagnosis.findings import Finding, failure, warning
 from ...freens.errors import FreensError
 from ...freens.settings import RawValue, parse_setting
-from ..description import WatchedCertificate
+from ..reading import FindingCollector
 from .lineage import Lineage
 
 OLD_WINDOW = 30 * DAY  # before certbot 4
@@ -23,7 +23,7 @@ UNIT_SECONDS = {"h": 3600, "d": DAY, "w": 7 * DAY, "mo": 30 * DAY, "y": 365 * DA
 
 
 def with_renewal_window(
-    watched: WatchedCertificate, certificate: Certificate, lineage: Lineage
+    certificate: Certificate, lineage: Lineage, collector: FindingCollector
 ) -> Certificate:
     """Give the certificate the time before expiry at which certbot renews it, if that is fixed."""
     interval = lineage.setting("renew_before_expiry").lower()
@@ -35,14 +35,12 @@ def with_renewal_window(
     setting = f"renew_before_expiry in {lineage.path}"
     if not custom.window:
         problem = f"Cannot tell what {setting} means."
-        watched.findings.append(
-            warning("renewal", problem, "Write it like `30 days`, or remove it.")
-        )
+        collector.add(warning("renewal", problem, "Write it like `30 days`, or remove it."))
         return certificate
     if custom.is_always_due:
         problem = f"{setting} is about as long as the certificate lasts, or longer."
         remedy = "certbot renews at every run, and will reach the CA's rate limit. Remove it."
-        watched.findings.append(warning("renewal", problem, remedy))
+        collector.add(warning("renewal", problem, remedy))
     return custom
 
 

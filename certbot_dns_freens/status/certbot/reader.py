@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 from ...certificate import (
@@ -18,20 +18,21 @@ from ...certificate import (
 from ...files import real_path
 from ...freens.diagnosis.findings import Finding, failure, from_error, warning
 from ...freens.errors import Diagnosis, FreensError, NotPermitted
-from ..description import WatchedCertificate, unclaimed_certificates
+from ..description import CertificateDescription, RenewalSettings
+from ..reading import FindingCollector, read_unmanaged
 from .account import account_url
 from .commands import (
+    delete_command,
     new_account_commands,
     production_commands,
     renew_command,
-    retiring_commands,
     rewriting_commands,
     setting_aside_command,
 )
-from .hooks import check_hook_programs, check_hooks, hook_words, read_hook
+from .hooks import check_hook_programs, check_hooks, read_hook_settings
 from .layout import Layout, leads_into
 from .lineage import PLUGIN, Lineage, as_text, cli_files, read_overrides
-from .links import check_files, check_links, former_serials
+from .links import check_files, check_links
 from .options import check_common_options, check_options, check_server, with_renewal_window
 from .plugin_query import Certbot, ask_certbot
 from .plugins import check_plugins
@@ -39,15 +40,18 @@ from .plugins import check_plugins
 REWRITE = "Or write a new one and renew through FreeNS, adding --server for another CA:"
 
 
-def certbot_certificates(directory: Path) -> list[WatchedCertificate]:
-    """Return every certificate in the folder, or one entry for a folder that fails."""
-    whole_folder = WatchedCertificate("certbot", directory.name, str(directory))
-    with whole_folder.checking():
-        return _read_folder(directory)
-    return [whole_folder]
+def read_certbot_certificates(directory: Path) -> list[CertificateDescription]:
+    """Describe every certificate in certbot's configuration directory.
+
+    If the directory itself or a cli.ini cannot be read, return a single entry with that failure.
+    """
+    collector = FindingCollector()
+    with collector.catch_errors():
+        return _read_directory(directory)
+    return [collector.attach_to(CertificateDescription("certbot", directory.name, str(directory)))]
 
 
-def _read_folder(directory: Path) -> list[WatchedCertificate]:
+def _read_directory(directory: Path) -> list[CertificateDescription]:
     live, renewal = directory / "live", directory / "renewal"
     folders = sorted(live.iterdir()) if live.exists() else []
     paths = sorted(renewal.iterdir()) if renewal.exists() or not folders else []
@@ -64,14 +68,15 @@ def _read_folder(directory: Path) -> list[WatchedCertificate]:
         certs = {path: lineage.file("cert") for path, lineage in lineages.items()}
         certs |= {path: _certificate_path(live / path.stem) for path in errors}
         layout = Layout(directory, certs)
-        judged = {each: _judge(each, layout) for each in _one_for_each(lineages, layout)}
+        described = {each: _describe(each, layout) for each in _one_for_each(lineages, layout)}
     certbot = answer.result()
-    for lineage, watched in judged.items():
-        watched.findings += check_plugins(lineage, certbot)
-    watchlist = list(judged.values())
-    watchlist += [_unreadable(path, error, layout, certbot) for path, error in errors.items()]
-    watchlist.sort(key=lambda watched: watched.source)
-    return watchlist + list(_unclaimed(folders, lineages.values(), layout, certbot))
+    descriptions = [
+        replace(each, findings=(*each.findings, *check_plugins(lineage, certbot)))
+        for lineage, each in described.items()
+    ]
+    descriptions += [_describe_unreadable(*each, layout, certbot) for each in errors.items()]
+    descriptions.sort(key=lambda each: each.source)
+    return descriptions + list(_describe_unmanaged(folders, lineages.values(), layout, certbot))
 
 
 def _certificate_path(folder: Path) -> Path:
@@ -94,48 +99,49 @@ def _one_for_each(lineages: dict[Path, Lineage], layout: Layout) -> Iterator[Lin
         yield from sound[:1]
 
 
-def _unreadable(
+def _describe_unreadable(
     path: Path, error: FreensError, layout: Layout, certbot: Certbot
-) -> WatchedCertificate:
-    """Watch a renewal file that certbot cannot use."""
+) -> CertificateDescription:
+    """Describe the certificate of a renewal configuration file that could not be read."""
     command = renew_command(layout.directory, path.stem)
-    watched = WatchedCertificate("certbot", path.stem, str(path), command)
+    description = CertificateDescription("certbot", path.stem, str(path), renew_command=command)
     cert = _certificate_path(layout.directory / "live" / path.stem)
     problem = error.diagnosis.problem
     if isinstance(error, NotPermitted):
-        finding = from_error("renewal", error)
-    elif len(layout.renewal_files_of(cert)) > 1:
+        return replace(description, findings=(from_error("renewal", error),))
+    if len(layout.renewal_files_of(cert)) > 1:
         remedy = f"Another renewal file leads to {cert.parent} too, so set this one aside:"
         finding = failure("renewal", problem, remedy, commands=[setting_aside_command(path)])
-    else:
-        found = _explain_keeping(problem, "Restore the file.", cert, layout, certbot)
-        finding = Finding("failure", "renewal", found)
-        archive = layout.directory / "archive" / path.stem
-        watched.retiring_commands = partial(retiring_commands, layout, cert, archive)
-        watched.may_retire = True
-        watched.certificate = certificate_in(cert)
-    watched.findings.append(finding)
-    return watched
+        return replace(description, findings=(finding,))
+    found = _explain_keeping(problem, "Restore the file.", cert, layout, certbot)
+    return replace(
+        description,
+        certificate=certificate_in(cert),
+        findings=(Finding("failure", "renewal", found),),
+        delete_commands=(delete_command(layout, cert, layout.directory / "archive" / path.stem),),
+        may_be_obsolete=True,
+    )
 
 
-def _unclaimed(
+def _describe_unmanaged(
     folders: list[Path], lineages: Iterable[Lineage], layout: Layout, certbot: Certbot
-) -> Iterator[WatchedCertificate]:
-    """Yield the certificates in `live/` that no renewal file leads to."""
-
-    def explain(cert: Path, age: str) -> Diagnosis:
-        problem = f"{cert.parent} {age}, and has no renewal file."
-        return _explain_keeping(problem, "To keep it, restore that file.", cert, layout, certbot)
-
-    names = {_certificate_path(folder): folder.name for folder in folders}
-    claimed = set(layout.renewal_files)
-    if any(cert.name == "fullchain.pem" for cert in names):
-        claimed.update(real_path(lineage.file("fullchain")) for lineage in lineages)
-    for watched in unclaimed_certificates("certbot", names, claimed):
-        cert, archive = Path(watched.source), layout.directory / "archive" / watched.name
-        watched.explain_lapse = partial(explain, cert)
-        watched.retiring_commands = partial(retiring_commands, layout, cert, archive)
-        yield watched
+) -> Iterator[CertificateDescription]:
+    """Describe the certificates in `live/` that no renewal configuration file refers to."""
+    paths = [_certificate_path(folder) for folder in folders]
+    managed = set(layout.renewal_files)
+    if any(path.name == "fullchain.pem" for path in paths):
+        managed.update(real_path(lineage.file("fullchain")) for lineage in lineages)
+    for path, certificate in read_unmanaged(paths, managed):
+        name = path.parent.name
+        problem, remedy = "has no renewal file.", "To keep it, restore that file."
+        yield CertificateDescription(
+            "certbot",
+            name,
+            str(path),
+            certificate,
+            why_unmanaged=_explain_keeping(problem, remedy, path, layout, certbot),
+            delete_commands=(delete_command(layout, path, layout.directory / "archive" / name),),
+        )
 
 
 def _explain_keeping(
@@ -145,60 +151,72 @@ def _explain_keeping(
     return Diagnosis(problem, f"{remedy} {REWRITE}" if commands else remedy, commands=commands)
 
 
-def _judge(lineage: Lineage, layout: Layout) -> WatchedCertificate:
+def _describe(lineage: Lineage, layout: Layout) -> CertificateDescription:
+    """Describe the certificate of one renewal configuration file, and check its files."""
     name, cert = lineage.path.stem, lineage.file("cert")
-    command = renew_command(lineage.directory, name)
-    watched = WatchedCertificate("certbot", name, str(lineage.path), command)
-    watched.former_serials = partial(former_serials, lineage)
-    watched.retiring_commands = partial(retiring_commands, layout, cert, lineage.archive)
+    description = CertificateDescription(
+        "certbot",
+        name,
+        str(lineage.path),
+        renew_command=renew_command(lineage.directory, name),
+        archive=real_path(cert).parent,
+        delete_commands=(delete_command(layout, cert, lineage.archive),),
+    )
+    collector = FindingCollector()
     if not _is_ours(lineage.authenticator, lineage.option("manual_auth_hook")):
-        watched.other_authenticator = lineage.authenticator
-        watched.findings += _check_displaced(lineage)
-    with watched.checking("Restore it. Or retire it, and issue it again.", may_retire=True):
-        certificate = read_any_certificate(cert)
-        watched.certificate = with_renewal_window(watched, certificate, lineage)
-        watched.findings += check_common_options(lineage, certificate)
-        if watched.uses_freens:
-            _fill_ours(watched, lineage, certificate)
+        description = replace(description, other_authenticator=lineage.authenticator)
+        collector.add(*_check_displaced(lineage))
+    with collector.catch_errors(
+        "Restore it. Or retire it, and issue it again.", may_be_obsolete=True
+    ):
+        certificate = with_renewal_window(read_any_certificate(cert), lineage, collector)
+        description = replace(description, certificate=certificate)
+        collector.add(*check_common_options(lineage, certificate))
+        if description.uses_freens:
+            renewal = _read_renewal_settings(lineage, certificate, collector)
+            description = replace(description, names=certificate.names, renewal=renewal)
         check_files(lineage, certificate)
-        watched.findings += check_links(lineage, layout)
-    return watched
+        collector.add(*check_links(lineage, layout))
+    return collector.attach_to(description)
 
 
 def _is_ours(authenticator: str, hook: str) -> bool:
     return authenticator.endswith(PLUGIN) or (authenticator == "manual" and "certbot-hook" in hook)
 
 
-def _fill_ours(watched: WatchedCertificate, lineage: Lineage, certificate: Certificate) -> None:
-    watched.names = certificate.names
-    watched.server = lineage.server
+def _read_renewal_settings(
+    lineage: Lineage, certificate: Certificate, collector: FindingCollector
+) -> RenewalSettings:
+    """Return the settings of a renewal through FreeNS, and collect the problems with them."""
+    account = credentials = None
+    environ: dict[str, str] = {}
     if certificate.is_staging or is_staging_server(lineage.stored_server):
-        _warn_of_staging(watched, lineage)
+        _warn_of_staging(lineage, collector)
     remedy = "Restore certbot's accounts folder, or renew with another account."
-    with watched.checking(remedy, new_account_commands(lineage)):
-        watched.account = account_url(lineage)
-    with watched.checking():
+    with collector.catch_errors(remedy, new_account_commands(lineage)):
+        account = account_url(lineage)
+    with collector.catch_errors():
         check_options(lineage, certificate)
-    with watched.checking():
+    with collector.catch_errors():
         if lineage.authenticator == PLUGIN:
-            watched.credentials = lineage.option("dns_freens_credentials") or None
+            credentials = lineage.option("dns_freens_credentials") or None
         else:
-            read_hook(watched, hook_words(lineage.option("manual_auth_hook")))
+            credentials, environ = read_hook_settings(lineage.option("manual_auth_hook"))
             check_hook_programs(lineage)
-    watched.findings += check_server(lineage)
-    watched.findings += check_hooks(lineage)
+    collector.add(*check_server(lineage), *check_hooks(lineage))
     if lineage.option("autorenew").lower() == "false":
         remedy = f"Remove that line of {lineage.source('autorenew')}."
-        watched.findings.append(warning("renewal", "autorenew is off.", remedy))
+        collector.add(warning("renewal", "autorenew is off.", remedy))
+    return RenewalSettings(lineage.server, account, credentials, environ)
 
 
-def _warn_of_staging(watched: WatchedCertificate, lineage: Lineage) -> None:
+def _warn_of_staging(lineage: Lineage, collector: FindingCollector) -> None:
     remedy, commands = "Renew it from the production CA:", production_commands(lineage)
     if not is_lets_encrypt_server(lineage.stored_server):
         remedy, commands = "To move it to the production CA, see docs/another-ca.md.", []
     if "server" in lineage.overrides and is_staging_server(lineage.server):
         remedy = f"Take the staging CA out of {lineage.source('server')}. {remedy}"
-    watched.warn_of_staging(remedy, commands)
+    collector.add_staging_warning(remedy, commands)
 
 
 def _check_displaced(lineage: Lineage) -> list[Finding]:

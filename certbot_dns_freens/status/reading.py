@@ -1,0 +1,84 @@
+"""Helpers that the readers of certbot's and lego's files share."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from ..certificate import Certificate, read_any_certificate
+from ..files import real_path
+from ..freens.diagnosis.findings import Finding, failure, warning
+from ..freens.errors import RUN_AS_ROOT, Diagnosis, FreensError, NotPermitted
+from .description import CertificateDescription
+
+
+class FindingCollector:
+    """Collects the findings for one certificate while its files are being read."""
+
+    def __init__(self) -> None:
+        self.findings: list[Finding] = []
+        self.may_be_obsolete = False
+
+    def add(self, *findings: Finding) -> None:
+        self.findings += findings
+
+    def add_staging_warning(self, remedy: str, commands: Iterable[str]) -> None:
+        problem = "Its CA is a staging one, whose certificates no browser trusts."
+        self.add(warning("trust", problem, remedy, commands=commands))
+        self.may_be_obsolete = True
+
+    def attach_to(self, description: CertificateDescription) -> CertificateDescription:
+        """Return a copy of the description that has the collected findings."""
+        findings = tuple(self.findings)
+        return replace(description, findings=findings, may_be_obsolete=self.may_be_obsolete)
+
+    @contextmanager
+    def catch_errors(
+        self, remedy: str = "", commands: Iterable[str] = (), *, may_be_obsolete: bool = False
+    ) -> Iterator[None]:
+        """Record an error that the `with` block raises as a failure, and continue after the block.
+
+        If `remedy` is given, it replaces the error's own advice, together with `commands`. A
+        permission error always keeps its own advice, because the file may be intact.
+        """
+        try:
+            yield
+        except FreensError as error:
+            found = error.diagnosis
+            if remedy and not isinstance(error, NotPermitted):
+                found = Diagnosis(found.problem, remedy, commands=commands)
+                self.may_be_obsolete |= may_be_obsolete
+            self.add(Finding("failure", "renewal", found))
+        except OSError as error:
+            problem = f"Cannot read {error.filename}: {error.strerror}."
+            remedy = RUN_AS_ROOT if isinstance(error, PermissionError) else "Check the path."
+            self.add(failure("renewal", problem, remedy))
+
+
+def read_unmanaged(
+    paths: Iterable[Path], managed: Collection[Path]
+) -> Iterator[tuple[Path, Certificate]]:
+    """Yield the path and the certificate of each file in `paths` that is not in `managed`.
+
+    Symlinks are resolved, so two paths to the same file count as one certificate. `managed` must
+    hold resolved paths. Files that do not contain a server certificate are skipped.
+    """
+    seen = set(managed)
+    for path in sorted(paths, key=_symlinks_last):
+        real = real_path(path)
+        if real in seen:
+            continue
+        seen.add(real)
+        try:
+            certificate = read_any_certificate(path)
+        except FreensError:
+            continue
+        if certificate.names or certificate.addresses:
+            yield path, certificate
+
+
+def _symlinks_last(path: Path) -> tuple[bool, bool]:
+    return os.path.islink(path.parent), os.path.islink(path)

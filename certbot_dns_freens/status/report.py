@@ -1,0 +1,104 @@
+"""Reading all certificates, running the checks on them, and collecting the results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ..freens.diagnosis.findings import Finding, worst
+from ..freens.names import Endpoint
+from .description import CertificateDescription
+from .discovery import check_reload, check_search, default_locations, read_stored_certificates
+from .endpoints import read_endpoints
+from .local_ports import NOT_SERVED, check_local_ports
+from .renewal_checks import check_renewals
+from .status_ini import StatusIni, read_status_ini
+
+
+class Result(NamedTuple):
+    """One certificate, with everything that `status` has found about it."""
+
+    description: CertificateDescription
+    findings: list[Finding]
+    ports: frozenset[int]  # the ports of this host on which the certificate was seen
+    may_be_obsolete: bool  # the findings suggest that the certificate is no longer needed
+
+    @property
+    def delete_commands(self) -> tuple[str, ...]:
+        """Return the commands that delete the certificate, if `status` should suggest them.
+
+        They are never suggested for a certificate that is being served.
+        """
+        return self.description.delete_commands if self.may_be_obsolete and not self.ports else ()
+
+
+class Report(NamedTuple):
+    """The results of one run of `status`."""
+
+    checked: list[Result]
+    unchecked: list[Result]  # certificates that do not use FreeNS and have no problem
+    ignored: list[CertificateDescription]
+    general: list[Finding]  # findings that belong to no certificate
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self.general + [each for result in self.checked for each in result.findings]
+
+
+def build_report(
+    certbot_dir: Path | None,
+    lego_configs: list[Path],
+    endpoints: list[Endpoint],
+    credentials: str | None,
+    other_ca: str | None,
+) -> Report:
+    """Check the certificates in the given locations, or in the default locations if none is given.
+
+    `status.ini` is read only together with the default locations. `credentials` and `other_ca` are
+    the values of the --credentials and --ca options.
+    """
+    lego_directories: list[Path] = []
+    ini = StatusIni()
+    if not (certbot_dir or lego_configs or endpoints):
+        certbot_dir, lego_configs, lego_directories = default_locations()
+        ini = read_status_ini()
+    stored = read_stored_certificates(certbot_dir, lego_configs, lego_directories, credentials)
+    served = read_endpoints(endpoints + ini.served)
+    ignored = ini.find_ignored(stored + served)
+    results = _check_stored(stored, {each.source for each in ignored}, other_ca)
+    results += [
+        Result(each, list(each.findings), frozenset(), may_be_obsolete=False)
+        for each in served
+        if each not in ignored
+    ]
+
+    general = ini.findings
+    if not ignored:  # Ignoring the last certificate must not raise a new alert.
+        general += check_search(stored + served)
+    if stored or not endpoints:
+        general += check_reload()
+    unchecked = [each for each in results if _is_healthy_without_freens(each)]
+    checked = [each for each in results if not _is_healthy_without_freens(each)]
+    return Report(checked, unchecked, ignored, general)
+
+
+def _check_stored(
+    stored: Sequence[CertificateDescription], ignored_sources: set[str], other_ca: str | None
+) -> list[Result]:
+    wanted = [each for each in stored if each.source not in ignored_sources]
+    renewal_findings = check_renewals(wanted, other_ca)
+    # Ignored certificates are included, so that they are recognized if a port serves them.
+    local = check_local_ports(stored)
+    results = []
+    for each in wanted:
+        ports, port_findings = local.get(each.source, NOT_SERVED)
+        findings = [*each.findings, *renewal_findings[each.source], *port_findings]
+        is_overdue = any(one.step == "expiry" and one.needs_attention for one in findings)
+        may_be_obsolete = each.may_be_obsolete or (is_overdue and not each.uses_freens)
+        results.append(Result(each, findings, ports, may_be_obsolete))
+    return results
+
+
+def _is_healthy_without_freens(result: Result) -> bool:
+    return not result.description.uses_freens and worst(result.findings) == "ok"
