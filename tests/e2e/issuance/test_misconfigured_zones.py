@@ -16,7 +16,7 @@ def wrong_key(lab, host):
     host.write_secret("freens.ini", f"dns_freens_api_key = {KEY}x\n")
     return ZONE, [
         "rejected the API key (HTTP 401: invalid API key [key])",
-        "Check dns_freens_api_key",
+        "Check that the configured API key matches the key in your FreeNS account",
     ]
 
 
