@@ -34,6 +34,7 @@ from .freens.dns_facts import Route, Server, names_of
 from .freens.errors import Diagnosis, FreensError
 from .freens.names import base_of, below, digest_of, show
 from .freens.polling import Lagging, Poll, Target
+from .freens.propagation import timeout_remedy
 from .freens.records import ADDRESS_TYPES, Entry, Record, Zone, ZoneRecords
 from .freens.wildcards import Hiding, find_hiding, names_created_by
 from .freens.writes import delete_records
@@ -459,7 +460,10 @@ class AddressChange:
         try:
             seconds = Poll(self._dns, [target], self._progress).run(limit)
         except Lagging as lagging:
-            raise still_missing(problem, limit, lagging.servers, plan.zone, plan.route) from None
+            remedy = timeout_remedy(self._account.settings)
+            raise still_missing(
+                problem, limit, lagging.servers, plan.zone, plan.route, remedy
+            ) from None
         if set(seconds.values()) == {None}:
             raise FreensError(
                 f"Cannot confirm the change to {show(plan.name)}, because none of the zone's name "

@@ -114,7 +114,9 @@ def test_set_keeps_old_address_when_new_address_is_not_confirmed(lab, host, star
     if ending == "another client":
         lab.api.fail("GET", 200, body={"records": []})
         lab.account.catch_up()
-    run.ends(1, "Run the same command again")
+    output = run.ends(1, "Run the same command again")
+    if ending == "timeout":
+        assert "timeout with the environment variable FREENS_PROPAGATION_TIMEOUT" in output
     assert writes(lab) == ["POST"]
 
 
@@ -271,7 +273,7 @@ def test_unset_warns_about_hosts_that_will_stop_resolving(lab, host, star):
 def test_set_commands_in_wildcard_error_are_safe_to_paste_and_fix_the_error(lab, host, star):
     lab.account.add(ZONE, "* TXT $(touch planted); `touch planted`")
     name = f"_acme-challenge.app.{ZONE}"
-    output = host.present(name, "no digest").ends(1, f"would hide app.{ZONE}")
+    output = host.present(name, "no digest").ends(1, f"would stop app.{ZONE} and its subdomains")
     paste(host, output)
     assert not (host.directory / "planted").exists()
     for each in (f"app.{ZONE}", f"below.app.{ZONE}"):
