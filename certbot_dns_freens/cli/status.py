@@ -14,12 +14,14 @@ from ..freens.diagnosis.findings import Finding, worst
 from ..freens.errors import Diagnosis, counted, printable
 from ..freens.names import show
 from ..status.description import CertificateDescription
+from ..status.local_ports import describe_ports
 from ..status.report import Report, Result, build_report
-from ..status.status_ini import STATUS_INI
+from ..status.status_ini import STATUS_INI, ignore_line
 from ..times import day, timestamp
 from .output import Checklist, Sample, as_json, gauge
 
 NAMES_LISTED = 20
+NOT_SEEN = "not seen on this host's web and mail ports"
 
 
 def run(args: Namespace) -> int:
@@ -48,9 +50,11 @@ def _print_summary(report: Report, *, quiet: bool) -> None:
     if not quiet:
         for result in report.checked:
             certificate = result.description.certificate
-            if certificate and worst(result.findings) == "ok":
+            if certificate and not any(each.needs_attention for each in result.findings):
+                # A certificate with a notice was not checked completely, so it is not "ok".
+                mark = "ok" if worst(result.findings) == "ok" else "-"
                 dates = f"expires {day(certificate.expires)}, renewal due {day(certificate.due)}"
-                checklist.line("ok", f"{_label(result.description)}: {dates}")
+                checklist.line(mark, f"{_label(result.description)}: {dates}{_where_seen(result)}")
         _print_unchecked(checklist, report)
     causes: dict[tuple[str, str, str], list[tuple[CertificateDescription, Finding]]] = {}
     for result in report.checked:
@@ -63,24 +67,40 @@ def _print_summary(report: Report, *, quiet: bool) -> None:
     for affected in causes.values():
         checklist.add(_merged([finding for _, finding in affected]))
         checklist.explain(_scope(affected))
-    _print_alternatives(checklist, report.checked)
+    _print_alternatives(checklist, report)
     firsts = [affected[0][1] for affected in causes.values()]
     count = len(report.checked) + len(report.unchecked) + len(report.ignored)
     checklist.total([*general, *firsts], f"{counted(count, 'certificate')}: ")
 
 
-def _print_alternatives(checklist: Checklist, results: list[Result]) -> None:
+def _print_alternatives(checklist: Checklist, report: Report) -> None:
     """Print how to clear the alerts by deleting or ignoring certificates.
 
     These commands come after all findings, so that nobody pastes them together with a fix.
     """
-    for result in results:
+    for result in report.checked:
+        name = result.description.name
         if result.delete_commands:
-            name = result.description.name
             checklist.heading(printable(f"Or, if nothing reads {name}, retire it:"))
             checklist.commands(result.delete_commands)
-    if any(each.needs_attention for result in results for each in result.findings):
-        checklist.heading(f"To have the daily check skip one, add `ignore = NAME` to {STATUS_INI}.")
+        elif result.may_be_obsolete:
+            advice = (
+                f"Or, if you no longer need the certificate {name}, remove it from your server's "
+                "configuration, and then delete it. See docs/monitoring.md#remove-a-site."
+            )
+            checklist.heading(printable(advice))
+    ignorable = [result.description.source for result in report.checked if result.has_own_alert]
+    if ignorable and report.uses_status_ini:
+        checklist.heading(f"To stop all alerts for a certificate, add its line to {STATUS_INI}:")
+        for source in ignorable:  # These lines are indented further than shell commands.
+            checklist.print(f"    {printable(ignore_line(source))}")
+
+
+def _where_seen(result: Result) -> str:
+    """Return the end of a stored certificate's summary line, such as "; served on port 443"."""
+    if result.description.client == "served":
+        return ""
+    return f"; served on {describe_ports(result.ports)}" if result.ports else f"; {NOT_SEEN}"
 
 
 def _merged(findings: list[Finding]) -> Finding:
@@ -125,23 +145,31 @@ def _print_every_step(report: Report) -> None:
             checklist.print(f"names: {', '.join(map(show, description.names))}")
         for finding in result.findings:
             checklist.add(finding)
-    _print_alternatives(checklist, report.checked)
+        if description.certificate and description.client != "served" and not result.ports:
+            checklist.line("-", f"{'served':12}{NOT_SEEN}")
+    _print_alternatives(checklist, report)
     checklist.total(report.findings)
 
 
 def _print_unchecked(checklist: Checklist, report: Report) -> None:
-    def line(description: CertificateDescription, reason: str) -> None:
+    def line(description: CertificateDescription, reason: str, ending: str = "") -> None:
         expiry = (
             f"; expires {day(description.certificate.expires)}" if description.certificate else ""
         )
-        checklist.line("-", f"{_label(description)}: {reason}{expiry}")
+        checklist.line("-", f"{_label(description)}: {reason}{expiry}{ending}")
 
     for result in report.unchecked:
         description = result.description
         if description.is_managed:
-            line(description, f"not checked, since it uses {description.other_authenticator}")
+            line(
+                description,
+                f"not checked, since it uses {description.other_authenticator}",
+                _where_seen(result),
+            )
         else:
-            line(description, f"nothing is known to renew {description.source}")
+            line(
+                description, f"nothing is known to renew {description.source}", _where_seen(result)
+            )
     for description in report.ignored:
         line(description, "ignored")
 

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import json
-import queue
-import threading
 from urllib.parse import urlsplit
 
+from ..freens.deadline import Deadline
 from ..freens.errors import FreensError, Unanswered
 from ..freens.http import BoundedSession, Response
 from ..freens.names import parse_name, show
+from .time_limit import call_with_time_limit
 
 DIRECTORY_SECONDS = 10
 MAX_DIRECTORY_BYTES = 64 * 1024
 NAME_IT = "Check the records yourself, or give the CA's name with --ca."
 
 
-def fetch_ca_names(directory: str) -> list[str]:
+def fetch_ca_names(directory: str, deadline: Deadline) -> list[str]:
     """Return the CA's names, or raise the reason why they cannot be told. It takes no account."""
     if not directory.startswith("https://"):
         raise FreensError("the settings do not give the URL of its directory", NAME_IT)
-    response = _get_in_time(directory)
+    try:
+        response = call_with_time_limit(lambda: _get(directory), DIRECTORY_SECONDS, deadline)
+    except (OSError, ValueError):  # The error's text is not shown, because it may hold a password.
+        response = None
     if response is None or response.status >= 400:
         raise Unanswered("its directory did not answer", f"Check its URL. {NAME_IT}")
     try:
@@ -33,23 +36,7 @@ def fetch_ca_names(directory: str) -> list[str]:
     raise FreensError(f"the directory at {host} gives no names for CAA", NAME_IT)
 
 
-def _get_in_time(url: str) -> Response | None:
-    """Return the answer, if it comes within the limits.
-
-    A socket's timeout is for each read alone, so a thread is left behind with one that trickles.
-    """
-    answers: queue.SimpleQueue[Response | None] = queue.SimpleQueue()
-    threading.Thread(target=lambda: answers.put(_get(url)), daemon=True).start()
-    try:
-        return answers.get(timeout=DIRECTORY_SECONDS)
-    except queue.Empty:
-        return None
-
-
 def _get(url: str) -> Response | None:
     with BoundedSession() as session:
-        session.auth = lambda request: request  # this keeps ~/.netrc out of it
-        try:
-            return session.fetch("GET", url, MAX_DIRECTORY_BYTES, timeout=DIRECTORY_SECONDS)
-        except (OSError, ValueError):  # their text may hold a password
-            return None
+        session.auth = lambda request: request  # This stops requests from reading ~/.netrc.
+        return session.fetch("GET", url, MAX_DIRECTORY_BYTES, timeout=DIRECTORY_SECONDS)

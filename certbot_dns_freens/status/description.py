@@ -13,6 +13,17 @@ from ..freens.diagnosis.findings import Finding
 from ..freens.errors import Diagnosis
 
 
+class HostFinding(Finding):
+    """A finding about something that certificates share, such as the API key or cli.ini.
+
+    Ignoring one certificate does not solve such a problem, so `status` does not suggest it.
+    """
+
+
+def host_finding(finding: Finding) -> HostFinding:
+    return HostFinding(*finding)
+
+
 @dataclass(frozen=True)
 class RenewalSettings:
     """The settings that certbot or lego will use for the next renewal through FreeNS."""

@@ -6,6 +6,7 @@ import ipaddress
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from ..certificate import DAY, Certificate
 from ..freens.deadline import Deadline
@@ -15,7 +16,7 @@ from ..freens.names import Endpoint, is_address, parse_name, show
 from ..freens.threads import results, run_each
 from ..times import minute
 from .description import CertificateDescription
-from .tls import Untrusted, fetch_certificate
+from .tls import CertificateFetcher, Untrusted
 
 PARALLEL_ENDPOINTS = 64
 LONGEST_WINDOW = 30 * DAY  # a certificate of a year is not replaced with four months left
@@ -23,19 +24,21 @@ LONGEST_WINDOW = 30 * DAY  # a certificate of a year is not replaced with four m
 
 def read_endpoints(endpoints: Sequence[Endpoint]) -> list[CertificateDescription]:
     """Connect to each TLS endpoint, and describe the certificate that it serves."""
-    descriptions = run_each(Deadline(), _read_endpoint, endpoints, PARALLEL_ENDPOINTS)
+    deadline = Deadline()
+    read = partial(_read_endpoint, CertificateFetcher(deadline))
+    descriptions = run_each(deadline, read, endpoints, PARALLEL_ENDPOINTS)
     return list(results(descriptions).values())
 
 
-def _read_endpoint(at: Endpoint) -> CertificateDescription:
+def _read_endpoint(fetcher: CertificateFetcher, at: Endpoint) -> CertificateDescription:
     source = f"[{at.host}]:{at.port}" if ":" in at.host else f"{at.host}:{at.port}"
     distrust = None
     try:
         try:
-            served = fetch_certificate(at, at.host, verify=True)
+            served = fetcher.fetch(at, at.host, verify=True)
         except Untrusted as error:
             distrust = error
-            served = fetch_certificate(at, at.host)
+            served = fetcher.fetch(at, at.host)
     except FreensError as error:
         problem = f"Cannot get a certificate from {source}: {error}."
         finding = failure("served", problem, "Check that the service is running.")

@@ -36,7 +36,7 @@ from ..freens.errors import Diagnosis, FreensError
 from ..freens.names import show
 from ..freens.settings import read_file
 from ..key_pair import load_pair
-from .description import CertificateDescription, RenewalSettings
+from .description import CertificateDescription, HostFinding, RenewalSettings
 from .executables import missing_program
 from .reading import FindingCollector, read_unmanaged
 
@@ -131,7 +131,7 @@ def _describe(
     """Complete the description of a config file's certificate, and collect its findings."""
     conf = stored.conf
     if conf.exposure:
-        collector.add(Finding("warning", "file", conf.exposure))
+        collector.add(HostFinding("warning", "file", conf.exposure))
     if program := missing_program(conf.reload_hook):
         problem = f"RELOAD_HOOK runs {program}, which is no program."
         collector.add(warning("hook", problem, f"Restore it, or correct {conf.path}."))

@@ -1,7 +1,20 @@
-"""What this host's web and mail ports serve for the names of its stored certificates.
+"""Comparing the stored certificates with what this host's web and mail ports really serve.
 
-What is served decides. An overdue certificate that is served is a failure, whoever issued it. One
-that nothing renews and nothing serves needs a person only while another port may still use it.
+A renewal helps only once the server has loaded the new certificate. So `status` connects to this
+host's standard TLS ports, and requests each name of each stored certificate. For a wildcard such
+as *.example.com, it requests a made-up name, freens-status.example.com, and the host names in the
+zone's records, such as app.example.com.
+
+| The certificate that is served for a name            | Finding                              |
+|------------------------------------------------------|--------------------------------------|
+| is not valid for the name, as with a default site    | None                                 |
+| is the current version of a managed certificate      | None: the renewal checks cover it    |
+| is an earlier version of the stored certificate      | A warning, or a failure once overdue |
+| is any other certificate                             | A failure once it is overdue         |
+
+An unmanaged certificate that is not served here may still be used on another port. It gets a
+warning from the day that it is overdue until it expires, unless each of its names is served with
+a certificate that is not overdue.
 """
 
 from __future__ import annotations
@@ -10,7 +23,7 @@ import ipaddress
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,17 +33,20 @@ from dns.name import Name
 
 from ..certificate import Certificate
 from ..freens.deadline import Deadline
-from ..freens.diagnosis.findings import Finding, failure, ok, warning
+from ..freens.diagnosis.findings import Finding, failure, notice, ok, warning
 from ..freens.errors import FreensError
 from ..freens.names import Endpoint, show
 from ..freens.threads import results, run_each
 from .certbot.links import archived_serials
+from .connection import Unreachable
 from .description import CertificateDescription
 from .endpoints import expiry_of, with_likely_window
-from .tls import Unreachable, fetch_certificate
+from .status_ini import STATUS_INI
+from .tls import CertificateFetcher
 
 WATCHED_PORTS = (443, 25, 465, 587, 993, 995)
 PARALLEL_NAMES = 8
+MAX_HOSTS_PER_WILDCARD = 1000
 LISTENING = "0A"
 RELOAD = "Reload the service there, and add it to the reload hook."
 SWITCH = "Have the service there read a certificate that is renewed, and reload it."
@@ -54,10 +70,19 @@ class PortResult(NamedTuple):
 NOT_SERVED = PortResult(frozenset(), [])
 
 
-def check_local_ports(descriptions: Sequence[CertificateDescription]) -> dict[str, PortResult]:
-    """Compare stored certificates with what this host serves. Return the results by source."""
+def check_local_ports(
+    descriptions: Sequence[CertificateDescription], wildcard_hosts: Iterable[Name]
+) -> dict[str, PortResult]:
+    """Compare stored certificates with what this host serves. Return the results by source.
+
+    `wildcard_hosts` are the host names to request for the wildcard names that cover them.
+    """
     stored = {each: each.certificate for each in descriptions if each.certificate}
-    answers = _ask(name for certificate in stored.values() for name in certificate.names)
+    hosts_by_wildcard = defaultdict(list)
+    for host in sorted(wildcard_hosts):
+        hosts_by_wildcard[Name((b"*", *host.parent().labels))].append(host)
+    names = [name for certificate in stored.values() for name in certificate.names]
+    answers = _ask_with_hosts(names, hosts_by_wildcard)
     every_answer = [answer for found in answers.values() for answer in found]
     ports = defaultdict(set)
     for answer in every_answer:
@@ -74,8 +99,9 @@ def check_local_ports(descriptions: Sequence[CertificateDescription]) -> dict[st
         others = [each for each in found if each.certificate.serial not in renewed]
         findings = list(_check_others(description, certificate, others, serials))
         findings += _check_unmanaged(description, certificate, serving, fresh_names)
+        findings += _check_host_limit(certificate, hosts_by_wildcard)
         if serving and not findings:
-            findings.append(ok("served", f"this host serves it on {_ports(serving)}"))
+            findings.append(ok("served", f"this host serves it on {describe_ports(serving)}"))
         port_results[description.source] = PortResult(frozenset(serving), findings)
     return port_results
 
@@ -125,10 +151,25 @@ def _check_unmanaged(
         subject = str(Path(subject).parent)
     problem = f"{subject} {'has expired' if has_expired else 'is overdue'}, and {found.problem}"
     if ports:
-        problem += f" This host serves it on {_ports(ports)}."
+        problem += f" This host serves it on {describe_ports(ports)}."
         yield failure("expiry", problem, f"{SWITCH} {found.remedy}", commands=found.commands)
     elif not (has_expired or is_replaced):
         yield warning("expiry", problem, found.remedy, commands=found.commands)
+
+
+def _check_host_limit(
+    certificate: Certificate, hosts_by_wildcard: Mapping[Name, list[Name]]
+) -> Iterator[Finding]:
+    """Yield a notice for each wildcard that covers more host names than `status` requests."""
+    for name in certificate.names:
+        count = len(hosts_by_wildcard.get(name, ()))
+        if count > MAX_HOSTS_PER_WILDCARD:
+            problem = (
+                f"{show(name)} covers {count} host names in the zone's records, but only the first "
+                f"{MAX_HOSTS_PER_WILDCARD} were requested from this host's ports."
+            )
+            remedy = f"To check one of the others, add `served = HOST` to {STATUS_INI}."
+            yield notice("served", problem, remedy)
 
 
 def _fresh_names(answers: Iterable[Answer]) -> set[Name]:
@@ -148,7 +189,7 @@ def _is_fresh(served: Certificate) -> bool:
 
 def _describe(answers: list[Answer], deed: str) -> str:
     name, _, oldest = min(answers, key=_expiry)
-    ports = _ports({answer.port for answer in answers})
+    ports = describe_ports({answer.port for answer in answers})
     return f"On {ports}, this host {deed} for {show(name)}, which {expiry_of(oldest)}."
 
 
@@ -156,20 +197,39 @@ def _expiry(answer: Answer) -> float:
     return answer.certificate.expires
 
 
-def _ports(numbers: Collection[int]) -> str:
+def describe_ports(numbers: Collection[int]) -> str:
+    """Return text such as "port 443" or "ports 25, 443"."""
     return f"port{'s' if len(numbers) > 1 else ''} {', '.join(map(str, sorted(numbers)))}"
+
+
+def _ask_with_hosts(
+    names: Sequence[Name], hosts_by_wildcard: Mapping[Name, list[Name]]
+) -> dict[Name, list[Answer]]:
+    """Return the answers for each name. Those for a wildcard include the answers for its hosts."""
+    hosts = {name: found[:MAX_HOSTS_PER_WILDCARD] for name, found in hosts_by_wildcard.items()}
+    answers = _ask([*names, *(host for found in hosts.values() for host in found)])
+    for wildcard, covered in hosts.items():
+        # One answer for each port and certificate is enough, however many hosts share it.
+        distinct: dict[tuple[int, str], Answer] = {}
+        for name in [*covered, wildcard]:
+            for answer in answers[name]:
+                distinct.setdefault((answer.port, answer.certificate.serial), answer)
+        answers[wildcard] = list(distinct.values())
+    return answers
 
 
 def _ask(names: Iterable[Name]) -> dict[Name, list[Answer]]:
     """Ask each port for each name. One at which nobody answers is asked no more."""
     loopback = [Endpoint(host, port) for port in WATCHED_PORTS for host in ("127.0.0.1", "::1")]
     is_alive = dict.fromkeys([*loopback, *_other_listeners()], True)
+    deadline = Deadline()
+    fetcher = CertificateFetcher(deadline)
 
     def ask(name: Name) -> list[Answer]:
         answers = []
         for endpoint in filter(is_alive.get, is_alive):
             try:
-                served = fetch_certificate(endpoint, show(name).replace("*", "freens-status"))
+                served = fetcher.fetch(endpoint, show(name).replace("*", "freens-status"))
             except Unreachable:
                 is_alive[endpoint] = False
             except FreensError:  # it has no site of this name
@@ -179,7 +239,7 @@ def _ask(names: Iterable[Name]) -> dict[Name, list[Answer]]:
                     answers.append(Answer(name, endpoint.port, served))
         return answers
 
-    return results(run_each(Deadline(), ask, names, PARALLEL_NAMES))
+    return results(run_each(deadline, ask, names, PARALLEL_NAMES))
 
 
 def _other_listeners() -> Iterator[Endpoint]:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from ..certificate import Certificate, read_any_certificate
 from ..files import real_path
-from ..freens.diagnosis.findings import Finding, failure, warning
+from ..freens.diagnosis.findings import Finding, failure, from_error, warning
 from ..freens.errors import RUN_AS_ROOT, Diagnosis, FreensError, NotPermitted
-from .description import CertificateDescription
+from .description import CertificateDescription, host_finding
 
 
 class FindingCollector:
@@ -46,16 +46,20 @@ class FindingCollector:
         """
         try:
             yield
+        except NotPermitted as error:
+            self.add(host_finding(from_error("renewal", error)))
         except FreensError as error:
             found = error.diagnosis
-            if remedy and not isinstance(error, NotPermitted):
+            if remedy:
                 found = Diagnosis(found.problem, remedy, commands=commands)
                 self.may_be_obsolete |= may_be_obsolete
             self.add(Finding("failure", "renewal", found))
         except OSError as error:
             problem = f"Cannot read {error.filename}: {error.strerror}."
-            remedy = RUN_AS_ROOT if isinstance(error, PermissionError) else "Check the path."
-            self.add(failure("renewal", problem, remedy))
+            if isinstance(error, PermissionError):
+                self.add(host_finding(failure("renewal", problem, RUN_AS_ROOT)))
+            else:
+                self.add(failure("renewal", problem, "Check the path."))
 
 
 def read_unmanaged(

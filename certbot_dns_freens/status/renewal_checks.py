@@ -6,45 +6,58 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Callable
+from typing import Callable, NamedTuple
+
+from dns.name import Name
 
 from ..certificate import DAY, Certificate, is_lets_encrypt_server
 from ..checks.caa import LETS_ENCRYPT, CaNames
 from ..checks.domains import Inspector, covered_names, inspect_files
 from ..freens.api import Account
 from ..freens.connection import open_account, open_dns
-from ..freens.diagnosis.findings import Finding, failure, from_error, notice, ok
+from ..freens.deadline import Deadline
+from ..freens.diagnosis.findings import Finding, failure, from_error, notice, ok, worst
 from ..freens.dns_client import DnsClient
-from ..freens.errors import FreensError, KeyRejected, MissingKey
+from ..freens.errors import FreensError, KeyRejected, Misplaced, MissingKey
 from ..freens.http import key_remedy
-from ..freens.placement import PARALLEL_NAMES
+from ..freens.names import challenge_name
+from ..freens.placement import PARALLEL_NAMES, Placer
 from ..freens.settings import Settings, load_settings
 from ..freens.threads import Memo, results, run_each
 from ..times import day
 from .ca_directory import fetch_ca_names
-from .description import CertificateDescription, RenewalSettings
+from .description import CertificateDescription, RenewalSettings, host_finding
+from .wildcard_hosts import find_covered_hosts
 
 KEY_VARIABLES = ("FREENS_API_KEY", "FREENS_API_KEY_FILE")
 URGENT_BEFORE_DUE = 7 * DAY
 
 
+class RenewalResults(NamedTuple):
+    """What the checks against FreeNS and the DNS have found."""
+
+    findings: dict[str, list[Finding]]  # by the certificate's source
+    abandoned: set[str]  # the sources of certificates none of whose domains is at FreeNS any more
+    wildcard_hosts: set[Name]  # the host names in the zones that the certificates' wildcards cover
+
+
 def check_renewals(
     descriptions: Sequence[CertificateDescription], other_ca: str | None
-) -> dict[str, list[Finding]]:
-    """Check each certificate's dates, API key and domains. Return the findings by source.
+) -> RenewalResults:
+    """Check each certificate's dates, API key and domains.
 
     Certificates with the same settings share their API calls. `other_ca` is the domain that CAA
     records use for any CA other than Let's Encrypt.
     """
     directories = Memo()
 
-    def names_of_ca(description: CertificateDescription) -> list[str]:
+    def names_of_ca(description: CertificateDescription, deadline: Deadline) -> list[str]:
         if _is_from_lets_encrypt(description):
             return [LETS_ENCRYPT]
         if other_ca:
             return [other_ca]
         server = description.renewal.server
-        return directories.get(server, lambda: fetch_ca_names(server))
+        return directories.get(server, lambda: fetch_ca_names(server, deadline))
 
     findings: dict[CertificateDescription, list[Finding]] = {each: [] for each in descriptions}
     groups: dict[Settings, dict[CertificateDescription, Settings]] = {}
@@ -56,28 +69,56 @@ def check_renewals(
         try:
             settings = _settings(description.renewal)
         except FreensError as error:
-            findings[description].append(from_error("settings", error))
+            findings[description].append(host_finding(from_error("settings", error)))
             continue
-        findings[description] += inspect_files(settings)
+        findings[description] += map(host_finding, inspect_files(settings))
         groups.setdefault(settings, {})[description] = settings
+    certificates = filter(None, (each.certificate for each in descriptions))
+    wildcards = {name for each in certificates for name in each.names if name.is_wild()}
+    outcome = RenewalResults({}, set(), set())
     for settings, members in groups.items():
         with open_account(settings) as account, open_dns(account) as dns:
             for description, found in _check_account(account, dns, members, names_of_ca).items():
                 findings[description] += found
-    return {
-        description.source: [_weigh(finding, description.certificate) for finding in found]
-        for description, found in findings.items()
-    }
+                if worst(found) == "failure" and _is_abandoned(description, Placer(account, dns)):
+                    outcome.abandoned.add(description.source)
+            outcome.wildcard_hosts.update(find_covered_hosts(account, wildcards))
+    for description, found in findings.items():
+        outcome.findings[description.source] = [_weigh(each, description) for each in found]
+    return outcome
 
 
-def _weigh(finding: Finding, certificate: Certificate | None) -> Finding:
-    """Turn a transient fault into a notice, until renewal is near."""
+def _is_abandoned(description: CertificateDescription, placer: Placer) -> bool:
+    """Return True if none of the certificate's domains can be validated through the account.
+
+    This is the case after the user has deleted the zone, or has let the domain expire.
+    """
+    for name in description.names:
+        try:
+            placer.place(challenge_name(name))
+        except Misplaced:
+            continue
+        except FreensError:  # An outage or a rejected API key says nothing about the domain.
+            pass
+        return False
+    return True
+
+
+def _weigh(finding: Finding, description: CertificateDescription) -> Finding:
+    """Turn a finding about a server that did not answer into a notice, unless it is urgent.
+
+    Such a failure would stop a renewal, so it is urgent from a week before renewal is due. Such a
+    warning means only that this host could not check something, and is never urgent.
+    """
+    certificate = description.certificate
     if not (finding.is_transient and certificate):
         return finding
-    if time.time() >= certificate.due - URGENT_BEFORE_DUE:
-        return finding
     found = finding.diagnosis
-    remedy = f"{found.remedy} This needs nobody until a week before renewal is due."
+    remedy = found.remedy
+    if finding.status == "failure":
+        if time.time() >= certificate.due - URGENT_BEFORE_DUE:
+            return finding
+        remedy += " This needs nobody until a week before renewal is due."
     return notice(finding.step, found.problem, remedy, found.records, found.commands)
 
 
@@ -111,7 +152,7 @@ def _check_account(
     account: Account,
     dns: DnsClient,
     members: Mapping[CertificateDescription, Settings],
-    names_of_ca: Callable[[CertificateDescription], list[str]],
+    names_of_ca: Callable[[CertificateDescription, Deadline], list[str]],
 ) -> dict[CertificateDescription, list[Finding]]:
     """Check the API key and the domains of the certificates that use one FreeNS account."""
     try:
@@ -119,15 +160,17 @@ def _check_account(
     except KeyRejected as error:
         # Each certificate may have read the same key from a different file.
         return {
-            description: [failure("key", error.diagnosis.problem, key_remedy(settings))]
+            description: [
+                host_finding(failure("key", error.diagnosis.problem, key_remedy(settings)))
+            ]
             for description, settings in members.items()
         }
     except FreensError as error:
-        return {description: [from_error("key", error)] for description in members}
+        return {description: [host_finding(from_error("key", error))] for description in members}
     inspector = Inspector(account, dns)
 
     def inspect(description: CertificateDescription) -> list[Finding]:
-        ca_names = partial(names_of_ca, description)
+        ca_names = partial(names_of_ca, description, account.deadline)
         return [inspector.key(), *_inspect_names(inspector, description, ca_names)]
 
     return results(run_each(account.deadline, inspect, members, PARALLEL_NAMES))

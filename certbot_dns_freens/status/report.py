@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..freens.diagnosis.findings import Finding, worst
 from ..freens.names import Endpoint
-from .description import CertificateDescription
+from .description import CertificateDescription, HostFinding
 from .discovery import check_reload, check_search, default_locations, read_stored_certificates
 from .endpoints import read_endpoints
 from .local_ports import NOT_SERVED, check_local_ports
@@ -32,6 +32,16 @@ class Result(NamedTuple):
         """
         return self.description.delete_commands if self.may_be_obsolete and not self.ports else ()
 
+    @property
+    def has_own_alert(self) -> bool:
+        """Return True if the certificate has an alert that ignoring it would be an answer to.
+
+        A failure of something shared, such as the API key, has to be fixed first.
+        """
+        alerts = [each for each in self.findings if each.needs_attention]
+        shared = [each for each in alerts if isinstance(each, HostFinding) or each.is_transient]
+        return len(shared) < len(alerts) and worst(shared) != "failure"
+
 
 class Report(NamedTuple):
     """The results of one run of `status`."""
@@ -40,6 +50,7 @@ class Report(NamedTuple):
     unchecked: list[Result]  # certificates that do not use FreeNS and have no problem
     ignored: list[CertificateDescription]
     general: list[Finding]  # findings that belong to no certificate
+    uses_status_ini: bool
 
     @property
     def findings(self) -> list[Finding]:
@@ -60,7 +71,8 @@ def build_report(
     """
     lego_directories: list[Path] = []
     ini = StatusIni()
-    if not (certbot_dir or lego_configs or endpoints):
+    uses_defaults = not (certbot_dir or lego_configs or endpoints)
+    if uses_defaults:
         certbot_dir, lego_configs, lego_directories = default_locations()
         ini = read_status_ini()
     stored = read_stored_certificates(certbot_dir, lego_configs, lego_directories, credentials)
@@ -80,22 +92,23 @@ def build_report(
         general += check_reload()
     unchecked = [each for each in results if _is_healthy_without_freens(each)]
     checked = [each for each in results if not _is_healthy_without_freens(each)]
-    return Report(checked, unchecked, ignored, general)
+    return Report(checked, unchecked, ignored, general, uses_status_ini=uses_defaults)
 
 
 def _check_stored(
     stored: Sequence[CertificateDescription], ignored_sources: set[str], other_ca: str | None
 ) -> list[Result]:
     wanted = [each for each in stored if each.source not in ignored_sources]
-    renewal_findings = check_renewals(wanted, other_ca)
+    renewals = check_renewals(wanted, other_ca)
     # Ignored certificates are included, so that they are recognized if a port serves them.
-    local = check_local_ports(stored)
+    local = check_local_ports(stored, renewals.wildcard_hosts)
     results = []
     for each in wanted:
         ports, port_findings = local.get(each.source, NOT_SERVED)
-        findings = [*each.findings, *renewal_findings[each.source], *port_findings]
+        findings = [*each.findings, *renewals.findings[each.source], *port_findings]
         is_overdue = any(one.step == "expiry" and one.needs_attention for one in findings)
         may_be_obsolete = each.may_be_obsolete or (is_overdue and not each.uses_freens)
+        may_be_obsolete |= each.source in renewals.abandoned
         results.append(Result(each, findings, ports, may_be_obsolete))
     return results
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..freens.diagnosis.findings import Finding, from_error, notice
+from ..freens.diagnosis.findings import Finding, from_error, notice, warning
 from ..freens.errors import FreensError
 from ..freens.names import Endpoint, parse_endpoint
 from ..freens.settings import SAVE_AS_UTF8, file_value, parse_lines, read_file
@@ -26,19 +27,43 @@ class StatusIni:
     findings: list[Finding] = field(default_factory=list)
 
     def find_ignored(
-        self, watchlist: Sequence[CertificateDescription]
+        self, descriptions: Sequence[CertificateDescription]
     ) -> list[CertificateDescription]:
-        """Return the certificates that it names, and note each name that matches none."""
-        listed = {label for watched in watchlist for label in _labels(watched)}
-        names = set()
+        """Return the certificates that the `ignore` lines select by name or by source.
+
+        An entry that matches no certificate adds a notice to `findings`. An entry that matches
+        several certificates selects none of them, and adds a warning.
+        """
+        sources = {each.source for each in descriptions}
+        sources_by_label = defaultdict(list)
+        for each in descriptions:
+            for label in {each.name.lower(), each.source.lower()}:
+                sources_by_label[label].append(each.source)
+        ignored: set[str] = set()
         for entry, where in self.ignore.items():
-            # A folder's name may have a space. Otherwise, spaces part names as commas do.
-            for name in [entry] if entry.lower() in listed else entry.split():
-                names.add(name.lower())
-                if name.lower() not in listed:
+            # A name or a path may contain a space. In any other entry, spaces separate names.
+            for name in [entry] if entry.lower() in sources_by_label else entry.split():
+                matches = [name] if name in sources else sources_by_label.get(name.lower(), [])
+                if len(matches) == 1:
+                    ignored.update(matches)
+                elif matches:
+                    self.findings.append(_ambiguous_entry(where, name, matches))
+                else:
                     problem = f"{where}: no certificate is listed as {name}."
                     self.findings.append(notice("settings", problem, "Correct or remove it."))
-        return [watched for watched in watchlist if not names.isdisjoint(_labels(watched))]
+        return [each for each in descriptions if each.source in ignored]
+
+
+def ignore_line(source: str) -> str:
+    """Return the line for status.ini that ignores exactly the certificate with this source."""
+    needs_quotes = any(character in source for character in "#;'")
+    return f'ignore = "{source}"' if needs_quotes else f"ignore = {source}"
+
+
+def _ambiguous_entry(where: str, name: str, sources: list[str]) -> Finding:
+    problem = f"{where}: {name} matches {len(sources)} certificates, so none of them is ignored."
+    remedy = "Replace that entry with the line for the certificate that you want to ignore:"
+    return warning("settings", problem, remedy, records=map(ignore_line, sources))
 
 
 def read_status_ini() -> StatusIni:
@@ -72,7 +97,3 @@ def _take(ini: StatusIni, name: str, value: str, where: str) -> None:
             raise FreensError(problem, f"Write it like `{EXAMPLE}`.") from None
     else:
         raise FreensError(f"{where}: unknown setting name.", "The names are served and ignore.")
-
-
-def _labels(watched: CertificateDescription) -> tuple[str, str]:
-    return watched.name.lower(), watched.source.lower()

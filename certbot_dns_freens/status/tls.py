@@ -1,72 +1,129 @@
-"""Getting the certificate that a TLS endpoint presents."""
+"""Fetching the certificate that a TLS endpoint serves, directly or after SMTP's STARTTLS."""
 
 from __future__ import annotations
 
 import functools
-import smtplib
 import socket
 import ssl
+from contextlib import closing, suppress
 
 from ..certificate import Certificate, parse_certificate
-from ..freens.errors import FreensError
+from ..freens.deadline import Deadline
+from ..freens.errors import FreensError, printable
 from ..freens.names import Endpoint
+from .connection import LimitedConnection, Unreachable
 
-CONNECT_SECONDS = 4  # for each address
 HANDSHAKE_SECONDS = 6
+SMTP_REPLY_SECONDS = 20  # Mail servers delay their greeting on purpose, to deter spammers.
+QUIT_SECONDS = 3
 STARTTLS_PORTS = (25, 587)
-GREETING_SECONDS = 20  # mail servers make strangers wait
-
-
-class Unreachable(FreensError):
-    """No certificate is to be had there, whatever the name."""
+SMTPS_PORT = 465
+MAX_QUOTED_CHARACTERS = 200
 
 
 class Untrusted(FreensError):
-    """The chain does not lead to a CA that this host trusts."""
+    """The certificate chain does not end at a CA that this host trusts."""
 
 
-def fetch_certificate(at: Endpoint, name: str, *, verify: bool = False) -> Certificate:
-    """Return the certificate that an endpoint presents for a name."""
-    try:
-        der = _handshake(at, name, verify)
-    except socket.timeout:
-        raise Unreachable("it did not answer in time") from None
-    except ssl.SSLCertVerificationError as error:
-        raise Untrusted(error.verify_message) from None
-    except ssl.SSLError as error:
-        raise FreensError(f"the TLS handshake failed ({error.reason or 'closed'})") from None
-    except smtplib.SMTPException:
-        raise Unreachable("it does not offer STARTTLS") from None
-    except (ConnectionResetError, BrokenPipeError):
-        raise FreensError("it hung up") from None
-    except OSError as error:
-        raise Unreachable(str(error.strerror)) from None
+class CertificateFetcher:
+    """Fetches certificates from TLS endpoints. It can be shared between threads.
+
+    Cancelling `deadline` stops all connections that are in progress.
+    """
+
+    def __init__(self, deadline: Deadline) -> None:
+        self._deadline = deadline
+        self._silent_at_quit: set[Endpoint] = set()
+
+    def fetch(self, at: Endpoint, server_name: str, *, verify: bool = False) -> Certificate:
+        """Return the certificate that an endpoint serves for a server name (SNI).
+
+        The text of each error is a clause that completes "Cannot get a certificate from X: ".
+        """
+        try:
+            with closing(LimitedConnection(at, self._deadline)) as connection:
+                der = self._handshake(connection, at, server_name, _context(verify))
+        except (TimeoutError, socket.timeout):
+            raise Unreachable("the server did not answer in time") from None
+        except ssl.SSLCertVerificationError as error:
+            raise Untrusted(error.verify_message) from None
+        except ssl.SSLError as error:
+            raise FreensError(f"the TLS handshake failed ({error.reason or 'closed'})") from None
+        except (ConnectionResetError, BrokenPipeError):
+            raise FreensError("the server closed the connection") from None
+        except OSError as error:
+            raise Unreachable(str(error.strerror)) from None
+        return _parse(der)
+
+    def _handshake(
+        self, connection: LimitedConnection, at: Endpoint, server_name: str, context: ssl.SSLContext
+    ) -> bytes:
+        if at.port in STARTTLS_PORTS and (refusal := _request_starttls(connection)):
+            self._quit(connection, at)
+            raise Unreachable(refusal)
+        connection.start_step(HANDSHAKE_SECONDS)
+        der = connection.start_tls(context, server_name)
+        if at.port in (*STARTTLS_PORTS, SMTPS_PORT):
+            self._quit(connection, at)
+        return der
+
+    def _quit(self, connection: LimitedConnection, at: Endpoint) -> None:
+        """End an SMTP session with QUIT, so that the mail server does not log a lost connection."""
+        if at in self._silent_at_quit:
+            return
+        connection.start_step(QUIT_SECONDS)
+        with suppress(OSError, EOFError, Unreachable):
+            try:
+                if at.port == SMTPS_PORT:  # On this port, the greeting follows the handshake.
+                    _read_reply(connection)
+                connection.write_line("QUIT")
+                _read_reply(connection)
+            except TimeoutError:
+                # This is probably not a mail server, so do not wait again for each further name.
+                self._silent_at_quit.add(at)
+
+
+def _request_starttls(connection: LimitedConnection) -> str | None:
+    """Run an SMTP session up to STARTTLS. Return the reason if the server refuses, or None."""
+    # Many servers reject `EHLO localhost`, but an address literal is valid (RFC 5321, 4.1.4).
+    address = connection.local_address.partition("%")[0]
+    literal = f"[IPv6:{address}]" if ":" in address else f"[{address}]"
+    steps = [
+        ("", "220", "the connection"),
+        (f"EHLO {literal}", "250", "EHLO"),
+        ("STARTTLS", "220", "STARTTLS"),
+    ]
+    for command, expected_code, request in steps:
+        connection.start_step(SMTP_REPLY_SECONDS)
+        try:
+            if command:
+                connection.write_line(command)
+            reply = _read_reply(connection)
+        except (EOFError, ConnectionError):
+            return "the mail server closed the connection before STARTTLS"
+        if not reply.startswith(expected_code):
+            quoted = printable(reply, MAX_QUOTED_CHARACTERS)
+            return f'the mail server refused {request} with "{quoted}"'
+    return None
+
+
+def _read_reply(connection: LimitedConnection) -> str:
+    """Read an SMTP reply, which may have several lines, and return its last line."""
+    line = connection.read_line()
+    while line[3:4] == "-":
+        line = connection.read_line()
+    return line
+
+
+@functools.cache  # One certificate is often served for hundreds of names and on several ports.
+def _parse(der: bytes) -> Certificate:
     return parse_certificate(ssl.DER_cert_to_PEM_cert(der).encode())
-
-
-def _handshake(at: Endpoint, name: str, verify: bool) -> bytes:
-    with socket.create_connection(at, CONNECT_SECONDS) as plain:
-        if at.port in STARTTLS_PORTS:
-            _ask_for_tls(plain)
-        plain.settimeout(HANDSHAKE_SECONDS)
-        with _context(verify).wrap_socket(plain, server_hostname=name) as secured:
-            return secured.getpeercert(binary_form=True) or b""
-
-
-def _ask_for_tls(plain: socket.socket) -> None:
-    """Speak SMTP up to STARTTLS. `SMTP.starttls` would name the address, and not the site."""
-    plain.settimeout(GREETING_SECONDS)
-    smtp = smtplib.SMTP(local_hostname="localhost")
-    smtp.sock = plain
-    with plain.makefile("rb") as smtp.file:
-        if smtp.getreply()[0] != 220 or smtp.ehlo()[0] != 250 or smtp.docmd("STARTTLS")[0] != 220:
-            raise smtplib.SMTPNotSupportedError
 
 
 @functools.cache
 def _context(verify: bool) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = False  # a wrong name is a finding of its own
+    context.check_hostname = False  # A wrong name is reported as a separate finding.
     if verify:
         context.load_default_certs()
     else:

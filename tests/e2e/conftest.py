@@ -4,15 +4,18 @@ import shutil
 import pytest
 
 
+def server_block(listen, names, chain, key):
+    return (
+        f"server {{ listen {listen} ssl; server_name {names}; "
+        f"ssl_certificate {chain}; ssl_certificate_key {key}; }}"
+    )
+
+
 @pytest.fixture
 def nginx(host):
     def start(*sites):
-        """Each site is its `listen`, its `server_name`, its chain and its key."""
-        blocks = "".join(
-            f"server {{ listen {listen} ssl; server_name {names}; "
-            f"ssl_certificate {chain}; ssl_certificate_key {key}; }}"
-            for listen, names, chain, key in sites
-        )
+        """Start nginx. Each site is a server block, or (listen, server_name, chain, key)."""
+        blocks = "".join(each if isinstance(each, str) else server_block(*each) for each in sites)
         kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         paths = "".join(f"{kind}_temp_path {host.directory}/nginx;" for kind in kinds)
         (host.directory / "nginx.conf").write_text(

@@ -54,4 +54,5 @@ def check_hooks(lineage: Lineage) -> Iterator[Finding]:
             problem = f"Its {kind} hook runs {program}, which is no program."
             # certbot does not start with such a hook in cli.ini, but only logs a stored one.
             judge = failure if name in lineage.overrides else warning
-            yield judge("hook", problem, f"Restore it, or correct {lineage.source(name)}.")
+            remedy = f"Restore it, or correct {lineage.source(name)}."
+            yield lineage.about(name, judge("hook", problem, remedy))

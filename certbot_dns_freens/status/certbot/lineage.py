@@ -11,8 +11,10 @@ import configargparse  # these two are certbot's own readers, and come with it
 import configobj
 
 from ...certificate import LETS_ENCRYPT_SERVER
+from ...freens.diagnosis.findings import Finding
 from ...freens.errors import FreensError
 from ...freens.settings import read_file
+from ..description import host_finding
 
 DEFAULT_CONFIG_DIR = Path("/etc/letsencrypt")
 PLUGIN = "dns-freens"
@@ -70,6 +72,10 @@ class Lineage:
 
     def source(self, name: str) -> Path:
         return self.overrides[name].path if name in self.overrides else self.path
+
+    def about(self, name: str, finding: Finding) -> Finding:
+        """Return a finding about an option, as a `HostFinding` if cli.ini sets the option."""
+        return host_finding(finding) if name in self.overrides else finding
 
     def line(self, name: str) -> str:
         """Name an option's line, as its file spells it, to start a sentence."""

@@ -12,9 +12,10 @@ from ...certificate import (
     is_lets_encrypt_server,
     is_staging_server,
 )
-from ...freens.diagnosis.findings import Finding, failure, warning
+from ...freens.diagnosis.findings import Finding, failure, from_error, warning
 from ...freens.errors import FreensError
 from ...freens.settings import RawValue, parse_setting
+from ..description import host_finding
 from ..reading import FindingCollector
 from .lineage import Lineage
 
@@ -44,13 +45,16 @@ def with_renewal_window(
     return custom
 
 
-def check_options(lineage: Lineage, certificate: Certificate) -> None:
+def check_options(lineage: Lineage, certificate: Certificate) -> Iterator[Finding]:
     if seconds := lineage.option("dns_freens_propagation_seconds"):
         where = f"The propagation seconds in {lineage.source('dns_freens_propagation_seconds')}"
-        parse_setting("propagation_timeout", RawValue(seconds, where))
+        try:
+            parse_setting("propagation_timeout", RawValue(seconds, where))
+        except FreensError as error:
+            yield lineage.about("dns_freens_propagation_seconds", from_error("renewal", error))
     if lineage.is_on("dry_run"):
         problem = f"{lineage.source('dry_run')} sets dry-run, so certbot saves no certificate."
-        raise FreensError(problem, "Remove that line.")
+        yield lineage.about("dry_run", failure("renewal", problem, "Remove that line."))
     preferred = lineage.option("pref_challs").replace(",", " ").split()
     # The hook can be given either kind, and only a wildcard leaves the CA no choice.
     is_hook = lineage.authenticator == "manual"
@@ -58,7 +62,8 @@ def check_options(lineage: Lineage, certificate: Certificate) -> None:
     usable = preferred[:1] if needs_first_place else preferred or ["dns"]
     if {"dns", "dns-01"}.isdisjoint(usable):
         problem = f"{lineage.source('pref_challs')} does not make certbot choose dns-01."
-        raise FreensError(problem, "Set the preferred challenges to dns-01.")
+        remedy = "Set the preferred challenges to dns-01."
+        yield lineage.about("pref_challs", failure("renewal", problem, remedy))
 
 
 def check_server(lineage: Lineage) -> Iterator[Finding]:
@@ -67,9 +72,11 @@ def check_server(lineage: Lineage) -> Iterator[Finding]:
         return
     problem = f"{lineage.source('server')} changes the CA from {stored} to {lineage.server}."
     if is_staging_server(lineage.server) and not is_staging_server(stored):
-        yield failure("renewal", problem, "Remove that line.")
+        yield host_finding(failure("renewal", problem, "Remove that line."))
     else:
-        yield warning("renewal", problem, "Remove that line, or issue the certificate again.")
+        yield host_finding(
+            warning("renewal", problem, "Remove that line, or issue the certificate again.")
+        )
 
 
 def check_common_options(lineage: Lineage, certificate: Certificate) -> Iterator[Finding]:
@@ -78,15 +85,21 @@ def check_common_options(lineage: Lineage, certificate: Certificate) -> Iterator
     for name in ("force_renewal", "renew_by_default"):
         if name in lineage.overrides and lineage.is_on(name):
             effect = "makes certbot renew at every run, up to the CA's rate limit"
-            yield warning("renewal", f"{lineage.line(name)} {effect}.", remedy)
+            yield lineage.about(name, warning("renewal", f"{lineage.line(name)} {effect}.", remedy))
     if lineage.is_on("must_staple") and is_lets_encrypt_server(lineage.server):
         effect = "asks for what Let's Encrypt refuses to issue"
-        yield failure("renewal", f"{lineage.line('must_staple')} {effect}.", remedy)
+        yield lineage.about(
+            "must_staple", failure("renewal", f"{lineage.line('must_staple')} {effect}.", remedy)
+        )
     if "cert_name" in lineage.overrides and lineage.option("cert_name") != lineage.path.stem:
         effect = "makes certbot renew no certificate but that one"
-        yield failure("renewal", f"{lineage.line('cert_name')} {effect}.", remedy)
+        yield lineage.about(
+            "cert_name", failure("renewal", f"{lineage.line('cert_name')} {effect}.", remedy)
+        )
     keeps_key = lineage.is_on("reuse_key") and not lineage.is_on("new_key")
     asked = lineage.option("key_type").lower() if "key_type" in lineage.overrides else ""
     if keeps_key and asked and (asked == "rsa") != certificate.key_type.startswith("rsa"):
         effect = "asks for another type than that of the key to reuse, so certbot will not renew"
-        yield failure("renewal", f"{lineage.line('key_type')} {effect}.", remedy)
+        yield lineage.about(
+            "key_type", failure("renewal", f"{lineage.line('key_type')} {effect}.", remedy)
+        )

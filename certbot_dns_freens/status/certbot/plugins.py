@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator
 
 from ...freens.diagnosis.findings import Finding, failure, notice, warning
+from ..description import HostFinding
 from .commands import moving_commands
 from .lineage import PLUGIN, Lineage
 from .plugin_query import Certbot
@@ -15,7 +16,7 @@ def check_plugins(lineage: Lineage, certbot: Certbot) -> Iterator[Finding]:
     authenticator = lineage.authenticator
     installer = lineage.option("installer").rpartition(":")[2] or "null"
     if certbot.fault:
-        yield Finding("failure", "renewal", certbot.fault)
+        yield HostFinding("failure", "renewal", certbot.fault)
     elif certbot.has(authenticator) is False:
         problem = f"{certbot.program} cannot load the plugin {authenticator}, so it cannot renew."
         remedy = "Install that plugin for it, or move the certificate to FreeNS:"

@@ -18,7 +18,7 @@ from ...certificate import (
 from ...files import real_path
 from ...freens.diagnosis.findings import Finding, failure, from_error, warning
 from ...freens.errors import Diagnosis, FreensError, NotPermitted
-from ..description import CertificateDescription, RenewalSettings
+from ..description import CertificateDescription, RenewalSettings, host_finding
 from ..reading import FindingCollector, read_unmanaged
 from .account import account_url
 from .commands import (
@@ -48,7 +48,8 @@ def read_certbot_certificates(directory: Path) -> list[CertificateDescription]:
     collector = FindingCollector()
     with collector.catch_errors():
         return _read_directory(directory)
-    return [collector.attach_to(CertificateDescription("certbot", directory.name, str(directory)))]
+    findings = tuple(map(host_finding, collector.findings))
+    return [CertificateDescription("certbot", directory.name, str(directory), findings=findings)]
 
 
 def _read_directory(directory: Path) -> list[CertificateDescription]:
@@ -86,11 +87,21 @@ def _certificate_path(folder: Path) -> Path:
 
 
 def _one_for_each(lineages: dict[Path, Lineage], layout: Layout) -> Iterator[Lineage]:
-    """Yield one renewal file for each certificate: the one that renews it, if any does."""
+    """Yield one renewal configuration file for each certificate.
 
-    def distance(lineage: Lineage) -> tuple[bool, bool]:
+    Several files can refer to the same certificate, such as site.conf and its backup
+    site-old.conf. Prefer a file that really updates the certificate, then a file that uses FreeNS,
+    and then the file that is named after the certificate's directory.
+    """
+
+    def distance(lineage: Lineage) -> tuple[bool, bool, bool, bool]:
         cert = lineage.file("cert")
-        return not leads_into(cert, lineage.archive), os.path.islink(cert.parent)
+        return (
+            not leads_into(cert, lineage.archive),
+            os.path.islink(cert.parent),
+            not _is_ours(lineage.authenticator, lineage.option("manual_auth_hook")),
+            lineage.path.stem != cert.parent.name,
+        )
 
     for paths in layout.renewal_files.values():
         sound = [lineages[path] for path in paths if path in lineages]
@@ -108,7 +119,7 @@ def _describe_unreadable(
     cert = _certificate_path(layout.directory / "live" / path.stem)
     problem = error.diagnosis.problem
     if isinstance(error, NotPermitted):
-        return replace(description, findings=(from_error("renewal", error),))
+        return replace(description, findings=(host_finding(from_error("renewal", error)),))
     if len(layout.renewal_files_of(cert)) > 1:
         remedy = f"Another renewal file leads to {cert.parent} too, so set this one aside:"
         finding = failure("renewal", problem, remedy, commands=[setting_aside_command(path)])
@@ -195,8 +206,7 @@ def _read_renewal_settings(
     remedy = "Restore certbot's accounts folder, or renew with another account."
     with collector.catch_errors(remedy, new_account_commands(lineage)):
         account = account_url(lineage)
-    with collector.catch_errors():
-        check_options(lineage, certificate)
+    collector.add(*check_options(lineage, certificate))
     with collector.catch_errors():
         if lineage.authenticator == PLUGIN:
             credentials = lineage.option("dns_freens_credentials") or None
@@ -206,7 +216,7 @@ def _read_renewal_settings(
     collector.add(*check_server(lineage), *check_hooks(lineage))
     if lineage.option("autorenew").lower() == "false":
         remedy = f"Remove that line of {lineage.source('autorenew')}."
-        collector.add(warning("renewal", "autorenew is off.", remedy))
+        collector.add(lineage.about("autorenew", warning("renewal", "autorenew is off.", remedy)))
     return RenewalSettings(lineage.server, account, credentials, environ)
 
 
@@ -228,4 +238,4 @@ def _check_displaced(lineage: Lineage) -> list[Finding]:
     problem = (
         f"{lineage.source(name)} makes certbot use {lineage.authenticator} in place of FreeNS."
     )
-    return [failure("renewal", problem, "Remove that line.")]
+    return [host_finding(failure("renewal", problem, "Remove that line."))]

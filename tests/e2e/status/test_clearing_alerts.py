@@ -230,7 +230,7 @@ def troubled_sites(host, nginx):
     return phrases | {f"copy.{ZONE}": "has expired, and has no", f"left.{ZONE}": "no settings file"}
 
 
-def assert_ignoring_ends(host, phrases, **env):
+def assert_ignoring_ends(host, phrases, *, has_hint, **env):
     """Check that these names alone have an alarm, each with its phrase, and ignore them."""
     report = daily_check(host, "--json", **env)
     report.wait()
@@ -240,7 +240,7 @@ def assert_ignoring_ends(host, phrases, **env):
             alarms[each["name"]] = f"{alarms.get(each['name'])} {each['message']} {each['fix']}"
     assert alarms.keys() == phrases.keys()
     assert {name: text for name, text in alarms.items() if phrases[name] not in text} == {}
-    daily_check(host, "-q", **env).ends(report.returncode, "add `ignore = NAME` to")
+    assert ("ignore = " in daily_check(host, "-q", **env).ends(report.returncode)) == has_hint
     ini = host.directory / "freens/status.ini"
     served = ini.read_text() if ini.exists() else ""
     write_status_ini(host, f"{served}ignore = {', '.join(filter(None, alarms))}\n")
@@ -253,7 +253,7 @@ def test_each_alarm_ends_when_its_certificate_is_ignored_and_another_still_renew
     phrases = troubled_certbots(host) | damaged_certbots(host)
     phrases |= troubled_legos(host) | damaged_legos(host)
     phrases |= troubled_zones(lab, host) | troubled_sites(host, nginx)
-    assert_ignoring_ends(host, phrases, FREENS_CREDENTIALS=host.credentials)
+    assert_ignoring_ends(host, phrases, has_hint=True, FREENS_CREDENTIALS=host.credentials)
 
     aged = host.certificate.read_bytes()
     renewal = "certbot renew -q --no-random-sleep-on-renew --cert-name=lab"
@@ -278,7 +278,7 @@ def test_each_alarm_ends_when_its_certificate_is_ignored_and_another_still_renew
 def test_an_alarm_of_cli_ini_ends_when_its_certificate_is_ignored(host, lines, phrases):
     add(host)
     cli_ini(lines)(host.directory)
-    assert_ignoring_ends(host, phrases, HOME=host.directory)
+    assert_ignoring_ends(host, phrases, has_hint=False, HOME=host.directory)
 
 
 def test_the_alarms_of_a_broken_certbot_account_and_api_end_when_ignored(lab, host):
@@ -287,7 +287,7 @@ def test_the_alarms_of_a_broken_certbot_account_and_api_end_when_ignored(lab, ho
     host.write_secret("certbot", "#!/bin/sh\nexit 1\n").chmod(0o700)
     lab.api.fail("GET", 400)
     daily_check(host, "-q").ends(1, "regr.json is damaged", "HTTP 400")
-    assert_ignoring_ends(host, {"site": "fails to start"}, PATH=host.directory)
+    assert_ignoring_ends(host, {"site": "fails to start"}, has_hint=False, PATH=host.directory)
 
 
 @pytest.mark.parametrize(
@@ -296,7 +296,7 @@ def test_the_alarms_of_a_broken_certbot_account_and_api_end_when_ignored(lab, ho
 def test_an_alarm_of_status_ini_ends_with_its_line(host, line):
     add(host)
     write_status_ini(host, f"{line}\n")
-    assert "ignore = NAME" not in daily_check(host, "-q").ends(1, "status.ini")
+    assert "ignore = " not in daily_check(host, "-q").ends(1, "status.ini")
     write_status_ini(host, "")
     assert daily_check(host, "-q").ends(0) == ""
 

@@ -153,6 +153,6 @@ def test_a_mail_port_is_asked_by_starttls(host, port):
             status(host, "-q").ends(0, f"On port {port}, this host still serves an older")
             served(host, f"127.0.0.1:{port}").ends(1, f"Its certificate is for {ZONE}")
             offer[0] = b"454 no"
-            served(host, f"127.0.0.1:{port}").ends(1, "does not offer STARTTLS")
+            served(host, f"127.0.0.1:{port}").ends(1, 'refused STARTTLS with \\"454 no')
         finally:
             server.shutdown()

@@ -189,14 +189,25 @@ def both_servers_are_down(lab):
     return "are silent"
 
 
+def port_53_is_blocked(lab):
+    lab.network.drop(f"ip daddr != {network.RESOLVER}")
+    return "Cannot ask"
+
+
 @pytest.mark.parametrize(
-    "fault",
+    ("fault", "stops_renewal"),
     [
-        *[api_is_down, listing_is_down, one_server_is_down],
-        *[one_server_has_lost_the_zone, both_servers_are_down],
+        (api_is_down, True),
+        (listing_is_down, True),
+        (one_server_has_lost_the_zone, True),
+        (both_servers_are_down, True),
+        (one_server_is_down, False),
+        (port_53_is_blocked, False),
     ],
 )
-def test_a_fault_that_may_pass_needs_a_person_only_from_a_week_before_renewal(lab, host, fault):
+def test_outage_alerts_from_a_week_before_renewal_only_if_it_stops_the_renewal(
+    lab, host, fault, stops_renewal
+):
     add(host, days=(90, 38))
     phrase = fault(lab)
     quick = {"FREENS_RETRY_TIMEOUT": 1}
@@ -204,13 +215,15 @@ def test_a_fault_that_may_pass_needs_a_person_only_from_a_week_before_renewal(la
         status(host, *flags, **quick) for flags in (["-q"], [], ["--prometheus"])
     )
     assert quiet.ends(0) == ""
-    whole.ends(0, phrase, "needs nobody until")
+    assert ("needs nobody until" in " ".join(whole.ends(0, phrase).split())) == stops_renewal
     assert '"can_wait": true' in status(host, "--json", **quick).ends(0)
     assert set(re.findall(r'severity="(\w+)"', metrics.ends(0))) == {"notice"}
     add(host, days=(90, 36))
     near = status(host, "-q", **quick)
-    near.wait()
-    assert phrase in " ".join(near.output.split())
+    if stops_renewal:
+        near.ends(1, phrase)
+    else:
+        assert near.ends(0) == ""
 
 
 def test_caa_for_one_account_is_silent_only_if_it_is_this_certificates(lab, host):

@@ -248,7 +248,7 @@ def test_folders_that_have_changed_places_are_not_relinked(host):
 def test_a_staging_certificate_is_moved_to_production_or_retired(lab, host):
     host.issue([ZONE], "--test-cert", "--server", STAGING_SERVER).ends(0)
     env = install_certbot(host)
-    output = status(host, "-q", **env).ends(0, "no browser trusts", "`ignore = NAME`")
+    output = status(host, "-q", **env).ends(0, "no browser trusts")
     assert commands_in(output)[True] == ["rm -r etc/renewal/lab.conf etc/live/lab etc/archive/lab"]
     lab.time_passes()
     follow(host, output, env)

@@ -1,0 +1,38 @@
+"""Finding the host names that a wildcard certificate covers.
+
+A server picks a certificate by the name that the client requests. If a proxy serves a certificate
+for *.example.com only as app.example.com and git.example.com, `status` has to request one of
+those names to see the certificate. It finds the names in the zone's records.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from dns.name import Name
+
+from ..freens.api import Account
+from ..freens.errors import FreensError
+from ..freens.records import ADDRESS_TYPES
+
+HOST_RECORD_TYPES = (*ADDRESS_TYPES, "CNAME", "NS")
+
+
+def find_covered_hosts(account: Account, wildcards: Iterable[Name]) -> Iterator[Name]:
+    """Yield the host names in the account's zones that one of the wildcard names covers.
+
+    Zones that cannot be listed are skipped. If a renewal depends on such a zone, the renewal
+    checks report the error.
+    """
+    parents = {wildcard.parent() for wildcard in wildcards}
+    try:
+        names = set(account.zones())
+    except FreensError:
+        return
+    for records in account.listings(filter(None, map(account.zone_for, parents))).values():
+        if not isinstance(records, FreensError):
+            names.update(each.name for each in records.records if each.type in HOST_RECORD_TYPES)
+    for name in names:
+        # A label such as `*` or `_acme-challenge` is not the name of a site.
+        if len(name) > 1 and name.parent() in parents and not name[0].startswith((b"*", b"_")):
+            yield name
