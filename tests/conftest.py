@@ -19,8 +19,6 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-STARTUP = network.SEAL.with_name("startup")
-
 why_unavailable = functools.cache(network.why_unavailable)
 
 
@@ -66,8 +64,7 @@ def lab(running_lab):
 
 @pytest.fixture
 def host(lab, tmp_path):
-    is_for_booted_systems = "LAB_REAL_ROOT" in os.environ
-    host = Host(tmp_path, {} if is_for_booted_systems else {"PYTHONPATH": STARTUP})
+    host = Host(tmp_path)
     yield host
     host.stop()
     assert host.leaks() == []
