@@ -1,5 +1,5 @@
 # Every target installs what it needs into .venv/ and .tools/. See docs/contributing.md.
-# A distribution's Python is an optimised build, which saves the tests a sixth of their time.
+# The distribution's Python is an optimized build, which runs the tests about a sixth faster.
 PYTHON ?= $(firstword $(wildcard /usr/bin/python3) python3)
 BIN := .venv/bin
 VENV := .venv/installed
@@ -8,46 +8,50 @@ SEAL := tests/lab/seal
 SHELLCHECK := .tools/shellcheck/usr/bin/shellcheck
 SCRIPTS := $(shell grep -rlE '^.!(/bin/sh|/usr/bin/env bash)$$' .ci packaging tests/dist/run tests/lab/seal tests/lab/unpack-debs)
 
-.PHONY: help demo test lint lab compat test-live bench dist test-dist lint-workflows clean
+.PHONY: help demo test test-full lint lab compat test-live bench dist test-dist lint-workflows clean
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
 
-demo: lab ## get certificates in the sealed lab, with no account
+demo: lab ## get certificates in the sealed lab, without a FreeNS account
 	@$(SEAL) $(BIN)/python -m tests.demo
 
-test: lab ## unit, end-to-end and conformance tests
+test: lab ## run the unit tests and the main end-to-end tests (about three minutes)
+	$(BIN)/pytest -n 2 tests/unit
+	$(BIN)/pytest -n 6 -m smoke
+
+test-full: lab ## run all unit, end-to-end and conformance tests
 	$(BIN)/pytest
 
-lint: $(VENV) $(SHELLCHECK) ## ruff on all code, strict mypy on the source, shellcheck on the scripts
+lint: $(VENV) $(SHELLCHECK) ## run ruff on all code, mypy on the source, and shellcheck on the scripts
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PATH="$(dir $(SHELLCHECK)):$$PATH" shellcheck --external-sources --check-sourced $(SCRIPTS)
 
-lab: $(VENV) $(LAB) ## only install
+lab: $(VENV) $(LAB) ## install the virtual environment and the lab's programs
 
-compat: lab ## the tests on each supported certbot and lego, and on Traefik
+compat: lab ## run tests with each supported version of certbot and lego, and with Traefik
 	$(BIN)/python -m tests.compat $(ONLY)
 
-test-live: $(VENV) ## conformance against the real FreeNS (FREENS_API_KEY, FREENS_TEST_ZONE)
+test-live: $(VENV) ## run the conformance tests against the real FreeNS (set FREENS_API_KEY, FREENS_TEST_ZONE)
 	$(BIN)/pytest tests/conformance --live -n 0 -s --tb=short
 
-bench: lab ## the figures in docs/performance.md
+bench: lab ## measure the figures in docs/performance.md
 	@$(SEAL) $(BIN)/python -m tests.bench $(ONLY)
 
-dist: $(VENV) ## wheel, sdist, Debian package and lego-freens.pyz in dist/
+dist: $(VENV) ## build the wheel, sdist, Debian package and lego-freens.pyz in dist/
 	packaging/build $(BIN)
 
 test-dist: lab dist ## install those packages and follow the manual with them (needs root)
 	tests/dist/run $(BIN)
 
-lint-workflows: ## actionlint, from PATH or conda-forge
+lint-workflows: ## check the GitHub workflows with actionlint, from PATH or conda-forge
 	@command -v actionlint >/dev/null || test -d .tools/actionlint || \
 		micromamba create -q -y -p "$(CURDIR)/.tools/actionlint" -c conda-forge actionlint
 	PATH="$$PATH:.tools/actionlint/bin" actionlint -verbose
 
-clean: ## remove all that the other targets made
+clean: ## remove everything that the other targets created
 	rm -rf .venv .tools build dist *.egg-info
 
 $(VENV): setup.cfg

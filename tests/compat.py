@@ -27,7 +27,7 @@ DEBIAN_TESTS = [
     "tests/e2e/lego_renew/test_pem_and_pfx_files.py",
 ]
 ALL_TESTS = ["tests/e2e", "tests/unit/test_usage.py"]
-# Without --full, a row runs only the tests that are marked as turning on its versions.
+# Without --full, a row runs only the tests that are marked as depending on its versions.
 MARKS = {
     "certbot-1.12.0": "on_each_certbot or on_old_libraries",
     "certbot-2.1.0": "on_each_certbot or on_old_libraries",
@@ -76,7 +76,8 @@ def certbot_row(version):
         stamp.write_text(f"{python} {pins}")
     else:
         output_of(venv / "bin/pip", "uninstall", "--yes", "certbot-dns-freens")
-    # A failure from here on is ours. The pins are repeated so that our floors cannot lift them.
+    # From here on, a failure is this project's fault. The pins are repeated, so that the minimum
+    # versions in setup.cfg cannot upgrade those packages.
     subprocess.run([*install, *TOOLS.glob("wheel/*.whl")], check=True, stderr=subprocess.STDOUT)
     found = output_of(venv / "bin/certbot", "--version")
     return f"{found} on Python {python}", {"PRODUCT_BIN": str(venv / "bin")}, tests
@@ -99,7 +100,7 @@ def debian_program(package, version, suite):
     changelog = target / f"usr/share/doc/{package}/changelog.Debian.gz"
     if not changelog.exists():
         output_of("tests/lab/unpack-debs", target, "--suite", suite, package)
-    # Some builds call themselves "dev", so the package says which one this is.
+    # Some builds call themselves "dev", so the version is read from the package.
     found = output_of("zcat", changelog).split()[1].strip("()")
     if not found.startswith(f"{version}."):
         shutil.rmtree(target)
@@ -110,7 +111,7 @@ def debian_program(package, version, suite):
 def traefik_row(_):
     target = TOOLS / "traefik"
     if not shutil.which("micromamba"):
-        raise NotRun("it comes from conda-forge, which takes micromamba")
+        raise NotRun("it comes from conda-forge, which requires micromamba")
     output_of("micromamba", "create", "-q", "-y", "-p", target, "-c", "conda-forge", "traefik")
     program = target / "bin/traefik"
     found = f"Traefik {output_of(program, 'version').split()[1]}"
@@ -138,7 +139,7 @@ def run_row(row, prepare, version, *, full):
 
 
 def main(arguments):
-    # Those that mostly sleep go first, so that they do it beside the busy ones.
+    # The rows that mostly wait start first, so that they overlap with those that use the CPU.
     rows = {f"lego-{version}": (lego_row, version) for version in ("4.35", "5")}
     rows["traefik"] = (traefik_row, "newest")
     rows |= {f"certbot-{version}": (certbot_row, version) for version in CERTBOTS}

@@ -23,11 +23,12 @@ why_unavailable = functools.cache(network.why_unavailable)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--live", action="store_true", help="conformance against the real FreeNS")
+    parser.addoption("--live", action="store_true", help="run the conformance tests against FreeNS")
 
 
 def pytest_collection_modifyitems(items):
-    # Tests that sit out a minute go first, beside the busy ones. Workers start with two each.
+    # Slow tests mostly wait, so they start first. Each worker takes two tests at the start, and
+    # alternating them gives it one slow test and one that uses the CPU.
     slow = [item for item in items if item.get_closest_marker("slow")]
     for place, item in enumerate(slow):
         items.remove(item)

@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint test, test-dist, compat ONLY="lego-4.35 --full"]
+        targets: [lint test-full, test-dist, compat ONLY="lego-4.35 --full"]
     steps:
       - run: apt-get update && apt-get install --yes ca-certificates git make python3-venv
       - uses: actions/checkout@v5

@@ -129,14 +129,15 @@ def main(directory, chosen):
         "lego-renew": bench_lego_renew,
         "rate-limit": bench_rate_limit,
         "status": status.bench,
-        "settings-files": status.bench_settings_files,
+        "wildcard": status.bench_wildcard,
+        "config-files": status.bench_config_files,
         "relay-clients": relay.bench_clients,
         "relay-load": relay.bench_load,
         "relay-memory": relay.bench_endurance,
     }
     for part in chosen or parts:
         parts[part](lab, host)
-    lab.reset()  # or lagging changes would be published into a folder that has gone
+    lab.reset()  # Otherwise, delayed changes would be written to the deleted directory.
 
 
 with tempfile.TemporaryDirectory() as scratch:
