@@ -148,9 +148,10 @@ class Propagation:
         target = lagging.target
         placement = next(each for each in self._targets if self._targets[each] is target)
         what = f"the TXT record at {show(placement.name)} is still missing"
-        error = still_missing(what, timeout, lagging.servers, placement.zone, placement.route)
-        if not error.diagnosis.records:  # A longer wait would not fix a wrong delegation.
-            error = FreensError(error.diagnosis.problem, timeout_remedy(self._account.settings))
+        remedy = timeout_remedy(self._account.settings)
+        error = still_missing(
+            what, timeout, lagging.servers, placement.zone, placement.route, remedy
+        )
         if placement.is_at_wildcard and placement.hiding and not target.wanted <= target.seen:
             wildcard = show(placement.record_name)
             lead = (
