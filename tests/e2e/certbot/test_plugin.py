@@ -123,7 +123,8 @@ def test_timeout_error_names_the_option_in_force(lab, host, in_force, advice):
 
 
 def test_timeout_error_on_renewal_names_the_saved_option(lab, host):
-    host.issue([ZONE], "--dns-freens-propagation-seconds=3").ends(0)
+    # Use several names, because Pebble sometimes reuses an authorization even with reuse off.
+    host.issue([*APEX_AND_WILDCARD, f"www.{ZONE}"], "--dns-freens-propagation-seconds=3").ends(0)
     lab.time_passes()
     lab.account.lag["b"] = NEVER
     host.renew().ends(1, "dns_freens_propagation_seconds in the certificate's renewal config")

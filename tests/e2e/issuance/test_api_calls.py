@@ -102,7 +102,7 @@ def test_invalid_retry_after_header_falls_back_to_default_backoff(lab, host):
 
 def test_present_fails_at_once_when_retry_after_exceeds_the_limit(lab, host):
     lab.api.fail("GET", 429, headers={"Retry-After": "3600"})
-    host.present(NAME, VALUE).ends(1, "over the limit of 60 s")
+    host.present(NAME, VALUE).ends(1, "exceed the retry limit of 60 s")
     assert len(lab.api.requests) == 1
 
 
