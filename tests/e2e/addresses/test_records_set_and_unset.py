@@ -359,7 +359,6 @@ def test_set_finishes_change_but_fails_when_output_cannot_be_written(host, star)
     assert served_addresses(f"any.{ZONE}") == NEW
 
 
-@pytest.mark.smoke
 def test_records_prints_aligned_table_without_control_characters_or_api_key(lab, host):
     lab.account.add_zone("other.example.com", f"note TXT \x1b[2J\n{KEY}" + "x" * 9000)
     assert acme(host, "records", ZONE).ends(0).splitlines() == [
