@@ -81,7 +81,11 @@ def _print_alternatives(checklist: Checklist, report: Report) -> None:
     for result in report.checked:
         name = result.description.name
         if result.delete_commands:
-            checklist.heading(printable(f"Or, if nothing reads {name}, retire it:"))
+            advice = (
+                f"Or, if nothing reads the files of the certificate {name} any more, delete the "
+                "certificate with:"
+            )
+            checklist.heading(printable(advice))
             checklist.commands(result.delete_commands)
         elif result.may_be_obsolete:
             advice = (
@@ -91,7 +95,9 @@ def _print_alternatives(checklist: Checklist, report: Report) -> None:
             checklist.heading(printable(advice))
     ignorable = [result.description.source for result in report.checked if result.has_own_alert]
     if ignorable and report.uses_status_ini:
-        checklist.heading(f"To stop all alerts for a certificate, add its line to {STATUS_INI}:")
+        checklist.heading(
+            f"To stop all alerts for a certificate, copy its line from this list to {STATUS_INI}:"
+        )
         for source in ignorable:  # These lines are indented further than shell commands.
             checklist.print(f"    {printable(ignore_line(source))}")
 
@@ -124,7 +130,8 @@ def _scope(affected: list[tuple[CertificateDescription, Finding]]) -> str:
     scope = f"This affects {names}."
     expiries = [day(_expiry(each)) for each in descriptions if each.certificate]
     if expiries and expiries[0] not in affected[0][1].diagnosis.problem:
-        scope += f" {'The first' if len(descriptions) > 1 else 'Its'} expiry is on {expiries[0]}."
+        subject = "The earliest" if len(descriptions) > 1 else "The certificate's"
+        scope += f" {subject} expiry date is {expiries[0]}."
     return scope
 
 
@@ -161,15 +168,13 @@ def _print_unchecked(checklist: Checklist, report: Report) -> None:
     for result in report.unchecked:
         description = result.description
         if description.is_managed:
-            line(
-                description,
-                f"not checked, since it uses {description.other_authenticator}",
-                _where_seen(result),
+            reason = (
+                f"not checked, because it uses the {description.other_authenticator} "
+                "authenticator instead of FreeNS"
             )
         else:
-            line(
-                description, f"nothing is known to renew {description.source}", _where_seen(result)
-            )
+            reason = f"no known certbot or lego configuration renews {description.source}"
+        line(description, reason, _where_seen(result))
     for description in report.ignored:
         line(description, "ignored")
 
@@ -228,13 +233,23 @@ def _metrics(report: Report) -> Iterator[str]:
         if description.certificate:
             expiries.append((labels, description.certificate.expires))
             due_times.append((labels, description.certificate.due))
-    yield gauge("status_ok", "1 unless there is a failure.", [({}, status != "failure")])
-    yield gauge("status_timestamp_seconds", "When this was written.", [({}, time.time())])
-    yield gauge("findings", "What is not ok, by step and severity.", kinds)
-    yield gauge("certificate_failures", "Findings that will cost it its freshness.", failures)
-    yield gauge("certificate_warnings", "Other findings that need a person.", warnings)
-    yield gauge("certificate_expiry_timestamp_seconds", "When it expires.", expiries)
-    yield gauge("certificate_due_timestamp_seconds", "When its renewal is due.", due_times)
+    yield gauge(
+        "status_ok", "1 if the last run found no failure, otherwise 0.", [({}, status != "failure")]
+    )
+    yield gauge("status_timestamp_seconds", "Unix time of the last run.", [({}, time.time())])
+    yield gauge("findings", "Number of problems found, by step and severity.", kinds)
+    yield gauge("certificate_failures", "Number of failures for the certificate.", failures)
+    yield gauge("certificate_warnings", "Number of warnings for the certificate.", warnings)
+    yield gauge(
+        "certificate_expiry_timestamp_seconds",
+        "Unix time at which the certificate expires.",
+        expiries,
+    )
+    yield gauge(
+        "certificate_due_timestamp_seconds",
+        "Unix time from which the certificate is due for renewal.",
+        due_times,
+    )
 
 
 def _kinds(labels: dict[str, str], findings: list[Finding]) -> list[Sample]:

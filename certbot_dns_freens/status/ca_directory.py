@@ -13,19 +13,27 @@ from .time_limit import call_with_time_limit
 
 DIRECTORY_SECONDS = 10
 MAX_DIRECTORY_BYTES = 64 * 1024
-NAME_IT = "Check the records yourself, or give the CA's name with --ca."
+CHECK_MANUALLY = (
+    "Check the CAA records yourself, or pass the CA's domain name to `freens-acme status` with "
+    "--ca."
+)
 
 
 def fetch_ca_names(directory: str, deadline: Deadline) -> list[str]:
     """Return the CA's names, or raise the reason why they cannot be told. It takes no account."""
     if not directory.startswith("https://"):
-        raise FreensError("the settings do not give the URL of its directory", NAME_IT)
+        raise FreensError(
+            "the certificate's configuration has no ACME directory URL for the CA", CHECK_MANUALLY
+        )
     try:
         response = call_with_time_limit(lambda: _get(directory), DIRECTORY_SECONDS, deadline)
     except (OSError, ValueError):  # The error's text is not shown, because it may hold a password.
         response = None
     if response is None or response.status >= 400:
-        raise Unanswered("its directory did not answer", f"Check its URL. {NAME_IT}")
+        raise Unanswered(
+            "the CA's ACME directory did not answer",
+            f"Check the ACME directory URL in the certificate's configuration. {CHECK_MANUALLY}",
+        )
     try:
         listed = json.loads(response.content)["meta"]["caaIdentities"]
         if listed and isinstance(listed, list):
@@ -33,7 +41,11 @@ def fetch_ca_names(directory: str, deadline: Deadline) -> list[str]:
     except (ValueError, RecursionError, LookupError, TypeError, AttributeError, FreensError):
         pass
     host = urlsplit(directory).hostname
-    raise FreensError(f"the directory at {host} gives no names for CAA", NAME_IT)
+    raise FreensError(
+        f"the ACME directory at {host} does not list the domain names that identify the CA in CAA "
+        "records",
+        CHECK_MANUALLY,
+    )
 
 
 def _get(url: str) -> Response | None:

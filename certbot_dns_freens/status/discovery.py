@@ -65,11 +65,13 @@ def check_search(descriptions: list[CertificateDescription]) -> Iterator[Finding
     """Yield a failure if there is no FreeNS certificate and no TLS endpoint to check."""
     if any(each.uses_freens for each in descriptions):
         return
-    problem = "Found no certificate that renews through FreeNS, so nothing is being watched."
-    first = "To move one in, see docs/moving-in.md." if descriptions else "Get one."
+    problem = "Found no certificate that renews through FreeNS, so there is nothing to monitor."
+    first = "Request a certificate with certbot or lego-renew."
+    if descriptions:
+        first = "To renew an existing certificate through FreeNS, see docs/moving-in.md."
     remedy = (
-        f"{first} For another client's, add `served = HOST` to {STATUS_INI}. To stop the daily "
-        "check, see docs/monitoring.md#retire-a-site."
+        f"{first} To monitor a certificate that another ACME client renews, add `served = HOST` "
+        f"to {STATUS_INI}. To turn off this daily check, see docs/monitoring.md#remove-a-site."
     )
     yield failure("search", problem, remedy)
 
@@ -85,9 +87,15 @@ def check_reload() -> Iterator[Finding]:
     names = ", ".join(services.split()) or "a service"
     problem = f"The last reload of {names} failed, so an old certificate may still be served."
     if os.path.isfile(hook):
-        remedy = "Mend and start that service, or disable it. Then run:"
+        remedy = (
+            "Fix and start each affected service, or disable the service if you no longer use "
+            "it. Then run the reload hook again to clear this alert:"
+        )
         command = [hook]
-    else:  # a full disk leaves the marker empty
-        remedy = "Mend and reload that service. Then run:"
+    else:  # If the disk was full, the marker file is empty.
+        remedy = (
+            "Fix the configuration of each affected service, and reload the service. Then clear "
+            "this alert with:"
+        )
         command = ["rm", str(FAILED_RELOAD)]
     yield failure("reload", problem, remedy, commands=[shlex.join(command)])

@@ -41,7 +41,9 @@ def _read_endpoint(fetcher: CertificateFetcher, at: Endpoint) -> CertificateDesc
             served = fetcher.fetch(at, at.host)
     except FreensError as error:
         problem = f"Cannot get a certificate from {source}: {error}."
-        finding = failure("served", problem, "Check that the service is running.")
+        finding = failure(
+            "served", problem, "Check that the service is running, and that this host can reach it."
+        )
         return CertificateDescription("served", at.host, source, findings=(finding,))
     served = with_likely_window(served)
     findings = tuple(_check_endpoint(at.host, served, distrust))
@@ -54,19 +56,33 @@ def _check_endpoint(
     now = time.time()
     if not _is_for(served, host):
         names = ", ".join(map(show, served.names[:3])) or "no domain name"
-        problem = f"Its certificate is for {names}, not for {host}."
-        yield failure("served", problem, "Get one for this name, or correct the site's settings.")
+        problem = f"The served certificate is for {names}, not for {host}."
+        remedy = (
+            "Configure the server to use a certificate that is valid for this host name or address."
+        )
+        yield failure("served", problem, remedy)
     if now < served.begins:
-        problem = f"Its certificate is valid only from {minute(served.begins)}."
-        yield failure("served", problem, "Check the clocks.")
+        problem = f"The served certificate is valid only from {minute(served.begins)}."
+        yield failure("served", problem, "Check that this host's clock is correct.")
     elif now >= served.overdue:
-        problem = f"Renewal is overdue: its certificate {expiry_of(served)}."
-        yield failure("served", problem, "Check that it is renewed, and the service reloaded.")
+        problem = f"Renewal is overdue: the served certificate {expiry_of(served)}."
+        remedy = (
+            "Check that the certificate is being renewed, and that the server is reloaded after "
+            "each renewal."
+        )
+        yield failure("served", problem, remedy)
     else:
-        yield ok("served", f"its certificate {expiry_of(served)}")
+        yield ok("served", f"the served certificate {expiry_of(served)}")
     if distrust and served.begins <= now < served.expires:
-        problem = f"This host does not trust its chain, from {served.issuer}: {distrust}."
-        yield warning("trust", problem, "Serve the full chain, from a production CA.")
+        problem = (
+            "This host does not trust the served certificate, which was issued by "
+            f"{served.issuer}: {distrust}."
+        )
+        remedy = (
+            "Configure the server to send the full certificate chain, and check that the "
+            "certificate is from a production CA."
+        )
+        yield warning("trust", problem, remedy)
 
 
 def _is_for(certificate: Certificate, host: str) -> bool:

@@ -102,13 +102,21 @@ def _describe_unmanaged(
 
 
 def _explain_unmanaged(path: Path, certificate: Certificate) -> Diagnosis:
-    problem = "no settings file that is checked here renews it."
+    problem = "None of the lego config files that were checked renews this certificate."
     names = sorted(map(show, certificate.names), key=lambda name: stem_of(name) != path.stem)
     if path.stem not in map(stem_of, names):  # A new config file would write to other paths.
-        return Diagnosis(problem, "Whatever reads it needs a certificate that is renewed.")
+        remedy = (
+            "If a service still uses this file, switch the service to a certificate that is "
+            "renewed automatically."
+        )
+        return Diagnosis(problem, remedy)
     directory = shlex.quote(str(path.parents[1]))
     settings = f'LEGO_PATH={directory} and DOMAINS="{" ".join(names)}"'
-    return Diagnosis(problem, f"To keep it, write /etc/freens/lego-NAME.conf with {settings}.")
+    remedy = (
+        "To keep renewing this certificate, create a config file /etc/freens/lego-NAME.conf with "
+        f"{settings}."
+    )
+    return Diagnosis(problem, remedy)
 
 
 def _remove_command(certificates: Iterable[Path], spared: Collection[Path] = ()) -> str:
@@ -133,15 +141,20 @@ def _describe(
     if conf.exposure:
         collector.add(HostFinding("warning", "file", conf.exposure))
     if program := missing_program(conf.reload_hook):
-        problem = f"RELOAD_HOOK runs {program}, which is no program."
-        collector.add(warning("hook", problem, f"Restore it, or correct {conf.path}."))
+        problem = f"The program {program} in RELOAD_HOOK was not found or is not executable."
+        remedy = f"Restore the program, or correct RELOAD_HOOK in {conf.path}."
+        collector.add(warning("hook", problem, remedy))
     account = certificate = None
     with collector.catch_errors():
         account = _read_account_url(conf, collector)
     with collector.catch_errors():
         if (conf.directory / READY).exists():
-            problem = "A new certificate has not been installed completely."
-            raise FreensError(problem, "Run:", commands=[base.renew_command])
+            problem = (
+                "lego-renew received a new certificate, but has not finished installing its files."
+            )
+            raise FreensError(
+                problem, "To finish the installation, run:", commands=[base.renew_command]
+            )
         certificate = stored.certificate and with_renewal_window(conf, stored.certificate)[0]
         _check_settings_and_reload(stored, base.renew_command, collector)
         _check_next_run(stored, base.renew_command, collector)
@@ -170,18 +183,22 @@ def _read_account_url(conf: LegoConf, collector: FindingCollector) -> str | None
     url: str | None = None
     [folder] = accounts
     aside = shlex.join(["mv", "-T", "--backup=t", str(folder), f"{conf.directory}/damaged-account"])
-    with collector.catch_errors("Restore it, or register anew:", [aside, conf.force_command]):
+    remedy = (
+        "Restore the files of lego's ACME account from a backup. Or, to register a new account "
+        "and renew the certificate, run:"
+    )
+    with collector.catch_errors(remedy, [aside, conf.force_command]):
         path = folder / "account.json"
         try:
             registration = json.loads(read_file(path)).get("registration") or {}
             url = registration.get("uri") or registration.get("accountURL")
             keys = sorted(folder.rglob("*.key"))
             if not keys:
-                raise FreensError(f"{folder} has lost its key.")
+                raise FreensError(f"The private key of the ACME account in {folder} is missing.")
             path = keys[0]
             load_pem_private_key(read_file(path).encode(), password=None)
         except (ValueError, TypeError, AttributeError):
-            raise FreensError(f"{path} is damaged.") from None
+            raise FreensError(f"The ACME account file {path} is damaged.") from None
     return url
 
 
@@ -190,17 +207,26 @@ def _check_settings_and_reload(
 ) -> None:
     conf = stored.conf
     if conf.switch("--must-staple") and is_lets_encrypt_server(conf.ca):
-        problem = f"--must-staple in {conf.path} asks for what Let's Encrypt refuses to issue."
-        collector.add(failure("renewal", problem, "Remove it from LEGO_FLAGS."))
+        problem = (
+            f"The flag --must-staple in {conf.path} requests an OCSP Must-Staple certificate, "
+            "which Let's Encrypt refuses to issue."
+        )
+        collector.add(failure("renewal", problem, "Remove --must-staple from LEGO_FLAGS."))
     if stored.certificate is None:
         return
     _, long_window = with_renewal_window(conf, stored.certificate)
     if conf.reload_hook and not stored.record.is_reloaded:
-        problem = "RELOAD_HOOK has not worked since the last renewal."
-        remedy = "To try it again, and to see its output, run:"
+        problem = (
+            "The RELOAD_HOOK command has not succeeded since the last renewal, so the old "
+            "certificate may still be served."
+        )
+        remedy = "To run the hook again and see its output, run:"
         collector.add(failure("reload", problem, remedy, (), [renew_command]))
     if stored.is_staging:
-        remedy = f"See that LEGO_SERVER in {conf.path} names the production CA, and run:"
+        remedy = (
+            f"Make sure that LEGO_SERVER in {conf.path} is the URL of the production CA. Then "
+            "replace the certificate with:"
+        )
         collector.add_staging_warning(remedy, [conf.force_command])
     if long_window:
         collector.add(Finding("warning", "renewal", long_window))
@@ -213,16 +239,22 @@ def _check_next_run(
     lego = Lego(stored.conf)
     lego.check_script()
     if unknown := lego.unknown_flags():
-        raise FreensError(f"{stored.conf.lego} does not know {unknown[0]}.", "Correct LEGO_FLAGS.")
+        problem = f"The lego program {stored.conf.lego} does not support the flag {unknown[0]}."
+        raise FreensError(problem, f"Correct LEGO_FLAGS in {stored.conf.path}.")
     order = decide(stored, lego.flags, time.time(), force=False)
     run_it = [renew_command]
-    with collector.catch_errors("Run:", run_it):
+    with collector.catch_errors("To replace the damaged or missing files, run:", run_it):
         read_certificate(stored.file(".crt"))
         load_pair(stored.file(".crt"), stored.file(".key"))
     if order.change:
-        collector.add(warning("renewal", order.change, "Run:", commands=run_it))
+        collector.add(
+            warning("renewal", order.change, "To get a new certificate now, run:", commands=run_it)
+        )
     if has_outdated_copies(stored, order):
-        problem = "The files under an earlier first name are not those of this certificate."
-        collector.add(warning("renewal", problem, "Run:", commands=run_it))
+        problem = (
+            "This certificate is also stored under the file names of an earlier main domain, and "
+            "that copy is out of date."
+        )
+        collector.add(warning("renewal", problem, "To update the copy, run:", commands=run_it))
     for report in check_extra_formats(stored, order.extra_formats):
         collector.add(Finding("warning", "renewal", report))

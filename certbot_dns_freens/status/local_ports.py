@@ -48,8 +48,15 @@ WATCHED_PORTS = (443, 25, 465, 587, 993, 995)
 PARALLEL_NAMES = 8
 MAX_HOSTS_PER_WILDCARD = 1000
 LISTENING = "0A"
-RELOAD = "Reload the service there, and add it to the reload hook."
-SWITCH = "Have the service there read a certificate that is renewed, and reload it."
+RELOAD = (
+    "A newer version of the certificate is stored on this host. Reload the service that still "
+    "uses the old version. To reload that service after every renewal, add it to your reload "
+    "hook."
+)
+SWITCH = (
+    "Configure the service that serves this certificate to use a certificate that is renewed "
+    "automatically, and then reload the service."
+)
 
 
 class Answer(NamedTuple):
@@ -101,7 +108,9 @@ def check_local_ports(
         findings += _check_unmanaged(description, certificate, serving, fresh_names)
         findings += _check_host_limit(certificate, hosts_by_wildcard)
         if serving and not findings:
-            findings.append(ok("served", f"this host serves it on {describe_ports(serving)}"))
+            findings.append(
+                ok("served", f"this host serves the certificate on {describe_ports(serving)}")
+            )
         port_results[description.source] = PortResult(frozenset(serving), findings)
     return port_results
 
@@ -149,9 +158,10 @@ def _check_unmanaged(
     subject = description.source
     if description.client == "certbot":
         subject = str(Path(subject).parent)
-    problem = f"{subject} {'has expired' if has_expired else 'is overdue'}, and {found.problem}"
+    state = "has expired" if has_expired else "is overdue for renewal"
+    problem = f"The certificate in {subject} {state}. {found.problem}"
     if ports:
-        problem += f" This host serves it on {describe_ports(ports)}."
+        problem += f" This host serves the certificate on {describe_ports(ports)}."
         yield failure("expiry", problem, f"{SWITCH} {found.remedy}", commands=found.commands)
     elif not (has_expired or is_replaced):
         yield warning("expiry", problem, found.remedy, commands=found.commands)
@@ -165,10 +175,11 @@ def _check_host_limit(
         count = len(hosts_by_wildcard.get(name, ()))
         if count > MAX_HOSTS_PER_WILDCARD:
             problem = (
-                f"{show(name)} covers {count} host names in the zone's records, but only the first "
-                f"{MAX_HOSTS_PER_WILDCARD} were requested from this host's ports."
+                f"The wildcard {show(name)} covers {count} host names in the zone's records. The "
+                "certificates that this host serves were checked for only the first "
+                f"{MAX_HOSTS_PER_WILDCARD} of those names."
             )
-            remedy = f"To check one of the others, add `served = HOST` to {STATUS_INI}."
+            remedy = f"To check another host name, add `served = HOST` to {STATUS_INI}."
             yield notice("served", problem, remedy)
 
 

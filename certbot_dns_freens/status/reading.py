@@ -26,7 +26,7 @@ class FindingCollector:
         self.findings += findings
 
     def add_staging_warning(self, remedy: str, commands: Iterable[str]) -> None:
-        problem = "Its CA is a staging one, whose certificates no browser trusts."
+        problem = "The certificate uses a staging (test) CA, whose certificates no browser trusts."
         self.add(warning("trust", problem, remedy, commands=commands))
         self.may_be_obsolete = True
 
@@ -59,7 +59,7 @@ class FindingCollector:
             if isinstance(error, PermissionError):
                 self.add(host_finding(failure("renewal", problem, RUN_AS_ROOT)))
             else:
-                self.add(failure("renewal", problem, "Check the path."))
+                self.add(failure("renewal", problem, "Check that the path is correct."))
 
 
 def read_unmanaged(

@@ -118,7 +118,10 @@ def _weigh(finding: Finding, description: CertificateDescription) -> Finding:
     if finding.status == "failure":
         if time.time() >= certificate.due - URGENT_BEFORE_DUE:
             return finding
-        remedy += " This needs nobody until a week before renewal is due."
+        remedy += (
+            " The problem may be temporary, so it raises no alert until a week before the "
+            "certificate is due for renewal."
+        )
     return notice(finding.step, found.problem, remedy, found.records, found.commands)
 
 
@@ -127,9 +130,14 @@ def _check_dates(description: CertificateDescription, certificate: Certificate) 
     if now < certificate.overdue:
         dates = f"expires {day(certificate.expires)}; renewal is due from {day(certificate.due)}"
         return ok("expiry", dates)
-    # No dates or names in the sentences, so that certificates with this one cause are grouped.
-    problem = "Renewal is overdue." if now < certificate.expires else "The certificate has expired."
-    remedy = "Check that the timer or the cron entry runs, and see why this fails:"
+    # The text has no date or name, so that the summary groups the certificates with this problem.
+    problem = "The certificate has expired."
+    if now < certificate.expires:
+        problem = "Renewal is overdue: the certificate was not renewed when it was due."
+    remedy = (
+        "Check that the timer or cron job for renewals is running. To renew now, or to see why "
+        "the renewal fails, run:"
+    )
     return failure("expiry", problem, remedy, commands=[description.renew_command])
 
 

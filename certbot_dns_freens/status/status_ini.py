@@ -49,8 +49,9 @@ class StatusIni:
                 elif matches:
                     self.findings.append(_ambiguous_entry(where, name, matches))
                 else:
-                    problem = f"{where}: no certificate is listed as {name}."
-                    self.findings.append(notice("settings", problem, "Correct or remove it."))
+                    problem = f"{where}: the ignore entry {name} matches no certificate."
+                    remedy = "Correct or remove the entry."
+                    self.findings.append(notice("settings", problem, remedy))
         return [each for each in descriptions if each.source in ignored]
 
 
@@ -61,7 +62,10 @@ def ignore_line(source: str) -> str:
 
 
 def _ambiguous_entry(where: str, name: str, sources: list[str]) -> Finding:
-    problem = f"{where}: {name} matches {len(sources)} certificates, so none of them is ignored."
+    problem = (
+        f"{where}: the ignore entry {name} matches {len(sources)} certificates, so none of them "
+        "is ignored."
+    )
     remedy = "Replace that entry with the line for the certificate that you want to ignore:"
     return warning("settings", problem, remedy, records=map(ignore_line, sources))
 
@@ -86,14 +90,19 @@ def read_status_ini() -> StatusIni:
 
 def _take(ini: StatusIni, name: str, value: str, where: str) -> None:
     if '"' in value or value.count("'") > 1:
-        raise FreensError(f"{where}: the list has stray quotes.", "Leave them out.")
+        problem = f"{where}: the list has stray quotes."
+        raise FreensError(problem, "Remove the quotes around the items of the list.")
     if name == "ignore":
         ini.ignore |= {entry.strip(): where for entry in value.split(",")}
     elif name == "served":
         try:
             ini.served += [parse_endpoint(each, 443) for each in value.replace(",", " ").split()]
         except (ValueError, FreensError):
-            problem = f"{where}: served must be a comma-separated list of host[:port]."
-            raise FreensError(problem, f"Write it like `{EXAMPLE}`.") from None
+            problem = (
+                f"{where}: the value of `served` must be a comma-separated list of host[:port]."
+            )
+            raise FreensError(problem, f"Write the line like `{EXAMPLE}`.") from None
     else:
-        raise FreensError(f"{where}: unknown setting name.", "The names are served and ignore.")
+        raise FreensError(
+            f"{where}: unknown setting name.", "This file supports only `served` and `ignore`."
+        )

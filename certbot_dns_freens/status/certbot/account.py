@@ -22,7 +22,7 @@ def account_url(lineage: Lineage) -> str | None:
         return _load_account(found[0]) if len(found) == 1 else None
     if not lineage.option("account") and lineage.is_on("agree_tos"):
         return ""
-    raise FreensError(f"{_accounts(lineage)} does not hold this certificate's account.")
+    raise FreensError(f"The certificate's ACME account is missing from {_accounts(lineage)}.")
 
 
 def account_directories(lineage: Lineage) -> list[Path]:
@@ -53,5 +53,5 @@ def _load_account(folder: Path) -> str:
         try:
             values[field] = json.loads(read_file(path))[field]
         except (ValueError, LookupError, TypeError):
-            raise FreensError(f"{path} is damaged.") from None
+            raise FreensError(f"The ACME account file {path} is damaged.") from None
     return str(values["uri"])

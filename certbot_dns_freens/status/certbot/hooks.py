@@ -33,26 +33,39 @@ def check_hook_programs(lineage: Lineage) -> None:
         if not ASSIGNMENT.match(line):
             programs += line.split()[:1]
         elif not lineage.is_on("disable_hook_validation"):
-            raise FreensError(f"{where} does not start with a program.", "Put `env` before it.")
+            problem = (
+                f"The command of {where} starts with a variable assignment, but certbot requires "
+                "a hook to start with a program."
+            )
+            raise FreensError(problem, "Put `env` before the assignment.")
         for program in programs:
             if not is_program(program):
-                shown = program.partition("=")[0]  # what is assigned may be the key
-                problem = f"{where} runs {shown}, which is no program."
-                raise FreensError(problem, "Correct that line.")
+                shown = program.partition("=")[0]  # An assigned value may be the API key.
+                problem = (
+                    f"The program {shown}, set by {where}, was not found or is not executable."
+                )
+                raise FreensError(problem, f"Correct the program's path in {name}.")
 
 
 def hook_words(line: str) -> list[str]:
     try:
         return shlex.split(line)
     except ValueError:
-        raise FreensError("A manual hook has an unclosed quote.", "Correct it.") from None
+        problem = (
+            "The command of certbot's manual_auth_hook or manual_cleanup_hook has an unclosed "
+            "quote."
+        )
+        remedy = (
+            "Correct the command in the certificate's renewal configuration file or in cli.ini."
+        )
+        raise FreensError(problem, remedy) from None
 
 
 def check_hooks(lineage: Lineage) -> Iterator[Finding]:
     for name, kind in HOOKS.items():
         if program := missing_program(lineage.option(name)):
-            problem = f"Its {kind} hook runs {program}, which is no program."
+            problem = f"The {kind} hook {program} was not found or is not executable."
             # certbot does not start with such a hook in cli.ini, but only logs a stored one.
             judge = failure if name in lineage.overrides else warning
-            remedy = f"Restore it, or correct {lineage.source(name)}."
+            remedy = f"Restore the program, or correct the hook in {lineage.source(name)}."
             yield lineage.about(name, judge("hook", problem, remedy))

@@ -42,16 +42,24 @@ class Lineage:
         self.overrides = overrides
         text = read_file(path)
         if "\N{REPLACEMENT CHARACTER}" in text:
-            raise FreensError(f"{path} is not UTF-8.")
+            raise FreensError(f"The renewal configuration file {path} is not UTF-8 text.")
         lines = text.splitlines()
         try:
             self._top = configobj.ConfigObj(lines, interpolation=False, raise_errors=True)
         except configobj.ConfigObjError as error:  # it quotes the line, which may hold a key
-            raise FreensError(f"{path}, line {error.line_number}, is damaged.") from None
+            problem = (
+                f"The renewal configuration file {path} has a syntax error on line "
+                f"{error.line_number}."
+            )
+            raise FreensError(problem) from None
         section = self._top.get("renewalparams")
         self.stored: dict[str, Any] = section if isinstance(section, dict) else {}
         if "authenticator" not in self.stored:
-            raise FreensError(f"{path} is damaged: it names no usable authenticator.")
+            problem = (
+                f"The renewal configuration file {path} is damaged: it has no authenticator "
+                "option under [renewalparams]."
+            )
+            raise FreensError(problem)
 
     def setting(self, name: str) -> str:
         """Return one of the lines above the first section, or an empty string."""
@@ -80,7 +88,7 @@ class Lineage:
     def line(self, name: str) -> str:
         """Name an option's line, as its file spells it, to start a sentence."""
         spelled = name.replace("_", "-") if name in self.overrides else name
-        return f"The line {spelled} in {self.source(name)}"
+        return f"The option {spelled} in {self.source(name)}"
 
     @property
     def archive(self) -> Path:
@@ -129,7 +137,9 @@ def _read_cli_file(path: Path) -> dict[str, Any]:
     try:
         return dict(configargparse.DefaultConfigFileParser().parse(lines))
     except configargparse.ConfigFileParserException:  # it quotes the line, which may hold a secret
-        raise FreensError(f"{path} has a line that certbot cannot read.") from None
+        problem = f"The file {path} has a line that certbot cannot read."
+        remedy = "Each line must be a comment, an option name, or `name = value`."
+        raise FreensError(problem, remedy) from None
 
 
 def as_text(value: Any) -> str:

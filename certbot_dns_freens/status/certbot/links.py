@@ -19,11 +19,16 @@ def check_files(lineage: Lineage, certificate: Certificate) -> None:
     """Check that the four files are one certificate and its key."""
     for kind in KINDS:
         if not lineage.setting(kind):
-            raise FreensError(f"{lineage.path} has no line for {kind}.")
+            problem = f"The renewal configuration file {lineage.path} has no `{kind} = PATH` line."
+            raise FreensError(problem)
     load_pair(lineage.file("fullchain"), lineage.file("privkey"))
     read_any_certificate(lineage.file("chain"))
     if read_any_certificate(lineage.file("fullchain")).serial != certificate.serial:
-        raise FreensError(f"{lineage.file('fullchain')} holds another certificate.")
+        problem = (
+            f"The files {lineage.file('fullchain')} and {lineage.file('cert')} contain different "
+            "certificates."
+        )
+        raise FreensError(problem)
 
 
 def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
@@ -33,22 +38,27 @@ def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
     astray = [link for link in links.values() if not leads_into(link, archive)]
     if not astray:
         return
-    problem = f"{astray[0]} is a plain file, where certbot needs a link."
+    problem = (
+        f"{astray[0]} is a regular file, but certbot renews a certificate only if its files are "
+        "symlinks into the archive directory."
+    )
     if astray[0].is_symlink():
         problem = (
-            f"The links in {astray[0].parent} lead outside {archive}, so certbot gets a "
-            "certificate at each run, and never puts it live."
+            f"The symlinks in {astray[0].parent} point outside the certificate's archive "
+            f"directory, {archive}. As a result, certbot requests a new certificate on every run, "
+            "but never updates the symlinks."
         )
     if layout.is_anothers(archive, cert):
         remedy = (
-            f"Another certificate's links lead there. In {lineage.path}, set archive_dir to the "
-            "folder that these lead into, or else to a new one."
+            f"Another certificate uses the archive directory {archive}. In {lineage.path}, set "
+            "archive_dir to the directory that this certificate's symlinks point to, or to a new "
+            "directory."
         )
         yield failure("renewal", problem, remedy)
         return
     others = [path for path in layout.renewal_files_of(cert) if path != lineage.path]
     commands = [*map(setting_aside_command, others), *relinking_commands(links, archive)]
-    yield failure("renewal", problem, "To mend that, run:", commands=commands)
+    yield failure("renewal", problem, "To recreate the symlinks, run:", commands=commands)
 
 
 def archived_serials(archive: Path) -> list[str]:

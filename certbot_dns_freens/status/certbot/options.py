@@ -19,6 +19,7 @@ from ..description import host_finding
 from ..reading import FindingCollector
 from .lineage import Lineage
 
+REMOVE_OPTION = "Remove the option from that file."
 OLD_WINDOW = 30 * DAY  # before certbot 4
 UNIT_SECONDS = {"h": 3600, "d": DAY, "w": 7 * DAY, "mo": 30 * DAY, "y": 365 * DAY, "": DAY}
 
@@ -35,34 +36,44 @@ def with_renewal_window(
     custom = replace(certificate, window=sum(int(n) * UNIT_SECONDS[unit] for n, unit in terms))
     setting = f"renew_before_expiry in {lineage.path}"
     if not custom.window:
-        problem = f"Cannot tell what {setting} means."
-        collector.add(warning("renewal", problem, "Write it like `30 days`, or remove it."))
+        problem = f"Cannot interpret the value of {setting}."
+        remedy = "Use a value such as `30 days`, or remove the option."
+        collector.add(warning("renewal", problem, remedy))
         return certificate
     if custom.is_always_due:
-        problem = f"{setting} is about as long as the certificate lasts, or longer."
-        remedy = "certbot renews at every run, and will reach the CA's rate limit. Remove it."
+        problem = f"The value of {setting} is close to the certificate's lifetime, or longer."
+        remedy = (
+            "As a result, certbot renews the certificate on every run, and will reach the CA's "
+            "rate limit. Remove the option."
+        )
         collector.add(warning("renewal", problem, remedy))
     return custom
 
 
 def check_options(lineage: Lineage, certificate: Certificate) -> Iterator[Finding]:
     if seconds := lineage.option("dns_freens_propagation_seconds"):
-        where = f"The propagation seconds in {lineage.source('dns_freens_propagation_seconds')}"
+        where = lineage.line("dns_freens_propagation_seconds")
         try:
             parse_setting("propagation_timeout", RawValue(seconds, where))
         except FreensError as error:
             yield lineage.about("dns_freens_propagation_seconds", from_error("renewal", error))
     if lineage.is_on("dry_run"):
-        problem = f"{lineage.source('dry_run')} sets dry-run, so certbot saves no certificate."
-        yield lineage.about("dry_run", failure("renewal", problem, "Remove that line."))
+        problem = f"{lineage.line('dry_run')} stops certbot from saving renewed certificates."
+        yield lineage.about("dry_run", failure("renewal", problem, REMOVE_OPTION))
     preferred = lineage.option("pref_challs").replace(",", " ").split()
     # The hook can be given either kind, and only a wildcard leaves the CA no choice.
     is_hook = lineage.authenticator == "manual"
     needs_first_place = is_hook and not all(name.is_wild() for name in certificate.names)
     usable = preferred[:1] if needs_first_place else preferred or ["dns"]
     if {"dns", "dns-01"}.isdisjoint(usable):
-        problem = f"{lineage.source('pref_challs')} does not make certbot choose dns-01."
-        remedy = "Set the preferred challenges to dns-01."
+        problem = (
+            f"With the options in {lineage.source('pref_challs')}, certbot may not choose dns-01, "
+            "which is the only challenge type that works through FreeNS."
+        )
+        remedy = (
+            "Set the preferred challenges to dns-01. The option is called pref_challs in a "
+            "renewal configuration file, and preferred-challenges in cli.ini."
+        )
         yield lineage.about("pref_challs", failure("renewal", problem, remedy))
 
 
@@ -70,36 +81,45 @@ def check_server(lineage: Lineage) -> Iterator[Finding]:
     stored = lineage.stored_server
     if lineage.server == stored:
         return
-    problem = f"{lineage.source('server')} changes the CA from {stored} to {lineage.server}."
+    problem = (
+        f"The file {lineage.source('server')} changes the CA for renewals from {stored} to "
+        f"{lineage.server}."
+    )
+    remedy = "Remove the option that selects the CA (server, staging or test-cert) from that file."
     if is_staging_server(lineage.server) and not is_staging_server(stored):
-        yield host_finding(failure("renewal", problem, "Remove that line."))
+        yield host_finding(failure("renewal", problem, remedy))
     else:
-        yield host_finding(
-            warning("renewal", problem, "Remove that line, or issue the certificate again.")
-        )
+        remedy += " If you want to use the new CA, request the certificate again from that CA."
+        yield host_finding(warning("renewal", problem, remedy))
 
 
 def check_common_options(lineage: Lineage, certificate: Certificate) -> Iterator[Finding]:
     """Judge the lines that spoil a renewal, whatever its authenticator."""
-    remedy = "Remove that line."
+    remedy = REMOVE_OPTION
     for name in ("force_renewal", "renew_by_default"):
         if name in lineage.overrides and lineage.is_on(name):
-            effect = "makes certbot renew at every run, up to the CA's rate limit"
+            effect = (
+                "makes certbot renew every certificate on every run, until it reaches the CA's "
+                "rate limit"
+            )
             yield lineage.about(name, warning("renewal", f"{lineage.line(name)} {effect}.", remedy))
     if lineage.is_on("must_staple") and is_lets_encrypt_server(lineage.server):
-        effect = "asks for what Let's Encrypt refuses to issue"
+        effect = "requests an OCSP Must-Staple certificate, which Let's Encrypt refuses to issue"
         yield lineage.about(
             "must_staple", failure("renewal", f"{lineage.line('must_staple')} {effect}.", remedy)
         )
     if "cert_name" in lineage.overrides and lineage.option("cert_name") != lineage.path.stem:
-        effect = "makes certbot renew no certificate but that one"
+        effect = "makes certbot renew only the certificate with that name, and skip all others"
         yield lineage.about(
             "cert_name", failure("renewal", f"{lineage.line('cert_name')} {effect}.", remedy)
         )
     keeps_key = lineage.is_on("reuse_key") and not lineage.is_on("new_key")
     asked = lineage.option("key_type").lower() if "key_type" in lineage.overrides else ""
     if keeps_key and asked and (asked == "rsa") != certificate.key_type.startswith("rsa"):
-        effect = "asks for another type than that of the key to reuse, so certbot will not renew"
+        effect = (
+            "requests a different key type, but reuse-key tells certbot to keep the current key. "
+            "certbot refuses to renew the certificate while these options conflict"
+        )
         yield lineage.about(
             "key_type", failure("renewal", f"{lineage.line('key_type')} {effect}.", remedy)
         )

@@ -56,13 +56,18 @@ def ask_certbot(cli_files: Sequence[Path]) -> Certbot:
         names = re.findall(r"(?m)^\* (?:\S+:)?(\S+)", answer.stdout)
         return Certbot(program, frozenset(names) or None)  # with `quiet` set, it lists none
     if answer.returncode == WRONG_USAGE and cli_files:
-        problem = f"certbot does not accept {' or '.join(map(str, cli_files))}."
+        problem = (
+            f"certbot does not accept an option in {' or '.join(map(str, cli_files))}, so it "
+            "cannot renew any certificate."
+        )
     elif is_snap(program) or SANDBOXED.search(answer.stderr):
         return Certbot(program)
     else:
-        problem = f"{program} fails to start, so it renews nothing."
+        problem = f"{program} fails to start, so it cannot renew any certificate."
     # What it has said is not shown, since it may quote a secret from cli.ini.
-    fault = Diagnosis(problem, "To see why, run:", commands=[shlex.join(question)])
+    fault = Diagnosis(
+        problem, "To see certbot's error message, run:", commands=[shlex.join(question)]
+    )
     return Certbot(program, fault=fault)
 
 

@@ -18,22 +18,40 @@ def check_plugins(lineage: Lineage, certbot: Certbot) -> Iterator[Finding]:
     if certbot.fault:
         yield HostFinding("failure", "renewal", certbot.fault)
     elif certbot.has(authenticator) is False:
-        problem = f"{certbot.program} cannot load the plugin {authenticator}, so it cannot renew."
-        remedy = "Install that plugin for it, or move the certificate to FreeNS:"
+        problem = (
+            f"{certbot.program} cannot load the plugin {authenticator}, so it cannot renew the "
+            "certificate."
+        )
+        remedy = (
+            "Install the plugin for this certbot. Or, to renew the certificate through FreeNS "
+            "from now on, run:"
+        )
         if authenticator == PLUGIN:
-            remedy = "Have it run our hooks instead:"
+            remedy = "To make certbot use the freens-acme hooks instead of the plugin, run:"
         commands = moving_commands(lineage, certbot)
         yield failure("renewal", problem, remedy, commands=commands)
     elif authenticator == "manual" and not lineage.option("manual_auth_hook"):
-        problem = "It was issued with --manual and no hook, so certbot cannot renew it."
-        remedy = "To move it to FreeNS, run:"
+        problem = (
+            "The certificate was issued with --manual and no --manual-auth-hook, so certbot "
+            "cannot renew it automatically."
+        )
+        remedy = "To renew the certificate through FreeNS from now on, run:"
         commands = moving_commands(lineage, certbot)
         yield warning("renewal", problem, remedy, commands=commands)
     elif certbot.has(installer) is False:
-        problem = f"Its installer, {installer}, is not installed, so certbot will reload nothing."
-        remedy = f"Install that plugin beside certbot, or correct {lineage.source('installer')}."
+        problem = (
+            f"The certificate's installer plugin, {installer}, is not installed, so certbot will "
+            "not reload the server after a renewal."
+        )
+        remedy = (
+            "Install the plugin for certbot, or correct the installer option in "
+            f"{lineage.source('installer')}."
+        )
         yield warning("hook", problem, remedy)
     elif None in (certbot.has(authenticator), certbot.has(installer)):
-        problem = f"Cannot tell which plugins {certbot.program} has, since it lists none here."
+        problem = (
+            f"Cannot check that {certbot.program} has the plugins that the certificate needs, "
+            "because certbot did not return a list of its plugins."
+        )
         command = shlex.join([certbot.program, "plugins"])
-        yield notice("renewal", problem, "To see why, run:", commands=[command])
+        yield notice("renewal", problem, "To list the plugins yourself, run:", commands=[command])

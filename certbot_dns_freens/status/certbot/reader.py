@@ -37,7 +37,11 @@ from .options import check_common_options, check_options, check_server, with_ren
 from .plugin_query import Certbot, ask_certbot
 from .plugins import check_plugins
 
-REWRITE = "Or write a new one and renew through FreeNS, adding --server for another CA:"
+REWRITE = (
+    "Or run the following commands, which write a new renewal configuration file and renew the "
+    "certificate through FreeNS. If your CA is not Let's Encrypt, add --server URL to the "
+    "certbot command:"
+)
 
 
 def read_certbot_certificates(directory: Path) -> list[CertificateDescription]:
@@ -121,10 +125,13 @@ def _describe_unreadable(
     if isinstance(error, NotPermitted):
         return replace(description, findings=(host_finding(from_error("renewal", error)),))
     if len(layout.renewal_files_of(cert)) > 1:
-        remedy = f"Another renewal file leads to {cert.parent} too, so set this one aside:"
+        remedy = (
+            f"Another renewal configuration file also refers to {cert.parent}, so the damaged "
+            "file is not needed. To disable the damaged file, run:"
+        )
         finding = failure("renewal", problem, remedy, commands=[setting_aside_command(path)])
         return replace(description, findings=(finding,))
-    found = _explain_keeping(problem, "Restore the file.", cert, layout, certbot)
+    found = _explain_keeping(problem, "Restore the file from a backup.", cert, layout, certbot)
     return replace(
         description,
         certificate=certificate_in(cert),
@@ -144,7 +151,13 @@ def _describe_unmanaged(
         managed.update(real_path(lineage.file("fullchain")) for lineage in lineages)
     for path, certificate in read_unmanaged(paths, managed):
         name = path.parent.name
-        problem, remedy = "has no renewal file.", "To keep it, restore that file."
+        problem = (
+            "certbot will not renew this certificate, because it has no renewal configuration file."
+        )
+        remedy = (
+            "To keep renewing this certificate, restore its renewal configuration file from a "
+            "backup."
+        )
         yield CertificateDescription(
             "certbot",
             name,
@@ -177,9 +190,11 @@ def _describe(lineage: Lineage, layout: Layout) -> CertificateDescription:
     if not _is_ours(lineage.authenticator, lineage.option("manual_auth_hook")):
         description = replace(description, other_authenticator=lineage.authenticator)
         collector.add(*_check_displaced(lineage))
-    with collector.catch_errors(
-        "Restore it. Or retire it, and issue it again.", may_be_obsolete=True
-    ):
+    remedy = (
+        "Restore the damaged or missing file from a backup. Or delete the certificate, and then "
+        "request it again."
+    )
+    with collector.catch_errors(remedy, may_be_obsolete=True):
         certificate = with_renewal_window(read_any_certificate(cert), lineage, collector)
         description = replace(description, certificate=certificate)
         collector.add(*check_common_options(lineage, certificate))
@@ -203,7 +218,10 @@ def _read_renewal_settings(
     environ: dict[str, str] = {}
     if certificate.is_staging or is_staging_server(lineage.stored_server):
         _warn_of_staging(lineage, collector)
-    remedy = "Restore certbot's accounts folder, or renew with another account."
+    remedy = (
+        "Restore certbot's accounts directory from a backup, or renew the certificate with a new "
+        "ACME account."
+    )
     with collector.catch_errors(remedy, new_account_commands(lineage)):
         account = account_url(lineage)
     collector.add(*check_options(lineage, certificate))
@@ -215,17 +233,22 @@ def _read_renewal_settings(
             check_hook_programs(lineage)
     collector.add(*check_server(lineage), *check_hooks(lineage))
     if lineage.option("autorenew").lower() == "false":
-        remedy = f"Remove that line of {lineage.source('autorenew')}."
-        collector.add(lineage.about("autorenew", warning("renewal", "autorenew is off.", remedy)))
+        problem = "certbot will not renew the certificate, because its autorenew option is off."
+        remedy = f"Remove the autorenew option from {lineage.source('autorenew')}."
+        collector.add(lineage.about("autorenew", warning("renewal", problem, remedy)))
     return RenewalSettings(lineage.server, account, credentials, environ)
 
 
 def _warn_of_staging(lineage: Lineage, collector: FindingCollector) -> None:
-    remedy, commands = "Renew it from the production CA:", production_commands(lineage)
+    remedy = "To replace the certificate with one from the production CA, run:"
+    commands = production_commands(lineage)
     if not is_lets_encrypt_server(lineage.stored_server):
-        remedy, commands = "To move it to the production CA, see docs/another-ca.md.", []
+        remedy, commands = "To switch to the production CA, see docs/another-ca.md.", []
     if "server" in lineage.overrides and is_staging_server(lineage.server):
-        remedy = f"Take the staging CA out of {lineage.source('server')}. {remedy}"
+        remedy = (
+            "First remove the option that selects the staging CA from "
+            f"{lineage.source('server')}. {remedy}"
+        )
     collector.add_staging_warning(remedy, commands)
 
 
@@ -236,6 +259,8 @@ def _check_displaced(lineage: Lineage) -> list[Finding]:
         return []
     name = "authenticator" if "authenticator" in lineage.overrides else "manual_auth_hook"
     problem = (
-        f"{lineage.source(name)} makes certbot use {lineage.authenticator} in place of FreeNS."
+        f"The file {lineage.source(name)} makes certbot use the {lineage.authenticator} "
+        "authenticator instead of FreeNS."
     )
-    return [host_finding(failure("renewal", problem, "Remove that line."))]
+    remedy = "Remove the option that selects the authenticator or its hook from that file."
+    return [host_finding(failure("renewal", problem, remedy))]
