@@ -56,7 +56,7 @@ def inspect_files(settings: Settings) -> list[Finding]:
         if exposed := exposure(path):
             findings.append(Finding("warning", "file", exposed))
         else:
-            findings.append(ok("file", f"{path} is not accessible to all users."))
+            findings.append(ok("file", f"{path} is not world-readable or world-writable."))
     return findings
 
 
@@ -138,7 +138,7 @@ class Inspector:
         ]
         if not is_refused:
             relative = show(placement.record_name.relativize(zone.name))
-            text = f"The TXT record will be created at {relative} in zone {show(zone.name)}."
+            text = f'The TXT record will have the name "{relative}" in zone {show(zone.name)}.'
             findings.append(ok("record", text))
         if not zone.active:
             findings.append(warning("zone", INACTIVE, "Check the zone in your FreeNS account."))

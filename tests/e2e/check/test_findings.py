@@ -91,7 +91,7 @@ def test_check_shows_a_cname_chain_and_fails_on_a_loop(lab, host):
     findings = check(lab, host, "example.com")
     chain = f"_acme-challenge.example.com -> x.{ZONE}"
     assert step(findings, "alias")["message"] == f"The CA will follow the CNAME chain {chain}."
-    expected = f"The TXT record will be created at x in zone {ZONE}."
+    expected = f'The TXT record will have the name "x" in zone {ZONE}.'
     assert step(findings, "record")["message"] == expected
     lab.account.add(ZONE, "x CNAME _acme-challenge.example.com")
     assert problems(check(lab, host, "example.com", status=1)) == ["failure record"]

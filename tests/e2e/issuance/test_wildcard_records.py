@@ -207,7 +207,7 @@ def test_an_order_over_the_limit_is_refused_and_64_values_fit_in_an_answer(lab, 
     host.issue(domains).ends(1, "over the limit of 64 values", SETTING)
     check = host.command("freens-acme", "check", *domains)
     output = check.ends(1, "over the limit of 64 values")
-    assert f"* in zone {ZONE}" not in " ".join(output.split())
+    assert f'"*" in zone {ZONE}' not in " ".join(output.split())
     assert lab.api.calls("POST") == []
     challenges = list(map(Challenge, (f"_acme-challenge.{name}" for name in domains), digests(64)))
     with solver() as library:
@@ -258,7 +258,7 @@ def test_check_and_status_fail_only_when_issuance_would_fail(lab, host):
     plugin(host, [APP])
     status = ["freens-acme", "status", "-q", "--certbot-dir=etc"]
     with visitor(APP):
-        host.command("freens-acme", "check", APP).ends(0, f"* in zone {ZONE}", "0 warnings")
+        host.command("freens-acme", "check", APP).ends(0, f'"*" in zone {ZONE}', "0 warnings")
         assert host.command(*status).ends(0) == ""
         lab.api.fail("POST", 400, name="*")
         host.command("freens-acme", "check", APP).ends(1, "HTTP 400", SETTING)
