@@ -1,4 +1,7 @@
-"""`freens-acme status`: will the sites have fresh certificates?"""
+"""The `freens-acme status` command, which reports certificates that may expire without renewal.
+
+This module formats the report as text, JSON or Prometheus metrics. The checks are in `status/`.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,11 @@ def run(args: Namespace) -> int:
 
 
 def _print_summary(report: Report, *, quiet: bool) -> None:
-    """Print a line for each healthy certificate, and then each cause with all that it affects."""
+    """Print one line for each healthy certificate, followed by the problems that were found.
+
+    A problem that several certificates share is printed once, with a list of those certificates. If
+    `quiet` is true, only warnings and failures are printed.
+    """
 
     def is_shown(finding: Finding) -> bool:
         return finding.needs_attention or (finding.can_wait and not quiet)
@@ -65,8 +72,8 @@ def _print_summary(report: Report, *, quiet: bool) -> None:
     for finding in general:
         checklist.add(finding)
     for affected in causes.values():
-        checklist.add(_merged([finding for _, finding in affected]))
-        checklist.explain(_scope(affected))
+        checklist.add(_merge_findings([finding for _, finding in affected]))
+        checklist.explain(_describe_affected(affected))
     _print_alternatives(checklist, report)
     firsts = [affected[0][1] for affected in causes.values()]
     count = len(report.checked) + len(report.unchecked) + len(report.ignored)
@@ -109,8 +116,8 @@ def _where_seen(result: Result) -> str:
     return f"; served on {describe_ports(result.ports)}" if result.ports else f"; {NOT_SEEN}"
 
 
-def _merged(findings: list[Finding]) -> Finding:
-    """Return one finding for a cause, with every remedy."""
+def _merge_findings(findings: list[Finding]) -> Finding:
+    """Merge findings that have the same problem text into one finding, keeping all the advice."""
     found = [finding.diagnosis for finding in findings]
     diagnosis = Diagnosis(
         found[0].problem,
@@ -121,8 +128,8 @@ def _merged(findings: list[Finding]) -> Finding:
     return findings[0]._replace(diagnosis=diagnosis)
 
 
-def _scope(affected: list[tuple[CertificateDescription, Finding]]) -> str:
-    """Name the certificates that one cause affects, the first to expire first."""
+def _describe_affected(affected: list[tuple[CertificateDescription, Finding]]) -> str:
+    """Return the "This affects ..." text for a problem, listing the certificates by expiry date."""
     descriptions = sorted(dict(affected), key=_expiry)
     names = ", ".join(map(_label, descriptions[:NAMES_LISTED]))
     if len(descriptions) > NAMES_LISTED:
@@ -140,6 +147,7 @@ def _expiry(description: CertificateDescription) -> float:
 
 
 def _print_every_step(report: Report) -> None:
+    """Print the result of every check for every certificate, as the --all option requests."""
     checklist = Checklist()
     for finding in report.general:
         checklist.add(finding)
@@ -159,6 +167,8 @@ def _print_every_step(report: Report) -> None:
 
 
 def _print_unchecked(checklist: Checklist, report: Report) -> None:
+    """Print one line for each certificate that is ignored or does not renew through FreeNS."""
+
     def line(description: CertificateDescription, reason: str, ending: str = "") -> None:
         expiry = (
             f"; expires {day(description.certificate.expires)}" if description.certificate else ""
@@ -218,7 +228,7 @@ def _metrics(report: Report) -> Iterator[str]:
     warnings: list[Sample] = []
     expiries: list[Sample] = []
     due_times: list[Sample] = []
-    kinds = _kinds({}, report.general)
+    kinds = _count_findings({}, report.general)
     for result in report.checked:
         description = result.description
         labels = {
@@ -229,7 +239,7 @@ def _metrics(report: Report) -> Iterator[str]:
         severities = Counter(finding.severity for finding in result.findings)
         failures.append((labels, severities["failure"]))
         warnings.append((labels, severities["warning"]))
-        kinds += _kinds(labels, result.findings)
+        kinds += _count_findings(labels, result.findings)
         if description.certificate:
             expiries.append((labels, description.certificate.expires))
             due_times.append((labels, description.certificate.due))
@@ -252,7 +262,8 @@ def _metrics(report: Report) -> Iterator[str]:
     )
 
 
-def _kinds(labels: dict[str, str], findings: list[Finding]) -> list[Sample]:
+def _count_findings(labels: dict[str, str], findings: list[Finding]) -> list[Sample]:
+    """Return metric samples that count the findings by step and severity, except the "ok" ones."""
     counts = Counter((each.step, each.severity) for each in findings if each.status != "ok")
     return [
         ({**labels, "step": step, "severity": severity}, count)

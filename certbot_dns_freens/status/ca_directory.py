@@ -1,4 +1,7 @@
-"""The names by which CAA records allow a CA, from its directory (RFC 8555, 7.1.1)."""
+"""Looking up the domain names that identify a CA in CAA records.
+
+A CA publishes these names in the `caaIdentities` field of its ACME directory (RFC 8555, 7.1.1).
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,11 @@ CHECK_MANUALLY = (
 
 
 def fetch_ca_names(directory: str, deadline: Deadline) -> list[str]:
-    """Return the CA's names, or raise the reason why they cannot be told. It takes no account."""
+    """Return the domain names that identify a CA in CAA records, such as letsencrypt.org.
+
+    `directory` is the CA's ACME directory URL. The request needs no ACME account. If the names
+    cannot be fetched, raise a `FreensError` whose text is a clause that gives the reason.
+    """
     if not directory.startswith("https://"):
         raise FreensError(
             "the certificate's configuration has no ACME directory URL for the CA", CHECK_MANUALLY

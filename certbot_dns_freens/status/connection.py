@@ -22,11 +22,11 @@ T = TypeVar("T")
 
 
 class Unreachable(FreensError):
-    """The endpoint cannot provide a certificate, whichever server name is requested."""
+    """The endpoint cannot provide a certificate for any server name, so do not try other names."""
 
 
 class LimitedConnection:
-    """A connection that a slow or endless response cannot hold open.
+    """A TCP or TLS connection with limits on time and size, so that no server can make it hang.
 
     Every read raises `TimeoutError` once the current step, or the whole connection, has used up
     its time. It raises `Unreachable` once the server has sent too much, and `Cancelled` as soon as
@@ -52,7 +52,7 @@ class LimitedConnection:
         return str(self._socket.getsockname()[0])
 
     def start_step(self, seconds: float) -> None:
-        """Allow `seconds` in total for the reads that follow."""
+        """Set a time limit of `seconds` for all the reads that follow, until the next call."""
         self._step_end = min(self._end, time.monotonic() + seconds)
 
     def start_tls(self, context: ssl.SSLContext, server_name: str) -> bytes:
@@ -70,7 +70,7 @@ class LimitedConnection:
             self._socket.sendall(data)
 
     def read_line(self) -> str:
-        """Return the next line without its line ending. Raise `EOFError` if there is none."""
+        """Return the next line without its line ending. Raise `EOFError` at the end of the data."""
         tls = self._tls
         while b"\n" not in self._unread:
             data = self._run_tls(lambda: tls.read(CHUNK_BYTES)) if tls else self._receive()
@@ -89,7 +89,7 @@ class LimitedConnection:
             self._socket.sendall(self._outgoing.read())
 
     def _run_tls(self, operation: Callable[[], T]) -> T:
-        """Run a TLS operation to its end, moving data between its buffers and the socket."""
+        """Run a TLS operation to completion, moving data between its buffers and the socket."""
         while True:
             with suppress(ssl.SSLWantReadError):
                 result = operation()

@@ -1,4 +1,4 @@
-"""The description of a certificate, which the readers return and the checks take."""
+"""Data classes for what `status` has read about a certificate and its renewal settings."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class CertificateDescription:
     name: str
     source: str  # the path of the file that describes the certificate, or HOST:PORT
     certificate: Certificate | None = None  # None if it is missing or cannot be read
-    findings: tuple[Finding, ...] = ()  # what the reader found
+    findings: tuple[Finding, ...] = ()  # problems that were found while reading the certificate
 
     # The domains that the next renewal through FreeNS will request, or that an endpoint serves.
     names: tuple[Name, ...] = ()
@@ -67,7 +67,7 @@ class CertificateDescription:
     archive: Path | None = None  # certbot's archive directory
 
     delete_commands: tuple[str, ...] = ()
-    may_be_obsolete: bool = False  # the reader's findings suggest that it is no longer needed
+    may_be_obsolete: bool = False  # True if the findings suggest that it is no longer needed
 
     @property
     def is_managed(self) -> bool:

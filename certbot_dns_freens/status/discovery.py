@@ -1,4 +1,4 @@
-"""The certificates that this host stores, and what is wrong with the host as a whole."""
+"""Finding the certificates that this host stores, and running the checks for the whole host."""
 
 from __future__ import annotations
 
@@ -20,12 +20,17 @@ from .description import CertificateDescription
 from .lego import default_lego_directories, read_lego_certificates
 from .status_ini import STATUS_INI
 
-FAILED_RELOAD = Path("/var/lib/freens/reload-failed")  # left by packaging/reload
+FAILED_RELOAD = Path("/var/lib/freens/reload-failed")  # written by packaging/reload
 
 
 def default_locations() -> tuple[Path | None, list[Path], list[Path]]:
-    """Return certbot's folder if it is in use, the settings files of lego, and its folders."""
-    # With no way in, the folder may still be there: reading it will report that.
+    """Return the default places in which to look for certificates.
+
+    The result is certbot's configuration directory (None if certbot is not in use), the lego config
+    files, and lego's data directories.
+    """
+    # If the user may not enter certbot's directory, assume that certbot is in use. Reading the
+    # directory will then report the permission error.
     is_locked = DEFAULT_CONFIG_DIR.exists() and not os.access(DEFAULT_CONFIG_DIR, os.X_OK)
     is_in_use = is_locked or any(
         (DEFAULT_CONFIG_DIR / name).exists() for name in ("renewal", "live")
@@ -61,7 +66,7 @@ def _with_default_credentials(
     return replace(description, renewal=replace(description.renewal, credentials=credentials))
 
 
-def check_search(descriptions: list[CertificateDescription]) -> Iterator[Finding]:
+def check_anything_to_monitor(descriptions: list[CertificateDescription]) -> Iterator[Finding]:
     """Yield a failure if there is no FreeNS certificate and no TLS endpoint to check."""
     if any(each.uses_freens for each in descriptions):
         return
@@ -77,7 +82,11 @@ def check_search(descriptions: list[CertificateDescription]) -> Iterator[Finding
 
 
 def check_reload() -> Iterator[Finding]:
-    """Read the hook's marker: a line of services, and a line with the hook's path."""
+    """Yield a failure if the reload hook could not reload a service after the last renewal.
+
+    The hook then leaves a marker file. Its first line lists the services, and its second line is
+    the path of the hook.
+    """
     if not os.path.exists(FAILED_RELOAD):
         return
     text = ""

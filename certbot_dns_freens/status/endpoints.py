@@ -1,4 +1,7 @@
-"""Whether an endpoint, on any machine, serves a fresh certificate."""
+"""Checking the certificates of the TLS endpoints that the user lists with --served or status.ini.
+
+An endpoint can be on any machine, and its certificate can come from any ACME client.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,8 @@ from .description import CertificateDescription
 from .tls import CertificateFetcher, Untrusted
 
 PARALLEL_ENDPOINTS = 64
-LONGEST_WINDOW = 30 * DAY  # a certificate of a year is not replaced with four months left
+# Without this limit, a one-year certificate would be due for renewal four months before it expires.
+MAX_RENEWAL_WINDOW = 30 * DAY
 
 
 def read_endpoints(endpoints: Sequence[Endpoint]) -> list[CertificateDescription]:
@@ -32,12 +36,12 @@ def read_endpoints(endpoints: Sequence[Endpoint]) -> list[CertificateDescription
 
 def _read_endpoint(fetcher: CertificateFetcher, at: Endpoint) -> CertificateDescription:
     source = f"[{at.host}]:{at.port}" if ":" in at.host else f"{at.host}:{at.port}"
-    distrust = None
+    trust_error = None
     try:
         try:
             served = fetcher.fetch(at, at.host, verify=True)
         except Untrusted as error:
-            distrust = error
+            trust_error = error
             served = fetcher.fetch(at, at.host)
     except FreensError as error:
         problem = f"Cannot get a certificate from {source}: {error}."
@@ -45,16 +49,16 @@ def _read_endpoint(fetcher: CertificateFetcher, at: Endpoint) -> CertificateDesc
             "served", problem, "Check that the service is running, and that this host can reach it."
         )
         return CertificateDescription("served", at.host, source, findings=(finding,))
-    served = with_likely_window(served)
-    findings = tuple(_check_endpoint(at.host, served, distrust))
+    served = with_typical_renewal_window(served)
+    findings = tuple(_check_endpoint(at.host, served, trust_error))
     return CertificateDescription("served", at.host, source, served, findings, served.names)
 
 
 def _check_endpoint(
-    host: str, served: Certificate, distrust: Untrusted | None
+    host: str, served: Certificate, trust_error: Untrusted | None
 ) -> Iterator[Finding]:
     now = time.time()
-    if not _is_for(served, host):
+    if not _covers_host(served, host):
         names = ", ".join(map(show, served.names[:3])) or "no domain name"
         problem = f"The served certificate is for {names}, not for {host}."
         remedy = (
@@ -65,18 +69,18 @@ def _check_endpoint(
         problem = f"The served certificate is valid only from {minute(served.begins)}."
         yield failure("served", problem, "Check that this host's clock is correct.")
     elif now >= served.overdue:
-        problem = f"Renewal is overdue: the served certificate {expiry_of(served)}."
+        problem = f"Renewal is overdue: the served certificate {describe_expiry(served)}."
         remedy = (
             "Check that the certificate is being renewed, and that the server is reloaded after "
             "each renewal."
         )
         yield failure("served", problem, remedy)
     else:
-        yield ok("served", f"the served certificate {expiry_of(served)}")
-    if distrust and served.begins <= now < served.expires:
+        yield ok("served", f"the served certificate {describe_expiry(served)}")
+    if trust_error and served.begins <= now < served.expires:
         problem = (
             "This host does not trust the served certificate, which was issued by "
-            f"{served.issuer}: {distrust}."
+            f"{served.issuer}: {trust_error}."
         )
         remedy = (
             "Configure the server to send the full certificate chain, and check that the "
@@ -85,17 +89,22 @@ def _check_endpoint(
         yield warning("trust", problem, remedy)
 
 
-def _is_for(certificate: Certificate, host: str) -> bool:
+def _covers_host(certificate: Certificate, host: str) -> bool:
     if not is_address(host):
         return certificate.covers(parse_name(host))
     addresses = map(ipaddress.ip_address, filter(is_address, certificate.addresses))
     return ipaddress.ip_address(host) in addresses
 
 
-def expiry_of(served: Certificate) -> str:
+def describe_expiry(served: Certificate) -> str:
+    """Return the text "expires on DATE" or "expired on DATE" for a certificate."""
     return f"{'expires' if time.time() < served.expires else 'expired'} on {minute(served.expires)}"
 
 
-def with_likely_window(served: Certificate) -> Certificate:
-    """Give a certificate whose client is unknown the time at which most would renew it."""
-    return replace(served, window=min(served.expires - served.due, LONGEST_WINDOW))
+def with_typical_renewal_window(served: Certificate) -> Certificate:
+    """Return a copy of the certificate with a renewal window of at most 30 days.
+
+    Use this when the certificate's ACME client is unknown, to estimate when a typical client would
+    renew the certificate.
+    """
+    return replace(served, window=min(served.expires - served.due, MAX_RENEWAL_WINDOW))

@@ -1,4 +1,4 @@
-"""Finding the programs that a schedule or a hook will start."""
+"""Checking that the programs that a renewal runs, such as certbot and its hooks, exist."""
 
 from __future__ import annotations
 
@@ -9,44 +9,60 @@ import shlex
 import subprocess
 import sys
 
-# The timer's PATH is not known. These are where ours and certbot's own search look.
-USUAL_FOLDERS = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"]
-USUAL_FOLDERS += ["/snap/bin"]
+# The PATH of the timer or cron job is unknown. These are the directories that this project's timer
+# and certbot itself search.
+DEFAULT_PROGRAM_DIRECTORIES = [
+    "/usr/local/sbin",
+    "/usr/local/bin",
+    "/usr/sbin",
+    "/usr/bin",
+    "/sbin",
+    "/bin",
+]
+DEFAULT_PROGRAM_DIRECTORIES += ["/snap/bin"]
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 
 
 def search_path() -> str:
-    """Return where to look for a program. Our own folder is last: on a snap's host it has a
-    certbot that renews nothing.
-    """
-    return os.pathsep.join([*os.get_exec_path(), *USUAL_FOLDERS, os.path.dirname(sys.argv[0])])
+    """Return the directories to search for a program, in the format of the PATH variable."""
+    # The directory of freens-acme comes last. If the host uses the certbot snap, that directory
+    # contains a second certbot, which is not the one that renews the certificates.
+    return os.pathsep.join(
+        [*os.get_exec_path(), *DEFAULT_PROGRAM_DIRECTORIES, os.path.dirname(sys.argv[0])]
+    )
 
 
 def missing_program(shell_line: str) -> str | None:
-    """Return the first command of a line, if the shell would not find it."""
+    """Return the program that a shell command line starts with, if the shell cannot run it.
+
+    Return None if the program exists, or if its name cannot be known without running the command.
+    """
     lexer = shlex.shlex(shell_line, posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     try:
         words = [word for word in lexer if not ASSIGNMENT.match(word)]
     except ValueError:
         return None
-    if not words or re.search(r"[$`(<>{]", words[0]):  # only running it would tell
+    if not words or re.search(r"[$`(<>{]", words[0]):  # Only the shell can expand such a word.
         return None
     return None if is_program(words[0]) else words[0]
 
 
 @functools.cache
 def is_program(word: str) -> bool:
+    """Return True if `word` is the path of an executable file, or a command that sh can find."""
     if "/" in word:
         path = os.path.expanduser(word)
-        return os.path.isfile(path) and _may_run(path)
-    question = ["/bin/sh", "-c", 'command -v -- "$0"', word]  # it knows its built-ins too
-    answer = subprocess.run(question, env={"PATH": search_path()}, capture_output=True)
-    return answer.returncode == 0
+        return os.path.isfile(path) and _is_executable(path)
+    # Ask the shell, because it also knows its built-in commands.
+    command = ["/bin/sh", "-c", 'command -v -- "$0"', word]
+    result = subprocess.run(command, env={"PATH": search_path()}, capture_output=True)
+    return result.returncode == 0
 
 
-def _may_run(path: str) -> bool:
-    # Root runs a file that anyone may, although a sandbox may have taken that right from us.
+def _is_executable(path: str) -> bool:
+    # Root can run any file that has an execute bit. `os.access` may say otherwise, because the
+    # systemd sandbox of the daily check removes that privilege. The renewal is not sandboxed.
     if os.geteuid() == 0:
         return bool(os.stat(path).st_mode & 0o111)
     return os.access(path, os.X_OK)

@@ -1,4 +1,9 @@
-"""The certificates in lego's folders, each with what its files say of its next renewal."""
+"""Reading lego's certificates, and checking that `lego-renew` will be able to renew them.
+
+A certificate is "managed" if one of the checked config files (such as /etc/freens/lego.conf) renews
+it. Any other certificate in lego's data directory is "unmanaged". To predict the next renewal, this
+module calls the same code that `lego-renew` uses to decide what to do.
+"""
 
 from __future__ import annotations
 
@@ -73,13 +78,17 @@ def read_lego_certificates(
 
 
 def default_lego_directories() -> list[Path]:
-    """Return the default LEGO_PATH and that of each usual file, even a blank or a faulty one."""
-    folders = [DEFAULT_LEGO_PATH]
+    """Return the default LEGO_PATH, and the LEGO_PATH of each config file in /etc/freens.
+
+    Config files that are incomplete or invalid are included, because their directories may still
+    contain certificates that are in use.
+    """
+    directories = [DEFAULT_LEGO_PATH]
     for path in sorted(DEFAULT_CONFIG_FILE.parent.glob(CONFIG_FILE_PATTERN)):
         with suppress(FreensError):
             named = evaluate(read_file(path), path).get("LEGO_PATH", "")
-            folders.append(Path(os.path.expanduser(named)))
-    return [folder for folder in folders if folder.is_absolute()]
+            directories.append(Path(os.path.expanduser(named)))
+    return [directory for directory in directories if directory.is_absolute()]
 
 
 def _describe_unmanaged(
@@ -102,6 +111,7 @@ def _describe_unmanaged(
 
 
 def _explain_unmanaged(path: Path, certificate: Certificate) -> Diagnosis:
+    """Return a message that says that no config file renews this .crt file, and what to do."""
     problem = "None of the lego config files that were checked renews this certificate."
     names = sorted(map(show, certificate.names), key=lambda name: stem_of(name) != path.stem)
     if path.stem not in map(stem_of, names):  # A new config file would write to other paths.
@@ -119,15 +129,19 @@ def _explain_unmanaged(path: Path, certificate: Certificate) -> Diagnosis:
     return Diagnosis(problem, remedy)
 
 
-def _remove_command(certificates: Iterable[Path], spared: Collection[Path] = ()) -> str:
-    """Return the command that removes each .crt with its other files. `spared` has real paths."""
+def _remove_command(certificates: Iterable[Path], keep: Collection[Path] = ()) -> str:
+    """Return an `rm` command for the given .crt files and the related files, such as their keys.
+
+    Files whose paths are in `keep` are left out. `keep` must hold resolved paths.
+    """
     extensions = (*BASIC_FILES, ".pem", ".pfx")
     paths = [path.with_suffix(each) for path in certificates for each in extensions]
-    own = [str(path) for path in paths if os.path.lexists(path) and path not in spared]
+    own = [str(path) for path in paths if os.path.lexists(path) and path not in keep]
     return shlex.join(["rm", *own])
 
 
 def _delete_commands(stored: StoredCertificate) -> tuple[str, ...]:
+    """Return shell commands that disable a certificate's config file and delete its files."""
     conf = stored.conf
     files = [conf.file(stem, ".crt") for stem in stored.records]
     return shlex.join(["mv", str(conf.path), f"{conf.path}.retired"]), _remove_command(files)
@@ -136,7 +150,10 @@ def _delete_commands(stored: StoredCertificate) -> tuple[str, ...]:
 def _describe(
     base: CertificateDescription, stored: StoredCertificate, collector: FindingCollector
 ) -> CertificateDescription:
-    """Complete the description of a config file's certificate, and collect its findings."""
+    """Return a copy of `base` with the details of a lego certificate and its config file.
+
+    Any problems that are found are added to `collector`.
+    """
     conf = stored.conf
     if conf.exposure:
         collector.add(HostFinding("warning", "file", conf.exposure))
@@ -181,20 +198,22 @@ def _read_account_url(conf: LegoConf, collector: FindingCollector) -> str | None
     if len(accounts) > 1:  # A wrapper script around lego could choose any of them.
         return None
     url: str | None = None
-    [folder] = accounts
-    aside = shlex.join(["mv", "-T", "--backup=t", str(folder), f"{conf.directory}/damaged-account"])
+    [directory] = accounts
+    move_account = shlex.join(
+        ["mv", "-T", "--backup=t", str(directory), f"{conf.directory}/damaged-account"]
+    )
     remedy = (
         "Restore the files of lego's ACME account from a backup. Or, to register a new account "
         "and renew the certificate, run:"
     )
-    with collector.catch_errors(remedy, [aside, conf.force_command]):
-        path = folder / "account.json"
+    with collector.catch_errors(remedy, [move_account, conf.force_command]):
+        path = directory / "account.json"
         try:
             registration = json.loads(read_file(path)).get("registration") or {}
             url = registration.get("uri") or registration.get("accountURL")
-            keys = sorted(folder.rglob("*.key"))
+            keys = sorted(directory.rglob("*.key"))
             if not keys:
-                raise FreensError(f"The private key of the ACME account in {folder} is missing.")
+                raise FreensError(f"The private key of the ACME account in {directory} is missing.")
             path = keys[0]
             load_pem_private_key(read_file(path).encode(), password=None)
         except (ValueError, TypeError, AttributeError):
@@ -235,26 +254,37 @@ def _check_settings_and_reload(
 def _check_next_run(
     stored: StoredCertificate, renew_command: str, collector: FindingCollector
 ) -> None:
-    """Raise what `lego-renew` would refuse, and note what it would mend."""
+    """Predict the next run of `lego-renew` for a certificate, without changing any file.
+
+    If `lego-renew` would refuse to run, raise the same error. If it would repair or replace files,
+    add a finding to `collector`.
+    """
     lego = Lego(stored.conf)
     lego.check_script()
     if unknown := lego.unknown_flags():
         problem = f"The lego program {stored.conf.lego} does not support the flag {unknown[0]}."
         raise FreensError(problem, f"Correct LEGO_FLAGS in {stored.conf.path}.")
     order = decide(stored, lego.flags, time.time(), force=False)
-    run_it = [renew_command]
-    with collector.catch_errors("To replace the damaged or missing files, run:", run_it):
+    renew_commands = [renew_command]
+    with collector.catch_errors("To replace the damaged or missing files, run:", renew_commands):
         read_certificate(stored.file(".crt"))
         load_pair(stored.file(".crt"), stored.file(".key"))
     if order.change:
         collector.add(
-            warning("renewal", order.change, "To get a new certificate now, run:", commands=run_it)
+            warning(
+                "renewal",
+                order.change,
+                "To get a new certificate now, run:",
+                commands=renew_commands,
+            )
         )
     if has_outdated_copies(stored, order):
         problem = (
             "This certificate is also stored under the file names of an earlier main domain, and "
             "that copy is out of date."
         )
-        collector.add(warning("renewal", problem, "To update the copy, run:", commands=run_it))
+        collector.add(
+            warning("renewal", problem, "To update the copy, run:", commands=renew_commands)
+        )
     for report in check_extra_formats(stored, order.extra_formats):
         collector.add(Finding("warning", "renewal", report))

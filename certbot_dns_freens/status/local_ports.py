@@ -40,27 +40,27 @@ from ..freens.threads import results, run_each
 from .certbot.links import archived_serials
 from .connection import Unreachable
 from .description import CertificateDescription
-from .endpoints import expiry_of, with_likely_window
+from .endpoints import describe_expiry, with_typical_renewal_window
 from .status_ini import STATUS_INI
 from .tls import CertificateFetcher
 
-WATCHED_PORTS = (443, 25, 465, 587, 993, 995)
+LOCAL_TLS_PORTS = (443, 25, 465, 587, 993, 995)
 PARALLEL_NAMES = 8
 MAX_HOSTS_PER_WILDCARD = 1000
-LISTENING = "0A"
-RELOAD = (
+LISTENING = "0A"  # the TCP state LISTEN, as /proc/net/tcp shows it
+RELOAD_ADVICE = (
     "A newer version of the certificate is stored on this host. Reload the service that still "
     "uses the old version. To reload that service after every renewal, add it to your reload "
     "hook."
 )
-SWITCH = (
+SWITCH_ADVICE = (
     "Configure the service that serves this certificate to use a certificate that is renewed "
     "automatically, and then reload the service."
 )
 
 
-class Answer(NamedTuple):
-    """A certificate that was served for a name, and is valid for that name."""
+class ServedCertificate(NamedTuple):
+    """A certificate that a local port served for a domain name, and that covers that name."""
 
     name: Name
     port: int
@@ -89,14 +89,15 @@ def check_local_ports(
     for host in sorted(wildcard_hosts):
         hosts_by_wildcard[Name((b"*", *host.parent().labels))].append(host)
     names = [name for certificate in stored.values() for name in certificate.names]
-    answers = _ask_with_hosts(names, hosts_by_wildcard)
+    answers = _fetch_with_wildcard_hosts(names, hosts_by_wildcard)
     every_answer = [answer for found in answers.values() for answer in found]
     ports = defaultdict(set)
     for answer in every_answer:
         ports[answer.certificate.serial].add(answer.port)
     fresh_names = _fresh_names(every_answer)
     serials = {certificate.serial for certificate in stored.values()}
-    # These have findings of their own, as an RSA certificate beside an ECDSA one does.
+    # A managed certificate is checked separately, so it is not reported when it is served instead
+    # of another one. For example, an RSA and an ECDSA certificate can have the same names.
     renewed = {certificate.serial for each, certificate in stored.items() if each.is_managed}
 
     port_results = {}
@@ -104,7 +105,7 @@ def check_local_ports(
         serving = ports[certificate.serial]
         found = [answer for name in certificate.names for answer in answers[name]]
         others = [each for each in found if each.certificate.serial not in renewed]
-        findings = list(_check_others(description, certificate, others, serials))
+        findings = list(_check_served_instead(description, certificate, others, serials))
         findings += _check_unmanaged(description, certificate, serving, fresh_names)
         findings += _check_host_limit(certificate, hosts_by_wildcard)
         if serving and not findings:
@@ -115,13 +116,17 @@ def check_local_ports(
     return port_results
 
 
-def _check_others(
+def _check_served_instead(
     description: CertificateDescription,
     stored: Certificate,
-    others: list[Answer],
+    others: list[ServedCertificate],
     serials: Collection[str],
 ) -> Iterator[Finding]:
-    """Judge what is served in a certificate's place. `serials` are those of all stored ones."""
+    """Yield findings if an old or overdue certificate is served instead of the stored certificate.
+
+    `others` lists what the local ports served for the names of `stored`, except for the current
+    versions of managed certificates. `serials` holds the serial numbers of all stored certificates.
+    """
     former_serials = {description.previous_serial}
     if others and description.archive:
         former_serials.update(archived_serials(description.archive))
@@ -135,10 +140,10 @@ def _check_others(
     if older:
         problem = _describe(older, "still serves an older certificate")
         oldest = replace(min(older, key=_expiry).certificate, window=stored.window)
-        judge = failure if time.time() >= oldest.overdue else warning
-        yield judge("served", problem, RELOAD)
+        make_finding = failure if time.time() >= oldest.overdue else warning
+        yield make_finding("served", problem, RELOAD_ADVICE)
     if overdue:
-        yield failure("served", _describe(overdue, "serves an overdue certificate"), SWITCH)
+        yield failure("served", _describe(overdue, "serves an overdue certificate"), SWITCH_ADVICE)
 
 
 def _check_unmanaged(
@@ -162,7 +167,7 @@ def _check_unmanaged(
     problem = f"The certificate in {subject} {state}. {found.problem}"
     if ports:
         problem += f" This host serves the certificate on {describe_ports(ports)}."
-        yield failure("expiry", problem, f"{SWITCH} {found.remedy}", commands=found.commands)
+        yield failure("expiry", problem, f"{SWITCH_ADVICE} {found.remedy}", commands=found.commands)
     elif not (has_expired or is_replaced):
         yield warning("expiry", problem, found.remedy, commands=found.commands)
 
@@ -183,28 +188,29 @@ def _check_host_limit(
             yield notice("served", problem, remedy)
 
 
-def _fresh_names(answers: Iterable[Answer]) -> set[Name]:
-    """Return the names that are served with a fresh certificate."""
+def _fresh_names(answers: Iterable[ServedCertificate]) -> set[Name]:
+    """Return the domain names that are served with a certificate that is not overdue."""
     names = set()
     for answer in answers:
         if _is_fresh(answer.certificate):
             names.add(answer.name)
-            # A server with no site for the name that we make up has still taken this wildcard.
+            # Count the certificate's wildcard names too. The server uses them, even if it has no
+            # site for the made-up name freens-status.DOMAIN.
             names.update(name for name in answer.certificate.names if name.is_wild())
     return names
 
 
 def _is_fresh(served: Certificate) -> bool:
-    return time.time() < with_likely_window(served).overdue
+    return time.time() < with_typical_renewal_window(served).overdue
 
 
-def _describe(answers: list[Answer], deed: str) -> str:
+def _describe(answers: list[ServedCertificate], verb_phrase: str) -> str:
     name, _, oldest = min(answers, key=_expiry)
     ports = describe_ports({answer.port for answer in answers})
-    return f"On {ports}, this host {deed} for {show(name)}, which {expiry_of(oldest)}."
+    return f"On {ports}, this host {verb_phrase} for {show(name)}, which {describe_expiry(oldest)}."
 
 
-def _expiry(answer: Answer) -> float:
+def _expiry(answer: ServedCertificate) -> float:
     return answer.certificate.expires
 
 
@@ -213,15 +219,21 @@ def describe_ports(numbers: Collection[int]) -> str:
     return f"port{'s' if len(numbers) > 1 else ''} {', '.join(map(str, sorted(numbers)))}"
 
 
-def _ask_with_hosts(
+def _fetch_with_wildcard_hosts(
     names: Sequence[Name], hosts_by_wildcard: Mapping[Name, list[Name]]
-) -> dict[Name, list[Answer]]:
-    """Return the answers for each name. Those for a wildcard include the answers for its hosts."""
+) -> dict[Name, list[ServedCertificate]]:
+    """Return the certificates that this host's ports serve for each domain name.
+
+    The result for a wildcard name also includes the certificates that are served for the host names
+    that `hosts_by_wildcard` lists for it.
+    """
     hosts = {name: found[:MAX_HOSTS_PER_WILDCARD] for name, found in hosts_by_wildcard.items()}
-    answers = _ask([*names, *(host for found in hosts.values() for host in found)])
+    answers = _fetch_from_local_ports(
+        [*names, *(host for found in hosts.values() for host in found)]
+    )
     for wildcard, covered in hosts.items():
         # One answer for each port and certificate is enough, however many hosts share it.
-        distinct: dict[tuple[int, str], Answer] = {}
+        distinct: dict[tuple[int, str], ServedCertificate] = {}
         for name in [*covered, wildcard]:
             for answer in answers[name]:
                 distinct.setdefault((answer.port, answer.certificate.serial), answer)
@@ -229,38 +241,45 @@ def _ask_with_hosts(
     return answers
 
 
-def _ask(names: Iterable[Name]) -> dict[Name, list[Answer]]:
-    """Ask each port for each name. One at which nobody answers is asked no more."""
-    loopback = [Endpoint(host, port) for port in WATCHED_PORTS for host in ("127.0.0.1", "::1")]
-    is_alive = dict.fromkeys([*loopback, *_other_listeners()], True)
+def _fetch_from_local_ports(names: Iterable[Name]) -> dict[Name, list[ServedCertificate]]:
+    """Request each domain name (SNI) from this host's TLS ports, and return what they serve.
+
+    A port that is closed or does not answer is skipped for the remaining names.
+    """
+    loopback = [Endpoint(host, port) for port in LOCAL_TLS_PORTS for host in ("127.0.0.1", "::1")]
+    is_alive = dict.fromkeys([*loopback, *_listeners_on_specific_addresses()], True)
     deadline = Deadline()
     fetcher = CertificateFetcher(deadline)
 
-    def ask(name: Name) -> list[Answer]:
+    def ask(name: Name) -> list[ServedCertificate]:
         answers = []
         for endpoint in filter(is_alive.get, is_alive):
             try:
                 served = fetcher.fetch(endpoint, show(name).replace("*", "freens-status"))
             except Unreachable:
                 is_alive[endpoint] = False
-            except FreensError:  # it has no site of this name
+            except FreensError:  # The server has no site with this name.
                 pass
             else:
-                if served.covers(name):  # unlike that of a default site
-                    answers.append(Answer(name, endpoint.port, served))
+                if served.covers(name):  # This skips the certificate of a default site.
+                    answers.append(ServedCertificate(name, endpoint.port, served))
         return answers
 
     return results(run_each(deadline, ask, names, PARALLEL_NAMES))
 
 
-def _other_listeners() -> Iterator[Endpoint]:
-    """Yield the watched ports that are bound to one outside address, and not to loopback."""
+def _listeners_on_specific_addresses() -> Iterator[Endpoint]:
+    """Yield the address and port of each web or mail server that is bound to one specific address.
+
+    Loopback addresses, 0.0.0.0 and :: are left out, because the caller connects to 127.0.0.1 and
+    ::1 anyway.
+    """
     for table in ("tcp", "tcp6"):
         with suppress(OSError):
             for line in Path("/proc/net", table).read_text().splitlines()[1:]:
                 _, local, _, state, *_ = line.split()
                 digits, port = local.split(":")
-                if state != LISTENING or int(port, 16) not in WATCHED_PORTS:
+                if state != LISTENING or int(port, 16) not in LOCAL_TLS_PORTS:
                     continue
                 words = [int(digits[at : at + 8], 16) for at in range(0, len(digits), 8)]
                 address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))

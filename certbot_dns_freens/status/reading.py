@@ -1,4 +1,4 @@
-"""Helpers that the readers of certbot's and lego's files share."""
+"""Helpers that are used for reading both certbot's and lego's files."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Whether each certificate will renew: its dates, and the read-only part of `check`."""
+"""Checking that each stored certificate can be renewed through FreeNS, and is not overdue.
+
+This runs the read-only checks of `freens-acme check` on the certificate's domains, with the API key
+that the certificate's renewal will use.
+"""
 
 from __future__ import annotations
 
@@ -34,10 +38,10 @@ URGENT_BEFORE_DUE = 7 * DAY
 
 
 class RenewalResults(NamedTuple):
-    """What the checks against FreeNS and the DNS have found."""
+    """The results of checking the certificates' dates, API keys and domains."""
 
     findings: dict[str, list[Finding]]  # by the certificate's source
-    abandoned: set[str]  # the sources of certificates none of whose domains is at FreeNS any more
+    abandoned: set[str]  # the sources of the certificates that have no domain left at FreeNS
     wildcard_hosts: set[Name]  # the host names in the zones that the certificates' wildcards cover
 
 
@@ -51,7 +55,7 @@ def check_renewals(
     """
     directories = Memo()
 
-    def names_of_ca(description: CertificateDescription, deadline: Deadline) -> list[str]:
+    def get_ca_names(description: CertificateDescription, deadline: Deadline) -> list[str]:
         if _is_from_lets_encrypt(description):
             return [LETS_ENCRYPT]
         if other_ca:
@@ -78,17 +82,21 @@ def check_renewals(
     outcome = RenewalResults({}, set(), set())
     for settings, members in groups.items():
         with open_account(settings) as account, open_dns(account) as dns:
-            for description, found in _check_account(account, dns, members, names_of_ca).items():
+            for description, found in _check_account(account, dns, members, get_ca_names).items():
                 findings[description] += found
-                if worst(found) == "failure" and _is_abandoned(description, Placer(account, dns)):
+                if worst(found) == "failure" and _has_no_domain_at_freens(
+                    description, Placer(account, dns)
+                ):
                     outcome.abandoned.add(description.source)
             outcome.wildcard_hosts.update(find_covered_hosts(account, wildcards))
     for description, found in findings.items():
-        outcome.findings[description.source] = [_weigh(each, description) for each in found]
+        outcome.findings[description.source] = [
+            _downgrade_if_not_urgent(each, description) for each in found
+        ]
     return outcome
 
 
-def _is_abandoned(description: CertificateDescription, placer: Placer) -> bool:
+def _has_no_domain_at_freens(description: CertificateDescription, placer: Placer) -> bool:
     """Return True if none of the certificate's domains can be validated through the account.
 
     This is the case after the user has deleted the zone, or has let the domain expire.
@@ -104,11 +112,12 @@ def _is_abandoned(description: CertificateDescription, placer: Placer) -> bool:
     return True
 
 
-def _weigh(finding: Finding, description: CertificateDescription) -> Finding:
-    """Turn a finding about a server that did not answer into a notice, unless it is urgent.
+def _downgrade_if_not_urgent(finding: Finding, description: CertificateDescription) -> Finding:
+    """Downgrade a finding to a notice if it is about a temporary outage and is not yet urgent.
 
-    Such a failure would stop a renewal, so it is urgent from a week before renewal is due. Such a
-    warning means only that this host could not check something, and is never urgent.
+    A failure, such as an outage of the FreeNS API, would stop a renewal. It stays a failure from a
+    week before the renewal is due. A warning means only that this host could not check something,
+    so it always becomes a notice. All other findings are returned unchanged.
     """
     certificate = description.certificate
     if not (finding.is_transient and certificate):
@@ -160,9 +169,9 @@ def _check_account(
     account: Account,
     dns: DnsClient,
     members: Mapping[CertificateDescription, Settings],
-    names_of_ca: Callable[[CertificateDescription, Deadline], list[str]],
+    get_ca_names: Callable[[CertificateDescription, Deadline], list[str]],
 ) -> dict[CertificateDescription, list[Finding]]:
-    """Check the API key and the domains of the certificates that use one FreeNS account."""
+    """Check a FreeNS account's API key, and the domains of each certificate that uses the key."""
     try:
         account.zones()
     except KeyRejected as error:
@@ -178,7 +187,7 @@ def _check_account(
     inspector = Inspector(account, dns)
 
     def inspect(description: CertificateDescription) -> list[Finding]:
-        ca_names = partial(names_of_ca, description, account.deadline)
+        ca_names = partial(get_ca_names, description, account.deadline)
         return [inspector.key(), *_inspect_names(inspector, description, ca_names)]
 
     return results(run_each(account.deadline, inspect, members, PARALLEL_NAMES))
@@ -198,7 +207,8 @@ def _inspect_names(
     distinct = {}
     for inspection in inspections.values():
         for finding in inspection.findings:
-            if finding.step != "leftovers":  # some renewal may be using them right now
+            # Challenge records are not reported, because a renewal may be using them right now.
+            if finding.step != "leftovers":
                 distinct[finding.step, str(finding.diagnosis)] = finding
     if _is_from_lets_encrypt(description):
         return [*distinct.values(), *covered_names(description.names).values()]

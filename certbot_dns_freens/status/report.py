@@ -9,7 +9,12 @@ from typing import NamedTuple
 from ..freens.diagnosis.findings import Finding, worst
 from ..freens.names import Endpoint
 from .description import CertificateDescription, HostFinding
-from .discovery import check_reload, check_search, default_locations, read_stored_certificates
+from .discovery import (
+    check_anything_to_monitor,
+    check_reload,
+    default_locations,
+    read_stored_certificates,
+)
 from .endpoints import read_endpoints
 from .local_ports import NOT_SERVED, check_local_ports
 from .renewal_checks import check_renewals
@@ -34,9 +39,10 @@ class Result(NamedTuple):
 
     @property
     def has_own_alert(self) -> bool:
-        """Return True if the certificate has an alert that ignoring it would be an answer to.
+        """Return True if `status` should suggest ignoring this certificate to clear its alerts.
 
-        A failure of something shared, such as the API key, has to be fixed first.
+        That requires an alert about the certificate itself. If something that certificates share
+        has failed, such as the API key, the user has to fix that first.
         """
         alerts = [each for each in self.findings if each.needs_attention]
         shared = [each for each in alerts if isinstance(each, HostFinding) or each.is_transient]
@@ -87,7 +93,7 @@ def build_report(
 
     general = ini.findings
     if not ignored:  # Ignoring the last certificate must not raise a new alert.
-        general += check_search(stored + served)
+        general += check_anything_to_monitor(stored + served)
     if stored or not endpoints:
         general += check_reload()
     unchecked = [each for each in results if _is_healthy_without_freens(each)]

@@ -1,4 +1,11 @@
-"""`status.ini`, which gives the daily check what flags cannot, since a schedule has none."""
+"""Reading /etc/freens/status.ini, the configuration file of `freens-acme status`.
+
+The daily check runs `status` from a timer or cron job, where the user cannot easily add options. So
+this file lists extra TLS endpoints to check, and certificates to ignore:
+
+    served = app.example.com, mail.example.com:993
+    ignore = old.example.com
+"""
 
 from __future__ import annotations
 
@@ -20,16 +27,20 @@ EXAMPLE = "served = example.com, example.com:993"
 
 @dataclass
 class StatusIni:
-    """What the file asks for, and its mistakes. Lines with one name add up."""
+    """The settings from status.ini, and findings for any mistakes in the file.
+
+    If a setting appears on several lines, the values of all those lines are combined.
+    """
 
     served: list[Endpoint] = field(default_factory=list)
-    ignore: dict[str, str] = field(default_factory=dict)  # each name with its line, for messages
+    # Maps each entry to its file and line number, which messages show.
+    ignore: dict[str, str] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
     def find_ignored(
         self, descriptions: Sequence[CertificateDescription]
     ) -> list[CertificateDescription]:
-        """Return the certificates that the `ignore` lines select by name or by source.
+        """Return the certificates that the `ignore` lines select by name, path or HOST:PORT.
 
         An entry that matches no certificate adds a notice to `findings`. An entry that matches
         several certificates selects none of them, and adds a warning.
@@ -56,7 +67,7 @@ class StatusIni:
 
 
 def ignore_line(source: str) -> str:
-    """Return the line for status.ini that ignores exactly the certificate with this source."""
+    """Return the line for status.ini that ignores the certificate with this path or HOST:PORT."""
     needs_quotes = any(character in source for character in "#;'")
     return f'ignore = "{source}"' if needs_quotes else f"ignore = {source}"
 
@@ -71,7 +82,7 @@ def _ambiguous_entry(where: str, name: str, sources: list[str]) -> Finding:
 
 
 def read_status_ini() -> StatusIni:
-    """Read the file, if there is one. A mistake costs only its own line."""
+    """Read status.ini if it exists. Report an invalid line, but still apply the other lines."""
     ini = StatusIni()
     try:
         text = read_file(STATUS_INI) if os.path.lexists(STATUS_INI) else ""
@@ -82,13 +93,13 @@ def read_status_ini() -> StatusIni:
     for number, line in enumerate(text.split("\n"), start=1):
         try:
             for name, value, where in parse_lines(line, STATUS_INI, EXAMPLE, number):
-                _take(ini, name, file_value(value, where), where)
+                _apply_setting(ini, name, file_value(value, where), where)
         except FreensError as error:
             ini.findings.append(from_error("settings", error))
     return ini
 
 
-def _take(ini: StatusIni, name: str, value: str, where: str) -> None:
+def _apply_setting(ini: StatusIni, name: str, value: str, where: str) -> None:
     if '"' in value or value.count("'") > 1:
         problem = f"{where}: the list has stray quotes."
         raise FreensError(problem, "Remove the quotes around the items of the list.")

@@ -1,4 +1,4 @@
-"""What `status` reads in certbot's folder. Start at `folder.py`.
+"""Reading and checking certbot's configuration directory for `status`. Start at `reader.py`.
 
-None of this imports certbot, so no upgrade of certbot can stop the monitor.
+This package does not import certbot, so that an upgrade that breaks certbot cannot break `status`.
 """

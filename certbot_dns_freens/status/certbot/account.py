@@ -1,4 +1,4 @@
-"""The ACME account with which certbot will renew a certificate."""
+"""Finding and checking the ACME account that certbot will use to renew a certificate."""
 
 from __future__ import annotations
 
@@ -17,39 +17,50 @@ ACCOUNT_FILES = {"private_key.json": "kty", "meta.json": "creation_dt", "regr.js
 
 
 def account_url(lineage: Lineage) -> str | None:
-    """Return the account's URL: empty if certbot will register one, and None if it is unclear."""
+    """Return the URL of the ACME account that certbot will use to renew a certificate.
+
+    Return an empty string if certbot will register a new account, and None if there are several
+    accounts to choose from. Raise `FreensError` if the account is missing or damaged.
+    """
     if found := account_directories(lineage):
         return _load_account(found[0]) if len(found) == 1 else None
     if not lineage.option("account") and lineage.is_on("agree_tos"):
         return ""
-    raise FreensError(f"The certificate's ACME account is missing from {_accounts(lineage)}.")
+    raise FreensError(
+        f"The certificate's ACME account is missing from {_accounts_directory(lineage)}."
+    )
 
 
 def account_directories(lineage: Lineage) -> list[Path]:
-    """Return the account that the renewal file names, or else all those at its CA."""
+    """Return the directories of the ACME accounts that certbot could use for a certificate.
+
+    If the renewal configuration specifies an account, only that account is returned. Otherwise, all
+    accounts for the certificate's CA are returned.
+    """
     url = urlsplit(lineage.server)
     wanted = lineage.option("account")
-    # certbot also finds an account that was made for the first version of Let's Encrypt's API.
+    # certbot also finds an account that was registered with Let's Encrypt's ACME v1 API.
     for host in (url.netloc, url.netloc.replace("acme-v02", "acme-v01")):
-        folder = _accounts(lineage) / f"{host}{url.path}"
+        directory = _accounts_directory(lineage) / f"{host}{url.path}"
         with suppress(FileNotFoundError, NotADirectoryError):
-            if found := [path for path in folder.iterdir() if path.name == wanted or not wanted]:
+            if found := [path for path in directory.iterdir() if path.name == wanted or not wanted]:
                 return found
     return []
 
 
-def _accounts(lineage: Lineage) -> Path:
+def _accounts_directory(lineage: Lineage) -> Path:
     directory = lineage.directory
-    if directory == DEFAULT_CONFIG_DIR:  # another one has to be named to certbot, and then counts
+    # Any other directory has to be passed with --config-dir, which overrides the stored option.
+    if directory == DEFAULT_CONFIG_DIR:
         directory = Path(lineage.option("config_dir") or directory)
     return directory / "accounts"
 
 
 @functools.cache
-def _load_account(folder: Path) -> str:
+def _load_account(directory: Path) -> str:
     values: dict[str, Any] = {}
     for name, field in ACCOUNT_FILES.items():
-        path = folder / name
+        path = directory / name
         try:
             values[field] = json.loads(read_file(path))[field]
         except (ValueError, LookupError, TypeError):

@@ -1,7 +1,8 @@
-"""The commands that move, mend or retire one of certbot's certificates.
+"""Building the shell commands that `status` suggests to repair or delete a certbot certificate.
 
-None of them is `certonly`. That drops the key settings and the hooks, and beside the remains of a
-certificate it makes a second one, NAME-0001, which no server reads.
+These commands use `certbot renew`, and never `certbot certonly`. `certonly` discards the stored key
+settings and hooks. Also, if some of the certificate's files still exist, `certonly` creates a
+second certificate, NAME-0001, which no server is configured to use.
 """
 
 from __future__ import annotations
@@ -17,11 +18,11 @@ from ...certificate import LETS_ENCRYPT_SERVER, read_any_certificate
 from ...files import real_path
 from ...key_pair import is_pair
 from .account import account_directories
-from .layout import Layout, leads_into
+from .layout import Layout, is_symlink_into
 from .lineage import DEFAULT_CONFIG_DIR, KINDS, PLUGIN, Lineage
 from .plugin_query import BUILT_IN, Certbot
 
-AT_ONCE = ("--force-renewal", "--no-random-sleep-on-renew")
+RENEW_NOW_OPTIONS = ("--force-renewal", "--no-random-sleep-on-renew")
 
 
 def renew_command(directory: Path, name: str, *options: str) -> str:
@@ -31,12 +32,12 @@ def renew_command(directory: Path, name: str, *options: str) -> str:
     return shlex.join(command)
 
 
-def moving_commands(lineage: Lineage, certbot: Certbot) -> list[str]:
-    """Return the commands that renew a certificate through FreeNS, now and from now on."""
-    options = _moving_options(certbot, lineage.option("dns_freens_credentials"))
+def switch_to_freens_commands(lineage: Lineage, certbot: Certbot) -> list[str]:
+    """Return shell commands that switch a certificate's authenticator to FreeNS and renew it."""
+    options = _switch_to_freens_options(certbot, lineage.option("dns_freens_credentials"))
     commands = [renew_command(lineage.directory, lineage.path.stem, *options)]
-    if lineage.authenticator not in BUILT_IN and certbot.has(lineage.authenticator) is False:
-        # An older certbot fails on the stored options of a plugin that it lacks.
+    if lineage.authenticator not in BUILT_IN and certbot.has_plugin(lineage.authenticator) is False:
+        # Older certbot versions fail if the file has options for a plugin that is not installed.
         prefix = re.sub(r"\W", "_", lineage.authenticator)
         commands.insert(0, shlex.join(["sed", "-i", f"/^{prefix}_/d", str(lineage.path)]))
     return commands
@@ -48,60 +49,74 @@ def production_commands(lineage: Lineage) -> list[str]:
 
 
 def new_account_commands(lineage: Lineage) -> Iterator[str]:
-    """Yield the commands that renew a certificate whose account is lost or damaged."""
-    if lineage.server != lineage.stored_server:  # `cli.ini` may be all that is wrong
+    """Yield shell commands that replace a missing or damaged ACME account, and then renew."""
+    if lineage.server != lineage.stored_server:  # The real problem may be the CA in cli.ini.
         return
-    for folder in account_directories(lineage):
-        # Out of the CA's own folder, where certbot would load it again.
-        yield shlex.join(["mv", str(folder), f"{folder.parent}-damaged-{folder.name}"])
+    for account_directory in account_directories(lineage):
+        # Move the account out of the CA's directory, so that certbot does not load it again.
+        yield shlex.join(
+            [
+                "mv",
+                str(account_directory),
+                f"{account_directory.parent}-damaged-{account_directory.name}",
+            ]
+        )
     yield shlex.join(["sed", "-i", "/^account *=/d", str(lineage.path)])
     yield _renew_from(lineage, lineage.server)
 
 
 def _renew_from(lineage: Lineage, server: str) -> str:
-    # The host may have no account there yet.
+    # These options let certbot register an account if the host has none at this CA yet.
     options = ["--server", server, "--agree-tos", "--register-unsafely-without-email"]
-    return renew_command(lineage.directory, lineage.path.stem, *options, *AT_ONCE)
+    return renew_command(lineage.directory, lineage.path.stem, *options, *RENEW_NOW_OPTIONS)
 
 
-def rewriting_commands(layout: Layout, cert: Path, certbot: Certbot) -> list[str]:
-    """Return the commands that give a folder of `live/` a new renewal file, and renew it.
+def recreate_renewal_file_commands(layout: Layout, cert: Path, certbot: Certbot) -> list[str]:
+    """Return shell commands that write a new renewal configuration file, and then run a renewal.
 
-    There are none if the folder lacks its files, or if they would touch another certificate's.
+    `cert` is the certificate's file in `live/NAME/`. The result is empty if the certificate or its
+    key is unusable, or if the commands would change the files of another certificate.
     """
     directory, name = layout.directory, cert.parent.name
     path, archive = directory / "renewal" / f"{name}.conf", directory / "archive" / name
     own_files = [path] if os.path.lexists(path) else []
-    if layout.renewal_files_of(cert) != own_files or layout.is_anothers(archive, cert):
+    if layout.renewal_files_of(cert) != own_files or layout.is_archive_of_another_certificate(
+        archive, cert
+    ):
         return []
     links = {kind: cert.absolute().with_name(f"{kind}.pem") for kind in KINDS}
     if not is_pair(links["fullchain"], links["privkey"]):
         return []
 
     commands = []
-    if own_files:  # a slip of the keyboard may be all that is wrong with it
-        commands.append(setting_aside_command(path))
+    if own_files:  # Keep the damaged file, because it may only have a typo.
+        commands.append(disable_renewal_file_command(path))
     elif not path.parent.exists():
         commands.append(shlex.join(["mkdir", str(path.parent)]))
-    if not all(leads_into(link, archive) for link in links.values()):
-        commands += relinking_commands(links, archive)
+    if not all(is_symlink_into(link, archive) for link in links.values()):
+        commands += recreate_symlinks_commands(links, archive)
     is_ecdsa = read_any_certificate(links["fullchain"]).key_type.startswith("ec")
     lines = [f"{kind} = {link}" for kind, link in links.items()]
     lines += ["[renewalparams]", "authenticator = manual"]
     lines.append(f"key_type = {'ecdsa' if is_ecdsa else 'rsa'}")
     writing = shlex.join(["printf", "%s\\n", *lines])
     commands.append(f"{writing} >{shlex.quote(str(path))}")
-    commands.append(renew_command(directory, name, *_moving_options(certbot)))
+    commands.append(renew_command(directory, name, *_switch_to_freens_options(certbot)))
     return commands
 
 
-def relinking_commands(links: Mapping[str, Path], archive: Path) -> list[str]:
-    """Return the commands that copy the live files, by kind, into the archive, and link there."""
+def recreate_symlinks_commands(links: Mapping[str, Path], archive: Path) -> list[str]:
+    """Return shell commands that turn a certificate's files in `live/` into symlinks to `archive`.
+
+    The commands first copy each file into the archive directory as a new version. `links` maps each
+    kind of file, such as "privkey", to its path in `live/`.
+    """
     numbers = [re.sub(r"\D", "", path.name) for path in archive.glob("*.pem")]
     version = 1 + max(map(int, filter(None, numbers)), default=0)
     commands = [shlex.join(["mkdir", "-p", str(archive)])]
     for kind, link in links.items():
-        # Many a copy has only the full chain, which can stand in until it is renewed.
+        # A copied certificate often has only fullchain.pem and the key. The full chain can replace
+        # the missing files until the next renewal.
         source = link if link.exists() else links["fullchain"]
         copy = archive / f"{kind}{version}.pem"
         target = os.path.relpath(real_path(copy), real_path(link.parent))
@@ -110,26 +125,31 @@ def relinking_commands(links: Mapping[str, Path], archive: Path) -> list[str]:
     return commands
 
 
-def setting_aside_command(renewal_file: Path) -> str:
+def disable_renewal_file_command(renewal_file: Path) -> str:
     return shlex.join(["mv", str(renewal_file), f"{renewal_file}.unused"])
 
 
 def delete_command(layout: Layout, cert: Path, archive: Path) -> str:
-    """Return the command that removes what is left of a certificate.
+    """Return an `rm` command that deletes a certificate's files from certbot's directory.
 
-    `certbot delete` fails on a damaged file, and takes an archive that another folder links to.
+    `certbot delete` is not used, because it fails if the renewal configuration file is damaged. It
+    also deletes the archive directory even if another certificate's symlinks point into it.
     """
-    return shlex.join(["rm", "-r", *map(str, layout.own_paths(cert, archive))])
+    return shlex.join(["rm", "-r", *map(str, layout.deletable_paths(cert, archive))])
 
 
-def _moving_options(certbot: Certbot, credentials: str = "") -> list[str]:
-    """Return the options of docs/moving-in.md, with our hooks where the plugin cannot load."""
+def _switch_to_freens_options(certbot: Certbot, credentials: str = "") -> list[str]:
+    """Return the options for `certbot renew` that switch a certificate to FreeNS.
+
+    The options select the dns-freens plugin, as in docs/moving-in.md. If certbot cannot load the
+    plugin, they select `freens-acme certbot-hook` as the manual hooks instead.
+    """
     options = ["--authenticator", PLUGIN]
-    if certbot.has(PLUGIN) is False:
+    if certbot.has_plugin(PLUGIN) is False:
         hook = [os.path.realpath(sys.argv[0]), "certbot-hook"]
         if credentials:
             hook += ["--credentials", credentials]
         options = ["--authenticator", "manual"]
         for stage in ("auth", "cleanup"):
             options += [f"--manual-{stage}-hook", shlex.join([*hook, stage])]
-    return [*options, "--preferred-challenges", "dns", *AT_ONCE]
+    return [*options, "--preferred-challenges", "dns", *RENEW_NOW_OPTIONS]

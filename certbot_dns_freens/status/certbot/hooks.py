@@ -1,4 +1,4 @@
-"""A certificate's hooks: ours for the challenge, and the owner's around the renewal."""
+"""Checking a certificate's certbot hooks: manual auth, manual cleanup, pre, post and deploy."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ def read_hook_settings(line: str) -> tuple[str | None, dict[str, str]]:
 
 
 def check_hook_programs(lineage: Lineage) -> None:
-    """Check the manual hooks. certbot refuses one unless its very first word is a program."""
+    """Raise `FreensError` if certbot cannot run the manual auth hook or the manual cleanup hook.
+
+    certbot rejects a hook unless the first word of its command is an executable program.
+    """
     for name in ("manual_auth_hook", "manual_cleanup_hook"):
         line = lineage.option(name)
         where = f"{name} in {lineage.source(name)}"
@@ -62,10 +65,12 @@ def hook_words(line: str) -> list[str]:
 
 
 def check_hooks(lineage: Lineage) -> Iterator[Finding]:
+    """Yield a finding for each pre, post or deploy hook whose program cannot be run."""
     for name, kind in HOOKS.items():
         if program := missing_program(lineage.option(name)):
             problem = f"The {kind} hook {program} was not found or is not executable."
-            # certbot does not start with such a hook in cli.ini, but only logs a stored one.
-            judge = failure if name in lineage.overrides else warning
+            # If the hook is set in cli.ini, certbot refuses to start. If it is set in the renewal
+            # configuration file, certbot only logs the error.
+            make_finding = failure if name in lineage.overrides else warning
             remedy = f"Restore the program, or correct the hook in {lineage.source(name)}."
-            yield lineage.about(name, judge("hook", problem, remedy))
+            yield lineage.mark_if_shared(name, make_finding("hook", problem, remedy))

@@ -1,4 +1,12 @@
-"""Where the renewal files really lead, which tells whose each folder is."""
+"""Working out which files in certbot's configuration directory belong to which certificate.
+
+Normally, the certificate NAME consists of `renewal/NAME.conf`, `live/NAME/` and `archive/NAME/`.
+But users rename these and replace them with symlinks, so the names cannot be trusted. For example,
+after `mv live/site-0001 live/site`, the symlinks in `live/site/` point into `archive/site-0001/`,
+and deleting that directory would break the site.
+
+So a certificate is identified by the real path of its file in `live/`, with all symlinks resolved.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +20,10 @@ from ...files import real_path
 
 
 class Layout:
-    """One of certbot's folders. A certificate goes by its file in `live/`, past all links."""
+    """Maps certbot's certificates to their renewal configuration files and archive directories."""
 
     def __init__(self, directory: Path, certs: Mapping[Path, Path]) -> None:
-        """`certs` has the certificate that each renewal file names."""
+        """`certs` maps each renewal configuration file to the certificate file that it renews."""
         self.directory = directory
         self._certs = certs
         self.renewal_files: dict[Path, list[Path]] = defaultdict(list)
@@ -28,38 +36,48 @@ class Layout:
     def renewal_files_of(self, cert: Path) -> list[Path]:
         return self.renewal_files.get(real_path(cert), [])
 
-    def is_anothers(self, archive: Path, cert: Path) -> bool:
-        """Tell whether certbot would take a new file in this archive for another certificate's."""
+    def is_archive_of_another_certificate(self, archive: Path, cert: Path) -> bool:
+        """Return True if `archive` is the archive directory of a certificate other than `cert`.
+
+        certbot would treat a new file in that directory as a new version of the other certificate.
+        """
         return bool(self._certs_by_archive[real_path(archive)] - {real_path(cert)})
 
-    def own_paths(self, cert: Path, archive: Path) -> list[Path]:
-        """Return the renewal files and the folders that serve this certificate and no other."""
+    def deletable_paths(self, cert: Path, archive: Path) -> list[Path]:
+        """Return the paths that can be deleted with a certificate, because no other one uses them.
+
+        These are its renewal configuration files, and its directories in `live/` and `archive/`.
+        """
         renewal_files = self.renewal_files_of(cert)
         named = [cert.parent, *(self._certs[path].parent for path in renewal_files)]
         real = set(map(real_path, named))
-        folders = [self._within("live", each) for each in [*named, *sorted(real)]]
-        if self._linking_folders[real_path(archive)] <= real:
-            folders.append(self._within("archive", archive))
-        paths = dict.fromkeys([*renewal_files, *filter(None, folders)])
+        directories = [self._if_inside("live", each) for each in [*named, *sorted(real)]]
+        if self._live_directories_by_archive[real_path(archive)] <= real:
+            directories.append(self._if_inside("archive", archive))
+        paths = dict.fromkeys([*renewal_files, *filter(None, directories)])
         return [path for path in paths if os.path.lexists(path)]
 
-    def _within(self, kind: str, folder: Path) -> Path | None:
-        """Return a folder if it is one of certbot's. A renewal file may name any, such as /etc."""
+    def _if_inside(self, kind: str, directory: Path) -> Path | None:
+        """Return the path of `directory` if it is directly inside `live/` or `archive/`, else None.
+
+        `kind` is "live" or "archive". A renewal configuration file can refer to any directory, such
+        as /etc, and `status` must never suggest deleting such a directory.
+        """
         parent = self.directory / kind
-        return parent / folder.name if real_path(folder.parent) == real_path(parent) else None
+        return parent / directory.name if real_path(directory.parent) == real_path(parent) else None
 
     @functools.cached_property
-    def _linking_folders(self) -> dict[Path, set[Path]]:
-        """Return the folders of `live/` that have a link into each archive."""
-        folders = defaultdict(set)
+    def _live_directories_by_archive(self) -> dict[Path, set[Path]]:
+        """Map each archive directory to the directories in `live/` that have symlinks into it."""
+        directories = defaultdict(set)
         for link in self.directory.glob("live/*/*.pem"):
-            folders[real_path(link).parent].add(real_path(link.parent))
-        return folders
+            directories[real_path(link).parent].add(real_path(link.parent))
+        return directories
 
 
-def leads_into(link: Path, folder: Path) -> bool:
-    """Tell whether a path is a link to a file of this folder."""
+def is_symlink_into(link: Path, directory: Path) -> bool:
+    """Return True if `link` is a symlink that points directly to a file in `directory`."""
     try:
-        return (link.parent / link.readlink()).parent.samefile(folder)
+        return (link.parent / link.readlink()).parent.samefile(directory)
     except OSError:
         return False

@@ -1,4 +1,9 @@
-"""One of certbot's renewal files, with `cli.ini` laid over it."""
+"""Reading a certificate's options from its renewal configuration file and from certbot's cli.ini.
+
+An option in cli.ini overrides the stored option of every certificate. For example, with `staging =
+true` in cli.ini, certbot uses the staging CA whatever the `server` option in renewal/NAME.conf
+says.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import configargparse  # these two are certbot's own readers, and come with it
+import configargparse  # certbot uses the same two parsers, and installs them as dependencies.
 import configobj
 
 from ...certificate import LETS_ENCRYPT_SERVER
@@ -20,7 +25,7 @@ DEFAULT_CONFIG_DIR = Path("/etc/letsencrypt")
 PLUGIN = "dns-freens"
 KINDS = ("cert", "privkey", "chain", "fullchain")
 STAGING_SERVER = "https://acme-staging-v02.api.letsencrypt.org/directory"
-# The flags of `cli.ini` that have another name in a renewal file.
+# The options that have a different name in a renewal configuration file than in cli.ini.
 STORED_NAMES = {
     "deploy_hook": "renew_hook",
     "preferred_challenges": "pref_challs",
@@ -31,11 +36,18 @@ PLUGIN_FLAGS = ("webroot", "standalone", "manual", "nginx", "apache")
 
 @dataclass(frozen=True)
 class Override:
+    """The value of an option in cli.ini, and the path of that cli.ini file."""
+
     value: Any
     path: Path
 
 
 class Lineage:
+    """A certificate's renewal configuration file, combined with the options from cli.ini.
+
+    "Lineage" is certbot's term for a certificate together with all its renewed versions.
+    """
+
     def __init__(self, directory: Path, path: Path, overrides: dict[str, Override]) -> None:
         self.directory = directory
         self.path = path
@@ -46,7 +58,8 @@ class Lineage:
         lines = text.splitlines()
         try:
             self._top = configobj.ConfigObj(lines, interpolation=False, raise_errors=True)
-        except configobj.ConfigObjError as error:  # it quotes the line, which may hold a key
+        except configobj.ConfigObjError as error:
+            # Do not show the error's text. It quotes the line, which may contain an API key.
             problem = (
                 f"The renewal configuration file {path} has a syntax error on line "
                 f"{error.line_number}."
@@ -62,15 +75,16 @@ class Lineage:
             raise FreensError(problem)
 
     def setting(self, name: str) -> str:
-        """Return one of the lines above the first section, or an empty string."""
+        """Return a top-level value of the file, such as archive_dir, or "" if it is not set."""
         return as_text(self._top.get(name))
 
     def file(self, kind: str) -> Path:
-        usual = self.directory / "live" / self.path.stem / f"{kind}.pem"
-        return Path(self.setting(kind) or usual)
+        """Return the path of the certificate's "cert", "privkey", "chain" or "fullchain" file."""
+        default = self.directory / "live" / self.path.stem / f"{kind}.pem"
+        return Path(self.setting(kind) or default)
 
     def option(self, name: str) -> str:
-        """Return an option as certbot will use it, or an empty string."""
+        """Return an option's value from cli.ini, or else from [renewalparams], or "" if unset."""
         if name in self.overrides:
             return as_text(self.overrides[name].value)
         return as_text(self.stored.get(name))
@@ -79,14 +93,15 @@ class Lineage:
         return _is_true(self.option(name))
 
     def source(self, name: str) -> Path:
+        """Return the file that sets an option: cli.ini or the renewal configuration file."""
         return self.overrides[name].path if name in self.overrides else self.path
 
-    def about(self, name: str, finding: Finding) -> Finding:
-        """Return a finding about an option, as a `HostFinding` if cli.ini sets the option."""
+    def mark_if_shared(self, name: str, finding: Finding) -> Finding:
+        """Return `finding`, marked as affecting all certificates if cli.ini sets option `name`."""
         return host_finding(finding) if name in self.overrides else finding
 
-    def line(self, name: str) -> str:
-        """Name an option's line, as its file spells it, to start a sentence."""
+    def describe_option(self, name: str) -> str:
+        """Return the text "The option NAME in PATH", with NAME spelled as it is in that file."""
         spelled = name.replace("_", "-") if name in self.overrides else name
         return f"The option {spelled} in {self.source(name)}"
 
@@ -96,7 +111,8 @@ class Lineage:
 
     @property
     def authenticator(self) -> str:
-        return self.option("authenticator").rpartition(":")[2]  # old certbots name the package too
+        # Old certbot versions store the name as PACKAGE:PLUGIN.
+        return self.option("authenticator").rpartition(":")[2]
 
     @property
     def server(self) -> str:
@@ -108,13 +124,18 @@ class Lineage:
 
 
 def cli_files(directory: Path) -> list[Path]:
-    """Return the `cli.ini` files, the weakest first. The folder's own is for a container."""
-    users = Path(os.environ.get("XDG_CONFIG_HOME", "~/.config"), "letsencrypt").expanduser()
-    folders = dict.fromkeys([DEFAULT_CONFIG_DIR, users, directory.absolute()])
-    return [folder / "cli.ini" for folder in folders if (folder / "cli.ini").is_file()]
+    """Return certbot's cli.ini files that exist, lowest precedence first."""
+    # Include the cli.ini in `directory`, because a certbot in a container may see that directory as
+    # /etc/letsencrypt.
+    user_directory = Path(
+        os.environ.get("XDG_CONFIG_HOME", "~/.config"), "letsencrypt"
+    ).expanduser()
+    directories = dict.fromkeys([DEFAULT_CONFIG_DIR, user_directory, directory.absolute()])
+    return [parent / "cli.ini" for parent in directories if (parent / "cli.ini").is_file()]
 
 
 def read_overrides(paths: list[Path]) -> dict[str, Override]:
+    """Read cli.ini files, and return their options, named as in a renewal configuration file."""
     overrides = {}
     for path in paths:
         for flag, value in _read_cli_file(path).items():
@@ -136,7 +157,8 @@ def _read_cli_file(path: Path) -> dict[str, Any]:
     lines = read_file(path).splitlines()
     try:
         return dict(configargparse.DefaultConfigFileParser().parse(lines))
-    except configargparse.ConfigFileParserException:  # it quotes the line, which may hold a secret
+    except configargparse.ConfigFileParserException:
+        # Do not show the error's text. It quotes the line, which may contain a secret.
         problem = f"The file {path} has a line that certbot cannot read."
         remedy = "Each line must be a comment, an option name, or `name = value`."
         raise FreensError(problem, remedy) from None
@@ -145,7 +167,7 @@ def _read_cli_file(path: Path) -> dict[str, Any]:
 def as_text(value: Any) -> str:
     if value in (None, "None"):
         return ""
-    if isinstance(value, list):  # how configobj reads a comma
+    if isinstance(value, list):  # configobj turns a value that contains a comma into a list.
         return ",".join(value)
     return str(value)
 

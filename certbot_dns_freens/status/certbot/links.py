@@ -1,4 +1,4 @@
-"""A certificate's links in `live/`, and its files in `archive/`."""
+"""Checking a certificate's symlinks in certbot's `live/`, and its files in `archive/`."""
 
 from __future__ import annotations
 
@@ -10,13 +10,16 @@ from ...certificate import Certificate, read_any_certificate
 from ...freens.diagnosis.findings import Finding, failure
 from ...freens.errors import FreensError
 from ...key_pair import load_pair
-from .commands import relinking_commands, setting_aside_command
-from .layout import Layout, leads_into
+from .commands import disable_renewal_file_command, recreate_symlinks_commands
+from .layout import Layout, is_symlink_into
 from .lineage import KINDS, Lineage
 
 
 def check_files(lineage: Lineage, certificate: Certificate) -> None:
-    """Check that the four files are one certificate and its key."""
+    """Raise `FreensError` if cert.pem, chain.pem, fullchain.pem or privkey.pem is unusable.
+
+    A file is unusable if it is missing, is damaged, or does not match the other files.
+    """
     for kind in KINDS:
         if not lineage.setting(kind):
             problem = f"The renewal configuration file {lineage.path} has no `{kind} = PATH` line."
@@ -32,23 +35,26 @@ def check_files(lineage: Lineage, certificate: Certificate) -> None:
 
 
 def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
-    """Find a live file that is no link into the archive, where certbot puts each new one."""
+    """Yield a failure if a certificate's file in `live/` is not a symlink into its archive.
+
+    certbot saves each renewed certificate in the archive directory, and then updates the symlinks.
+    """
     links = {kind: lineage.file(kind) for kind in KINDS}
     cert, archive = links["cert"], lineage.archive
-    astray = [link for link in links.values() if not leads_into(link, archive)]
-    if not astray:
+    bad_links = [link for link in links.values() if not is_symlink_into(link, archive)]
+    if not bad_links:
         return
     problem = (
-        f"{astray[0]} is a regular file, but certbot renews a certificate only if its files are "
+        f"{bad_links[0]} is a regular file, but certbot renews a certificate only if its files are "
         "symlinks into the archive directory."
     )
-    if astray[0].is_symlink():
+    if bad_links[0].is_symlink():
         problem = (
-            f"The symlinks in {astray[0].parent} point outside the certificate's archive "
+            f"The symlinks in {bad_links[0].parent} point outside the certificate's archive "
             f"directory, {archive}. As a result, certbot requests a new certificate on every run, "
             "but never updates the symlinks."
         )
-    if layout.is_anothers(archive, cert):
+    if layout.is_archive_of_another_certificate(archive, cert):
         remedy = (
             f"Another certificate uses the archive directory {archive}. In {lineage.path}, set "
             "archive_dir to the directory that this certificate's symlinks point to, or to a new "
@@ -57,7 +63,10 @@ def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
         yield failure("renewal", problem, remedy)
         return
     others = [path for path in layout.renewal_files_of(cert) if path != lineage.path]
-    commands = [*map(setting_aside_command, others), *relinking_commands(links, archive)]
+    commands = [
+        *map(disable_renewal_file_command, others),
+        *recreate_symlinks_commands(links, archive),
+    ]
     yield failure("renewal", problem, "To recreate the symlinks, run:", commands=commands)
 
 

@@ -1,4 +1,4 @@
-"""The options of a renewal file and of `cli.ini` that stop a renewal, or move it."""
+"""Checking for certbot options that would stop a renewal, or would change how or when it runs."""
 
 from __future__ import annotations
 
@@ -20,14 +20,19 @@ from ..reading import FindingCollector
 from .lineage import Lineage
 
 REMOVE_OPTION = "Remove the option from that file."
-OLD_WINDOW = 30 * DAY  # before certbot 4
+OLD_WINDOW = 30 * DAY  # the default renewal window before certbot 4
 UNIT_SECONDS = {"h": 3600, "d": DAY, "w": 7 * DAY, "mo": 30 * DAY, "y": 365 * DAY, "": DAY}
 
 
 def with_renewal_window(
     certificate: Certificate, lineage: Lineage, collector: FindingCollector
 ) -> Certificate:
-    """Give the certificate the time before expiry at which certbot renews it, if that is fixed."""
+    """Return the certificate with the renewal window that certbot will use for it.
+
+    The window is the value of renew_before_expiry if that is set, or 30 days before certbot 4.
+    Otherwise, the certificate keeps its default window, which depends on its lifetime. If
+    renew_before_expiry is invalid or too long, a warning is added to `collector`.
+    """
     interval = lineage.setting("renew_before_expiry").lower()
     if not interval:
         is_old_certbot = re.match(r"[0-3]\.", lineage.setting("version"))
@@ -51,17 +56,23 @@ def with_renewal_window(
 
 
 def check_options(lineage: Lineage, certificate: Certificate) -> Iterator[Finding]:
+    """Yield a failure for each certbot option that would stop a renewal through FreeNS."""
     if seconds := lineage.option("dns_freens_propagation_seconds"):
-        where = lineage.line("dns_freens_propagation_seconds")
+        where = lineage.describe_option("dns_freens_propagation_seconds")
         try:
             parse_setting("propagation_timeout", RawValue(seconds, where))
         except FreensError as error:
-            yield lineage.about("dns_freens_propagation_seconds", from_error("renewal", error))
+            yield lineage.mark_if_shared(
+                "dns_freens_propagation_seconds", from_error("renewal", error)
+            )
     if lineage.is_on("dry_run"):
-        problem = f"{lineage.line('dry_run')} stops certbot from saving renewed certificates."
-        yield lineage.about("dry_run", failure("renewal", problem, REMOVE_OPTION))
+        problem = (
+            f"{lineage.describe_option('dry_run')} stops certbot from saving renewed certificates."
+        )
+        yield lineage.mark_if_shared("dry_run", failure("renewal", problem, REMOVE_OPTION))
     preferred = lineage.option("pref_challs").replace(",", " ").split()
-    # The hook can be given either kind, and only a wildcard leaves the CA no choice.
+    # The manual authenticator supports both http-01 and dns-01, so dns-01 must be listed first. The
+    # exception is a certificate with only wildcard names, for which the CA offers only dns-01.
     is_hook = lineage.authenticator == "manual"
     needs_first_place = is_hook and not all(name.is_wild() for name in certificate.names)
     usable = preferred[:1] if needs_first_place else preferred or ["dns"]
@@ -74,10 +85,11 @@ def check_options(lineage: Lineage, certificate: Certificate) -> Iterator[Findin
             "Set the preferred challenges to dns-01. The option is called pref_challs in a "
             "renewal configuration file, and preferred-challenges in cli.ini."
         )
-        yield lineage.about("pref_challs", failure("renewal", problem, remedy))
+        yield lineage.mark_if_shared("pref_challs", failure("renewal", problem, remedy))
 
 
 def check_server(lineage: Lineage) -> Iterator[Finding]:
+    """Yield a finding if cli.ini selects a different CA than the renewal configuration file."""
     stored = lineage.stored_server
     if lineage.server == stored:
         return
@@ -94,7 +106,7 @@ def check_server(lineage: Lineage) -> Iterator[Finding]:
 
 
 def check_common_options(lineage: Lineage, certificate: Certificate) -> Iterator[Finding]:
-    """Judge the lines that spoil a renewal, whatever its authenticator."""
+    """Yield a finding for each certbot option that breaks renewals with any authenticator."""
     remedy = REMOVE_OPTION
     for name in ("force_renewal", "renew_by_default"):
         if name in lineage.overrides and lineage.is_on(name):
@@ -102,16 +114,20 @@ def check_common_options(lineage: Lineage, certificate: Certificate) -> Iterator
                 "makes certbot renew every certificate on every run, until it reaches the CA's "
                 "rate limit"
             )
-            yield lineage.about(name, warning("renewal", f"{lineage.line(name)} {effect}.", remedy))
+            yield lineage.mark_if_shared(
+                name, warning("renewal", f"{lineage.describe_option(name)} {effect}.", remedy)
+            )
     if lineage.is_on("must_staple") and is_lets_encrypt_server(lineage.server):
         effect = "requests an OCSP Must-Staple certificate, which Let's Encrypt refuses to issue"
-        yield lineage.about(
-            "must_staple", failure("renewal", f"{lineage.line('must_staple')} {effect}.", remedy)
+        yield lineage.mark_if_shared(
+            "must_staple",
+            failure("renewal", f"{lineage.describe_option('must_staple')} {effect}.", remedy),
         )
     if "cert_name" in lineage.overrides and lineage.option("cert_name") != lineage.path.stem:
         effect = "makes certbot renew only the certificate with that name, and skip all others"
-        yield lineage.about(
-            "cert_name", failure("renewal", f"{lineage.line('cert_name')} {effect}.", remedy)
+        yield lineage.mark_if_shared(
+            "cert_name",
+            failure("renewal", f"{lineage.describe_option('cert_name')} {effect}.", remedy),
         )
     keeps_key = lineage.is_on("reuse_key") and not lineage.is_on("new_key")
     asked = lineage.option("key_type").lower() if "key_type" in lineage.overrides else ""
@@ -120,6 +136,7 @@ def check_common_options(lineage: Lineage, certificate: Certificate) -> Iterator
             "requests a different key type, but reuse-key tells certbot to keep the current key. "
             "certbot refuses to renew the certificate while these options conflict"
         )
-        yield lineage.about(
-            "key_type", failure("renewal", f"{lineage.line('key_type')} {effect}.", remedy)
+        yield lineage.mark_if_shared(
+            "key_type",
+            failure("renewal", f"{lineage.describe_option('key_type')} {effect}.", remedy),
         )

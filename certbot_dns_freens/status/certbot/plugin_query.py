@@ -1,4 +1,4 @@
-"""What the certbot that will renew says of its plugins and of `cli.ini`."""
+"""Running `certbot plugins`, to learn certbot's plugins and whether it accepts cli.ini."""
 
 from __future__ import annotations
 
@@ -17,24 +17,26 @@ from ..executables import search_path
 from .lineage import PLUGIN
 
 CERTBOT_SECONDS = 60
-WRONG_USAGE = 2
-# What the sandbox of the daily check makes a program say, which the renewal does not meet.
-SANDBOXED = re.compile(
+USAGE_ERROR_EXIT_CODE = 2
+# Errors that the systemd sandbox of the daily check can cause. Renewals run outside that sandbox,
+# so these errors do not mean that certbot is broken.
+SANDBOX_ERRORS = re.compile(
     "Read-only file system|Operation not permitted|Permission denied|no new privileges"
 )
-BUILT_IN = frozenset({"manual", "null", "standalone", "webroot"})  # it does not list them all
+# These plugins are part of certbot, although `certbot plugins` does not list all of them.
+BUILT_IN = frozenset({"manual", "null", "standalone", "webroot"})
 
 
 @dataclass(frozen=True)
 class Certbot:
-    """certbot's answer."""
+    """The host's certbot program, and the result of running `certbot plugins`."""
 
     program: str
-    plugins: frozenset[str] | None = None  # None if it did not tell
-    fault: Diagnosis | None = None  # why it does not start
+    plugins: frozenset[str] | None = None  # None if certbot did not list its plugins
+    startup_error: Diagnosis | None = None  # set if certbot fails to start
 
-    def has(self, plugin: str) -> bool | None:
-        """Return whether it can load a plugin, or None if that is not known."""
+    def has_plugin(self, plugin: str) -> bool | None:
+        """Return True if certbot can load the plugin, False if it cannot, and None if unknown."""
         if plugin in BUILT_IN:
             return True
         if self.plugins is not None:
@@ -42,42 +44,48 @@ class Certbot:
         return False if plugin == PLUGIN and is_snap(self.program) else None
 
 
-def ask_certbot(cli_files: Sequence[Path]) -> Certbot:
-    """Have the host's certbot list its plugins, which also makes it read each `cli.ini`."""
+def query_certbot(cli_files: Sequence[Path]) -> Certbot:
+    """Run `certbot plugins`, and return the list of plugins or the reason why certbot failed.
+
+    certbot reads its cli.ini files when it starts, so this also detects invalid options in them.
+    """
     program = shutil.which("certbot", path=search_path())
-    if not program:  # it may be in a container
+    if not program:  # certbot may run in a container.
         return Certbot("certbot")
-    # It finds the usual files by itself, and takes only one more.
-    question = [program, "plugins", *(f"--config={path}" for path in cli_files[-1:])]
-    answer = _run(question)
-    if answer is None:
+    # certbot finds the default cli.ini files by itself, and accepts only one more with --config.
+    command = [program, "plugins", *(f"--config={path}" for path in cli_files[-1:])]
+    result = _run(command)
+    if result is None:
         return Certbot(program)
-    if answer.returncode == 0:
-        names = re.findall(r"(?m)^\* (?:\S+:)?(\S+)", answer.stdout)
-        return Certbot(program, frozenset(names) or None)  # with `quiet` set, it lists none
-    if answer.returncode == WRONG_USAGE and cli_files:
+    if result.returncode == 0:
+        names = re.findall(r"(?m)^\* (?:\S+:)?(\S+)", result.stdout)
+        return Certbot(program, frozenset(names) or None)  # With `quiet`, certbot lists none.
+    if result.returncode == USAGE_ERROR_EXIT_CODE and cli_files:
         problem = (
             f"certbot does not accept an option in {' or '.join(map(str, cli_files))}, so it "
             "cannot renew any certificate."
         )
-    elif is_snap(program) or SANDBOXED.search(answer.stderr):
+    elif is_snap(program) or SANDBOX_ERRORS.search(result.stderr):
         return Certbot(program)
     else:
         problem = f"{program} fails to start, so it cannot renew any certificate."
-    # What it has said is not shown, since it may quote a secret from cli.ini.
-    fault = Diagnosis(
-        problem, "To see certbot's error message, run:", commands=[shlex.join(question)]
+    # Do not show certbot's output, because it may quote a secret from cli.ini.
+    startup_error = Diagnosis(
+        problem, "To see certbot's error message, run:", commands=[shlex.join(command)]
     )
-    return Certbot(program, fault=fault)
+    return Certbot(program, startup_error=startup_error)
 
 
 def _run(command: list[str]) -> subprocess.CompletedProcess[str] | None:
-    """Run certbot in folders of its own, so that it locks nothing. Return None if it is slow."""
+    """Run a certbot command, and return its result, or None if the command times out.
+
+    certbot gets temporary directories, so that it does not take the locks that a renewal needs.
+    """
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            folders = [f"--{kind}-dir={scratch}" for kind in ("config", "work", "logs")]
+            options = [f"--{kind}-dir={scratch}" for kind in ("config", "work", "logs")]
             return subprocess.run(
-                [*command, *folders],
+                [*command, *options],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 errors="replace",
@@ -85,5 +93,5 @@ def _run(command: list[str]) -> subprocess.CompletedProcess[str] | None:
             )
     except subprocess.TimeoutExpired:
         return None
-    except OSError as error:  # as when its Python has gone
+    except OSError as error:  # For example, certbot's Python interpreter has been removed.
         return subprocess.CompletedProcess(command, 1, "", str(error))

@@ -1,4 +1,4 @@
-"""Whether certbot has the plugins that a certificate needs."""
+"""Checking that certbot has the authenticator and installer plugins that a certificate needs."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ...freens.diagnosis.findings import Finding, failure, notice, warning
 from ..description import HostFinding
-from .commands import moving_commands
+from .commands import switch_to_freens_commands
 from .lineage import PLUGIN, Lineage
 from .plugin_query import Certbot
 
@@ -15,9 +15,9 @@ from .plugin_query import Certbot
 def check_plugins(lineage: Lineage, certbot: Certbot) -> Iterator[Finding]:
     authenticator = lineage.authenticator
     installer = lineage.option("installer").rpartition(":")[2] or "null"
-    if certbot.fault:
-        yield HostFinding("failure", "renewal", certbot.fault)
-    elif certbot.has(authenticator) is False:
+    if certbot.startup_error:
+        yield HostFinding("failure", "renewal", certbot.startup_error)
+    elif certbot.has_plugin(authenticator) is False:
         problem = (
             f"{certbot.program} cannot load the plugin {authenticator}, so it cannot renew the "
             "certificate."
@@ -28,7 +28,7 @@ def check_plugins(lineage: Lineage, certbot: Certbot) -> Iterator[Finding]:
         )
         if authenticator == PLUGIN:
             remedy = "To make certbot use the freens-acme hooks instead of the plugin, run:"
-        commands = moving_commands(lineage, certbot)
+        commands = switch_to_freens_commands(lineage, certbot)
         yield failure("renewal", problem, remedy, commands=commands)
     elif authenticator == "manual" and not lineage.option("manual_auth_hook"):
         problem = (
@@ -36,9 +36,9 @@ def check_plugins(lineage: Lineage, certbot: Certbot) -> Iterator[Finding]:
             "cannot renew it automatically."
         )
         remedy = "To renew the certificate through FreeNS from now on, run:"
-        commands = moving_commands(lineage, certbot)
+        commands = switch_to_freens_commands(lineage, certbot)
         yield warning("renewal", problem, remedy, commands=commands)
-    elif certbot.has(installer) is False:
+    elif certbot.has_plugin(installer) is False:
         problem = (
             f"The certificate's installer plugin, {installer}, is not installed, so certbot will "
             "not reload the server after a renewal."
@@ -48,7 +48,7 @@ def check_plugins(lineage: Lineage, certbot: Certbot) -> Iterator[Finding]:
             f"{lineage.source('installer')}."
         )
         yield warning("hook", problem, remedy)
-    elif None in (certbot.has(authenticator), certbot.has(installer)):
+    elif None in (certbot.has_plugin(authenticator), certbot.has_plugin(installer)):
         problem = (
             f"Cannot check that {certbot.program} has the plugins that the certificate needs, "
             "because certbot did not return a list of its plugins."

@@ -1,4 +1,8 @@
-"""The certificates in certbot's folder, each with what its files say of its next renewal."""
+"""Reading certbot's certificates, and checking that certbot will be able to renew them.
+
+A certificate is "managed" if a renewal configuration file (`renewal/NAME.conf`) refers to it. Any
+other certificate in `live/` is "unmanaged": certbot will not renew it.
+"""
 
 from __future__ import annotations
 
@@ -23,21 +27,21 @@ from ..reading import FindingCollector, read_unmanaged
 from .account import account_url
 from .commands import (
     delete_command,
+    disable_renewal_file_command,
     new_account_commands,
     production_commands,
+    recreate_renewal_file_commands,
     renew_command,
-    rewriting_commands,
-    setting_aside_command,
 )
 from .hooks import check_hook_programs, check_hooks, read_hook_settings
-from .layout import Layout, leads_into
+from .layout import Layout, is_symlink_into
 from .lineage import PLUGIN, Lineage, as_text, cli_files, read_overrides
 from .links import check_files, check_links
 from .options import check_common_options, check_options, check_server, with_renewal_window
-from .plugin_query import Certbot, ask_certbot
+from .plugin_query import Certbot, query_certbot
 from .plugins import check_plugins
 
-REWRITE = (
+RECREATE_ADVICE = (
     "Or run the following commands, which write a new renewal configuration file and renew the "
     "certificate through FreeNS. If your CA is not Let's Encrypt, add --server URL to the "
     "certbot command:"
@@ -58,12 +62,13 @@ def read_certbot_certificates(directory: Path) -> list[CertificateDescription]:
 
 def _read_directory(directory: Path) -> list[CertificateDescription]:
     live, renewal = directory / "live", directory / "renewal"
-    folders = sorted(live.iterdir()) if live.exists() else []
-    paths = sorted(renewal.iterdir()) if renewal.exists() or not folders else []
+    live_directories = sorted(live.iterdir()) if live.exists() else []
+    paths = sorted(renewal.iterdir()) if renewal.exists() or not live_directories else []
     ini_files = cli_files(directory)
     overrides = read_overrides(ini_files)
     with ThreadPoolExecutor() as pool:
-        answer = pool.submit(ask_certbot, ini_files)  # it starts while the files are being read
+        # certbot is slow to start, so let it run while the files are being read.
+        query = pool.submit(query_certbot, ini_files)
         lineages, errors = {}, {}
         for path in (path for path in paths if path.match("[!.]*.conf")):
             try:
@@ -73,24 +78,30 @@ def _read_directory(directory: Path) -> list[CertificateDescription]:
         certs = {path: lineage.file("cert") for path, lineage in lineages.items()}
         certs |= {path: _certificate_path(live / path.stem) for path in errors}
         layout = Layout(directory, certs)
-        described = {each: _describe(each, layout) for each in _one_for_each(lineages, layout)}
-    certbot = answer.result()
+        described = {
+            each: _describe(each, layout) for each in _one_lineage_per_certificate(lineages, layout)
+        }
+    certbot = query.result()
     descriptions = [
         replace(each, findings=(*each.findings, *check_plugins(lineage, certbot)))
         for lineage, each in described.items()
     ]
     descriptions += [_describe_unreadable(*each, layout, certbot) for each in errors.items()]
     descriptions.sort(key=lambda each: each.source)
-    return descriptions + list(_describe_unmanaged(folders, lineages.values(), layout, certbot))
+    return descriptions + list(
+        _describe_unmanaged(live_directories, lineages.values(), layout, certbot)
+    )
 
 
-def _certificate_path(folder: Path) -> Path:
-    """Return the path of a folder's certificate. A copy may have only the full chain."""
-    cert, fullchain = folder / "cert.pem", folder / "fullchain.pem"
+def _certificate_path(live_directory: Path) -> Path:
+    """Return the path of cert.pem in a directory, or of fullchain.pem if only that file exists."""
+    cert, fullchain = live_directory / "cert.pem", live_directory / "fullchain.pem"
     return fullchain if os.path.exists(fullchain) and not os.path.exists(cert) else cert
 
 
-def _one_for_each(lineages: dict[Path, Lineage], layout: Layout) -> Iterator[Lineage]:
+def _one_lineage_per_certificate(
+    lineages: dict[Path, Lineage], layout: Layout
+) -> Iterator[Lineage]:
     """Yield one renewal configuration file for each certificate.
 
     Several files can refer to the same certificate, such as site.conf and its backup
@@ -98,20 +109,20 @@ def _one_for_each(lineages: dict[Path, Lineage], layout: Layout) -> Iterator[Lin
     and then the file that is named after the certificate's directory.
     """
 
-    def distance(lineage: Lineage) -> tuple[bool, bool, bool, bool]:
+    def rank(lineage: Lineage) -> tuple[bool, bool, bool, bool]:
         cert = lineage.file("cert")
         return (
-            not leads_into(cert, lineage.archive),
+            not is_symlink_into(cert, lineage.archive),
             os.path.islink(cert.parent),
-            not _is_ours(lineage.authenticator, lineage.option("manual_auth_hook")),
+            not _uses_freens(lineage.authenticator, lineage.option("manual_auth_hook")),
             lineage.path.stem != cert.parent.name,
         )
 
     for paths in layout.renewal_files.values():
-        sound = [lineages[path] for path in paths if path in lineages]
-        if len(sound) > 1:
-            sound.sort(key=distance)
-        yield from sound[:1]
+        readable = [lineages[path] for path in paths if path in lineages]
+        if len(readable) > 1:
+            readable.sort(key=rank)
+        yield from readable[:1]
 
 
 def _describe_unreadable(
@@ -129,9 +140,11 @@ def _describe_unreadable(
             f"Another renewal configuration file also refers to {cert.parent}, so the damaged "
             "file is not needed. To disable the damaged file, run:"
         )
-        finding = failure("renewal", problem, remedy, commands=[setting_aside_command(path)])
+        finding = failure("renewal", problem, remedy, commands=[disable_renewal_file_command(path)])
         return replace(description, findings=(finding,))
-    found = _explain_keeping(problem, "Restore the file from a backup.", cert, layout, certbot)
+    found = _explain_lost_renewal_file(
+        problem, "Restore the file from a backup.", cert, layout, certbot
+    )
     return replace(
         description,
         certificate=certificate_in(cert),
@@ -142,10 +155,10 @@ def _describe_unreadable(
 
 
 def _describe_unmanaged(
-    folders: list[Path], lineages: Iterable[Lineage], layout: Layout, certbot: Certbot
+    live_directories: list[Path], lineages: Iterable[Lineage], layout: Layout, certbot: Certbot
 ) -> Iterator[CertificateDescription]:
     """Describe the certificates in `live/` that no renewal configuration file refers to."""
-    paths = [_certificate_path(folder) for folder in folders]
+    paths = [_certificate_path(live_directory) for live_directory in live_directories]
     managed = set(layout.renewal_files)
     if any(path.name == "fullchain.pem" for path in paths):
         managed.update(real_path(lineage.file("fullchain")) for lineage in lineages)
@@ -163,16 +176,22 @@ def _describe_unmanaged(
             name,
             str(path),
             certificate,
-            why_unmanaged=_explain_keeping(problem, remedy, path, layout, certbot),
+            why_unmanaged=_explain_lost_renewal_file(problem, remedy, path, layout, certbot),
             delete_commands=(delete_command(layout, path, layout.directory / "archive" / name),),
         )
 
 
-def _explain_keeping(
+def _explain_lost_renewal_file(
     problem: str, remedy: str, cert: Path, layout: Layout, certbot: Certbot
 ) -> Diagnosis:
-    commands = rewriting_commands(layout, cert, certbot)
-    return Diagnosis(problem, f"{remedy} {REWRITE}" if commands else remedy, commands=commands)
+    """Build a message about a missing or damaged renewal configuration file.
+
+    If the file can be recreated safely, the message includes the shell commands that do so.
+    """
+    commands = recreate_renewal_file_commands(layout, cert, certbot)
+    return Diagnosis(
+        problem, f"{remedy} {RECREATE_ADVICE}" if commands else remedy, commands=commands
+    )
 
 
 def _describe(lineage: Lineage, layout: Layout) -> CertificateDescription:
@@ -187,9 +206,9 @@ def _describe(lineage: Lineage, layout: Layout) -> CertificateDescription:
         delete_commands=(delete_command(layout, cert, lineage.archive),),
     )
     collector = FindingCollector()
-    if not _is_ours(lineage.authenticator, lineage.option("manual_auth_hook")):
+    if not _uses_freens(lineage.authenticator, lineage.option("manual_auth_hook")):
         description = replace(description, other_authenticator=lineage.authenticator)
-        collector.add(*_check_displaced(lineage))
+        collector.add(*_check_authenticator_override(lineage))
     remedy = (
         "Restore the damaged or missing file from a backup. Or delete the certificate, and then "
         "request it again."
@@ -206,7 +225,8 @@ def _describe(lineage: Lineage, layout: Layout) -> CertificateDescription:
     return collector.attach_to(description)
 
 
-def _is_ours(authenticator: str, hook: str) -> bool:
+def _uses_freens(authenticator: str, hook: str) -> bool:
+    """Return True if certbot uses the dns-freens plugin or `freens-acme certbot-hook`."""
     return authenticator.endswith(PLUGIN) or (authenticator == "manual" and "certbot-hook" in hook)
 
 
@@ -217,7 +237,7 @@ def _read_renewal_settings(
     account = credentials = None
     environ: dict[str, str] = {}
     if certificate.is_staging or is_staging_server(lineage.stored_server):
-        _warn_of_staging(lineage, collector)
+        _add_staging_warning(lineage, collector)
     remedy = (
         "Restore certbot's accounts directory from a backup, or renew the certificate with a new "
         "ACME account."
@@ -235,11 +255,11 @@ def _read_renewal_settings(
     if lineage.option("autorenew").lower() == "false":
         problem = "certbot will not renew the certificate, because its autorenew option is off."
         remedy = f"Remove the autorenew option from {lineage.source('autorenew')}."
-        collector.add(lineage.about("autorenew", warning("renewal", problem, remedy)))
+        collector.add(lineage.mark_if_shared("autorenew", warning("renewal", problem, remedy)))
     return RenewalSettings(lineage.server, account, credentials, environ)
 
 
-def _warn_of_staging(lineage: Lineage, collector: FindingCollector) -> None:
+def _add_staging_warning(lineage: Lineage, collector: FindingCollector) -> None:
     remedy = "To replace the certificate with one from the production CA, run:"
     commands = production_commands(lineage)
     if not is_lets_encrypt_server(lineage.stored_server):
@@ -252,10 +272,10 @@ def _warn_of_staging(lineage: Lineage, collector: FindingCollector) -> None:
     collector.add_staging_warning(remedy, commands)
 
 
-def _check_displaced(lineage: Lineage) -> list[Finding]:
-    """Find a `cli.ini` that makes certbot renew one of our certificates in another way."""
+def _check_authenticator_override(lineage: Lineage) -> list[Finding]:
+    """Return a failure if cli.ini overrides a certificate's FreeNS authenticator or hook."""
     stored = lineage.stored
-    if not _is_ours(as_text(stored["authenticator"]), as_text(stored.get("manual_auth_hook"))):
+    if not _uses_freens(as_text(stored["authenticator"]), as_text(stored.get("manual_auth_hook"))):
         return []
     name = "authenticator" if "authenticator" in lineage.overrides else "manual_auth_hook"
     problem = (
