@@ -8,7 +8,9 @@ import pytest
 
 from certbot_dns_freens.certificate import read_certificate
 
+from ...lab import network
 from ...lab.api import KEY
+from ...lab.certbot_directory import add
 from ...lab.daemons import Pebble
 from ...lab.host import BIN, LEGO
 from ...lab.lego_renew import (
@@ -18,16 +20,19 @@ from ...lab.lego_renew import (
     reloads,
     renew,
     status,
+    store,
     wrapper,
 )
 from ...lab.stored import issue_once
 from ...lab.world import ZONE
+from ..common import daily_check, put_elsewhere, write_status_ini
 
 STORED = Path(__file__).with_name("format-1")
 NOTE = f"lego/lego-renew/_.{ZONE}.json"
 FORMAT_4 = STORED.with_name("format-4")
 FORMAT_5 = STORED.with_name("format-5")
 FORMAT_6 = STORED.with_name("format-6")
+FORMAT_7 = STORED.with_name("format-7")
 FORMAT_4_FLAGS = "LEGO_FLAGS='--pem --pfx --pfx.pass=hush'"
 
 
@@ -58,12 +63,13 @@ def test_certbots_renewal_file_and_the_credentials(lab, host, name):
 
 
 @pytest.mark.parametrize("program", ["lego", "wrapper"])
-@pytest.mark.parametrize("release", [1, 2, 3, 4, 5, 6])
+@pytest.mark.parametrize("release", [1, 2, 3, 4, 5, 6, 7])
 def test_lego_conf_its_folder_and_its_note_are_taken_over(lab, host, release, program):
     host.lego(f"*.{ZONE}").ends(0)  # no release added to lego's own files, but for the note
     first = host.lego_certificate.read_bytes()
     folder = STORED.with_name(f"format-{release}")
     text = (folder / "lego.conf").read_text()
+    text = text.replace("LEGO=lego\n", "LEGO=/usr/bin/lego\n")  # the test has no PATH with lego
     for usual, here in {
         "you@example.com": "lab@example.com",
         "/usr/bin/lego": LEGO if program == "lego" else wrapper(host),
@@ -93,7 +99,9 @@ def with_side_files(lab, host):
     renew(host).ends(0)
 
 
-@pytest.mark.parametrize("folder", [FORMAT_4, FORMAT_6], ids=["format 4", "format 6"])
+@pytest.mark.parametrize(
+    "folder", [FORMAT_4, FORMAT_6, FORMAT_7], ids=["format 4", "format 6", "format 7"]
+)
 def test_a_ready_folder_is_installed_with_no_new_order(lab, host, folder):
     issue_once(lab, host, with_side_files)
     configure(host, f"*.{ZONE}", FORMAT_4_FLAGS)
@@ -102,20 +110,25 @@ def test_a_ready_folder_is_installed_with_no_new_order(lab, host, folder):
     store_note(ready / "note.json", host.lego_certificate, ready / "note.json")
     host.lego_certificate.parent.rename(ready / "certificates")
     pem = file(host, ".pem", f"_.{ZONE}")
-    if folder == FORMAT_6:  # its list has the .pem as a file to leave
+    if folder != FORMAT_4:  # its list has the .pem as a file to leave
         pem.parent.mkdir()
         pem.write_bytes(issued)
     (host.directory / "reloads").write_text("")
     assert renew(host).ends(0) == status(host, "-q").ends(0) == ""
     assert (host.lego_certificate.read_bytes(), reloads(host)) == (issued, 1)
-    assert (pem.read_bytes() == issued) == (folder == FORMAT_6)
+    assert (pem.read_bytes() == issued) == (folder != FORMAT_4)
 
 
 @pytest.mark.on_each_lego
 @pytest.mark.parametrize(
     "sample",
-    [FORMAT_4 / "note.json", FORMAT_5 / "record.json", FORMAT_6 / "record.json"],
-    ids=["format 4", "format 5", "format 6"],
+    [
+        FORMAT_4 / "note.json",
+        FORMAT_5 / "record.json",
+        FORMAT_6 / "record.json",
+        FORMAT_7 / "record.json",
+    ],
+    ids=["format 4", "format 5", "format 6", "format 7"],
 )
 def test_a_record_with_side_files_opens_with_no_order_whatever_became_of_them(lab, host, sample):
     issue_once(lab, host, with_side_files)
@@ -133,3 +146,18 @@ def test_a_record_with_side_files_opens_with_no_order_whatever_became_of_them(la
     assert renew(host, "--force").ends(0) == ""
     assert pem.read_bytes().startswith(certificate.read_bytes())
     assert_pfx_is_fresh(host, b"hush", f"_.{ZONE}")
+
+
+def test_status_ini_of_format_7_adds_its_endpoints_and_ignores_its_certificates(lab, host, nginx):
+    lab.registrar["example.net."] += [f"site A {network.SPARE}"]
+    lab.publish()
+    files = put_elsewhere(host, ["site.example.net"])
+    nginx(*((f"{network.SPARE}:{port}", "_", *files) for port in (443, 8443)))
+    add(host, "old site", days=(90, -1))
+    store(host, "_.old.example.com", ["*.old.example.com"], (90, -1))
+    write_status_ini(host, (FORMAT_7 / "status.ini").read_text())
+    trust = {"SSL_CERT_FILE": host.directory / "proxy-0/authority.pem"}
+    report = json.loads(daily_check(host, "--json", **trust).ends(0))
+    assert sorted(report["ignored"]) == ["_.old.example.com", "old site"]
+    watched = sorted(each["source"] for each in report["certificates"])
+    assert watched == ["site.example.net:443", "site.example.net:8443"]
