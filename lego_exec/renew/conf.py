@@ -90,8 +90,7 @@ class LegoConf:
     @property
     def extra_formats(self) -> dict[str, str]:
         """Return the side files that are asked for, each with a hash of its settings."""
-        for_pfx = repr([self.pfx_password, self.flag_value("--pfx.format")])
-        digests = {"pem": "", "pfx": hashlib.sha256(for_pfx.encode()).hexdigest()}
+        digests = {"pem": "", "pfx": pfx_digest(self.pfx_password, self.flag_value("--pfx.format"))}
         return {name: digest for name, digest in digests.items() if self.switch(f"--{name}")}
 
     def flag_value(self, name: str) -> str | None:
@@ -141,6 +140,11 @@ def is_blank(path: Path) -> bool:
         text = read_file(path)
         return 'DOMAINS=""' in text and evaluate(text, path).get("DOMAINS") == ""
     return False
+
+
+def pfx_digest(password: str, pfx_format: str | None) -> str:
+    """Return the hash under which the issuance record stores a .pfx file's password and format."""
+    return hashlib.sha256(repr([password, pfx_format]).encode()).hexdigest()
 
 
 def stem_of(domain: str) -> str:

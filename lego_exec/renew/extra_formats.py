@@ -10,29 +10,25 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cryptography.hazmat.primitives.serialization import Encoding, pkcs12
-
-from certbot_dns_freens.certificate import Certificate, certificate_in, parse_certificate
+from certbot_dns_freens.certificate import Certificate, certificate_in
 from certbot_dns_freens.files import content_of, real_path
-from certbot_dns_freens.freens.errors import Diagnosis, FreensError
+from certbot_dns_freens.freens.errors import Diagnosis
 
-from .conf import LegoConf
+from .conf import DEFAULT_PFX_PASSWORD, LegoConf, pfx_digest
+from .pfx import (
+    DEFAULT_PFX_FORMAT,
+    PFX_FORMATS,
+    has_unknown_password,
+    open_pfx,
+    pfx_format_of,
+    pfx_has_key,
+)
 from .stored import StoredCertificate
 
 FORMATS = ("pem", "pfx")
-DEFAULT_PFX_FORMAT = "RC2"  # lego's, and the only one of those that have no --pfx.format
-# Identifiers in DER. No library tells how a .pfx was encrypted, or what it holds unopened.
-PFX_FORMATS = {
-    "PBMAC1": bytes.fromhex("06092a864886f70d01050e"),
-    "SHA256": bytes.fromhex("06092a864886f70d01050d"),  # PBES2
-    "RC2": bytes.fromhex("060a2a864886f70d010c0106"),
-    "DES": bytes.fromhex("060a2a864886f70d010c0103"),  # last, since RC2 files use it for the key
-}
-KEY_BAGS = [bytes.fromhex(f"060b2a864886f70d010c0a010{kind}") for kind in "12"]  # plain, encrypted
 
 
 @dataclass
@@ -44,6 +40,8 @@ class ExtraFormatPlan:
     written: list[Path] = field(default_factory=list)
     obstacles: dict[Path, str] = field(default_factory=dict)  # to those that are wanted in vain
     needs_order: bool = False
+    # The .pfx files whose password is unknown. While there are any, no .pfx file is written.
+    locked: list[Path] = field(default_factory=list)
 
     @property
     def formats(self) -> list[str]:
@@ -52,11 +50,13 @@ class ExtraFormatPlan:
 
 def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -> ExtraFormatPlan:
     conf, recorded = stored.conf, stored.record.asked
-    pfx_format = conf.flag_value("--pfx.format") or _format_of(stored.file(".pfx"))
+    pfx_format = conf.flag_value("--pfx.format") or pfx_format_of(stored.file(".pfx"))
     no_pfx = _why_no_pfx(conf, pfx_format, lego_flags)
     plan = ExtraFormatPlan(pfx_format, conf.extra_formats)
-    for name, path in _each_file(stored):
-        if not _is_wanted(stored, name, path):
+    wanted = [(name, path) for name, path in _each_file(stored) if _is_wanted(stored, name, path)]
+    plan.locked = [path for _, path in wanted if _needs_password(stored, path)]
+    for name, path in wanted:
+        if name == "pfx" and plan.locked:
             continue
         if os.path.exists(path) and not has_key(path):  # others may be allowed to read it
             plan.obstacles[path] = "has no private key, and so is not given one. Move it away."
@@ -66,7 +66,7 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
             plan.written.append(path)
             is_new = name in plan.asked and plan.asked[name] != recorded.get(name)
             plan.needs_order |= is_new and not _is_legos_pem(path)
-    if no_pfx and plan.asked.get("pfx") != recorded.get("pfx"):
+    if plan.locked or (no_pfx and plan.asked.get("pfx") != recorded.get("pfx")):
         plan.asked.pop("pfx", None)  # its one order comes once lego can make it
     return plan
 
@@ -74,8 +74,11 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
 def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Iterator[Diagnosis]:
     """Yield what is wrong with each file that the settings have not declined."""
     conf = stored.conf
+    yield from map(_missing_password, plan.locked)
     for name, path in _each_file(stored):
         if stored.certificate is None or conf.switch(f"--{name}") is False:
+            continue
+        if name == "pfx" and plan.locked:
             continue
         is_fresh = holds(path, stored.certificate, conf.pfx_password)
         was_delivered = stored.record.asked.get(name) == conf.extra_formats.get(name)
@@ -85,6 +88,11 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
             problem = f"{path} {plan.obstacles[path]}"
         elif is_fresh is False:
             problem = f"{path} holds an older certificate. Renew it in RELOAD_HOOK, or delete it."
+        elif was_delivered and _was_deleted(stored, name, path):
+            problem = (
+                f"{path} is missing, although LEGO_FLAGS has --{name}. "
+                "If a script moves the file on purpose, run that script as RELOAD_HOOK."
+            )
         else:
             continue
         decline = f"Or put --{name}=false in LEGO_FLAGS."
@@ -96,7 +104,7 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
 
 def holds(path: Path, present: Certificate, password: str) -> bool | None:
     """Return True if a side file is fresh, False if it is stale, and None if it is neither."""
-    held = certificate_in(path) if path.suffix == ".pem" else _open_pfx(path, password)
+    held = certificate_in(path) if path.suffix == ".pem" else open_pfx(path, password)
     if held and held.serial == present.serial:
         return True
     if held:
@@ -107,8 +115,7 @@ def holds(path: Path, present: Certificate, password: str) -> bool | None:
 
 
 def has_key(path: Path) -> bool:
-    marks = [b"PRIVATE KEY"] if path.suffix == ".pem" else KEY_BAGS
-    return any(mark in content_of(path) for mark in marks)
+    return b"PRIVATE KEY" in content_of(path) if path.suffix == ".pem" else pfx_has_key(path)
 
 
 def _each_file(stored: StoredCertificate) -> list[tuple[str, Path]]:
@@ -137,20 +144,40 @@ def _leads_nowhere(path: Path) -> bool:
 
 def _why_no_pfx(conf: LegoConf, pfx_format: str, lego_flags: Collection[str]) -> str:
     if pfx_format != DEFAULT_PFX_FORMAT and pfx_format not in lego_flags:
-        return f"needs the format {pfx_format}. Install a lego that has it, or name another."
+        return (
+            f"needs the format {pfx_format}, which the installed lego cannot write. "
+            f"Install a newer lego, or put --pfx.format {DEFAULT_PFX_FORMAT} in LEGO_FLAGS. "
+            "RELOAD_HOOK can then convert each new file to another format."
+        )
     if any(ord(character) > 0xFFFF for character in conf.pfx_password):
         return "cannot have an emoji or the like in its password. Choose another."
     return ""
 
 
-def _format_of(pfx: Path) -> str:
-    """Return lego's name for the format of a file, or its default if there is none."""
-    content = content_of(pfx)
-    return next((name for name, mark in PFX_FORMATS.items() if mark in content), DEFAULT_PFX_FORMAT)
+def _needs_password(stored: StoredCertificate, path: Path) -> bool:
+    """Return True if replacing this .pfx file would change the user's password to lego's default.
+
+    A file that `lego-renew` itself wrote with the default password may be replaced. If that file
+    now has another password, a hook has re-encrypted it, and will re-encrypt the next file too.
+    """
+    record = stored.records.get(path.stem)
+    with_default = [pfx_digest(DEFAULT_PFX_PASSWORD, each) for each in (None, *PFX_FORMATS)]
+    if record and not record.is_taken_over and record.asked.get("pfx") in with_default:
+        return False
+    return has_unknown_password(stored.conf, path)
 
 
-def _open_pfx(path: Path, password: str) -> Certificate | None:
-    with suppress(ValueError, FreensError):
-        _, found, _ = pkcs12.load_key_and_certificates(content_of(path), os.fsencode(password))
-        return parse_certificate(found.public_bytes(Encoding.PEM)) if found else None
-    return None
+def _missing_password(path: Path) -> Diagnosis:
+    return Diagnosis(
+        f"{path} will not be renewed, because no password is configured for it, and it does not "
+        f'open with lego\'s default password, "{DEFAULT_PFX_PASSWORD}".',
+        "Add --pfx.pass PASSWORD to LEGO_FLAGS. If RELOAD_HOOK re-encrypts the file, give the "
+        "password that the hook opens the file with.",
+    )
+
+
+def _was_deleted(stored: StoredCertificate, name: str, path: Path) -> bool:
+    """Return True if a requested .pem or .pfx file is gone, and no hook can have moved it."""
+    record = stored.records.get(path.stem)
+    was_written = record is not None and name in record.asked
+    return was_written and not stored.conf.reload_hook and not os.path.exists(path)

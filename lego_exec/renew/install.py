@@ -27,6 +27,7 @@ from certbot_dns_freens.signals import STOP_SIGNALS
 from .accounts import prepare_accounts
 from .decision import Need, Order
 from .extra_formats import FORMATS, has_key, holds
+from .pfx import open_pfx
 from .record import IssuanceRecord, read_json, read_record, record_path, write_record
 from .stored import StoredCertificate, target_of
 
@@ -125,6 +126,9 @@ def commit_copies(stored: StoredCertificate, order: Order) -> None:
     """Mark the present files as ready to install, for the names whose files lag behind."""
     prepare_work_folder(stored, order)
     for path in (each for each in order.extra_formats.written if each.stem == stored.stem):
+        # A copy of this .pfx file would give the other files a password that is not configured.
+        if path.suffix == ".pfx" and not open_pfx(path, stored.conf.pfx_password):
+            continue
         if stored.certificate and holds(path, stored.certificate, stored.conf.pfx_password):
             shutil.copyfile(path, work_file(stored, path.suffix))
     _mark_ready(stored, order, stored.record)

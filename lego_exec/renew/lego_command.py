@@ -125,6 +125,10 @@ class Lego:
         # The script has asked every server. lego's own check fails if one of them is silent.
         if conf.flag_value(FIXED_WAIT) is None and conf.flag_value(CHECK_OFF) is None:
             flags.append(Flag(CHECK_OFF))
+        # At a quieter level, lego 5 would hide our script's warnings and how far an order got.
+        log_level = conf.flag_value("--log.level") or conf.environ.get("LEGO_LOG_LEVEL", "")
+        if "--log.level" in self.flags and log_level.lower() != "debug":
+            flags.append(Flag("--log.level", "info"))
         flags += [Flag(f"--{name}") for name in order.extra_formats.formats]
         if "pfx" in order.extra_formats.formats:
             flags.append(Flag("--pfx.pass", conf.pfx_password))

@@ -104,7 +104,7 @@ def _obtain(stored: StoredCertificate, lego: Lego, order: Order, *, force: bool)
     if is_idle and run.status:
         return 0  # if the CA is out of reach, that can wait until renewal is due
     # A CA that refuses the predecessor (ARI), or an account that has gone, would fail at every run.
-    if order.need is not Need.NEW and run.was_refused_early:
+    if order.need is not Need.NEW and run.may_order_again:
         run = _run_lego(stored, lego, replace(order, need=Need.NEW))
     if run.status:
         run.log_cause(conf)

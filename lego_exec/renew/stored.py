@@ -22,6 +22,7 @@ from certbot_dns_freens.key_pair import is_pair
 
 from .conf import LegoConf, stem_of
 from .config_index import ConfigIndex
+from .pfx import has_unknown_password
 from .record import IssuanceRecord, read_json, read_record, record_path, write_record
 
 
@@ -151,8 +152,8 @@ def _taken_over(conf: LegoConf, files: _Files) -> IssuanceRecord:
         record = replace(record, received=0, is_taken_over=True)
     asked = {}
     for name, digest in conf.extra_formats.items():
-        was_made = name in record.asked or os.path.exists(conf.file(files.stem, f".{name}"))
-        if record.shaping is None and was_made:
+        path = conf.file(files.stem, f".{name}")
+        if record.shaping is None and (name in record.asked or _can_take_over(conf, path)):
             asked[name] = digest
         elif name in record.asked:
             asked[name] = record.asked[name]
@@ -165,21 +166,34 @@ def _taken_over(conf: LegoConf, files: _Files) -> IssuanceRecord:
     )
 
 
+def _can_take_over(conf: LegoConf, path: Path) -> bool:
+    """Return True if an existing .pem or .pfx file may have been written with this config."""
+    return os.path.exists(path) and not has_unknown_password(conf, path)
+
+
 def target_of(path: Path, stems: Collection[str]) -> Path:
     """Return the file to replace: that behind a link, unless it is another certificate's."""
     folder = real_path(path.parent)
     targets = (folder / path.readlink(), real_path(path)) if path.is_symlink() else ()
     for target in targets:
         stem = re.sub(r"(\.issuer)?\.\w+$", "", target.name)
-        is_ours = stem in stems and real_path(target.parent) == folder
-        is_certbots = target.match("archive/*/*.pem")
-        if is_certbots or (_is_first_name(target.parent, stem) and not is_ours):
+        if real_path(target.parent) == folder:
+            is_foreign = stem not in stems and _is_first_name(folder, stem)
+        else:
+            is_foreign = _is_lego_directory(target.parent) and _is_first_name(target.parent, stem)
+        if is_foreign or target.match("archive/*/*.pem"):
             return folder / path.name
     return real_path(path)
 
 
+def _is_lego_directory(directory: Path) -> bool:
+    """Return True if this is the `certificates` directory of a LEGO_PATH."""
+    is_certificates = real_path(directory / "../certificates") == real_path(directory)
+    return is_certificates and os.path.isdir(directory / "../accounts")
+
+
 def _is_first_name(folder: Path, stem: str) -> bool:
-    """Tell whether a folder is one of lego's, and has a certificate under one of its own names."""
+    """Return True if STEM.crt in the directory is named after one of its own domains."""
     certificate = certificate_in(folder / f"{stem}.crt")
     names = [stem_of(show(name)) for name in certificate.names] if certificate else []
-    return stem.lower() in names and os.path.isdir(folder / "../accounts")
+    return stem.lower() in names

@@ -5,6 +5,7 @@ import http.server
 import json
 import ssl
 import threading
+import time
 from contextlib import suppress
 
 import requests
@@ -18,6 +19,7 @@ from .pki import PEM
 
 ORIGIN = "https://proxy.example.net"
 LIMIT_LINK = "https://ca.example.net/docs/rate-limits"
+WRONG_TXT = "Incorrect TXT record found"
 PAST = {"suggestedWindow": {"start": "2020-01-01T00:00:00Z", "end": "2020-01-02T00:00:00Z"}}
 
 
@@ -30,6 +32,12 @@ class CaProxy(http.server.ThreadingHTTPServer):
         super().__init__((network.SPARE, 443), _Handler)
         self.retry_after = None  # with this, each new order gets 429
         self.holds_orders = False  # with this, no order or ARI request gets an answer
+        self.validation_seconds = 0  # how long each challenge stays pending
+        self.validated_at = 0
+        self.fails_validation = False  # if set, each authorization ends as invalid
+        self.holds_signing = False  # if set, a finalized order stays in the state "processing"
+        self.refuses_next_order = False
+        self.refuses_downloads = False  # if set, a certificate is issued but cannot be fetched
         self.added_name = None
         self.backdating = datetime.timedelta()
         self.always_wants_renewal = False
@@ -59,6 +67,28 @@ class CaProxy(http.server.ThreadingHTTPServer):
         signed = new.sign(ec.generate_private_key(ec.SECP256R1()), hashes.SHA256())
         return chain.replace(old.public_bytes(PEM), signed.public_bytes(PEM))
 
+    def change_status(self, path, resource):
+        """Return an order, an authorization or a challenge with the status that was asked for."""
+        if path.startswith("/chalZ/"):
+            self.validated_at = time.monotonic() + self.validation_seconds
+        if resource.get("status") != "valid":
+            return resource
+        if path.startswith(("/chalZ/", "/authZ/")):
+            if time.monotonic() < self.validated_at:
+                return resource | {"status": "pending"}
+            if self.fails_validation:
+                invalid = {"status": "invalid", "error": problem("unauthorized", 403, WRONG_TXT)}
+                challenges = [each | invalid for each in resource.get("challenges", [])]
+                return resource | invalid | {"challenges": challenges}
+        if self.holds_signing and path.startswith(("/finalize-order/", "/my-order/")):
+            return resource | {"status": "processing", "certificate": ""}
+        return resource
+
+
+def problem(kind, status, detail):
+    """Return an ACME problem document (RFC 8555, section 6.7)."""
+    return {"type": f"urn:ietf:params:acme:error:{kind}", "status": status, "detail": detail}
+
 
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
@@ -73,19 +103,28 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         url = Pebble.DIRECTORY.removesuffix("/dir") + self.path
         answer = requests.request(self.command, url, data=body, headers=self.headers, timeout=60)
         status, headers, content = answer.status_code, answer.raw.headers, answer.content
-        if self.path == "/order-plz":
+        refusal = 400, json.dumps(problem("malformed", 400, "Refused by the test")).encode()
+        if self.path == "/order-plz" and proxy.refuses_next_order and status == 201:
+            proxy.refuses_next_order = False
+            status, content = refusal
+        elif self.path.startswith("/certZ/") and proxy.refuses_downloads:
+            status, content = refusal
+        elif self.path == "/order-plz":
             proxy.has_seen_an_order.set()
             if proxy.holds_orders:
                 proxy.is_closing.wait()
             if proxy.retry_after and status == 201:  # Pebble has spent the nonce, as a CA would
-                problem = {"type": "urn:ietf:params:acme:error:rateLimited", "status": 429}
-                problem["detail"] = f"too many certificates already issued: see {LIMIT_LINK}"
-                status, content = 429, json.dumps(problem).encode()
+                detail = f"too many certificates already issued: see {LIMIT_LINK}"
+                status, content = 429, json.dumps(problem("rateLimited", 429, detail)).encode()
                 headers["Retry-After"] = str(proxy.retry_after)
         elif content.startswith(b"-----BEGIN CERTIFICATE"):
             content = proxy.reissue(content)
         elif self.path == "/dir" and proxy.always_wants_renewal:
             content = json.dumps(answer.json() | {"renewalInfo": f"{ORIGIN}/past"}).encode()
+        elif self.path.startswith(("/chalZ/", "/authZ/", "/finalize-order/", "/my-order/")):
+            content = json.dumps(proxy.change_status(self.path, answer.json())).encode()
+            if proxy.validation_seconds:
+                headers["Retry-After"] = "1"
         self._send(status, headers, content)
 
     do_HEAD = do_POST = do_GET

@@ -28,9 +28,13 @@ def status(host, *flags, **env):
     return host.start(BIN / "freens-acme", "status", "--lego-conf", "lego.conf", *flags, env=env)
 
 
-def impatient(host, seconds, *confs):
-    """Run `lego-renew` with less than its usual patience for lego."""
+def impatient(host, seconds, *confs, after_challenge=None):
+    """Run `lego-renew` so that it stops lego after `seconds` without progress.
+
+    `after_challenge` is the limit that applies from the first challenge on, if that differs.
+    """
     program = f"import sys, lego_exec.renew.lego_process as run; run.STALL_SECONDS = {seconds}"
+    program += f"; run.VALIDATION_STALL_SECONDS = {after_challenge or seconds}"
     program += f"; sys.argv[0] = '{BIN}/lego-renew'"
     program += "; from lego_exec.renew import main; sys.exit(main())"
     return host.start(BIN / "python", "-c", program, *confs)

@@ -1,13 +1,14 @@
 """Whatever the CA does, lego neither holds the job up nor orders at every run."""
 
 import datetime
+import shutil
 
 import pytest
 
 from ...lab import pki
-from ...lab.ca_proxy import LIMIT_LINK, CaProxy
+from ...lab.ca_proxy import LIMIT_LINK, WRONG_TXT, CaProxy
 from ...lab.daemons import wait_until
-from ...lab.host import LEGO, lego_knows
+from ...lab.host import LEGO, is_lego_5, lego_knows
 from ...lab.lego_renew import configure, file, impatient, renew, run, status
 from ...lab.world import ZONE
 
@@ -78,3 +79,77 @@ def test_a_ca_that_always_wants_an_early_renewal_gets_one(lab, host, ca):
     ca.holds_orders = False
     assert run(lab, host).ends(0) == run(lab, host).ends(0) == ""
     assert lab.ca.orders() == 2
+
+
+@pytest.mark.slow
+def test_slow_validation_gets_the_longer_time_limit(host, ca):
+    ca.validation_seconds = PATIENCE + 5
+    configure(host, ZONE, PROXIED)
+    assert impatient(host, PATIENCE, "lego.conf", after_challenge=140).ends(0) == ""
+    assert pki.names_in(file(host, ".crt")) == {ZONE}
+
+
+def test_lego_is_stopped_when_validation_exceeds_its_time_limit(lab, host, ca):
+    ca.validation_seconds = 3600
+    configure(host, ZONE, PROXIED)
+    renewal = impatient(host, 3600, "lego.conf", after_challenge=8)
+    renewal.ends(1, "lego was stopped", "--cert.timeout SECONDS")
+    assert lab.account.txt() == []
+
+
+@pytest.fixture
+def authorized(lab, host, ca):
+    """Get a first certificate from a CA that needs no challenge for the next one."""
+    lab.ca.restart(reuse_authorizations=True)
+    configure(host, ZONE, PROXIED)
+    renew(host).ends(0)
+    yield
+    lab.ca.restart()
+
+
+@pytest.mark.parametrize("trouble", ["slow signing", "failed download", "no answer to the order"])
+def test_no_second_order_when_the_ca_has_not_refused_the_first(lab, host, ca, authorized, trouble):
+    """The CA may still issue the first certificate, and both would count against its limits."""
+    ca.holds_signing = trouble == "slow signing"
+    ca.refuses_downloads = trouble == "failed download"
+    ca.holds_orders = trouble == "no answer to the order"
+    timeout = "--http-timeout 3" if ca.holds_orders else "--cert.timeout 3"
+    configure(host, ZONE, f"{PROXIED} LEGO_LOG_LEVEL=error LEGO_FLAGS='{timeout}'")
+    output = renew(host, "--force").ends(1, "lego failed")
+    assert lab.ca.orders() == 2
+    assert ("--cert.timeout SECONDS" in output) or not ca.holds_signing
+
+
+def test_second_order_is_made_when_the_ca_refuses_the_renewal_order(lab, host, ca, authorized):
+    first = file(host, ".crt").read_bytes()
+    ca.refuses_next_order = True
+    assert renew(host, "--force").ends(0) == ""
+    assert file(host, ".crt").read_bytes() != first
+
+
+def test_renewal_registers_a_new_account_when_the_account_files_are_gone(lab, host):
+    """lego 4 fails by itself here, without an answer from the CA, and needs a second attempt."""
+    configure(host, ZONE)
+    renew(host).ends(0)
+    shutil.rmtree(host.directory / "lego/accounts")
+    first = file(host, ".crt").read_bytes()
+    assert run(lab, host, "--force").ends(0) == ""
+    assert file(host, ".crt").read_bytes() != first
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["LEGO_LOG_FORMAT=text", "LEGO_LOG_FORMAT=json", "LEGO_FLAGS='--log.format json'"],
+)
+def test_failed_validation_is_reported_in_any_log_format(host, ca, setting):
+    if "--log" in setting and not is_lego_5():
+        pytest.skip("only lego 5 has this flag")
+    ca.fails_validation = True
+    configure(host, ZONE, f"{PROXIED} {setting}")
+    assert "Obtaining" not in renew(host).ends(1, WRONG_TXT)
+
+
+def test_script_warning_is_reported_at_a_quiet_log_level(host):
+    configure(host, ZONE, "LEGO_LOG_LEVEL=error LEGO_LOG_FORMAT=json")
+    host.credentials.chmod(0o644)
+    renew(host).ends(0, "chmod 600")

@@ -1,6 +1,7 @@
 """`lego-renew` replaces a certificate's files as a set, or not at all."""
 
 import itertools
+import os
 import shutil
 import ssl
 
@@ -34,6 +35,17 @@ REPLAY = f"""#!/bin/sh
 case $* in *--help*) exec {LEGO} "$@" ;; *days[\\ =]0*) exit ;; esac
 echo >>orders
 cp issued/* "$LEGO_PATH/certificates/"
+"""
+# Gives flock the rule of NFS, in every Python process: an exclusive lock needs a file that is open
+# for writing, and a shared lock needs a file that is open for reading.
+NFS_LOCKS = """
+import errno, fcntl, os
+def flock(file, operation, real_flock=fcntl.flock):
+    wrong_mode = os.O_RDONLY if operation & fcntl.LOCK_EX else os.O_WRONLY
+    if fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE == wrong_mode:
+        raise OSError(errno.EBADF, os.strerror(errno.EBADF))
+    real_flock(file, operation)
+fcntl.flock = flock
 """
 HOOK = """RELOAD_HOOK='cat "$LEGO_CERT_KEY_PATH" "$LEGO_CERT_PATH" >loaded'"""
 SETTINGS = f"LEGO_FLAGS=--pem\nPATH=/usr/bin:/bin\nEXEC_PATH={BIN}/lego-freens\n{HOOK}"
@@ -244,3 +256,36 @@ def test_an_account_key_that_a_full_disk_left_empty_is_made_again(lab, host):
     lab.time_passes()
     renew(host).ends(0)
     assert "PRIVATE KEY" in key.read_text()
+
+
+@pytest.mark.parametrize("directory", ["lego/ssl", "lego/certificates/ssl", "srv/certificates"])
+def test_renewal_updates_symlink_targets_that_have_the_same_file_names(host, sets, directory):
+    targets = host.directory / directory
+    targets.mkdir(parents=True)
+    links = [file(host, extension) for extension in (".crt", ".key", ".pem")]
+    for link in links:
+        link.symlink_to(os.path.relpath(link.rename(targets / link.name), link.parent))
+    assert renew(host, "--force").ends(0) == ""
+    assert all(link.is_symlink() for link in links)
+    assert served(host, directory) == {link.name: sets[1][link.name] for link in links}
+
+
+@pytest.mark.parametrize("layout", ["directory", "symlink to a directory"])
+def test_renewal_does_not_write_through_a_symlink_into_another_lego_path(host, sets, layout):
+    other = shutil.copytree(host.directory / "lego", host.directory / "other") / "certificates"
+    if layout == "symlink to a directory":
+        other.symlink_to(other.rename(other.with_name("ssl")))
+    for link in (file(host, extension) for extension in (".crt", ".key", ".pem")):
+        link.unlink()
+        link.symlink_to(other / link.name)
+    assert renew(host, "--force").ends(0) == ""
+    assert (served(host), served(host, "other/certificates")) == (sets[1], sets[0])
+
+
+@pytest.mark.on_each_lego
+def test_certificate_is_issued_when_lego_path_is_on_nfs(host):
+    (host.directory / "sitecustomize.py").write_text(NFS_LOCKS)
+    configure(host, ZONE, "FREENS_MIN_WAIT=3")  # lego-renew tests the lock when lego is silent
+    renewal = host.start(BIN / "lego-renew", "lego.conf", env={"PYTHONPATH": host.directory})
+    assert renewal.ends(0) == ""
+    assert pki.names_in(file(host, ".crt")) == {ZONE}

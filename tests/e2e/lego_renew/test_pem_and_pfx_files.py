@@ -1,5 +1,6 @@
 """The settings say which `.pem` and `.pfx` files are written. Stale ones are reported."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -7,7 +8,7 @@ import subprocess
 import pytest
 
 from ...lab import network
-from ...lab.host import lego_knows
+from ...lab.host import BIN, lego_knows
 from ...lab.lego_renew import (
     assert_pfx_is_fresh,
     by_hand,
@@ -24,6 +25,17 @@ from ...lab.stored import by_lego_renew, follow, issue_once
 from ...lab.world import ZONE
 
 BOTH = "LEGO_FLAGS='--pem --pfx'"
+WWW = f"www.{ZONE}"
+NO_PASSWORD = ".pfx will not be renewed, because no password is configured"
+# Opens the .pfx file with lego's default password, and encrypts it with AES and a new password.
+REENCRYPT = """
+import os, pathlib, sys
+from cryptography.hazmat.primitives.serialization import BestAvailableEncryption, pkcs12
+path = pathlib.Path(os.environ["LEGO_CERT_PFX_PATH"])
+contents = pkcs12.load_key_and_certificates(path.read_bytes(), b"changeit")
+encryption = BestAvailableEncryption(sys.argv[1].encode())
+path.write_bytes(pkcs12.serialize_key_and_certificates(None, *contents, encryption))
+"""
 
 
 def with_both(lab, host):
@@ -158,3 +170,130 @@ def test_a_pfx_that_lego_cannot_make_costs_neither_the_certificate_nor_an_order(
     for _ in range(2):
         run(lab, host).ends(len(phrases), *phrases)
     assert (file(host, ".pfx").exists(), reloads(host), lab.ca.orders()) == (is_made, 1, 1)
+
+
+def reencrypting_hook(host, password):
+    script = host.write_secret("reencrypt.py", REENCRYPT)
+    return f"RELOAD_HOOK='{BIN}/python {script} {password}'"
+
+
+@pytest.mark.on_old_libraries
+@pytest.mark.on_each_lego
+@pytest.mark.parametrize("origin", ["lego by hand", "taken over by 0.7", "password removed"])
+def test_pfx_with_its_own_password_is_kept_until_the_password_is_configured(lab, host, origin):
+    with_password = "LEGO_FLAGS='--pfx --pfx.pass mine'"
+    if origin == "password removed":
+        configure(host, ZONE, with_password)
+        renew(host).ends(0)
+    else:
+        by_hand(host, "--pfx", "--pfx.pass=mine")
+    if origin == "taken over by 0.7":  # which recorded the file as having the default password
+        configure(host, ZONE, "LEGO_FLAGS='--pfx --pfx.pass changeit'")
+        renew(host).ends(0)
+        [record] = host.directory.glob("lego/lego-renew/*.json")
+        assert "pfx" in json.loads(record.read_text())["asked"]
+    pfx, certificate = file(host, ".pfx").read_bytes(), file(host, ".crt").read_bytes()
+
+    configure(host, ZONE, "LEGO_FLAGS=--pfx")
+    run(lab, host).ends(1, NO_PASSWORD, "Add --pfx.pass PASSWORD to LEGO_FLAGS")
+    status(host, "-q").ends(0, NO_PASSWORD)
+    for flags in (["--force"], ["--force"], []):
+        run(lab, host, *flags).ends(1, NO_PASSWORD)
+    assert (file(host, ".pfx").read_bytes(), lab.ca.orders()) == (pfx, 3)
+    assert file(host, ".crt").read_bytes() != certificate
+
+    configure(host, ZONE, with_password)
+    assert run(lab, host).ends(0) == ""
+    assert_pfx_is_fresh(host, b"mine")
+
+
+def test_pfx_that_the_user_exported_is_kept_when_pfx_flag_is_added_without_password(lab, host):
+    issue_once(lab, host, by_lego_renew)
+    export_pfx(host, "mine")
+    pfx, orders = file(host, ".pfx").read_bytes(), lab.ca.orders()
+    configure(host, ZONE, "LEGO_FLAGS='--pfx --pfx.format RC2'")
+    renew(host).ends(1, NO_PASSWORD)
+    assert (file(host, ".pfx").read_bytes(), lab.ca.orders()) == (pfx, orders)
+
+    file(host, ".pfx").unlink()
+    assert renew(host).ends(0) == ""
+    assert_pfx_is_fresh(host, b"changeit")
+
+
+def test_pfx_with_unknown_password_under_a_former_main_domain_causes_no_repeat_order(lab, host):
+    by_hand(host, "--pfx", "--pfx.pass=mine")
+    configure(host, f"{WWW} {ZONE}", "LEGO_FLAGS=--pfx")
+    for _ in range(2):
+        run(lab, host).ends(1, f"{file(host, '')}{NO_PASSWORD}")
+    assert (file(host, ".pfx", WWW).exists(), lab.ca.orders()) == (False, 2)
+
+
+def test_pfx_with_another_password_is_not_copied_to_a_former_main_domain(lab, host):
+    for domains in (ZONE, f"{WWW} {ZONE}"):
+        configure(host, domains, "LEGO_FLAGS='--pfx --pfx.pass mine'")
+        run(lab, host).ends(0)
+    pfx = file(host, ".pfx").read_bytes()
+    lab.time_passes()
+    by_hand(host, "-d", ZONE, "--pfx", first=WWW)
+    output = renew(host).ends(1, f"{file(host, '.pfx')} holds an older certificate")
+    assert file(host, ".pfx").read_bytes() == pfx
+    lab.time_passes()
+    follow(host, output)
+    assert_pfx_is_fresh(host, b"mine")
+
+
+@pytest.mark.on_each_lego
+def test_pfx_with_the_default_password_is_taken_over_and_renewed(lab, host):
+    by_hand(host, "--pfx")
+    configure(host, ZONE, "LEGO_FLAGS=--pfx")
+    assert (renew(host).ends(0), lab.ca.orders()) == ("", 1)
+    assert run(lab, host, "--force").ends(0) == ""
+    assert_pfx_is_fresh(host, b"changeit")
+
+
+@pytest.mark.on_each_lego
+def test_hook_that_reencrypts_the_pfx_keeps_working_with_the_suggested_format(lab, host):
+    """The hook changes the cipher and the password. Debian's lego can write only RC2."""
+    hook = reencrypting_hook(host, "other")
+    configure(host, ZONE, f"LEGO_FLAGS=--pfx {hook}")
+    assert renew(host).ends(0) == run(lab, host).ends(0) == ""
+    if lego_knows("--pfx.format"):
+        assert run(lab, host, "--force").ends(0) == ""
+    else:
+        configure(host, ZONE, "LEGO_FLAGS=--pfx")
+        os.utime(file(host, ".pfx"), (1, 1))  # as if months had passed
+        run(lab, host, "--force").ends(1, "needs the format SHA256", "put --pfx.format RC2 in")
+    configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2' {hook}")
+    for flags in ([], ["--force"]):
+        assert run(lab, host, *flags).ends(0) == ""
+        assert_pfx_is_fresh(host, b"other")
+    assert (status(host, "-q").ends(0), lab.ca.orders()) == ("", 4)
+
+
+def test_hook_that_reencrypts_a_taken_over_pfx_works_once_its_password_is_configured(lab, host):
+    by_hand(host)
+    export_pfx(host, "other")
+    hook = reencrypting_hook(host, "other")
+    configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2' {hook}")
+    renew(host).ends(1, NO_PASSWORD, "the password that the hook opens the file with")
+    configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2 --pfx.pass changeit' {hook}")
+    assert run(lab, host).ends(0) == run(lab, host, "--force").ends(0) == ""
+    assert_pfx_is_fresh(host, b"other")
+
+
+@pytest.mark.parametrize("extension", [".pem", ".pfx"])
+def test_deleted_file_is_reported_when_there_is_no_hook(lab, host, extension):
+    issue_once(lab, host, with_both)
+    configure(host, ZONE, f"{BOTH} RELOAD_HOOK=")
+    path, orders = file(host, extension), lab.ca.orders()
+    path.unlink()
+    status(host, "-q").ends(0, f"{path} is missing")
+    output = renew(host).ends(1, f"{path} is missing")
+    assert lab.ca.orders() == orders
+    follow(host, output)
+    assert_pem_is_legos(host)
+    assert_pfx_is_fresh(host, b"changeit")
+
+    path.unlink()
+    configure(host, ZONE, f"LEGO_FLAGS=-{extension.replace('.', '-')}=false RELOAD_HOOK=")
+    assert renew(host).ends(0) == ""
