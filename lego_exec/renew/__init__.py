@@ -12,8 +12,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # The single file cannot carry it, since it is compiled.
     if not find_spec("cryptography"):
         print(
-            "error: lego-renew needs Python's cryptography package, so nothing was renewed. "
-            "Run:\n  apt-get install python3-cryptography",
+            "error: lego-renew needs Python's cryptography package, which is not installed. "
+            "No certificate was renewed. To install the package, run:\n"
+            "  apt-get install python3-cryptography",
             file=sys.stderr,
         )
         return 1

@@ -34,13 +34,15 @@ def check_layout(conf: LegoConf, *, is_version_5: bool) -> None:
         is_for_5 = any(folder.glob("*.key"))
         if is_for_5 and not is_version_5:
             raise FreensError(
-                f"{conf.directory} is laid out for lego 5, and {conf.lego} is lego 4.",
+                f"The ACME account in {conf.directory} is stored in the format of lego 5, but the "
+                f"program {conf.lego} is lego 4, which cannot read that format.",
                 f"Install lego 5, or correct LEGO in {conf.path}.",
             )
         if is_version_5 and not is_for_5 and any(folder.glob("keys/*.key")):
             raise FreensError(
-                f"{conf.directory} is laid out for lego 4, so lego 5 would make a new account.",
-                "Back it up, and run:",
+                f"The ACME account in {conf.directory} is stored in the format of lego 4. "
+                "lego 5 would not find this account, and would register a new one.",
+                "Back up the directory. Then, to convert it for lego 5, run:",
                 commands=[shlex.join([conf.lego, "migrate", "--path", str(conf.directory)])],
             )
 

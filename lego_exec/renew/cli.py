@@ -22,23 +22,25 @@ from .renewal import renew
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="lego-renew",
-        description="Get the certificate that each CONFIG describes, or renew it if it is due, "
-        "with lego 4 or 5. Without a terminal, it prints only what needs a person.",
+        description="Obtain the certificate that each config file describes, or renew the "
+        "certificate if it is due. Works with lego 4 and lego 5. When it is not run from a "
+        "terminal, as in a cron job, lego-renew prints only warnings and errors.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"lego-renew {__version__}")
     parser.add_argument(
         "--force",
         action="store_true",
-        help="issue even if it is not due, or was refused; "
-        f"with no CONFIG, for {DEFAULT_CONFIG_FILE} alone",
+        help="order a new certificate even if renewal is not due, or if a safety check of "
+        f"lego-renew refused the order. Without CONFIG, this renews only {DEFAULT_CONFIG_FILE}",
     )
     parser.add_argument(
         "configs",
         metavar="CONFIG",
         nargs="*",
         type=Path,
-        help=f"the settings, in shell syntax (default: {DEFAULT_CONFIG_FILE.parent}/lego*.conf)",
+        help="a config file that describes one certificate, with shell variables such as EMAIL "
+        f"and DOMAINS (default: {DEFAULT_CONFIG_FILE.parent}/lego*.conf)",
     )
     args = parser.parse_args(arguments)
     paths = args.configs or ([DEFAULT_CONFIG_FILE] if args.force else default_config_files())
@@ -81,8 +83,9 @@ def _using(directory: Path) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             yield
     except BlockingIOError:
-        raise FreensError(f"Another run is using {directory}.") from None
+        problem = f"Another lego-renew process is using the directory {directory}."
+        raise FreensError(problem, "Try again when that process has finished.") from None
     except OSError as error:
         path = error.filename2 or error.filename or directory
-        remedy = "Check the disk and the permissions, and run lego-renew again."
-        raise FreensError(f"Cannot use {path}: {error.strerror}.", remedy) from None
+        remedy = "Check the permissions and the free disk space, then run lego-renew again."
+        raise FreensError(f"Cannot read or write {path}: {error.strerror}.", remedy) from None

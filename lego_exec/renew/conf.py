@@ -31,7 +31,7 @@ SHAPING_SWITCHES = ("--no-bundle", "--must-staple")
 OFF = ("false", "f", "0")  # as Go reads a switch
 SHELL_WORD = r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\$\([^)]*\)|\$\{[^}]*\}|`[^`]*`|\\.|[^\s"';&|])*"""
 ASSIGNMENTS = rf"^[ \t]*(?:(?:export[ \t]+)?\w+={SHELL_WORD}[ \t;]*|\w+[ \t]+(?==))+([^\n]*)"
-SYNTAX = 'Write NAME="value", with the quotes and with no space around the =.'
+SYNTAX = 'Write each setting as NAME="value", with the quotes and with no spaces around the = sign.'
 
 
 class LegoConf:
@@ -47,12 +47,14 @@ class LegoConf:
         self.exposure = exposure(path) if holds_key else None
         for name in ("EMAIL", "DOMAINS"):
             if not self.environ.get(name, "").strip(", "):
-                raise FreensError(f"{path} does not set {name}.", f'Add a line {name}="...".')
+                problem = f"The config file {path} does not set {name}, which is required."
+                example = "you@example.com" if name == "EMAIL" else "example.com www.example.com"
+                raise FreensError(problem, f'Add a line such as {name}="{example}".')
         typed = self.environ["DOMAINS"].replace(",", " ").split()
         try:
             self.names = tuple(dict.fromkeys(map(parse_domain, typed)))
         except FreensError as error:
-            raise FreensError(f"{path}, DOMAINS: {error}") from None
+            raise FreensError(f"DOMAINS in {path} is invalid: {error}") from None
         try:
             self.flags = read_flags(self.environ)
         except FreensError as error:
@@ -117,8 +119,10 @@ class LegoConf:
         choices = in_use or [os.path.abspath(directory)]
         lines = [f"LEGO_PATH={shlex.quote(each)}" for each in choices]
         raise FreensError(
-            f"{self.path}: LEGO_PATH is relative, so a schedule would use another folder than you.",
-            f"Name in full the one that your server reads: {' or '.join(lines)}",
+            f"LEGO_PATH in {self.path} is a relative path, so the timer or cron job could use a "
+            "different directory than you do.",
+            "Set it to the absolute path of the directory that your server reads certificates "
+            f"from: {' or '.join(lines)}",
         )
 
     def _path_in(self, variable: str) -> str:
@@ -170,7 +174,8 @@ def evaluate(text: str, path: Path) -> dict[str, str]:
     for found in re.finditer(ASSIGNMENTS, text, re.MULTILINE | re.DOTALL):
         if found[1] and not found[1].startswith("#"):
             line = text.count("\n", 0, found.start()) + 1
-            raise FreensError(f"{path}, line {line}: this is not one value.", SYNTAX)
+            problem = f"{path}, line {line}: this line is not a valid variable assignment."
+            raise FreensError(problem, SYNTAX)
     try:
         shell = subprocess.run(
             ["/bin/sh", "-eufac", 'eval "$(cat)" >&2; exec env -0', "sh", path],
@@ -179,9 +184,15 @@ def evaluate(text: str, path: Path) -> dict[str, str]:
             timeout=READ_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        raise FreensError(f"The shell did not finish {path} in {READ_SECONDS} s.") from None
+        raise FreensError(
+            f"The shell did not finish reading the config file {path} in {READ_SECONDS} seconds.",
+            "Check whether a command in the file hangs.",
+        ) from None
     if shell.returncode:
-        remedy = f"{SYNTAX} Use no variable that is unset. {SAVE_AS_UTF8}"
-        raise FreensError(f"The shell cannot read {path}.", remedy)
+        problem = (
+            f"The shell cannot read the config file {path}. The file has a syntax error, uses a "
+            "variable that is not set, or runs a command that fails."
+        )
+        raise FreensError(problem, f"{SYNTAX} {SAVE_AS_UTF8}")
     pairs = (entry.partition("=") for entry in os.fsdecode(shell.stdout).split("\0") if entry)
     return {name: value for name, _, value in pairs}

@@ -39,8 +39,10 @@ class ConfigIndex:
         owner = min(rivals, key=_weakness_of_claim) if len(rivals) > 1 else conf
         if owner.identity != conf.identity:
             raise FreensError(
-                f"{conf.path} has the same first name and LEGO_PATH as {owner.path}.",
-                "It is skipped. Rename the one that is not meant to run, as with:",
+                f"The config file {conf.path} has the same main domain ({conf.domains[0]}) and the "
+                f"same LEGO_PATH as {owner.path}, so both would write the same certificate files. "
+                f"lego-renew skips {conf.path}.",
+                "Rename the config file that you do not need. For example:",
                 commands=[shlex.join(["mv", "-n", str(conf.path), f"{conf.path}.skipped"])],
             )
 

@@ -63,8 +63,11 @@ def decide(
             raise hook_moved_files_error(stored)
         _refuse_harm(stored)
         if obstacle:
-            problem = f"--reuse-key cannot keep the key {keys[0]}, since {obstacle}."
-            raise _refusal(conf, problem, "To get a new key")
+            problem = (
+                f"lego-renew will not order a new certificate: --reuse-key is set in {conf.path}, "
+                f"but lego cannot keep the private key {keys[0]}, because {obstacle}."
+            )
+            raise _refusal(conf, problem, "To get a certificate with a new key")
     return Order(need, change, key_type, bool(keys) and not obstacle, extra_formats)
 
 
@@ -79,9 +82,9 @@ def with_renewal_window(
     if not custom.is_always_due:
         return custom, None
     return certificate, Diagnosis(
-        f"--days in {conf.path} is about as long as the certificate lasts, so it would "
-        "renew at every run. The usual window is used instead.",
-        "Remove it from LEGO_FLAGS.",
+        f"--days {days} in {conf.path} is too large for the lifetime of this certificate, so the "
+        "certificate would be renewed on every run. The default renewal window is used instead.",
+        "Remove --days (or --renew-days) from LEGO_FLAGS.",
     )
 
 
@@ -96,17 +99,28 @@ def has_outdated_copies(stored: StoredCertificate, order: Order) -> bool:
 
 
 def staging_refused(conf: LegoConf) -> FreensError:
-    problem = "A staging certificate, which no browser trusts, would replace a real one."
-    remedy = "Correct LEGO_SERVER, or rehearse with another LEGO_PATH. If that is meant"
+    problem = (
+        "A staging certificate, which browsers do not trust, would replace the production "
+        f"certificate for {conf.domains[0]}. lego-renew keeps the production certificate."
+    )
+    remedy = (
+        f"Set LEGO_SERVER in {conf.path} to the production CA, or use a separate LEGO_PATH for "
+        "tests. To install a staging certificate anyway"
+    )
     return _refusal(conf, problem, remedy)
 
 
 def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
     problem = (
-        f"RELOAD_HOOK has moved or changed {stored.file('.crt')} or its key. That would take an "
-        "order at every run, so none is made until renewal is due."
+        f"RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} or its private "
+        "key. To avoid ordering a certificate on every run, lego-renew will not replace these "
+        "files until renewal is due."
     )
-    return _refusal(stored.conf, problem, "Have the hook work on copies. Then, to get new files")
+    remedy = (
+        f"Change RELOAD_HOOK in {stored.conf.path} so that it copies the files and leaves the "
+        "originals unchanged. Then, to get a new certificate"
+    )
+    return _refusal(stored.conf, problem, remedy)
 
 
 def _refusal(conf: LegoConf, problem: str, remedy: str) -> FreensError:
@@ -127,15 +141,21 @@ def _need(
     if stored.certificate is None or not stored.has_pair:
         return Need.NEW, ""
     if _is_from_another_ca(stored):
-        return Need.NEW, "The certificate is from another CA than the settings name."
+        return (
+            Need.NEW,
+            f"The certificate was issued by a different CA than the one in {conf.path}.",
+        )
     if conf.email != record.email:
-        return Need.NEW, "The certificate is from another account than the settings name."
+        return Need.NEW, f"EMAIL in {conf.path} has changed since the certificate was issued."
     if sorted(conf.domains) != record.names or stored.stem.lower() != conf.stem:
-        return Need.NEW, "The certificate's names differ from DOMAINS."
+        return Need.NEW, f"The certificate's domains differ from DOMAINS in {conf.path}."
     if key_type != record.key_type:
-        return Need.NEW, "The certificate's key type differs from LEGO_FLAGS."
+        return Need.NEW, f"The certificate's key type differs from --key-type in {conf.path}."
     if extra_formats.needs_order or record.shaping != conf.shaping:
-        return Need.RENEWAL, "The certificate's files differ from what LEGO_FLAGS asks for."
+        return Need.RENEWAL, (
+            f"A flag in {conf.path} that affects the certificate's files, such as --pfx or "
+            "--preferred-chain, has changed since the certificate was issued."
+        )
     if force or now >= with_renewal_window(conf, stored.certificate)[0].due:
         return Need.RENEWAL, ""
     return Need.ARI_CHECK, ""
@@ -164,15 +184,15 @@ def _why_key_cannot_stay(
 ) -> str | None:
     """Return why lego cannot keep the key, or None. Only its renewal can, and not always."""
     if not stored.has_pair:
-        return "its certificate is missing or damaged"
+        return "the certificate for that key is missing or damaged"
     if others := [key for key in keys if not is_pair(stored.file(".crt"), key)]:
-        return f"it would replace another, {others[0]}"
+        return f"the renewal would overwrite a different private key, {others[0]}"
     if key_type != stored.record.key_type:
-        return "the settings ask for another key type"
+        return "--key-type asks for a different type of key"
     if ONLY_IN_5 not in lego_flags and not account_directories(stored.conf):
-        return "lego has to register an account, and then makes a new key"
+        return "lego 4 always creates a new key when it has to register an ACME account"
     if (dropped := _dropped_names(stored)) and "--force-cert-domains" not in lego_flags:
-        return f"this lego would then keep {dropped[0]} too"
+        return f"this version of lego cannot both reuse the key and remove the domain {dropped[0]}"
     return None
 
 
@@ -189,9 +209,21 @@ def _refuse_harm(stored: StoredCertificate) -> None:
     if is_staging_server(conf.ca) and not stored.is_staging:
         raise staging_refused(conf)
     if stored.rival:
-        problem = f"{stored.file('.crt')} belongs to {stored.rival}, with the same first name."
-        raise _refusal(conf, problem, "If that file is no longer run, delete it. Or, to take over")
+        problem = (
+            f"lego-renew will not renew {stored.file('.crt')} for {conf.path}, because the "
+            f"certificate belongs to {stored.rival}, another config file with the same main domain."
+        )
+        remedy = (
+            f"If you no longer use {stored.rival}, delete that file. Or, to replace the "
+            "certificate anyway"
+        )
+        raise _refusal(conf, problem, remedy)
     was_issued_for_conf = record.conf == conf.identity and not record.is_taken_over
     if (dropped := _dropped_names(stored)) and not was_issued_for_conf:
-        problem = f"DOMAINS lacks {', '.join(dropped)}, which {stored.file('.crt')} has."
-        raise _refusal(conf, problem, "Add that to DOMAINS. If that is meant")
+        names = ", ".join(dropped)
+        problem = (
+            f"lego-renew will not renew {stored.file('.crt')}, because the new certificate would "
+            f"no longer cover {names}."
+        )
+        remedy = f"Add {names} to DOMAINS in {conf.path}. Or, to renew with fewer domains"
+        raise _refusal(conf, problem, remedy)

@@ -59,9 +59,13 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
         if name == "pfx" and plan.locked:
             continue
         if os.path.exists(path) and not has_key(path):  # others may be allowed to read it
-            plan.obstacles[path] = "has no private key, and so is not given one. Move it away."
+            plan.obstacles[path] = (
+                f"{path} is not renewed, because it has no private key now. A new .{name} file "
+                "would contain the private key, and other users may be able to read this file. "
+                "Move or delete the file."
+            )
         elif name == "pfx" and no_pfx:
-            plan.obstacles[path] = no_pfx
+            plan.obstacles[path] = f"{path} cannot be written, because {no_pfx}"
         else:
             plan.written.append(path)
             is_new = name in plan.asked and plan.asked[name] != recorded.get(name)
@@ -83,11 +87,15 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
         is_fresh = holds(path, stored.certificate, conf.pfx_password)
         was_delivered = stored.record.asked.get(name) == conf.extra_formats.get(name)
         if _leads_nowhere(path):
-            problem = f"{path} is a link that leads nowhere. Mend or delete it."
+            problem = f"{path} is a broken symlink. Fix or delete the symlink."
         elif path in plan.obstacles and not (is_fresh and was_delivered):
-            problem = f"{path} {plan.obstacles[path]}"
+            problem = plan.obstacles[path]
         elif is_fresh is False:
-            problem = f"{path} holds an older certificate. Renew it in RELOAD_HOOK, or delete it."
+            problem = (
+                f"{path} holds an older certificate than {stored.file('.crt').name}. "
+                f"If you create the .{name} file yourself, update it in RELOAD_HOOK. "
+                "If nothing uses the file, delete it."
+            )
         elif was_delivered and _was_deleted(stored, name, path):
             problem = (
                 f"{path} is missing, although LEGO_FLAGS has --{name}. "
@@ -95,11 +103,14 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
             )
         else:
             continue
-        decline = f"Or put --{name}=false in LEGO_FLAGS."
+        ignore = f"To make lego-renew ignore .{name} files, put --{name}=false in LEGO_FLAGS."
         if name in conf.extra_formats:
-            yield Diagnosis(problem, f"{decline} To write it anew, run:", (), [conf.force_command])
+            remedy = f"{ignore} To renew the certificate and write a new .{name} file, run:"
+            yield Diagnosis(problem, remedy, (), [conf.force_command])
         else:
-            yield Diagnosis(problem, f"{decline} Or ask for it with --{name}, and any password.")
+            flags = "--pfx and --pfx.pass PASSWORD" if name == "pfx" else "--pem"
+            remedy = f"To make lego-renew write the file, add {flags} to LEGO_FLAGS. {ignore}"
+            yield Diagnosis(problem, remedy)
 
 
 def holds(path: Path, present: Certificate, password: str) -> bool | None:
@@ -145,12 +156,15 @@ def _leads_nowhere(path: Path) -> bool:
 def _why_no_pfx(conf: LegoConf, pfx_format: str, lego_flags: Collection[str]) -> str:
     if pfx_format != DEFAULT_PFX_FORMAT and pfx_format not in lego_flags:
         return (
-            f"needs the format {pfx_format}, which the installed lego cannot write. "
+            f"it needs the format {pfx_format}, which the installed lego does not support. "
             f"Install a newer lego, or put --pfx.format {DEFAULT_PFX_FORMAT} in LEGO_FLAGS. "
             "RELOAD_HOOK can then convert each new file to another format."
         )
     if any(ord(character) > 0xFFFF for character in conf.pfx_password):
-        return "cannot have an emoji or the like in its password. Choose another."
+        return (
+            "the password contains a character that .pfx files do not support, such as an emoji. "
+            "Choose another password for --pfx.pass."
+        )
     return ""
 
 

@@ -64,10 +64,13 @@ def read_flags(environ: Mapping[str, str]) -> list[Flag]:
         if environ.get(variable) and name not in written:
             flags.append(Flag(name, environ[variable]))
     for name in (flag.name for flag in flags if re.fullmatch(RESERVED, flag.name)):
-        problem = f"LEGO_FLAGS may not hold {name}."
+        problem = f"LEGO_FLAGS must not contain {name}, because lego-renew controls this option."
         if name not in written:
-            problem = f"{VARIABLES[name]} may not be set."
-        remedy = "Use EMAIL, DOMAINS, LEGO_PATH, LEGO_SERVER, RELOAD_HOOK and lego-renew's --force."
+            problem = f"{VARIABLES[name]} must not be set, because lego-renew controls this option."
+        remedy = (
+            "Remove it. Use the settings EMAIL, DOMAINS, LEGO_PATH, LEGO_SERVER and RELOAD_HOOK "
+            "instead, or run lego-renew --force to force a renewal."
+        )
         raise FreensError(problem, remedy)
     return flags
 
@@ -89,8 +92,11 @@ def _parse(text: str) -> list[Flag]:
             name = re.sub(r"^-(?=\w\S)", "--", name)  # lego takes any flag with one dash too
             flags.append(Flag(OUR_NAMES.get(name, name), value if equals else None))
         else:
-            remedy = "Put quotes around a value that has a space."
-            raise FreensError("LEGO_FLAGS has a word that belongs to no flag.", remedy)
+            raise FreensError(
+                "LEGO_FLAGS contains a word that is neither a flag nor the value of a flag.",
+                "If a value contains a space, put quotes around it, as in "
+                "--preferred-chain 'ISRG Root X1'.",
+            )
     return flags
 
 
@@ -102,4 +108,4 @@ def _split(text: str) -> list[str]:
     try:
         return list(lexer)
     except ValueError:
-        raise FreensError("LEGO_FLAGS has an unclosed quote.") from None
+        raise FreensError("LEGO_FLAGS has an unclosed quote.", "Add the closing quote.") from None

@@ -87,16 +87,21 @@ def verify(stored: StoredCertificate, order: Order) -> Certificate | None:
         return None
     load_pair(chain, key)
     if missing := [name for name in stored.conf.names if name not in certificate.names]:
-        raise FreensError(f"It lacks the name {show(missing[0])}.")
+        raise FreensError(f"The certificate does not cover the domain {show(missing[0])}.")
     if certificate.expires < time.time():
-        raise FreensError("It has expired.")
+        raise FreensError("The certificate has already expired.", "Check this host's clock.")
     if order.key_type not in ("", certificate.key_type):
-        raise FreensError(f"Its key type is not {order.key_type}.")
+        raise FreensError(f"The certificate's key type is not {order.key_type}, as was requested.")
     if order.keeps_key:
         load_pair(chain, stored.file(".key"))
     for path in (work_file(stored, f".{name}") for name in order.extra_formats.formats):
         if not (has_key(path) and holds(path, certificate, stored.conf.pfx_password)):
-            logger.warning("%s: lego made no sound %s file.", stored.conf.path, path.suffix)
+            logger.warning(
+                "%s: lego did not create a valid %s file. The new certificate is installed "
+                "without that file.",
+                stored.conf.path,
+                path.suffix,
+            )
             path.unlink(missing_ok=True)
     return certificate
 
@@ -185,7 +190,8 @@ def _can_replace(side_file: Path) -> bool:
     except (OSError, FreensError) as error:
         if isinstance(error, OSError) and error.errno in PASSING_ERRORS:
             raise
-        logger.warning("%s was left as it is: %s", side_file, getattr(error, "strerror", error))
+        reason = getattr(error, "strerror", error)
+        logger.warning("Could not write the new certificate to %s: %s", side_file, reason)
         return False
     return True
 
@@ -195,15 +201,15 @@ def _check_ready(ready: Path, contents: Mapping[str, list[str]], record: Issuanc
     stems = contents.get("stems")
     try:
         if not (stems and record.serial):
-            raise FreensError("Its stems.json or its note.json is missing or damaged.")
+            raise FreensError(f"The file stems.json or note.json in {ready} is missing or damaged.")
         folder = ready / "certificates"
         load_pair(folder / f"{stems[0]}.crt", folder / f"{stems[0]}.key")
         for name in contents.get("files", [f"{stems[0]}.{each}" for each in record.asked]):
             check_readable(folder / name)
     except FreensError as error:
         raise FreensError(
-            f"The certificate that waits in {ready} cannot be installed. {error}",
-            "Move that folder away, and run lego-renew again.",
+            f"The new certificate in {ready} cannot be installed. {error}",
+            f"Move the directory {ready} to another place, then run lego-renew again.",
         ) from None
 
 
@@ -253,8 +259,12 @@ def _write(path: Path, content: bytes, model: Path | None) -> None:
             try:
                 os.fchown(file.fileno(), model.stat().st_uid, model.stat().st_gid)
             except PermissionError:
-                problem = f"Cannot replace {model} and keep its owner and its group."
-                raise FreensError(problem, "Run as that owner in that group, or as root.") from None
+                raise FreensError(
+                    f"Cannot replace {model}, because the current user may not give the new file "
+                    "the same owner and group.",
+                    "Run lego-renew as root, or as the file's owner. The owner must be a member "
+                    "of the file's group.",
+                ) from None
             shutil.copystat(model, path)
         file.write(content)
         file.flush()

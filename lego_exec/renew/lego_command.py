@@ -38,8 +38,10 @@ class Lego:
         self._conf = conf
         if is_snap(conf.program):
             raise FreensError(
-                f"{conf.lego} is a snap, which can neither run our script nor write to LEGO_PATH.",
-                f"Install another lego, and name it in LEGO in {conf.path}.",
+                f"The program {conf.lego} is a snap. lego's snap is not allowed to run lego-freens "
+                "or to write to LEGO_PATH.",
+                "Install lego from your distribution or from lego's releases, and set LEGO in "
+                f"{conf.path} to its path.",
             )
         # Only a wrapper can go by the settings. lego itself is asked once for all files.
         variables = frozenset((conf.environ if conf.is_wrapped else os.environ).items())
@@ -55,7 +57,10 @@ class Lego:
         """Raise an error if lego could not run our script, which it learns only mid-order."""
         conf = self._conf
         if not shutil.which(conf.script, path=conf.environ.get("PATH")):
-            raise FreensError(f"{conf.script} is no program.", f"Correct EXEC_PATH in {conf.path}.")
+            raise FreensError(
+                f"lego's DNS script {conf.script} was not found or is not executable.",
+                f"Set EXEC_PATH in {conf.path} to the path of lego-freens.",
+            )
 
     def unknown_flags(self) -> list[str]:
         """Return the flags in LEGO_FLAGS that would make this lego fail."""
@@ -164,11 +169,15 @@ def _known_flags(lego: str, variables: frozenset[tuple[str, str]], *action: str)
             timeout=HELP_SECONDS,
         )
     except OSError as error:
-        remedy = "Install lego, or correct LEGO in the settings."
-        raise FreensError(f"Cannot use {lego}: {error.strerror}.", remedy) from None
+        remedy = "Install lego, or set LEGO in the config file to the path of the lego program."
+        raise FreensError(f"Cannot run {lego}: {error.strerror}.", remedy) from None
     except subprocess.TimeoutExpired:
-        raise FreensError(f"{lego} did not answer in {HELP_SECONDS} s.") from None
+        raise FreensError(
+            f"The command `{shlex.join(command)}` did not finish in {HELP_SECONDS} seconds.",
+            "Check that LEGO in the config file is the path of a working lego program.",
+        ) from None
     flags = set(re.findall(r"--[\w.-]+|\$LEGO_\w+|\b(?:DES|SHA256|PBMAC1)\b", usage.stdout))
     if not flags:
-        raise FreensError(f"{lego} lists no flags.", "To see why, run:", (), [shlex.join(command)])
+        problem = f"The program {lego} did not print lego's help text, so it may be broken."
+        raise FreensError(problem, "To see what it prints, run:", (), [shlex.join(command)])
     return flags

@@ -33,9 +33,9 @@ def run_reload_hook(stored: StoredCertificate) -> None:
             start_new_session=True,
         )
         try:
-            outcome = f"failed with status {hook.wait(HOOK_SECONDS)}"
+            outcome = f"failed with exit status {hook.wait(HOOK_SECONDS)}"
         except subprocess.TimeoutExpired:
-            outcome = f"did not finish in {HOOK_SECONDS} s"
+            outcome = f"did not finish in {HOOK_SECONDS} seconds"
         finally:
             if hook.poll() is None:
                 os.killpg(hook.pid, signal.SIGKILL)
@@ -46,7 +46,8 @@ def run_reload_hook(stored: StoredCertificate) -> None:
     if hook.returncode:
         raise FreensError(
             f"RELOAD_HOOK {outcome}, so a service may still be serving the old certificate.",
-            "Each run tries it again.",
+            f"Fix RELOAD_HOOK in {conf.path}. lego-renew runs the hook again each time it is run, "
+            "until the hook succeeds.",
         )
 
 

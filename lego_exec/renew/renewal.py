@@ -73,7 +73,9 @@ def _is_idle(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
         return False
     if console.is_terminal():
         due = day(certificate.due)
-        console.say(f"{stored.conf.domains[0]} is not due for renewal until {due}.")
+        console.say(
+            f"The certificate for {stored.conf.domains[0]} is not due for renewal until {due}."
+        )
     return True
 
 
@@ -121,7 +123,11 @@ def _obtain(stored: StoredCertificate, lego: Lego, order: Order, *, force: bool)
     if certificate is None:
         if is_idle:
             return 0
-        raise FreensError("lego reported success, but made no new certificate.")
+        raise FreensError(
+            "lego reported success, but did not write a new certificate.",
+            f"If LEGO in {conf.path} is a wrapper script, check that it passes all its arguments "
+            "to lego.",
+        )
     # A wrapper around lego may have chosen the CA.
     issuer = str(read_json(install.work_file(stored, ".json")).get("certUrl"))
     is_staging = certificate.is_staging or is_staging_server(issuer)

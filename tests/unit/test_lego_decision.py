@@ -32,7 +32,7 @@ DEEDS = ["names", "first", "flags", "flags", "email", "copy", "add", "rename", "
 DEEDS += ["first", "first", "export", "rework", "by_hand", "hook", "ca"]
 HOOKS = ["", 'rm -f "$LEGO_CERT_PEM_PATH" "$LEGO_CERT_PFX_PATH"']
 ADDED = "added.test"
-KEPT_REFUSALS = "DOMAINS lacks|cannot keep the key|has the same first name"
+KEPT_REFUSALS = "would no longer cover|cannot keep the private key|has the same main domain"
 PEM, PKCS8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
 
 

@@ -20,7 +20,7 @@ from ...lab.world import IDN_ZONE, ZONE
 @pytest.mark.slow
 def test_a_changed_name_and_a_revocation_each_bring_a_new_certificate(lab, host):
     configure(host, f"*.{ZONE}")
-    status(host, "-q").ends(1, "Run: lego-renew lego.conf")
+    status(host, "-q").ends(1, "missing files, run: lego-renew lego.conf")
     assert renew(host).ends(0) == renew(host).ends(0) == status(host, "-q").ends(0) == ""
     assert reloads(host) == 1
 
@@ -63,7 +63,7 @@ def test_only_names_that_share_a_record_take_a_pause(lab, host):
     host.credentials.chmod(0o644)  # the warning makes it show the output
     output = renew(host).ends(0)
     assert len(pki.names_in(host.lego_certificate)) == 4
-    assert output.count("may have cached this certificate's earlier value") == 1
+    assert output.count("An earlier challenge for this certificate used the same DNS name") == 1
     assert re.search("sequence: wait.*[ =]0s", output)
 
 
@@ -90,7 +90,7 @@ def test_lego_5_gets_a_labels_and_is_not_run_on_the_files_of_lego_4(host):
     script = '#!/bin/sh\n[ "$2" = --help ] && exec echo --deploy-hook\necho "$*" >asked\n'
     host.write_secret("lego5", script).chmod(0o700)
     configure(host, "*.Пример.рф", lego="./lego5")
-    renew(host, "--force").ends(1, "made no new certificate")
+    renew(host, "--force").ends(1, "did not write a new certificate")
     asked = (host.directory / "asked").read_text()
     assert asked.startswith("run ")
     assert f"--domains *.{IDN_ZONE} --no-random-sleep --force-cert-domains --renew-force" in asked
@@ -107,7 +107,7 @@ def test_it_never_overlaps_itself(lab, host):
     (host.directory / "lego").mkdir()
     with (host.directory / "lego/renew.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        renew(host).ends(1, "Another run is using")
+        renew(host).ends(1, "Another lego-renew process is using")
 
 
 @pytest.mark.parametrize("locale", ["C.UTF-8", "C"])
@@ -130,13 +130,13 @@ def test_lego_conf_as_windows_saves_it_in_any_locale(host, locale):
         ("EMAIL = hunter2", "line 8"),
         ('EMAIL="hunter2', "line 8"),
         ('LEGO_FLAGS="--renew-hook x"', "RELOAD_HOOK"),
-        ("LEGO_FLAGS=--renew-force", "may not hold --renew-force"),
-        ("LEGO_FLAGS=--post-hook=hunter2", "may not hold --post-hook"),
-        ("LEGO_DEPLOY_HOOK=hunter2", "LEGO_DEPLOY_HOOK may not be set"),
+        ("LEGO_FLAGS=--renew-force", "must not contain --renew-force"),
+        ("LEGO_FLAGS=--post-hook=hunter2", "must not contain --post-hook"),
+        ("LEGO_DEPLOY_HOOK=hunter2", "LEGO_DEPLOY_HOOK must not be set"),
         ("EMAIL=", "does not set EMAIL"),
-        ('LEGO_FLAGS="--filename x"', "may not hold --filename"),
-        ("LEGO=/none", "Cannot use /none"),
-        ('LEGO_FLAGS="--preferred-chain ISRG hunter2"', "belongs to no flag"),
+        ('LEGO_FLAGS="--filename x"', "must not contain --filename"),
+        ("LEGO=/none", "Cannot run /none"),
+        ('LEGO_FLAGS="--preferred-chain ISRG hunter2"', "neither a flag nor the value of a flag"),
     ],
 )
 def test_a_mistake_in_lego_conf_is_named(host, line, cause):
@@ -171,7 +171,7 @@ def test_every_usual_file_is_renewed_although_others_fail(lab, host):
         configure(host, domains).rename(usual / f"{name}.conf")
 
     renew_usual(host).ends(
-        1, "lego-a.conf: lego failed", "lego-bad.conf, DOMAINS", "same first name"
+        1, "lego-a.conf: lego failed", "DOMAINS in freens/lego-bad.conf", "same main domain"
     )
     paths = [host.directory / f"lego/certificates/{name}.crt" for name in (ZONE, f"www.{ZONE}")]
     assert list(map(pki.names_in, paths)) == [{ZONE}, {f"www.{ZONE}"}]

@@ -23,11 +23,11 @@ def test_a_backup_takes_no_name_and_a_renamed_file_keeps_its_certificate(lab, ho
     backup = configure(host, ZONE).rename(host.directory / "a.conf")
     conf = configure(host, f"{ZONE} {WWW}")
     renew(host).ends(0)
-    renew(host, backup).ends(1, "a.conf has the same first name")
+    renew(host, backup).ends(1, "a.conf has the same main domain")
     for flags in ([], ["--force"]):
-        host.start(BIN / "lego-renew", *flags, backup).ends(1, "a.conf has the same first name")
+        host.start(BIN / "lego-renew", *flags, backup).ends(1, "a.conf has the same main domain")
     renamed = conf.rename(host.directory / "lego-site.conf")
-    host.start(BIN / "lego-renew", backup, renamed).ends(1, "a.conf has the same first name")
+    host.start(BIN / "lego-renew", backup, renamed).ends(1, "a.conf has the same main domain")
     assert lab.ca.orders() == 1
 
     renamed.write_text(backup.read_text())
@@ -56,7 +56,7 @@ def test_each_way_to_give_the_password_takes_one_order(lab, host, settings, pass
 
 def test_a_script_that_lego_could_not_run_is_refused_before_the_order(lab, host):
     configure(host, ZONE, "EXEC_PATH=/none")
-    renew(host).ends(1, "/none is no program")
+    renew(host).ends(1, "script /none was not found or is not executable")
     assert lab.ca.orders() == 0
 
 
@@ -82,12 +82,12 @@ def test_a_reused_key_stays_or_the_order_is_refused(lab, host):
     assert pki.names_in(file(host, ".crt")) == {ZONE, WWW}
 
     configure(host, f"{WWW} {ZONE}", f"{reuse} LEGO_KEY_TYPE=rsa2048")
-    run(lab, host).ends(1, "cannot keep the key", "--force")
+    run(lab, host).ends(1, "cannot keep the private key", "--force")
     configure(host, f"{WWW} {ZONE}", f"{reuse} EMAIL=other@example.com")
     if is_lego_5():  # it can register as it renews
         assert run(lab, host).ends(0) == ""
     else:
-        run(lab, host).ends(1, "cannot keep the key", "--force")
+        run(lab, host).ends(1, "cannot keep the private key", "--force")
     assert lab.ca.orders() == 2 + is_lego_5()
     assert file(host, ".key").read_bytes() == key
 
@@ -96,8 +96,8 @@ def test_a_reused_key_stays_or_the_order_is_refused(lab, host):
         run(lab, host).ends(0)
         assert file(host, ".key").read_bytes() == key
     else:
-        status(host, "-q").ends(1, f"would then keep {WWW}")
-        run(lab, host).ends(1, f"would then keep {WWW}")
+        status(host, "-q").ends(1, f"cannot both reuse the key and remove the domain {WWW}")
+        run(lab, host).ends(1, f"cannot both reuse the key and remove the domain {WWW}")
         assert file(host, ".key").read_bytes() == key
         run(lab, host, "--force").ends(0)
     assert pki.names_in(file(host, ".crt")) == {ZONE}
@@ -106,7 +106,9 @@ def test_a_reused_key_stays_or_the_order_is_refused(lab, host):
 @pytest.mark.parametrize("line", ["unset LEGO_PATH", "LEGO_PATH='~/x'", "LEGO_PATH=/proc/x"])
 def test_asking_lego_for_its_flags_makes_no_folder(host, line):
     configure(host, ZONE, f"LEGO_FLAGS=--reuse-key\n{line}")
-    assert "does not know" not in status(host, "-q", HOME=host.directory).ends(1, "No such file")
+    assert "does not support the flag" not in status(host, "-q", HOME=host.directory).ends(
+        1, "No such file"
+    )
     assert [path for path in host.directory.iterdir() if path.is_dir()] == []
 
 

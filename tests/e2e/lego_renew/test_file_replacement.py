@@ -146,10 +146,10 @@ def test_a_disk_that_fills_at_any_point_leaves_a_whole_set(host, sets):
         ("rm $new.key; exit 1", "lego failed"),
         (
             "cp lego/certificates/*.key lego/certificates/*.pem ${new%/*}",
-            "not a certificate and its key",
+            "The key does not match the certificate",
         ),
-        ("cp server.pem $new.crt; cp server.pem $new.key", f"lacks the name {ZONE}"),
-        ("cp lego/certificates/* $LEGO_PATH/certificates", "made no new certificate"),
+        ("cp server.pem $new.crt; cp server.pem $new.key", f"does not cover the domain {ZONE}"),
+        ("cp lego/certificates/* $LEGO_PATH/certificates", "did not write a new certificate"),
     ],
 )
 def test_a_bad_result_is_not_installed(host, sets, damage, cause):
@@ -162,7 +162,7 @@ def test_a_bad_result_is_not_installed(host, sets, damage, cause):
 @pytest.mark.parametrize(
     ("flags", "days_left", "cause"),
     [
-        ("", -1, "It has expired"),
+        ("", -1, "The certificate has already expired"),
         ("--key-type rsa2048", 5, "key type is not rsa2048"),
     ],
 )
@@ -179,7 +179,7 @@ def test_a_sound_pair_that_was_not_asked_for_is_not_installed(host, sets, flags,
 def test_a_side_file_that_lego_has_made_badly_is_left_out(host, sets, damage):
     old, new = sets
     script(host, f"{REPLAY}{damage} $LEGO_PATH/certificates/{ZONE}.pem\n")
-    renew(host, "--force").ends(1, "made no sound .pem", "holds an older certificate")
+    renew(host, "--force").ends(1, "did not create a valid .pem", "holds an older certificate")
     assert served(host) == new | {f"{ZONE}.pem": old[f"{ZONE}.pem"]}
     assert_was_loaded(host, new)
 
@@ -207,9 +207,9 @@ def test_a_file_that_cannot_be_replaced_fails_each_run_until_it_can(host, sets):
     network.run("mount", "--bind", key, key)
     try:
         for flags in (["--force"], []):
-            renew(host, *flags).ends(1, f"Cannot use {key}")
+            renew(host, *flags).ends(1, f"Cannot read or write {key}")
             assert served(host) == sets[0]
-        status(host, "-q").ends(1, "not been installed completely")
+        status(host, "-q").ends(1, "has not finished installing its files")
     finally:
         network.run("umount", key)
     renew(host).ends(0)
@@ -227,7 +227,7 @@ def test_a_ready_folder_that_has_lost_a_file_stops_no_other_folder(lab, host, se
     next(ready.glob(lost)).unlink()
     first = (host.directory / "lego.conf").rename(host.directory / "first.conf")
     configure(host, f"www.{ZONE}", f"LEGO_PATH={host.directory}/other")
-    renew(host, first).ends(1, f"{ready} cannot be installed", "Move that folder away")
+    renew(host, first).ends(1, f"{ready} cannot be installed", f"Move the directory {ready}")
     assert served(host) == sets[0]
     assert (host.directory / f"other/certificates/www.{ZONE}.crt").exists()
     shutil.rmtree(ready)

@@ -88,7 +88,9 @@ def test_the_earlier_names_files_catch_up_with_lego_by_hand_at_no_order(lab, hos
         run(lab, host).ends(0)
     lab.time_passes()
     by_hand(host, "-d", ZONE, "--pem", first=WWW)
-    status(host, "-q").ends(0, "earlier first name", "Run: lego-renew lego.conf")
+    status(host, "-q").ends(
+        0, "earlier main domain", "To update the copy, run: lego-renew lego.conf"
+    )
     assert renew(host).ends(0) == status(host, "-q").ends(0) == ""
     for extension in (".crt", ".key", ".pem"):
         assert file(host, extension).read_bytes() == file(host, extension, WWW).read_bytes()
@@ -103,7 +105,7 @@ def test_the_earlier_names_files_catch_up_with_lego_by_hand_at_no_order(lab, hos
 def test_a_relative_lego_path_is_refused_with_the_path_to_write(lab, host):
     by_hand(host)
     conf = configure(host, ZONE, "LEGO_PATH=lego")
-    output = host.start(BIN / "lego-renew", conf, cwd="/").ends(1, "LEGO_PATH is relative")
+    output = host.start(BIN / "lego-renew", conf, cwd="/").ends(1, "is a relative path")
     configure(host, ZONE, re.search(r"LEGO_PATH=\S+", output)[0])
     assert host.start(BIN / "lego-renew", conf, cwd="/").ends(0) == ""
     assert lab.ca.orders() == 1

@@ -119,7 +119,7 @@ def test_an_upgrade_takes_one_migration_and_a_downgrade_is_named(lab, host, lego
     key = public_key(host)
 
     configure(host, ZONE, f"LEGO_FLAGS='{flags} --ari-enable --dynamic'")
-    migrate = renew(host).ends(1, "laid out for lego 4").splitlines()[-1]
+    migrate = renew(host).ends(1, "stored in the format of lego 4").splitlines()[-1]
     host.start("/bin/sh", "-c", f"echo | {migrate}").ends(0)
     assert renew(host).ends(0) == status(host, "-q").ends(0) == ""
     assert run(lab, host, "--force").ends(0) == ""
@@ -128,8 +128,8 @@ def test_an_upgrade_takes_one_migration_and_a_downgrade_is_named(lab, host, lego
 
     keys = accounts(host)
     configure(host, ZONE, f"LEGO_FLAGS='{flags}'", lego=LEGO_4)
-    status(host, "-q").ends(1, "laid out for lego 5")
-    renew(host, "--force").ends(1, "laid out for lego 5")
+    status(host, "-q").ends(1, "stored in the format of lego 5")
+    renew(host, "--force").ends(1, "stored in the format of lego 5")
     assert accounts(host) == keys
 
 
@@ -139,7 +139,7 @@ def test_lego_4_is_not_run_on_the_files_of_lego_5(lab, host):
     key = account_key(host)
     key.rename(str(key).replace("/keys/", "/"))  # as `lego migrate` does
     keys = accounts(host)
-    renew(host, "--force").ends(1, "laid out for lego 5", "correct LEGO")
+    renew(host, "--force").ends(1, "stored in the format of lego 5", "correct LEGO")
     assert accounts(host) == keys
 
 

@@ -113,7 +113,10 @@ def test_one_that_is_not_written_stops_nothing_and_is_reported_until_it_is(lab, 
     configure(host, ZONE, BOTH)
     path, first = file(host, ".pem"), file(host, ".crt").read_bytes()
     backup = path.read_bytes()
-    cause = {"without its key": "has no private key", "dead link": "is a link that leads nowhere"}
+    cause = {
+        "without its key": "is not renewed, because it has no private key",
+        "dead link": "is a broken symlink",
+    }
     cause = f"{path} {cause.get(trouble, 'holds an older certificate')}"
     if trouble == "mounted":
         network.run("mount", "--bind", path, path)

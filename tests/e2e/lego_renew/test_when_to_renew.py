@@ -77,7 +77,7 @@ def test_a_staging_certificate_replaces_a_real_one_only_by_force(lab, host, issu
     assert issues()
     if way == "setting":
         configure(host, ZONE, f"LEGO_SERVER={STAGING}")
-        status(host, "-q").ends(1, "would replace a real one")
+        status(host, "-q").ends(1, "would replace the production certificate")
     else:
         configure(host, ZONE, "unset LEGO_SERVER", lego=wrapper(host, STAGING))
         age(host, 90, 20)
@@ -95,7 +95,7 @@ def test_a_staging_certificate_replaces_a_real_one_only_by_force(lab, host, issu
 def test_a_folder_made_by_hand_keeps_its_key_type_its_formats_and_its_names(lab, host, issues):
     by_hand(host, "-d", f"www.{ZONE}", "-k", "rsa2048", "--pem", "--pfx", "--pfx.pass=hush")
     configure(host, ZONE)
-    renew(host).ends(1, f"DOMAINS lacks www.{ZONE}", "--force")
+    renew(host).ends(1, f"would no longer cover www.{ZONE}", "--force")
     configure(host, f"{ZONE} www.{ZONE}", "LEGO_FLAGS='--pfx --pfx.pass=hush'")
     assert [issues(), issues("--force")] == [False, True]
     path = host.lego_certificate
@@ -136,7 +136,7 @@ def test_the_old_paths_stay_fresh_when_another_name_is_put_first(lab, host, issu
     # A first name is for the file that has it first, but only --force takes a name from its files.
     backup = configure(host, ZONE).rename(host.directory / "lego-two.conf")
     configure(host, f"www.{ZONE} {ZONE}")
-    host.start(BIN / "lego-renew", backup).ends(1, f"DOMAINS lacks www.{ZONE}")
+    host.start(BIN / "lego-renew", backup).ends(1, f"would no longer cover www.{ZONE}")
     assert not issues("--force")
     lab.time_passes()
     host.start(BIN / "lego-renew", "--force", backup).ends(0)
@@ -149,8 +149,8 @@ def test_a_window_as_long_as_the_certificate_is_warned_of_and_not_used(host, iss
     assert issues()
     configure(host, ZONE, 'LEGO_FLAGS="--days 45"')
     age(host, 45, 44)
-    renew(host).ends(0, "warning: --days", "usual window")
-    status(host, "-q").ends(0, "usual window")
+    renew(host).ends(0, "warning: --days", "default renewal window")
+    status(host, "-q").ends(0, "default renewal window")
     assert reloads(host) == 1
 
 
@@ -172,10 +172,10 @@ def test_capitals_in_domains_work_and_the_files_keep_both_spellings(host, issues
 def test_the_hook_runs_as_a_shell_would_and_is_tried_until_it_works(host, issues):
     hook = """test -e 'is mended' && echo "$LEGO_CERT_DOMAIN  $LEGO_HOOK_CERT_PATH" >>"a log\""""
     configure(host, ZONE, "RELOAD_HOOK='" + hook.replace("'", "'\\''") + "'")
-    renew(host).ends(1, "RELOAD_HOOK failed with status 1")
+    renew(host).ends(1, "RELOAD_HOOK failed with exit status 1")
     first = host.lego_certificate.read_bytes()
     renew(host).ends(1, "RELOAD_HOOK failed")
-    status(host, "-q").ends(1, "has not worked since")
+    status(host, "-q").ends(1, "has not succeeded since")
     (host.directory / "is mended").touch()
     assert [issues(), issues(), host.lego_certificate.read_bytes()] == [False, False, first]
     assert (host.directory / "a log").read_text() == f"{ZONE}  {host.lego_certificate}\n"
