@@ -22,6 +22,7 @@ from .common import (
     install_postfix,
     with_certificate,
 )
+from .smarthost import smarthost
 
 pytestmark = pytest.mark.slow
 
@@ -143,3 +144,17 @@ def test_mail_recipes_keep_postfix_and_its_aliases(boot):
     machine.shell("postsuper -d ALL")
     machine.run_job("freens-status", 1)  # It fails because the host has no certificate.
     wait_until(lambda: "you@example.com" in queued_recipients(), "the alert")
+
+
+def test_msmtp_recipe_keeps_existing_aliases_and_delivers_roots_mail(lab, boot):
+    """The aliases are those that Debian's Exim leaves behind: root's mail goes to a local user."""
+    machine = boot(has_mailer=False)
+    aliases = "# /etc/aliases\npostmaster: root\nroot: alice\nsales: bob@example.org\n"
+    machine.write("etc/aliases", aliases)
+    with smarthost(lab) as received:
+        machine.follow(MONITORING, "Mail to an outside address")
+        machine.shell("echo 'Subject: Offer' | sendmail sales")
+    [for_root, for_sales] = received
+    assert "RCPT TO:<you@example.com>" in for_root
+    assert "RCPT TO:<bob@example.org>" in for_sales
+    assert machine.shell("cat /etc/aliases").startswith(aliases)
