@@ -172,7 +172,8 @@ class Machine:
     def log_in(self):
         """Log in as root at a terminal, and return the text on the screen."""
         self.write("root/.profile", "echo logged in; exit\n")
-        screen = self.shell("script --quiet --command 'login -f root' /dev/null")
+        # Without `exec`, Debian 13's login is not the session leader, and stops before it prints.
+        screen = self.shell("script --quiet --command 'exec login -f root' /dev/null")
         assert "logged in" in screen
         return screen
 

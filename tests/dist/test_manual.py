@@ -104,7 +104,7 @@ def test_lego_page_takes_a_bare_host_to_a_site_served_by_nginx(boot, tmp_path):
     # lego-renew must not execute another user's config file that is in the same directory.
     machine.shell("echo 'touch /ran' >/tmp/lego-other.conf && chown nobody /tmp/lego-other.conf")
     output = machine.shell("cp /etc/freens/lego.conf /tmp/a.conf && lego-renew /tmp/a.conf", 1)
-    assert "has the same first name" in output
+    assert "has the same main domain" in output
     machine.shell("test ! -e /ran")
 
     # A restore from backup has brought back a blank config file with a different LEGO_PATH.
@@ -112,7 +112,7 @@ def test_lego_page_takes_a_bare_host_to_a_site_served_by_nginx(boot, tmp_path):
     machine.write("srv/lego/certificates/site.crt", near)
     machine.shell("sed 's|/var/lib|/srv|' packaging/lego.conf >/etc/freens/lego-old.conf")
     [mail] = machine.run_job("freens-status", 1)
-    assert "/srv/lego/certificates/site.crt is overdue" in mail
+    assert "The certificate in /srv/lego/certificates/site.crt is overdue" in mail
 
 
 def test_dehydrated_and_acme_sh_recipes_renew_reload_and_are_monitored(lab, boot):
@@ -216,6 +216,16 @@ def test_russian_quick_start_and_later_maintenance_recipes_work(lab, boot):
     ]
 
 
+def test_russian_quick_start_has_the_same_commands_as_the_readme():
+    def commands(page, headings):
+        blocks = [block for heading in headings for block in recipes.blocks(page, heading)]
+        return re.sub(" +# .*", "", "".join(blocks))
+
+    russian = "docs/quickstart.ru.md"
+    english = commands("README.md", ["Quick start", "Serve it"])
+    assert commands(russian, recipes.sections(russian)) == english
+
+
 @pytest.mark.parametrize("certbot", ["no certbot", "certbot package"])
 def test_quick_start_on_debian_13_serves_renews_and_sends_alerts(lab, boot, certbot):
     machine = boot(debian=13)
@@ -298,7 +308,7 @@ def test_haproxy_serves_the_renewed_certificate_and_a_failed_reload_is_reported(
     machine.shell(HOOK, status=1)
     report = " ".join(machine.shell("freens-acme status -q", status=1).split())
     assert "reload of haproxy failed" in report
-    assert f"run: {HOOK}" in report
+    assert f"to clear this alert: {HOOK}" in report
     machine.shell("systemctl stop haproxy")
     machine.shell(HOOK, status=1)
     assert "reload of haproxy failed" in machine.shell("freens-acme status -q", status=1)
