@@ -1,4 +1,9 @@
-"""lego's accounts, in the layouts of lego 4 and of lego 5."""
+"""Finding and repairing lego's ACME accounts.
+
+lego stores each account in LEGO_PATH/accounts/CA_HOST/EMAIL/, with its details in account.json.
+lego 4 keeps the account's private key in the subdirectory `keys`, and lego 5 keeps the key next to
+account.json. If lego does not find the key where it expects it, lego creates a new account.
+"""
 
 from __future__ import annotations
 
@@ -17,28 +22,38 @@ from .record import read_json
 
 
 def account_directories(conf: LegoConf) -> list[Path]:
-    """Return the folders of the accounts that lego may use with these settings."""
-    return [each for each in _possible_folders(conf) if (each / "account.json").exists()]
+    """Return the directories of the existing ACME accounts that lego may use with this config."""
+    return [
+        each for each in _possible_account_directories(conf) if (each / "account.json").exists()
+    ]
 
 
-def _possible_folders(conf: LegoConf) -> list[Path]:
-    host = urlsplit(conf.ca).netloc.replace(":", "_")  # none in a short name, as lego 5 takes
+def _possible_account_directories(conf: LegoConf) -> list[Path]:
+    """Return the paths where lego may store this config's ACME account, whether or not it exists.
+
+    If the CA's host name is unknown, there is one path for each CA in LEGO_PATH/accounts.
+    """
+    # The host is empty if LEGO_SERVER is one of lego 5's short CA names, or if the CA is unknown.
+    host = urlsplit(conf.ca).netloc.replace(":", "_")
     name = conf.flag_value("--account-id") or conf.email
     cas = sorted(conf.directory.glob("accounts/*"))
     return [each / name for each in cas if host in ("", each.name)]
 
 
 def check_layout(conf: LegoConf, *, is_version_5: bool) -> None:
-    """Raise an error if this lego would not find the account's key, and so would make another."""
-    for folder in account_directories(conf):
-        is_for_5 = any(folder.glob("*.key"))
+    """Raise an error if the ACME account was stored by a different major version of lego.
+
+    The installed lego would not find the account's key, and would register a new account.
+    """
+    for account_directory in account_directories(conf):
+        is_for_5 = any(account_directory.glob("*.key"))
         if is_for_5 and not is_version_5:
             raise FreensError(
                 f"The ACME account in {conf.directory} is stored in the format of lego 5, but the "
                 f"program {conf.lego} is lego 4, which cannot read that format.",
                 f"Install lego 5, or correct LEGO in {conf.path}.",
             )
-        if is_version_5 and not is_for_5 and any(folder.glob("keys/*.key")):
+        if is_version_5 and not is_for_5 and any(account_directory.glob("keys/*.key")):
             raise FreensError(
                 f"The ACME account in {conf.directory} is stored in the format of lego 4. "
                 "lego 5 would not find this account, and would register a new one.",
@@ -48,34 +63,52 @@ def check_layout(conf: LegoConf, *, is_version_5: bool) -> None:
 
 
 def prepare_accounts(conf: LegoConf) -> None:
-    """Remove the empty files of a full disk, which are fatal to lego, and protect a lone key."""
-    for folder in _possible_folders(conf):
-        for path in folder.rglob("*"):
+    """Repair the ACME account files that an interrupted run of lego can leave behind.
+
+    Empty files, which a full disk can cause, are deleted, because lego fails on them. If an account
+    has a private key but no account.json, a minimal account.json is created.
+    """
+    for account_directory in _possible_account_directories(conf):
+        for path in account_directory.rglob("*"):
             if path.is_file() and not path.stat().st_size:
                 path.unlink()
-        # With this file, lego 5 looks the key up at the CA. Without, it would overwrite the key.
-        if any(folder.glob("*.key")) and not (folder / "account.json").exists():
-            account = {"id": folder.name, "email": conf.email, "registration": None}
-            replace_file(folder / "account.json", json.dumps(account))
+        # If account.json exists, lego 5 looks up the account at the CA by its key. If the file is
+        # missing, lego 5 overwrites the key.
+        if (
+            any(account_directory.glob("*.key"))
+            and not (account_directory / "account.json").exists()
+        ):
+            account = {"id": account_directory.name, "email": conf.email, "registration": None}
+            replace_file(account_directory / "account.json", json.dumps(account))
 
 
-def set_failed_registration_aside(conf: LegoConf, output: str) -> bool:
-    """Move an account that was never registered, if lego's output has the CA's word for that.
+def move_unregistered_account(conf: LegoConf, output: str) -> bool:
+    """Move away an ACME account whose registration failed, and return True if one was moved.
 
-    lego 5 saves an account before it registers, and from then on only looks its key up.
+    lego 5 saves a new account before registering it. If the registration fails, lego 5 never tries
+    to register again, and each later run fails with the CA's error accountDoesNotExist. If lego's
+    `output` contains that error, the unregistered account is moved to LEGO_PATH/unregistered-*, so
+    that lego can register a new account.
     """
     if "accountDoesNotExist" not in output:
         return False
-    folders = account_directories(conf)
-    if len(folders) > 1:  # at several CAs, so the output has to say which one answered
-        folders = [each for each in folders if f"//{each.parent.name.replace('_', ':')}/" in output]
-    accounts = {each: read_json(each / "account.json") for each in folders}
-    unregistered = [each for each in folders if accounts[each].get("registration", {}) is None]
-    for folder in unregistered:
-        aside = Path(tempfile.mkdtemp(prefix="unregistered-", dir=conf.directory), folder.name)
-        shutil.move(folder, aside)
-        if any(aside.glob("*.key")):  # lego 5 has not tried lego 4's key, which the CA may know
+    directories = account_directories(conf)
+    # If there are accounts at several CAs, the output shows which CA has answered.
+    if len(directories) > 1:
+        directories = [
+            each for each in directories if f"//{each.parent.name.replace('_', ':')}/" in output
+        ]
+    accounts = {each: read_json(each / "account.json") for each in directories}
+    unregistered = [each for each in directories if accounts[each].get("registration", {}) is None]
+    for account_directory in unregistered:
+        aside = Path(
+            tempfile.mkdtemp(prefix="unregistered-", dir=conf.directory), account_directory.name
+        )
+        shutil.move(account_directory, aside)
+        # If lego 5 created its own key next to a key of lego 4, the CA may still know the older
+        # key. Put the older key where lego 5 will try it next.
+        if any(aside.glob("*.key")):
             for key in aside.glob("keys/*.key"):
-                folder.mkdir(0o700, exist_ok=True)
-                shutil.copy(key, folder)
+                account_directory.mkdir(0o700, exist_ok=True)
+                shutil.copy(key, account_directory)
     return bool(unregistered)

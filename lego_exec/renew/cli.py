@@ -1,4 +1,4 @@
-"""`lego-renew`: get the certificates that some files describe, or renew those that are due."""
+"""The command line of `lego-renew`, and the loop over its config files."""
 
 from __future__ import annotations
 
@@ -44,14 +44,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     args = parser.parse_args(arguments)
     paths = args.configs or ([DEFAULT_CONFIG_FILE] if args.force else default_config_files())
-    # The schedule is silent while there is nothing to renew. A person is told what is missing.
+    # If no config file is filled in, the timer or cron job stays silent. A user at a terminal gets
+    # an error that says what is missing from the default config file.
     if not paths and console.is_terminal():
         paths = [DEFAULT_CONFIG_FILE]
     return command.run(lambda: _renew_all(paths, force=args.force))
 
 
 def _renew_all(paths: Sequence[Path], *, force: bool) -> int:
-    """Renew each certificate, whatever becomes of the others. Return the first failure's status."""
+    """Process each config file, and continue with the next file after a failure.
+
+    Return the exit status of the first failure, or 0 if there was none.
+    """
     confs, statuses = [], []
     for path in distinct_files(paths):
         try:
@@ -59,14 +63,15 @@ def _renew_all(paths: Sequence[Path], *, force: bool) -> int:
         except FreensError as error:
             logger.error("%s", error)
             statuses.append(1)
-    # Before any reload, since one service may read several of the certificates.
+    # Finish all interrupted installations before any reload hook runs, because one service may read
+    # several of the certificates.
     for directory in dict.fromkeys(conf.directory for conf in confs):
-        with suppress(FreensError), _using(directory):
+        with suppress(FreensError), _locked(directory):
             install.install(directory)
     config_index = ConfigIndex(confs)
     for conf in confs:
         try:
-            with _using(conf.directory):
+            with _locked(conf.directory):
                 statuses.append(renew(conf, config_index, force=force))
         except FreensError as error:
             logger.error("%s: %s", conf.path, error)
@@ -75,8 +80,12 @@ def _renew_all(paths: Sequence[Path], *, force: bool) -> int:
 
 
 @contextmanager
-def _using(directory: Path) -> Iterator[None]:
-    """Lock a LEGO_PATH, and word any failure of the file system."""
+def _locked(directory: Path) -> Iterator[None]:
+    """Lock a LEGO_PATH against other `lego-renew` processes for the duration of a `with` block.
+
+    The directory is created if it is missing. An `OSError` inside the block becomes a
+    `FreensError`.
+    """
     try:
         directory.mkdir(parents=True, exist_ok=True)
         with (directory / "renew.lock").open("w") as lock:

@@ -1,4 +1,13 @@
-"""`lego.conf`, which is in shell syntax."""
+"""Reading a config file of `lego-renew`, such as /etc/freens/lego.conf.
+
+A config file describes one certificate with shell variables:
+
+    EMAIL="you@example.com"
+    DOMAINS="example.com *.example.com"
+
+The file is run by /bin/sh, so it may use other variables and command substitution. The first name
+in DOMAINS is the certificate's main domain.
+"""
 
 from __future__ import annotations
 
@@ -25,21 +34,28 @@ DEFAULT_CONFIG_FILE = Path("/etc/freens/lego.conf")
 DEFAULT_LEGO_PATH = Path("/var/lib/lego")
 CONFIG_FILE_PATTERN = "lego*.conf"
 READ_SECONDS = 30
-DEFAULT_PFX_PASSWORD = "changeit"  # lego's
-SHAPING_FLAGS = ("--preferred-chain", "--profile")
-SHAPING_SWITCHES = ("--no-bundle", "--must-staple")
-OFF = ("false", "f", "0")  # as Go reads a switch
+DEFAULT_PFX_PASSWORD = "changeit"  # lego uses this password if --pfx.pass is not given.
+# These flags change the certificate or its chain, so a change to them needs a new certificate.
+CERTIFICATE_FLAGS = ("--preferred-chain", "--profile")
+CERTIFICATE_SWITCHES = ("--no-bundle", "--must-staple")
+FALSE_VALUES = ("false", "f", "0")  # Go reads these values of a boolean flag as false.
 SHELL_WORD = r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\$\([^)]*\)|\$\{[^}]*\}|`[^`]*`|\\.|[^\s"';&|])*"""
+# Matches the variable assignments at the start of a line. Group 1 is the rest of the line.
 ASSIGNMENTS = rf"^[ \t]*(?:(?:export[ \t]+)?\w+={SHELL_WORD}[ \t;]*|\w+[ \t]+(?==))+([^\n]*)"
-SYNTAX = 'Write each setting as NAME="value", with the quotes and with no spaces around the = sign.'
+SYNTAX_ADVICE = (
+    'Write each setting as NAME="value", with the quotes and with no spaces around the = sign.'
+)
 
 
 class LegoConf:
-    """The settings of one certificate, as the shell reads them from one file."""
+    """The settings of one certificate, read from a `lego-renew` config file.
+
+    The constructor raises `FreensError` if the file cannot be read or has an invalid setting.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.identity = str(real_path(path))
+        self.identity = str(real_path(path))  # Issuance records refer to the file by this path.
         self.force_command = shlex.join(["lego-renew", "--force", str(path)])
         text = read_file(path)
         self.environ = evaluate(text, path)
@@ -63,53 +79,68 @@ class LegoConf:
         self.email = self.environ["EMAIL"]
         self.lego = self._path_in("LEGO") or "lego"
         self.program = shutil.which(self.lego, path=self.environ.get("PATH")) or self.lego
+        # LEGO may be a wrapper script, which can give lego options that are not in this file.
         self.is_wrapped = content_of(Path(self.program), 2) == b"#!"
-        self.script = self._path_in("EXEC_PATH") or _our_script()  # lego-freens
-        self.has_our_script = real_path(self.script) == real_path(_our_script())
+        self.script = self._path_in("EXEC_PATH") or _bundled_script()
+        self.uses_bundled_script = real_path(self.script) == real_path(_bundled_script())
         self.server = self.environ.get("LEGO_SERVER", "")
-        self.ca = self.server  # its directory, or empty if a wrapper around lego may hide it
+        # `ca` is the CA's ACME directory URL. It is empty if a wrapper script may choose the CA.
+        self.ca = self.server
         if self.server == "letsencrypt" or not (self.server or self.is_wrapped):
             self.ca = LETS_ENCRYPT_SERVER
         self.reload_hook = self.environ.get("RELOAD_HOOK", "").strip()
         self.directory = self._find_directory()
-        self.folder = real_path(self.directory / "certificates")  # to tell who shares it
+        # Symlinks are resolved, to detect config files that share the directory.
+        self.certificates_directory = real_path(self.directory / "certificates")
         self.stem = stem_of(self.domains[0])
-        # Old versions of lego take capitals, and name their files as the first name is typed.
+        # Old versions of lego keep capital letters in file names, as in Example.com.crt.
         self.typed_stem = stem_of(typed[0].rstrip(".")) if typed[0].isascii() else self.stem
 
     @property
-    def shaping(self) -> list[str]:
-        """Return the flags that shape the certificate, in the form in which they are recorded."""
-        values = {name: self.flag_value(name) for name in SHAPING_FLAGS}
+    def certificate_flags(self) -> list[str]:
+        """Return the configured flags that affect the certificate or its chain, such as --profile.
+
+        The list is stored in the issuance record, so that a later change can be detected.
+        """
+        values = {name: self.flag_value(name) for name in CERTIFICATE_FLAGS}
         words = [f"{name}={value}" for name, value in values.items() if value]
-        return words + [name for name in SHAPING_SWITCHES if self.switch(name)]
+        return words + [name for name in CERTIFICATE_SWITCHES if self.switch(name)]
 
     @property
     def pfx_password(self) -> str:
         given = self.flag_value("--pfx.pass")
-        return DEFAULT_PFX_PASSWORD if given is None else given  # an empty one is a password too
+        # An empty string is a valid password.
+        return DEFAULT_PFX_PASSWORD if given is None else given
 
     @property
     def extra_formats(self) -> dict[str, str]:
-        """Return the side files that are asked for, each with a hash of its settings."""
+        """Return the requested extra formats ("pem", "pfx"), each with a hash of its settings."""
         digests = {"pem": "", "pfx": pfx_digest(self.pfx_password, self.flag_value("--pfx.format"))}
         return {name: digest for name, digest in digests.items() if self.switch(f"--{name}")}
 
     def flag_value(self, name: str) -> str | None:
-        """Return a flag's value, or None if it is not given. As with lego, the last one counts."""
+        """Return the value of a lego flag, or None if the flag is not set.
+
+        If the flag is given more than once, the last value is used, as lego does.
+        """
         values = [flag.value or "" for flag in self.flags if flag.name == name]
         return values[-1] if values else None
 
     def switch(self, name: str) -> bool | None:
-        """Return whether a flag that takes no value is on, or None if it is not given."""
+        """Return the value of a boolean lego flag such as --pem, or None if the flag is not set."""
         value = self.flag_value(name)
-        return None if value is None else value.lower() not in OFF
+        return None if value is None else value.lower() not in FALSE_VALUES
 
     def file(self, stem: str, extension: str) -> Path:
+        """Return the path LEGO_PATH/certificates/STEM.EXTENSION. `extension` includes its dot."""
         return self.directory / "certificates" / f"{stem}{extension}"
 
     def _find_directory(self) -> Path:
-        """Return LEGO_PATH. A relative one would be one folder by hand, and another by schedule."""
+        """Return LEGO_PATH, or raise an error if it is a relative path.
+
+        A relative path depends on the working directory, which differs between a manual run and the
+        timer or cron job. The error suggests the absolute paths that the user may have meant.
+        """
         directory = Path(self._path_in("LEGO_PATH") or DEFAULT_LEGO_PATH)
         if directory.is_absolute():
             return directory
@@ -126,11 +157,15 @@ class LegoConf:
         )
 
     def _path_in(self, variable: str) -> str:
-        return os.path.expanduser(self.environ.get(variable, ""))  # the shell leaves a quoted ~
+        # The shell does not expand a quoted ~, so it is expanded here.
+        return os.path.expanduser(self.environ.get(variable, ""))
 
 
 def default_config_files() -> list[Path]:
-    """Return the files that need not be named, less the sample until it is filled in."""
+    """Return the config files that are used by default: /etc/freens/lego*.conf.
+
+    A sample config file that the user has not filled in yet is left out.
+    """
     return [
         path
         for path in sorted(DEFAULT_CONFIG_FILE.parent.glob(CONFIG_FILE_PATTERN))
@@ -139,7 +174,10 @@ def default_config_files() -> list[Path]:
 
 
 def is_blank(path: Path) -> bool:
-    """Tell whether the sample's DOMAINS="" still stands. Any other empty value is a mistake."""
+    """Return True if the file is a sample config file that still has its empty DOMAINS="" line.
+
+    If DOMAINS is empty for any other reason, the result is False, so that the mistake is reported.
+    """
     with suppress(FreensError):
         text = read_file(path)
         return 'DOMAINS=""' in text and evaluate(text, path).get("DOMAINS") == ""
@@ -152,30 +190,36 @@ def pfx_digest(password: str, pfx_format: str | None) -> str:
 
 
 def stem_of(domain: str) -> str:
-    """Return the name that lego gives a certificate's files."""
+    """Return the file name, without extension, that lego uses for a certificate's main domain.
+
+    For example, the certificate for *.example.com is stored in _.example.com.crt.
+    """
     return domain.replace("*", "_")
 
 
-def _our_script() -> str:
-    """Return the path of the `lego-freens` that came with this program."""
-    ours = Path(sys.argv[0]).resolve()
-    if ours.name in ("lego-renew", "freens-acme"):
-        return str(ours.with_name("lego-freens"))
-    if ours.name == "__main__.py":  # python -m lego_exec
-        folders = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-        return shutil.which("lego-freens", path=folders) or "lego-freens"
-    return str(ours)
+def _bundled_script() -> str:
+    """Return the path of the `lego-freens` script that was installed with this program."""
+    program = Path(sys.argv[0]).resolve()
+    if program.name in ("lego-renew", "freens-acme"):
+        return str(program.with_name("lego-freens"))
+    if program.name == "__main__.py":  # python -m lego_exec
+        search_path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+        return shutil.which("lego-freens", path=search_path) or "lego-freens"
+    return str(program)
 
 
-@memoized  # it starts a shell, which may run the owner's commands
+@memoized  # Each file is run only once, because it may contain the user's own commands.
 def evaluate(text: str, path: Path) -> dict[str, str]:
-    """Return the environment that the file sets up. No message quotes it: it may hold a key."""
-    # The shell would run what follows an assignment as a command.
+    """Run a config file's text in /bin/sh, and return the resulting environment variables.
+
+    Error messages give `path` but never quote the text, because the text may contain an API key.
+    """
+    # Reject a line such as `DOMAINS=a.com b.com`, where the shell would run `b.com` as a command.
     for found in re.finditer(ASSIGNMENTS, text, re.MULTILINE | re.DOTALL):
         if found[1] and not found[1].startswith("#"):
             line = text.count("\n", 0, found.start()) + 1
             problem = f"{path}, line {line}: this line is not a valid variable assignment."
-            raise FreensError(problem, SYNTAX)
+            raise FreensError(problem, SYNTAX_ADVICE)
     try:
         shell = subprocess.run(
             ["/bin/sh", "-eufac", 'eval "$(cat)" >&2; exec env -0', "sh", path],
@@ -193,6 +237,6 @@ def evaluate(text: str, path: Path) -> dict[str, str]:
             f"The shell cannot read the config file {path}. The file has a syntax error, uses a "
             "variable that is not set, or runs a command that fails."
         )
-        raise FreensError(problem, f"{SYNTAX} {SAVE_AS_UTF8}")
+        raise FreensError(problem, f"{SYNTAX_ADVICE} {SAVE_AS_UTF8}")
     pairs = (entry.partition("=") for entry in os.fsdecode(shell.stdout).split("\0") if entry)
     return {name: value for name, _, value in pairs}

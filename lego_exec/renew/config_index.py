@@ -1,4 +1,18 @@
-"""The settings files in sight, and whose each first name is."""
+"""Deciding which config file owns a certificate's files, when there are several config files.
+
+lego names a certificate's files after its main domain, the first name in DOMAINS. So if two config
+files have the same LEGO_PATH and the same main domain, they would overwrite each other's
+certificate. This often happens with a backup:
+
+    lego.conf       DOMAINS="app.example.com www.example.com"
+    lego-old.conf   DOMAINS="app.example.com"
+
+Both files would write app.example.com.crt. `lego-renew` runs only the config file that issued the
+current certificate, and reports the other one. `_ownership_rank` has the rules for a tie.
+
+To notice such a conflict even when only one config file is given on the command line, `ConfigIndex`
+also reads the lego*.conf files next to that file, and those in /etc/freens.
+"""
 
 from __future__ import annotations
 
@@ -17,26 +31,31 @@ from .record import read_record, record_path
 
 
 class ConfigIndex:
-    """Some settings files, and the usual ones beside them. Each is read once for a run."""
+    """An index of `lego-renew` config files by certificate directory and main domain.
+
+    It contains the config files in `named`, and every lego*.conf file in their directories and in
+    /etc/freens. Each file is read once.
+    """
 
     def __init__(self, named: Sequence[LegoConf]) -> None:
         self._confs = {conf.identity: conf for conf in named}
-        # Reading a file runs it, so a stranger's file in a shared folder is not read.
+        # A config file is a shell script, so reading it runs its commands. Skip files that belong
+        # to other users, which may exist in a shared directory such as /tmp.
         trusted = {0, os.geteuid(), *(conf.path.lstat().st_uid for conf in named)}
-        for folder in {DEFAULT_CONFIG_FILE.parent, *(conf.path.parent for conf in named)}:
-            for path in sorted(folder.glob(CONFIG_FILE_PATTERN)):
+        for directory in {DEFAULT_CONFIG_FILE.parent, *(conf.path.parent for conf in named)}:
+            for path in sorted(directory.glob(CONFIG_FILE_PATTERN)):
                 with suppress(FreensError, OSError):
                     if path.lstat().st_uid in trusted and os.path.realpath(path) not in self._confs:
                         self._confs[os.path.realpath(path)] = LegoConf(path)
-        self.by_first_name: dict[tuple[Path, str], list[LegoConf]] = defaultdict(list)
+        self.by_main_domain: dict[tuple[Path, str], list[LegoConf]] = defaultdict(list)
         for conf in self._confs.values():
-            self.by_first_name[conf.folder, conf.stem].append(conf)
+            self.by_main_domain[conf.certificates_directory, conf.stem].append(conf)
         self._indexes: dict[Path, dict[str, set[str]]] = {}
 
     def check_main_domain(self, conf: LegoConf) -> None:
-        """Raise an error if another file in sight has the same first name, and a better claim."""
-        rivals = self.by_first_name[conf.folder, conf.stem]
-        owner = min(rivals, key=_weakness_of_claim) if len(rivals) > 1 else conf
+        """Raise an error if another config file owns the certificate files for this main domain."""
+        candidates = self.by_main_domain[conf.certificates_directory, conf.stem]
+        owner = min(candidates, key=_ownership_rank) if len(candidates) > 1 else conf
         if owner.identity != conf.identity:
             raise FreensError(
                 f"The config file {conf.path} has the same main domain ({conf.domains[0]}) and the "
@@ -46,8 +65,12 @@ class ConfigIndex:
                 commands=[shlex.join(["mv", "-n", str(conf.path), f"{conf.path}.skipped"])],
             )
 
-    def is_out_of_sight(self, identity: str) -> bool:
-        """Tell whether a settings file exists that we have not read, and that may be run."""
+    def is_unindexed_config(self, identity: str) -> bool:
+        """Return True if a config file exists at this path, but is not in the index.
+
+        Such a file may be in use, for example by a separate cron job. `identity` is the file's
+        resolved path. A sample file in /etc/freens that is not filled in does not count.
+        """
         if identity in self._confs or not os.path.isfile(identity):
             return False
         return not (
@@ -55,26 +78,37 @@ class ConfigIndex:
         )
 
     def find_stems(self, conf: LegoConf, keys: Iterable[str]) -> set[str]:
-        """Return the names of the files whose name or record has had this file, or such a key."""
-        index = self._indexes.setdefault(conf.folder, defaultdict(set))
+        """Return the stems of the stored certificates that may belong to this config file.
+
+        A stem is a file name without its extension, such as app.example.com. A stem is returned if
+        its issuance record refers to `conf`, or if it matches one of `keys`. A key can be a stem,
+        the stem of a recorded main domain, or a certificate's serial number.
+        """
+        index = self._indexes.setdefault(conf.certificates_directory, defaultdict(set))
         if not index:
             for stem in stems_in(conf.directory):
                 record = read_record(record_path(conf.directory, stem))
                 for key in (stem.lower(), record.first, record.conf, record.serial):
                     index[key].add(stem)
-        # Kept, since they will not be found by the next certificate's serial.
+        # Remember the matches. After a renewal the serial number is different, so the same search
+        # would no longer find them.
         index[conf.identity].update(*(index[key] for key in keys if key))
         return index[conf.identity]
 
 
 def stems_in(directory: Path) -> list[str]:
-    """Return the name of each certificate's files in a LEGO_PATH."""
+    """Return the file name, without ".crt", of each certificate in the LEGO_PATH `directory`."""
     stems = sorted(path.stem for path in directory.glob("certificates/*.crt"))
     return [stem for stem in stems if not stem.endswith(".issuer")]
 
 
-def _weakness_of_claim(conf: LegoConf) -> tuple[bool, bool, int, str]:
-    """Rank first the file that issued it, then those with all its names, then the shortest."""
+def _ownership_rank(conf: LegoConf) -> tuple[bool, bool, int, str]:
+    """Return a sort key for config files with the same main domain. The lowest owns the files.
+
+    The config file that issued the stored certificate comes first. Next come config files that list
+    all of the certificate's domains. After that, the shortest file name wins, because a backup
+    usually has a longer name than the original.
+    """
     record = read_record(record_path(conf.directory, conf.stem))
     certificate = certificate_in(conf.file(conf.stem, ".crt"))
     drops_a_name = certificate is not None and not set(certificate.names) <= set(conf.names)

@@ -1,8 +1,16 @@
-"""What to ask of lego for one settings file, or why nothing may be asked. It changes no file.
+"""Deciding whether a config file needs a new certificate. Nothing here changes a file.
 
-A refusal repeats at every run, until the certificate lapses. So only harm is refused: a lost name,
-a lost key that was to be reused, a staging certificate over a real one, another settings file's
-certificate, and a loop of orders.
+`decide` compares the stored certificate with the config file. It returns an `Order` that says what
+to ask lego for, or raises an error that refuses the renewal.
+
+A refusal is repeated on every run, until the user acts or the certificate expires. So a renewal is
+refused only if it would do one of these kinds of harm, and `--force` overrides each refusal:
+
+- It would remove a domain from a certificate that this config file did not issue.
+- It would replace a private key that --reuse-key is meant to keep.
+- It would replace a production certificate with a staging certificate.
+- It would overwrite a certificate that belongs to another config file.
+- It would be repeated on every run, because the reload hook moves the new files away.
 """
 
 from __future__ import annotations
@@ -22,46 +30,53 @@ from .conf import LegoConf
 from .extra_formats import ExtraFormatPlan, plan_extra_formats
 from .stored import StoredCertificate
 
-ONLY_IN_5 = "--deploy-hook"
+# lego 5 is recognized by this flag, which lego 4 does not have.
+LEGO_5_FLAG = "--deploy-hook"
 
 
 class Need(Enum):
-    """What lego has to get."""
+    """The kind of request that lego has to make to the CA."""
 
-    NEW = "a certificate that follows no earlier one"
-    RENEWAL = "a successor, by the same account at the same CA"
-    ARI_CHECK = "nothing, unless the CA wants an early renewal"
+    NEW = "order a certificate that is not linked to an earlier certificate"
+    RENEWAL = "renew the stored certificate, with the same account at the same CA"
+    ARI_CHECK = "renew only if the CA asks for an early renewal through ARI (RFC 9773)"
 
 
 @dataclass(frozen=True)
 class Order:
-    """All that lego is told beyond the settings, and that its result is held to."""
+    """What to request from lego in one run. The new certificate is checked against these values."""
 
     need: Need
-    change: str  # how the certificate differs from the settings, if it does
-    key_type: str  # empty for lego's default
+    # A message that says how the stored certificate differs from the config file, or "".
+    change: str
+    key_type: str  # An empty string means lego's default key type.
     keeps_key: bool
     extra_formats: ExtraFormatPlan
 
     @property
     def starts_from_old_files(self) -> bool:
+        """Return True if lego needs a copy of the current certificate and key for this order."""
         return self.keeps_key or self.need is not Need.NEW
 
 
 def decide(
     stored: StoredCertificate, lego_flags: Collection[str], now: float, *, force: bool
 ) -> Order:
-    """Return the order that the settings call for, or raise the reason for refusing it."""
+    """Return what to request from lego for this certificate, or raise an error if that is unsafe.
+
+    `lego_flags` holds the flags that the installed lego supports. With `force`, a new certificate
+    is always requested, and the safety checks are skipped.
+    """
     conf = stored.conf
     key_type = (conf.flag_value("--key-type") or stored.record.key_type).lower()
     extra_formats = plan_extra_formats(stored, lego_flags)
     keys = _keys_to_reuse(stored)
-    obstacle = _why_key_cannot_stay(stored, keys, key_type, lego_flags) if keys else None
+    obstacle = _why_key_cannot_be_reused(stored, keys, key_type, lego_flags) if keys else None
     need, change = _need(stored, key_type, extra_formats, now, force=force)
     if not force:
         if need is not Need.ARI_CHECK and now < stored.record.no_order_until:
             raise hook_moved_files_error(stored)
-        _refuse_harm(stored)
+        _check_safe_to_replace(stored)
         if obstacle:
             problem = (
                 f"lego-renew will not order a new certificate: --reuse-key is set in {conf.path}, "
@@ -74,7 +89,11 @@ def decide(
 def with_renewal_window(
     conf: LegoConf, certificate: Certificate
 ) -> tuple[Certificate, Diagnosis | None]:
-    """Give a certificate the window of --days, or return a warning that this is too long."""
+    """Return the certificate with the renewal window that --days sets, and a warning or None.
+
+    If --days is so large that the certificate would always be due, the certificate keeps its
+    default window, and the second item is a warning about that.
+    """
     days = conf.flag_value("--days") or ""
     if not days.isdecimal():
         return certificate, None
@@ -89,7 +108,10 @@ def with_renewal_window(
 
 
 def has_outdated_copies(stored: StoredCertificate, order: Order) -> bool:
-    """Tell whether files under an earlier name need only a copy of the present ones."""
+    """Return True if the certificate's copy under an earlier main domain is out of date.
+
+    The result is False if a new certificate is needed anyway, because that updates all the files.
+    """
     return order.need is Need.ARI_CHECK and any(
         record.serial != stored.record.serial
         or not is_pair(stored.conf.file(stem, ".crt"), stored.conf.file(stem, ".key"))
@@ -98,7 +120,8 @@ def has_outdated_copies(stored: StoredCertificate, order: Order) -> bool:
     )
 
 
-def staging_refused(conf: LegoConf) -> FreensError:
+def staging_replacement_error(conf: LegoConf) -> FreensError:
+    """Return the error for refusing to replace a production certificate with a staging one."""
     problem = (
         "A staging certificate, which browsers do not trust, would replace the production "
         f"certificate for {conf.domains[0]}. lego-renew keeps the production certificate."
@@ -111,6 +134,7 @@ def staging_refused(conf: LegoConf) -> FreensError:
 
 
 def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
+    """Return the error for a reload hook that has moved or changed the certificate or its key."""
     problem = (
         f"RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} or its private "
         "key. To avoid ordering a certificate on every run, lego-renew will not replace these "
@@ -124,6 +148,7 @@ def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
 
 
 def _refusal(conf: LegoConf, problem: str, remedy: str) -> FreensError:
+    """Return an error whose advice ends with the command `lego-renew --force CONFIG`."""
     return FreensError(problem, f"{remedy}, run:", commands=[conf.force_command])
 
 
@@ -135,7 +160,11 @@ def _need(
     *,
     force: bool,
 ) -> tuple[Need, str]:
-    """Return what lego has to get, and how the certificate differs from the settings."""
+    """Return the kind of request that lego has to make, and a message about any changed setting.
+
+    The message says how the stored certificate differs from the config file. It is empty if they
+    agree.
+    """
     conf = stored.conf
     record = stored.record
     if stored.certificate is None or not stored.has_pair:
@@ -151,7 +180,7 @@ def _need(
         return Need.NEW, f"The certificate's domains differ from DOMAINS in {conf.path}."
     if key_type != record.key_type:
         return Need.NEW, f"The certificate's key type differs from --key-type in {conf.path}."
-    if extra_formats.needs_order or record.shaping != conf.shaping:
+    if extra_formats.needs_order or record.shaping != conf.certificate_flags:
         return Need.RENEWAL, (
             f"A flag in {conf.path} that affects the certificate's files, such as --pfx or "
             "--preferred-chain, has changed since the certificate was issued."
@@ -164,7 +193,7 @@ def _need(
 def _is_from_another_ca(stored: StoredCertificate) -> bool:
     wanted = stored.conf.ca
     recorded = stored.record.ca
-    if not wanted:  # a wrapper hides it
+    if not wanted:  # A wrapper script may choose the CA, so there is nothing to compare.
         return False
     if stored.record.is_taken_over and stored.is_staging and not is_staging_server(wanted):
         return True
@@ -172,24 +201,30 @@ def _is_from_another_ca(stored: StoredCertificate) -> bool:
 
 
 def _keys_to_reuse(stored: StoredCertificate) -> list[Path]:
-    """Return the keys under all its names, if the settings have --reuse-key."""
+    """Return the certificate's private key files if --reuse-key is set, or else an empty list.
+
+    There can be several, because the certificate is also stored under its earlier main domains.
+    """
     if not stored.conf.switch("--reuse-key"):
         return []
     keys = [stored.conf.file(stem, ".key") for stem in stored.stems]
     return [key for key in keys if b"PRIVATE KEY" in content_of(key)]
 
 
-def _why_key_cannot_stay(
+def _why_key_cannot_be_reused(
     stored: StoredCertificate, keys: list[Path], key_type: str, lego_flags: Collection[str]
 ) -> str | None:
-    """Return why lego cannot keep the key, or None. Only its renewal can, and not always."""
+    """Return the reason why lego cannot reuse the private key, or None if it can.
+
+    lego reuses a key only when it renews an existing certificate, and not in every such case.
+    """
     if not stored.has_pair:
         return "the certificate for that key is missing or damaged"
     if others := [key for key in keys if not is_pair(stored.file(".crt"), key)]:
         return f"the renewal would overwrite a different private key, {others[0]}"
     if key_type != stored.record.key_type:
         return "--key-type asks for a different type of key"
-    if ONLY_IN_5 not in lego_flags and not account_directories(stored.conf):
+    if LEGO_5_FLAG not in lego_flags and not account_directories(stored.conf):
         return "lego 4 always creates a new key when it has to register an ACME account"
     if (dropped := _dropped_names(stored)) and "--force-cert-domains" not in lego_flags:
         return f"this version of lego cannot both reuse the key and remove the domain {dropped[0]}"
@@ -197,25 +232,27 @@ def _why_key_cannot_stay(
 
 
 def _dropped_names(stored: StoredCertificate) -> list[str]:
+    """Return the domains of the stored certificate that are not in DOMAINS."""
     return [name for name in stored.record.names if name not in stored.conf.domains]
 
 
-def _refuse_harm(stored: StoredCertificate) -> None:
-    """Raise an error if a new certificate with these settings would break a site."""
+def _check_safe_to_replace(stored: StoredCertificate) -> None:
+    """Raise an error if replacing the stored certificate could break a site that uses it."""
     if stored.certificate is None:
         return
     conf = stored.conf
     record = stored.record
     if is_staging_server(conf.ca) and not stored.is_staging:
-        raise staging_refused(conf)
-    if stored.rival:
+        raise staging_replacement_error(conf)
+    if stored.conflicting_config:
         problem = (
             f"lego-renew will not renew {stored.file('.crt')} for {conf.path}, because the "
-            f"certificate belongs to {stored.rival}, another config file with the same main domain."
+            f"certificate belongs to {stored.conflicting_config}, another config file with the "
+            "same main domain."
         )
         remedy = (
-            f"If you no longer use {stored.rival}, delete that file. Or, to replace the "
-            "certificate anyway"
+            f"If you no longer use {stored.conflicting_config}, delete that file. Or, to replace "
+            "the certificate anyway"
         )
         raise _refusal(conf, problem, remedy)
     was_issued_for_conf = record.conf == conf.identity and not record.is_taken_over

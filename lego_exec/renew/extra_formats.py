@@ -1,9 +1,23 @@
-"""Side files: the `.pem` and the `.pfx` beside a certificate's `.crt` and `.key`.
+"""Deciding which `.pem` and `.pfx` files to write, and reporting those that are out of date.
 
-1. The settings say which are written. If they say nothing, a `.pem` that is as lego writes it stays
-   so. A private key never goes into a file that has none.
-2. A side file neither stops an order nor causes one, but for one after it is first asked for.
-3. One that holds an older certificate is reported, until it is fresh, gone or declined.
+lego always writes app.example.com.crt and app.example.com.key. With --pem or --pfx it also writes
+the certificate and its private key together, to app.example.com.pem or app.example.com.pfx. These
+are the "extra formats". Users also create or change such files themselves, often in a reload hook,
+so the file name alone does not show that a file may be overwritten. The rules are:
+
+1. --pem and --pfx in the config file turn a format on, and --pem=false and --pfx=false turn it off.
+   With neither, a .pem file is still renewed if it starts with the current chain and key, as lego
+   writes it.
+2. An existing file without a private key is never overwritten, because others may be allowed to
+   read it.
+3. If no .pfx password is configured, a .pfx file with the user's own password is not overwritten.
+4. A problem with one of these files never stops a renewal. The only order that they cause is a
+   single one after a format is turned on, or its settings change.
+5. A file that holds an older certificate is reported on every run, until it is updated or deleted,
+   or its format is turned off.
+
+For example, a hook exports app.example.com.pfx, and the config file has no --pfx. `lego-renew`
+never writes that file. But if the hook stops updating the file, `lego-renew` reports it.
 """
 
 from __future__ import annotations
@@ -33,50 +47,62 @@ FORMATS = ("pem", "pfx")
 
 @dataclass
 class ExtraFormatPlan:
-    """What the next certificate does to its side files."""
+    """Which .pem and .pfx files will be written with the next certificate, and which cannot be."""
 
     pfx_format: str
-    asked: dict[str, str]  # to be recorded with it
+    # The requested formats, each with a hash of its settings, for the next issuance record.
+    requested: dict[str, str]
     written: list[Path] = field(default_factory=list)
-    obstacles: dict[Path, str] = field(default_factory=dict)  # to those that are wanted in vain
-    needs_order: bool = False
+    # The files that are requested but cannot be written, each with a message that says why.
+    obstacles: dict[Path, str] = field(default_factory=dict)
+    needs_order: bool = False  # True if a newly requested file needs a new certificate now.
     # The .pfx files whose password is unknown. While there are any, no .pfx file is written.
     locked: list[Path] = field(default_factory=list)
 
     @property
     def formats(self) -> list[str]:
+        """Return the formats that lego has to write: "pem", "pfx", both or neither."""
         return sorted({path.suffix[1:] for path in self.written})
 
 
 def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -> ExtraFormatPlan:
+    """Decide which .pem and .pfx files to write when this certificate is next issued.
+
+    `lego_flags` holds the flags and the .pfx formats that the installed lego supports.
+    """
     conf, recorded = stored.conf, stored.record.asked
     pfx_format = conf.flag_value("--pfx.format") or pfx_format_of(stored.file(".pfx"))
-    no_pfx = _why_no_pfx(conf, pfx_format, lego_flags)
+    pfx_obstacle = _why_pfx_cannot_be_written(conf, pfx_format, lego_flags)
     plan = ExtraFormatPlan(pfx_format, conf.extra_formats)
     wanted = [(name, path) for name, path in _each_file(stored) if _is_wanted(stored, name, path)]
     plan.locked = [path for _, path in wanted if _needs_password(stored, path)]
     for name, path in wanted:
         if name == "pfx" and plan.locked:
             continue
-        if os.path.exists(path) and not has_key(path):  # others may be allowed to read it
+        if os.path.exists(path) and not has_key(path):
             plan.obstacles[path] = (
                 f"{path} is not renewed, because it has no private key now. A new .{name} file "
                 "would contain the private key, and other users may be able to read this file. "
                 "Move or delete the file."
             )
-        elif name == "pfx" and no_pfx:
-            plan.obstacles[path] = f"{path} cannot be written, because {no_pfx}"
+        elif name == "pfx" and pfx_obstacle:
+            plan.obstacles[path] = f"{path} cannot be written, because {pfx_obstacle}"
         else:
             plan.written.append(path)
-            is_new = name in plan.asked and plan.asked[name] != recorded.get(name)
-            plan.needs_order |= is_new and not _is_legos_pem(path)
-    if plan.locked or (no_pfx and plan.asked.get("pfx") != recorded.get("pfx")):
-        plan.asked.pop("pfx", None)  # its one order comes once lego can make it
+            is_new = name in plan.requested and plan.requested[name] != recorded.get(name)
+            plan.needs_order |= is_new and not _is_pem_from_lego(path)
+    if plan.locked or (pfx_obstacle and plan.requested.get("pfx") != recorded.get("pfx")):
+        # Record that the .pfx file was not written. A new certificate is then ordered as soon as
+        # the problem is fixed.
+        plan.requested.pop("pfx", None)
     return plan
 
 
 def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Iterator[Diagnosis]:
-    """Yield what is wrong with each file that the settings have not declined."""
+    """Yield a problem for each .pem or .pfx file that is outdated, missing or cannot be written.
+
+    A format that is turned off with --pem=false or --pfx=false is not checked.
+    """
     conf = stored.conf
     yield from map(_missing_password, plan.locked)
     for name, path in _each_file(stored):
@@ -84,13 +110,13 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
             continue
         if name == "pfx" and plan.locked:
             continue
-        is_fresh = holds(path, stored.certificate, conf.pfx_password)
+        is_up_to_date = holds_certificate(path, stored.certificate, conf.pfx_password)
         was_delivered = stored.record.asked.get(name) == conf.extra_formats.get(name)
-        if _leads_nowhere(path):
+        if _is_broken_symlink(path):
             problem = f"{path} is a broken symlink. Fix or delete the symlink."
-        elif path in plan.obstacles and not (is_fresh and was_delivered):
+        elif path in plan.obstacles and not (is_up_to_date and was_delivered):
             problem = plan.obstacles[path]
-        elif is_fresh is False:
+        elif is_up_to_date is False:
             problem = (
                 f"{path} holds an older certificate than {stored.file('.crt').name}. "
                 f"If you create the .{name} file yourself, update it in RELOAD_HOOK. "
@@ -113,47 +139,59 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
             yield Diagnosis(problem, remedy)
 
 
-def holds(path: Path, present: Certificate, password: str) -> bool | None:
-    """Return True if a side file is fresh, False if it is stale, and None if it is neither."""
+def holds_certificate(path: Path, present: Certificate, password: str) -> bool | None:
+    """Return True if a .pem or .pfx file holds the certificate `present`, False if an older one.
+
+    Return None if the file is missing, has no certificate, or has a newer certificate. If
+    `password` does not open a .pfx file, the file counts as up to date if it was modified after
+    `present` became valid.
+    """
     held = certificate_in(path) if path.suffix == ".pem" else open_pfx(path, password)
     if held and held.serial == present.serial:
         return True
     if held:
         return False if held.begins <= present.begins else None
-    if path.suffix == ".pfx" and content_of(path):  # with another password, or an unknown format
+    # The file has another password, or a format that the cryptography library cannot read.
+    if path.suffix == ".pfx" and content_of(path):
         return path.stat().st_mtime >= present.begins
     return None
 
 
 def has_key(path: Path) -> bool:
+    """Return True if the .pem or .pfx file contains a private key."""
     return b"PRIVATE KEY" in content_of(path) if path.suffix == ".pem" else pfx_has_key(path)
 
 
 def _each_file(stored: StoredCertificate) -> list[tuple[str, Path]]:
+    """Return (format, path) for every .pem and .pfx file that the certificate could have."""
     return [(name, stored.conf.file(stem, f".{name}")) for name in FORMATS for stem in stored.stems]
 
 
 def _is_wanted(stored: StoredCertificate, name: str, path: Path) -> bool:
+    """Return True if the file at `path` should be written. `name` is its format, "pem" or "pfx"."""
     is_asked_for = stored.conf.switch(f"--{name}")
     if is_asked_for is not None:
         return is_asked_for
-    if path.stem not in stored.records and not os.path.lexists(path):  # a new first name
-        return _is_legos_pem(stored.file(path.suffix))
-    return _is_legos_pem(path)
+    # After a change of the main domain, write a .pem file if the earlier main domain has one.
+    if path.stem not in stored.records and not os.path.lexists(path):
+        return _is_pem_from_lego(stored.file(path.suffix))
+    return _is_pem_from_lego(path)
 
 
-def _is_legos_pem(path: Path) -> bool:
+def _is_pem_from_lego(path: Path) -> bool:
+    """Return True if this is a .pem file as lego writes it: the .crt file, then the .key file."""
     chain, key = content_of(path.with_suffix(".crt")), content_of(path.with_suffix(".key"))
     return path.suffix == ".pem" and bool(key) and content_of(path).startswith(chain + key)
 
 
-def _leads_nowhere(path: Path) -> bool:
-    """Tell whether a path is a link into a folder that has gone, or a loop of links."""
+def _is_broken_symlink(path: Path) -> bool:
+    """Return True if the path is a symlink into a missing directory, or a symlink loop."""
     target = real_path(path)
     return os.path.islink(path) and (os.path.islink(target) or not os.path.isdir(target.parent))
 
 
-def _why_no_pfx(conf: LegoConf, pfx_format: str, lego_flags: Collection[str]) -> str:
+def _why_pfx_cannot_be_written(conf: LegoConf, pfx_format: str, lego_flags: Collection[str]) -> str:
+    """Return the reason why lego cannot write the .pfx file, or an empty string if it can."""
     if pfx_format != DEFAULT_PFX_FORMAT and pfx_format not in lego_flags:
         return (
             f"it needs the format {pfx_format}, which the installed lego does not support. "

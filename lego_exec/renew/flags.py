@@ -1,4 +1,9 @@
-"""lego's flags, from LEGO_FLAGS and from lego's variables, as written for either version."""
+"""Reading the user's lego flags from LEGO_FLAGS and from variables such as LEGO_PFX.
+
+lego 5 renamed several flags of lego 4. A config file may use either name with either version. For
+example, --days and --renew-days are both stored as --days, and the flag is passed to lego under the
+name that the installed version supports.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,8 @@ from typing import NamedTuple
 
 from certbot_dns_freens.freens.errors import FreensError
 
-# Each row is one flag. We call it by its first name.
+# Each row lists the names of one flag in different versions of lego. The code in this package
+# always uses the name at the start of the row.
 SPELLINGS = (
     ("--key-type", "-k"),
     ("--days", "--renew-days"),
@@ -20,14 +26,16 @@ SPELLINGS = (
     ("--dns.propagation-wait", "--dns.propagation.wait"),
     ("--dns.propagation-disable-ans", "--dns.propagation.disable-ans", "--dns.disable-cp"),
 )
-OUR_NAMES = {name: row[0] for row in SPELLINGS for name in row}
-MAY_START_WITH_A_DASH = ("--kid", "--hmac", "--pfx.pass")  # their values
-# These would move the certificate or its account, order at every run, or run a hook before the
-# new files are installed.
+CANONICAL_NAMES = {name: row[0] for row in SPELLINGS for name in row}
+# The word after one of these flags is its value, even if that word starts with a dash.
+VALUE_MAY_START_WITH_DASH = ("--kid", "--hmac", "--pfx.pass")
+# These flags are not allowed. They would change where the certificate or the account is stored,
+# order a certificate on every run, or run a hook before the new files are installed.
 RESERVED = (
     r"--?(d|c|domains|csr|filename|cert\.name|path|s|server|m|email|dns|renew-force|\w+-hook)"
 )
-# The flags that a variable can stand for, as lego 5 spells them. lego 4 reads few such variables.
+# The flags that can also be set with an environment variable, under their names in lego 5. For
+# example, LEGO_KEY_TYPE sets --key-type. lego 4 reads only a few of these variables.
 WITH_VARIABLES = """
     account-id always-deactivate-authorizations ari-disable ari-wait-to-renew-duration cert.name
     cert.timeout csr deploy-hook dns.propagation.disable-ans dns.propagation.wait dns.resolvers
@@ -35,7 +43,7 @@ WITH_VARIABLES = """
     not-after not-before pem pfx pfx.format pfx.password post-hook pre-hook preferred-chain profile
     renew-days renew-force reuse-key user-agent"""
 VARIABLES = {
-    OUR_NAMES.get(f"--{name}", f"--{name}"): "LEGO_" + re.sub(r"\W", "_", name).upper()
+    CANONICAL_NAMES.get(f"--{name}", f"--{name}"): "LEGO_" + re.sub(r"\W", "_", name).upper()
     for name in WITH_VARIABLES.split()
 }
 
@@ -45,19 +53,29 @@ class Flag(NamedTuple):
     value: str | None = None
 
     def word(self, known: Collection[str]) -> str:
-        """Return it as one argument, for a lego that knows these flags."""
+        """Return this flag as one command-line argument, such as --days=30.
+
+        `known` holds the flags that the installed lego supports, and decides which name is used.
+        """
         name = spelling(self.name, known) or self.name
         return name if self.value is None else f"{name}={self.value}"
 
 
 def spelling(name: str, known: Collection[str]) -> str | None:
-    """Return a flag's name among those that a lego knows, or None if it has none."""
+    """Return the name that the installed lego uses for a flag, or None if it lacks the flag.
+
+    `known` holds the flags that the installed lego supports.
+    """
     names = next((row for row in SPELLINGS if name in row), (name,))
     return next((each for each in names if each in known), None)
 
 
 def read_flags(environ: Mapping[str, str]) -> list[Flag]:
-    """Return the flags, and those that variables stand for. No message quotes a value."""
+    """Return the lego flags that are set in LEGO_FLAGS, or through variables such as LEGO_PFX.
+
+    Raise an error for a flag that is not allowed. Errors never quote a value, which may be a
+    secret.
+    """
     flags = _parse(environ.get("LEGO_FLAGS", ""))
     written = {flag.name for flag in flags}
     for name, variable in VARIABLES.items():
@@ -76,7 +94,10 @@ def read_flags(environ: Mapping[str, str]) -> list[Flag]:
 
 
 def without_flags(environ: Mapping[str, str]) -> dict[str, str]:
-    """Return an environment for lego, less what has become flags, and less its empty variables."""
+    """Return a copy of the environment without the variables that stand for lego flags.
+
+    Those settings are passed to lego as flags instead. Empty LEGO_* variables are removed too.
+    """
     empty = [name for name in environ if name.startswith("LEGO_") and not environ[name]]
     return {name: environ[name] for name in environ.keys() - {*VARIABLES.values(), *empty}}
 
@@ -85,12 +106,13 @@ def _parse(text: str) -> list[Flag]:
     flags: list[Flag] = []
     for word in _split(text):
         last = flags[-1] if flags and flags[-1].value is None else None
-        if last and (last.name in MAY_START_WITH_A_DASH or not word.startswith("-")):
+        if last and (last.name in VALUE_MAY_START_WITH_DASH or not word.startswith("-")):
             flags[-1] = Flag(last.name, word)
         elif word.startswith("-"):
             name, equals, value = word.partition("=")
-            name = re.sub(r"^-(?=\w\S)", "--", name)  # lego takes any flag with one dash too
-            flags.append(Flag(OUR_NAMES.get(name, name), value if equals else None))
+            # lego also accepts a long flag with a single dash, such as -pem.
+            name = re.sub(r"^-(?=\w\S)", "--", name)
+            flags.append(Flag(CANONICAL_NAMES.get(name, name), value if equals else None))
         else:
             raise FreensError(
                 "LEGO_FLAGS contains a word that is neither a flag nor the value of a flag.",
@@ -102,7 +124,8 @@ def _parse(text: str) -> list[Flag]:
 
 def _split(text: str) -> list[str]:
     lexer = shlex.shlex(text, posix=True)
-    lexer.whitespace += "\N{NO-BREAK SPACE}"  # as a line copied from a web page may have
+    # A line that was copied from a web page may contain no-break spaces.
+    lexer.whitespace += "\N{NO-BREAK SPACE}"
     lexer.whitespace_split = True
     lexer.commenters = ""
     try:

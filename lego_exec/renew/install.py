@@ -1,7 +1,18 @@
-"""Replacing a certificate's files as a set.
+"""Installing a new certificate, so that its files are always replaced together.
 
-lego works in a private folder. Once its result is verified, that folder is renamed to READY, and
-it stays until every served file has been replaced. So any later run can finish the job.
+lego overwrites the certificate and the key one after the other, so an interruption can leave a
+certificate with the wrong key. To prevent that, a renewal has three steps:
+
+1. lego writes its files to a private work directory, LEGO_PATH/lego-renew/work.
+2. `verify` checks the files, and `commit` renames the directory to LEGO_PATH/lego-renew/ready.
+3. `install` copies the files to LEGO_PATH/certificates, and only then deletes the ready directory.
+
+If step 3 is interrupted, the next run finds the ready directory and repeats that step, without
+ordering another certificate.
+
+Besides lego's files, the ready directory holds note.json, which is the new issuance record, and
+stems.json. That file lists the file names to install the certificate under ("stems"), the files
+that lego wrote ("files"), and the .pem and .pfx files that must not be replaced ("left").
 """
 
 from __future__ import annotations
@@ -26,7 +37,7 @@ from certbot_dns_freens.signals import STOP_SIGNALS
 
 from .accounts import prepare_accounts
 from .decision import Need, Order
-from .extra_formats import FORMATS, has_key, holds
+from .extra_formats import FORMATS, has_key, holds_certificate
 from .pfx import open_pfx
 from .record import IssuanceRecord, read_json, read_record, record_path, write_record
 from .stored import StoredCertificate, target_of
@@ -34,12 +45,17 @@ from .stored import StoredCertificate, target_of
 WORK = "lego-renew/work"
 READY = "lego-renew/ready"
 BASIC_FILES = (".key", ".crt", ".issuer.crt", ".json")
-PASSING_ERRORS = (errno.EDQUOT, errno.EIO, errno.ENOSPC)
+TEMPORARY_ERRORS = (errno.EDQUOT, errno.EIO, errno.ENOSPC)
+# After an early renewal that the CA asked for (ARI), the CA is not asked again for this long.
 ARI_PAUSE = 2 * DAY
 
 
 def check_replaceable(stored: StoredCertificate) -> None:
-    """Try now what installing will need of each file's folder and owner, to waste no order."""
+    """Raise an error if the certificate's existing files could not be replaced.
+
+    This is called before lego orders a certificate, so that no order is wasted on a permission
+    problem.
+    """
     for stem in stored.stems:
         for extension in BASIC_FILES:
             path = stored.conf.file(stem, extension)
@@ -47,11 +63,15 @@ def check_replaceable(stored: StoredCertificate) -> None:
                 _try_draft(target_of(path, stored.stems))
 
 
-def prepare_work_folder(stored: StoredCertificate, order: Order) -> Path:
-    """Make the folder for lego to work in. The account is shared, so it outlasts a failure."""
+def prepare_work_directory(stored: StoredCertificate, order: Order) -> Path:
+    """Create a fresh work directory to use as lego's --path, and return its path.
+
+    The current certificate is copied into it if the order needs that. Its `accounts` is a symlink
+    to the real directory, so that a newly registered account is kept even if the order fails.
+    """
     directory = stored.conf.directory
     work = directory / WORK
-    remove_work_folder(directory)
+    remove_work_directory(directory)
     work.mkdir(0o700, parents=True)
     (work / "certificates").mkdir()
     (directory / "accounts").mkdir(0o700, exist_ok=True)
@@ -62,13 +82,14 @@ def prepare_work_folder(stored: StoredCertificate, order: Order) -> Path:
             shutil.copyfile(stored.file(extension), work_file(stored, extension))
     resource = work_file(stored, ".json")
     if order.starts_from_old_files and not read_json(resource):
-        # Without it lego 5 would make a first order, with a new key.
+        # Without this .json file, lego 5 would treat the renewal as a first order, and create a new
+        # key.
         profile = stored.conf.flag_value("--profile")
         resource.write_text(json.dumps({"domains": stored.record.names, "profile": profile}))
     return work
 
 
-def remove_work_folder(directory: Path) -> None:
+def remove_work_directory(directory: Path) -> None:
     if (directory / WORK).exists():
         shutil.rmtree(directory / WORK)
 
@@ -78,7 +99,12 @@ def work_file(stored: StoredCertificate, extension: str) -> Path:
 
 
 def verify(stored: StoredCertificate, order: Order) -> Certificate | None:
-    """Return lego's new certificate, or None if it made none. Raise an error if it is unfit."""
+    """Check the new certificate that lego wrote to the work directory, and return it.
+
+    Return None if lego wrote no new certificate. Raise an error if the certificate has expired, or
+    does not match its key or the order. An invalid .pem or .pfx file is only deleted, with a
+    warning.
+    """
     chain, key = work_file(stored, ".crt"), work_file(stored, ".key")
     if not chain.exists():
         return None
@@ -95,7 +121,7 @@ def verify(stored: StoredCertificate, order: Order) -> Certificate | None:
     if order.keeps_key:
         load_pair(chain, stored.file(".key"))
     for path in (work_file(stored, f".{name}") for name in order.extra_formats.formats):
-        if not (has_key(path) and holds(path, certificate, stored.conf.pfx_password)):
+        if not (has_key(path) and holds_certificate(path, certificate, stored.conf.pfx_password)):
             logger.warning(
                 "%s: lego did not create a valid %s file. The new certificate is installed "
                 "without that file.",
@@ -107,7 +133,7 @@ def verify(stored: StoredCertificate, order: Order) -> Certificate | None:
 
 
 def commit(stored: StoredCertificate, order: Order, certificate: Certificate) -> None:
-    """Mark the certificate that lego has made, once verified, as ready to install."""
+    """Mark the verified certificate in the work directory as ready to install."""
     conf = stored.conf
     record = IssuanceRecord(
         serial=certificate.serial,
@@ -118,28 +144,35 @@ def commit(stored: StoredCertificate, order: Order, certificate: Certificate) ->
         email=conf.email,
         names=sorted(conf.domains),
         key_type=certificate.key_type,
-        shaping=conf.shaping,
-        asked=order.extra_formats.asked,
+        shaping=conf.certificate_flags,
+        asked=order.extra_formats.requested,
         received=int(time.time()),
-        # A CA may say of each new certificate too that it should be renewed at once.
+        # A faulty CA may ask for an early renewal of every new certificate. The pause prevents an
+        # order on every run.
         no_ari_until=time.time() + ARI_PAUSE if order.need is Need.ARI_CHECK else 0,
     )
     _mark_ready(stored, order, record)
 
 
 def commit_copies(stored: StoredCertificate, order: Order) -> None:
-    """Mark the present files as ready to install, for the names whose files lag behind."""
-    prepare_work_folder(stored, order)
+    """Mark a copy of the current certificate's files as ready to install.
+
+    Installing the copy updates the files under earlier main domains, without a new order.
+    """
+    prepare_work_directory(stored, order)
     for path in (each for each in order.extra_formats.written if each.stem == stored.stem):
         # A copy of this .pfx file would give the other files a password that is not configured.
         if path.suffix == ".pfx" and not open_pfx(path, stored.conf.pfx_password):
             continue
-        if stored.certificate and holds(path, stored.certificate, stored.conf.pfx_password):
+        if stored.certificate and holds_certificate(
+            path, stored.certificate, stored.conf.pfx_password
+        ):
             shutil.copyfile(path, work_file(stored, path.suffix))
     _mark_ready(stored, order, stored.record)
 
 
 def _mark_ready(stored: StoredCertificate, order: Order, record: IssuanceRecord) -> None:
+    """Add note.json and stems.json to the work directory, and rename it to the ready directory."""
     work = stored.conf.directory / WORK
     files = sorted((work / "certificates").iterdir())
     for path in files:
@@ -154,7 +187,10 @@ def _mark_ready(stored: StoredCertificate, order: Order, record: IssuanceRecord)
 
 
 def install(directory: Path) -> None:
-    """Put the files that are ready in place of the served ones, if any are ready."""
+    """Install the certificate that is waiting in LEGO_PATH/lego-renew/ready, if there is one.
+
+    `directory` is the LEGO_PATH. It is safe to call this again after an interruption.
+    """
     ready = directory / READY
     if not ready.exists():
         return
@@ -170,42 +206,49 @@ def install(directory: Path) -> None:
             target = target_of(path, stems)
             if path.name not in left and (path.suffix[1:] not in FORMATS or _can_replace(target)):
                 sources[target] = source
-    # A file that is new gets the owner and the mode of the key, since it may hold the key.
+    # A file that does not exist yet gets the owner and mode of the private key file, because it may
+    # contain the private key.
     keys = [served / f"{stem}.key" for stem in stems]
     _replace_all(sources, next(filter(Path.exists, keys), None))
     for stem in stems:
         write_record(record_path(directory, stem), record)
-    remove_work_folder(directory)
-    ready.rename(directory / WORK)  # so that no half-deleted folder passes for a ready one
-    remove_work_folder(directory)
+    remove_work_directory(directory)
+    # Rename before deleting, so that a half-deleted directory is never taken to be ready.
+    ready.rename(directory / WORK)
+    remove_work_directory(directory)
 
 
-def _can_replace(side_file: Path) -> bool:
-    """Replace a side file with itself, so that one that cannot be replaced stops no other."""
+def _can_replace(path: Path) -> bool:
+    """Return True if a .pem or .pfx file can be replaced. If it cannot, log a warning.
+
+    The test replaces the file with a copy of itself. It runs before the real replacement, so that a
+    problem with this file does not stop the installation of the certificate and its key. A
+    temporary error, such as a full disk, is raised instead, so that the next run tries again.
+    """
     try:
-        if side_file.exists():
-            _replace_all({side_file: side_file}, None)
+        if path.exists():
+            _replace_all({path: path}, None)
         else:
-            _try_draft(side_file)
+            _try_draft(path)
     except (OSError, FreensError) as error:
-        if isinstance(error, OSError) and error.errno in PASSING_ERRORS:
+        if isinstance(error, OSError) and error.errno in TEMPORARY_ERRORS:
             raise
         reason = getattr(error, "strerror", error)
-        logger.warning("Could not write the new certificate to %s: %s", side_file, reason)
+        logger.warning("Could not write the new certificate to %s: %s", path, reason)
         return False
     return True
 
 
 def _check_ready(ready: Path, contents: Mapping[str, list[str]], record: IssuanceRecord) -> None:
-    """Raise an error if anything is missing from the ready folder."""
+    """Raise an error if a file in the ready directory is missing or damaged."""
     stems = contents.get("stems")
     try:
         if not (stems and record.serial):
             raise FreensError(f"The file stems.json or note.json in {ready} is missing or damaged.")
-        folder = ready / "certificates"
-        load_pair(folder / f"{stems[0]}.crt", folder / f"{stems[0]}.key")
+        directory = ready / "certificates"
+        load_pair(directory / f"{stems[0]}.crt", directory / f"{stems[0]}.key")
         for name in contents.get("files", [f"{stems[0]}.{each}" for each in record.asked]):
-            check_readable(folder / name)
+            check_readable(directory / name)
     except FreensError as error:
         raise FreensError(
             f"The new certificate in {ready} cannot be installed. {error}",
@@ -213,13 +256,18 @@ def _check_ready(ready: Path, contents: Mapping[str, list[str]], record: Issuanc
         ) from None
 
 
-def _replace_all(sources: Mapping[Path, Path], usual_model: Path | None) -> None:
-    """Replace each target with its source. All the writing comes first, and then only renames."""
+def _replace_all(sources: Mapping[Path, Path], default_model: Path | None) -> None:
+    """Replace several files together. `sources` maps each target to the file with its new content.
+
+    All new files and backups are written first, and are then renamed into place with signals
+    blocked. If a rename fails, the targets that were already replaced are restored. A target keeps
+    its owner, mode and ACL. A target that does not exist yet gets those of `default_model`.
+    """
     drafts = {target: _draft_of(target) for target in sources}
     backups = {each: each.with_name(f".{each.name}.old") for each in sources if each.exists()}
     try:
         for target, source in sources.items():
-            model = target if target in backups else usual_model
+            model = target if target in backups else default_model
             _write(drafts[target], source.read_bytes(), model)
         for target, backup in backups.items():
             _write(backup, target.read_bytes(), target)
@@ -233,14 +281,15 @@ def _replace_all(sources: Mapping[Path, Path], usual_model: Path | None) -> None
             raise
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        for folder in {target.parent for target in sources}:
-            _sync(folder)
+        for directory in {target.parent for target in sources}:
+            _sync(directory)
     finally:
         for path in [*drafts.values(), *backups.values()]:
             path.unlink(missing_ok=True)
 
 
 def _try_draft(target: Path) -> None:
+    """Write and delete an empty temporary file, to test that `target` can be replaced."""
     try:
         _write(_draft_of(target), b"", target if target.exists() else None)
     finally:
@@ -248,11 +297,12 @@ def _try_draft(target: Path) -> None:
 
 
 def _draft_of(target: Path) -> Path:
+    """Return the path of the temporary file that is written before it is renamed to `target`."""
     return target.with_name(f".{target.name}.new")
 
 
 def _write(path: Path, content: bytes, model: Path | None) -> None:
-    """Write a new file to the disk, with the owner, the mode and the ACL of `model`."""
+    """Create a file and flush it to disk. It gets the owner, mode and ACL of the file `model`."""
     path.unlink(missing_ok=True)
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         if model:

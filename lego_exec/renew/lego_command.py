@@ -1,4 +1,4 @@
-"""The lego that is installed: the flags that it knows, and those that it is given."""
+"""Building the command line and environment for the installed version of lego, 4 or 5."""
 
 from __future__ import annotations
 
@@ -17,22 +17,30 @@ from certbot_dns_freens.freens.threads import memoized
 
 from .accounts import account_directories, check_layout
 from .conf import LegoConf
-from .decision import ONLY_IN_5, Need, Order
+from .decision import LEGO_5_FLAG, Need, Order
 from .flags import VARIABLES, Flag, spelling, without_flags
-from .lego_process import Run, run_lego
+from .lego_process import LegoResult, run_lego
 
 HELP_SECONDS = 30
-CHECK_OFF = "--dns.propagation-disable-ans"
-FIXED_WAIT = "--dns.propagation-wait"  # lego refuses it beside any way to turn its check off
-FOR_SIDE_FILES = ("--pem", "--pfx", "--pfx.format", "--pfx.pass")
-DECIDED_BY_US = ("--days", "--dynamic", "--force-cert-domains", *FOR_SIDE_FILES)
-# A lego that lacks one of these does the same without it.
+DISABLE_PROPAGATION_CHECK = "--dns.propagation-disable-ans"
+# lego rejects this flag if it is combined with a flag that disables lego's propagation check.
+FIXED_WAIT = "--dns.propagation-wait"
+EXTRA_FORMAT_FLAGS = ("--pem", "--pfx", "--pfx.format", "--pfx.pass")
+# The user's values for these flags are not passed on as they are. `lego-renew` reads them, and
+# then decides what to pass to lego.
+MANAGED_FLAGS = ("--days", "--dynamic", "--force-cert-domains", *EXTRA_FORMAT_FLAGS)
+# These flags are left out if the installed lego lacks them, because that version behaves the same
+# without them.
 OPTIONAL = ("--ari-enable", "--ari-disable", "--disable-cn", "--dns.propagation-rns")
 SECRETS = ("--hmac", "--pfx.pass")
 
 
 class Lego:
-    """The lego program. Versions are told by their flags: some builds call themselves `dev`."""
+    """The lego program that a config file uses.
+
+    The version and features of lego are detected from the flags in its --help output, because some
+    builds report their version only as `dev`.
+    """
 
     def __init__(self, conf: LegoConf) -> None:
         self._conf = conf
@@ -43,10 +51,11 @@ class Lego:
                 "Install lego from your distribution or from lego's releases, and set LEGO in "
                 f"{conf.path} to its path.",
             )
-        # Only a wrapper can go by the settings. lego itself is asked once for all files.
+        # A wrapper script may depend on the config file's variables. lego itself does not, so its
+        # cached help output can be shared between config files.
         variables = frozenset((conf.environ if conf.is_wrapped else os.environ).items())
         self._flags = {"run": _known_flags(conf.program, variables, "run")}
-        self._is_version_5 = ONLY_IN_5 in self._flags["run"]
+        self._is_version_5 = LEGO_5_FLAG in self._flags["run"]
         check_layout(conf, is_version_5=self._is_version_5)
         if not self._is_version_5:
             self._flags[""] = _known_flags(conf.program, variables)
@@ -54,7 +63,10 @@ class Lego:
         self.flags: set[str] = set().union(*self._flags.values())
 
     def check_script(self) -> None:
-        """Raise an error if lego could not run our script, which it learns only mid-order."""
+        """Raise an error if the script in EXEC_PATH is missing or is not executable.
+
+        lego itself would notice this only after it has placed an order at the CA.
+        """
         conf = self._conf
         if not shutil.which(conf.script, path=conf.environ.get("PATH")):
             raise FreensError(
@@ -63,29 +75,33 @@ class Lego:
             )
 
     def unknown_flags(self) -> list[str]:
-        """Return the flags in LEGO_FLAGS that would make this lego fail."""
+        """Return the configured flags that the installed lego does not support."""
         names = [flag.name for flag in self._conf.flags if flag.name.startswith("--")]
-        passed = [name for name in names if name not in (*DECIDED_BY_US, *OPTIONAL)]
+        passed = [name for name in names if name not in (*MANAGED_FLAGS, *OPTIONAL)]
         return [name for name in passed if not spelling(name, self.flags)]
 
-    def can_ask(self, certificate: Certificate) -> bool:
-        """Tell whether lego can ask the CA for its renewal time (ARI), and do nothing else."""
+    def can_check_ari(self, certificate: Certificate) -> bool:
+        """Return True if lego can check the CA's renewal advice (ARI) without always renewing."""
         if self._is_version_5:
             return True
         has_ari = not self._flags["renew"].isdisjoint({"--ari-disable", "--ari-enable"})
-        # lego 4 counts whole days, and with none left it renews whatever it is told.
+        # lego 4 counts the remaining time in whole days. With less than one day left, it renews
+        # even with --days=0.
         return has_ari and certificate.expires - time.time() > 1.1 * DAY
 
-    def run(self, order: Order, work: Path) -> Run:
+    def run(self, order: Order, work: Path) -> LegoResult:
+        """Run lego once for this order, with `work` as lego's data directory."""
         conf = self._conf
-        # The script pauses by itself, and only where names share a record.
+        # lego's own pauses are not needed. `lego-freens` waits for DNS propagation, and pauses
+        # between two challenges if they use the same DNS name.
         environ = {"EXEC_POLLING_INTERVAL": "1", "EXEC_SEQUENCE_INTERVAL": "0"}
         environ |= without_flags(conf.environ) | {"LEGO_DISABLE_CNAME_SUPPORT": "true"}
         if conf.flag_value(FIXED_WAIT) is None:
             environ["LEGO_DNS_PROPAGATION_DISABLE_RNS"] = "true"
         flags = []
-        for flag in self._further_flags(order):
-            # Every user can read a command line.
+        for flag in self._extra_flags(order):
+            # Every user of the host can read a command line, so pass a secret in an environment
+            # variable if this version of lego supports that.
             if flag.name in SECRETS and flag.value and f"${VARIABLES[flag.name]}" in self.flags:
                 environ[VARIABLES[flag.name]] = flag.value
             elif flag.name != "--hmac" or self._may_register(order):
@@ -93,7 +109,11 @@ class Lego:
         return run_lego(conf, self._command(order, work, flags), environ, work)
 
     def _may_register(self, order: Order) -> bool:
-        """Tell whether lego 4 may have to register. Behind a wrapper, its CA is not known."""
+        """Return True if lego 4 may have to register a new ACME account for this order.
+
+        With a wrapper script the CA may be unknown, so an existing account may not be the right
+        one.
+        """
         conf = self._conf
         return not order.starts_from_old_files and not (conf.ca and account_directories(conf))
 
@@ -108,11 +128,13 @@ class Lego:
             words = [flag.word(self.flags) for flag in flags]
             return [conf.lego, "run", *shared, *self._renewal_flags(order), *words]
 
-        # Or an older lego would name its files after the old certificate's common name.
+        # Without --filename, lego before 4.25 names the files after the old certificate's common
+        # name.
         shared += ["--filename", conf.stem]
         action = "renew" if order.starts_from_old_files else "run"
         after = self._renewal_flags(order) if action == "renew" else []
-        # lego 4 takes some flags before the action, and some with one action alone.
+        # lego 4 takes global flags before the subcommand, and other flags after it. A flag that
+        # belongs only to the other subcommand is left out.
         for flag in flags:
             if flag.name in self._flags[action]:
                 after.append(flag.word(self.flags))
@@ -120,17 +142,21 @@ class Lego:
                 shared.append(flag.word(self.flags))
         return [conf.lego, *shared, action, *after]
 
-    def _further_flags(self, order: Order) -> list[Flag]:
-        """Return the owner's flags, less what this lego is not to get, and what we add to them."""
+    def _extra_flags(self, order: Order) -> list[Flag]:
+        """Return the user's flags to pass to lego, and the flags that this order needs in addition."""
         conf = self._conf
-        unused = [*DECIDED_BY_US, *(name for name in OPTIONAL if name not in self.flags)]
+        unused = [*MANAGED_FLAGS, *(name for name in OPTIONAL if name not in self.flags)]
         flags = [flag for flag in conf.flags if flag.name not in unused]
         if order.key_type and conf.flag_value("--key-type") is None:
             flags.append(Flag("--key-type", order.key_type))
-        # The script has asked every server. lego's own check fails if one of them is silent.
-        if conf.flag_value(FIXED_WAIT) is None and conf.flag_value(CHECK_OFF) is None:
-            flags.append(Flag(CHECK_OFF))
-        # At a quieter level, lego 5 would hide our script's warnings and how far an order got.
+        # `lego-freens` has already checked every authoritative name server. lego's own check would
+        # fail if one of those servers does not answer.
+        if (
+            conf.flag_value(FIXED_WAIT) is None
+            and conf.flag_value(DISABLE_PROPAGATION_CHECK) is None
+        ):
+            flags.append(Flag(DISABLE_PROPAGATION_CHECK))
+        # At a quieter level, lego 5 would hide the order's progress and any DNS warnings.
         log_level = conf.flag_value("--log.level") or conf.environ.get("LEGO_LOG_LEVEL", "")
         if "--log.level" in self.flags and log_level.lower() != "debug":
             flags.append(Flag("--log.level", "info"))
@@ -142,9 +168,11 @@ class Lego:
         return flags
 
     def _renewal_flags(self, order: Order) -> list[str]:
-        flags = ["--no-random-sleep"]  # the timer and the cron entry have already waited
+        """Return the flags that make lego renew now, or only if the CA asks for it through ARI."""
+        flags = ["--no-random-sleep"]  # The timer and the cron job have their own random delay.
         if order.need is Need.ARI_CHECK:
-            # Not with --force-cert-domains, which orders again if the CA has added a name.
+            # Do not pass --force-cert-domains here. If the CA has added a domain to the
+            # certificate, that flag would make lego order again.
             return [*flags, "--renew-days=0" if self._is_version_5 else "--days=0"]
         if self._is_version_5 or "--force-cert-domains" in self.flags:
             flags.append("--force-cert-domains")
@@ -156,12 +184,16 @@ class Lego:
 
 @memoized
 def _known_flags(lego: str, variables: frozenset[tuple[str, str]], *action: str) -> set[str]:
-    """Return the flags that lego's help lists, its `$VARIABLES`, and its .pfx formats."""
+    """Run lego with --help, and return the flags, $LEGO_* variables and .pfx formats that it lists.
+
+    `variables` is the environment to run lego in. `action` is the subcommand, if any, such as
+    "run".
+    """
     command = [lego, *action, "--help"]
     try:
         usage = subprocess.run(
             command,
-            # Even for its help, lego makes its folder unless that exists.
+            # lego creates its data directory even for --help, so give it a directory that exists.
             env=without_flags(dict(variables)) | {"LEGO_PATH": "/"},
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -1,7 +1,9 @@
-"""One run of lego, and why it failed.
+"""Running lego as a subprocess with a time limit, and reporting why it failed.
 
-From 4.21, lego sleeps for as long as a CA's `Retry-After` says, which can be days. So it is stopped
-once it has made no progress for a while. Time in our own script is progress.
+Since version 4.21, lego sleeps for as long as the CA's `Retry-After` header says. After a rate
+limit that can be days, and no other certificate would be renewed meanwhile. So lego is killed when
+it has made no progress for too long. lego makes progress whenever it prints something other than a
+retry message, and for as long as `lego-freens` is running.
 """
 
 from __future__ import annotations
@@ -32,10 +34,12 @@ from .conf import LegoConf
 # limit is short. After the first challenge, lego polls silently while a slow CA validates.
 STALL_SECONDS = 4 * 60
 VALIDATION_STALL_SECONDS = 20 * 60
-QUICK_SECONDS = 50  # with a second try that stalls, this is still under five minutes
+# A second order is placed only if the first failed within this time. If the second order then
+# stalls at a rate limit, the two together still take less than five minutes.
+QUICK_FAILURE_SECONDS = 50
 MAX_CAUSE_LINES = 8
 RATE_LIMITED = "acme: error: 429"
-# lego reports an HTTP 5xx answer in the second way after it has repeated the request in vain.
+# Matches an error response from the CA. lego uses the second wording for an HTTP 5xx status.
 CA_ERROR = r"acme: error: \d|unexpected HTTP status"
 # The start of a message in lego's default log format, and in lego 5's `text` and `json` formats.
 MESSAGE_START = r'(?m)^(?:(?:time=)?\d{4}[/-]\d\d[/-]\d\d[ T]\S+ |(?=\{"time":))'
@@ -46,18 +50,20 @@ UNIT_SECONDS = {"h": 3600, "m": 60, "s": 1, "": 1}
 
 
 @dataclass
-class Run:
-    """The outcome of one run of lego."""
+class LegoResult:
+    """The exit status and the output of one run of lego."""
 
-    status: int = 0  # negative for a signal
+    status: int = 0  # The status is negative if lego was killed by a signal.
     output: str = ""
     has_challenged: bool = False
-    own_errors: str = ""  # mostly our script's
+    script_errors: str = (
+        ""  # The errors of `lego-freens`, and the message about a time limit, if any.
+    )
     began: float = field(default_factory=time.monotonic)
 
     @property
-    def has_begun(self) -> bool:
-        """Tell whether it has set about getting a certificate."""
+    def has_started_order(self) -> bool:
+        """Return True if lego began to order a certificate, and did not only check for renewal."""
         return self.has_challenged or "Trying renewal" in self.output
 
     @property
@@ -67,12 +73,15 @@ class Run:
 
     @property
     def may_order_again(self) -> bool:
-        """Return True if lego failed, and a second attempt cannot waste a certificate.
+        """Return True if lego failed in a way that makes it safe to try a second order at once.
 
-        That is so if lego stopped before it placed an order, or if the CA answered the order with
-        an error other than a rate limit. After a timeout, the CA may still issue the certificate.
+        It is safe if lego stopped before it placed an order, or if the CA answered the order with
+        an error other than a rate limit. It is not safe after a timeout, because the CA may still
+        issue the first certificate.
         """
-        is_limited = RATE_LIMITED in self.output or time.monotonic() > self.began + QUICK_SECONDS
+        is_limited = (
+            RATE_LIMITED in self.output or time.monotonic() > self.began + QUICK_FAILURE_SECONDS
+        )
         # A CA that reuses an authorization accepts the order without a challenge.
         was_accepted = self.has_challenged or "Validations succeeded" in self.output
         if self.status <= 0 or is_limited or was_accepted:
@@ -81,39 +90,45 @@ class Run:
         return not has_ordered or bool(re.search(CA_ERROR, self.messages[-1]))
 
     def log_cause(self, conf: LegoConf) -> None:
-        """Log why it failed, each line once: lego's last message, and our own errors."""
+        """Log why lego failed: lego's last log message, and any errors from `lego-freens`."""
         messages = self.messages
-        # After a rate limit, lego sends the spent nonce again, and ends on the error about that.
+        # After a rate limit, lego repeats the request with a nonce that was already used. Its last
+        # message is then a badNonce error, so show the rate limit error instead.
         refusals = [each for each in messages if RATE_LIMITED in each]
         last = refusals[-1] if refusals and "badNonce" in messages[-1] else messages[-1]
-        if self.own_errors and "error presenting token" in last:  # which only repeats them
+        # This message from lego would only repeat the errors of `lego-freens`.
+        if self.script_errors and "error presenting token" in last:
             last = ""
-        lines = last.splitlines()[:MAX_CAUSE_LINES] + self.own_errors.splitlines()
+        lines = last.splitlines()[:MAX_CAUSE_LINES] + self.script_errors.splitlines()
         if "time limit exceeded" in last and re.search("Wait(ing)? for certificate", self.output):
             lines.append(f"The CA did not issue the certificate in time. {SLOW_CA_REMEDY}")
         if cause := dict.fromkeys(printable(line.expandtabs(2)) for line in lines):
             logger.error("%s: %s", conf.path, "\n".join(cause))
 
 
-def run_lego(conf: LegoConf, command: list[str], environ: dict[str, str], work: Path) -> Run:
-    """Run lego in the folder `work`, and remove any record that it leaves."""
+def run_lego(conf: LegoConf, command: list[str], environ: dict[str, str], work: Path) -> LegoResult:
+    """Run a lego command until it exits or stalls, and then remove any TXT records that it left.
+
+    `work` is the directory that lego uses as its LEGO_PATH.
+    """
     log = work / "challenges"
     environ = environ | {"EXEC_PATH": conf.script, "LEGO_PATH": str(work), CHALLENGE_LOG: str(log)}
-    run = Run()
-    # In a group of its own, so that a signal gets past any wrapper.
+    run = LegoResult()
+    # lego gets its own process group, so that a signal reaches it even behind a wrapper script.
     with subprocess.Popen(
         command, env=environ, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, start_new_session=True
     ) as lego:
         try:
-            for chunk in _follow(lego, log, _owners_waits(conf)):
-                # What lego says of its folder, such as to back it up, holds for ours.
+            for chunk in _read_output(lego, log, _configured_wait_seconds(conf)):
+                # lego mentions the temporary work directory, for example in its advice to make a
+                # backup. Show the real LEGO_PATH instead.
                 text = chunk.decode(errors="replace").replace(str(work), str(conf.directory))
                 run.output += text
                 if console.is_terminal():
                     console.say(text, end="")
         except TimeoutError:
             problem = "lego was stopped because it waited too long for the CA."
-            run.own_errors = f"{problem} {SLOW_CA_REMEDY}\n"
+            run.script_errors = f"{problem} {SLOW_CA_REMEDY}\n"
             os.killpg(lego.pid, signal.SIGKILL)
         except BaseException:
             with suppress(ProcessLookupError):
@@ -124,12 +139,15 @@ def run_lego(conf: LegoConf, command: list[str], environ: dict[str, str], work: 
             lego.wait()
             _clean_up(conf, log, environ)
     run.status, run.has_challenged = lego.returncode, log.exists()
-    run.own_errors += content_of(error_log_beside(log)).decode(errors="replace")
+    run.script_errors += content_of(error_log_beside(log)).decode(errors="replace")
     return run
 
 
-def _follow(lego: subprocess.Popen[bytes], log: Path, extra_seconds: float) -> Iterator[bytes]:
-    """Yield lego's output as it comes, or raise `TimeoutError` once it has stalled."""
+def _read_output(lego: subprocess.Popen[bytes], log: Path, extra_seconds: float) -> Iterator[bytes]:
+    """Yield lego's output as it arrives, and raise `TimeoutError` if lego stops making progress.
+
+    `log` is the challenge log of `lego-freens`. `extra_seconds` is added to the time limit.
+    """
     assert lego.stdout
     last_progress = time.monotonic()
     while time.monotonic() < last_progress + _stall_limit(log) + extra_seconds:
@@ -164,15 +182,21 @@ def _is_script_running(log: Path) -> bool:
     return False
 
 
-def _owners_waits(conf: LegoConf) -> float:
-    """Return the seconds of the waits in the settings. Each is a number, or such as `1h30m`."""
+def _configured_wait_seconds(conf: LegoConf) -> float:
+    """Return the sum, in seconds, of the waits and timeouts that are configured for lego.
+
+    Each value is a number of seconds, or a duration such as `1h30m`.
+    """
     values = [*map(conf.flag_value, WAITS), *map(conf.environ.get, WAITING_VARIABLES)]
     terms = re.findall(r"(\d+(?:\.\d+)?)(h|m(?!s)|s|\b)", " ".join(filter(None, values)))
     return sum(float(number) * UNIT_SECONDS[unit] for number, unit in terms)
 
 
 def _clean_up(conf: LegoConf, log: Path, environ: dict[str, str]) -> None:
-    """Remove the records that are left. lego asks for no clean-up after a signal."""
+    """Remove any challenge TXT records that lego has left behind.
+
+    lego does not remove them itself when it is stopped by a signal.
+    """
     actions = read_challenge_log(log)
     if left := [each for each in actions if actions[each] == "present"]:
         cleanup = [conf.script, "cleanup", *itertools.chain(*left)]

@@ -25,7 +25,8 @@ PFX_FORMATS = {
     # DES must come last, because an RC2 file also uses DES, for its private key.
     "DES": bytes.fromhex("060a2a864886f70d010c0103"),
 }
-KEY_BAGS = [bytes.fromhex(f"060b2a864886f70d010c0a010{kind}") for kind in "12"]  # plain, encrypted
+# These identify an unencrypted and an encrypted private key.
+KEY_BAGS = [bytes.fromhex(f"060b2a864886f70d010c0a010{kind}") for kind in "12"]
 
 
 def pfx_format_of(path: Path) -> str:

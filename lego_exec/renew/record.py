@@ -1,4 +1,9 @@
-"""What `lego-renew` remembers of a certificate, since lego's own files do not say enough."""
+"""Reading and writing issuance records, which say how each stored certificate was obtained.
+
+lego's own files do not say which config file, account or flags a certificate was issued with.
+`lego-renew` needs those facts to notice a changed setting, so it stores them in one JSON file for
+each certificate, such as LEGO_PATH/lego-renew/app.example.com.json.
+"""
 
 from __future__ import annotations
 
@@ -15,35 +20,50 @@ from certbot_dns_freens.freens.settings import read_file
 
 @dataclass(frozen=True)
 class IssuanceRecord:
-    """How the certificate under one name was issued. Times are in seconds since the epoch."""
+    """How a stored certificate was issued. Times are in seconds since the epoch.
 
-    serial: str = ""  # of the certificate that the rest is about
-    former_serial: str = ""
-    conf: str = ""  # the path of the settings file that issued it
-    first: str = ""  # the first name that it is renewed under, as lego spells it in a file's name
-    ca: str = ""  # empty if a wrapper hid it
+    The field names are the keys of the JSON file, so they must not be changed.
+    """
+
+    serial: str = ""  # The serial number of the certificate that this record describes.
+    former_serial: str = ""  # The serial number of the previous certificate.
+    conf: str = ""  # The resolved path of the config file that issued the certificate.
+    # The certificate's current main domain, as lego writes it in file names (_ in place of *).
+    first: str = ""
+    ca: str = ""  # The ACME directory URL, or "" if a wrapper script may have chosen the CA.
     email: str = ""
-    names: list[str] = field(default_factory=list)  # as asked for: a CA may add some
+    # The domains that were requested. The CA may have added others to the certificate.
+    names: list[str] = field(default_factory=list)
     key_type: str = ""
-    shaping: list[str] | None = None  # None if the settings that it was issued with are unknown
-    asked: dict[str, str] = field(default_factory=dict)  # as `LegoConf.side_files` had them
-    received: float = 0
-    no_ari_until: float = 0  # the CA has just had it renewed early
-    no_order_until: float = 0  # the reload hook has taken its files away
-    is_taken_over: bool = False  # we did not issue it
-    is_reloaded: bool = True
+    # The flags that affected the certificate or its chain, such as --profile. None if unknown.
+    shaping: list[str] | None = None
+    # The extra formats that were requested ("pem", "pfx"), each with a hash of its settings.
+    asked: dict[str, str] = field(default_factory=dict)
+    received: float = 0  # When lego received the certificate.
+    # After an early renewal that the CA asked for (ARI), the CA is not asked again until this time.
+    no_ari_until: float = 0
+    # If the reload hook has moved the files away, no certificate is ordered until this time.
+    no_order_until: float = 0
+    is_taken_over: bool = False  # True if the certificate was not issued through `lego-renew`.
+    is_reloaded: bool = True  # False until the reload hook has succeeded for this certificate.
 
 
 def record_path(directory: Path, stem: str) -> Path:
+    """Return the path of the issuance record for the certificate STEM.crt in a LEGO_PATH."""
     return directory / "lego-renew" / f"{stem.lower()}.json"
 
 
 def read_record(path: Path) -> IssuanceRecord:
-    """Read a record of any format. A missing or damaged one reads as blank."""
+    """Read an issuance record that was written by this release or by an earlier one.
+
+    If the file is missing or damaged, return a record with default values.
+    """
     stored = read_json(path)
-    if stored.get("is_running"):  # format 3: lego may have replaced the files, with no reload
+    # In stored format 3, this key means that a run was interrupted. lego may have replaced the
+    # files, and the reload hook has not run since.
+    if stored.get("is_running"):
         stored["is_reloaded"] = False
-    # Formats 4 to 6 list the side files that lego made, but not the settings for them.
+    # Stored formats 4 to 6 list the .pem and .pfx files that lego wrote, but not their settings.
     made = stored.get("side_files") or stored.get("formats") or []
     stored.setdefault("asked", dict.fromkeys(made, ""))
     return IssuanceRecord(
@@ -57,6 +77,7 @@ def write_record(path: Path, record: IssuanceRecord) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a file, or an empty dict if the file is missing or damaged."""
     with suppress(FreensError, ValueError):
         content = json.loads(read_file(path))
         if isinstance(content, dict):

@@ -1,4 +1,8 @@
-"""Running RELOAD_HOOK. lego would split it at its spaces, and would never try it again."""
+"""Running RELOAD_HOOK, the user's shell command that reloads services after a renewal.
+
+lego's own hook flags are not used, because lego splits the command at each space instead of using a
+shell, and never retries a hook that has failed.
+"""
 
 from __future__ import annotations
 
@@ -13,20 +17,21 @@ from certbot_dns_freens.freens.errors import FreensError
 
 from .stored import StoredCertificate
 
-HOOK_SECONDS = 120  # as lego allows
+HOOK_SECONDS = 120  # lego has the same time limit for its own hooks.
 PATHS = {"CERT_PATH": ".crt", "CERT_KEY_PATH": ".key", "ISSUER_CERT_PATH": ".issuer.crt"}
 PATHS |= {"CERT_PEM_PATH": ".pem", "CERT_PFX_PATH": ".pfx"}
 
 
 def run_reload_hook(stored: StoredCertificate) -> None:
+    """Run the RELOAD_HOOK command, if one is set. Raise an error if it fails or takes too long."""
     conf = stored.conf
     if not conf.reload_hook:
         return
-    # A file, since a service that the hook starts would hold a pipe open.
+    # The output goes to a file, because a service that the hook starts would keep a pipe open.
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         hook = subprocess.Popen(
             ["/bin/sh", "-c", conf.reload_hook],
-            env=conf.environ | _variables(stored),
+            env=conf.environ | _hook_variables(stored),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -51,8 +56,11 @@ def run_reload_hook(stored: StoredCertificate) -> None:
         )
 
 
-def _variables(stored: StoredCertificate) -> dict[str, str]:
-    """Return what lego gives a hook, under the names of lego 4 and of lego 5."""
+def _hook_variables(stored: StoredCertificate) -> dict[str, str]:
+    """Return the environment variables that lego would give a hook, such as LEGO_CERT_PATH.
+
+    The names of both lego 4 (LEGO_*) and lego 5 (LEGO_HOOK_*) are included.
+    """
     conf = stored.conf
     facts = {
         "ACCOUNT_EMAIL": conf.email,

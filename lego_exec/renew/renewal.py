@@ -1,4 +1,4 @@
-"""One run for one settings file: decide, obtain, install, reload, and report."""
+"""The steps of `lego-renew` for one config file: decide, run lego, install, reload and report."""
 
 from __future__ import annotations
 
@@ -19,20 +19,20 @@ from certbot_dns_freens.freens.settings import load_settings
 from certbot_dns_freens.times import day
 
 from . import decision, install
-from .accounts import set_failed_registration_aside
+from .accounts import move_unregistered_account
 from .conf import LegoConf
 from .config_index import ConfigIndex
 from .decision import Need, Order
 from .extra_formats import check_extra_formats, plan_extra_formats
 from .lego_command import Lego
-from .lego_process import Run
+from .lego_process import LegoResult
 from .record import read_json
 from .reload import run_reload_hook
 from .stored import StoredCertificate, read_stored
 
 
 def renew(conf: LegoConf, config_index: ConfigIndex, *, force: bool) -> int:
-    """Bring a certificate in line with its settings. Return the exit status."""
+    """Obtain or renew the certificate of one config file if needed, and return the exit status."""
     if conf.exposure:
         logger.warning("%s", conf.exposure)
     install.install(conf.directory)
@@ -46,11 +46,11 @@ def renew(conf: LegoConf, config_index: ConfigIndex, *, force: bool) -> int:
         install.install(conf.directory)
         stored = read_stored(conf, config_index)
     status = 0
-    if not _is_idle(stored, lego, order):
+    if not _can_skip_lego(stored, lego, order):
         try:
             status = _obtain(stored, lego, order, force=force)
         finally:
-            install.remove_work_folder(conf.directory)
+            install.remove_work_directory(conf.directory)
         install.install(conf.directory)
         stored = read_stored(conf, config_index)
 
@@ -61,15 +61,19 @@ def renew(conf: LegoConf, config_index: ConfigIndex, *, force: bool) -> int:
     return status
 
 
-def _is_idle(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
-    """Tell whether lego need not even be run, and say what there is to say of the window."""
+def _can_skip_lego(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
+    """Return True if there is no need to run lego, not even to check the CA's renewal advice (ARI).
+
+    This also logs a warning if --days is too large, and tells a user at a terminal when renewal is
+    due.
+    """
     if stored.certificate is None:
         return False
     certificate, warning = decision.with_renewal_window(stored.conf, stored.certificate)
     if warning:
         logger.warning("%s", warning)
-    may_ask = time.time() >= stored.record.no_ari_until and lego.can_ask(certificate)
-    if order.need is not Need.ARI_CHECK or may_ask:
+    may_check_ari = time.time() >= stored.record.no_ari_until and lego.can_check_ari(certificate)
+    if order.need is not Need.ARI_CHECK or may_check_ari:
         return False
     if console.is_terminal():
         due = day(certificate.due)
@@ -80,7 +84,11 @@ def _is_idle(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
 
 
 def _reload(stored: StoredCertificate, config_index: ConfigIndex) -> None:
-    """Run the hook if it is owed. One that takes the files away must not bring an order a run."""
+    """Run the reload hook, unless it has already succeeded for the current certificate.
+
+    If the hook moves or changes the certificate or its key, record that and raise an error.
+    Otherwise every later run would find the certificate missing, and order a new one.
+    """
     if stored.record.is_reloaded or not (stored.certificate and stored.has_pair):
         return
     try:
@@ -95,65 +103,79 @@ def _reload(stored: StoredCertificate, config_index: ConfigIndex) -> None:
 
 
 def _obtain(stored: StoredCertificate, lego: Lego, order: Order, *, force: bool) -> int:
-    """Run lego, verify what it made, and mark that as ready. Return lego's status."""
+    """Run lego, verify any new certificate, and mark it as ready to install.
+
+    Return 0 on success, and lego's exit status if lego failed.
+    """
     conf = stored.conf
     lego.check_script()
     if order.need is not Need.ARI_CHECK:
         install.check_replaceable(stored)
-        _check_key(conf)
+        _check_api_key(conf)
     run = _run_lego(stored, lego, order)
-    is_idle = order.need is Need.ARI_CHECK and not run.has_begun
-    if is_idle and run.status:
-        return 0  # if the CA is out of reach, that can wait until renewal is due
-    # A CA that refuses the predecessor (ARI), or an account that has gone, would fail at every run.
+    only_checked_ari = order.need is Need.ARI_CHECK and not run.has_started_order
+    if only_checked_ari and run.status:
+        # Only the ARI check failed. A CA that is unreachable is not reported until renewal is due.
+        return 0
+    # A renewal would fail on every run if the CA rejects the reference to the old certificate
+    # (ARI's `replaces` field), or if the account is gone. A new order avoids both problems.
     if order.need is not Need.NEW and run.may_order_again:
         run = _run_lego(stored, lego, replace(order, need=Need.NEW))
     if run.status:
         run.log_cause(conf)
         logger.error("%s: lego failed, and no certificate was replaced.", conf.path)
         return max(run.status, 1)
-    # lego exits 0 after our script's warnings, and after a failed clean-up.
+    # lego exits with 0 even if `lego-freens` printed a warning or failed to remove a TXT record.
     needs_attention = re.search(r"(?<!acme: )\b(warning|error): ", run.output)
-    if needs_attention and not (is_idle or console.is_terminal()):
+    if needs_attention and not (only_checked_ari or console.is_terminal()):
         print(run.output, end="", file=sys.stderr)
     try:
         certificate = install.verify(stored, order)
     except FreensError as error:
         raise FreensError(f"lego's new certificate was not installed. {error}") from None
     if certificate is None:
-        if is_idle:
+        if only_checked_ari:
             return 0
         raise FreensError(
             "lego reported success, but did not write a new certificate.",
             f"If LEGO in {conf.path} is a wrapper script, check that it passes all its arguments "
             "to lego.",
         )
-    # A wrapper around lego may have chosen the CA.
+    # A wrapper script may have chosen a staging CA, which only the new certificate can show.
     issuer = str(read_json(install.work_file(stored, ".json")).get("certUrl"))
     is_staging = certificate.is_staging or is_staging_server(issuer)
     if is_staging and stored.certificate and not (stored.is_staging or force):
-        raise decision.staging_refused(conf)
+        raise decision.staging_replacement_error(conf)
     install.commit(stored, order, certificate)
     return 0
 
 
-def _run_lego(stored: StoredCertificate, lego: Lego, order: Order) -> Run:
-    """Run lego, and again past each key that the CA does not know: lego 5's, then lego 4's."""
+def _run_lego(stored: StoredCertificate, lego: Lego, order: Order) -> LegoResult:
+    """Run lego, and run it again if it failed because its ACME account was never registered.
+
+    There are at most three runs: with the account key of lego 5, with a key left by lego 4, and
+    with a new key.
+    """
     for _ in range(3):
-        run = lego.run(order, install.prepare_work_folder(stored, order))
-        if run.status <= 0 or not set_failed_registration_aside(stored.conf, run.output):
+        run = lego.run(order, install.prepare_work_directory(stored, order))
+        if run.status <= 0 or not move_unregistered_account(stored.conf, run.output):
             break
     return run
 
 
-def _check_key(conf: LegoConf) -> None:
-    """Raise an error if the API key is missing or rejected, which lego would learn mid-order."""
-    if conf.is_wrapped or not conf.has_our_script:  # a wrapper may supply one
+def _check_api_key(conf: LegoConf) -> None:
+    """Raise an error if the FreeNS API key is missing or is rejected.
+
+    Without this check, the problem would show only after lego has placed an order at the CA.
+    """
+    # A wrapper script around lego or `lego-freens` may supply the API key by itself.
+    if conf.is_wrapped or not conf.uses_bundled_script:
         return
     with closing(HttpClient(load_settings(environ=conf.environ))) as http:
         try:
             Account(http, Deadline(), retry_seconds=0).zones()
         except KeyRejected:
             raise
-        except FreensError:  # it may pass, and the script has more patience
+        # Any other error may be temporary, and `lego-freens` will retry for longer.
+        except FreensError:
             pass

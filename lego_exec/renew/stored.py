@@ -1,8 +1,27 @@
-"""The certificate that LEGO_PATH holds for one settings file, and the names of its files.
+"""Finding the stored certificate of a config file, and all the file names that it is stored under.
 
-1. A first name belongs to the settings file that has it first. No other writes under it.
-2. When another name is put first, the files under the earlier one are kept fresh too.
-3. What these rules miss, `status` sees, since it watches every certificate in the folder.
+lego names a certificate's files after its main domain, the first name in DOMAINS. The file name
+without its extension is called the "stem" here. For example, the main domain *.example.com has the
+stem _.example.com, and the files _.example.com.crt and _.example.com.key.
+
+One certificate can have several stems. Suppose that the user changes
+
+    DOMAINS="app.example.com"
+
+to
+
+    DOMAINS="www.example.com app.example.com"
+
+lego now writes www.example.com.crt, but the web server may still read app.example.com.crt, which
+would expire unnoticed. So `lego-renew` writes each new certificate under both stems. The rules are:
+
+1. A stem belongs to the config file that has it as its main domain. No other config file writes
+   files under that stem.
+2. The files under an earlier main domain are renewed too, unless that would remove a domain from
+   them that this config file never had.
+
+If these rules miss a file, `freens-acme status` reports the file before it expires, because
+`status` checks every certificate in the directory.
 """
 
 from __future__ import annotations
@@ -28,16 +47,20 @@ from .record import IssuanceRecord, read_json, read_record, record_path, write_r
 
 @dataclass(frozen=True)
 class StoredCertificate:
-    """One certificate's files and our records of them, as they were when read."""
+    """A snapshot of one config file's certificate in LEGO_PATH, with its issuance records."""
 
     conf: LegoConf
     certificate: Certificate | None
-    # By each name that it has files under, the present one first. All are kept fresh.
+    # The issuance record for each stem (file name without extension) that the certificate is stored
+    # under. The first stem is the one that `certificate` was read from.
     records: dict[str, IssuanceRecord]
-    rival: str  # a settings file out of sight that has issued it under the same first name
+    # The path of another config file that issued this certificate for the same main domain, if that
+    # file still exists and is not in the `ConfigIndex`. Otherwise "".
+    conflicting_config: str
 
     @property
     def stem(self) -> str:
+        """Return the file name, without extension, that the current certificate is read from."""
         return next(iter(self.records))
 
     @property
@@ -46,12 +69,12 @@ class StoredCertificate:
 
     @property
     def stems(self) -> list[str]:
-        """Return every name to write the next certificate under."""
+        """Return every file name, without extension, that the next certificate is written under."""
         return list(dict.fromkeys([self.conf.stem, self.conf.typed_stem, *self.records]))
 
     @cached_property
     def has_pair(self) -> bool:
-        """Tell whether a server could load the certificate with its key."""
+        """Return True if the certificate and its private key both exist and match each other."""
         return self.certificate is not None and is_pair(self.file(".crt"), self.file(".key"))
 
     @property
@@ -64,7 +87,11 @@ class StoredCertificate:
         return self.conf.file(self.stem, extension)
 
     def save_records(self, **changes: Any) -> None:
-        """Store the records. Names that differ only in capitals share the first's."""
+        """Write the certificate's issuance records to disk, with the field values in `changes`.
+
+        Stems that differ only in letter case share one record file, which gets the first stem's
+        record.
+        """
         paths = {record_path(self.conf.directory, stem): stem for stem in reversed(self.records)}
         for path, stem in paths.items():
             record = replace(self.records[stem], **changes)
@@ -72,8 +99,8 @@ class StoredCertificate:
                 write_record(path, record)
 
 
-class _Files:
-    """The certificate and the record under one name."""
+class _StoredFiles:
+    """The certificate and the issuance record that are stored under one file name."""
 
     def __init__(self, conf: LegoConf, stem: str) -> None:
         self.stem = stem
@@ -81,68 +108,95 @@ class _Files:
         self.certificate = certificate_in(conf.file(stem, ".crt"))
         self.names = set(map(show, self.certificate.names)) if self.certificate else set()
         if self.certificate and self.certificate.serial == self.record.serial:
-            self.names = set(self.record.names)  # less any that the CA has added
+            # Use the requested domains, to leave out any that the CA added.
+            self.names = set(self.record.names)
 
 
 def read_stored(conf: LegoConf, config_index: ConfigIndex) -> StoredCertificate:
+    """Read the certificate and the issuance records that LEGO_PATH holds for a config file."""
     found = _find_files(conf, config_index)
-    records = {files.stem: _taken_over(conf, files) for files in found}
+    records = {files.stem: _completed_record(conf, files) for files in found}
     stem, certificate = found[0].stem, found[0].certificate
     present = records[stem]
-    is_contested = present.first == conf.stem and config_index.is_out_of_sight(present.conf)
-    is_contested &= conf.identity == os.path.abspath(conf.path)  # a link may have led to that file
-    # With all its names, this file takes the issuer's place, and may later drop some.
+    is_contested = present.first == conf.stem and config_index.is_unindexed_config(present.conf)
+    # If this config file is a symlink, the recorded file may be its earlier target, which is no
+    # conflict.
+    is_contested &= conf.identity == os.path.abspath(conf.path)
+    # If this config file lists all the certificate's domains, it becomes the certificate's owner.
+    # Only the owner may remove domains later without --force.
     issuer = conf.identity if set(present.names) <= set(conf.domains) else present.conf
     records = {
         name: replace(each, conf=issuer, first=stem.lower()) for name, each in records.items()
     }
-    if certificate:  # one that a CA has dated far back must not be due on arrival
+    # Count the lifetime from when the certificate was received. Otherwise a certificate that the CA
+    # has backdated a lot would be due for renewal at once.
+    if certificate:
         certificate = replace(certificate, begins=max(certificate.begins, present.received))
     return StoredCertificate(conf, certificate, records, present.conf if is_contested else "")
 
 
-def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_Files]:
-    """Return the certificate's files under each name: the first, then earlier ones."""
-    first = _Files(conf, conf.stem)
-    serial = first.certificate.serial if first.certificate else ""
+def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]:
+    """Return the config file's stored certificates: first under its main domain, then earlier ones.
+
+    If no certificate is stored yet, the list has one empty entry for the current main domain.
+    """
+    current = _StoredFiles(conf, conf.stem)
+    serial = current.certificate.serial if current.certificate else ""
     stems = config_index.find_stems(conf, [serial, *map(stem_of, conf.domains)])
     stems = (stems | {conf.typed_stem}) - {conf.stem}
-    candidates = [first, *(_Files(conf, stem) for stem in sorted(stems))]
+    candidates = [current, *(_StoredFiles(conf, stem) for stem in sorted(stems))]
     own, earlier = [], []
     for files in (each for each in candidates if os.path.lexists(conf.file(each.stem, ".crt"))):
-        first_names = {files.stem.lower(), files.record.first} - {conf.stem}
-        is_taken = any(config_index.by_first_name[conf.folder, each] for each in first_names)
+        main_domains = {files.stem.lower(), files.record.first} - {conf.stem}
+        is_taken = any(
+            config_index.by_main_domain[conf.certificates_directory, each] for each in main_domains
+        )
         if files.stem.lower() == conf.stem:
             own.append(files)
-        elif not is_taken and _was_first(conf, files, first):
+        elif not is_taken and _is_under_earlier_main_domain(conf, files, current):
             earlier.append(files)
     earlier.sort(key=lambda files: files.stem.lower() != files.record.first)
     if not (own or earlier):
-        return [first]
-    # lego may have been run by hand under an earlier name. Writing there must cost it no name.
+        return [current]
+    # The user may have run lego by hand for an earlier main domain, with additional domains. Do not
+    # overwrite such a certificate, because those domains would be lost.
     expected = set(conf.domains) | (own + earlier)[0].names
     return own + [files for files in earlier if files.names <= expected]
 
 
-def _was_first(conf: LegoConf, other: _Files, first: _Files) -> bool:
-    """Tell whether the files under another name are this certificate's."""
+def _is_under_earlier_main_domain(
+    conf: LegoConf, other: _StoredFiles, current: _StoredFiles
+) -> bool:
+    """Return True if `other` is this config file's certificate under an earlier main domain.
+
+    `current` holds the files under the current main domain.
+    """
     record = other.record
     if record.first == conf.stem:
         return True
-    if record.conf == conf.identity:  # the settings have just changed
+    # The main domain in this config file has changed since the last renewal.
+    if record.conf == conf.identity:
         return not set(record.names).isdisjoint(conf.domains)
-    if first.record.first == conf.stem or os.path.isfile(record.conf) or not other.certificate:
+    if current.record.first == conf.stem or os.path.isfile(record.conf) or not other.certificate:
         return False
-    # We are taking over: the record is lost, or the settings file has a new name.
-    is_our_name = not {other.stem.lower(), record.first}.isdisjoint(map(stem_of, conf.domains))
-    if first.certificate:
-        is_copy = other.certificate.serial == first.certificate.serial
-        return is_copy and (is_our_name or bool(record.serial))
-    return is_our_name and other.names <= set(conf.domains)
+    # No record links the files to an existing config file: the record was lost, or the config file
+    # was renamed. So compare the certificates themselves.
+    is_configured_domain = not {other.stem.lower(), record.first}.isdisjoint(
+        map(stem_of, conf.domains)
+    )
+    if current.certificate:
+        is_copy = other.certificate.serial == current.certificate.serial
+        return is_copy and (is_configured_domain or bool(record.serial))
+    return is_configured_domain and other.names <= set(conf.domains)
 
 
-def _taken_over(conf: LegoConf, files: _Files) -> IssuanceRecord:
-    """Return the record under a name. What it cannot tell is taken to be as the settings say."""
+def _completed_record(conf: LegoConf, files: _StoredFiles) -> IssuanceRecord:
+    """Return the issuance record for a stored certificate, with any unknown facts filled in.
+
+    The record may be missing or outdated, for example because the user ran lego by hand. The
+    certificate is then assumed to match the config file, so that it is not replaced before it is
+    due.
+    """
     record, certificate = files.record, files.certificate
     if certificate is None:
         return record
@@ -161,28 +215,36 @@ def _taken_over(conf: LegoConf, files: _Files) -> IssuanceRecord:
         record,
         email=record.email or conf.email,
         key_type=certificate.key_type,
-        shaping=conf.shaping if record.shaping is None else record.shaping,
+        shaping=conf.certificate_flags if record.shaping is None else record.shaping,
         asked=asked,
     )
 
 
 def _can_take_over(conf: LegoConf, path: Path) -> bool:
-    """Return True if an existing .pem or .pfx file may have been written with this config."""
+    """Return True if a .pem or .pfx file exists, and is not protected by an unknown password."""
     return os.path.exists(path) and not has_unknown_password(conf, path)
 
 
 def target_of(path: Path, stems: Collection[str]) -> Path:
-    """Return the file to replace: that behind a link, unless it is another certificate's."""
-    folder = real_path(path.parent)
-    targets = (folder / path.readlink(), real_path(path)) if path.is_symlink() else ()
+    """Return the file to overwrite when a new certificate file is installed at `path`.
+
+    If `path` is a symlink, this is normally the file that it points to. But if the symlink points
+    to a file of a different certificate, managed by certbot or by lego, the symlink itself is
+    replaced, so that the other certificate stays intact. `stems` holds this certificate's own file
+    names, without extension.
+    """
+    directory = real_path(path.parent)
+    targets = (directory / path.readlink(), real_path(path)) if path.is_symlink() else ()
     for target in targets:
         stem = re.sub(r"(\.issuer)?\.\w+$", "", target.name)
-        if real_path(target.parent) == folder:
-            is_foreign = stem not in stems and _is_first_name(folder, stem)
+        if real_path(target.parent) == directory:
+            is_foreign = stem not in stems and _is_named_after_own_domain(directory, stem)
         else:
-            is_foreign = _is_lego_directory(target.parent) and _is_first_name(target.parent, stem)
+            is_foreign = _is_lego_directory(target.parent) and _is_named_after_own_domain(
+                target.parent, stem
+            )
         if is_foreign or target.match("archive/*/*.pem"):
-            return folder / path.name
+            return directory / path.name
     return real_path(path)
 
 
@@ -192,8 +254,11 @@ def _is_lego_directory(directory: Path) -> bool:
     return is_certificates and os.path.isdir(directory / "../accounts")
 
 
-def _is_first_name(folder: Path, stem: str) -> bool:
-    """Return True if STEM.crt in the directory is named after one of its own domains."""
-    certificate = certificate_in(folder / f"{stem}.crt")
+def _is_named_after_own_domain(directory: Path, stem: str) -> bool:
+    """Return True if the certificate in DIRECTORY/STEM.crt covers the domain that STEM stands for.
+
+    lego names all its files in this way, so such a file is probably managed by lego.
+    """
+    certificate = certificate_in(directory / f"{stem}.crt")
     names = [stem_of(show(name)) for name in certificate.names] if certificate else []
     return stem.lower() in names

@@ -1,6 +1,7 @@
-"""`lego-renew`, through seeded sequences of an owner's deeds. A few lines stand in for lego.
+"""Run `lego-renew` after random sequences of user actions, and check that it never does harm.
 
-`SEEDS=300 pytest tests/unit/test_lego_decision.py` tries more of them.
+A small fake replaces lego. The sequences are seeded, so a failure can be repeated. To try more
+sequences, run `SEEDS=300 pytest tests/unit/test_lego_decision.py`.
 """
 
 import datetime
@@ -22,22 +23,40 @@ from certbot_dns_freens.freens import FreensError
 from lego_exec.renew import renewal
 from lego_exec.renew.conf import LegoConf
 from lego_exec.renew.config_index import ConfigIndex
-from lego_exec.renew.lego_process import Run
+from lego_exec.renew.lego_process import LegoResult
 
 from ..lab import pki
 
 NAMES = ["a.test", "b.test", "c.test"]
 FLAGS = ["--reuse-key", "--pem", "--pem=false", "--pfx", "--pfx.pass=x", "-k ec384", "--no-bundle"]
-DEEDS = ["names", "first", "flags", "flags", "email", "copy", "add", "rename", "remove"]
-DEEDS += ["first", "first", "export", "rework", "by_hand", "hook", "ca"]
+ACTIONS = [
+    "names",
+    "change_main_domain",
+    "flags",
+    "flags",
+    "email",
+    "copy",
+    "add",
+    "rename",
+    "remove",
+]
+ACTIONS += [
+    "change_main_domain",
+    "change_main_domain",
+    "export",
+    "rework",
+    "run_lego_manually",
+    "hook",
+    "ca",
+]
 HOOKS = ["", 'rm -f "$LEGO_CERT_PEM_PATH" "$LEGO_CERT_PFX_PATH"']
 ADDED = "added.test"
-KEPT_REFUSALS = "would no longer cover|cannot keep the private key|has the same main domain"
+EXPECTED_REFUSALS = "would no longer cover|cannot keep the private key|has the same main domain"
 PEM, PKCS8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
 
 
 def make_files(names, key=None, password="changeit", days_back=0):
-    """Return what lego would write, by extension."""
+    """Return the contents of the files that lego would write, keyed by file extension."""
     key = key or ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name.from_rfc4514_string("CN=lab")
     now = datetime.datetime.now(datetime.timezone.utc)
@@ -63,8 +82,11 @@ def read_key(path):
     return serialization.load_pem_private_key(path.read_bytes(), None)
 
 
-class StandIn:
-    """Writes what lego would: `renew` keeps the old names, unless it can be told not to."""
+class FakeLego:
+    """A fake lego that writes a certificate without contacting a CA.
+
+    Like `lego renew`, it keeps the old certificate's domains unless it has --force-cert-domains.
+    """
 
     def __init__(self, conf, flags, orders, ca):
         self._conf, self.flags, self._orders, self._ca = conf, flags, orders, ca
@@ -72,7 +94,7 @@ class StandIn:
     def check_script(self):
         pass
 
-    def can_ask(self, certificate):
+    def can_check_ari(self, certificate):
         return False
 
     def run(self, order, work):
@@ -92,7 +114,7 @@ class StandIn:
         account.mkdir(parents=True, exist_ok=True)
         (account / "account.json").write_text("{}")
         self._orders.append(conf.path)
-        return Run(has_challenged=True)
+        return LegoResult(has_challenged=True)
 
 
 @dataclass
@@ -101,60 +123,63 @@ class Settings:
     flags: list = field(default_factory=list)
     email: str = "a@a.test"
     hook: str = ""
-    has_had: set = field(default_factory=set)  # the names of its runs that were not refused
-    wrote: dict = field(default_factory=dict)  # the .crt files of its last order
+    past_domains: set = field(
+        default_factory=set
+    )  # The domains of all its runs that were not refused.
+    wrote: dict = field(default_factory=dict)  # The .crt files of its last order.
 
 
-class Owner:
-    """Edits settings files and the folder at random, and remembers what is whose."""
+class User:
+    """A user who edits config files and certificate files at random, and tracks who wrote each."""
 
-    def __init__(self, chance, directory):
-        self.chance = chance
+    def __init__(self, rng, directory):
+        self.rng = rng
         self.directory = directory
-        self.folder = directory / "lego/certificates"
+        self.directory = directory / "lego/certificates"
         self.settings = {directory / "lego.conf": Settings(NAMES[:2], ["--pem", "--pfx"])}
-        self.foreign = {}  # the files that it has made, with no key in them
-        self.renewed = set()  # the files that lego-renew has written
+        self.foreign = {}  # The files that the user has created. They contain no private key.
+        self.renewed = set()  # The files that lego-renew has written.
         self.authority = SimpleNamespace(added=[], days_back=0)
-        self.folder.mkdir(parents=True)
+        self.directory.mkdir(parents=True)
         self.save()
 
     def act(self):
-        path = self.chance.choice(sorted(self.settings))
-        deed = self.chance.choice(DEEDS)
-        getattr(self, deed)(path, self.settings[path])
+        path = self.rng.choice(sorted(self.settings))
+        action = self.rng.choice(ACTIONS)
+        getattr(self, action)(path, self.settings[path])
         self.save()
-        print(deed, path.name, {each.name: self.settings[each] for each in self.settings})
+        print(action, path.name, {each.name: self.settings[each] for each in self.settings})
 
     def names(self, path, settings):
-        settings.names = self.chance.sample(NAMES, self.chance.randint(1, 3))
+        settings.names = self.rng.sample(NAMES, self.rng.randint(1, 3))
 
-    def first(self, path, settings):
-        name = self.chance.choice(NAMES)
+    def change_main_domain(self, path, settings):
+        name = self.rng.choice(NAMES)
         settings.names = list(dict.fromkeys([name, *settings.names]))
 
     def flags(self, path, settings):
-        settings.flags = self.chance.sample(FLAGS, self.chance.randint(0, 3))
+        settings.flags = self.rng.sample(FLAGS, self.rng.randint(0, 3))
 
     def email(self, path, settings):
-        settings.email = self.chance.choice(["a@a.test", "b@a.test"])
+        settings.email = self.rng.choice(["a@a.test", "b@a.test"])
 
     def hook(self, path, settings):
-        settings.hook = self.chance.choice(HOOKS)
+        settings.hook = self.rng.choice(HOOKS)
 
     def ca(self, path, settings):
-        self.authority.added = self.chance.choice([[], [ADDED]])
-        self.authority.days_back = self.chance.choice([0, 900])
+        self.authority.added = self.rng.choice([[], [ADDED]])
+        self.authority.days_back = self.rng.choice([0, 900])
 
     def copy(self, path, settings):
         if len(self.settings) < 3:
             self.settings[self.new_path()] = Settings(settings.names, settings.flags)
 
     def add(self, path, settings):
-        self.copy(path, Settings(self.chance.sample(NAMES, self.chance.randint(1, 2))))
+        self.copy(path, Settings(self.rng.sample(NAMES, self.rng.randint(1, 2))))
 
     def rename(self, path, settings):
-        settings.wrote = {}  # with a new first name too, nothing ties it to its files
+        # If the main domain changes too, nothing links the renamed config file to its old files.
+        settings.wrote = {}
         self.settings[path.rename(self.new_path())] = self.settings.pop(path)
 
     def remove(self, path, settings):
@@ -163,13 +188,13 @@ class Owner:
             path.unlink()
 
     def export(self, path, settings):
-        for certificate in self.folder.glob(f"{self.chance.choice(settings.names)}.crt"):
-            export = certificate.with_suffix(self.chance.choice([".pem", ".pfx"]))
+        for certificate in self.directory.glob(f"{self.rng.choice(settings.names)}.crt"):
+            export = certificate.with_suffix(self.rng.choice([".pem", ".pfx"]))
             self.foreign[export] = certificate.read_bytes()
             export.write_bytes(self.foreign[export])
 
     def rework(self, path, settings):
-        """Do as a hook might: put the key first, and give the .pfx another password."""
+        """Change the files as a hook might: put the key first in .pem, and re-encrypt .pfx."""
         for each in sorted((self.renewed & self.files().keys()) - self.foreign.keys()):
             chain, key = each.with_suffix(".crt"), each.with_suffix(".key")
             if each.suffix == ".pem":
@@ -178,54 +203,58 @@ class Owner:
                 certificate = x509.load_pem_x509_certificate(chain.read_bytes())
                 each.write_bytes(make_pfx(read_key(key), certificate, "the hook's"))
 
-    def by_hand(self, path, settings):
-        chain = self.folder / f"{settings.names[0]}.crt"
+    def run_lego_manually(self, path, settings):
+        chain = self.directory / f"{settings.names[0]}.crt"
         keeps_key = chain.exists() and "--reuse-key" in settings.flags
         files = make_files(settings.names, keeps_key and read_key(chain.with_suffix(".key")))
         for extension in ("crt", "key"):
             chain.with_suffix(f".{extension}").write_bytes(files[extension])
 
     def new_path(self):
-        return self.directory / f"lego-{self.chance.randrange(10**6)}.conf"
+        return self.directory / f"lego-{self.rng.randrange(10**6)}.conf"
 
     def save(self):
         for path, each in self.settings.items():
-            lines = [f"LEGO_SERVER=https://ca.test/ LEGO_PATH={self.folder.parent} EXEC_PATH=/none"]
+            lines = [
+                f"LEGO_SERVER=https://ca.test/ LEGO_PATH={self.directory.parent} EXEC_PATH=/none"
+            ]
             lines += [f"EMAIL={each.email}", f"DOMAINS='{' '.join(each.names)}'"]
             lines += [f"RELOAD_HOOK='{each.hook}'"]
             path.write_text("\n".join([*lines, f"LEGO_FLAGS='{' '.join(each.flags)}'"]))
 
     def files(self):
-        return {path: path.read_bytes() for path in self.folder.glob("*") if path.suffix != ".json"}
+        return {
+            path: path.read_bytes() for path in self.directory.glob("*") if path.suffix != ".json"
+        }
 
 
-class Schedule:
-    """Runs every settings file, and checks what each run may not do."""
+class Timer:
+    """Runs `lego-renew` for every config file, as the timer does, and checks the result of each."""
 
-    def __init__(self, owner, lego_flags, monkeypatch, caplog):
-        self.owner, self.caplog = owner, caplog
+    def __init__(self, user, lego_flags, monkeypatch, caplog):
+        self.user, self.caplog = user, caplog
         self.orders = []
-        self.earlier_names_renewed = 0
+        self.earlier_main_domains_renewed = 0
         self.days_ahead = 0
         clock = SimpleNamespace(time=lambda: time.time() + self.days_ahead * 86400)
         monkeypatch.setattr(renewal, "time", clock)
-        stand_in = partial(StandIn, flags=lego_flags, orders=self.orders, ca=owner.authority)
-        monkeypatch.setattr(renewal, "Lego", stand_in)
+        fake_lego = partial(FakeLego, flags=lego_flags, orders=self.orders, ca=user.authority)
+        monkeypatch.setattr(renewal, "Lego", fake_lego)
         monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
     def run(self, *, is_due):
-        paths = sorted(self.owner.settings)
-        self.owner.chance.shuffle(paths)
+        paths = sorted(self.user.settings)
+        self.user.rng.shuffle(paths)
         confs = list(map(LegoConf, paths))
         config_index = ConfigIndex(confs)
         for conf in confs:
             self.days_ahead = 80 * is_due
             self.caplog.clear()
-            self._run_one(conf, config_index, force=self.owner.chance.random() < 0.1)
+            self._run_one(conf, config_index, force=self.user.rng.random() < 0.1)
 
     def _run_one(self, conf, config_index, *, force):
-        owner, settings = self.owner, self.owner.settings[conf.path]
-        before = owner.files()
+        user, settings = self.user, self.user.settings[conf.path]
+        before = user.files()
         names_before = {each: names_in(each) for each in before if each.suffix == ".crt"}
         orders = len(self.orders)
         try:
@@ -234,54 +263,57 @@ class Schedule:
             refusal = str(error)
         else:
             refusal = ""
-        after = owner.files()
+        after = user.files()
         written = {each for each in after if after[each] != before.get(each)}
         if refusal:
-            assert re.search(KEPT_REFUSALS, refusal)
+            assert re.search(EXPECTED_REFUSALS, refusal)
             assert (written, len(self.orders)) == (set(), orders)
             return
 
         if self.days_ahead or force:
             assert len(self.orders) == orders + 1
-        others = {each.names[0] for each in owner.settings.values()} - {conf.stem}
+        others = {each.names[0] for each in user.settings.values()} - {conf.stem}
         assert [each for each in written if each.stem in others] == []
-        assert written.isdisjoint(owner.foreign)
+        assert written.isdisjoint(user.foreign)
         assert "--pfx" in settings.flags or ".pfx" not in {each.suffix for each in written}
         for each in (each for each in written if each.suffix == ".crt"):
             assert names_in(each) == set(settings.names)
-            assert force or names_before.get(each, set()) <= {*settings.names, *settings.has_had}
+            assert force or names_before.get(each, set()) <= {
+                *settings.names,
+                *settings.past_domains,
+            }
         if "--reuse-key" in settings.flags and not force:
             assert [each for each in written if each.suffix == ".key" and each in before] == []
         if len(self.orders) > orders:
-            self._check_earlier_names(settings, before, written, others)
-            self._check_side_files(settings, written)
+            self._check_earlier_main_domains(settings, before, written, others)
+            self._check_extra_formats(settings, written)
             settings.wrote = {each: after[each] for each in written if each.suffix == ".crt"}
-        settings.has_had |= set(settings.names)
-        owner.renewed |= written
-        owner.foreign = {each: owner.foreign[each] for each in owner.foreign if each in after}
+        settings.past_domains |= set(settings.names)
+        user.renewed |= written
+        user.foreign = {each: user.foreign[each] for each in user.foreign if each in after}
 
         self.days_ahead, orders = 0, len(self.orders)
         renewal.renew(conf, ConfigIndex([conf]), force=False)
-        assert (len(self.orders), owner.files()) == (orders, after)
+        assert (len(self.orders), user.files()) == (orders, after)
 
-    def _check_earlier_names(self, settings, before, written, others):
-        """The files of its last order are renewed, unless another settings file has a claim."""
+    def _check_earlier_main_domains(self, settings, before, written, others):
+        """Assert that the files of the last order were renewed, unless another config owns them."""
         if others.isdisjoint(each.stem for each in settings.wrote) and all(
             before[each] == content for each, content in settings.wrote.items()
         ):
             due = {each for each in settings.wrote if names_in(each) <= set(settings.names)}
             assert due <= written
-            self.earlier_names_renewed += any(each.stem != settings.names[0] for each in due)
+            self.earlier_main_domains_renewed += any(each.stem != settings.names[0] for each in due)
 
-    def _check_side_files(self, settings, written):
-        """Each one beside a new certificate is written, declined or reported."""
+    def _check_extra_formats(self, settings, written):
+        """Assert that each .pem and .pfx file was written, is turned off, or was reported."""
         for chain in (each for each in written if each.suffix == ".crt"):
             if "--pem=false" not in settings.flags and chain.with_suffix(".pem").exists():
                 pem = chain.with_suffix(".pem")
                 assert pem in written or str(pem) in self.caplog.text
             if "--pfx" in settings.flags and not settings.hook:
                 pfx = chain.with_suffix(".pfx")
-                assert pfx in written or pfx in self.owner.foreign
+                assert pfx in written or pfx in self.user.foreign
 
 
 def names_in(path):
@@ -289,15 +321,17 @@ def names_in(path):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 8))))
-def test_no_sequence_of_deeds_does_harm_or_lets_a_file_lapse(tmp_path, monkeypatch, caplog, seed):
-    owner = Owner(random.Random(seed), tmp_path)
+def test_random_user_actions_never_cause_harm_or_leave_file_unrenewed(
+    tmp_path, monkeypatch, caplog, seed
+):
+    user = User(random.Random(seed), tmp_path)
     lego_flags = ["--pfx.format", "DES", "SHA256", *["--force-cert-domains"] * (seed % 2)]
-    schedule = Schedule(owner, lego_flags, monkeypatch, caplog)
-    schedule.run(is_due=False)
-    for settings in owner.settings.values():
+    timer = Timer(user, lego_flags, monkeypatch, caplog)
+    timer.run(is_due=False)
+    for settings in user.settings.values():
         settings.names = settings.names[::-1]
     for _ in range(25):
-        owner.save()
-        schedule.run(is_due=owner.chance.random() < 0.4)
-        owner.act()
-    assert schedule.earlier_names_renewed
+        user.save()
+        timer.run(is_due=user.rng.random() < 0.4)
+        user.act()
+    assert timer.earlier_main_domains_renewed
