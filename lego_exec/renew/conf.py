@@ -5,7 +5,7 @@ A config file describes one certificate with shell variables:
     EMAIL="you@example.com"
     DOMAINS="example.com *.example.com"
 
-The file is run by /bin/sh, so it may use other variables and command substitution. The first name
+The file is run by /bin/sh, so it may use other variables and command substitution. The first entry
 in DOMAINS is the certificate's main domain.
 """
 

@@ -1,6 +1,6 @@
 """Deciding which config file owns a certificate's files, when there are several config files.
 
-lego names a certificate's files after its main domain, the first name in DOMAINS. So if two config
+lego names a certificate's files after its main domain, the first entry in DOMAINS. So if two config
 files have the same LEGO_PATH and the same main domain, they would overwrite each other's
 certificate. This often happens with a backup:
 

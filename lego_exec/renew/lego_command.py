@@ -143,7 +143,7 @@ class Lego:
         return [conf.lego, *shared, action, *after]
 
     def _extra_flags(self, order: Order) -> list[Flag]:
-        """Return the user's flags to pass to lego, and the flags that this order needs in addition."""
+        """Return the user's flags to pass to lego, plus the flags that this order needs."""
         conf = self._conf
         unused = [*MANAGED_FLAGS, *(name for name in OPTIONAL if name not in self.flags)]
         flags = [flag for flag in conf.flags if flag.name not in unused]

@@ -1,6 +1,6 @@
 """Finding the stored certificate of a config file, and all the file names that it is stored under.
 
-lego names a certificate's files after its main domain, the first name in DOMAINS. The file name
+lego names a certificate's files after its main domain, the first entry in DOMAINS. The file name
 without its extension is called the "stem" here. For example, the main domain *.example.com has the
 stem _.example.com, and the files _.example.com.crt and _.example.com.key.
 

@@ -1,4 +1,8 @@
-"""A proxy before Pebble, which plays a CA that limits its rate or changes what it issues."""
+"""A proxy in front of Pebble that simulates a slow, rate-limiting or otherwise unusual CA.
+
+A test sets attributes of `CaProxy` to change the CA's answers, and uses `CaProxy.DIRECTORY` as the
+ACME directory URL.
+"""
 
 import datetime
 import http.server
@@ -30,15 +34,15 @@ class CaProxy(http.server.ThreadingHTTPServer):
         lab.registrar["example.net."] += [f"proxy A {network.SPARE}"]
         lab.publish()
         super().__init__((network.SPARE, 443), _Handler)
-        self.retry_after = None  # with this, each new order gets 429
-        self.holds_orders = False  # with this, no order or ARI request gets an answer
-        self.validation_seconds = 0  # how long each challenge stays pending
+        self.retry_after = None  # If set, each new order gets HTTP 429 with this Retry-After.
+        self.holds_orders = False  # If set, orders and ARI requests get no answer.
+        self.validation_seconds = 0  # How long each challenge stays pending.
         self.validated_at = 0
-        self.fails_validation = False  # if set, each authorization ends as invalid
-        self.holds_signing = False  # if set, a finalized order stays in the state "processing"
+        self.fails_validation = False  # If set, each authorization ends as invalid.
+        self.holds_signing = False  # If set, a finalized order stays in the state "processing".
         self.refuses_next_order = False
-        self.refuses_downloads = False  # if set, a certificate is issued but cannot be fetched
-        self.added_name = None
+        self.refuses_downloads = False  # If set, a certificate is issued but cannot be downloaded.
+        self.added_name = None  # A domain that is added to each certificate.
         self.backdating = datetime.timedelta()
         self.always_wants_renewal = False
         self.has_seen_an_order, self.is_closing = threading.Event(), threading.Event()
@@ -53,7 +57,11 @@ class CaProxy(http.server.ThreadingHTTPServer):
         self.server_close()
 
     def reissue(self, chain):
-        """Sign the certificate anew. No client checks its signature."""
+        """Return the chain with `added_name` and `backdating` applied to its first certificate.
+
+        The certificate is signed with a random key, which works because no client checks the
+        signature.
+        """
         old = x509.load_pem_x509_certificate(chain)
         dates = old.not_valid_before_utc - self.backdating, old.not_valid_after_utc
         new = x509.CertificateBuilder(
@@ -68,7 +76,7 @@ class CaProxy(http.server.ThreadingHTTPServer):
         return chain.replace(old.public_bytes(PEM), signed.public_bytes(PEM))
 
     def change_status(self, path, resource):
-        """Return an order, an authorization or a challenge with the status that was asked for."""
+        """Return an order, authorization or challenge with the status that the test asked for."""
         if path.startswith("/chalZ/"):
             self.validated_at = time.monotonic() + self.validation_seconds
         if resource.get("status") != "valid":
@@ -99,7 +107,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 proxy.is_closing.wait()
             self._send(200, {}, json.dumps(PAST).encode())
             return
-        # Pebble takes the host for its URLs from the request, so they lead back here.
+        # Pebble builds its URLs from the request's Host header, so they point to this proxy.
         url = Pebble.DIRECTORY.removesuffix("/dir") + self.path
         answer = requests.request(self.command, url, data=body, headers=self.headers, timeout=60)
         status, headers, content = answer.status_code, answer.raw.headers, answer.content
@@ -113,7 +121,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             proxy.has_seen_an_order.set()
             if proxy.holds_orders:
                 proxy.is_closing.wait()
-            if proxy.retry_after and status == 201:  # Pebble has spent the nonce, as a CA would
+            # The request went to Pebble first, so its nonce is used up, as it would be at a real
+            # CA.
+            if proxy.retry_after and status == 201:
                 detail = f"too many certificates already issued: see {LIMIT_LINK}"
                 status, content = 429, json.dumps(problem("rateLimited", 429, detail)).encode()
                 headers["Retry-After"] = str(proxy.retry_after)

@@ -1,4 +1,4 @@
-"""Real certificates for tests that need only to have one, and what owners then do to them."""
+"""Helpers that give a test host real certificates, change them, and run suggested commands."""
 
 import re
 import shutil
@@ -16,8 +16,12 @@ _copies = {}
 
 
 def issue_once(lab, host, issue):
-    """Give the host what `issue(lab, host)` leaves: by running it once, then as a copy."""
-    key = (issue, lab.ca.starts)  # a CA that has started again has forgotten the account
+    """Give the host the certificate files that `issue(lab, host)` creates.
+
+    To save time, `issue` is run only for the first test that needs it. Later tests get a copy.
+    """
+    # Pebble forgets all accounts when it restarts, so an earlier copy is then of no use.
+    key = (issue, lab.ca.starts)
     if key not in _copies:
         issue(lab, host)
         copy = Path(tempfile.mkdtemp(dir=host.directory.parent))
@@ -38,10 +42,12 @@ def _copy(source, target):
 
 
 def by_plugin(lab, host):
+    """Obtain a certificate with certbot and the dns-freens plugin."""
     host.issue(NAMES, "--key-type=rsa").ends(0)
 
 
 def by_hooks(lab, host):
+    """Obtain a certificate with certbot's manual hooks."""
     host.issue_by_hooks(NAMES).ends(0)
 
 
@@ -51,12 +57,12 @@ def by_lego_renew(lab, host):
 
 
 def from_lets_encrypt(lab, host):
-    """The lab sends its name on to Pebble."""
+    """Obtain a certificate from Let's Encrypt's URL, which points to Pebble in the lab."""
     host.issue(NAMES, "--server", SERVER).ends(0)
 
 
 def age_certbots(host, left, name="lab"):
-    """Put in the archive a certificate that no CA would give, with so many of 90 days left."""
+    """Replace certbot's certificate with a 90-day test certificate that has `left` days left."""
     live = host.directory / "etc/live" / name
     chain, both = (
         path.read_text() for path in pki.write_certificates(host.directory, NAMES, 90, left)
@@ -68,35 +74,49 @@ def age_certbots(host, left, name="lab"):
 
 
 def install_certbot(host, *, is_snap=False):
-    """Put a `certbot` on a PATH, and return the environment. The snap sees none of our code."""
-    folder = host.directory / "bin"
-    folder.mkdir(exist_ok=True)
+    """Install a `certbot` command for the host, and return an environment that has it in PATH.
+
+    With `is_snap`, the command looks like certbot's snap, which cannot import this project's
+    plugin.
+    """
+    directory = host.directory / "bin"
+    directory.mkdir(exist_ok=True)
     start = BIN / "certbot"
     if is_snap:
         [packages] = BIN.parent.glob("lib/python*/site-packages")
-        (folder / "packages").mkdir()
+        (directory / "packages").mkdir()
         for each in packages.iterdir():
             if not re.search("freens|lego_exec", each.name):
-                (folder / "packages" / each.name).symlink_to(each)
-        main = f"import sys; sys.path += ['{folder}/packages']; from certbot.main import main"
+                (directory / "packages" / each.name).symlink_to(each)
+        main = f"import sys; sys.path += ['{directory}/packages']; from certbot.main import main"
         start = f'{BIN}/python -IS -c "{main}; sys.exit(main())"'
-    folders = f"--work-dir={host.directory}/work --logs-dir={host.directory}/logs"
-    folders += f" --config-dir={host.directory}/etc"
-    program = folder / ("snap" if is_snap else "program")
-    program.write_text(f'#!/bin/sh\necho >>{folder}/starts\nexec {start} {folders} "$@"\n')
+    directory_flags = f"--work-dir={host.directory}/work --logs-dir={host.directory}/logs"
+    directory_flags += f" --config-dir={host.directory}/etc"
+    program = directory / ("snap" if is_snap else "program")
+    program.write_text(
+        f'#!/bin/sh\necho >>{directory}/starts\nexec {start} {directory_flags} "$@"\n'
+    )
     program.chmod(0o700)
-    (folder / "certbot").unlink(missing_ok=True)
-    (folder / "certbot").symlink_to(program)
-    return {"PATH": f"{folder}:/usr/bin:/bin", "HOME": host.directory}
+    (directory / "certbot").unlink(missing_ok=True)
+    (directory / "certbot").symlink_to(program)
+    return {"PATH": f"{directory}:/usr/bin:/bin", "HOME": host.directory}
 
 
 def commands_in(output):
-    """The commands that a report has set on lines of their own: to mend, and to retire."""
-    mending, _, retiring = output.partition("Or, if nothing reads")
-    return [re.findall(r"(?m)^  (\S.*)", part) for part in (mending, retiring)]
+    """Return two lists of the commands that a report suggests, each on its own indented line.
+
+    The first list has the commands that fix the problem. The second has those that delete the
+    certificate.
+    """
+    fixing, _, deleting = output.partition("Or, if nothing reads")
+    return [re.findall(r"(?m)^  (\S.*)", part) for part in (fixing, deleting)]
 
 
 def follow(host, output, env=None, *, retiring=False):
+    """Run the commands that `output` suggests to fix a problem, and assert that they succeed.
+
+    With `retiring`, run the commands that delete the certificate instead.
+    """
     commands = commands_in(output)[retiring]
     assert commands, output
     env = {"PATH": f"{BIN}:/usr/bin:/bin", "FREENS_CREDENTIALS": host.credentials} | (env or {})

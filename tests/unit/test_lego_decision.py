@@ -135,12 +135,12 @@ class User:
     def __init__(self, rng, directory):
         self.rng = rng
         self.directory = directory
-        self.directory = directory / "lego/certificates"
+        self.certificates = directory / "lego/certificates"
         self.settings = {directory / "lego.conf": Settings(NAMES[:2], ["--pem", "--pfx"])}
         self.foreign = {}  # The files that the user has created. They contain no private key.
         self.renewed = set()  # The files that lego-renew has written.
         self.authority = SimpleNamespace(added=[], days_back=0)
-        self.directory.mkdir(parents=True)
+        self.certificates.mkdir(parents=True)
         self.save()
 
     def act(self):
@@ -188,7 +188,7 @@ class User:
             path.unlink()
 
     def export(self, path, settings):
-        for certificate in self.directory.glob(f"{self.rng.choice(settings.names)}.crt"):
+        for certificate in self.certificates.glob(f"{self.rng.choice(settings.names)}.crt"):
             export = certificate.with_suffix(self.rng.choice([".pem", ".pfx"]))
             self.foreign[export] = certificate.read_bytes()
             export.write_bytes(self.foreign[export])
@@ -204,7 +204,7 @@ class User:
                 each.write_bytes(make_pfx(read_key(key), certificate, "the hook's"))
 
     def run_lego_manually(self, path, settings):
-        chain = self.directory / f"{settings.names[0]}.crt"
+        chain = self.certificates / f"{settings.names[0]}.crt"
         keeps_key = chain.exists() and "--reuse-key" in settings.flags
         files = make_files(settings.names, keeps_key and read_key(chain.with_suffix(".key")))
         for extension in ("crt", "key"):
@@ -216,7 +216,7 @@ class User:
     def save(self):
         for path, each in self.settings.items():
             lines = [
-                f"LEGO_SERVER=https://ca.test/ LEGO_PATH={self.directory.parent} EXEC_PATH=/none"
+                f"LEGO_SERVER=https://ca.test/ LEGO_PATH={self.certificates.parent} EXEC_PATH=/none"
             ]
             lines += [f"EMAIL={each.email}", f"DOMAINS='{' '.join(each.names)}'"]
             lines += [f"RELOAD_HOOK='{each.hook}'"]
@@ -224,7 +224,9 @@ class User:
 
     def files(self):
         return {
-            path: path.read_bytes() for path in self.directory.glob("*") if path.suffix != ".json"
+            path: path.read_bytes()
+            for path in self.certificates.glob("*")
+            if path.suffix != ".json"
         }
 
 

@@ -1,4 +1,4 @@
-"""Whatever the CA does, lego neither holds the job up nor orders at every run."""
+"""A slow or faulty CA must not block `lego-renew` for long, or make it order on every run."""
 
 import datetime
 import shutil
@@ -9,14 +9,15 @@ from ...lab import pki
 from ...lab.ca_proxy import LIMIT_LINK, WRONG_TXT, CaProxy
 from ...lab.daemons import wait_until
 from ...lab.host import LEGO, is_lego_5, lego_knows
-from ...lab.lego_renew import configure, file, impatient, renew, run, status
+from ...lab.lego_renew import configure, file, renew, renew_with_time_limit, run, status
 from ...lab.world import ZONE
 
 pytestmark = pytest.mark.on_each_lego
 
 WWW = f"www.{ZONE}"
 PROXIED = f"LEGO_SERVER={CaProxy.DIRECTORY}"
-PATIENCE = 25  # lego's own pauses, as it asks whether a challenge has passed, stay below this
+# A time limit in seconds. lego's normal pauses while it polls a challenge are shorter than this.
+TIME_LIMIT = 25
 
 
 @pytest.fixture
@@ -28,27 +29,30 @@ def ca(lab):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["34 hours", "a short wait", "no answer"])
-def test_a_ca_that_makes_lego_wait_is_quoted_and_the_next_file_is_renewed(host, ca, trouble):
+def test_rate_limit_or_silent_ca_is_reported_and_next_config_is_renewed(host, ca, trouble):
     ca.retry_after = {"34 hours": 34 * 3600, "a short wait": 21}.get(trouble)
     ca.holds_orders = trouble == "no answer"
-    lego = host.write_secret("wrapper", f'#!/bin/sh\n{LEGO} "$@"\nexit $?\n')  # with no exec
+    # The wrapper does not use exec, so lego runs as its child process.
+    lego = host.write_secret("wrapper", f'#!/bin/sh\n{LEGO} "$@"\nexit $?\n')
     lego.chmod(0o700)
     configure(host, ZONE, PROXIED, lego=lego).rename(host.directory / "first.conf")
     configure(host, WWW)
     phrases = ["lego was stopped"] if ca.holds_orders else ["too many certificates", LIMIT_LINK]
-    output = impatient(host, PATIENCE, "first.conf", "lego.conf").ends(1, "first.conf", *phrases)
+    output = renew_with_time_limit(host, TIME_LIMIT, "first.conf", "lego.conf").ends(
+        1, "first.conf", *phrases
+    )
     assert "Nonce" not in output
     assert pki.names_in(file(host, ".crt", WWW)) == {WWW}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("setting", ["FREENS_MIN_WAIT", "EXEC_POLLING_INTERVAL"])
-def test_our_scripts_time_and_the_owners_waits_do_not_count(host, setting):
-    configure(host, ZONE, f"{setting}={PATIENCE + 5}")
-    assert impatient(host, PATIENCE, "lego.conf").ends(0) == ""
+def test_time_limit_excludes_dns_propagation_and_configured_waits(host, setting):
+    configure(host, ZONE, f"{setting}={TIME_LIMIT + 5}")
+    assert renew_with_time_limit(host, TIME_LIMIT, "lego.conf").ends(0) == ""
 
 
-def test_after_term_the_message_has_what_lego_said(host, ca):
+def test_sigterm_reports_last_message_of_lego(host, ca):
     ca.holds_orders = True
     configure(host, ZONE, PROXIED)
     renewal = renew(host)
@@ -57,9 +61,9 @@ def test_after_term_the_message_has_what_lego_said(host, ca):
     renewal.ends(1, "Obtaining", "Interrupted")
 
 
-@pytest.mark.parametrize("deed", ["adds a name", "dates it far back"])
-def test_what_the_ca_puts_into_a_certificate_brings_no_second_order(lab, host, ca, deed):
-    if deed == "adds a name":
+@pytest.mark.parametrize("change", ["adds a name", "backdates the certificate"])
+def test_no_second_order_when_ca_adds_domain_or_backdates_certificate(lab, host, ca, change):
+    if change == "adds a name":
         ca.added_name = WWW
     else:
         ca.backdating = datetime.timedelta(days=9000)
@@ -68,14 +72,14 @@ def test_what_the_ca_puts_into_a_certificate_brings_no_second_order(lab, host, c
     assert (WWW in pki.names_in(file(host, ".crt")), lab.ca.orders()) == (bool(ca.added_name), 1)
 
 
-def test_a_ca_that_always_wants_an_early_renewal_gets_one(lab, host, ca):
+def test_ca_that_always_requests_early_renewal_gets_only_one_renewal(lab, host, ca):
     if not lego_knows("--ari-disable"):
         pytest.skip("this lego has no ARI")
     ca.always_wants_renewal = True
     configure(host, ZONE, PROXIED)
     assert renew(host).ends(0) == ""
-    ca.holds_orders = True  # while nothing is due, a CA that does not answer needs nobody
-    assert impatient(host, 3, "lego.conf").ends(0) == ""
+    ca.holds_orders = True  # While renewal is not due, a CA that does not answer is not reported.
+    assert renew_with_time_limit(host, 3, "lego.conf").ends(0) == ""
     ca.holds_orders = False
     assert run(lab, host).ends(0) == run(lab, host).ends(0) == ""
     assert lab.ca.orders() == 2
@@ -83,16 +87,16 @@ def test_a_ca_that_always_wants_an_early_renewal_gets_one(lab, host, ca):
 
 @pytest.mark.slow
 def test_slow_validation_gets_the_longer_time_limit(host, ca):
-    ca.validation_seconds = PATIENCE + 5
+    ca.validation_seconds = TIME_LIMIT + 5
     configure(host, ZONE, PROXIED)
-    assert impatient(host, PATIENCE, "lego.conf", after_challenge=140).ends(0) == ""
+    assert renew_with_time_limit(host, TIME_LIMIT, "lego.conf", after_challenge=140).ends(0) == ""
     assert pki.names_in(file(host, ".crt")) == {ZONE}
 
 
 def test_lego_is_stopped_when_validation_exceeds_its_time_limit(lab, host, ca):
     ca.validation_seconds = 3600
     configure(host, ZONE, PROXIED)
-    renewal = impatient(host, 3600, "lego.conf", after_challenge=8)
+    renewal = renew_with_time_limit(host, 3600, "lego.conf", after_challenge=8)
     renewal.ends(1, "lego was stopped", "--cert.timeout SECONDS")
     assert lab.account.txt() == []
 

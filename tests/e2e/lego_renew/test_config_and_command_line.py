@@ -1,4 +1,4 @@
-"""`lego-renew`, with the real lego."""
+"""Tests of the config file and the command line of `lego-renew`, with the real lego."""
 
 import fcntl
 import json
@@ -12,13 +12,13 @@ from ...lab import network, pki
 from ...lab.api import KEY
 from ...lab.daemons import Pebble, wait_until
 from ...lab.host import BIN, LEGO, is_lego_5, lego_knows
-from ...lab.lego_renew import configure, reloads, renew, renew_usual, status
+from ...lab.lego_renew import configure, reloads, renew, renew_default_configs, status
 from ...lab.world import IDN_ZONE, ZONE
 
 
 @pytest.mark.on_each_lego
 @pytest.mark.slow
-def test_a_changed_name_and_a_revocation_each_bring_a_new_certificate(lab, host):
+def test_changed_domains_and_revocation_each_cause_new_certificate(lab, host):
     configure(host, f"*.{ZONE}")
     status(host, "-q").ends(1, "missing files, run: lego-renew lego.conf")
     assert renew(host).ends(0) == renew(host).ends(0) == status(host, "-q").ends(0) == ""
@@ -43,7 +43,8 @@ def test_a_changed_name_and_a_revocation_each_bring_a_new_certificate(lab, host)
 
 
 @pytest.mark.on_each_lego
-def test_further_flags_reach_lego_in_any_order(lab, host):
+@pytest.mark.smoke
+def test_lego_flags_are_passed_to_lego_in_any_order(lab, host):
     configure(host, ZONE, 'LEGO_FLAGS="--reuse-key --key-type rsa2048 --no-bundle"')
     renew(host).ends(0)
     pem = host.lego_certificate.read_bytes()
@@ -56,11 +57,11 @@ def test_further_flags_reach_lego_in_any_order(lab, host):
 
 
 @pytest.mark.slow
-def test_only_names_that_share_a_record_take_a_pause(lab, host):
+def test_renewal_pauses_only_between_challenges_that_use_same_dns_name(lab, host):
     lab.registrar["example.com."] += [f"_acme-challenge CNAME _acme-challenge.{ZONE}."]
     lab.publish()
     configure(host, f"example.com a.{ZONE} b.{ZONE} *.{ZONE}")
-    host.credentials.chmod(0o644)  # the warning makes it show the output
+    host.credentials.chmod(0o644)  # The warning about this makes lego-renew show lego's output.
     output = renew(host).ends(0)
     assert len(pki.names_in(host.lego_certificate)) == 4
     assert output.count("An earlier challenge for this certificate used the same DNS name") == 1
@@ -69,7 +70,7 @@ def test_only_names_that_share_a_record_take_a_pause(lab, host):
 
 @pytest.mark.slow
 @pytest.mark.on_each_lego
-def test_a_silent_server_and_an_alias_of_two_hops_stop_nothing(lab, host):
+def test_certificate_is_issued_despite_unreachable_name_server_and_chain_of_two_cnames(lab, host):
     lab.registrar["example.com."] += ["_acme-challenge CNAME hop.example.net."]
     lab.registrar["example.net."] += [f"hop CNAME main.{ZONE}."]
     lab.publish()
@@ -79,14 +80,14 @@ def test_a_silent_server_and_an_alias_of_two_hops_stop_nothing(lab, host):
     assert pki.names_in(host.lego_certificate) == {"example.com"}
 
 
-def test_a_host_that_would_go_offline_is_heard_of(lab, host):
+def test_warning_is_shown_when_challenge_stops_host_from_resolving(lab, host):
     lab.account.add(ZONE, f"* CNAME www.{ZONE}")
     configure(host, f"app.{ZONE}", "FREENS_ALLOW_HIDING=yes")
-    renew(host).ends(0, f"hides app.{ZONE}")
+    renew(host).ends(0, f"will stop app.{ZONE} and its subdomains from resolving")
 
 
-def test_lego_5_gets_a_labels_and_is_not_run_on_the_files_of_lego_4(host):
-    """This sees only the command line, for where there is no lego 5."""
+def test_lego_5_gets_punycode_domains_and_is_not_run_on_account_of_lego_4(host):
+    """A fake lego 5 records its command line, so this test also runs where lego 5 is missing."""
     script = '#!/bin/sh\n[ "$2" = --help ] && exec echo --deploy-hook\necho "$*" >asked\n'
     host.write_secret("lego5", script).chmod(0o700)
     configure(host, "*.Пример.рф", lego="./lego5")
@@ -102,7 +103,7 @@ def test_lego_5_gets_a_labels_and_is_not_run_on_the_files_of_lego_4(host):
     assert (host.directory / "asked").read_text() == asked
 
 
-def test_it_never_overlaps_itself(lab, host):
+def test_second_process_for_same_lego_path_fails(lab, host):
     configure(host, ZONE)
     (host.directory / "lego").mkdir()
     with (host.directory / "lego/renew.lock").open("w") as lock:
@@ -111,7 +112,7 @@ def test_it_never_overlaps_itself(lab, host):
 
 
 @pytest.mark.parametrize("locale", ["C.UTF-8", "C"])
-def test_lego_conf_as_windows_saves_it_in_any_locale(host, locale):
+def test_config_with_bom_and_crlf_is_read_in_any_locale(host, locale):
     conf = configure(host, f"{ZONE}, *.{ZONE}", "# имена")
     conf.write_bytes(conf.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
     env = {"LC_ALL": locale, "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
@@ -139,13 +140,13 @@ def test_lego_conf_as_windows_saves_it_in_any_locale(host, locale):
         ('LEGO_FLAGS="--preferred-chain ISRG hunter2"', "neither a flag nor the value of a flag"),
     ],
 )
-def test_a_mistake_in_lego_conf_is_named(host, line, cause):
+def test_config_mistake_is_reported_without_showing_values(host, line, cause):
     configure(host, ZONE, line)
     assert "hunter2" not in renew(host).ends(1, cause)
     assert not (host.directory / "ran").exists()
 
 
-def test_shell_syntax_that_sets_one_value_is_taken(host):
+def test_valid_shell_assignments_are_accepted(host):
     extra = f"""A=1; B="two
         lines, x=y z" C=$(echo a b) # why\nD=${{E:-x y}}\nunset A\nDOMAINS=www.\\\n{ZONE}"""
     configure(host, ZONE, extra)
@@ -153,7 +154,7 @@ def test_shell_syntax_that_sets_one_value_is_taken(host):
     assert certificate["names"] == [f"www.{ZONE}"]
 
 
-def test_a_tilde_is_the_home_folder_and_an_open_file_with_the_key_is_warned_of(host):
+def test_tilde_is_expanded_and_world_readable_config_with_api_key_gets_warning(host):
     conf = configure(host, ZONE, f"LEGO_PATH='~/.lego'\nFREENS_API_KEY='{KEY}'")
     conf.chmod(0o644)
     run = host.start(BIN / "lego-renew", conf, env={"HOME": host.directory})
@@ -162,21 +163,21 @@ def test_a_tilde_is_the_home_folder_and_an_open_file_with_the_key_is_warned_of(h
     status(host, "-q", HOME=host.directory).ends(0, "chmod 600 lego.conf")
 
 
-def test_every_usual_file_is_renewed_although_others_fail(lab, host):
+def test_default_configs_are_renewed_even_when_other_configs_fail(lab, host):
     files = {"lego-a": "nowhere.example.net", "lego-bad": "a..b", "lego-two": f"www.{ZONE}"}
     files |= {"lego-www": f"www.{ZONE} {ZONE}", "lego": ZONE}
-    usual = host.directory / "freens"
-    usual.mkdir()
+    config_directory = host.directory / "freens"
+    config_directory.mkdir()
     for name, domains in files.items():
-        configure(host, domains).rename(usual / f"{name}.conf")
+        configure(host, domains).rename(config_directory / f"{name}.conf")
 
-    renew_usual(host).ends(
+    renew_default_configs(host).ends(
         1, "lego-a.conf: lego failed", "DOMAINS in freens/lego-bad.conf", "same main domain"
     )
     paths = [host.directory / f"lego/certificates/{name}.crt" for name in (ZONE, f"www.{ZONE}")]
     assert list(map(pki.names_in, paths)) == [{ZONE}, {f"www.{ZONE}"}]
     lab.time_passes()
-    assert (renew_usual(host, "--force").ends(0), reloads(host)) == ("", 3)
+    assert (renew_default_configs(host, "--force").ends(0), reloads(host)) == ("", 3)
 
 
 def is_script_running():
@@ -184,8 +185,9 @@ def is_script_running():
 
 
 @pytest.mark.on_each_lego
-def test_a_signal_while_the_ca_validates_leaves_no_record(lab, host):
-    configure(host, ZONE, "EXEC_POLLING_INTERVAL=60")  # lego sleeps that long after `present`
+def test_sigterm_during_validation_leaves_no_txt_record(lab, host):
+    # lego sleeps for this interval after it has created the TXT record.
+    configure(host, ZONE, "EXEC_POLLING_INTERVAL=60")
     run = renew(host)
     wait_until(lambda: lab.served("b", f"_acme-challenge.{ZONE}"), "the record", 60)
     wait_until(lambda: not is_script_running(), "the script to hand over to lego")
@@ -195,7 +197,7 @@ def test_a_signal_while_the_ca_validates_leaves_no_record(lab, host):
 
 
 @pytest.mark.on_each_lego
-def test_a_variable_counts_as_its_flag_and_an_empty_one_as_unset(lab, host):
+def test_lego_variable_acts_as_its_flag_and_empty_variable_is_ignored(lab, host):
     configure(host, ZONE, 'LEGO_SERVER="" LEGO_EAB="" LEGO_NO_BUNDLE=true LEGO_KEY_TYPE=EC384')
     assert renew(host).ends(0) == ""
     assert host.lego_certificate.read_text().count("BEGIN CERTIFICATE") == 1
@@ -204,7 +206,7 @@ def test_a_variable_counts_as_its_flag_and_an_empty_one_as_unset(lab, host):
 
 
 @pytest.mark.on_each_lego
-def test_legos_own_propagation_flags_can_be_given(host):
+def test_propagation_flags_of_lego_are_accepted(host):
     flags = "--dns.propagation-wait 1s" if lego_knows("--dns.propagation") else "--dns.disable-cp"
     configure(host, ZONE, f'LEGO_FLAGS="{flags}"')
     assert (renew(host).ends(0), reloads(host)) == ("", 1)

@@ -1,4 +1,4 @@
-"""`lego-renew` changes only what is its own, and orders nothing that it would throw away."""
+"""`lego-renew` changes only its own files, and orders no certificate that it cannot use."""
 
 import pytest
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.on_each_lego
 WWW = f"www.{ZONE}"
 
 
-def test_a_backup_takes_no_name_and_a_renamed_file_keeps_its_certificate(lab, host):
+def test_backup_of_config_is_skipped_and_renamed_config_keeps_its_certificate(lab, host):
     backup = configure(host, ZONE).rename(host.directory / "a.conf")
     conf = configure(host, f"{ZONE} {WWW}")
     renew(host).ends(0)
@@ -46,7 +46,7 @@ def test_a_backup_takes_no_name_and_a_renamed_file_keeps_its_certificate(lab, ho
     ],
 )
 @pytest.mark.on_old_libraries
-def test_each_way_to_give_the_password_takes_one_order(lab, host, settings, password):
+def test_each_way_to_set_pfx_password_works_with_one_order(lab, host, settings, password):
     configure(host, ZONE, settings)
     assert renew(host).ends(0) == ""
     assert run(lab, host).ends(0) == ""
@@ -54,14 +54,14 @@ def test_each_way_to_give_the_password_takes_one_order(lab, host, settings, pass
     assert lab.ca.orders() == 1
 
 
-def test_a_script_that_lego_could_not_run_is_refused_before_the_order(lab, host):
+def test_missing_exec_path_is_reported_before_any_order(lab, host):
     configure(host, ZONE, "EXEC_PATH=/none")
     renew(host).ends(1, "script /none was not found or is not executable")
     assert lab.ca.orders() == 0
 
 
 @pytest.mark.slow
-def test_it_renews_after_the_names_have_changed_places_and_back(lab, host):
+def test_renewal_works_after_domains_are_reordered_and_restored(lab, host):
     for domains in (f"{ZONE} {WWW}", f"{WWW} {ZONE}", f"{ZONE} {WWW}"):
         configure(host, domains)
         run(lab, host).ends(0)
@@ -72,7 +72,7 @@ def test_it_renews_after_the_names_have_changed_places_and_back(lab, host):
 
 
 @pytest.mark.slow
-def test_a_reused_key_stays_or_the_order_is_refused(lab, host):
+def test_reuse_key_keeps_key_or_refuses_to_order(lab, host):
     reuse = "LEGO_FLAGS=--reuse-key"
     configure(host, ZONE, reuse)
     renew(host).ends(0)
@@ -84,7 +84,7 @@ def test_a_reused_key_stays_or_the_order_is_refused(lab, host):
     configure(host, f"{WWW} {ZONE}", f"{reuse} LEGO_KEY_TYPE=rsa2048")
     run(lab, host).ends(1, "cannot keep the private key", "--force")
     configure(host, f"{WWW} {ZONE}", f"{reuse} EMAIL=other@example.com")
-    if is_lego_5():  # it can register as it renews
+    if is_lego_5():  # lego 5 can register a new account during a renewal.
         assert run(lab, host).ends(0) == ""
     else:
         run(lab, host).ends(1, "cannot keep the private key", "--force")
@@ -104,7 +104,7 @@ def test_a_reused_key_stays_or_the_order_is_refused(lab, host):
 
 
 @pytest.mark.parametrize("line", ["unset LEGO_PATH", "LEGO_PATH='~/x'", "LEGO_PATH=/proc/x"])
-def test_asking_lego_for_its_flags_makes_no_folder(host, line):
+def test_status_creates_no_directory_when_it_runs_lego_help(host, line):
     configure(host, ZONE, f"LEGO_FLAGS=--reuse-key\n{line}")
     assert "does not support the flag" not in status(host, "-q", HOME=host.directory).ends(
         1, "No such file"
@@ -112,7 +112,7 @@ def test_asking_lego_for_its_flags_makes_no_folder(host, line):
     assert [path for path in host.directory.iterdir() if path.is_dir()] == []
 
 
-def test_it_runs_as_a_module_too(host):
+def test_python_module_can_run_lego_renew(host):
     conf = configure(host, ZONE)
     assert host.start(BIN / "python", "-m", "lego_exec", "renew", conf).ends(0) == ""
     assert pki.names_in(file(host, ".crt")) == {ZONE}

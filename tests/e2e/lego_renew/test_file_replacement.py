@@ -1,4 +1,4 @@
-"""`lego-renew` replaces a certificate's files as a set, or not at all."""
+"""`lego-renew` replaces either all of a certificate's files or none of them."""
 
 import itertools
 import os
@@ -30,7 +30,7 @@ def interrupt(event, arguments):
 sys.addaudithook(interrupt)
 sys.exit(main(sys.argv[3:]))
 """
-# Stands in for lego with the files of a real run, to spare the lab a hundred orders.
+# A fake lego that copies the files of an earlier real run, to save the lab a hundred orders.
 REPLAY = f"""#!/bin/sh
 case $* in *--help*) exec {LEGO} "$@" ;; *days[\\ =]0*) exit ;; esac
 echo >>orders
@@ -57,8 +57,8 @@ def script(host, text):
     return path
 
 
-def served(host, folder="lego/certificates"):
-    return {path.name: path.read_bytes() for path in host.directory.glob(f"{folder}/{ZONE}.*")}
+def served(host, directory="lego/certificates"):
+    return {path.name: path.read_bytes() for path in host.directory.glob(f"{directory}/{ZONE}.*")}
 
 
 def issue_two(lab, host):
@@ -72,7 +72,7 @@ def issue_two(lab, host):
 
 @pytest.fixture
 def sets(lab, host):
-    """The files of two certificates. The first is installed, and lego will bring the second."""
+    """Return the files of the installed certificate, and those that the fake lego will write."""
     issue_once(lab, host, issue_two)
     configure(host, ZONE, SETTINGS, lego=script(host, REPLAY))
     return served(host), served(host, "issued")
@@ -87,7 +87,7 @@ def assert_was_loaded(host, files):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["SIGKILL", "SIGTERM", "error"])
-def test_an_interruption_at_any_step_leaves_a_set_or_the_next_run_completes_it(host, sets, how):
+def test_interruption_at_any_step_leaves_matching_files_or_is_repaired(host, sets, how):
     old, new = sets
     root = host.directory
     shutil.copytree(root / "lego", root / "before")
@@ -98,7 +98,7 @@ def test_an_interruption_at_any_step_leaves_a_set_or_the_next_run_completes_it(h
         host.start(BIN / "python", "-c", INTERRUPTED, how, step, "--force", "lego.conf").wait()
         if not (root / "interrupted").exists():
             break
-        # Only a kill can come between two renames.
+        # Only SIGKILL can interrupt the replacement between two renames.
         assert served(host) in sets or how == "SIGKILL"
         if (root / "loaded").exists():
             assert_was_loaded(host, new)
@@ -115,7 +115,7 @@ def test_an_interruption_at_any_step_leaves_a_set_or_the_next_run_completes_it(h
 
 
 @pytest.mark.slow
-def test_a_disk_that_fills_at_any_point_leaves_a_whole_set(host, sets):
+def test_full_disk_at_any_step_leaves_matching_files(host, sets):
     old, new = sets
     root = host.directory
     (root / "lego").rename(root / "before")
@@ -152,7 +152,7 @@ def test_a_disk_that_fills_at_any_point_leaves_a_whole_set(host, sets):
         ("cp lego/certificates/* $LEGO_PATH/certificates", "did not write a new certificate"),
     ],
 )
-def test_a_bad_result_is_not_installed(host, sets, damage, cause):
+def test_invalid_files_from_lego_are_not_installed(host, sets, damage, cause):
     pki.write_certificates(host.directory, ["other.test"])
     script(host, f"{REPLAY}new=$LEGO_PATH/certificates/{ZONE}\n{damage}\n")
     renew(host, "--force").ends(1, "lego.conf: ", cause)
@@ -166,7 +166,9 @@ def test_a_bad_result_is_not_installed(host, sets, damage, cause):
         ("--key-type rsa2048", 5, "key type is not rsa2048"),
     ],
 )
-def test_a_sound_pair_that_was_not_asked_for_is_not_installed(host, sets, flags, days_left, cause):
+def test_expired_certificate_or_wrong_key_type_is_not_installed(
+    host, sets, flags, days_left, cause
+):
     pki.write_certificates(host.directory, [ZONE], left=days_left)
     script(host, f"{REPLAY}for each in $LEGO_PATH/certificates/*; do cp server.pem $each; done\n")
     with (host.directory / "lego.conf").open("a") as conf:
@@ -176,7 +178,7 @@ def test_a_sound_pair_that_was_not_asked_for_is_not_installed(host, sets, flags,
 
 
 @pytest.mark.parametrize("damage", ["rm", "cp lego/certificates/*.pem", "cp issued/*.com.crt"])
-def test_a_side_file_that_lego_has_made_badly_is_left_out(host, sets, damage):
+def test_invalid_pem_from_lego_is_skipped_and_other_files_are_installed(host, sets, damage):
     old, new = sets
     script(host, f"{REPLAY}{damage} $LEGO_PATH/certificates/{ZONE}.pem\n")
     renew(host, "--force").ends(1, "did not create a valid .pem", "holds an older certificate")
@@ -184,24 +186,25 @@ def test_a_side_file_that_lego_has_made_badly_is_left_out(host, sets, damage):
     assert_was_loaded(host, new)
 
 
-@pytest.mark.parametrize("deed", ["mv $K .", "mv $C .; false", "cp backup/* lego/certificates"])
-def test_a_hook_that_takes_the_files_away_brings_no_second_order(host, sets, deed):
+@pytest.mark.parametrize("command", ["mv $K .", "mv $C .; false", "cp backup/* lego/certificates"])
+def test_hook_that_moves_certificate_causes_no_second_order(host, sets, command):
     (host.directory / "backup").mkdir()
     for path in store(host, ZONE, [ZONE], (90, 10)):
         shutil.copy(path, host.directory / "backup")
-    hook = f"K=$LEGO_CERT_KEY_PATH C=$LEGO_CERT_PATH; {deed}"
+    hook = f"K=$LEGO_CERT_KEY_PATH C=$LEGO_CERT_PATH; {command}"
     configure(host, ZONE, f"{SETTINGS}\nRELOAD_HOOK='{hook}'", lego=script(host, REPLAY))
     file(host, ".pem").unlink()
     for _ in range(3):
         output = renew(host).ends(1, "RELOAD_HOOK has moved or changed")
     assert (host.directory / "orders").read_text() == "\n"
     configure(host, ZONE, SETTINGS, lego=script(host, REPLAY))
-    file(host, ".crt").unlink(missing_ok=True)  # the stand-in has no other certificate to bring
+    # The fake lego can only return the same certificate again, which must not look unchanged.
+    file(host, ".crt").unlink(missing_ok=True)
     follow(host, output)
     assert (served(host), renew(host).ends(0)) == (sets[1], "")
 
 
-def test_a_file_that_cannot_be_replaced_fails_each_run_until_it_can(host, sets):
+def test_each_run_fails_until_key_file_can_be_replaced(host, sets):
     key = host.lego_certificate.with_suffix(".key")
     key.chmod(0o640)
     network.run("mount", "--bind", key, key)
@@ -218,7 +221,9 @@ def test_a_file_that_cannot_be_replaced_fails_each_run_until_it_can(host, sets):
 
 
 @pytest.mark.parametrize("lost", ["stems.json", "note.json", "*/*.key", "*/*.issuer.crt"])
-def test_a_ready_folder_that_has_lost_a_file_stops_no_other_folder(lab, host, sets, lost):
+def test_incomplete_ready_directory_is_reported_and_other_lego_path_is_renewed(
+    lab, host, sets, lost
+):
     key = host.lego_certificate.with_suffix(".key")
     network.run("mount", "--bind", key, key)
     renew(host, "--force").ends(1)
@@ -235,7 +240,7 @@ def test_a_ready_folder_that_has_lost_a_file_stops_no_other_folder(lab, host, se
     assert served(host) == sets[1]
 
 
-def test_the_account_survives_a_failed_run(lab, host):
+def test_account_key_is_kept_after_failed_run(lab, host):
     configure(host, ZONE)
     lab.api.fail("POST", 400, times=1)
     renew(host).ends(1)
@@ -246,7 +251,7 @@ def test_the_account_survives_a_failed_run(lab, host):
     assert key.read_bytes() == first
 
 
-def test_an_account_key_that_a_full_disk_left_empty_is_made_again(lab, host):
+def test_empty_account_key_file_is_replaced(lab, host):
     configure(host, ZONE)
     renew(host).ends(0)
     key = account_key(host)

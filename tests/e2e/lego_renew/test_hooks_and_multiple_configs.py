@@ -1,4 +1,4 @@
-"""What owners do around `lego-renew`: hooks, further settings files, and lego by hand."""
+"""Tests of `lego-renew` with hooks, several config files, and manual runs of lego."""
 
 import re
 import shutil
@@ -10,13 +10,13 @@ from ...lab.api import KEY
 from ...lab.certbot_directory import add
 from ...lab.host import BIN, LEGO
 from ...lab.lego_renew import (
-    by_hand,
     configure,
     file,
     reloads,
     renew,
-    renew_usual,
+    renew_default_configs,
     run,
+    run_lego_manually,
     status,
     store,
 )
@@ -26,8 +26,8 @@ from ...lab.world import ZONE
 WWW = f"www.{ZONE}"
 
 
-def test_a_second_file_that_runs_first_leaves_the_first_names_files_alone(lab, host):
-    by_hand(host)
+def test_config_does_not_overwrite_files_of_main_domain_of_another_config(lab, host):
+    run_lego_manually(host)
     first = [file(host, extension).read_bytes() for extension in (".crt", ".key")]
     mail = configure(host, f"{WWW} {ZONE}").rename(host.directory / "lego-mail.conf")
     configure(host, ZONE, "LEGO_FLAGS=--reuse-key")
@@ -38,7 +38,7 @@ def test_a_second_file_that_runs_first_leaves_the_first_names_files_alone(lab, h
     assert status(host, "-q").ends(0) == ""
 
 
-def test_a_file_with_a_schedule_of_its_own_keeps_its_first_name(lab, host):
+def test_certificate_of_separately_run_config_is_not_overwritten(lab, host):
     app = configure(host, ZONE).rename(host.directory / "app.conf")
     host.start(BIN / "lego-renew", app).ends(0)
     key = file(host, ".key").read_bytes()
@@ -54,7 +54,7 @@ def test_a_file_with_a_schedule_of_its_own_keeps_its_first_name(lab, host):
     assert run(lab, host).ends(0) == ""
 
 
-def test_a_link_to_the_settings_may_be_pointed_at_a_new_copy(lab, host):
+def test_config_symlink_can_be_pointed_to_new_copy(lab, host):
     issue_once(lab, host, by_lego_renew)
     for release in ("1.conf", "2.conf"):
         configure(host, ZONE).rename(host.directory / release)
@@ -64,7 +64,7 @@ def test_a_link_to_the_settings_may_be_pointed_at_a_new_copy(lab, host):
 
 
 @pytest.mark.parametrize("other", ["lego's", "certbot's", "none"])
-def test_a_link_is_written_through_unless_it_leads_to_another_certificate(lab, host, other):
+def test_symlink_target_is_updated_unless_it_belongs_to_another_certificate(lab, host, other):
     issue_once(lab, host, by_lego_renew)
     targets = [file(host, extension) for extension in (".crt", ".key")]
     if other == "certbot's":
@@ -82,12 +82,12 @@ def test_a_link_is_written_through_unless_it_leads_to_another_certificate(lab, h
     assert is_kept == [other != "none"] * 2
 
 
-def test_the_earlier_names_files_catch_up_with_lego_by_hand_at_no_order(lab, host):
+def test_files_of_earlier_main_domain_are_updated_without_order_after_manual_lego_run(lab, host):
     for domains in (ZONE, f"{WWW} {ZONE}"):
         configure(host, domains, "LEGO_FLAGS=--pem")
         run(lab, host).ends(0)
     lab.time_passes()
-    by_hand(host, "-d", ZONE, "--pem", first=WWW)
+    run_lego_manually(host, "-d", ZONE, "--pem", first=WWW)
     status(host, "-q").ends(
         0, "earlier main domain", "To update the copy, run: lego-renew lego.conf"
     )
@@ -102,8 +102,8 @@ def test_the_earlier_names_files_catch_up_with_lego_by_hand_at_no_order(lab, hos
     assert (lab.ca.orders(), reloads(host)) == (3, 4)
 
 
-def test_a_relative_lego_path_is_refused_with_the_path_to_write(lab, host):
-    by_hand(host)
+def test_relative_lego_path_is_refused_and_suggested_path_works(lab, host):
+    run_lego_manually(host)
     conf = configure(host, ZONE, "LEGO_PATH=lego")
     output = host.start(BIN / "lego-renew", conf, cwd="/").ends(1, "is a relative path")
     configure(host, ZONE, re.search(r"LEGO_PATH=\S+", output)[0])
@@ -111,30 +111,32 @@ def test_a_relative_lego_path_is_refused_with_the_path_to_write(lab, host):
     assert lab.ca.orders() == 1
 
 
-def test_the_schedule_skips_the_sample_until_any_line_fills_it_in(lab, host):
+def test_sample_config_is_skipped_until_it_is_filled_in(lab, host):
     settings = configure(host, ZONE).read_text().replace("\n", " ")
     (host.directory / "freens").mkdir()
     conf = shutil.copy("packaging/lego.conf", host.directory / "freens/lego.conf")
-    assert (renew_usual(host).ends(0), lab.ca.orders()) == ("", 0)
+    assert (renew_default_configs(host).ends(0), lab.ca.orders()) == ("", 0)
     conf.write_text(f"{conf.read_text()}{settings}\n")
-    assert (renew_usual(host).ends(0), lab.ca.orders()) == ("", 1)
+    assert (renew_default_configs(host).ends(0), lab.ca.orders()) == ("", 1)
     conf.write_text(f"{settings} DOMAINS=$(true)\n")
-    renew_usual(host).ends(1, "does not set DOMAINS")
+    renew_default_configs(host).ends(1, "does not set DOMAINS")
     conf.unlink()
-    assert renew_usual(host).ends(0) == ""
+    assert renew_default_configs(host).ends(0) == ""
 
 
 @pytest.mark.parametrize(
     ("key", "cause"), [("", "No FreeNS API key"), ("x", "rejected the API key")]
 )
-def test_a_missing_or_rejected_key_is_one_line_before_the_ca_is_asked(lab, host, key, cause):
+def test_missing_or_rejected_api_key_is_reported_in_one_line_before_ca_is_contacted(
+    lab, host, key, cause
+):
     configure(host, " ".join(f"n{number}.{ZONE}" for number in range(20)))
     host.write_secret("freens.ini", f"dns_freens_api_key = {key}\n")
     assert len(renew(host).ends(1, cause).splitlines()) == 1
     assert lab.ca.log.read_text() == ""
 
 
-def test_an_api_that_fails_only_that_look_costs_no_renewal_and_an_idle_run_takes_none(lab, host):
+def test_api_error_during_key_check_is_ignored_and_idle_run_makes_no_api_request(lab, host):
     configure(host, ZONE)
     lab.api.fail("GET", 503, times=1)
     assert renew(host).ends(0) == ""
@@ -144,9 +146,10 @@ def test_an_api_that_fails_only_that_look_costs_no_renewal_and_an_idle_run_takes
 
 
 @pytest.mark.on_each_lego
-def test_when_lego_fails_the_cause_comes_first_and_once(lab, host):
+def test_cause_of_lego_failure_is_printed_first_and_only_once(lab, host):
     lego = host.write_secret("wrapper", f'#!/bin/sh\nexec {LEGO} "$@"\n')
-    lego.chmod(0o700)  # it might supply a key, so lego does get to run
+    # A wrapper may supply the API key, so lego-renew skips its own check and runs lego.
+    lego.chmod(0o700)
     configure(host, " ".join(f"n{number}.{ZONE}" for number in range(3)), lego=lego)
     lab.api.key = f"{KEY}2"
     output = renew(host).ends(1, "lego failed")
@@ -156,14 +159,14 @@ def test_when_lego_fails_the_cause_comes_first_and_once(lab, host):
 
 
 @pytest.mark.on_each_lego
-def test_the_folder_that_lego_says_to_back_up_exists(host):
+def test_backup_advice_of_lego_shows_real_accounts_directory(host):
     configure(host, ZONE)
-    host.credentials.chmod(0o644)  # the warning makes it show lego's output
+    host.credentials.chmod(0o644)  # The warning about this makes lego-renew show lego's output.
     output = renew(host).ends(0, "secure backup")
     assert re.search(r'directory at \\?"(.*?)\\?"', output)[1] == f"{host.directory}/lego/accounts"
 
 
-def test_legos_snap_is_named_as_the_cause(host):
+def test_snap_of_lego_is_reported_as_unusable(host):
     snap = host.write_secret("snap", "#!/bin/sh\n")
     snap.chmod(0o700)
     (host.directory / "snap-lego").symlink_to(snap)

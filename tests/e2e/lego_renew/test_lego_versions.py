@@ -1,4 +1,7 @@
-"""One `lego.conf` and one folder, with lego 4 and with lego 5. `LEGO=/path` picks the build."""
+"""The same config file and LEGO_PATH work with both lego 4 and lego 5.
+
+To test another build of lego, set the environment variable LEGO to its path.
+"""
 
 import re
 import subprocess
@@ -29,7 +32,7 @@ HMAC = "-" + "k" * 42 + "A"
 @pytest.fixture
 def lego_5(lab):
     if not is_lego_5():
-        pytest.skip("LEGO names no lego 5")
+        pytest.skip("this test needs LEGO set to the path of lego 5")
 
 
 def accounts(host):
@@ -49,14 +52,14 @@ def fail_to_reach_the_ca(lab, host):
     lab.publish()
 
 
-def test_a_first_run_that_cannot_reach_the_ca_spoils_nothing(lab, host):
+def test_issuance_succeeds_after_first_run_could_not_reach_ca(lab, host):
     configure(host, ZONE)
     fail_to_reach_the_ca(lab, host)
     assert renew(host).ends(0) == status(host, "-q").ends(0) == ""
     assert pki.names_in(file(host, ".crt")) == {ZONE}
 
 
-def test_an_account_that_the_ca_knows_stays_although_its_registration_was_not_saved(lab, host):
+def test_account_known_to_ca_is_kept_when_its_registration_was_not_saved(lab, host):
     configure(host, ZONE)
     renew(host).ends(0)
     keys = accounts(host)
@@ -66,7 +69,7 @@ def test_an_account_that_the_ca_knows_stays_although_its_registration_was_not_sa
     assert accounts(host) == keys
 
 
-def test_a_registered_account_stays_although_the_ca_disowns_it(lab, host):
+def test_registered_account_is_kept_when_ca_says_it_does_not_exist(lab, host):
     configure(host, ZONE)
     renew(host).ends(0)
     keys = accounts(host)
@@ -75,7 +78,7 @@ def test_a_registered_account_stays_although_the_ca_disowns_it(lab, host):
     assert accounts(host) == keys
 
 
-def test_the_key_of_a_failed_registration_is_moved_aside(lab, host):
+def test_account_with_failed_registration_is_moved_and_new_account_is_registered(lab, host):
     configure(host, ZONE)
     renew(host).ends(0)
     [key] = accounts(host).values()
@@ -87,7 +90,7 @@ def test_the_key_of_a_failed_registration_is_moved_aside(lab, host):
     assert (aside.read_bytes(), key in accounts(host).values()) == (key, False)
 
 
-def test_a_key_outlasts_an_account_file_that_a_full_disk_left_empty(lab, host):
+def test_account_key_is_kept_when_account_json_is_empty(lab, host):
     configure(host, ZONE)
     renew(host).ends(0)
     keys = accounts(host)
@@ -95,7 +98,7 @@ def test_a_key_outlasts_an_account_file_that_a_full_disk_left_empty(lab, host):
     assert (run(lab, host, "--force").ends(0), accounts(host)) == ("", keys)
 
 
-def test_the_account_of_lego_4_outlasts_a_failed_run_of_lego_5_by_hand(lab, host, lego_5):
+def test_account_of_lego_4_is_kept_after_failed_manual_run_of_lego_5(lab, host, lego_5):
     configure(host, ZONE, lego=LEGO_4)
     renew(host).ends(0)
     [key] = accounts(host).values()
@@ -110,10 +113,10 @@ def test_the_account_of_lego_4_outlasts_a_failed_run_of_lego_5_by_hand(lab, host
 
 
 @pytest.mark.slow
-def test_an_upgrade_takes_one_migration_and_a_downgrade_is_named(lab, host, lego_5):
+def test_upgrade_to_lego_5_works_after_migration_and_downgrade_is_reported(lab, host, lego_5):
     flags = "--reuse-key --pfx --pfx.pass hush --days 45 --dns.disable-cp --dns-timeout 9"
     configure(host, ZONE, "EMAIL=mistyped@@example.com", lego=LEGO_4)
-    renew(host).ends(1, "lego failed")  # which leaves a key with no account.json
+    renew(host).ends(1, "lego failed")  # The failed run leaves a key with no account.json.
     configure(host, ZONE, f"LEGO_FLAGS='{flags}'", lego=LEGO_4)
     renew(host).ends(0)
     key = public_key(host)
@@ -137,7 +140,7 @@ def test_lego_4_is_not_run_on_the_files_of_lego_5(lab, host):
     configure(host, ZONE, lego=LEGO_4)
     renew(host).ends(0)
     key = account_key(host)
-    key.rename(str(key).replace("/keys/", "/"))  # as `lego migrate` does
+    key.rename(str(key).replace("/keys/", "/"))  # `lego migrate` moves the key like this.
     keys = accounts(host)
     renew(host, "--force").ends(1, "stored in the format of lego 5", "correct LEGO")
     assert accounts(host) == keys
@@ -166,13 +169,14 @@ def test_the_flags_of_either_version_work(lab, host, tmp_path, flags):
         assert run(lab, host).ends(0) == ""
     finally:
         other.stop()
-    # Every user can read a command line.
+    # Every user of the host can read a command line, so the secret must be there as rarely as
+    # possible.
     shown = (host.directory / "arguments").read_text().count(HMAC)
     assert (shown, other.orders()) == (0 if lego_knows("LEGO_EAB_HMAC") else 1, 2)
     assert_pfx_is_fresh(host, b"-hush")
 
 
-def test_a_reused_key_outlasts_the_loss_of_the_json_file(lab, host):
+def test_reuse_key_keeps_key_when_json_file_of_certificate_is_lost(lab, host):
     configure(host, ZONE, "LEGO_FLAGS=--reuse-key")
     renew(host).ends(0)
     key = file(host, ".key").read_bytes()
@@ -181,7 +185,7 @@ def test_a_reused_key_outlasts_the_loss_of_the_json_file(lab, host):
     assert (lab.ca.orders(), file(host, ".key").read_bytes()) == (2, key)
 
 
-def test_the_manuals_recipe_by_hand_sets_what_the_scripts_help_advises(host):
+def test_recipe_for_running_lego_directly_works_and_agrees_with_help_text(host):
     heading = f"lego {5 if is_lego_5() else 4} by hand"
     [recipe] = recipes.blocks("docs/lego.md", heading)
     advice = subprocess.check_output([BIN / "lego-freens", "--help"], text=True)

@@ -1,4 +1,4 @@
-"""The settings say which `.pem` and `.pfx` files are written. Stale ones are reported."""
+"""The config file decides which `.pem` and `.pfx` files are written. Outdated ones are reported."""
 
 import json
 import os
@@ -11,13 +11,13 @@ from ...lab import network
 from ...lab.host import BIN, lego_knows
 from ...lab.lego_renew import (
     assert_pfx_is_fresh,
-    by_hand,
     configure,
     export_pfx,
     file,
     reloads,
     renew,
     run,
+    run_lego_manually,
     status,
     wrapper,
 )
@@ -38,27 +38,27 @@ path.write_bytes(pkcs12.serialize_key_and_certificates(None, *contents, encrypti
 """
 
 
-def with_both(lab, host):
+def issue_with_pem_and_pfx(lab, host):
     configure(host, ZONE, BOTH)
     renew(host).ends(0)
 
 
-def assert_pem_is_legos(host):
+def assert_pem_is_current(host):
     chain, key, pem = (file(host, each).read_bytes() for each in (".crt", ".key", ".pem"))
     assert pem == chain + key
 
 
 @pytest.mark.on_each_lego
-def test_a_pfx_that_is_no_longer_asked_for_is_left_and_reported_once_it_is_stale(lab, host):
+def test_pfx_is_kept_after_flag_is_removed_and_is_reported_when_outdated(lab, host):
     configure(host, ZONE, "LEGO_FLAGS='--pem --pfx --pfx.pass mine'")
     renew(host).ends(0)
     first = file(host, ".pfx").read_bytes()
     configure(host, ZONE)
     assert (run(lab, host).ends(0), lab.ca.orders()) == ("", 1)
-    os.utime(file(host, ".pfx"), (1, 1))  # as if months had passed
+    os.utime(file(host, ".pfx"), (1, 1))  # Make the file older than the next certificate.
     assert "--force" not in run(lab, host, "--force").ends(1, ".pfx holds an older certificate")
     assert (file(host, ".pfx").read_bytes(), reloads(host)) == (first, 2)
-    assert_pem_is_legos(host)
+    assert_pem_is_current(host)
     status(host, "-q").ends(0, "holds an older certificate")
 
     configure(host, ZONE, "LEGO_FLAGS=--pfx=false")
@@ -68,25 +68,25 @@ def test_a_pfx_that_is_no_longer_asked_for_is_left_and_reported_once_it_is_stale
     assert_pfx_is_fresh(host, b"mine")
 
 
-def test_the_owners_files_are_left_alone(lab, host):
-    issue_once(lab, host, with_both)
+def test_pem_and_pfx_that_user_created_are_not_overwritten(lab, host):
+    issue_once(lab, host, issue_with_pem_and_pfx)
     export_pfx(host, "changeit")
     file(host, ".pem").write_bytes(
         file(host, ".key").read_bytes() + file(host, ".crt").read_bytes()
     )
-    owners = {path: path.read_bytes() for path in (file(host, ".pem"), file(host, ".pfx"))}
+    user_files = {path: path.read_bytes() for path in (file(host, ".pem"), file(host, ".pfx"))}
     configure(host, ZONE, "unset LEGO_SERVER", lego=wrapper(host, flags="--pem --pfx"))
     assert renew(host).ends(0) == ""
     run(lab, host, "--force").ends(1, ".pem holds an older", ".pfx holds an older")
-    assert {path: path.read_bytes() for path in owners} == owners
-    for path in owners:
+    assert {path: path.read_bytes() for path in user_files} == user_files
+    for path in user_files:
         path.unlink()
     assert renew(host).ends(0) == ""
 
 
 @pytest.mark.parametrize(("flags", "password"), [("--pfx", "changeit"), ("", "other")])
 @pytest.mark.on_each_lego
-def test_a_hook_may_write_the_pfx(lab, host, flags, password):
+def test_pfx_that_hook_exports_causes_no_error_or_extra_order(lab, host, flags, password):
     export = f"{shutil.which('openssl')} pkcs12 -export -passout pass:{password}"
     files = '-in "$LEGO_CERT_PATH" -inkey "$LEGO_CERT_KEY_PATH" -out "${LEGO_CERT_PATH%crt}pfx"'
     configure(host, ZONE, f"LEGO_FLAGS={flags} RELOAD_HOOK='{export} {files}'")
@@ -96,7 +96,7 @@ def test_a_hook_may_write_the_pfx(lab, host, flags, password):
     assert lab.ca.orders() == 2
 
 
-def test_asking_for_them_takes_one_order_although_the_hook_moves_them_away(lab, host):
+def test_requesting_pem_and_pfx_causes_one_order_even_if_hook_moves_them(lab, host):
     issue_once(lab, host, by_lego_renew)
     before = lab.ca.orders()
     hook = """RELOAD_HOOK='mv "$LEGO_CERT_PEM_PATH" "$LEGO_CERT_PFX_PATH" .'"""
@@ -107,22 +107,22 @@ def test_asking_for_them_takes_one_order_although_the_hook_moves_them_away(lab, 
     assert len(list(host.directory.glob(f"{ZONE}.p??"))) == 2
 
 
-@pytest.mark.parametrize("trouble", ["mounted", "without its key", "dead link", "restored"])
-def test_one_that_is_not_written_stops_nothing_and_is_reported_until_it_is(lab, host, trouble):
-    issue_once(lab, host, with_both)
+@pytest.mark.parametrize("trouble", ["mounted", "without its key", "broken symlink", "restored"])
+def test_pem_that_cannot_be_written_is_reported_and_does_not_stop_renewal(lab, host, trouble):
+    issue_once(lab, host, issue_with_pem_and_pfx)
     configure(host, ZONE, BOTH)
     path, first = file(host, ".pem"), file(host, ".crt").read_bytes()
     backup = path.read_bytes()
     cause = {
         "without its key": "is not renewed, because it has no private key",
-        "dead link": "is a broken symlink",
+        "broken symlink": "is a broken symlink",
     }
     cause = f"{path} {cause.get(trouble, 'holds an older certificate')}"
     if trouble == "mounted":
         network.run("mount", "--bind", path, path)
     elif trouble == "without its key":
         path.write_bytes(first)
-    elif trouble == "dead link":
+    elif trouble == "broken symlink":
         path.unlink()
         path.symlink_to(host.directory / "gone/site.pem")
     try:
@@ -136,18 +136,18 @@ def test_one_that_is_not_written_stops_nothing_and_is_reported_until_it_is(lab, 
     assert (file(host, ".crt").read_bytes() != first, lab.ca.orders()) == (True, orders)
     assert_pfx_is_fresh(host, b"changeit")
 
-    if trouble in ("without its key", "dead link"):
+    if trouble in ("without its key", "broken symlink"):
         assert not path.exists() or path.read_bytes() == first
         path.unlink()
     lab.time_passes()
     follow(host, output)
-    assert_pem_is_legos(host)
+    assert_pem_is_current(host)
 
 
 @pytest.mark.on_each_lego
-def test_a_pfx_keeps_its_format_or_is_left_and_reported(lab, host):
-    by_hand(host)
-    export_pfx(host, "changeit")  # OpenSSL 3 writes what lego calls SHA256
+def test_pfx_keeps_its_format_or_is_reported_when_lego_lacks_that_format(lab, host):
+    run_lego_manually(host)
+    export_pfx(host, "changeit")  # OpenSSL 3 writes the format that lego calls SHA256.
     configure(host, ZONE, "LEGO_FLAGS=--pfx")
     assert (renew(host).ends(0), lab.ca.orders()) == ("", 1)
     if lego_knows("--pfx.format"):
@@ -166,7 +166,7 @@ def test_a_pfx_keeps_its_format_or_is_left_and_reported(lab, host):
 @pytest.mark.on_old_libraries
 @pytest.mark.on_each_lego
 @pytest.mark.parametrize("flags", ["--pfx.format PBMAC1", "--pfx.pass=🔑"])
-def test_a_pfx_that_lego_cannot_make_costs_neither_the_certificate_nor_an_order(lab, host, flags):
+def test_unsupported_pfx_settings_do_not_stop_issuance_or_repeat_order(lab, host, flags):
     configure(host, ZONE, f"LEGO_FLAGS='--pfx {flags}'")
     is_made = "PBMAC1" in flags and lego_knows("PBMAC1")
     phrases = [] if is_made else ["needs the format PBMAC1" if "PBMAC1" in flags else "emoji"]
@@ -189,8 +189,9 @@ def test_pfx_with_its_own_password_is_kept_until_the_password_is_configured(lab,
         configure(host, ZONE, with_password)
         renew(host).ends(0)
     else:
-        by_hand(host, "--pfx", "--pfx.pass=mine")
-    if origin == "taken over by 0.7":  # which recorded the file as having the default password
+        run_lego_manually(host, "--pfx", "--pfx.pass=mine")
+    # Release 0.7 recorded such a file as having the default password.
+    if origin == "taken over by 0.7":
         configure(host, ZONE, "LEGO_FLAGS='--pfx --pfx.pass changeit'")
         renew(host).ends(0)
         [record] = host.directory.glob("lego/lego-renew/*.json")
@@ -224,7 +225,7 @@ def test_pfx_that_the_user_exported_is_kept_when_pfx_flag_is_added_without_passw
 
 
 def test_pfx_with_unknown_password_under_a_former_main_domain_causes_no_repeat_order(lab, host):
-    by_hand(host, "--pfx", "--pfx.pass=mine")
+    run_lego_manually(host, "--pfx", "--pfx.pass=mine")
     configure(host, f"{WWW} {ZONE}", "LEGO_FLAGS=--pfx")
     for _ in range(2):
         run(lab, host).ends(1, f"{file(host, '')}{NO_PASSWORD}")
@@ -237,7 +238,7 @@ def test_pfx_with_another_password_is_not_copied_to_a_former_main_domain(lab, ho
         run(lab, host).ends(0)
     pfx = file(host, ".pfx").read_bytes()
     lab.time_passes()
-    by_hand(host, "-d", ZONE, "--pfx", first=WWW)
+    run_lego_manually(host, "-d", ZONE, "--pfx", first=WWW)
     output = renew(host).ends(1, f"{file(host, '.pfx')} holds an older certificate")
     assert file(host, ".pfx").read_bytes() == pfx
     lab.time_passes()
@@ -247,7 +248,7 @@ def test_pfx_with_another_password_is_not_copied_to_a_former_main_domain(lab, ho
 
 @pytest.mark.on_each_lego
 def test_pfx_with_the_default_password_is_taken_over_and_renewed(lab, host):
-    by_hand(host, "--pfx")
+    run_lego_manually(host, "--pfx")
     configure(host, ZONE, "LEGO_FLAGS=--pfx")
     assert (renew(host).ends(0), lab.ca.orders()) == ("", 1)
     assert run(lab, host, "--force").ends(0) == ""
@@ -264,7 +265,7 @@ def test_hook_that_reencrypts_the_pfx_keeps_working_with_the_suggested_format(la
         assert run(lab, host, "--force").ends(0) == ""
     else:
         configure(host, ZONE, "LEGO_FLAGS=--pfx")
-        os.utime(file(host, ".pfx"), (1, 1))  # as if months had passed
+        os.utime(file(host, ".pfx"), (1, 1))  # Make the file older than the next certificate.
         run(lab, host, "--force").ends(1, "needs the format SHA256", "put --pfx.format RC2 in")
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2' {hook}")
     for flags in ([], ["--force"]):
@@ -274,7 +275,7 @@ def test_hook_that_reencrypts_the_pfx_keeps_working_with_the_suggested_format(la
 
 
 def test_hook_that_reencrypts_a_taken_over_pfx_works_once_its_password_is_configured(lab, host):
-    by_hand(host)
+    run_lego_manually(host)
     export_pfx(host, "other")
     hook = reencrypting_hook(host, "other")
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2' {hook}")
@@ -286,7 +287,7 @@ def test_hook_that_reencrypts_a_taken_over_pfx_works_once_its_password_is_config
 
 @pytest.mark.parametrize("extension", [".pem", ".pfx"])
 def test_deleted_file_is_reported_when_there_is_no_hook(lab, host, extension):
-    issue_once(lab, host, with_both)
+    issue_once(lab, host, issue_with_pem_and_pfx)
     configure(host, ZONE, f"{BOTH} RELOAD_HOOK=")
     path, orders = file(host, extension), lab.ca.orders()
     path.unlink()
@@ -294,7 +295,7 @@ def test_deleted_file_is_reported_when_there_is_no_hook(lab, host, extension):
     output = renew(host).ends(1, f"{path} is missing")
     assert lab.ca.orders() == orders
     follow(host, output)
-    assert_pem_is_legos(host)
+    assert_pem_is_current(host)
     assert_pfx_is_fresh(host, b"changeit")
 
     path.unlink()

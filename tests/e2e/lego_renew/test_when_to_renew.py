@@ -1,4 +1,4 @@
-"""`lego-renew` issues when something has changed or renewal is due, and at no other time."""
+"""`lego-renew` orders a certificate only when a setting has changed or renewal is due."""
 
 import json
 import re
@@ -15,11 +15,11 @@ from ...lab.host import BIN
 from ...lab.lego_renew import (
     account_key,
     age,
-    by_hand,
     configure,
     file,
     reloads,
     renew,
+    run_lego_manually,
     status,
     wrapper,
 )
@@ -33,7 +33,7 @@ STAGING = "https://staging.example.net/dir"
 @pytest.fixture
 def issues(lab, host):
     def run(*flags):
-        """Whether a quiet run brings a new certificate."""
+        """Run `lego-renew`, assert that it prints nothing, and return True if it renewed."""
         paths = list(host.directory.glob(f"lego/certificates/{ZONE}.crt"))
         before = [path.read_bytes() for path in paths]
         lab.time_passes()
@@ -45,7 +45,7 @@ def issues(lab, host):
 
 @pytest.fixture
 def staging(lab, tmp_path):
-    """A second CA."""
+    """Run a second CA, whose URL looks like that of a staging server."""
     lab.registrar["example.net."] += ["staging A 127.0.3.9"]
     lab.publish()
     ca = Pebble(tmp_path / "staging", lab.certificate, "127.0.3.9")
@@ -54,8 +54,11 @@ def staging(lab, tmp_path):
     ca.stop()
 
 
-def is_lost_on_pebble(path):
-    """Pebble 2.10 lets no order replace a certificate whose serial needs a sign byte in DER."""
+def pebble_cannot_replace(path):
+    """Return True if Pebble 2.10 would refuse an order that replaces this certificate.
+
+    That happens if the certificate's serial number needs a leading zero byte in DER.
+    """
     return x509.load_pem_x509_certificate(path.read_bytes()).serial_number.bit_length() % 8 == 0
 
 
@@ -72,7 +75,9 @@ def test_reissues_after_switching_account_and_back(host, issues):
 
 @pytest.mark.parametrize("way", ["setting", "wrapper"])
 @pytest.mark.slow
-def test_a_staging_certificate_replaces_a_real_one_only_by_force(lab, host, issues, staging, way):
+def test_staging_certificate_replaces_production_certificate_only_with_force(
+    lab, host, issues, staging, way
+):
     configure(host, ZONE)
     assert issues()
     if way == "setting":
@@ -92,8 +97,10 @@ def test_a_staging_certificate_replaces_a_real_one_only_by_force(lab, host, issu
 
 
 @pytest.mark.slow
-def test_a_folder_made_by_hand_keeps_its_key_type_its_formats_and_its_names(lab, host, issues):
-    by_hand(host, "-d", f"www.{ZONE}", "-k", "rsa2048", "--pem", "--pfx", "--pfx.pass=hush")
+def test_taken_over_certificate_keeps_its_key_type_formats_and_domains(lab, host, issues):
+    run_lego_manually(
+        host, "-d", f"www.{ZONE}", "-k", "rsa2048", "--pem", "--pfx", "--pfx.pass=hush"
+    )
     configure(host, ZONE)
     renew(host).ends(1, f"would no longer cover www.{ZONE}", "--force")
     configure(host, f"{ZONE} www.{ZONE}", "LEGO_FLAGS='--pfx --pfx.pass=hush'")
@@ -102,7 +109,8 @@ def test_a_folder_made_by_hand_keeps_its_key_type_its_formats_and_its_names(lab,
     in_pfx = pkcs12.load_key_and_certificates(path.with_suffix(".pfx").read_bytes(), b"hush")[1]
     assert key_in(path) == key_in(path.with_suffix(".pem")) == in_pfx.public_key()
     assert key_in(path).key_size == 2048
-    configure(host, ZONE, "LEGO_FLAGS='--pfx --pfx.pass=hush'")  # now that we have issued it
+    # lego-renew has now issued the certificate itself, so a domain can be removed without --force.
+    configure(host, ZONE, "LEGO_FLAGS='--pfx --pfx.pass=hush'")
     assert issues()
 
 
@@ -120,12 +128,12 @@ def test_a_change_of_flags_takes_effect_at_the_next_run(host, issues):
         assert [issues(), is_delivered(), issues()] == [True, True, False]
 
 
-@pytest.mark.parametrize("note", ["kept", "lost"])
+@pytest.mark.parametrize("record", ["kept", "lost"])
 @pytest.mark.slow
-def test_the_old_paths_stay_fresh_when_another_name_is_put_first(lab, host, issues, note):
+def test_files_of_earlier_main_domain_are_renewed_too(lab, host, issues, record):
     configure(host, ZONE)
     assert issues()
-    if note == "lost":
+    if record == "lost":
         shutil.rmtree(host.directory / "lego/lego-renew")
     configure(host, f"www.{ZONE} {ZONE}")
     assert [issues(), issues(), issues("--force")] == [True, False, True]
@@ -133,7 +141,8 @@ def test_the_old_paths_stay_fresh_when_another_name_is_put_first(lab, host, issu
         files = host.directory.glob(f"lego/certificates/*{ZONE}.{extension}")
         old, new = (path.read_bytes() for path in files)
         assert old == new
-    # A first name is for the file that has it first, but only --force takes a name from its files.
+    # A new config file gets the files of its main domain, but needs --force to remove a domain from
+    # them.
     backup = configure(host, ZONE).rename(host.directory / "lego-two.conf")
     configure(host, f"www.{ZONE} {ZONE}")
     host.start(BIN / "lego-renew", backup).ends(1, f"would no longer cover www.{ZONE}")
@@ -144,7 +153,7 @@ def test_the_old_paths_stay_fresh_when_another_name_is_put_first(lab, host, issu
     assert not issues()
 
 
-def test_a_window_as_long_as_the_certificate_is_warned_of_and_not_used(host, issues):
+def test_days_flag_as_long_as_lifetime_is_ignored_with_warning(host, issues):
     configure(host, ZONE)
     assert issues()
     configure(host, ZONE, 'LEGO_FLAGS="--days 45"')
@@ -154,10 +163,11 @@ def test_a_window_as_long_as_the_certificate_is_warned_of_and_not_used(host, iss
     assert reloads(host) == 1
 
 
-def test_capitals_in_domains_work_and_the_files_keep_both_spellings(host, issues):
+def test_domain_with_capital_letters_is_renewed_under_both_file_names(host, issues):
     configure(host, ZONE)
     assert issues()
-    for path in list(host.directory.glob("lego/certificates/*")):  # as lego 4.9 named them
+    # lego 4.9 keeps the capital letters in its file names.
+    for path in list(host.directory.glob("lego/certificates/*")):
         path.rename(path.with_name(path.name.replace("dev.ex", "Dev.Ex")))
     shutil.rmtree(host.directory / "lego/lego-renew")
     spelled = host.directory / "lego/certificates/Dev.Example.com.crt"
@@ -169,14 +179,15 @@ def test_capitals_in_domains_work_and_the_files_keep_both_spellings(host, issues
     assert first != spelled.read_bytes() == spelled.with_name(f"{ZONE}.crt").read_bytes()
 
 
-def test_the_hook_runs_as_a_shell_would_and_is_tried_until_it_works(host, issues):
-    hook = """test -e 'is mended' && echo "$LEGO_CERT_DOMAIN  $LEGO_HOOK_CERT_PATH" >>"a log\""""
+@pytest.mark.smoke
+def test_hook_runs_in_shell_and_is_retried_until_it_succeeds(host, issues):
+    hook = """test -e 'is fixed' && echo "$LEGO_CERT_DOMAIN  $LEGO_HOOK_CERT_PATH" >>"a log\""""
     configure(host, ZONE, "RELOAD_HOOK='" + hook.replace("'", "'\\''") + "'")
     renew(host).ends(1, "RELOAD_HOOK failed with exit status 1")
     first = host.lego_certificate.read_bytes()
     renew(host).ends(1, "RELOAD_HOOK failed")
     status(host, "-q").ends(1, "has not succeeded since")
-    (host.directory / "is mended").touch()
+    (host.directory / "is fixed").touch()
     assert [issues(), issues(), host.lego_certificate.read_bytes()] == [False, False, first]
     assert (host.directory / "a log").read_text() == f"{ZONE}  {host.lego_certificate}\n"
     assert status(host, "-q").ends(0) == ""
@@ -190,7 +201,7 @@ def test_the_hook_runs_as_a_shell_would_and_is_tried_until_it_works(host, issues
         *[((90, 40), "--renew-days 45", True), ((90, 20), "--renew-days 10", False)],
     ],
 )
-def test_when_it_is_due(host, issues, days, flags, is_due):
+def test_certificate_is_renewed_only_inside_renewal_window(host, issues, days, flags, is_due):
     configure(host, ZONE, f'LEGO_FLAGS="{flags}"')
     assert issues()
     age(host, *days)
@@ -198,7 +209,7 @@ def test_when_it_is_due(host, issues, days, flags, is_due):
     assert status(host, "-q").ends(0) == ""
 
 
-def test_a_ca_that_is_out_of_reach_is_told_of_only_when_renewal_is_due(lab, host, issues):
+def test_unreachable_ca_is_reported_only_when_renewal_is_due(lab, host, issues):
     configure(host, ZONE)
     assert issues()
     lab.registrar["example.net."].remove(f"ca A {lab.ca.address}")
@@ -207,12 +218,12 @@ def test_a_ca_that_is_out_of_reach_is_told_of_only_when_renewal_is_due(lab, host
     renew(host, "--force").ends(1, "ca.example.net")
 
 
-def test_lego_5_is_quiet_when_idle_and_names_no_predecessor_after_a_change(host, issues):
-    """This sees only the command line, for where there is no lego 5."""
+def test_lego_5_ari_check_is_silent_and_ari_is_disabled_after_account_change(host, issues):
+    """A fake lego 5 records its command line, so this test also runs where lego 5 is missing."""
     configure(host, ZONE)
     assert issues()
     key = account_key(host)
-    key.rename(str(key).replace("/keys/", "/"))  # as `lego migrate` does
+    key.rename(str(key).replace("/keys/", "/"))  # `lego migrate` moves the key like this.
     script = '#!/bin/sh\n[ "$2" = --help ] && exec echo --deploy-hook\necho "$*" >>asked\nexit 1\n'
     host.write_secret("lego5", script).chmod(0o700)
     asked = host.directory / "asked"
@@ -232,7 +243,7 @@ def test_lego_5_is_quiet_when_idle_and_names_no_predecessor_after_a_change(host,
 
 
 @pytest.mark.skipif(not Pebble.NEWER, reason="Pebble 2.4 has no ARI")
-def test_a_ca_that_refuses_the_predecessor_does_not_stop_the_renewal(host, issues):
+def test_renewal_succeeds_when_ca_rejects_ari_replaces_field(host, issues):
     configure(host, ZONE, "EMAIL=other@example.com")
     assert issues()
     [path] = host.directory.glob("lego/lego-renew/*.json")
@@ -240,14 +251,14 @@ def test_a_ca_that_refuses_the_predecessor_does_not_stop_the_renewal(host, issue
     others = {each: each.read_bytes() for each in host.directory.glob("lego/certificates/*")}
     configure(host, ZONE)
     assert issues()
-    # Another account's certificate, which the note takes for this one's.
+    # Restore the other account's certificate, and make the record say that this account issued it.
     for each, content in others.items():
         each.write_bytes(content)
     path.write_text(json.dumps(json.loads(path.read_text()) | {"serial": serial}))
     assert [issues(), issues("--force"), issues()] == [False, True, False]
 
 
-def test_a_renewal_that_fails_at_its_challenge_is_not_tried_twice(lab, host, issues):
+def test_renewal_that_fails_at_challenge_is_not_retried_in_same_run(lab, host, issues):
     configure(host, f"{ZONE} www.{ZONE}")
     assert issues()
     lab.api.fail("POST", 400, times=1)
@@ -257,10 +268,10 @@ def test_a_renewal_that_fails_at_its_challenge_is_not_tried_twice(lab, host, iss
 
 
 @pytest.mark.skipif(not Pebble.NEWER, reason="Pebble 2.4 has no ARI")
-def test_the_ca_can_ask_for_an_early_renewal_and_its_failure_is_told(lab, host, issues):
+def test_early_renewal_requested_by_ca_is_made_and_its_failure_is_reported(lab, host, issues):
     configure(host, f"{ZONE} www.{ZONE}")
     assert [issues(), issues()] == [True, False]
-    while is_lost_on_pebble(host.lego_certificate):
+    while pebble_cannot_replace(host.lego_certificate):
         assert issues("--force")
     reloaded = reloads(host)
     window = {"start": "2020-01-01T00:00:00Z", "end": "2020-01-02T00:00:00Z"}
@@ -270,7 +281,7 @@ def test_the_ca_can_ask_for_an_early_renewal_and_its_failure_is_told(lab, host, 
     lab.api.fail("POST", 400, times=1)
     lab.time_passes()
     renew(host).ends(1, "HTTP 400")
-    # Now lego gets the CA's directory and its advice, and is refused at the order.
+    # With the wrong account key, lego can read the CA's renewal advice, but its order is refused.
     key = account_key(host)
     good = key.read_bytes()
     key.write_bytes(host.lego_certificate.with_suffix(".key").read_bytes())

@@ -1,4 +1,4 @@
-"""What earlier releases stored still works. The files in format-* must never be edited."""
+"""Files that earlier releases stored must still work. Never edit the files in format-*."""
 
 import json
 import shutil
@@ -28,7 +28,7 @@ from ...lab.world import ZONE
 from ..common import daily_check, put_elsewhere, write_status_ini
 
 STORED = Path(__file__).with_name("format-1")
-NOTE = f"lego/lego-renew/_.{ZONE}.json"
+RECORD = f"lego/lego-renew/_.{ZONE}.json"
 FORMAT_4 = STORED.with_name("format-4")
 FORMAT_5 = STORED.with_name("format-5")
 FORMAT_6 = STORED.with_name("format-6")
@@ -36,8 +36,11 @@ FORMAT_7 = STORED.with_name("format-7")
 FORMAT_4_FLAGS = "LEGO_FLAGS='--pem --pfx --pfx.pass=hush'"
 
 
-def store_note(sample, certificate, path):
-    """Store a sample as the note of this certificate. A sample certificate would expire."""
+def store_record(sample, certificate, path):
+    """Write a sample issuance record to `path`, with the serial number of `certificate`.
+
+    The samples include no certificate of their own, because it would expire.
+    """
     note = json.loads(sample.read_text()) | {"serial": read_certificate(certificate).serial}
     path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps(note))
@@ -49,7 +52,7 @@ def stored(host, name):
 
 
 @pytest.mark.parametrize("name", ["plugin.conf", "hooks.conf"])
-def test_certbots_renewal_file_and_the_credentials(lab, host, name):
+def test_certbot_renews_with_renewal_configuration_and_credentials_of_format_1(lab, host, name):
     host.issue([ZONE]).ends(0)
     host.write_secret("freens.ini", stored(host, "freens.ini"))
     (host.directory / "etc/renewal/lab.conf").write_text(stored(host, name))
@@ -64,13 +67,14 @@ def test_certbots_renewal_file_and_the_credentials(lab, host, name):
 
 @pytest.mark.parametrize("program", ["lego", "wrapper"])
 @pytest.mark.parametrize("release", [1, 2, 3, 4, 5, 6, 7])
-def test_lego_conf_its_folder_and_its_note_are_taken_over(lab, host, release, program):
-    host.lego(f"*.{ZONE}").ends(0)  # no release added to lego's own files, but for the note
+def test_lego_renew_accepts_config_and_directory_of_each_release(lab, host, release, program):
+    # Apart from the issuance record, no release has added anything to lego's own files.
+    host.lego(f"*.{ZONE}").ends(0)
     first = host.lego_certificate.read_bytes()
-    folder = STORED.with_name(f"format-{release}")
-    text = (folder / "lego.conf").read_text()
-    text = text.replace("LEGO=lego\n", "LEGO=/usr/bin/lego\n")  # the test has no PATH with lego
-    for usual, here in {
+    directory = STORED.with_name(f"format-{release}")
+    text = (directory / "lego.conf").read_text()
+    text = text.replace("LEGO=lego\n", "LEGO=/usr/bin/lego\n")  # lego is not in the test's PATH.
+    for default, here in {
         "you@example.com": "lab@example.com",
         "/usr/bin/lego": LEGO if program == "lego" else wrapper(host),
         "/var/lib/lego": host.directory / "lego",
@@ -78,14 +82,14 @@ def test_lego_conf_its_folder_and_its_note_are_taken_over(lab, host, release, pr
         "/etc/freens/credentials.ini": host.credentials,
         "/etc/freens/reload": "/bin/true",
     }.items():
-        text = text.replace(usual, str(here))
+        text = text.replace(default, str(here))
     if program == "lego":
         text += f"LEGO_SERVER={Pebble.DIRECTORY}\n"
-    if release >= 4:  # its sample is blank
+    if release >= 4:  # From format 4 on, the sample leaves EMAIL and DOMAINS empty.
         text += f"EMAIL=lab@example.com DOMAINS='*.{ZONE}'\n"
     conf = host.write_secret("lego.conf", text)
     if release == 3:
-        store_note(folder / "note.json", host.lego_certificate, host.directory / NOTE)
+        store_record(directory / "note.json", host.lego_certificate, host.directory / RECORD)
     assert host.start(BIN / "lego-renew", conf).ends(0) == ""
     assert host.lego_certificate.read_bytes() == first
     assert host.start(BIN / "freens-acme", "status", "-q", "--lego-conf", conf).ends(0) == ""
@@ -94,7 +98,7 @@ def test_lego_conf_its_folder_and_its_note_are_taken_over(lab, host, release, pr
     assert host.lego_certificate.read_bytes() != first
 
 
-def with_side_files(lab, host):
+def issue_with_pem_and_pfx(lab, host):
     configure(host, f"*.{ZONE}", FORMAT_4_FLAGS)
     renew(host).ends(0)
 
@@ -102,21 +106,22 @@ def with_side_files(lab, host):
 @pytest.mark.parametrize(
     "folder", [FORMAT_4, FORMAT_6, FORMAT_7], ids=["format 4", "format 6", "format 7"]
 )
-def test_a_ready_folder_is_installed_with_no_new_order(lab, host, folder):
-    issue_once(lab, host, with_side_files)
+def test_ready_directory_of_older_release_is_installed_without_new_order(lab, host, directory):
+    issue_once(lab, host, issue_with_pem_and_pfx)
     configure(host, f"*.{ZONE}", FORMAT_4_FLAGS)
     issued = host.lego_certificate.read_bytes()
-    ready = shutil.copytree(folder / "ready", host.directory / "lego/lego-renew/ready")
-    store_note(ready / "note.json", host.lego_certificate, ready / "note.json")
+    ready = shutil.copytree(directory / "ready", host.directory / "lego/lego-renew/ready")
+    store_record(ready / "note.json", host.lego_certificate, ready / "note.json")
     host.lego_certificate.parent.rename(ready / "certificates")
     pem = file(host, ".pem", f"_.{ZONE}")
-    if folder != FORMAT_4:  # its list has the .pem as a file to leave
+    # The stems.json of these samples lists the .pem file as not to be replaced.
+    if directory != FORMAT_4:
         pem.parent.mkdir()
         pem.write_bytes(issued)
     (host.directory / "reloads").write_text("")
     assert renew(host).ends(0) == status(host, "-q").ends(0) == ""
     assert (host.lego_certificate.read_bytes(), reloads(host)) == (issued, 1)
-    assert (pem.read_bytes() == issued) == (folder != FORMAT_4)
+    assert (pem.read_bytes() == issued) == (directory != FORMAT_4)
 
 
 @pytest.mark.on_each_lego
@@ -130,16 +135,16 @@ def test_a_ready_folder_is_installed_with_no_new_order(lab, host, folder):
     ],
     ids=["format 4", "format 5", "format 6", "format 7"],
 )
-def test_a_record_with_side_files_opens_with_no_order_whatever_became_of_them(lab, host, sample):
-    issue_once(lab, host, with_side_files)
+def test_older_record_causes_no_order_when_pem_and_pfx_were_changed_or_moved(lab, host, sample):
+    issue_once(lab, host, issue_with_pem_and_pfx)
     certificate, orders = host.lego_certificate, lab.ca.orders()
     pem = certificate.with_suffix(".pem")
     pem.write_bytes(certificate.with_suffix(".key").read_bytes() + certificate.read_bytes())
     for flags in ("", FORMAT_4_FLAGS):
-        store_note(sample, certificate, host.directory / NOTE)
+        store_record(sample, certificate, host.directory / RECORD)
         configure(host, f"*.{ZONE}", flags)
         assert renew(host).ends(0) == ""
-        certificate.with_suffix(".pfx").unlink(missing_ok=True)  # as a hook may move it
+        certificate.with_suffix(".pfx").unlink(missing_ok=True)  # A hook may have moved the file.
     assert renew(host).ends(0) == status(host, "-q").ends(0) == ""
     assert lab.ca.orders() == orders
     lab.time_passes()
