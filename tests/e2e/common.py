@@ -1,3 +1,5 @@
+"""Constants and helpers that the end-to-end tests of several commands share."""
+
 import functools
 import shlex
 import subprocess
@@ -60,22 +62,26 @@ def lego(host, domains):
 
 
 def status(host, *flags, **env):
-    """Start `status`. Unless the test has a PATH of its own, certbot's answer is a recording."""
+    """Start `freens-acme status` on the host's certbot directory.
+
+    Unless the test sets PATH, `status` finds a fast stand-in for certbot. See `_recorded_certbot`.
+    """
     env.setdefault("PATH", _recorded_certbot(host.directory.parent))
     return host.start(BIN / "freens-acme", "status", "--certbot-dir", "etc", *flags, env=env)
 
 
 @functools.cache
 def _recorded_certbot(directory):
-    folder = directory / "recorded"
-    folders = [f"--{kind}-dir={folder}" for kind in ("config", "work", "logs")]
-    listing = subprocess.check_output([BIN / "certbot", "plugins", *folders], text=True)
-    (folder / "certbot").write_text(f"#!/bin/sh\necho {shlex.quote(listing)}\n")
-    (folder / "certbot").chmod(0o700)
-    return f"{folder}:/usr/bin:/bin"
+    """Return a PATH on which `certbot` is a script that replays the output of `certbot plugins`."""
+    subdirectory = directory / "recorded"
+    options = [f"--{kind}-dir={subdirectory}" for kind in ("config", "work", "logs")]
+    listing = subprocess.check_output([BIN / "certbot", "plugins", *options], text=True)
+    (subdirectory / "certbot").write_text(f"#!/bin/sh\necho {shlex.quote(listing)}\n")
+    (subdirectory / "certbot").chmod(0o700)
+    return f"{subdirectory}:/usr/bin:/bin"
 
 
-# Runs `status` with the host's own folders in place of the usual ones.
+# This program runs `status` with its default paths changed to paths in the test host's directory.
 DAILY_CHECK = """
 import pathlib, sys
 from certbot_dns_freens.status.certbot import lineage
@@ -93,7 +99,10 @@ sys.exit(main())
 
 
 def daily_check(host, *flags, **env):
-    """Start `status` with no place named. `freens/` stands for /etc/freens."""
+    """Start `status` on its default locations, as the daily timer does.
+
+    In the host's directory, `freens/` stands for /etc/freens, and `etc/` for /etc/letsencrypt.
+    """
     env.setdefault("PATH", _recorded_certbot(host.directory.parent))
     return host.start(BIN / "python", "-c", DAILY_CHECK, BIN / "freens-acme", *flags, env=env)
 
@@ -103,27 +112,32 @@ def write_status_ini(host, content):
     host.write_secret("freens/status.ini", content)
 
 
-def schedule_lego(host, name, domains, extra=""):
-    """Write a settings file where the daily check finds it."""
+def write_lego_config(host, name, domains, extra=""):
+    """Write a lego config file in the directory that the daily check searches."""
     (host.directory / "freens").mkdir(exist_ok=True)
     return configure(host, domains, extra).rename(host.directory / f"freens/lego-{name}.conf")
 
 
-def put_certbots(host, name, left, is_managed, names=None):
-    renewal_file = add(host, name, names or [name], (90, left))
+def store_certbot_certificate(host, name, days_left, is_managed, names=None):
+    """Store a 90-day certificate as certbot does, and return the paths of its chain and key."""
+    renewal_file = add(host, name, names or [name], (90, days_left))
     if not is_managed:
         renewal_file.unlink()
     return [host.directory / f"etc/live/{name}/{kind}.pem" for kind in ("fullchain", "privkey")]
 
 
-def put_legos(host, name, left, is_managed, names=None):
+def store_lego_certificate(host, name, days_left, is_managed, names=None):
+    """Store a 90-day certificate as lego does, and return the paths of its chain and key."""
     if is_managed:
-        schedule_lego(host, name, name)
-    return store(host, name, names or [name], (90, left))
+        write_lego_config(host, name, name)
+    return store(host, name, names or [name], (90, days_left))
 
 
-def put_elsewhere(host, names, days=(90, 80)):
-    """Make a certificate that `status` knows nothing of, as a proxy has."""
-    folder = host.directory / f"proxy-{len(list(host.directory.glob('proxy-*')))}"
-    folder.mkdir()
-    return [pki.write_certificates(folder, names, *days)[1]] * 2
+def store_unknown_certificate(host, names, days=(90, 80)):
+    """Store a certificate where `status` does not look, and return the paths of its chain and key.
+
+    This stands for a proxy's own certificate. `days` is (lifetime, days left).
+    """
+    subdirectory = host.directory / f"proxy-{len(list(host.directory.glob('proxy-*')))}"
+    subdirectory.mkdir()
+    return [pki.write_certificates(subdirectory, names, *days)[1]] * 2

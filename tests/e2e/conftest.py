@@ -1,3 +1,5 @@
+"""Fixtures for the end-to-end tests."""
+
 import os
 import shutil
 

@@ -1,4 +1,7 @@
-"""Ways to damage a folder. Each takes the host's own folder."""
+"""Ways to damage certbot's and lego's files.
+
+A "damage" is a function that takes the test host's directory, and changes the files in it.
+"""
 
 import re
 import shutil
@@ -7,21 +10,21 @@ CONF = "etc/renewal/lab.conf"
 CLI_INI = ".config/letsencrypt/cli.ini"
 
 
-def one(pattern, root):
+def only_match(pattern, root):
     [path] = root.glob(pattern)
     return path
 
 
 def remove(pattern):
     def damage(root):
-        path = one(pattern, root)
+        path = only_match(pattern, root)
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     return damage
 
 
 def write(pattern, text):
-    return lambda root: one(pattern, root).write_text(text)
+    return lambda root: only_match(pattern, root).write_text(text)
 
 
 def edit(old, new, name=CONF):
@@ -34,6 +37,8 @@ def edit(old, new, name=CONF):
 
 
 def option(line):
+    """Return a damage that sets an option in certbot's renewal configuration file."""
+
     def damage(root):
         path = root / CONF
         text = re.sub(rf"(?m)^{line.split()[0]} =.*\n", "", path.read_text())
@@ -43,6 +48,8 @@ def option(line):
 
 
 def cli_ini(text):
+    """Return a damage that writes cli.ini. In `text`, "@" stands for the host's directory."""
+
     def damage(root):
         (root / CLI_INI).parent.mkdir(parents=True)
         (root / CLI_INI).write_text(text.replace("@", str(root)) + "\n")
@@ -51,10 +58,11 @@ def cli_ini(text):
 
 
 def both(*damages):
+    """Return a damage that applies all of `damages`. With no arguments, it changes nothing."""
     return lambda root: [damage(root) for damage in damages]
 
 
-def plain_files(root):
+def replace_symlinks_with_files(root):
     for link in root.glob("etc/live/lab/*.pem"):
         content = link.read_bytes()
         link.unlink()
@@ -62,11 +70,12 @@ def plain_files(root):
 
 
 def setting(line):
+    """Return a damage that appends a line to lego.conf."""
     return edit(r"\Z", f"{line}\n", "lego.conf")
 
 
-def rename_over(root):
-    """Leave the certificate as `mv live/lab-0001 live/lab` would: its links lead elsewhere."""
+def point_symlinks_at_other_archive(root):
+    """Point the symlinks at another archive directory, as `mv live/lab-0001 live/lab` would."""
     shutil.copytree(root / "etc/archive/lab", root / "etc/archive/lab-0001")
     for link in root.glob("etc/live/lab/*.pem"):
         target = str(link.readlink()).replace("/lab/", "/lab-0001/")

@@ -1,4 +1,4 @@
-"""`status.ini`, as people type and save it."""
+"""Parsing status.ini, with the variations and mistakes that users make."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from certbot_dns_freens.status.description import CertificateDescription
 
 CLEAN = "served = a.example.com, b.example.com:993\nignore = site, *.example.com\n"
 SERVED = [("a.example.com", 443), ("b.example.com", 993)]
-WATCHLIST = [
+CERTIFICATES = [
     CertificateDescription("lego", name, name) for name in ("site", "*.example.com", "other")
 ]
 
@@ -38,9 +38,13 @@ def read(tmp_path, monkeypatch):
         CLEAN.replace(", b", "\nserved = b").replace(", *", "\nignore =\nignore = *"),
     ],
 )
-def test_each_way_to_write_it_gives_the_same(read, content):
+def test_status_ini_syntax_variants_give_the_same_settings(read, content):
     ini = read(content)
-    assert (ini.served, ini.find_ignored(WATCHLIST), ini.findings) == (SERVED, WATCHLIST[:2], [])
+    assert (ini.served, ini.find_ignored(CERTIFICATES), ini.findings) == (
+        SERVED,
+        CERTIFICATES[:2],
+        [],
+    )
 
 
 @pytest.mark.parametrize(
@@ -54,7 +58,7 @@ def test_each_way_to_write_it_gives_the_same(read, content):
         ("ignore = secret#why", "stray quote or #"),
     ],
 )
-def test_a_mistake_is_named_with_its_line_and_costs_no_other(read, line, cause):
+def test_invalid_line_is_reported_with_its_number_and_other_lines_apply(read, line, cause):
     ini = read(f"# mine\n{line}\n{CLEAN}")
     [finding] = ini.findings
     assert (finding.status, ini.served) == ("failure", SERVED)
@@ -63,6 +67,6 @@ def test_a_mistake_is_named_with_its_line_and_costs_no_other(read, line, cause):
     assert "secret" not in str(finding.diagnosis)
 
 
-def test_utf_16_is_named(read):
+def test_utf_16_file_is_reported_as_utf_16(read):
     [finding] = read(CLEAN.encode("utf-16")).findings
     assert "not as UTF-16" in finding.diagnosis.remedy

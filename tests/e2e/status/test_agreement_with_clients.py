@@ -1,4 +1,7 @@
-"""`status` against the real clients: damage a real folder in one way, and ask both."""
+"""`status` fails exactly when the real client fails to renew.
+
+Each test issues a certificate, damages its files in one way, and runs both `status` and the client.
+"""
 
 import os
 
@@ -16,9 +19,9 @@ from ..damage import (
     cli_ini,
     edit,
     option,
-    plain_files,
+    point_symlinks_at_other_archive,
     remove,
-    rename_over,
+    replace_symlinks_with_files,
     setting,
     use_cloudflare,
     write,
@@ -32,17 +35,17 @@ def windows_comment(root):
 
 
 NO_ACCOUNT_LINE = edit(r"^account = .*", "")
-# Each with the phrase of its finding. None where certbot renews all the same.
+# Each damage has the text that `status` must print, or None if certbot can still renew.
 CERTBOT_DAMAGE = {
     "none": (both(), None),
-    "plain files": (plain_files, "is a plain file"),
+    "plain files": (replace_symlinks_with_files, "is a regular file"),
     "key gone": (remove("etc/archive/lab/privkey1.pem"), "privkey.pem: No such file"),
     "link gone": (remove("etc/live/lab/fullchain.pem"), "fullchain.pem: No such file"),
     "archive gone": (remove("etc/archive"), "No such file"),
-    "no chain line": (edit(r"^chain = .*", ""), "has no line for chain"),
+    "no chain line": (edit(r"^chain = .*", ""), "has no `chain = PATH` line"),
     "encoding": (windows_comment, "is not UTF-8"),
     "certificate": (write("etc/archive/lab/cert1.pem", "junk"), "not a PEM certificate"),
-    "accounts gone": (remove("etc/accounts"), "does not hold this certificate's account"),
+    "accounts gone": (remove("etc/accounts"), "ACME account is missing from"),
     "account key": (write(f"{ACCOUNT}/private_key.json", "{}"), "private_key.json is damaged"),
     "account meta": (remove(f"{ACCOUNT}/meta.json"), "meta.json: No such file"),
     "account unnamed": (NO_ACCOUNT_LINE, None),
@@ -51,25 +54,34 @@ CERTBOT_DAMAGE = {
     "credentials gone": (remove("freens.ini"), "freens.ini: No such file"),
     "cli.ini, harmless": (cli_ini("max-log-backups = 0"), None),
     "cli.ini, unknown": (cli_ini("no-such-flag = 1"), "does not accept"),
-    "cli.ini, bad value": (cli_ini("key-type = ECDSA"), "letsencrypt/cli.ini. To see why"),
+    "cli.ini, bad value": (
+        cli_ini("key-type = ECDSA"),
+        "letsencrypt/cli.ini, so it cannot renew any certificate. To see certbot's error",
+    ),
     "cli.ini, server": (cli_ini(f"server = {Pebble.DIRECTORY}2"), "cli.ini changes the CA"),
     "cli.ini, staging": (cli_ini("staging = true"), "cli.ini changes the CA"),
-    "cli.ini, webroot": (cli_ini("authenticator = webroot"), "cli.ini makes certbot use webroot"),
-    "cli.ini, plugin flag": (cli_ini("webroot = true"), "cli.ini makes certbot use webroot"),
+    "cli.ini, webroot": (
+        cli_ini("authenticator = webroot"),
+        "cli.ini makes certbot use the webroot authenticator",
+    ),
+    "cli.ini, plugin flag": (
+        cli_ini("webroot = true"),
+        "cli.ini makes certbot use the webroot authenticator",
+    ),
     "cli.ini, domains": (cli_ini(f"domains = {ZONE}"), None),
-    "cli.ini, dry run": (cli_ini("dry-run = true"), "sets dry-run"),
-    "cli.ini, hook": (cli_ini("deploy-hook = /none"), "/none, which is no program"),
+    "cli.ini, dry run": (cli_ini("dry-run = true"), "The option dry-run in"),
+    "cli.ini, hook": (cli_ini("deploy-hook = /none"), "hook /none was not found"),
     "cli.ini, credentials": (cli_ini("dns-freens-credentials = /none"), "Cannot read /none"),
-    "cli.ini, name": (cli_ini("cert-name = other"), "The line cert-name in"),
+    "cli.ini, name": (cli_ini("cert-name = other"), "The option cert-name in"),
     "cli.ini, own name": (cli_ini("cert-name = lab"), None),
     "cli.ini, quiet": (cli_ini("quiet = true"), None),
     "cli.ini, key type": (
         both(option("reuse_key = True"), cli_ini("key-type = ecdsa")),
-        "The line key-type in",
+        "The option key-type in",
     ),
-    "links elsewhere": (rename_over, "lead outside"),
+    "symlinks to another archive": (point_symlinks_at_other_archive, "point outside"),
     "plugin gone": (use_cloudflare, "cannot load the plugin dns-cloudflare"),
-    "cli.ini, mends": (
+    "cli.ini, overrides a bad path": (
         both(
             option("dns_freens_credentials = /none"),
             cli_ini("dns-freens-credentials = @/freens.ini"),
@@ -79,13 +91,19 @@ CERTBOT_DAMAGE = {
 }
 HOOK_DAMAGE = {
     "none": (both(), None),
-    "program gone": (edit(r"^(manual_auth_hook = )", r"\1/none"), "which is no program"),
-    "cleanup gone": (edit(r"^(manual_cleanup_hook = )", r"\1/none"), "which is no program"),
-    "assignment": (edit(r"^(manual_auth_hook = )", r"\1A=b "), "does not start with a program"),
-    "variable": (edit(r"^(manual_auth_hook = )", r"\1$HOME"), "which is no program"),
+    "program gone": (
+        edit(r"^(manual_auth_hook = )", r"\1/none"),
+        "was not found or is not executable",
+    ),
+    "cleanup gone": (
+        edit(r"^(manual_cleanup_hook = )", r"\1/none"),
+        "was not found or is not executable",
+    ),
+    "assignment": (edit(r"^(manual_auth_hook = )", r"\1A=b "), "starts with a variable assignment"),
+    "variable": (edit(r"^(manual_auth_hook = )", r"\1$HOME"), "was not found or is not executable"),
     "no preference": (edit(r"^pref_challs.*", ""), "choose dns-01"),
 }
-ON_EACH = (
+ON_EACH_CERTBOT = (
     "none",
     "plain files",
     "account key",
@@ -101,6 +119,7 @@ def status(host, *flags):
 
 
 def compare(lab, host, damage, phrase):
+    """Apply the damage, and check that `status` changes no file and predicts certbot's result."""
     first = host.certificate.read_bytes()
     damage(host.directory)
     before = {path: os.lstat(path).st_mtime_ns for path in host.directory.glob("etc/**/*")}
@@ -118,17 +137,17 @@ def compare(lab, host, damage, phrase):
 @pytest.mark.parametrize(
     "kind",
     [
-        pytest.param(kind, marks=[pytest.mark.on_each_certbot] if kind in ON_EACH else [])
+        pytest.param(kind, marks=[pytest.mark.on_each_certbot] if kind in ON_EACH_CERTBOT else [])
         for kind in CERTBOT_DAMAGE
     ],
 )
-def test_certbot(lab, host, kind):
+def test_status_fails_exactly_when_certbot_plugin_cannot_renew(lab, host, kind):
     issue_once(lab, host, by_plugin)
     compare(lab, host, *CERTBOT_DAMAGE[kind])
 
 
 @pytest.mark.parametrize("kind", HOOK_DAMAGE)
-def test_certbot_by_hooks(lab, host, kind):
+def test_status_fails_exactly_when_certbot_hooks_cannot_renew(lab, host, kind):
     issue_once(lab, host, by_hooks)
     compare(lab, host, *HOOK_DAMAGE[kind])
 
@@ -136,17 +155,21 @@ def test_certbot_by_hooks(lab, host, kind):
 @pytest.mark.parametrize(
     ("damage", "code", "phrase"),
     [
-        (option("renew_hook = /none --now"), 0, "deploy hook runs /none"),
-        (option("post_hook = no-such-program"), 0, "post hook runs no-such-program"),
-        (option("installer = gone"), 0, "installer, gone, is not installed"),
-        (option("autorenew = FALSE"), 0, "autorenew is off"),
-        (edit(r"\A", "renew_before_expiry = soon\n"), 0, "Cannot tell what"),
-        (write("etc/archive/lab/privkey1.pem", "junk"), 1, "not a certificate and its key"),
+        (option("renew_hook = /none --now"), 0, "deploy hook /none was not found"),
+        (option("post_hook = no-such-program"), 0, "post hook no-such-program was not found"),
+        (option("installer = gone"), 0, "installer plugin, gone, is not installed"),
+        (option("autorenew = FALSE"), 0, "autorenew option is off"),
+        (
+            edit(r"\A", "renew_before_expiry = soon\n"),
+            0,
+            "Cannot interpret the value of renew_before_expiry",
+        ),
+        (write("etc/archive/lab/privkey1.pem", "junk"), 1, "Cannot load the certificate"),
         (write("etc/archive/lab/fullchain1.pem", ""), 1, "is empty"),
     ],
     ids=["deploy hook", "post hook", "installer", "autorenew", "window", "key", "fullchain"],
 )
-def test_what_a_forced_renewal_gets_past_is_still_told(lab, host, damage, code, phrase):
+def test_status_reports_problems_that_do_not_stop_a_forced_renewal(lab, host, damage, code, phrase):
     issue_once(lab, host, by_plugin)
     option("pre_hook = true && cd /")(host.directory)
     damage(host.directory)
@@ -158,22 +181,22 @@ LEGO_DAMAGE = {
     "none": (both(), None),
     "resource gone": (remove("lego/certificates/*.json"), None),
     "accounts gone": (remove("lego/accounts"), None),
-    "note gone": (remove("lego/lego-renew"), None),
-    "note damaged": (write("lego/lego-renew/*.json", "\0\0\0"), None),
+    "issuance record gone": (remove("lego/lego-renew"), None),
+    "issuance record damaged": (write("lego/lego-renew/*.json", "\0\0\0"), None),
     "account": (write(f"{LEGO_ACCOUNT}/account.json", "{"), "account.json is damaged"),
     "account key": (write(f"{LEGO_ACCOUNT}/**/*.key", "junk"), ".key is damaged"),
-    "account key gone": (remove(f"{LEGO_ACCOUNT}/**/*.key"), "has lost its key"),
+    "account key gone": (remove(f"{LEGO_ACCOUNT}/**/*.key"), "The private key of the ACME account"),
     "lego gone": (setting("LEGO=/none"), "Cannot use /none"),
     "script gone": (setting("EXEC_PATH=/none"), "/none is no program"),
     "conf": (setting("LEGO_FLAGS=$UNSET"), "The shell cannot read"),
-    "flag": (setting("LEGO_FLAGS=--no-such-flag"), "does not know --no-such-flag"),
+    "flag": (setting("LEGO_FLAGS=--no-such-flag"), "does not support the flag --no-such-flag"),
     "credentials gone": (remove("freens.ini"), "freens.ini: No such file"),
 }
 
 
 @pytest.mark.on_each_lego
 @pytest.mark.parametrize("kind", LEGO_DAMAGE)
-def test_lego(lab, host, kind):
+def test_status_fails_exactly_when_lego_renew_cannot_renew(lab, host, kind):
     damage, phrase = LEGO_DAMAGE[kind]
     if kind == "account key gone" and is_lego_5():
         pytest.skip("lego 5 registers another account by itself")
@@ -195,13 +218,13 @@ def test_lego(lab, host, kind):
     ("damage", "code", "phrase"),
     [
         (remove(f"lego/certificates/{ZONE}.key"), 1, "No such file"),
-        (write(f"lego/certificates/{ZONE}.key", "junk"), 1, "not a certificate and its key"),
+        (write(f"lego/certificates/{ZONE}.key", "junk"), 1, "Cannot load the certificate"),
         (write(f"lego/certificates/{ZONE}.crt", "junk"), 1, "certificate is missing or damaged"),
         (write(f"{LEGO_ACCOUNT}/account.json", "{"), 1, "account.json is damaged"),
     ],
     ids=["key gone", "key", "certificate", "account"],
 )
-def test_what_lego_renew_can_mend_is_mended_by_the_remedy(lab, host, damage, code, phrase):
+def test_suggested_command_repairs_damaged_lego_files(lab, host, damage, code, phrase):
     issue_once(lab, host, by_lego_renew)
     configure(host, ZONE, "LEGO_FLAGS=--reuse-key")
     damage(host.directory)

@@ -1,4 +1,4 @@
-"""`status` asks the CA for its names in CAA, and certbot for its plugins, once each."""
+"""`status` fetches a CA's CAA names from the ACME directory, and asks certbot for its plugins."""
 
 import http.server
 import json
@@ -20,7 +20,7 @@ DIRECTORY = "https://other.example.net/dir"
 
 @pytest.fixture
 def ca(lab):
-    """Another CA's directory, which answers with `body` and counts its `requests`."""
+    """Serve another CA's ACME directory, which answers with `body` and counts its `requests`."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         body = {"meta": {"caaIdentities": ["first.test", "Second.test"]}}  # noqa: RUF012
@@ -47,18 +47,16 @@ def ca(lab):
         server.shutdown()
 
 
-def set_up(lab, host, *records, count=1, left=80):
+def set_up(lab, host, *records, count=1, days_left=80):
     options = f"authenticator = dns-freens\ndns_freens_credentials = {host.credentials}"
     for number in range(count):
-        add(host, f"n{number}", days=(90, left), options=f"{options}\nserver = {DIRECTORY}")
+        add(host, f"n{number}", days=(90, days_left), options=f"{options}\nserver = {DIRECTORY}")
     lab.account.add(ZONE, *records)
     lab.publish()
 
 
 @pytest.mark.parametrize(("record", "asked"), [('@ CAA 0 issue "second.test"', 1), ("@ TXT x", 0)])
-def test_a_healthy_host_is_silent_and_each_source_is_asked_once_at_most(
-    lab, host, ca, record, asked
-):
+def test_status_queries_acme_directory_and_certbot_at_most_once(lab, host, ca, record, asked):
     set_up(lab, host, record, count=5)
     env = install_certbot(host)
     (host.directory / "etc/cli.ini").write_text("max-log-backups = 0\n")
@@ -66,7 +64,7 @@ def test_a_healthy_host_is_silent_and_each_source_is_asked_once_at_most(
     assert (ca.requests, (host.directory / "bin/starts").read_text()) == (asked, "\n")
 
 
-def test_caa_is_judged_by_the_cas_own_names_unless_the_flag_gives_one(lab, host, ca):
+def test_caa_check_uses_names_from_acme_directory_unless_ca_flag_is_given(lab, host, ca):
     set_up(lab, host, '@ CAA 0 issue "letsencrypt.org"')
     assert status(host, "-q", "--ca", "letsencrypt.org").ends(0) == ""
     assert ca.requests == 0
@@ -82,16 +80,16 @@ def test_caa_is_judged_by_the_cas_own_names_unless_the_flag_gives_one(lab, host,
     [None, {}, [], {"meta": {"caaIdentities": "a.test"}}, {"meta": {"caaIdentities": [7, "a b"]}}],
     ids=str,
 )
-def test_a_directory_with_no_answer_or_no_names_is_neither_ok_nor_a_failure(lab, host, ca, body):
+def test_status_gives_a_notice_when_acme_directory_has_no_caa_names(lab, host, ca, body):
     ca.body = body
     set_up(lab, host, '@ CAA 0 issue "letsencrypt.org"')
-    assert "ok  " not in status(host).ends(0, "Cannot tell whether CAA", "--ca")
+    assert "ok  " not in status(host).ends(0, "Cannot tell whether the CAA records", "--ca")
     assert status(host, "-q").ends(0) == ""
 
 
 def trickle(handler):
     handler.wfile.write(b"HTTP/1.0 200 OK\r\nX: ")
-    for _ in range(200):  # for longer than the test waits
+    for _ in range(200):  # This lasts longer than the test waits.
         handler.wfile.write(b"x")
         time.sleep(0.5)
 
@@ -109,20 +107,20 @@ def nest_deeply(handler):
 
 @pytest.mark.on_old_libraries
 @pytest.mark.parametrize("misbehave", [trickle, redirect_with_a_huge_body, nest_deeply])
-def test_a_directory_is_read_within_its_limits(lab, host, ca, misbehave):
+def test_status_limits_time_and_size_of_acme_directory_response(lab, host, ca, misbehave):
     ca.misbehave, ca.was_read = misbehave, False
     set_up(lab, host, '@ CAA 0 issue "letsencrypt.org"')
-    status(host).ends(0, "Cannot tell whether CAA", seconds=80)
+    status(host).ends(0, "Cannot tell whether the CAA records", seconds=80)
     assert (ca.requests, ca.was_read) == (1, False)
 
 
-def test_a_directory_that_is_still_silent_as_renewal_nears_is_a_warning(lab, host, ca):
+def test_unanswered_acme_directory_stays_a_notice_when_renewal_is_near(lab, host, ca):
     ca.body = None
-    set_up(lab, host, '@ CAA 0 issue "first.test"', left=33)
+    set_up(lab, host, '@ CAA 0 issue "first.test"', days_left=33)
     status(host, "-q").ends(0, "did not answer", "1 warning")
 
 
-def test_caa_at_a_platform_names_the_cname(lab, host):
+def test_status_suggests_replacing_cname_when_third_party_caa_forbids_the_ca(lab, host):
     shop = f"shop.{ZONE}"
     lab.registrar["example.net."] += ["pages A 192.0.2.7", 'pages CAA 0 issue "other.test"']
     lab.account.add(ZONE, "shop CNAME pages.example.net")
@@ -137,7 +135,7 @@ def test_caa_at_a_platform_names_the_cname(lab, host):
 
 
 @pytest.mark.parametrize("target", [ZONE, f"web.{ZONE}", "web.other.example.com"])
-def test_caa_at_a_name_of_the_owners_gives_the_record_to_add(lab, host, target):
+def test_status_suggests_caa_record_when_cname_target_belongs_to_the_user(lab, host, target):
     other = "other.example.com"
     lab.account.add_zone(other, "web A 192.0.2.7")
     lab.delegate(other)
@@ -158,12 +156,12 @@ SANDBOXED = "echo 'cannot create /var/log/x: Read-only file system' >&2; exit 1"
     [
         ("certbot", "/bin/sh\necho Traceback >&2; exit 1", 1, "certbot fails to start"),
         ("certbot", "/python/that/has/gone", 1, "certbot fails to start"),
-        ("certbot", f"/bin/sh\n{SANDBOXED}", 0, "Cannot tell which plugins"),
+        ("certbot", f"/bin/sh\n{SANDBOXED}", 0, "did not return a list of its plugins"),
         ("snap", "/bin/sh\nexit 1", 1, "cannot load the plugin"),
     ],
     ids=["traceback", "no Python", "sandbox", "snap"],
 )
-def test_a_certbot_that_does_not_start_needs_a_person_unless_our_sandbox_stops_it(
+def test_status_fails_when_certbot_does_not_start_unless_sandbox_is_the_cause(
     host, program, script, code, phrase
 ):
     add(host)
@@ -175,9 +173,9 @@ def test_a_certbot_that_does_not_start_needs_a_person_unless_our_sandbox_stops_i
 
 
 @pytest.mark.slow
-def test_a_certbot_that_is_only_slow_is_not_said_to_refuse_cli_ini(host):
+def test_status_does_not_fail_when_certbot_times_out(host):
     add(host)
     env = install_certbot(host)
     (host.directory / "etc/cli.ini").write_text("max-log-backups = 0\n")
     (host.directory / "bin/certbot").write_text('#!/bin/sh\n[ "$1" != plugins ] || exec sleep 99\n')
-    status(host, **env).ends(0, "Cannot tell which plugins", "0 failures")
+    status(host, **env).ends(0, "did not return a list of its plugins", "0 failures")

@@ -1,4 +1,4 @@
-"""When `status` suggests ignoring or deleting a certificate, and that following it is safe."""
+"""`status` suggests ignoring or deleting a certificate only when that is safe."""
 
 import re
 
@@ -11,14 +11,14 @@ from ...lab.world import ZONE
 from ..common import (
     DAILY_CHECK,
     daily_check,
-    put_certbots,
-    put_legos,
     status,
+    store_certbot_certificate,
+    store_lego_certificate,
     write_status_ini,
 )
 
 APP = f"app.{ZONE}"
-ENDED_ZONE = "ended.example.com"
+ABANDONED_ZONE = "ended.example.com"
 
 
 def ignore_lines(output):
@@ -27,19 +27,19 @@ def ignore_lines(output):
 
 def test_suggested_ignore_line_does_not_silence_a_certificate_of_the_same_name(host):
     """The site has moved from lego to certbot, and the user ignores lego's old certificate."""
-    old_chain, _ = put_legos(host, APP, 10, False)
-    put_certbots(host, APP, 80, True)
+    old_chain, _ = store_lego_certificate(host, APP, 10, False)
+    store_certbot_certificate(host, APP, 80, True)
     [line] = ignore_lines(daily_check(host, "-q").ends(0, "1 warning"))
     assert line == f"ignore = {old_chain}"
     write_status_ini(host, f"{line}\n")
     assert daily_check(host, "-q").ends(0) == ""
-    put_certbots(host, APP, -1, True)
+    store_certbot_certificate(host, APP, -1, True)
     daily_check(host, "-q").ends(1, "has expired", "1 failure, 0 warnings")
 
 
 def test_ambiguous_ignore_entry_ignores_nothing_and_lists_the_paths(host):
-    old_chain, _ = put_legos(host, APP, -1, False)
-    put_certbots(host, APP, -1, True)
+    old_chain, _ = store_lego_certificate(host, APP, -1, False)
+    store_certbot_certificate(host, APP, -1, True)
     write_status_ini(host, f"ignore = {APP}\n")
     output = daily_check(host, "-q").ends(1, f"{APP} matches 2 certificates", "has expired")
     lines = [f"ignore = {host.directory}/etc/renewal/{APP}.conf", f"ignore = {old_chain}"]
@@ -82,16 +82,18 @@ def test_status_does_not_suggest_ignore_when_it_does_not_read_status_ini(host):
     assert "status.ini" not in status(host, "-q").ends(1, "overdue")
 
 
-@pytest.mark.parametrize("put", [put_certbots, put_legos])
+@pytest.mark.parametrize("store_certificate", [store_certbot_certificate, store_lego_certificate])
 @pytest.mark.parametrize("remains", ["nothing", "the delegation", "the zone"])
-def test_status_shows_how_to_delete_the_certificate_of_an_ended_project(lab, host, put, remains):
+def test_status_shows_how_to_delete_certificate_of_abandoned_domain(
+    lab, host, store_certificate, remains
+):
     add(host)
     if remains == "the delegation":
-        lab.delegate(ENDED_ZONE)
+        lab.delegate(ABANDONED_ZONE)
     elif remains == "the zone":
-        lab.account.add_zone(ENDED_ZONE)
+        lab.account.add_zone(ABANDONED_ZONE)
     lab.publish()
-    chain, _ = put(host, ENDED_ZONE, 80, True)
+    chain, _ = store_certificate(host, ABANDONED_ZONE, 80, True)
     follow(host, daily_check(host, "-q").ends(1), retiring=True)
     assert not chain.exists()
     daily_check(host).ends(0, "1 certificate: 0 failures, 0 warnings")
@@ -103,12 +105,12 @@ def test_status_does_not_suggest_deleting_a_certificate_that_is_still_needed(lab
         add(host)
         lab.api.fail("GET", 400, path="/records")
     else:
-        add(host, names=[ENDED_ZONE, ZONE])
+        add(host, names=[ABANDONED_ZONE, ZONE])
     assert commands_in(status(host, "-q").ends(1))[True] == []
 
 
-def test_served_certificate_of_an_ended_project_gets_advice_but_no_delete_command(host, nginx):
-    nginx(("127.0.0.1:443", "_", *put_certbots(host, ENDED_ZONE, 80, True)))
+def test_served_certificate_of_abandoned_domain_gets_advice_but_no_delete_command(host, nginx):
+    nginx(("127.0.0.1:443", "_", *store_certbot_certificate(host, ABANDONED_ZONE, 80, True)))
     output = status(host, "-q").ends(1, "docs/monitoring.md#remove-a-site")
     assert "rm -r" not in output
 

@@ -1,4 +1,4 @@
-"""`status` is polite to mail servers, and no server can make it hang."""
+"""`status` follows the SMTP protocol with mail servers, and no server can make it hang."""
 
 import itertools
 import signal
@@ -14,7 +14,7 @@ import pytest
 from ...lab.certbot_directory import add
 from ...lab.daemons import wait_until
 from ...lab.world import ZONE
-from ..common import put_certbots, status
+from ..common import status, store_certbot_certificate
 
 # The start of a ServerHello that announces 16 KiB, so that the client keeps waiting for the rest.
 UNFINISHED_HANDSHAKE = b"\x16\x03\x03\x40\x00"
@@ -109,7 +109,7 @@ def mail_server(files, sessions, *, implicit_tls=False, refusals=None):
 )
 def test_status_sends_address_literal_and_quit(host, listen, address, port, commands):
     sessions = []
-    files = put_certbots(host, ZONE, 80, True)
+    files = store_certbot_certificate(host, ZONE, 80, True)
     listen(port, mail_server(files, sessions, implicit_tls=port == 465), address)
     output = status(host).ends(0)
     wait_until(lambda: sessions, "the end of the session")
@@ -127,7 +127,7 @@ def test_status_sends_address_literal_and_quit(host, listen, address, port, comm
 )
 def test_status_quotes_the_mail_servers_refusal_and_quits(host, listen, command, reply, reason):
     sessions = []
-    files = put_certbots(host, ZONE, 80, True)
+    files = store_certbot_certificate(host, ZONE, 80, True)
     listen(25, mail_server(files, sessions, refusals={command: reply}))
     host.command("freens-acme", "status", "--served=127.0.0.1:25").ends(1, reason)
     wait_until(lambda: sessions, "the end of the session")
@@ -152,13 +152,13 @@ def test_status_reports_other_findings_when_local_ports_are_tarpits(host, listen
     ],
     ids=["endless reply", "endless line", "endless handshake", "no greeting"],
 )
-def test_status_names_the_cause_when_endpoint_misbehaves(host, listen, port, handle, reason):
+def test_status_reports_the_cause_when_endpoint_misbehaves(host, listen, port, handle, reason):
     listen(port, handle)
     host.command("freens-acme", "status", f"--served=127.0.0.1:{port}").ends(1, reason, seconds=60)
 
 
 @pytest.mark.parametrize("flags", [[], ["--served=127.0.0.1:25"]], ids=["local port", "endpoint"])
-def test_term_stops_status_during_a_probe(host, listen, flags):
+def test_sigterm_stops_status_during_a_probe(host, listen, flags):
     """The limit for the greeting is 20 s, so `status` has not simply waited for that limit."""
     add(host)
     accepted = listen(25, tarpit(b""))

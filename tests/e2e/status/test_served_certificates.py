@@ -1,4 +1,4 @@
-"""What `status` says of the certificates that are really being served."""
+"""`status` checks the certificates that are served on local ports and on other TLS endpoints."""
 
 import ipaddress
 import json
@@ -24,10 +24,10 @@ def live(host, name="site"):
     return [host.directory / f"etc/live/{name}/{kind}.pem" for kind in ("fullchain", "privkey")]
 
 
-def test_a_renewal_without_a_reload_is_told_until_nginx_is_reloaded(lab, host, nginx):
+def test_status_warns_after_renewal_until_nginx_is_reloaded(lab, host, nginx):
     host.issue([f"*.{ZONE}"]).ends(0)
     server = nginx(("127.0.0.1:443", f"*.{ZONE}", *live(host, "lab")))
-    status(host, "--all").ends(0, "this host serves it on port 443", "0 warnings")
+    status(host, "--all").ends(0, "this host serves the certificate on port 443", "0 warnings")
     lab.time_passes()
     host.renew().ends(0)
     status(host, "-q").ends(0, "still serves an older certificate", "reload hook", "1 warning")
@@ -37,7 +37,7 @@ def test_a_renewal_without_a_reload_is_told_until_nginx_is_reloaded(lab, host, n
 
 
 @pytest.mark.parametrize(
-    ("listen", "old_names", "left", "code"),
+    ("listen", "old_names", "days_left", "code"),
     [
         ("127.0.0.1:443", [ZONE, f"www.{ZONE}"], 20, 1),
         ("[::1]:443", [ZONE, f"www.{ZONE}"], 29, 0),
@@ -46,25 +46,27 @@ def test_a_renewal_without_a_reload_is_told_until_nginx_is_reloaded(lab, host, n
     ],
     ids=["overdue", "IPv6", "one address", "a name was added"],
 )
-def test_an_older_certificate_is_found_by_name(lab, host, nginx, listen, old_names, left, code):
+def test_status_reports_older_certificate_that_is_served_for_one_name(
+    lab, host, nginx, listen, old_names, days_left, code
+):
     network.run("ip", "address", "replace", "192.0.2.77/32", "dev", "lo")
-    add(host, names=old_names, days=(90, left))
+    add(host, names=old_names, days=(90, days_left))
     nginx((listen, "_", lab.certificate, lab.certificate), (listen, f"www.{ZONE}", *live(host)))
     add(host, names=[ZONE, f"www.{ZONE}"], days=(90, 89))
     status(host, "-q").ends(code, f"older certificate for www.{ZONE}")
     network.run("ip", "address", "del", "192.0.2.77/32", "dev", "lo")
 
 
-def test_another_site_or_a_sibling_for_the_same_names_is_not_mentioned(lab, host, nginx):
+def test_status_does_not_warn_about_default_site_or_second_certificate_for_a_name(lab, host, nginx):
     add(host, "rsa", [f"www.{ZONE}"], (90, 60))
     add(host, "ecdsa", [f"www.{ZONE}"])
     add(host, "unserved", [ZONE])
     default = ("127.0.0.1:443", "_", lab.certificate, lab.certificate)
     nginx(default, ("127.0.0.1:443", f"www.{ZONE}", *live(host, "rsa")))
-    assert status(host, "--all").ends(0, "0 warnings").count("serves it") == 1
+    assert status(host, "--all").ends(0, "0 warnings").count("serves the certificate") == 1
 
 
-def test_a_silent_port_443_is_asked_only_at_first(host):
+def test_status_stops_connecting_to_a_port_that_does_not_answer(host):
     for number in range(40):
         add(host, f"n{number}", [f"n{number}.{ZONE}"])
     with socket.create_server(("127.0.0.1", 443), backlog=99) as silent:
@@ -80,7 +82,7 @@ def served(host, *endpoints, **env):
 
 
 @pytest.mark.parametrize(
-    ("names", "days", "is_trusted", "verdict", "phrase"),
+    ("names", "days", "is_trusted", "expected_status", "phrase"),
     [
         ([SITE], (90, 40), True, "ok", "expires"),
         (["*.example.net"], (6, 2), True, "ok", "expires"),
@@ -93,20 +95,20 @@ def served(host, *endpoints, **env):
         ([SITE], (90, 40), False, "warning", "does not trust"),
     ],
 )
-def test_any_endpoint_is_judged_with_no_key(
-    lab, host, nginx, names, days, is_trusted, verdict, phrase
+def test_served_flag_checks_endpoint_without_an_api_key(
+    lab, host, nginx, names, days, is_trusted, expected_status, phrase
 ):
     lab.registrar["example.net."] += [f"site A {network.SPARE}"]
     lab.publish()
     authority, pem = pki.write_certificates(host.directory, names, *days)
     nginx((f"{network.SPARE}:443", SITE, pem, pem))
     run = served(host, SITE.upper(), **({"SSL_CERT_FILE": authority} if is_trusted else {}))
-    report = json.loads(run.ends(int(verdict == "failure"), phrase))
-    assert report["status"] == verdict
+    report = json.loads(run.ends(int(expected_status == "failure"), phrase))
+    assert report["status"] == expected_status
     assert lab.api.requests == []
 
 
-def test_an_address_is_matched_as_an_address(host, nginx):
+def test_served_flag_matches_ip_address_against_addresses_in_certificate(host, nginx):
     authority, pem = pki.write_certificates(host.directory, [ipaddress.ip_address("::1")], 90, 80)
     nginx(("[::1]:8443", "_", pem, pem), ("127.0.0.1:8443", "_", pem, pem))
     run = served(host, "[::1]:8443", "127.0.0.1:8443", SSL_CERT_FILE=authority)
@@ -114,14 +116,14 @@ def test_an_address_is_matched_as_an_address(host, nginx):
     assert [each["status"] for each in report["certificates"]] == ["ok", "failure"]
 
 
-def test_endpoints_that_do_not_answer_fail_side_by_side(lab, host):
+def test_unresponsive_endpoints_are_checked_in_parallel_and_fail(lab, host):
     silent = [socket.create_server(("127.0.0.1", 0)) for _ in range(20)]
     endpoints = [f"127.0.0.1:{sock.getsockname()[1]}" for sock in silent]
     run = served(host, *endpoints, "127.0.0.1:1", "none.example.net", f"{network.ROOT}:53")
     for sock in silent:
         sock.setblocking(False)
     accepted = []
-    for sock in silent:  # all are reached while the first still waits
+    for sock in silent:  # `status` connects to all of them while it still waits for the first.
         wait_until(lambda sock=sock: accepted.append(sock.accept()[0]) or True, "a connection")
     assert run.poll() is None
     report = json.loads(run.ends(1, "did not answer in time", "Connection refused"))
@@ -131,7 +133,7 @@ def test_endpoints_that_do_not_answer_fail_side_by_side(lab, host):
 
 
 @pytest.mark.parametrize("port", [25, 587])
-def test_a_mail_port_is_asked_by_starttls(host, port):
+def test_status_uses_starttls_on_mail_ports(host, port):
     add(host, days=(90, 40))
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(*live(host))
@@ -151,7 +153,7 @@ def test_a_mail_port_is_asked_by_starttls(host, port):
         try:
             add(host, days=(90, 89))
             status(host, "-q").ends(0, f"On port {port}, this host still serves an older")
-            served(host, f"127.0.0.1:{port}").ends(1, f"Its certificate is for {ZONE}")
+            served(host, f"127.0.0.1:{port}").ends(1, f"The served certificate is for {ZONE}")
             offer[0] = b"454 no"
             served(host, f"127.0.0.1:{port}").ends(1, 'refused STARTTLS with \\"454 no')
         finally:

@@ -1,4 +1,7 @@
-"""`freens-acme status`. Certificates are made directly, except where a client has to run."""
+"""`status` checks certbot's stored certificates, and reports as text, JSON or metrics.
+
+The tests write the certificates directly, without running certbot.
+"""
 
 import datetime
 import ipaddress
@@ -19,10 +22,15 @@ from ...lab.world import ZONE
 from ..common import APEX_AND_WILDCARD, challenge_questions, status
 
 
-def test_a_healthy_host_is_described_or_silent_and_nothing_is_written(lab, host):
+@pytest.mark.smoke
+def test_status_passes_on_healthy_host_and_writes_nothing(lab, host):
     add(host)
     add(host, "other", ["example.org"], (90, 50), "authenticator = webroot")
-    status(host).ends(0, "other: not checked, since it uses webroot", "2 certificates: 0 failures")
+    status(host).ends(
+        0,
+        "other: not checked, because it uses the webroot authenticator",
+        "2 certificates: 0 failures",
+    )
     status(host, "--all").ends(
         0, f"names: {ZONE}, *.{ZONE}", "expires", "renewal is due", "0 failures"
     )
@@ -38,7 +46,7 @@ def test_a_healthy_host_is_described_or_silent_and_nothing_is_written(lab, host)
 
 def revoked_key(lab):
     lab.api.key = "another"
-    return ["rejected the API key", "Check dns_freens_api_key"]
+    return ["rejected the API key", "Check that the configured API key matches"]
 
 
 def removed_delegation(lab):
@@ -56,8 +64,9 @@ def new_ds_record(lab):
     return ["delete that DS record"]
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("fault", [revoked_key, removed_delegation, new_caa_record, new_ds_record])
-def test_a_fault_is_told_once_with_its_remedy(lab, host, fault):
+def test_status_reports_key_or_dns_problem_once_with_its_fix(lab, host, fault):
     add(host)
     phrases = fault(lab)
     lab.publish()
@@ -78,13 +87,13 @@ def test_a_fault_is_told_once_with_its_remedy(lab, host, fault):
         ((180, 40), "version = 5.0.0", True),
     ],
 )
-def test_overdue_is_a_share_of_the_lifetime(host, days, top, is_overdue):
+def test_overdue_date_depends_on_lifetime_and_renewal_window(host, days, top, is_overdue):
     add(host, days=days, top=top)
     phrases = ["expiry", "certbot renew --cert-name site"] * is_overdue
     status(host, "-q").ends(int(is_overdue), *phrases)
 
 
-def test_each_certificate_is_checked_with_its_own_key_whatever_the_shell_holds(host):
+def test_status_uses_each_certificates_own_api_key_before_the_environment(host):
     stale = host.write_secret("stale key.ini", "dns_freens_api_key = revoked\n")
     hook = "authenticator = manual\nmanual_auth_hook = {} certbot-hook auth"
     add(host, "a", options=hook.format(f"freens-acme --credentials={host.credentials}"))
@@ -98,14 +107,14 @@ def test_each_certificate_is_checked_with_its_own_key_whatever_the_shell_holds(h
 @pytest.mark.parametrize(
     ("file", "content", "cause"),
     [
-        ("renewal/bad.conf", f"[renewalparams\n{KEY}", "line 1, is damaged"),
-        ("renewal/bad.conf", "", "names no usable authenticator"),
-        ("renewal/bad.conf", "\0\0\0", "line 1, is damaged"),
+        ("renewal/bad.conf", f"[renewalparams\n{KEY}", "has a syntax error on line 1"),
+        ("renewal/bad.conf", "", "has no authenticator option"),
+        ("renewal/bad.conf", "\0\0\0", "has a syntax error on line 1"),
         ("live/bad/cert.pem", "-----BEGIN CERTIFICATE-----\nAAAA", "not a PEM certificate"),
         ("live/bad/cert.pem", None, "No such file"),
     ],
 )
-def test_one_damaged_file_is_a_finding_and_the_rest_are_checked(host, file, content, cause):
+def test_status_reports_damaged_file_and_checks_other_certificates(host, file, content, cause):
     add(host, "bad")
     add(host, "good")
     (host.directory / "etc" / file).unlink()
@@ -116,30 +125,32 @@ def test_one_damaged_file_is_a_finding_and_the_rest_are_checked(host, file, cont
     )
 
 
-def test_nothing_to_watch_is_a_failure(host):
+def test_status_fails_when_there_is_nothing_to_monitor(host):
     status(host, "-q").ends(1, "Cannot read etc/renewal")
     add(host, options="authenticator = webroot")
-    status(host, "-q").ends(1, "nothing is being watched")
+    status(host, "-q").ends(1, "nothing to monitor")
 
 
-def test_a_hundred_certificates_cost_one_listing(lab, host):
+def test_status_lists_the_zone_once_for_100_certificates(lab, host):
     for number in range(100):
         add(host, f"n{number}", [f"n{number}.{ZONE}"])
     assert status(host, "-q").ends(0) == ""
     assert len(lab.api.requests) == 2
 
 
-def test_the_ca_flag_is_for_certificates_that_are_not_lets_encrypts(lab, host):
+def test_ca_flag_does_not_apply_to_lets_encrypt_certificates(lab, host):
     lab.account.add(ZONE, '@ CAA 0 issue "other.test"')
     lab.publish()
-    ours = f"authenticator = dns-freens\ndns_freens_credentials = {host.credentials}\nserver = "
-    add(host, "a", options=ours + "https://acme-v02.api.letsencrypt.org/directory")
-    add(host, "b", options=ours + "https://acme.other.test/")
+    freens_options = (
+        f"authenticator = dns-freens\ndns_freens_credentials = {host.credentials}\nserver = "
+    )
+    add(host, "a", options=freens_options + "https://acme-v02.api.letsencrypt.org/directory")
+    add(host, "b", options=freens_options + "https://acme.other.test/")
     report = json.loads(status(host, "--json", "--ca", "other.test").ends(1))
     assert [each["status"] for each in report["certificates"]] == ["failure", "ok"]
 
 
-def test_the_metrics_and_the_alerts_pass_promtool(host):
+def test_metrics_and_alert_rules_pass_promtool(host):
     add(host, "site")
     add(host, "od\\d'é", days=(90, 3))
     metrics = status(host, "--prometheus").ends(1, "freens_status_ok 0")
@@ -150,12 +161,12 @@ def test_the_metrics_and_the_alerts_pass_promtool(host):
     assert 'certificate="od\\\\d\'é"' in samples[0]
 
 
-def test_every_name_of_a_certificate_is_checked(host):
+def test_status_checks_every_domain_of_a_certificate(host):
     add(host, names=[ZONE, "example.net"])
     status(host, "-q").ends(1, "_acme-challenge.example.net is in no zone")
 
 
-def test_the_metrics_give_the_expiry_and_the_time_that_renewal_is_due(host):
+def test_metrics_include_expiry_and_renewal_due_times(host):
     add(host, days=(90, 80))
     samples = re.findall(
         r"_(\w+)_timestamp_seconds{.*} (\d+)", status(host, "--prometheus").ends(0)
@@ -176,7 +187,7 @@ def listing_is_down(lab):
 
 def one_server_is_down(lab):
     lab.network.drop(f"ip daddr {network.SERVER_B}")
-    return "Cannot ask b.freens.ru"
+    return "cannot query the name server b.freens.ru"
 
 
 def one_server_has_lost_the_zone(lab):
@@ -186,12 +197,12 @@ def one_server_has_lost_the_zone(lab):
 
 def both_servers_are_down(lab):
     lab.network.drop(f"ip daddr {{ {network.SERVER_A}, {network.SERVER_B} }}")
-    return "are silent"
+    return "do not answer, although"
 
 
 def port_53_is_blocked(lab):
     lab.network.drop(f"ip daddr != {network.RESOLVER}")
-    return "Cannot ask"
+    return "This host cannot query"
 
 
 @pytest.mark.parametrize(
@@ -215,7 +226,7 @@ def test_outage_alerts_from_a_week_before_renewal_only_if_it_stops_the_renewal(
         status(host, *flags, **quick) for flags in (["-q"], [], ["--prometheus"])
     )
     assert quiet.ends(0) == ""
-    assert ("needs nobody until" in " ".join(whole.ends(0, phrase).split())) == stops_renewal
+    assert ("raises no alert until" in " ".join(whole.ends(0, phrase).split())) == stops_renewal
     assert '"can_wait": true' in status(host, "--json", **quick).ends(0)
     assert set(re.findall(r'severity="(\w+)"', metrics.ends(0))) == {"notice"}
     add(host, days=(90, 36))
@@ -226,25 +237,27 @@ def test_outage_alerts_from_a_week_before_renewal_only_if_it_stops_the_renewal(
         assert near.ends(0) == ""
 
 
-def test_caa_for_one_account_is_silent_only_if_it_is_this_certificates(lab, host):
+def test_status_fails_until_caa_accounturi_matches_certificates_account(lab, host):
     add(host)
     lab.account.add(ZONE, f'@ CAA 0 issue "letsencrypt.org; accounturi={ACCOUNT_URL}0"')
     lab.publish()
-    output = status(host, "-q").ends(1, "only other letsencrypt.org accounts")
+    output = status(host, "-q").ends(
+        1, "allows only specific letsencrypt.org accounts", "is not one of them"
+    )
     [fix] = [line.split(maxsplit=1)[1] for line in output.splitlines() if " CAA 0 " in line]
     lab.account.add(ZONE, f"@ {fix}")
     lab.publish()
     assert status(host, "-q").ends(0) == ""
 
 
-def test_a_name_that_a_wildcard_covers_is_refused_for_lets_encrypt_alone(host):
+def test_check_rejects_name_covered_by_wildcard_only_for_lets_encrypt(host):
     names = [f"www.{ZONE}", f"*.{ZONE}", ZONE, f"a.www.{ZONE}"]
     check = ["freens-acme", "check", "--no-probe", *names]
     host.command(*check).ends(1, f"refuses www.{ZONE} in one certificate", "1 failure")
     host.command(*check, "--ca", "other.test").ends(0)
 
 
-def test_two_files_with_one_revoked_key_are_each_named(lab, host):
+def test_status_reports_each_credentials_file_that_has_the_revoked_key(lab, host):
     for name in "ab":
         path = host.write_secret(f"{name}.ini", "dns_freens_api_key = revoked\n")
         add(host, name, options=f"authenticator = dns-freens\ndns_freens_credentials = {path}")
@@ -255,11 +268,11 @@ def test_two_files_with_one_revoked_key_are_each_named(lab, host):
 
 
 @pytest.mark.parametrize("name", ["cert1.pem", "privkey1.pem"])
-def test_a_file_that_may_not_be_read_is_not_called_damaged(host, name):
+def test_status_reports_unreadable_file_as_permission_error(host, name):
     add(host)
     (host.directory / "etc/archive/site" / name).chmod(0)
-    powerless = ["/usr/bin/setpriv", "--bounding-set=-dac_override,-dac_read_search"]
-    run = host.start(*powerless, BIN / "freens-acme", "status", "--certbot-dir=etc")
+    unprivileged = ["/usr/bin/setpriv", "--bounding-set=-dac_override,-dac_read_search"]
+    run = host.start(*unprivileged, BIN / "freens-acme", "status", "--certbot-dir=etc")
     run.ends(1, "Permission denied")
     (host.directory / "etc/archive/site" / name).chmod(0o600)
 
@@ -267,9 +280,9 @@ def test_a_file_that_may_not_be_read_is_not_called_damaged(host, name):
 @pytest.mark.parametrize(
     "ca", ["acme-staging-v02.api.letsencrypt.org", "dv.acme-v02.test-api.pki.goog"]
 )
-def test_a_staging_certificate_is_a_warning(host, ca):
-    ours = f"authenticator = dns-freens\ndns_freens_credentials = {host.credentials}\n"
-    add(host, options=f"{ours}server = https://{ca}/directory")
+def test_status_warns_about_staging_certificate(host, ca):
+    freens_options = f"authenticator = dns-freens\ndns_freens_credentials = {host.credentials}\n"
+    add(host, options=f"{freens_options}server = https://{ca}/directory")
     status(host, "-q").ends(0, "no browser trusts")
 
 
@@ -283,7 +296,9 @@ def test_a_staging_certificate_is_a_warning(host, ca):
         ("site down", ["FreshCertificateIsNotServed"]),
     ],
 )
-def test_whatever_quiet_prints_fires_a_shipped_rule_and_fails_the_unit(lab, host, trouble, alerts):
+def test_each_quiet_alert_fires_a_prometheus_rule_and_fails_the_systemd_unit(
+    lab, host, trouble, alerts
+):
     add(host)
     flags = []
     if trouble == "outage":
@@ -306,7 +321,7 @@ def test_whatever_quiet_prints_fires_a_shipped_rule_and_fails_the_unit(lab, host
     assert bool(host.start("/bin/sh", "-c", line, env=env).ends(len(alerts))) == bool(alerts)
 
 
-def test_six_certificates_take_a_line_each_and_one_cause_is_given_once(lab, host):
+def test_summary_has_one_line_per_certificate_and_groups_a_shared_problem(lab, host):
     for number in range(6):
         add(host, f"n{number}", [f"n{number}.{ZONE}"], (90, 80 - number))
     lines = status(host).ends(0, "6 certificates: 0 failures").splitlines()
@@ -316,32 +331,35 @@ def test_six_certificates_take_a_line_each_and_one_cause_is_given_once(lab, host
     ]
     lab.api.key = "another"
     first = time.strftime("%Y-%m-%d", time.gmtime(time.time() + 75 * 86400))
-    phrases = ["affects n5, n4, n3, n2, n1, n0.", f"first expiry is on {first}", "Check dns_freens"]
+    phrases = ["affects n5, n4, n3, n2, n1, n0.", f"earliest expiry date is {first}"]
+    phrases.append("Check that the configured API key")
     output = status(host, "-q").ends(1, *phrases)
     assert output.count("rejected") == 1
     assert len(output.splitlines()) < 14
-    assert output.index("rejected") < output.index("dns_freens_api_key") < output.index("affects")
+    assert output.index("rejected") < output.index("Check") < output.index("affects")
 
 
-def test_a_failed_renewal_that_asked_for_ari_is_still_overdue(host):
+def test_certificate_is_overdue_despite_future_ari_retry_time(host):
     path = add(host, days=(90, 17))
     asked = datetime.datetime.now() + datetime.timedelta(hours=5)
     path.write_text(f"{path.read_text()}[acme_renewal_info]\nari_retry_after = {asked.isoformat()}")
     status(host, "-q").ends(1, "overdue")
 
 
-def test_a_certificate_of_any_authenticator_is_reported_once_it_is_overdue(host):
+def test_status_fails_for_overdue_certificate_with_another_authenticator(host):
     add(host, "site-0001")
     add(host, "site", [ZONE], (90, 20), "authenticator = webroot")
-    status(host, "-q").ends(1, "overdue", "affects site.", "retire it: rm -r etc/renewal/site.conf")
+    status(host, "-q").ends(
+        1, "overdue", "affects site.", "delete the certificate with: rm -r etc/renewal/site.conf"
+    )
 
 
-def test_a_window_as_long_as_the_certificate_is_a_warning(host):
+def test_status_warns_when_renewal_window_exceeds_lifetime(host):
     add(host, days=(45, 44), top="renew_before_expiry = 60 days")
-    status(host, "-q").ends(0, "renew_before_expiry in etc/renewal/site.conf", "at every run")
+    status(host, "-q").ends(0, "renew_before_expiry in etc/renewal/site.conf", "on every run")
 
 
-def test_an_account_of_the_first_api_is_the_one_that_caa_names(lab, host):
+def test_acme_v1_account_matches_caa_accounturi_of_acme_v2(lab, host):
     add(host)
     [regr] = host.directory.glob("etc/accounts/*/*/*/regr.json")
     regr.write_text(regr.read_text().replace("v02", "v01").replace("acct", "reg"))
@@ -351,38 +369,38 @@ def test_an_account_of_the_first_api_is_the_one_that_caa_names(lab, host):
     assert status(host, "-q").ends(0) == ""
 
 
-def test_it_runs_although_certbot_cannot_be_imported(host):
+def test_status_runs_when_certbot_cannot_be_imported(host):
     add(host)
     (host.directory / "certbot.py").write_text("raise ImportError")
     run = status(host, "-q", PYTHONPATH=host.directory, PATH=BIN)
     run.ends(1, "certbot fails to start", "affects site.", "1 failure")
 
 
-def test_the_total_agrees_with_the_list_when_no_certificate_is_ours(host):
+def test_summary_total_counts_certificates_that_do_not_use_freens(host):
     for name in ("a", "b"):
         add(host, name, options="authenticator = webroot")
     status(host).ends(1, "a: not checked", "b: not checked", "2 certificates: 1 failure")
 
 
-def test_a_certificate_for_an_address_alone_can_be_overdue(host):
+def test_status_fails_for_expired_ip_address_certificate(host):
     add(host)
     add(host, "ip", [ipaddress.ip_address("192.0.2.1")], (6, -1), "authenticator = webroot")
     status(host, "-q").ends(1, "has expired", "affects ip.")
 
 
 @pytest.mark.parametrize("line", ["renew-by-default = true", "force-renewal", "force-renewal=no"])
-def test_a_line_of_cli_ini_that_renews_at_every_run_is_named(host, line):
+def test_status_warns_when_cli_ini_forces_renewal_on_every_run(host, line):
     add(host, options="authenticator = webroot")
     add(host, "ours")
     (host.directory / "etc/cli.ini").write_text(f"{line}\n")
     output = " ".join(status(host, "-q").ends(0).split())
-    warning = f"The line {line.split()[0]} in {host.directory}/etc/cli.ini makes certbot renew"
+    warning = f"The option {line.split()[0]} in {host.directory}/etc/cli.ini makes certbot renew"
     assert output.count(warning) == (0 if line.endswith("=no") else 1)
     assert bool(output) == (warning in output)
 
 
 @pytest.mark.parametrize("command", ["status --all --certbot-dir=etc", "records", f"check {ZONE}"])
-def test_a_report_ends_quietly_when_its_reader_has_gone(host, command):
+def test_command_exits_without_a_message_when_output_pipe_is_closed(host, command):
     add(host)
     reader, writer = os.pipe()
     os.close(reader)

@@ -1,4 +1,4 @@
-"""Each remedy that `status` gives for a folder works when it is followed."""
+"""The commands that `status` suggests for damaged or unmanaged certificates work when run."""
 
 import json
 import re
@@ -28,40 +28,54 @@ from ..damage import (
     both,
     edit,
     option,
-    plain_files,
+    point_symlinks_at_other_archive,
     remove,
-    rename_over,
+    replace_symlinks_with_files,
     use_cloudflare,
     write,
 )
 
 TWO_FILES = [remove("etc/live/lab/chain.pem"), remove("etc/live/lab/cert.pem")]
 DAMAGE = {
-    "renewal file lost": (remove(CONF), 1, "has no renewal file"),
-    "renewal folder lost": (remove("etc/renewal"), 1, "has no renewal file"),
-    "renewal file empty": (write(CONF, ""), 1, "names no usable authenticator"),
-    "renewal file broken": (write(CONF, "[renewalparams"), 1, "line 1, is damaged"),
-    "a plain copy": (both(plain_files, remove(CONF), remove("etc/archive")), 1, "no renewal file"),
-    "a copy of two files": (both(plain_files, remove(CONF), *TWO_FILES), 1, "no renewal file"),
-    "account lost": (remove("etc/accounts"), 1, "does not hold this certificate's account"),
+    "renewal file lost": (remove(CONF), 1, "has no renewal configuration file"),
+    "renewal directory lost": (remove("etc/renewal"), 1, "has no renewal configuration file"),
+    "renewal file empty": (write(CONF, ""), 1, "has no authenticator option"),
+    "renewal file broken": (write(CONF, "[renewalparams"), 1, "has a syntax error on line 1"),
+    "a plain copy": (
+        both(replace_symlinks_with_files, remove(CONF), remove("etc/archive")),
+        1,
+        "no renewal configuration file",
+    ),
+    "a copy of two files": (
+        both(replace_symlinks_with_files, remove(CONF), *TWO_FILES),
+        1,
+        "no renewal configuration file",
+    ),
+    "account lost": (remove("etc/accounts"), 1, "ACME account is missing from"),
     "account damaged": (write("etc/accounts/*/*/*/regr.json", "{"), 1, "regr.json is damaged"),
-    "renamed over": (rename_over, 1, "live/lab lead outside"),
-    "plain files": (plain_files, 1, "is a plain file"),
+    "symlinks to another archive": (point_symlinks_at_other_archive, 1, "live/lab point outside"),
+    "plain files": (replace_symlinks_with_files, 1, "is a regular file"),
     "plugin gone": (use_cloudflare, 1, "cannot load the plugin dns-cloudflare"),
     "snap": (both(), 1, "cannot load the plugin dns-freens"),
-    "snap, manual": (option("authenticator = manual"), 1, "--manual and no hook"),
+    "snap, manual": (option("authenticator = manual"), 1, "--manual and no --manual-auth-hook"),
 }
-ON_EACH = ("renewal file lost", "a copy of two files", "account lost", "plugin gone", "snap")
+ON_EACH_CERTBOT = (
+    "renewal file lost",
+    "a copy of two files",
+    "account lost",
+    "plugin gone",
+    "snap",
+)
 
 
 @pytest.mark.parametrize(
     "kind",
     [
-        pytest.param(kind, marks=[pytest.mark.on_each_certbot] if kind in ON_EACH else [])
+        pytest.param(kind, marks=[pytest.mark.on_each_certbot] if kind in ON_EACH_CERTBOT else [])
         for kind in DAMAGE
     ],
 )
-def test_the_printed_commands_lead_to_a_renewal_in_place(lab, host, kind):
+def test_suggested_commands_let_certbot_renew_under_the_same_name(lab, host, kind):
     damage, code, phrase = DAMAGE[kind]
     issue_once(lab, host, from_lets_encrypt)
     age_certbots(host, 10)
@@ -91,9 +105,9 @@ def test_the_printed_commands_lead_to_a_renewal_in_place(lab, host, kind):
         (both(write("etc/renewal/gone.conf", "["), remove("etc/live/gone")), 1),
         (remove("etc/archive/gone"), 1),
     ],
-    ids=["no renewal file", "an empty one", "only a broken one", "no archive"],
+    ids=["no renewal file", "empty renewal file", "only a broken renewal file", "no archive"],
 )
-def test_a_site_that_is_gone_can_be_retired(host, damage, code):
+def test_suggested_command_deletes_remains_of_a_damaged_certificate(host, damage, code):
     add(host)
     add(host, "gone", days=(90, 10))
     damage(host.directory)
@@ -102,32 +116,40 @@ def test_a_site_that_is_gone_can_be_retired(host, damage, code):
     assert list(host.directory.glob("etc/*/gone*")) == []
 
 
-def test_retiring_a_name_spares_the_archive_that_another_folder_links_to(host):
+def test_delete_command_keeps_archive_that_another_certificate_uses(host):
     add(host, "site")
     add(host, "site-0001")
     shutil.rmtree(host.directory / "etc/live/site")
     (host.directory / "etc/live/site-0001").rename(host.directory / "etc/live/site")
     served = (host.directory / "etc/live/site/privkey.pem").read_bytes()
-    output = status(host, "-q").ends(1, "lead outside", "site-0001/cert.pem: No such file")
+    output = status(host, "-q").ends(1, "point outside", "site-0001/cert.pem: No such file")
     follow(host, output, retiring=True)
     follow(host, output)
     assert (host.directory / "etc/live/site/privkey.pem").read_bytes() == served
     assert status(host, "-q").ends(0) == ""
 
 
-@pytest.mark.parametrize(("left", "is_told"), [(23, False), (22, True), (0.1, True), (-0.1, False)])
-def test_an_unclaimed_certificate_is_told_from_overdue_until_it_has_expired(host, left, is_told):
+@pytest.mark.parametrize(
+    ("days_left", "is_reported"), [(23, False), (22, True), (0.1, True), (-0.1, False)]
+)
+def test_status_warns_about_unmanaged_certificate_from_overdue_until_expiry(
+    host, days_left, is_reported
+):
     add(host)
-    add(host, "restored", days=(90, left)).unlink()
+    add(host, "restored", days=(90, days_left)).unlink()
     (host.directory / "etc/live/README").touch()
     (host.directory / "etc/live/alias").symlink_to("site")
-    assert bool(status(host, "-q").ends(0)) == is_told
-    listed = "affects restored." if is_told else "restored: nothing is known to renew"
+    assert bool(status(host, "-q").ends(0)) == is_reported
+    listed = (
+        "affects restored."
+        if is_reported
+        else "restored: no known certbot or lego configuration renews"
+    )
     status(host).ends(0, listed, "2 certificates")
 
 
-@pytest.mark.parametrize("way", ["retire", "settings file"])
-def test_an_unclaimed_certificate_of_legos_can_be_renewed_or_retired(lab, host, way):
+@pytest.mark.parametrize("way", ["delete", "write a config file"])
+def test_unmanaged_lego_certificate_can_be_renewed_or_deleted_as_suggested(lab, host, way):
     issue_once(lab, host, by_lego_renew)
     configure(host, ZONE)
     stem = f"www.{ZONE}"
@@ -135,21 +157,21 @@ def test_an_unclaimed_certificate_of_legos_can_be_renewed_or_retired(lab, host, 
     aged = chain.read_bytes()
     output = lego_status(host, "-q").ends(0, f"{stem}.crt is overdue", "1 warning")
     places = []
-    if way == "retire":
+    if way == "delete":
         follow(host, output, retiring=True)
         assert list(host.directory.glob("lego/*/www.*")) == []
     else:
         lines = re.search(r'(LEGO_PATH=\S+) and (DOMAINS=".*?")', " ".join(output.split())).groups()
         conf = configure(host, ZONE, "\n".join(lines)).rename(host.directory / "lego-www.conf")
         configure(host, ZONE)
-        lego_status(host, "-q").ends(0, "1 warning")  # only a file that is checked claims it
+        lego_status(host, "-q").ends(0, "1 warning")  # `status` does not read the new file yet.
         host.start(BIN / "lego-renew", conf).ends(0)
         assert chain.read_bytes() != aged
         places = ["--lego-conf", conf]
     assert lego_status(host, "-q", *places).ends(0) == ""
 
 
-def test_a_merged_certificate_is_not_linked_and_a_key_that_is_in_use_stays(host):
+def test_delete_command_keeps_key_that_a_managed_certificate_uses(host):
     configure(host, f"{ZONE} www.{ZONE}")
     _, key = store(host, ZONE, [ZONE, f"www.{ZONE}"])
     chain, pinned = store(host, f"www.{ZONE}", [f"www.{ZONE}"], (90, 10))
@@ -158,7 +180,7 @@ def test_a_merged_certificate_is_not_linked_and_a_key_that_is_in_use_stays(host)
     assert commands_in(lego_status(host, "-q").ends(0, "is overdue")) == [[], [f"rm {chain}"]]
 
 
-def test_a_backup_that_nothing_runs_hides_no_file(host):
+def test_unchecked_backup_config_does_not_hide_an_overdue_certificate(host):
     configure(host, ZONE).rename(host.directory / "lego.old.conf")
     configure(host, f"www.{ZONE} {ZONE}")
     store(host, ZONE, [ZONE], (90, 10))
@@ -166,7 +188,7 @@ def test_a_backup_that_nothing_runs_hides_no_file(host):
     lego_status(host, "-q").ends(0, f"/{ZONE}.crt is overdue")
 
 
-def test_a_copy_of_a_settings_file_is_said_to_be_skipped(host):
+def test_status_reports_duplicate_config_file_and_suggested_command_disables_it(host):
     copy = configure(host, ZONE, "LEGO_FLAGS='-k rsa2048'").rename(host.directory / "lego-2.conf")
     configure(host, ZONE)
     store(host, ZONE, [ZONE])
@@ -177,7 +199,7 @@ def test_a_copy_of_a_settings_file_is_said_to_be_skipped(host):
 
 
 @pytest.mark.parametrize("link", ["etc/live/site/cert.pem", "etc/live/loop", "lego/certificates/*"])
-def test_a_link_to_itself_stops_no_other_certificate_from_being_judged(host, link):
+def test_symlink_loop_does_not_stop_checks_of_other_certificates(host, link):
     add(host)
     add(host, "late", days=(90, 10))
     configure(host, ZONE)
@@ -188,13 +210,13 @@ def test_a_link_to_itself_stops_no_other_certificate_from_being_judged(host, lin
     status(host, "-q", "--lego-conf=lego.conf").ends(1, "affects late.", f"affects www.{ZONE}.")
 
 
-def link_live_folder(host, name, target):
+def link_live_directory(host, name, target):
     shutil.rmtree(host.directory / "etc/live" / name)
     (host.directory / "etc/live" / name).symlink_to(target)
 
 
 @pytest.mark.on_each_certbot
-def test_a_folder_that_two_renewal_files_lead_to_is_one_certificate_and_is_renewed(lab, host):
+def test_two_renewal_files_for_one_live_directory_count_as_one_certificate(lab, host):
     issue_once(lab, host, from_lets_encrypt)
     age_certbots(host, 25)
     aged = host.certificate.read_bytes()
@@ -208,12 +230,14 @@ def test_a_folder_that_two_renewal_files_lead_to_is_one_certificate_and_is_renew
 
 
 @pytest.mark.parametrize(
-    "damage", [write("etc/renewal/site.conf", "["), plain_files], ids=["damaged", "plain files"]
+    "damage",
+    [write("etc/renewal/site.conf", "["), replace_symlinks_with_files],
+    ids=["damaged", "plain files"],
 )
-def test_one_remedy_ends_a_fault_in_a_shared_folder(host, damage):
+def test_suggested_commands_repair_live_directory_with_two_renewal_files(host, damage):
     add(host, "site")
     add(host, "lab")
-    link_live_folder(host, "site", "lab")
+    link_live_directory(host, "site", "lab")
     damage(host.directory)
     served = (host.directory / "etc/live/site/privkey.pem").read_bytes()
     output = status(host, "-q").ends(1, "1 failure")
@@ -223,7 +247,7 @@ def test_one_remedy_ends_a_fault_in_a_shared_folder(host, damage):
     assert status(host, "-q").ends(0) == ""
 
 
-def test_a_folder_is_unclaimed_whatever_it_is_called_and_no_command_touches_anothers(host):
+def test_certificate_is_unmanaged_when_renewal_file_of_its_name_renews_another(host):
     add(host, "site", days=(90, 10))
     add(host, "new").rename(host.directory / "etc/renewal/site.conf")
     edit(r"\A", "archive_dir = etc/archive/new", "etc/renewal/site.conf")(host.directory)
@@ -231,7 +255,7 @@ def test_a_folder_is_unclaimed_whatever_it_is_called_and_no_command_touches_anot
     assert commands_in(output) == [[], ["rm -r etc/live/site etc/archive/site"]]
 
 
-def test_folders_that_have_changed_places_are_not_relinked(host):
+def test_status_suggests_archive_dir_when_live_directories_are_swapped(host):
     live = host.directory / "etc/live"
     for name in "ab":
         add(host, name)
@@ -245,7 +269,7 @@ def test_folders_that_have_changed_places_are_not_relinked(host):
 
 
 @pytest.mark.on_each_certbot
-def test_a_staging_certificate_is_moved_to_production_or_retired(lab, host):
+def test_suggested_command_replaces_staging_certificate_from_production_ca(lab, host):
     host.issue([ZONE], "--test-cert", "--server", STAGING_SERVER).ends(0)
     env = install_certbot(host)
     output = status(host, "-q", **env).ends(0, "no browser trusts")
@@ -256,16 +280,16 @@ def test_a_staging_certificate_is_moved_to_production_or_retired(lab, host):
     assert (status(host, "-q", **env).ends(0), lab.ca.orders()) == ("", 2)
 
 
-def test_a_hook_that_only_its_owner_may_run_is_a_program_for_root(host):
+def test_status_as_root_accepts_hook_with_any_execute_bit(host):
     hook = host.write_secret("hook", "#!/bin/sh\n")
-    hook.chmod(0o654)  # the lab has one user, so this is how root is kept out
+    hook.chmod(0o654)  # The lab has only one user, so remove the owner's execute bit.
     add(host, options=f"authenticator = dns-freens\nrenew_hook = {hook}")
-    powerless = ["/usr/bin/setpriv", "--bounding-set=-dac_override", BIN / "freens-acme"]
+    unprivileged = ["/usr/bin/setpriv", "--bounding-set=-dac_override", BIN / "freens-acme"]
     flags = ["-q", "--certbot-dir=etc", "--credentials", host.credentials]
-    assert host.start(*powerless, "status", *flags).ends(0) == ""
+    assert host.start(*unprivileged, "status", *flags).ends(0) == ""
 
 
-def test_a_host_with_no_certificate_of_ours_is_pointed_to_moving_in(host):
+def test_status_links_to_moving_in_when_no_certificate_uses_freens(host):
     add(host, options="authenticator = webroot")
     assert "--certbot-dir" not in status(host).ends(1, "docs/moving-in.md")
 
@@ -283,21 +307,21 @@ def test_a_host_with_no_certificate_of_ours_is_pointed_to_moving_in(host):
         ("freens.ini", f"check {ZONE}"),
     ],
 )
-def test_a_user_who_may_not_read_a_healthy_host_is_told_to_be_root(lab, host, private, command):
+def test_permission_error_advises_running_as_root(lab, host, private, command):
     if "lego" in command:
         issue_once(lab, host, by_lego_renew)
         configure(host, ZONE)
     add(host)
     next(host.directory.glob(private)).chmod(0)
-    powerless = ["/usr/bin/setpriv", "--bounding-set=-dac_override,-dac_read_search"]
+    unprivileged = ["/usr/bin/setpriv", "--bounding-set=-dac_override,-dac_read_search"]
     arguments = [*command.split(), "--json", f"--credentials={host.credentials}"]
-    report = json.loads(host.start(*powerless, BIN / "freens-acme", *arguments).ends(1))
+    report = json.loads(host.start(*unprivileged, BIN / "freens-acme", *arguments).ends(1))
     fixes = {each["fix"] for each in report["findings"] if each["status"] != "ok"}
-    assert fixes == {"Run this as root, or as a user who may read it."}
+    assert fixes == {"Run the command as root, or as another user who has read permission."}
 
 
 @pytest.mark.parametrize("line", ["must_staple = True", "LEGO_FLAGS=--must-staple"])
-def test_must_staple_is_a_failure_with_lets_encrypt(host, line):
+def test_status_fails_for_must_staple_with_lets_encrypt(host, line):
     if "LEGO" in line:
         configure(host, ZONE, f"unset LEGO_SERVER\n{line}")
         lego_status(host, "-q").ends(1, "--must-staple in lego.conf")
@@ -305,6 +329,8 @@ def test_must_staple_is_a_failure_with_lets_encrypt(host, line):
     path = add(host)
     clean = path.read_text()
     path.write_text(f"{clean}{line}\n")
-    status(host, "-q").ends(1, "The line must_staple in etc/renewal/site.conf", "Remove that line")
+    status(host, "-q").ends(
+        1, "The option must_staple in etc/renewal/site.conf", "Remove the option"
+    )
     path.write_text(clean)
     assert status(host, "-q").ends(0) == ""

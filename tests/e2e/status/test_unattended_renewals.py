@@ -1,4 +1,4 @@
-"""Whatever has befallen a folder, a certificate is renewed, or a person is told in good time."""
+"""Whatever is damaged, the certificate is either renewed, or reported well before it expires."""
 
 import shutil
 
@@ -21,18 +21,18 @@ from ..damage import (
     cli_ini,
     edit,
     option,
+    point_symlinks_at_other_archive,
     remove,
-    rename_over,
     setting,
     use_cloudflare,
     write,
 )
 
-DAYS_LEFT = 18.5  # of 90: just over a fifth
+DAYS_LEFT = 18.5  # just over a fifth of the 90-day lifetime
 RENEWED = None
 
 
-def in_folder(damage):
+def in_host_directory(damage):
     return lambda lab, host: damage(host.directory)
 
 
@@ -56,12 +56,12 @@ def revoke_the_key(lab, host):
 
 def forbid_the_ca(lab, host):
     lab.account.add(ZONE, '@ CAA 0 issue "other.test"')
-    lab.api.fail("POST", 400)  # Pebble checks no CAA
+    lab.api.fail("POST", 400)  # Pebble does not check CAA records, so make the renewal fail.
     lab.publish()
 
 
-def schedule(host, renewal, *places, env=None):
-    """Run the renewal and the daily check. Return all that they have for a person."""
+def run_renewal_and_daily_check(host, renewal, *places, env=None):
+    """Run the renewal and the daily check. Return their combined output, on one line."""
     renewal.wait()
     check = host.start(BIN / "freens-acme", "status", "-q", *places, env=env)
     check.wait()
@@ -69,31 +69,40 @@ def schedule(host, renewal, *places, env=None):
 
 
 CERTBOT_ROWS = {
-    "healthy": (in_folder(both()), RENEWED),
+    "healthy": (in_host_directory(both()), RENEWED),
     "CA down": (take_the_ca_down, "ca.example.net"),
     "writes refused": (refuse_writes, "HTTP 400"),
     "key revoked": (revoke_the_key, "rejected the API key"),
     "CAA": (forbid_the_ca, "does not let letsencrypt.org"),
-    "renewal file lost": (lose_the_renewal_file, "live/lab is overdue, and has no renewal file"),
-    "renewal folder lost": (in_folder(remove("etc/renewal")), "has no renewal file"),
-    "renewal file empty": (in_folder(write(CONF, "")), "names no usable authenticator"),
-    "renamed over": (in_folder(rename_over), "lead outside"),
+    "renewal file lost": (
+        lose_the_renewal_file,
+        "live/lab is overdue for renewal. certbot will not renew this certificate",
+    ),
+    "renewal directory lost": (
+        in_host_directory(remove("etc/renewal")),
+        "has no renewal configuration file",
+    ),
+    "renewal file empty": (in_host_directory(write(CONF, "")), "has no authenticator option"),
+    "symlinks to another archive": (
+        in_host_directory(point_symlinks_at_other_archive),
+        "point outside",
+    ),
     "snap": (lambda lab, host: install_certbot(host, is_snap=True), "cannot load the plugin"),
-    "plugin gone": (in_folder(use_cloudflare), "cannot load the plugin dns-cloudflare"),
+    "plugin gone": (in_host_directory(use_cloudflare), "cannot load the plugin dns-cloudflare"),
     "must-staple": (
         lambda lab, host: [option("must_staple = True")(host.directory), refuse_writes(lab, host)],
-        "The line must_staple in",
+        "The option must_staple in",
     ),
-    "cert-name": (in_folder(cli_ini("cert-name = other")), "The line cert-name in"),
+    "cert-name": (in_host_directory(cli_ini("cert-name = other")), "The option cert-name in"),
     "key type": (
-        in_folder(both(option("reuse_key = True"), cli_ini("key-type = rsa"))),
-        "The line key-type in",
+        in_host_directory(both(option("reuse_key = True"), cli_ini("key-type = rsa"))),
+        "The option key-type in",
     ),
 }
 
 
 @pytest.mark.parametrize("row", CERTBOT_ROWS)
-def test_certbot(lab, host, row):
+def test_certbot_renews_or_the_problem_is_reported(lab, host, row):
     damage, phrase = CERTBOT_ROWS[row]
     issue_once(lab, host, from_lets_encrypt)
     age_certbots(host, DAYS_LEFT)
@@ -101,11 +110,11 @@ def test_certbot(lab, host, row):
     env = install_certbot(host)
     damage(lab, host)
     command = "certbot renew -q --no-random-sleep-on-renew --config-dir=etc"
-    told = schedule(
+    output = run_renewal_and_daily_check(
         host, host.start("/bin/sh", "-c", command, env=env), "--certbot-dir=etc", env=env
     )
     assert (host.certificate.read_bytes() != aged) == (phrase is RENEWED)
-    assert told == "" if phrase is RENEWED else phrase in told
+    assert output == "" if phrase is RENEWED else phrase in output
 
 
 def store_as_site(lab, host):
@@ -114,20 +123,21 @@ def store_as_site(lab, host):
     shutil.rmtree(host.directory / "lego/lego-renew")
 
 
-def put_another_name_first(lab, host):
+def change_main_domain(lab, host):
     shutil.copy(host.directory / "lego.conf", host.directory / "trial.conf")
     edit("lego.conf", "trial.conf", f"lego/lego-renew/{ZONE}.json")(host.directory)
     configure(host, f"www.{ZONE} {ZONE}")
 
 
-def rework_the_pfx(lab, host):
+def export_pfx_with_another_password(lab, host):
     configure(host, ZONE, "LEGO_FLAGS='--pfx --pfx.format=RC2'")
     export_pfx(host, "changeit")
 
 
-def refuse_legos_writes(lab, host):
+def refuse_writes_for_lego(lab, host):
     refuse_writes(lab, host)
-    remove("lego/accounts")(host.directory)  # or the CA may reuse its proof of the one name
+    # With the same account, the CA could reuse its earlier validation of the domain.
+    remove("lego/accounts")(host.directory)
 
 
 def move_to_other_names(lab, host):
@@ -136,30 +146,32 @@ def move_to_other_names(lab, host):
 
 REUSE_KEY = setting("LEGO_FLAGS=--reuse-key")
 LEGO_ROWS = {
-    "healthy": (in_folder(both()), RENEWED),
-    "reworked .pfx": (rework_the_pfx, RENEWED),
-    "a trial's files": (put_another_name_first, f"/{ZONE}.crt is overdue"),
-    "no .json": (in_folder(both(REUSE_KEY, remove("lego/c*/*.json"))), RENEWED),
-    "lego 5's flag": (in_folder(setting("LEGO_FLAGS='--renew-days 25'")), RENEWED),
+    "healthy": (in_host_directory(both()), RENEWED),
+    ".pfx with another password": (export_pfx_with_another_password, RENEWED),
+    "files from another config file": (change_main_domain, f"/{ZONE}.crt is overdue"),
+    "no .json": (in_host_directory(both(REUSE_KEY, remove("lego/c*/*.json"))), RENEWED),
+    "lego 5's flag": (in_host_directory(setting("LEGO_FLAGS='--renew-days 25'")), RENEWED),
     "--filename": (store_as_site, "site.crt is overdue"),
     "other names": (move_to_other_names, f"/{ZONE}.crt is overdue"),
-    "relative path": (in_folder(setting("LEGO_PATH=lego")), "LEGO_PATH is relative"),
+    "relative path": (in_host_directory(setting("LEGO_PATH=lego")), "LEGO_PATH is relative"),
     "CA down": (take_the_ca_down, "ca.example.net"),
-    "writes refused": (refuse_legos_writes, "HTTP 400"),
+    "writes refused": (refuse_writes_for_lego, "HTTP 400"),
     "key revoked": (revoke_the_key, "rejected the API key"),
-    "no key": (in_folder(write("freens.ini", "")), "No FreeNS API key"),
+    "no key": (in_host_directory(write("freens.ini", "")), "No FreeNS API key"),
 }
 
 
 @pytest.mark.parametrize("row", LEGO_ROWS)
-def test_lego(lab, host, row):
+def test_lego_renews_or_the_problem_is_reported(lab, host, row):
     damage, phrase = LEGO_ROWS[row]
     issue_once(lab, host, by_lego_renew)
     configure(host, ZONE)
     age(host, 90, DAYS_LEFT)
     aged = file(host, ".crt").read_bytes()
     damage(lab, host)
-    told = schedule(host, renew(host), "--lego-conf=lego.conf")
-    left = [path for path in host.directory.glob("lego/c*/*.crt") if path.read_bytes() == aged]
-    assert (left == []) == (phrase is RENEWED)
-    assert told == "" if phrase is RENEWED else phrase in told
+    output = run_renewal_and_daily_check(host, renew(host), "--lego-conf=lego.conf")
+    not_renewed = [
+        path for path in host.directory.glob("lego/c*/*.crt") if path.read_bytes() == aged
+    ]
+    assert (not_renewed == []) == (phrase is RENEWED)
+    assert output == "" if phrase is RENEWED else phrase in output

@@ -1,4 +1,4 @@
-"""Which certificates raise an alarm."""
+"""Whether a certificate raises an alert depends on its age, its renewal setup and its use."""
 
 import itertools
 import json
@@ -16,17 +16,18 @@ from ...lab.stored import (
 from ...lab.world import ZONE
 from ..common import (
     daily_check,
-    put_certbots,
-    put_elsewhere,
-    put_legos,
-    schedule_lego,
     status,
+    store_certbot_certificate,
+    store_lego_certificate,
+    store_unknown_certificate,
+    write_lego_config,
     write_status_ini,
 )
 
 DAYS_LEFT = {"fresh": 60, "overdue": 10, "expired": -1}
-# By claimed, served and replaced. "Replaced" is a fresh certificate for its name on another port.
-VERDICTS = {
+# The keys are (is managed, is served, is replaced), and the values are the expected statuses for
+# the ages in DAYS_LEFT. "Replaced" means that another port serves a fresh certificate for the name.
+EXPECTED_STATUSES = {
     (True, True, True): ("ok", "failure", "failure"),
     (True, True, False): ("ok", "failure", "failure"),
     (True, False, True): ("ok", "failure", "failure"),
@@ -38,61 +39,69 @@ VERDICTS = {
 }
 
 
-def verdicts(run):
+def statuses_by_name(run):
     run.wait()
     report = json.loads(run.ends(run.returncode))
     found = {each["name"]: each["status"] for each in report["certificates"]}
     return found | dict.fromkeys(report["unchecked"], "ok")
 
 
-@pytest.mark.parametrize("put", [put_certbots, put_legos])
-def test_claimed_served_and_replaced_by_age(lab, host, nginx, put):
+@pytest.mark.parametrize("store_certificate", [store_certbot_certificate, store_lego_certificate])
+def test_alert_depends_on_age_and_on_being_managed_served_or_replaced(
+    lab, host, nginx, store_certificate
+):
     sites = [(f"127.0.0.1:{port}", "_", lab.certificate, lab.certificate) for port in (443, 993)]
     expected = {}
-    for (row, results), age in itertools.product(VERDICTS.items(), DAYS_LEFT):
+    for (row, results), age in itertools.product(EXPECTED_STATUSES.items(), DAYS_LEFT):
         is_managed, is_served, is_replaced = row
-        name = f"claimed-{is_managed:d}-served-{is_served:d}-replaced-{is_replaced:d}-{age}.{ZONE}"
+        name = f"managed-{is_managed:d}-served-{is_served:d}-replaced-{is_replaced:d}-{age}.{ZONE}"
         expected[name] = dict(zip(DAYS_LEFT, results))[age]
-        files = put(host, name, DAYS_LEFT[age], is_managed)
+        files = store_certificate(host, name, DAYS_LEFT[age], is_managed)
         if is_served:
             sites.append(("127.0.0.1:993", name, *files))
         if is_replaced:
-            sites.append(("127.0.0.1:443", name, *put_elsewhere(host, [name])))
+            sites.append(("127.0.0.1:443", name, *store_unknown_certificate(host, [name])))
     nginx(*sites)
-    assert verdicts(daily_check(host, "--json")) == expected
+    assert statuses_by_name(daily_check(host, "--json")) == expected
 
-    # What is served is not offered for deletion, and the other warning ends with its command.
+    # `status` suggests deleting only the certificate that is not served, and that clears its
+    # warning.
     output = daily_check(host, "-q").ends(1)
     [retiring] = commands_in(output)[True]
-    assert "claimed-0-served-0-replaced-0-overdue" in retiring
+    assert "managed-0-served-0-replaced-0-overdue" in retiring
     follow(host, output, retiring=True)
-    assert "warning" not in verdicts(daily_check(host, "--json")).values()
+    assert "warning" not in statuses_by_name(daily_check(host, "--json")).values()
 
 
-@pytest.mark.parametrize("put", [put_certbots, put_legos])
-def test_what_is_served_for_a_name_decides(lab, host, nginx, put):
-    sites = [("127.0.0.1:443", "_", lab.certificate, lab.certificate)]  # overdue, for other names
+@pytest.mark.parametrize("store_certificate", [store_certbot_certificate, store_lego_certificate])
+def test_alert_depends_on_the_certificate_that_is_served_for_each_name(
+    lab, host, nginx, store_certificate
+):
+    # The default site has an overdue certificate for other names.
+    sites = [("127.0.0.1:443", "_", lab.certificate, lab.certificate)]
 
-    def case(label, left, is_managed, served, days=(90, 80), names=()):
+    def case(label, days_left, is_managed, served, days=(90, 80), names=()):
         name = f"{label}.{ZONE}"
-        put(host, name, left, is_managed, [name, *names])
-        sites.append(("127.0.0.1:443", name, *put_elsewhere(host, served or [name], days)))
+        store_certificate(host, name, days_left, is_managed, [name, *names])
+        sites.append(
+            ("127.0.0.1:443", name, *store_unknown_certificate(host, served or [name], days))
+        )
         return name
 
     expected = {
         case("proxy", 85, True, None, (90, 60)): "ok",
         case("yearly", 85, True, None, (398, 40)): "ok",
         case("late-proxy", 85, True, None, (90, 10)): "failure",
-        case("lapsed", -5, False, None, (90, -1)): "failure",
+        case("expired", -5, False, None, (90, -1)): "failure",
         case("a.under", 10, False, [f"*.under.{ZONE}"]): "ok",
         case("wild", 10, False, [f"wild.{ZONE}", f"*.w.{ZONE}"], names=[f"*.w.{ZONE}"]): "ok",
         case("half", 10, False, None, names=[f"mail.{ZONE}"]): "warning",
     }
     nginx(*sites)
-    assert verdicts(daily_check(host, "--json")) == expected
+    assert statuses_by_name(daily_check(host, "--json")) == expected
 
 
-def test_a_certificate_that_is_served_is_not_offered_for_deletion(host, nginx):
+def test_status_does_not_suggest_deleting_a_served_certificate(host, nginx):
     add(host)
     add(host, "webroot", [f"www.{ZONE}"], (90, 10), "authenticator = webroot")
     assert commands_in(status(host, "-q").ends(1))[True] != []
@@ -101,11 +110,11 @@ def test_a_certificate_that_is_served_is_not_offered_for_deletion(host, nginx):
     assert commands_in(status(host, "-q").ends(1))[True] == []
 
 
-def test_a_backup_is_silent_while_the_renewed_one_is_served(host, nginx):
+def test_overdue_backup_raises_no_alert_while_renewed_certificate_is_served(host, nginx):
     add(host, days=(90, 20))
     shutil.copytree(host.directory / "etc/live/site", host.directory / "etc/live/site.bak", True)
     add(host)
-    schedule_lego(host, "site", ZONE)
+    write_lego_config(host, "site", ZONE)
     store(host, ZONE, [ZONE])
     store(host, f"{ZONE}.old", [ZONE], (90, 20))
     output = daily_check(host, "-q").ends(0, "site.bak is overdue", f"{ZONE}.old.crt is overdue")
@@ -115,12 +124,12 @@ def test_a_backup_is_silent_while_the_renewed_one_is_served(host, nginx):
     assert daily_check(host, "-q").ends(0) == ""
 
 
-def test_status_ini_adds_endpoints_and_they_are_something_to_watch(lab, host, nginx):
+def test_status_checks_endpoints_listed_in_status_ini(lab, host, nginx):
     lab.registrar["example.net."] += [f"site A {network.SPARE}"]
     lab.publish()
-    nginx((f"{network.SPARE}:443", "_", *put_elsewhere(host, ["site.example.net"])))
+    nginx((f"{network.SPARE}:443", "_", *store_unknown_certificate(host, ["site.example.net"])))
     trust = {"SSL_CERT_FILE": host.directory / "proxy-0/authority.pem"}
-    daily_check(host, "-q").ends(1, "nothing is being watched", "`served = HOST`")
+    daily_check(host, "-q").ends(1, "nothing to monitor", "`served = HOST`")
     write_status_ini(host, "served = site.example.net\n")
     daily_check(host, **trust).ends(0, "ok site.example.net:443", "0 failures, 0 warnings")
 
@@ -130,12 +139,14 @@ def test_status_ini_adds_endpoints_and_they_are_something_to_watch(lab, host, ng
     assert daily_check(host, "-q", "--certbot-dir=etc").ends(0) == ""
 
 
-def test_an_ignored_certificate_is_never_ok_and_has_no_gauge(lab, host):
+def test_ignored_certificate_is_not_shown_as_ok_and_has_no_metrics(lab, host):
     add(host, "site")
     add(host, "old site", days=(90, -1))
     write_status_ini(host, "ignore = site, old site, typo\n")
     assert daily_check(host, "-q").ends(0) == ""
-    output = daily_check(host).ends(0, "- site: ignored", "- old site: ignored", "listed as typo")
+    output = daily_check(host).ends(
+        0, "- site: ignored", "- old site: ignored", "typo matches no certificate"
+    )
     assert "ok " not in output
     assert 'certificate="' not in daily_check(host, "--prometheus").ends(0)
     report = json.loads(daily_check(host, "--json").ends(0))
@@ -143,7 +154,7 @@ def test_an_ignored_certificate_is_never_ok_and_has_no_gauge(lab, host):
     assert lab.api.requests == []
 
 
-def test_a_mistake_in_status_ini_is_named_and_the_certificates_are_still_judged(host):
+def test_status_reports_invalid_status_ini_lines_and_still_checks_certificates(host):
     add(host, "late", days=(90, 10))
     add(host, "old", days=(90, 10))
     write_status_ini(host, "# mine\nserve = hunter2\nhunter2\nignore = old\n")
@@ -151,9 +162,11 @@ def test_a_mistake_in_status_ini_is_named_and_the_certificates_are_still_judged(
     assert "hunter2" not in daily_check(host, "-q").ends(1, *phrases)
 
 
-def test_each_settings_file_is_run_once_even_if_it_fails(host):
+def test_status_evaluates_each_config_file_once_even_if_it_fails(host):
     for name, last in {"a": "true", "b": "true", "c": "false"}.items():
-        schedule_lego(host, name, f"{name}.{ZONE}", f"echo >>{host.directory}/ran-{name}\n{last}")
+        write_lego_config(
+            host, name, f"{name}.{ZONE}", f"echo >>{host.directory}/ran-{name}\n{last}"
+        )
         store(host, f"{name}.{ZONE}", [f"{name}.{ZONE}"])
     daily_check(host, "-q").ends(1, "The shell cannot read", "affects lego-c.conf.", "1 failure, 0")
     assert [path.read_text() for path in host.directory.glob("ran-*")] == ["\n"] * 3

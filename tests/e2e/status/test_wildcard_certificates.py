@@ -14,9 +14,9 @@ from ...lab.world import ZONE
 from ..common import (
     APEX_AND_WILDCARD,
     daily_check,
-    put_certbots,
-    put_elsewhere,
     status,
+    store_certbot_certificate,
+    store_unknown_certificate,
     write_status_ini,
 )
 
@@ -33,7 +33,7 @@ def default_site(request, lab):
 
 
 def store_wildcard(host, days_left):
-    return put_certbots(host, "site", days_left, True, APEX_AND_WILDCARD)
+    return store_certbot_certificate(host, "site", days_left, True, APEX_AND_WILDCARD)
 
 
 @pytest.mark.smoke
@@ -57,7 +57,10 @@ def test_status_fails_when_proxy_serves_expired_copy_of_legos_wildcard(
         lab.account.add(ZONE, record)
     configure(host, f"*.{ZONE}")
     store(host, f"_.{ZONE}", [f"*.{ZONE}"])
-    nginx(default_site, (HTTPS, f"app.{ZONE}", *put_elsewhere(host, [f"*.{ZONE}"], (90, -1))))
+    nginx(
+        default_site,
+        (HTTPS, f"app.{ZONE}", *store_unknown_certificate(host, [f"*.{ZONE}"], (90, -1))),
+    )
     run = host.command("freens-acme", "status", "-q", "--lego-conf=lego.conf")
     run.ends(1, f"overdue certificate for app.{ZONE}", "1 failure")
 
@@ -70,9 +73,9 @@ def test_status_is_quiet_when_covered_hosts_have_other_valid_certificates(
     store_wildcard(host, 80)
     nginx(
         default_site,
-        (HTTPS, f"own.{ZONE}", *put_certbots(host, f"own.{ZONE}", 40, True)),
-        (HTTPS, f"proxy.{ZONE}", *put_elsewhere(host, [f"proxy.{ZONE}"])),
-        (HTTPS, f"a.deep.{ZONE}", *put_elsewhere(host, [f"a.deep.{ZONE}"], (90, -1))),
+        (HTTPS, f"own.{ZONE}", *store_certbot_certificate(host, f"own.{ZONE}", 40, True)),
+        (HTTPS, f"proxy.{ZONE}", *store_unknown_certificate(host, [f"proxy.{ZONE}"])),
+        (HTTPS, f"a.deep.{ZONE}", *store_unknown_certificate(host, [f"a.deep.{ZONE}"], (90, -1))),
     )
     assert status(host, "-q").ends(0) == ""
     assert len(lab.api.requests) == 2
@@ -80,8 +83,8 @@ def test_status_is_quiet_when_covered_hosts_have_other_valid_certificates(
 
 def test_valid_certificate_for_one_host_does_not_replace_an_unmanaged_wildcard(lab, host, nginx):
     add(host, "apex", [ZONE])
-    put_certbots(host, "old", 10, False, [f"*.{ZONE}"])
-    nginx(REJECTING_SITE, (HTTPS, f"www.{ZONE}", *put_elsewhere(host, [f"www.{ZONE}"])))
+    store_certbot_certificate(host, "old", 10, False, [f"*.{ZONE}"])
+    nginx(REJECTING_SITE, (HTTPS, f"www.{ZONE}", *store_unknown_certificate(host, [f"www.{ZONE}"])))
     status(host, "-q").ends(0, "is overdue", "0 failures, 1 warning")
 
 
@@ -106,7 +109,7 @@ def test_summary_says_not_seen_when_served_names_cannot_be_discovered(
 
 def test_status_requests_at_most_1000_hosts_and_says_so(lab, host, nginx):
     lab.account.add(ZONE, *(f"h{number:04} A 192.0.2.1" for number in range(1000)))
-    expired = put_elsewhere(host, [f"*.{ZONE}"], (90, -1))
+    expired = store_unknown_certificate(host, [f"*.{ZONE}"], (90, -1))
     nginx(
         REJECTING_SITE,
         (HTTPS, f"h0999.{ZONE}", *store_wildcard(host, 80)),
@@ -124,7 +127,7 @@ def test_status_stays_under_80_mb_for_certificates_with_100_names(host, nginx):
     sites = []
     for number in range(5):
         names = [f"n{each}.c{number}.{ZONE}" for each in range(100)]
-        files = put_certbots(host, f"c{number}", 80, True, names)
+        files = store_certbot_certificate(host, f"c{number}", 80, True, names)
         for port in (443, 465, 993, 995):
             sites.append((f"127.0.0.1:{port}", f"*.c{number}.{ZONE}", *files))
     nginx(*sites)
