@@ -79,13 +79,13 @@ def misconfigured_certbot_certificates(host):
 
 def misconfigured_lego_certificates(host):
     faults = {
-        "Cannot use /none": "LEGO=/none",
-        "Correct EXEC_PATH": "EXEC_PATH=/none",
+        "Cannot run /none": "LEGO=/none",
+        "Set EXEC_PATH": "EXEC_PATH=/none",
         "does not support the flag": "LEGO_FLAGS=--no-such-flag",
         "/none in RELOAD_HOOK was not found": "RELOAD_HOOK=/none",
-        "usual window": "LEGO_FLAGS=--days=90",
+        "default renewal window": "LEGO_FLAGS=--days=90",
         "key type differs": "LEGO_KEY_TYPE=rsa2048",
-        "would replace a real one": "LEGO_SERVER=https://staging.example.net/dir",
+        "would replace the production certificate": "LEGO_SERVER=https://staging.example.net/dir",
         "has no private key": "LEGO_PEM=true",
     }
     for number, line in enumerate(faults.values()):
@@ -95,7 +95,7 @@ def misconfigured_lego_certificates(host):
     file(host, ".pem", f"l7.{ZONE}").touch()
     write_lego_config(host, "0-copy", f"l0.{ZONE}")
     write_lego_config(host, "slip", ZONE, "EMAIL=")
-    others = {"lego-0-copy.conf": "is skipped", "lego-slip.conf": "does not set EMAIL"}
+    others = {"lego-0-copy.conf": "lego-renew skips", "lego-slip.conf": "does not set EMAIL"}
     return {f"l{number}.{ZONE}": phrase for number, phrase in enumerate(faults)} | others
 
 

@@ -192,8 +192,8 @@ def test_status_reports_duplicate_config_file_and_suggested_command_disables_it(
     copy = configure(host, ZONE, "LEGO_FLAGS='-k rsa2048'").rename(host.directory / "lego-2.conf")
     configure(host, ZONE)
     store(host, ZONE, [ZONE])
-    output = lego_status(host, "-q", "--lego-conf", copy).ends(1, "It is skipped")
-    assert "lego-renew" not in output
+    output = lego_status(host, "-q", "--lego-conf", copy).ends(1, "lego-renew skips")
+    assert "lego-renew" not in " ".join(commands_in(output)[False])
     follow(host, output)
     assert (copy.exists(), lego_status(host, "-q").ends(0)) == (False, "")
 
