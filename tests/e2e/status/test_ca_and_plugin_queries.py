@@ -117,7 +117,8 @@ def test_status_limits_time_and_size_of_acme_directory_response(lab, host, ca, m
 def test_unanswered_acme_directory_stays_a_notice_when_renewal_is_near(lab, host, ca):
     ca.body = None
     set_up(lab, host, '@ CAA 0 issue "first.test"', days_left=33)
-    status(host, "-q").ends(0, "did not answer", "1 warning")
+    status(host).ends(0, "did not answer", "1 warning")
+    assert status(host, "-q").ends(0) == ""
 
 
 def test_status_suggests_replacing_cname_when_third_party_caa_forbids_the_ca(lab, host):

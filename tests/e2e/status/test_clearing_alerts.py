@@ -128,8 +128,9 @@ def damaged_certbot_certificates(host):
 
 def damaged_lego_certificates(host):
     names = {label: f"{label}.{ZONE}" for label in ("open", "staple", "reload", "copy", "ready")}
-    for name in names.values():
-        store_lego_certificate(host, name, 80, True)
+    for label, name in names.items():
+        if label != "ready":  # That certificate has a LEGO_PATH of its own.
+            store_lego_certificate(host, name, 80, True)
     write_lego_config(host, names["open"], names["open"], "FREENS_API_KEY=a").chmod(0o644)
     must_staple = f"LEGO_SERVER={SERVER} LEGO_MUST_STAPLE=true"
     write_lego_config(host, names["staple"], names["staple"], must_staple)
@@ -221,7 +222,7 @@ def badly_served_certificates(host, nginx):
         for name in ("old", "proxy")
     }
     served["proxy"] = store_unknown_certificate(host, [f"proxy.{ZONE}"], (90, -1))
-    served["copy"] = store_certbot_certificate(host, f"copy.{ZONE}", -1, False)
+    served["unmanaged"] = store_certbot_certificate(host, f"unmanaged.{ZONE}", -1, False)
     sites = [("127.0.0.1:443", f"{name}.{ZONE}", *files) for name, files in served.items()]
     endpoints = {"not for 127": (90, 80), "does not trust": (90, 80)}
     endpoints |= {"valid only from": (90, 91), "Renewal is overdue": (90, 10)}
@@ -238,7 +239,7 @@ def badly_served_certificates(host, nginx):
     store_lego_certificate(host, f"left.{ZONE}", 10, False)
     phrases |= {f"old.{ZONE}": "an older", f"proxy.{ZONE}": "an overdue"}
     return phrases | {
-        f"copy.{ZONE}": "has expired. certbot will not renew",
+        f"unmanaged.{ZONE}": "has expired. certbot will not renew",
         f"left.{ZONE}": "None of the lego config files",
     }
 

@@ -153,7 +153,10 @@ LEGO_ROWS = {
     "lego 5's flag": (in_host_directory(setting("LEGO_FLAGS='--renew-days 25'")), RENEWED),
     "--filename": (store_as_site, "site.crt is overdue"),
     "other names": (move_to_other_names, f"/{ZONE}.crt is overdue"),
-    "relative path": (in_host_directory(setting("LEGO_PATH=lego")), "LEGO_PATH in lego.conf is a relative path"),
+    "relative path": (
+        in_host_directory(setting("LEGO_PATH=lego")),
+        "LEGO_PATH in lego.conf is a relative path",
+    ),
     "CA down": (take_the_ca_down, "ca.example.net"),
     "writes refused": (refuse_writes_for_lego, "HTTP 400"),
     "key revoked": (revoke_the_key, "rejected the API key"),
