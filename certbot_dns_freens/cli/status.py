@@ -137,7 +137,8 @@ def _describe_affected(affected: list[tuple[CertificateDescription, Finding]]) -
     scope = f"This affects {names}."
     expiries = [day(_expiry(each)) for each in descriptions if each.certificate]
     if expiries and expiries[0] not in affected[0][1].diagnosis.problem:
-        subject = "The earliest" if len(descriptions) > 1 else "The certificate's"
+        kind = "served" if descriptions[0].client == "served" else "stored"
+        subject = "The earliest" if len(descriptions) > 1 else f"The {kind} certificate's"
         scope += f" {subject} expiry date is {expiries[0]}."
     return scope
 

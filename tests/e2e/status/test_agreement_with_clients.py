@@ -219,7 +219,11 @@ def test_status_fails_exactly_when_lego_renew_cannot_renew(lab, host, kind):
     [
         (remove(f"lego/certificates/{ZONE}.key"), 1, "No such file"),
         (write(f"lego/certificates/{ZONE}.key", "junk"), 1, "Cannot load the certificate"),
-        (write(f"lego/certificates/{ZONE}.crt", "junk"), 1, "certificate is missing or damaged"),
+        (
+            write(f"lego/certificates/{ZONE}.crt", "junk"),
+            1,
+            "certificate for that key is missing or damaged",
+        ),
         (write(f"{LEGO_ACCOUNT}/account.json", "{"), 1, "account.json is damaged"),
     ],
     ids=["key gone", "key", "certificate", "account"],

@@ -391,7 +391,7 @@ def test_status_fails_for_expired_ip_address_certificate(host):
 @pytest.mark.parametrize("line", ["renew-by-default = true", "force-renewal", "force-renewal=no"])
 def test_status_warns_when_cli_ini_forces_renewal_on_every_run(host, line):
     add(host, options="authenticator = webroot")
-    add(host, "ours")
+    add(host, "freens")
     (host.directory / "etc/cli.ini").write_text(f"{line}\n")
     output = " ".join(status(host, "-q").ends(0).split())
     warning = f"The option {line.split()[0]} in {host.directory}/etc/cli.ini makes certbot renew"
