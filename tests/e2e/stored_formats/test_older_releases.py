@@ -104,7 +104,7 @@ def issue_with_pem_and_pfx(lab, host):
 
 
 @pytest.mark.parametrize(
-    "folder", [FORMAT_4, FORMAT_6, FORMAT_7], ids=["format 4", "format 6", "format 7"]
+    "directory", [FORMAT_4, FORMAT_6, FORMAT_7], ids=["format 4", "format 6", "format 7"]
 )
 def test_ready_directory_of_older_release_is_installed_without_new_order(lab, host, directory):
     issue_once(lab, host, issue_with_pem_and_pfx)
