@@ -16,7 +16,6 @@ import logging
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from certbot_dns_freens import console, signals
@@ -71,16 +70,6 @@ def read_challenge_log(log: Path) -> dict[Challenge, str]:
     text = log.read_text() if log.exists() else ""
     lines = re.findall(r"(\w+) (\S+) (\S+)\n", text)
     return {Challenge(name, value): action for action, name, value in lines}
-
-
-def is_script_running(log: Path) -> bool:
-    """Return True if a `lego-freens` process is running, as shown by its lock on the file `log`."""
-    with suppress(FileNotFoundError), log.open() as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
 
 
 def _lock_until_exit(log: Path) -> None:

@@ -52,7 +52,7 @@ class Inspection(NamedTuple):
 def inspect_files(settings: Settings) -> list[Finding]:
     """Check the permissions of the credentials file and the API key file."""
     findings = []
-    for path in settings.files:
+    for path in settings.secret_paths:
         if exposed := exposure(path):
             findings.append(Finding("warning", "file", exposed))
         else:

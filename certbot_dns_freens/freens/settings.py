@@ -61,7 +61,7 @@ class Settings:
     # These fields record where the values came from. They are not compared, so that equal settings
     # from different files can share one API client.
     key_source: str = field(default="", compare=False)
-    files: tuple[str, ...] = field(default=(), compare=False)
+    secret_paths: tuple[str, ...] = field(default=(), compare=False)
     option_names: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     def option(self, name: str) -> str:
@@ -135,7 +135,7 @@ def load_settings(
         proxy=_proxy(values.get("api_url", Settings.api_url), transport),
         ca_bundle=_variable(transport, "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
         key_source=raw["api_key"].source,
-        files=tuple(files),
+        secret_paths=tuple(files),
         option_names=option_names,
     )
 

@@ -37,12 +37,18 @@ class FindingCollector:
 
     @contextmanager
     def catch_errors(
-        self, remedy: str = "", commands: Iterable[str] = (), *, may_be_obsolete: bool = False
+        self,
+        remedy: str = "",
+        commands: Iterable[str] = (),
+        *,
+        may_be_obsolete: bool = False,
+        is_shared: bool = False,
     ) -> Iterator[None]:
         """Record an error that the `with` block raises as a failure, and continue after the block.
 
         If `remedy` is given, it replaces the error's own advice, together with `commands`. A
-        permission error always keeps its own advice, because the file may be intact.
+        permission error always keeps its own advice, because the file may be intact. With
+        `is_shared`, the failure is a `HostFinding`.
         """
         try:
             yield
@@ -53,7 +59,8 @@ class FindingCollector:
             if remedy:
                 found = Diagnosis(found.problem, remedy, commands=commands)
                 self.may_be_obsolete |= may_be_obsolete
-            self.add(Finding("failure", "renewal", found))
+            finding = Finding("failure", "renewal", found)
+            self.add(host_finding(finding) if is_shared else finding)
         except OSError as error:
             problem = f"Cannot read {error.filename}: {error.strerror}."
             if isinstance(error, PermissionError):

@@ -52,7 +52,7 @@ class CertificateFetcher:
         except (ConnectionResetError, BrokenPipeError):
             raise FreensError("the server closed the connection") from None
         except OSError as error:
-            raise Unreachable(str(error.strerror)) from None
+            raise Unreachable(error.strerror or str(error)) from None
         return _parse(der)
 
     def _handshake(

@@ -242,7 +242,9 @@ def _read_renewal_settings(
         "Restore certbot's accounts directory from a backup, or renew the certificate with a new "
         "ACME account."
     )
-    with collector.catch_errors(remedy, new_account_commands(lineage)):
+    # If cli.ini selects another CA, that may be the only reason why the account is missing.
+    ca_is_overridden = lineage.server != lineage.stored_server
+    with collector.catch_errors(remedy, new_account_commands(lineage), is_shared=ca_is_overridden):
         account = account_url(lineage)
     collector.add(*check_options(lineage, certificate))
     with collector.catch_errors():
