@@ -25,7 +25,7 @@ from ...lab.lego_renew import (
 )
 from ...lab.stored import issue_once
 from ...lab.world import ZONE
-from ..common import daily_check, put_elsewhere, write_status_ini
+from ..common import daily_check, store_unknown_certificate, write_status_ini
 
 STORED = Path(__file__).with_name("format-1")
 RECORD = f"lego/lego-renew/_.{ZONE}.json"
@@ -156,7 +156,7 @@ def test_older_record_causes_no_order_when_pem_and_pfx_were_changed_or_moved(lab
 def test_status_ini_of_format_7_adds_its_endpoints_and_ignores_its_certificates(lab, host, nginx):
     lab.registrar["example.net."] += [f"site A {network.SPARE}"]
     lab.publish()
-    files = put_elsewhere(host, ["site.example.net"])
+    files = store_unknown_certificate(host, ["site.example.net"])
     nginx(*((f"{network.SPARE}:{port}", "_", *files) for port in (443, 8443)))
     add(host, "old site", days=(90, -1))
     store(host, "_.old.example.com", ["*.old.example.com"], (90, -1))
