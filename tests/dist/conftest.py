@@ -146,7 +146,9 @@ class Machine:
         if name != "certbot" and (self.root / f"etc/cron.d/{name}").exists():
             printed = self.run_cron_entry(name).ends(status)
             return self.mails() + ([f"From cron: {printed}"] if printed else [])
-        self.shell(f"systemctl is-active --quiet {name}.timer")
+        # systemd refuses to start a unit more than five times in ten seconds, which a test can
+        # reach on a fast machine. `reset-failed` restarts that count.
+        self.shell(f"systemctl is-active --quiet {name}.timer && systemctl reset-failed {name}")
         self.shell(f"systemctl start {name}", status)
         return self.mails()
 

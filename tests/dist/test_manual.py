@@ -108,7 +108,8 @@ def test_lego_page_takes_a_bare_host_to_a_site_served_by_nginx(boot, tmp_path):
     machine.shell("test ! -e /ran")
 
     # A restore from backup has brought back a blank config file with a different LEGO_PATH.
-    near = pki.write_certificates(tmp_path, [f"mail.{ZONE}"], left=10)[1].read_text()
+    # The certificate there is for a name that the served wildcard does not cover.
+    near = pki.write_certificates(tmp_path, ["mail.example.com"], left=10)[1].read_text()
     machine.write("srv/lego/certificates/site.crt", near)
     machine.shell("sed 's|/var/lib|/srv|' packaging/lego.conf >/etc/freens/lego-old.conf")
     [mail] = machine.run_job("freens-status", 1)
@@ -410,7 +411,8 @@ def test_single_file_renews_by_timer_and_cron_and_keeps_file_owners(lab, boot, t
     machine.shell("chown -R nobody:nogroup /mine && chgrp www-data /mine/certificates/*.key")
     orders = lab.ca.orders()
     output = machine.shell("runuser -u nobody -- lego-renew --force /mine/lego.conf", status=1)
-    assert f"/mine/certificates/_.{ZONE}.key and keep its owner and its group" in output
+    assert f"Cannot replace /mine/certificates/_.{ZONE}.key, because the current user" in output
+    assert "may not give the new file the same owner and group" in output
     assert lab.ca.orders() == orders
 
     machine.shell("systemctl stop nginx && nginx && mv /run/systemd/system /run/systemd/hidden")
