@@ -26,8 +26,8 @@ from typing import Callable
 from dns.name import Name
 
 from .freens.api import Account
-from .freens.diagnosis.dead_ends import undelegated
 from .freens.diagnosis.delegation import check_route, still_missing
+from .freens.diagnosis.misplaced import undelegated
 from .freens.diagnosis.wildcards import with_records
 from .freens.dns_client import DnsClient
 from .freens.dns_facts import Route, Server, names_of

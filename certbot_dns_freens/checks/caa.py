@@ -12,7 +12,6 @@ from typing import Any, Callable
 
 from dns.name import Name
 
-from ..freens.diagnosis.dead_ends import extend_chain
 from ..freens.diagnosis.delegation import explain_failed_lookup
 from ..freens.diagnosis.findings import (
     Finding,
@@ -23,6 +22,7 @@ from ..freens.diagnosis.findings import (
     ok,
     warning,
 )
+from ..freens.diagnosis.misplaced import extend_chain
 from ..freens.dns_client import DnsClient
 from ..freens.dns_facts import Lookup, names_of
 from ..freens.errors import FreensError, Misplaced, Unanswered

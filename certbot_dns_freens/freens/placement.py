@@ -18,8 +18,7 @@ from typing import NamedTuple
 from dns.name import Name
 
 from .api import Account
-from .dead_end_facts import collect_misplaced_facts
-from .diagnosis.dead_ends import (
+from .diagnosis.misplaced import (
     MAX_ALIASES,
     cname_lookup_failed,
     explain_misplaced,
@@ -29,6 +28,7 @@ from .diagnosis.dead_ends import (
 from .dns_client import DnsClient
 from .dns_facts import FREENS_SERVERS, Lookup, NoAnswer, Route, Server, rdata
 from .errors import ApiError, FreensError, Misplaced
+from .misplaced_facts import collect_misplaced_facts
 from .names import is_digest
 from .records import Entry, Record, Zone, ZoneRecords
 from .threads import run_each

@@ -17,7 +17,7 @@ LAYERS = [
     ["deadline", "threads", "settings"],
     ["http", "api"],
     ["dns_query", "dns_client", "polling"],
-    ["connection", "dead_end_facts"],
+    ["connection", "misplaced_facts"],
     ["placement"],
     ["preflight", "writes", "propagation"],
     ["solver"],

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dns.name import Name
 
 from .api import Account
-from .diagnosis.dead_ends import MisplacedName
+from .diagnosis.misplaced import MisplacedName
 from .dns_client import DnsClient
 from .dns_facts import Lookup, Route
 from .names import ancestors, below
