@@ -26,17 +26,17 @@ from typing import Callable
 from dns.name import Name
 
 from .freens.api import Account
-from .freens.diagnosis.delegation import check_route, still_missing
-from .freens.diagnosis.misplaced import undelegated
+from .freens.diagnosis.delegation import check_delegation, propagation_timeout_error
+from .freens.diagnosis.misplaced import explain_undelegated
 from .freens.diagnosis.wildcards import with_records
 from .freens.dns_client import DnsClient
-from .freens.dns_facts import Route, Server, names_of
+from .freens.dns_facts import Delegation, Server, names_of
 from .freens.errors import Diagnosis, FreensError
 from .freens.names import base_of, below, digest_of, show
 from .freens.polling import Lagging, Poll, Target
 from .freens.propagation import timeout_remedy
 from .freens.records import ADDRESS_TYPES, Entry, Record, Zone, ZoneRecords
-from .freens.wildcards import Hiding, find_hiding, names_created_by
+from .freens.wildcards import WildcardConflict, find_wildcard_conflict, names_created_by
 from .freens.writes import delete_records
 
 logger = logging.getLogger(__name__)
@@ -54,9 +54,11 @@ class Plan:
     kind: str  # "A" or "AAAA"
     wanted: list[Entry]  # the requested address records; empty for `unset`
     servers: tuple[Server, ...]
-    route: Route | None
-    listing: ZoneRecords
-    hiding: Hiding | None  # the hosts for which a wildcard will stop answering, if there are any
+    zone_delegation: Delegation | None
+    zone_records: ZoneRecords
+    conflict: (
+        WildcardConflict | None
+    )  # the hosts for which a wildcard will stop answering, if there are any
     wildcard_copies: list[Record]  # copies of that wildcard's addresses, to add at those hosts
 
     @property
@@ -65,15 +67,15 @@ class Plan:
 
     @property
     def present(self) -> list[Record]:
-        return self.listing.at(self.name, self.kind)
+        return self.zone_records.at(self.name, self.kind)
 
     @property
     def other_type(self) -> list[Record]:
-        return self.listing.at(self.name, "AAAA" if self.kind == "A" else "A")
+        return self.zone_records.at(self.name, "AAAA" if self.kind == "A" else "A")
 
     @property
     def new(self) -> list[Entry]:
-        return [entry for entry in self.wanted if not self.listing.find(entry)]
+        return [entry for entry in self.wanted if not self.zone_records.find(entry)]
 
     @property
     def additions(self) -> list[Entry]:
@@ -82,7 +84,7 @@ class Plan:
         The wildcard stops answering for a name as soon as the name has one record. So parent
         names come first, and at each name the record types that the wildcard has come first.
         """
-        served = {record.type for record in self.hiding.records} if self.hiding else set()
+        served = {record.type for record in self.conflict.records} if self.conflict else set()
         entries = [record.entry for record in self.wildcard_copies] + self.new
         return sorted(entries, key=lambda e: (len(e.name), e.type not in served, e.type))
 
@@ -98,14 +100,14 @@ class Plan:
         """
         duplicates = []
         for entry in self.wanted:
-            copies = sorted(self.listing.find(entry), key=lambda record: record.id)
+            copies = sorted(self.zone_records.find(entry), key=lambda record: record.id)
             duplicates += copies[1:]
         return duplicates
 
     def wildcard_addresses(self) -> set[str]:
         """Return the addresses that a wildcard will give the name after its own are deleted."""
         old = set(self.old)
-        rest = ZoneRecords(record for record in self.listing.records if record not in old)
+        rest = ZoneRecords(record for record in self.zone_records.records if record not in old)
         created = names_created_by(rest, self.zone.name, self.name)
         served = rest.at(below(created[0].parent(), "*")) if created else []
         return {record.content for record in served if record.type == self.kind}
@@ -124,59 +126,59 @@ def make_plan(
             "Address records cannot be changed through a relay.",
             "Run this command with the API key of the FreeNS account, not with a relay secret.",
         )
-    servers, route = dns.servers(zone.name), dns.route(zone.name)
-    listing = account.listing(zone)
-    if aliases := listing.at(name, "CNAME"):
+    servers, zone_delegation = dns.servers(zone.name), dns.zone_delegation(zone.name)
+    zone_records = account.zone_records(zone)
+    if aliases := zone_records.at(name, "CNAME"):
         raise FreensError(
             f"{show(name)} has a CNAME record, `{aliases[0].entry}`, so it cannot have address "
             "records.",
             "Change the addresses of the CNAME's target instead, or first delete the CNAME record "
             "in FreeNS.",
         )
-    if delegation := listing.delegation(name):
+    if delegation := zone_records.delegation(name):
         raise FreensError(
             f"{show(name)} is delegated to other name servers by the record "
             f"`{delegation[0].entry}`.",
             "Change the addresses at the DNS provider that hosts the delegated zone.",
         )
     wanted = [Entry(zone, name, kind, address) for address in dict.fromkeys(addresses)]
-    hiding = find_hiding(listing, zone.name, name) if wanted else None
-    copies = _addresses_to_copy(hiding, kind) if hiding else []
-    return Plan(zone, name, kind, wanted, servers, route, listing, hiding, copies)
+    conflict = find_wildcard_conflict(zone_records, zone.name, name) if wanted else None
+    copies = _addresses_to_copy(conflict, kind) if conflict else []
+    return Plan(zone, name, kind, wanted, servers, zone_delegation, zone_records, conflict, copies)
 
 
-def _addresses_to_copy(hiding: Hiding, kind: str) -> list[Record]:
+def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
     """Return copies of a wildcard's address records, for the hosts that it will stop answering for.
 
     The name that is being set gets no copy of type `kind`, because the user gave those addresses.
     """
-    if aliases := [record for record in hiding.records if record.type == "CNAME"]:
+    if aliases := [record for record in conflict.records if record.type == "CNAME"]:
         # A wildcard CNAME has no addresses to copy. The change is safe only if each affected host
         # gets an A record from this command, because every client can use IPv4.
-        for host in hiding.hosts:
-            if host != hiding.name or kind != "A":
+        for host in conflict.hosts:
+            if host != conflict.name or kind != "A":
                 raise FreensError(
                     f"After this change, {show(host)} would lose the addresses that it now gets "
                     f"from the wildcard record `{aliases[0].entry}`.",
                     f"First give {show(host)} an IPv4 address of its own, with "
                     f"`freens-acme set {show(host)} A ADDRESS`.",
                 )
-    addresses = [each for each in hiding.copies if each.type in ADDRESS_TYPES]
+    addresses = [each for each in conflict.copies if each.type in ADDRESS_TYPES]
     at_hosts = [each for each in addresses if not each.name.is_wild()]
-    return [each for each in at_hosts if (each.name, each.type) != (hiding.name, kind)]
+    return [each for each in at_hosts if (each.name, each.type) != (conflict.name, kind)]
 
 
 def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
     """Yield the warnings to print before making the change. `asked_ttl` is the --ttl option."""
     # A missing delegation is only a warning, because users add records before delegating a zone.
-    if plan.route and plan.route.is_elsewhere:
-        yield undelegated(plan.zone, plan.route).problem
-    elif plan.route and plan.route.is_doubtful:
-        yield check_route(plan.route).diagnosis.problem
-    if plan.hiding and (lost := _lost_records(plan, plan.hiding)):
+    if plan.zone_delegation and plan.zone_delegation.is_not_served_by_freens:
+        yield explain_undelegated(plan.zone, plan.zone_delegation).problem
+    elif plan.zone_delegation and plan.zone_delegation.is_unconfirmed:
+        yield check_delegation(plan.zone_delegation).diagnosis.problem
+    if plan.conflict and (lost := _lost_records(plan, plan.conflict)):
         problem = (
-            f"After this change, the wildcard {show(plan.hiding.wildcard)} will no longer answer "
-            f"for {show(plan.hiding.hosts[0])} or for the names below it."
+            f"After this change, the wildcard {show(plan.conflict.wildcard)} will no longer answer "
+            f"for {show(plan.conflict.hosts[0])} or for the names below it."
         )
         remedy = "If those names still need the wildcard's records, add these copies:"
         yield str(with_records(problem, remedy, lost))
@@ -211,10 +213,10 @@ def _unroutable_kind(text: str) -> str:
     return ""
 
 
-def _lost_records(plan: Plan, hiding: Hiding) -> list[Record]:
+def _lost_records(plan: Plan, conflict: WildcardConflict) -> list[Record]:
     """Return the records that names get from the wildcard now, but will lose with this change."""
     lost = []
-    for record in hiding.copies:
+    for record in conflict.copies:
         is_replaced = (record.name, record.type) == (plan.name, plan.kind)
         is_host_address = not record.name.is_wild() and record.type in (*ADDRESS_TYPES, "CNAME")
         if not (is_replaced or is_host_address):
@@ -276,7 +278,7 @@ def _copied_addresses_note(plan: Plan, name: Name, options: Sequence[str]) -> st
 def _other_records_with_old_address(plan: Plan) -> list[Record]:
     """Return the other records in a wildcard's domain that point to the wildcard's old address."""
     old = {(record.type, record.content) for record in plan.old}
-    same = [each for each in plan.listing.records if (each.type, each.content) in old]
+    same = [each for each in plan.zone_records.records if (each.type, each.content) in old]
     base = base_of(plan.name)
     return [each for each in same if each.name != plan.name and each.name.is_subdomain(base)]
 
@@ -411,7 +413,7 @@ class AddressChange:
             raise self._conflict_error(f"added {now.old[0].content}", now)
 
     def _reread_zone(self) -> Plan:
-        return replace(self._plan, listing=self._account.fresh_listing(self._plan.zone))
+        return replace(self._plan, zone_records=self._account.fetch_zone_records(self._plan.zone))
 
     def _conflict_error(self, change: str, now: Plan) -> FreensError:
         addresses = ", ".join(record.content for record in now.present)
@@ -455,14 +457,20 @@ class AddressChange:
             return
         self._progress(f"Waiting up to {limit} s for the change to reach {names_of(plan.servers)}")
         target = Target(
-            plan.zone.name, plan.name, plan.kind, plan.servers, plan.route, wanted, is_unwanted
+            plan.zone.name,
+            plan.name,
+            plan.kind,
+            plan.servers,
+            plan.zone_delegation,
+            wanted,
+            is_unwanted,
         )
         try:
             seconds = Poll(self._dns, [target], self._progress).run(limit)
         except Lagging as lagging:
             remedy = timeout_remedy(self._account.settings)
-            raise still_missing(
-                problem, limit, lagging.servers, plan.zone, plan.route, remedy
+            raise propagation_timeout_error(
+                problem, limit, lagging.servers, plan.zone, plan.zone_delegation, remedy
             ) from None
         if set(seconds.values()) == {None}:
             raise FreensError(

@@ -102,7 +102,7 @@ def read_certificate(path: Path) -> Certificate:
     return certificate
 
 
-def certificate_in(path: Path) -> Certificate | None:
+def try_read_certificate(path: Path) -> Certificate | None:
     """Return the certificate in a PEM file, or None if it is unreadable or has no domain names."""
     with suppress(FreensError):
         return read_certificate(path)

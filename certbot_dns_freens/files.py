@@ -61,7 +61,7 @@ def check_readable(path: Path) -> None:
         path.open().close()
 
 
-def content_of(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
+def read_bytes_or_empty(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
     """Return up to `limit` bytes from the start of a file, or b"" if the file cannot be read."""
     if not os.path.isfile(path):  # Reading from a pipe could block forever.
         return b""

@@ -12,7 +12,7 @@ from .files import check_readable
 from .freens.errors import FreensError
 
 
-def load_pair(chain: Path, key: Path) -> ssl.SSLContext:
+def load_key_pair(chain: Path, key: Path) -> ssl.SSLContext:
     """Return a TLS server context with this certificate and private key, or raise FreensError."""
     check_readable(chain)
     check_readable(key)
@@ -28,10 +28,10 @@ def load_pair(chain: Path, key: Path) -> ssl.SSLContext:
     return context
 
 
-def is_pair(chain: Path, key: Path) -> bool:
+def is_valid_key_pair(chain: Path, key: Path) -> bool:
     """Return True if both files can be loaded and the private key matches the certificate."""
     try:
-        load_pair(chain, key)
+        load_key_pair(chain, key)
     except FreensError:
         return False
     return True

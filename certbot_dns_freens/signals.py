@@ -31,7 +31,7 @@ def interrupt_on_stop() -> None:
             signal.signal(number, _interrupt)
 
 
-def note_stop_signals() -> threading.Event:
+def set_event_on_stop_signals() -> threading.Event:
     """Make SIGINT, SIGTERM and SIGHUP set an event instead of raising, and return that event."""
     stop = threading.Event()
     for number in STOP_SIGNALS:
@@ -48,7 +48,7 @@ def presenting() -> Iterator[threading.Event]:
     So there are only two outcomes: the command removes its TXT records and fails, or it succeeds
     and the ACME client removes the records later.
     """
-    stop = note_stop_signals()
+    stop = set_event_on_stop_signals()
     _stop_when_client_dies()
     try:
         yield stop

@@ -12,7 +12,7 @@ from .freens.diagnosis.leftovers import removal_command
 from .freens.errors import FreensError, counted
 from .freens.records import Record, Zone, ZoneRecords
 from .freens.wildcards import wildcard_cname_targets
-from .freens.writes import delete_records, left_behind
+from .freens.writes import cleanup_failed_error, delete_records
 
 
 def list_records(account: Account, zones: Iterable[Zone]) -> tuple[list[Record], bool]:
@@ -22,12 +22,12 @@ def list_records(account: Account, zones: Iterable[Zone]) -> tuple[list[Record],
     """
     records = []
     is_complete = True
-    for listing in account.listings(zones).values():
-        if isinstance(listing, FreensError):
-            logger.error("%s", listing)
+    for zone_records in account.records_by_zone(zones).values():
+        if isinstance(zone_records, FreensError):
+            logger.error("%s", zone_records)
             is_complete = False
         else:
-            records += listing.records
+            records += zone_records.records
     return records, is_complete
 
 
@@ -51,7 +51,7 @@ def sweep(
         )
     deletable = []
     for record in challenges:
-        if record.looks_like_ours(account.settings.ttl):
+        if record.is_sweepable_challenge(account.settings.ttl):
             deletable.append(record)
         else:
             report(
@@ -72,12 +72,14 @@ def sweep(
     report(f"{found} Waiting {grace} s before deleting, in case a validation is in progress.")
     account.deadline.sleep(grace)
 
-    after, is_relisted = list_records(account.afresh(), [record.zone for record in deletable])
+    after, is_relisted = list_records(
+        account.with_empty_cache(), [record.zone for record in deletable]
+    )
     still_there = set(after)
     stale = [record for record in deletable if record in still_there]
     failures = delete_records(account, stale, lambda record: say(f"Deleted {record.entry}"))
     if failures:
-        raise left_behind({record.entry: error for record, error in failures.items()})
+        raise cleanup_failed_error({record.entry: error for record, error in failures.items()})
     if is_relisted and not stale:
         report("Nothing to delete: the challenge records were removed during the wait.")
     return is_complete and is_relisted
@@ -88,9 +90,11 @@ def _records_at_wildcard_cname_targets(account: Account, records: list[Record]) 
 
     The user's own verification tokens can look the same, so these are not safe to delete.
     """
-    marked = [record for record in records if record.has_detour_mark and not record.is_challenge]
+    marked = [record for record in records if record.has_fallback_mark and not record.is_challenge]
     if not marked:
         return []
-    listings = account.listings(account.zones().values()).values()
-    targets = wildcard_cname_targets(each for each in listings if isinstance(each, ZoneRecords))
+    records_by_zone = account.records_by_zone(account.zones().values()).values()
+    targets = wildcard_cname_targets(
+        each for each in records_by_zone if isinstance(each, ZoneRecords)
+    )
     return [record for record in marked if record.name in targets]

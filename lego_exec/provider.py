@@ -77,7 +77,7 @@ def _lock_until_exit(log: Path) -> None:
         fcntl.flock(os.open(log, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_SH)
 
 
-def error_log_beside(log: Path) -> Path:
+def error_log_path(log: Path) -> Path:
     """Return the path of the file in which `lego-freens` saves its error messages.
 
     `lego-renew` reads the errors from this file, because each version of lego embeds the script's
@@ -87,7 +87,7 @@ def error_log_beside(log: Path) -> Path:
 
 
 def _error_handler(log: Path) -> logging.Handler:
-    handler = logging.FileHandler(error_log_beside(log), encoding="utf-8", delay=True)
+    handler = logging.FileHandler(error_log_path(log), encoding="utf-8", delay=True)
     handler.setLevel(logging.ERROR)
     return handler
 

@@ -11,7 +11,7 @@ from ..freens.api import Account
 from ..freens.diagnosis.delegation import (
     INACTIVE,
     OPEN_PORT,
-    check_route,
+    check_delegation,
     delegation_records,
     explain_failed_lookup,
     where_to_change,
@@ -19,7 +19,7 @@ from ..freens.diagnosis.delegation import (
 from ..freens.diagnosis.dnssec import check_zone_signature
 from ..freens.diagnosis.findings import Finding, failure, from_error, mark_transient, ok, warning
 from ..freens.diagnosis.leftovers import check_leftovers, check_too_many_values
-from ..freens.diagnosis.wildcards import hiding_warning
+from ..freens.diagnosis.wildcards import explain_wildcard_outage
 from ..freens.dns_client import DnsClient
 from ..freens.dns_facts import (
     Intercepted,
@@ -35,7 +35,7 @@ from ..freens.names import challenge_name, show
 from ..freens.placement import PARALLEL_NAMES, Placement, Placer
 from ..freens.preflight import fetch_dnssec_records, preview_refusals
 from ..freens.records import record_line
-from ..freens.settings import Settings, exposure
+from ..freens.settings import Settings, permissions_warning
 from ..freens.threads import Memo, results, run_each
 from . import caa
 
@@ -53,7 +53,7 @@ def inspect_files(settings: Settings) -> list[Finding]:
     """Check the permissions of the credentials file and the API key file."""
     findings = []
     for path in settings.secret_paths:
-        if exposed := exposure(path):
+        if exposed := permissions_warning(path):
             findings.append(Finding("warning", "file", exposed))
         else:
             findings.append(ok("file", f"{path} is not world-readable or world-writable."))
@@ -132,7 +132,7 @@ class Inspector:
     def _check_placement(self, placement: Placement, *, is_refused: bool) -> list[Finding]:
         """Check the CNAME chain, delegation, name servers, DNSSEC and leftovers for a domain."""
         zone = placement.zone
-        route = placement.route
+        zone_delegation = placement.zone_delegation
         findings: list[Finding | None] = [
             self._check_txt_next_to_cname(placement) or _check_aliases(placement)
         ]
@@ -142,25 +142,33 @@ class Inspector:
             findings.append(ok("record", text))
         if not zone.active:
             findings.append(warning("zone", INACTIVE, "Check the zone in your FreeNS account."))
-        if route:
-            findings.append(check_route(route))
+        if zone_delegation:
+            findings.append(check_delegation(zone_delegation))
         else:
             reason = "The delegation was not checked, because dns_freens_nameservers is set."
             findings.append(ok("delegation", reason))
-        if not (route and route.lookup.error):
+        if not (zone_delegation and zone_delegation.lookup.error):
             findings += self._by_zone.get(zone, lambda: self._check_servers(placement))
         all_dnssec = self._by_zone.get(
             tuple(map(id, placement.lookups)), lambda: fetch_dnssec_records(self._dns, [placement])
         )
         findings += map(check_zone_signature, all_dnssec)
         ttl = self._account.settings.ttl
-        listing = placement.listing
-        existing = placement.digests(listing)
-        is_detour = bool(placement.detour)
+        zone_records = placement.zone_records
+        existing = placement.digests(zone_records)
+        is_fallback_name = bool(placement.fallback_name)
         credentials = self._credentials
         findings += [
-            check_leftovers(listing, existing, ttl, is_detour=is_detour, credentials=credentials),
-            check_too_many_values(existing, ttl, is_detour=is_detour, credentials=credentials),
+            check_leftovers(
+                zone_records,
+                existing,
+                ttl,
+                is_fallback_name=is_fallback_name,
+                credentials=credentials,
+            ),
+            check_too_many_values(
+                existing, ttl, is_fallback_name=is_fallback_name, credentials=credentials
+            ),
         ]
         return [finding for finding in findings if finding]
 
@@ -182,7 +190,7 @@ class Inspector:
     def _check_servers(self, placement: Placement) -> list[Finding]:
         """Check that each name server of the zone answers authoritatively."""
         zone = placement.zone.name
-        zone_cut = placement.route.lookup.zone_cut if placement.route else None
+        zone_cut = placement.zone_delegation.lookup.zone_cut if placement.zone_delegation else None
 
         def check_server(server: Server) -> Finding:
             try:
@@ -199,14 +207,16 @@ def _check_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
     """Report whether the TXT record would stop a host under a wildcard from resolving."""
     if refusal:
         return Finding("failure", "wildcard", refusal)
-    if placement.detour:
+    if placement.fallback_name:
         text = (
-            f"The TXT record goes at {show(placement.detour)}, so that the hosts that depend on "
-            "the wildcard record keep resolving."
+            f"The TXT record goes at {show(placement.fallback_name)}, so that the hosts that "
+            "depend on the wildcard record keep resolving."
         )
         return ok("wildcard", text)
-    if placement.hiding:
-        return Finding("warning", "wildcard", hiding_warning(placement.hiding, placement.zone.name))
+    if placement.conflict:
+        return Finding(
+            "warning", "wildcard", explain_wildcard_outage(placement.conflict, placement.zone.name)
+        )
     # The message names the zone, because an alias may be in a zone at another DNS provider, whose
     # records were not checked.
     zone = show(placement.zone.name)
@@ -219,7 +229,9 @@ def _check_aliases(placement: Placement) -> Finding | None:
         return None
     path = " -> ".join(map(show, placement.chain))
     for lookup in placement.lookups:
-        is_delegation_lookup = placement.route and lookup is placement.route.lookup
+        is_delegation_lookup = (
+            placement.zone_delegation and lookup is placement.zone_delegation.lookup
+        )
         if lookup.error and not is_delegation_lookup:
             return explain_failed_lookup(lookup, "alias", f"The CNAME chain appears to be {path}.")
     return ok("alias", f"The CA will follow the CNAME chain {path}.")

@@ -20,8 +20,8 @@ from ..freens.polling import SecondsByServer
 from ..freens.propagation import Propagation
 from ..freens.records import PROBE_PREFIX
 from ..freens.settings import Settings
-from ..freens.threads import run_to_the_end
-from ..freens.writes import Journal, left_behind, remove_entries
+from ..freens.threads import run_uninterrupted
+from ..freens.writes import Journal, cleanup_failed_error, remove_entries
 
 
 def probe(account: Account, dns: DnsClient, placements: Sequence[Placement]) -> Finding:
@@ -29,7 +29,11 @@ def probe(account: Account, dns: DnsClient, placements: Sequence[Placement]) -> 
 
     The finding says how long each name server took.
     """
-    usable = [each for each in placements if not (each.route and each.route.is_doubtful)]
+    usable = [
+        each
+        for each in placements
+        if not (each.zone_delegation and each.zone_delegation.is_unconfirmed)
+    ]
     if not usable:
         return warning("probe", "Skipped the test record, because of the delegation problem above.")
     harmless = list(_harmless_placements(usable))
@@ -40,7 +44,7 @@ def probe(account: Account, dns: DnsClient, placements: Sequence[Placement]) -> 
         )
         return warning("probe", problem)
     try:
-        seconds = run_to_the_end(account.deadline, _write_and_remove, account, dns, harmless)
+        seconds = run_uninterrupted(account.deadline, _write_and_remove, account, dns, harmless)
     except FreensError as error:
         return Finding("failure", "probe", error.diagnosis)
     times = []
@@ -63,13 +67,13 @@ def _harmless_placements(placements: Sequence[Placement]) -> Iterator[Placement]
     """
     label = f"probe-{secrets.token_hex(4)}"
     for placement in placements:
-        if placement.detour or not placement.hiding:
+        if placement.fallback_name or not placement.conflict:
             yield placement
         elif placement.zone.granted is None:
             # No host uses this random label, so no host is affected. `sweep` recognises the name if
             # this process is killed.
             name = below(below(placement.zone.name, label), CHALLENGE_LABEL)
-            yield replace(placement, chain=(name,), hiding=None)
+            yield replace(placement, chain=(name,), conflict=None)
 
 
 def _write_and_remove(
@@ -90,5 +94,5 @@ def _write_and_remove(
     # Use a new deadline, so that a signal does not interrupt the cleanup.
     _, left = remove_entries(Account(account.http, Deadline()), journal.attempted)
     if left:
-        raise left_behind(left)
+        raise cleanup_failed_error(left)
     return seconds

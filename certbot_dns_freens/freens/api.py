@@ -60,7 +60,7 @@ class Account:
         self._has_retried = False
         self._rate_limit_statuses: set[int | None] = set()
 
-    def afresh(self) -> Account:
+    def with_empty_cache(self) -> Account:
         """Return a new Account with the same connections and deadline, and an empty cache."""
         return Account(self.http, self.deadline, self.progress, self._retry_seconds)
 
@@ -109,15 +109,15 @@ class Account:
             return f"the FreeNS account (limited to {show(self.settings.zone)} by {option})"
         return f"the FreeNS account, {_describe_zones(self.zones())}"
 
-    def listing(self, zone: Zone) -> ZoneRecords:
+    def zone_records(self, zone: Zone) -> ZoneRecords:
         """Return the zone's records. They are fetched from the API once and then cached."""
-        return self._cache.get(zone, lambda: self.fresh_listing(zone))
+        return self._cache.get(zone, lambda: self.fetch_zone_records(zone))
 
-    def listings(self, zones: Iterable[Zone]) -> dict[Zone, ZoneRecords | FreensError]:
+    def records_by_zone(self, zones: Iterable[Zone]) -> dict[Zone, ZoneRecords | FreensError]:
         """Fetch the records of several zones in parallel. Map each zone to its records or error."""
-        return run_each(self.deadline, self.listing, zones, MAX_CONNECTIONS)
+        return run_each(self.deadline, self.zone_records, zones, MAX_CONNECTIONS)
 
-    def fresh_listing(self, zone: Zone) -> ZoneRecords:
+    def fetch_zone_records(self, zone: Zone) -> ZoneRecords:
         """Fetch the zone's current records from the API, bypassing the cache."""
         try:
             return self._retry(lambda: self._get_records(zone))
@@ -165,7 +165,7 @@ class Account:
             self._retry(attempt)
         except ApiError as error:
             may_exist = error.status in DUPLICATE_STATUSES or isinstance(error, WebPage)
-            if not (may_exist and self.fresh_listing(entry.zone).find(entry)):
+            if not (may_exist and self.fetch_zone_records(entry.zone).find(entry)):
                 raise
 
     def delete(self, record: Record) -> None:
@@ -174,7 +174,7 @@ class Account:
         try:
             self._retry(lambda: self.http.request(self.deadline, "DELETE", path))
         except WebPage:
-            if record in self.fresh_listing(record.zone).records:
+            if record in self.fetch_zone_records(record.zone).records:
                 raise
         except ApiError as error:
             if error.status != 404:

@@ -31,6 +31,7 @@ from .deadline import Deadline
 from .dns_facts import (
     FREENS_SERVERS,
     ROOT,
+    Delegation,
     DnssecRecords,
     Intercepted,
     Lookup,
@@ -38,7 +39,6 @@ from .dns_facts import (
     NoAnswer,
     NotAuthoritative,
     ResolverFailed,
-    Route,
     Server,
     ZoneCut,
     rdata,
@@ -113,19 +113,19 @@ class DnsClient:
             ("lookup", name, kind), lambda: self._iterative_lookup(name, kind, self._addresses)
         )
 
-    def route(self, zone: Name) -> Route | None:
+    def zone_delegation(self, zone: Name) -> Delegation | None:
         """Look up which name servers a zone is delegated to, and which of them belong to FreeNS.
 
         Return None if the `nameservers` setting is used, because the delegation is then ignored.
         """
         if self._nameservers:
             return None
-        return self._memo.get(("delegation", zone), lambda: self._route(zone))
+        return self._memo.get(("delegation", zone), lambda: self._look_up_delegation(zone))
 
     def servers(self, zone: Name) -> tuple[Server, ...]:
         """Return the name servers to poll for new records in a zone."""
-        route = self.route(zone)
-        return route.servers if route else self._nameservers
+        zone_delegation = self.zone_delegation(zone)
+        return zone_delegation.servers if zone_delegation else self._nameservers
 
     def is_wildcard_cname(self, name: Name, target: Name) -> bool:
         """Return True if the CNAME from `name` to `target` comes from a wildcard record.
@@ -372,14 +372,14 @@ class DnsClient:
             return Lookup(name, zone_cut, error=error)
         return Lookup(name, zone_cut, response)
 
-    def _route(self, zone: Name) -> Route:
+    def _look_up_delegation(self, zone: Name) -> Delegation:
         lookup = self.lookup(zone, "SOA")
         if lookup.zone_cut.is_root_or_tld:
-            return Route(lookup)
+            return Delegation(lookup)
         try:
             foreign = self._foreign_servers(lookup.zone_cut.servers)
         except NoAnswer as error:
-            return Route(lookup if lookup.error else Lookup(zone, ROOT, error=error))
+            return Delegation(lookup if lookup.error else Lookup(zone, ROOT, error=error))
         at_freens = tuple(server for server in lookup.zone_cut.servers if server not in foreign)
         # The answer may have come from the other provider, so repeat the query at FreeNS.
         if foreign and at_freens:
@@ -387,7 +387,7 @@ class DnsClient:
             lookup = self._ask_zone(freens_only, zone, "SOA", self._addresses)._replace(
                 zone_cut=lookup.zone_cut
             )
-        return Route(lookup, foreign)
+        return Delegation(lookup, foreign)
 
     def _foreign_servers(self, servers: Sequence[Server]) -> tuple[Server, ...]:
         """Return the name servers that do not belong to FreeNS.

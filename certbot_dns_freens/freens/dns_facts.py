@@ -140,7 +140,7 @@ class Lookup(NamedTuple):
         return isinstance(self.error, NotAuthoritative) and not self.port_53_blocked
 
 
-class Route(NamedTuple):
+class Delegation(NamedTuple):
     """The delegation of a zone, as seen in the public DNS.
 
     `lookup` is the iterative lookup of the zone's SOA record. `foreign` are the zone's name servers
@@ -151,12 +151,12 @@ class Route(NamedTuple):
     foreign: tuple[Server, ...] = ()
 
     @property
-    def is_doubtful(self) -> bool:
+    def is_unconfirmed(self) -> bool:
         """Return True if the SOA lookup failed, or if any name server is not a FreeNS server."""
         return bool(self.lookup.error or self.foreign)
 
     @property
-    def is_elsewhere(self) -> bool:
+    def is_not_served_by_freens(self) -> bool:
         """Return True if the public DNS shows that FreeNS does not serve the zone.
 
         The zone may be delegated to another provider, not delegated at all, or unknown to the
@@ -178,7 +178,11 @@ class Route(NamedTuple):
         """
         lookup = self.lookup
         arrived = not lookup.error or lookup.zone_cut.name == lookup.name
-        return lookup.zone_cut.servers if arrived and not self.is_elsewhere else FREENS_SERVERS
+        return (
+            lookup.zone_cut.servers
+            if arrived and not self.is_not_served_by_freens
+            else FREENS_SERVERS
+        )
 
 
 class DnssecRecords(NamedTuple):

@@ -9,7 +9,7 @@ from dns.name import Name
 from .api import Account
 from .diagnosis.misplaced import MisplacedName
 from .dns_client import DnsClient
-from .dns_facts import Lookup, Route
+from .dns_facts import Delegation, Lookup
 from .names import ancestors, below
 from .records import record_line
 from .threads import results, run_each
@@ -34,15 +34,15 @@ def collect_misplaced_facts(
     """
     name = chain[-1]
     zone = account.zone_for(name)
-    route = dns.route(zone.name) if zone else None
+    zone_delegation = dns.zone_delegation(zone.name) if zone else None
     subzone_ns_records = []
-    if zone and route and not route.is_elsewhere:
-        subzone_ns_records = account.listing(zone).delegation(name)
+    if zone and zone_delegation and not zone_delegation.is_not_served_by_freens:
+        subzone_ns_records = account.zone_records(zone).delegation(name)
     return MisplacedName(
         chain,
         lookups[-1],
         zone,
-        route,
+        zone_delegation,
         subzone_ns_records,
         starts_in_account,
         alias_target_zones=_alias_target_zones(account, dns),
@@ -52,11 +52,11 @@ def collect_misplaced_facts(
     )
 
 
-def _alias_target_zones(account: Account, dns: DnsClient) -> dict[Name, Route | None]:
+def _alias_target_zones(account: Account, dns: DnsClient) -> dict[Name, Delegation | None]:
     """Return a few zones of the account that a new CNAME could point to, active zones first."""
     zones = account.zones()
     names = sorted(zones, key=lambda name: (not zones[name].active, name))[:ALIAS_ZONES_TRIED]
-    return results(run_each(account.deadline, dns.route, names, ALIAS_ZONES_TRIED))
+    return results(run_each(account.deadline, dns.zone_delegation, names, ALIAS_ZONES_TRIED))
 
 
 def _wildcard_host_records(dns: DnsClient, lookup: Lookup) -> list[str]:

@@ -26,13 +26,13 @@ from .diagnosis.misplaced import (
     not_granted,
 )
 from .dns_client import DnsClient
-from .dns_facts import FREENS_SERVERS, Lookup, NoAnswer, Route, Server, rdata
+from .dns_facts import FREENS_SERVERS, Delegation, Lookup, NoAnswer, Server, rdata
 from .errors import ApiError, FreensError, Misplaced
 from .misplaced_facts import collect_misplaced_facts
 from .names import is_digest
 from .records import Entry, Record, Zone, ZoneRecords
 from .threads import run_each
-from .wildcards import Hiding, choose_wildcard, find_hiding
+from .wildcards import WildcardConflict, choose_wildcard, find_wildcard_conflict
 
 PARALLEL_NAMES = 8
 
@@ -45,17 +45,17 @@ class Placement:
     chain: tuple[Name, ...]
     zone: Zone
     # The zone's records at the time when the location was chosen.
-    listing: ZoneRecords
+    zone_records: ZoneRecords
     servers: tuple[Server, ...] = ()
     # The zone's delegation, or None if the `nameservers` setting is used.
-    route: Route | None = None
+    zone_delegation: Delegation | None = None
     # The DNS lookups that were made to follow the chain.
     lookups: Sequence[Lookup] = ()
     # The hosts that a TXT record at the challenge name would stop from resolving.
-    hiding: Hiding | None = None
+    conflict: WildcardConflict | None = None
     # The name to use instead, to keep those hosts online: a wildcard, or the target of a wildcard
     # CNAME. The user has other records at this name.
-    detour: Name | None = None
+    fallback_name: Name | None = None
 
     @property
     def name(self) -> Name:
@@ -65,7 +65,7 @@ class Placement:
     @property
     def record_name(self) -> Name:
         """Return the name at which the TXT record is created."""
-        return self.detour or self.name
+        return self.fallback_name or self.name
 
     @property
     def is_at_wildcard(self) -> bool:
@@ -78,21 +78,21 @@ class Placement:
 
         All hosts under that wildcard then share one answer in the CA's DNS cache.
         """
-        return self.hiding is not None and self.hiding.name != self.name
+        return self.conflict is not None and self.conflict.name != self.name
 
-    def digests(self, listing: ZoneRecords) -> list[Record]:
+    def digests(self, zone_records: ZoneRecords) -> list[Record]:
         """Return the zone's dns-01 TXT records at the name that this challenge uses."""
-        return listing.digests(self.record_name, is_detour=bool(self.detour))
+        return zone_records.digests(self.record_name, is_fallback_name=bool(self.fallback_name))
 
-    def values(self, listing: ZoneRecords) -> set[str]:
-        return {record.content for record in self.digests(listing)}
+    def values(self, zone_records: ZoneRecords) -> set[str]:
+        return {record.content for record in self.digests(zone_records)}
 
     def entry(self, value: str) -> Entry:
         return Entry(self.zone, self.record_name, "TXT", value)
 
     def missing(self, values: Iterable[str]) -> list[Entry]:
         """Return the TXT records to create for `values`, skipping those that the zone has."""
-        return [entry for entry in map(self.entry, values) if not self.listing.find(entry)]
+        return [entry for entry in map(self.entry, values) if not self.zone_records.find(entry)]
 
 
 Values = Mapping[Placement, Collection[str]]
@@ -163,12 +163,14 @@ class Placer:
     def _place_in(
         self, zone: Zone, chain: tuple[Name, ...], lookups: Sequence[Lookup]
     ) -> Placement:
-        listing = self._account.listing(zone)
-        hiding = find_hiding(listing, zone.name, chain[-1])
-        wildcard = choose_wildcard(hiding, allow_hiding=self._account.settings.allow_hiding)
+        zone_records = self._account.zone_records(zone)
+        conflict = find_wildcard_conflict(zone_records, zone.name, chain[-1])
+        wildcard = choose_wildcard(conflict, allow_hiding=self._account.settings.allow_hiding)
         servers = self._dns.servers(zone.name)
-        route = self._dns.route(zone.name)
-        return Placement(chain, zone, listing, servers, route, lookups, hiding, wildcard)
+        zone_delegation = self._dns.zone_delegation(zone.name)
+        return Placement(
+            chain, zone, zone_records, servers, zone_delegation, lookups, conflict, wildcard
+        )
 
     def _follow_wildcard_cname(self, start: Placement) -> Placement:
         """If the chosen wildcard is a CNAME, return a location at the target of that CNAME.
@@ -178,16 +180,16 @@ class Placer:
         it.
         """
         end = start
-        while targets := end.listing.aliases.get(end.record_name):
+        while targets := end.zone_records.aliases.get(end.record_name):
             zone = self._zone_serving(targets[0])
             if zone is None or targets[0] in end.chain or len(end.chain) > MAX_ALIASES:
                 return start
-            route = self._dns.route(zone.name)
-            lookups = [*end.lookups, route.lookup] if route else end.lookups
+            zone_delegation = self._dns.zone_delegation(zone.name)
+            lookups = [*end.lookups, zone_delegation.lookup] if zone_delegation else end.lookups
             end = self._place_in(zone, (*end.chain, targets[0]), lookups)
-        if end is start or end.record_name not in end.listing.permanent_names:
+        if end is start or end.record_name not in end.zone_records.permanent_names:
             return start
-        return replace(end, hiding=start.hiding, detour=end.record_name)
+        return replace(end, conflict=start.conflict, fallback_name=end.record_name)
 
     def _prefetch(self, name: Name) -> None:
         """Start DNS lookups in the background while fetching the zone's records from the API."""
@@ -197,10 +199,10 @@ class Placer:
             for server in FREENS_SERVERS:
                 dns.start(dns.endpoints, server)
         if zone := self._account.zone_for(name):
-            dns.start(dns.route, zone.name)
+            dns.start(dns.zone_delegation, zone.name)
             # `place` raises the same error later, if it needs this zone's records.
             with suppress(FreensError):
-                self._account.listing(zone)
+                self._account.zone_records(zone)
 
     def _listed_entries(self, name: Name, value: str) -> list[Entry]:
         """Search the account's zones for TXT records with this value, without using the DNS.
@@ -214,16 +216,16 @@ class Placer:
             zone = self._account.zone_for(each)
             if zone is None:
                 continue
-            listing = self._account.listing(zone)
+            zone_records = self._account.zone_records(zone)
             # The zone may have changed since the record was created, so search every wildcard that
             # could have applied to the name.
-            places = [each, *listing.wildcards_above(each)] if is_digest(value) else [each]
+            places = [each, *zone_records.wildcards_above(each)] if is_digest(value) else [each]
             entries = [Entry(zone, place, "TXT", value) for place in places]
-            if found := [entry for entry in entries if listing.find(entry)]:
+            if found := [entry for entry in entries if zone_records.find(entry)]:
                 return found
             for place in places:
                 names += [
-                    target for target in listing.aliases.get(place, []) if target not in names
+                    target for target in zone_records.aliases.get(place, []) if target not in names
                 ]
         return []
 
@@ -234,11 +236,11 @@ class Placer:
             name = chain[-1]
             zone = self._zone_serving(name)
             if zone:
-                if route := self._dns.route(zone.name):
-                    lookups.append(route.lookup)
+                if zone_delegation := self._dns.zone_delegation(zone.name):
+                    lookups.append(zone_delegation.lookup)
                 # Use the records from the API, because a DNS answer does not show whether a CNAME
                 # comes from a wildcard.
-                targets = self._account.listing(zone).aliases.get(name, [])
+                targets = self._account.zone_records(zone).aliases.get(name, [])
             else:
                 lookup, targets = self._aliases_outside(name)
                 lookups.append(lookup)
@@ -249,8 +251,10 @@ class Placer:
     def _zone_serving(self, name: Name) -> Zone | None:
         """Return the account's zone for `name`, unless the name is not delegated to that zone."""
         zone = self._account.zone_for(name)
-        if zone and (route := self._dns.route(zone.name)):
-            is_away = route.is_elsewhere or self._account.listing(zone).delegation(name)
+        if zone and (zone_delegation := self._dns.zone_delegation(zone.name)):
+            is_away = zone_delegation.is_not_served_by_freens or self._account.zone_records(
+                zone
+            ).delegation(name)
             return None if is_away else zone
         return zone
 
@@ -261,8 +265,10 @@ class Placer:
         resolver may be used instead.
         """
         zone = self._account.zone_for(name)
-        route = self._dns.route(zone.name) if zone else None
-        is_delegated_away = route is not None and not route.is_elsewhere
+        zone_delegation = self._dns.zone_delegation(zone.name) if zone else None
+        is_delegated_away = (
+            zone_delegation is not None and not zone_delegation.is_not_served_by_freens
+        )
         lookup = self._dns.lookup(name, "CNAME")
         aliases = lookup.found("CNAME")
         is_unanswered = lookup.error and not lookup.is_not_authoritative

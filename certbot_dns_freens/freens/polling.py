@@ -22,7 +22,7 @@ from dns.name import Name
 
 from .deadline import TICK_SECONDS, Deadline
 from .dns_client import DnsClient
-from .dns_facts import NoAddress, NoAnswer, Route, Server, names_of, rdata, txt_value
+from .dns_facts import Delegation, NoAddress, NoAnswer, Server, names_of, rdata, txt_value
 from .errors import FreensError
 from .names import Endpoint
 
@@ -50,7 +50,7 @@ class Target:
     name: Name
     kind: str
     servers: tuple[Server, ...]
-    route: Route | None
+    zone_delegation: Delegation | None
     wanted: set[str]
     is_unwanted: Callable[[str], bool] = lambda value: False
     # Every value that any server has returned.
@@ -134,7 +134,9 @@ class _Poller:
         assert self.endpoint
         # If the iterative lookup failed on this host, a caching resolver may be intercepting the
         # queries to the name servers.
-        strict = target.route is not None and target.route.lookup.port_53_blocked
+        strict = (
+            target.zone_delegation is not None and target.zone_delegation.lookup.port_53_blocked
+        )
         try:
             response = dns.ask(self.endpoint, target.zone, target.name, target.kind, strict=strict)
         except NoAnswer as error:

@@ -11,10 +11,10 @@ from collections.abc import Iterable
 
 from dns.name import Name
 
-from .diagnosis.delegation import check_route, explain_failed_lookup
+from .diagnosis.delegation import check_delegation, explain_failed_lookup
 from .diagnosis.dnssec import check_zone_signature, has_chain_of_trust
 from .diagnosis.leftovers import check_too_many_values
-from .diagnosis.wildcards import hiding_refused, hiding_warning
+from .diagnosis.wildcards import explain_wildcard_outage, explain_wildcard_refusal
 from .dns_client import DnsClient
 from .dns_facts import DnssecRecords, ZoneCut
 from .errors import BrokenDnssec, Diagnosis, FreensError
@@ -39,17 +39,19 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
     for placement in values:
         zone = placement.zone.name
         failed_lookups = [lookup for lookup in placement.lookups if lookup.error]
-        if placement.route and placement.route.is_doubtful:
-            warnings.append(check_route(placement.route).diagnosis)
+        if placement.zone_delegation and placement.zone_delegation.is_unconfirmed:
+            warnings.append(check_delegation(placement.zone_delegation).diagnosis)
         elif failed_lookups:
             warnings.append(
                 explain_failed_lookup(failed_lookups[0], "alias", "Continuing anyway.").diagnosis
             )
-        existing = placement.digests(placement.listing)
-        if too_many := check_too_many_values(existing, ttl, is_detour=bool(placement.detour)):
+        existing = placement.digests(placement.zone_records)
+        if too_many := check_too_many_values(
+            existing, ttl, is_fallback_name=bool(placement.fallback_name)
+        ):
             warnings.append(too_many.diagnosis)
-        if placement.hiding and not placement.detour:
-            outages.append(hiding_warning(placement.hiding, zone))
+        if placement.conflict and not placement.fallback_name:
+            outages.append(explain_wildcard_outage(placement.conflict, zone))
     for text in dict.fromkeys(map(str, warnings)):
         logger.warning("%s", text)
     for text in dict.fromkeys(map(str, outages)):
@@ -68,18 +70,20 @@ def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
     reasons: dict[Name, str | None] = {}
     refusals = {}
     for placement in values:
-        detour = placement.detour
-        if not (detour and placement.hiding):
+        fallback_name = placement.fallback_name
+        if not (fallback_name and placement.conflict):
             continue
-        if detour not in reasons:
-            reasons[detour] = why_unusable(placement.listing, detour, totals[detour])
-        reason = reasons[detour]
+        if fallback_name not in reasons:
+            reasons[fallback_name] = why_unusable(
+                placement.zone_records, fallback_name, totals[fallback_name]
+            )
+        reason = reasons[fallback_name]
         # A relay lists a wildcard for a host only if it refuses to write to that wildcard for the
         # host.
         if not reason and placement.zone.granted is not None:
             reason = "the relay does not let this host write records there"
         if reason:
-            refusals[placement] = hiding_refused(placement.hiding, reason)
+            refusals[placement] = explain_wildcard_refusal(placement.conflict, reason)
     return refusals
 
 

@@ -19,8 +19,8 @@ from contextlib import suppress
 from dns.name import Name
 
 from .api import Account
-from .diagnosis.delegation import still_missing
-from .diagnosis.wildcards import wildcard_failed
+from .diagnosis.delegation import propagation_timeout_error
+from .diagnosis.wildcards import explain_wildcard_failure
 from .dns_client import DnsClient
 from .dns_facts import names_of
 from .errors import FreensError, counted
@@ -48,7 +48,7 @@ class Propagation:
         for each in _newest_last(values):
             wanted = set(values[each])
             self._targets[each] = Target(
-                each.zone.name, each.name, "TXT", each.servers, each.route, wanted
+                each.zone.name, each.name, "TXT", each.servers, each.zone_delegation, wanted
             )
             self._entries.update(map(each.entry, wanted))
 
@@ -104,8 +104,8 @@ class Propagation:
         wanted = {each: target.wanted for each, target in self._targets.items()}
         seen = {each: target.seen for each, target in self._targets.items()}
         if shared := names_shared_with_other_orders(wanted, seen, own_counts):
-            detours = {each.detour for each in self._targets}
-            ttl = WILDCARD_TTL if detours.issuperset(shared) else settings.ttl
+            fallback_names = {each.fallback_name for each in self._targets}
+            ttl = WILDCARD_TTL if fallback_names.issuperset(shared) else settings.ttl
             waited = time.monotonic() - self._started
             self._wait_until(
                 waited + ca_cache_seconds(ttl, settings.propagation_timeout - waited),
@@ -141,7 +141,7 @@ class Propagation:
         account = Account(self._account.http, deadline, retry_seconds=0)
         with suppress(FreensError):
             for placement, target in self._targets.items():
-                listed = placement.values(account.listing(placement.zone))
+                listed = placement.values(account.zone_records(placement.zone))
                 target.wanted = target.wanted & listed.union(own_values)
 
     def _timeout_error(self, lagging: Lagging, timeout: int) -> FreensError:
@@ -149,16 +149,18 @@ class Propagation:
         placement = next(each for each in self._targets if self._targets[each] is target)
         what = f"the TXT record at {show(placement.name)} is still missing"
         remedy = timeout_remedy(self._account.settings)
-        error = still_missing(
-            what, timeout, lagging.servers, placement.zone, placement.route, remedy
+        error = propagation_timeout_error(
+            what, timeout, lagging.servers, placement.zone, placement.zone_delegation, remedy
         )
-        if placement.is_at_wildcard and placement.hiding and not target.wanted <= target.seen:
+        if placement.is_at_wildcard and placement.conflict and not target.wanted <= target.seen:
             wildcard = show(placement.record_name)
             lead = (
                 f"{error.diagnosis.remedy} Another possible cause is that FreeNS does not serve "
                 f"TXT records at {wildcard}. "
             )
-            return error.of(wildcard_failed(placement.hiding, error.diagnosis.problem, lead))
+            return error.of(
+                explain_wildcard_failure(placement.conflict, error.diagnosis.problem, lead)
+            )
         return error
 
 
@@ -212,14 +214,14 @@ def names_shared_with_other_orders(
     for placement in wanted:
         name = placement.record_name
         if name not in found:
-            found[name] = placement.values(placement.listing)
+            found[name] = placement.values(placement.zone_records)
         found[name] |= wanted[placement]
         # For a subtree grant, a relay may have stored the value at a wildcard without telling this
         # host.
         if not (placement.is_at_wildcard or placement.zone.is_in_subtree(placement.name)):
             # Until the challenge name exists, a wildcard answers for it. So ignore values that
             # belong to other names in the zone.
-            found[name] |= seen[placement] - placement.listing.texts - all_wanted
+            found[name] |= seen[placement] - placement.zone_records.texts - all_wanted
     return [
         name for name in found if sum(map(is_real_challenge_value, found[name])) > own_counts[name]
     ]

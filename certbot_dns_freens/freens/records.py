@@ -3,10 +3,10 @@
 A challenge record is normally a TXT record at a name such as _acme-challenge.app.example.com. If
 app.example.com resolves only through the wildcard *.example.com, creating that record would stop
 app.example.com from resolving (RFC 4592). The TXT value is then stored at *.example.com instead, or
-at the target of the wildcard's CNAME record. The code calls this a "detour".
+at the target of the wildcard's CNAME record. The code calls that name the fallback name.
 
-A detour record does not have `_acme-challenge` in its name. It is told apart from the user's own
-TXT records by its dns-01 format and its TTL of exactly WILDCARD_TTL.
+A record at a fallback name does not have `_acme-challenge` in its name. It is told apart from the
+user's own TXT records by its dns-01 format and its TTL of exactly WILDCARD_TTL.
 """
 
 from __future__ import annotations
@@ -34,13 +34,14 @@ WILDCARD_TTL = 60
 DEFAULT_TTL = 60
 
 
-def challenge_ttl(name: Name, setting: int, *, is_detour: bool = False) -> int:
+def challenge_ttl(name: Name, setting: int, *, is_fallback_name: bool = False) -> int:
     """Return the TTL for a challenge TXT record at `name`.
 
     This is normally `setting`, the configured TTL. A record at a wildcard name, or at the target of
-    a wildcard CNAME (`is_detour`), always gets WILDCARD_TTL so that clean-up can recognize it.
+    a wildcard CNAME (`is_fallback_name`), always gets WILDCARD_TTL so that clean-up can recognize
+    the record.
     """
-    return WILDCARD_TTL if is_detour or name.is_wild() else setting
+    return WILDCARD_TTL if is_fallback_name or name.is_wild() else setting
 
 
 class Challenge(NamedTuple):
@@ -125,18 +126,18 @@ class Record(NamedTuple):
     def is_challenge(self) -> bool:
         """Return True if this looks like a dns-01 challenge record, whichever client created it."""
         if self.name.is_wild():
-            return self.has_detour_mark
+            return self.has_fallback_mark
         return self.type == "TXT" and is_digest(self.content) and is_challenge_name(self.name)
 
     @property
-    def has_detour_mark(self) -> bool:
+    def has_fallback_mark(self) -> bool:
         """Return True if this is a TXT record with a dns-01 value and a TTL of WILDCARD_TTL.
 
         This identifies challenge records that are stored at a wildcard name or at its CNAME target.
         """
         return self.type == "TXT" and is_digest(self.content) and self.ttl == WILDCARD_TTL
 
-    def looks_like_ours(self, ttl_setting: int) -> bool:
+    def is_sweepable_challenge(self, ttl_setting: int) -> bool:
         """Return True if this is a challenge record with the default TTL or the configured TTL.
 
         A record with another TTL was probably created by another service, such as a CDN.
@@ -163,18 +164,19 @@ class ZoneRecords:
         records = self.at(entry.name, entry.type)
         return [record for record in records if record.content == entry.content]
 
-    def digests(self, name: Name, *, is_detour: bool = False) -> list[Record]:
+    def digests(self, name: Name, *, is_fallback_name: bool = False) -> list[Record]:
         """Return the TXT records at `name` that contain dns-01 values.
 
-        A wildcard name, or the target of a wildcard CNAME (`is_detour`), may also have the user's
-        own TXT records. At those names, only records with a TTL of WILDCARD_TTL are returned.
+        A wildcard name, or the target of a wildcard CNAME (`is_fallback_name`), may also have the
+        user's own TXT records. At those names, only records with a TTL of WILDCARD_TTL are
+        returned.
         """
         records = self.at(name, "TXT")
-        if is_detour or name.is_wild():
-            return [record for record in records if record.has_detour_mark]
+        if is_fallback_name or name.is_wild():
+            return [record for record in records if record.has_fallback_mark]
         return [record for record in records if is_digest(record.content)]
 
-    def owners_records(self, name: Name) -> list[Record]:
+    def user_records(self, name: Name) -> list[Record]:
         """Return the user's own records at `name`: all records except dns-01 challenge records."""
         return [record for record in self.at(name) if not record.is_challenge]
 
@@ -185,7 +187,7 @@ class ZoneRecords:
         """
         # The result is cached, because `freens-acme check` calls this once for each domain.
         if ttl_setting not in self._leftovers:
-            found = [each for each in self.challenges if each.looks_like_ours(ttl_setting)]
+            found = [each for each in self.challenges if each.is_sweepable_challenge(ttl_setting)]
             self._leftovers[ttl_setting] = found
         return self._leftovers[ttl_setting]
 

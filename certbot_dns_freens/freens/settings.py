@@ -128,7 +128,7 @@ def load_settings(
     # Fall back on the process environment for the proxy and the CA bundle, so that a caller that
     # passes only an API key in `environ` can still reach the API.
     transport = {**os.environ, **environ}
-    for warning in filter(None, map(exposure, files)):
+    for warning in filter(None, map(permissions_warning, files)):
         logger.warning("%s", warning)
     return Settings(
         **values,
@@ -212,7 +212,7 @@ def read_file(path: str | Path, label: str = "", limit: int = MAX_FILE_BYTES) ->
     return text
 
 
-def exposure(path: str | Path) -> Diagnosis | None:
+def permissions_warning(path: str | Path) -> Diagnosis | None:
     """Return a warning if the file is world-readable or world-writable, and None otherwise."""
     with suppress(OSError):
         if os.stat(path).st_mode & (stat.S_IROTH | stat.S_IWOTH):

@@ -25,8 +25,8 @@ from .preflight import preflight, preview_refusals
 from .propagation import Propagation
 from .records import Challenge, Entry, record_line
 from .settings import Settings
-from .threads import KeyedLock, results, run_each, run_to_the_end, run_uncancelled
-from .writes import Journal, left_behind, remove_entries
+from .threads import KeyedLock, results, run_each, run_uncancelled, run_uninterrupted
+from .writes import Journal, cleanup_failed_error, remove_entries
 
 CLOSE_SECONDS = 120  # How long `close` waits for cancelled operations to roll back.
 # This limit bounds memory use if the caller cleans up from another process, so that this process
@@ -85,7 +85,7 @@ class Solver:
         names = dict(map(_parse, challenges))
         with self._operation(cancel) as account, self._locks.hold(account.deadline, names):
             # Signals cannot interrupt a step halfway.
-            step = partial(run_to_the_end, account.deadline)
+            step = partial(run_uninterrupted, account.deadline)
             journal = Journal(account)
             try:
                 with open_dns(account) as dns:
@@ -112,7 +112,7 @@ class Solver:
         timeout = self._settings.propagation_timeout
         parsed = [parse_name(name) for name in names] if timeout else []
         with self._operation(cancel, retry_seconds=timeout) as account, open_dns(account) as dns:
-            return run_to_the_end(account.deadline, self._wait_for_listed, account, dns, parsed)
+            return run_uninterrupted(account.deadline, self._wait_for_listed, account, dns, parsed)
 
     def cleanup(self, challenges: Iterable[Challenge]) -> None:
         """Delete the TXT records of these challenges.
@@ -142,7 +142,7 @@ class Solver:
         """
         parsed = parse_name(name)
         with self._operation() as account, open_dns(account) as dns:
-            outcomes = run_to_the_end(account.deadline, Placer(account, dns).place_all, [parsed])
+            outcomes = run_uninterrupted(account.deadline, Placer(account, dns).place_all, [parsed])
         placement = results(outcomes)[parsed]
         for refusal in preview_refusals([placement]).values():
             raise FreensError.of(refusal)
@@ -206,7 +206,7 @@ class Solver:
             name: each for name, each in outcomes.items() if not isinstance(each, Misplaced)
         }
         placed = results(reachable)
-        values = {each: each.values(each.listing) for each in placed.values()}
+        values = {each: each.values(each.zone_records) for each in placed.values()}
         own_values = set()
         # Add the values that this Solver created, in case the API returned only part of the zone.
         for challenge in list(self._created):
@@ -226,7 +226,7 @@ class Solver:
             if entry not in failures:
                 self._created.pop(challenge, None)
         if lookup_errors or failures:
-            raise left_behind(
+            raise cleanup_failed_error(
                 lookup_errors | {str(entry): each for entry, each in failures.items()}
             )
         if removed:

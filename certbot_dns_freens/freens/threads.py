@@ -32,7 +32,7 @@ def submit(pool: ThreadPoolExecutor, action: Callable[..., R], *arguments: objec
         raise FreensError(*THREAD_START_ERROR) from None
 
 
-def run_to_the_end(deadline: Deadline, action: Callable[..., R], *arguments: object) -> R:
+def run_uninterrupted(deadline: Deadline, action: Callable[..., R], *arguments: object) -> R:
     """Call `action(*arguments)` and return its result, without letting a signal interrupt it.
 
     Python can raise a signal's exception, such as KeyboardInterrupt, at any line in the main
@@ -86,7 +86,7 @@ def run_uncancelled(action: Callable[..., R], *arguments: object) -> R:
 
     Use this for clean-up, which must not be cancelled.
     """
-    return run_to_the_end(Deadline(), action, *arguments)
+    return run_uninterrupted(Deadline(), action, *arguments)
 
 
 def run_each(
@@ -124,7 +124,7 @@ def run_each(
                 deadline.cancel()
                 raise
 
-    return run_to_the_end(deadline, run)
+    return run_uninterrupted(deadline, run)
 
 
 def results(outcomes: Mapping[T, R | FreensError]) -> dict[T, R]:

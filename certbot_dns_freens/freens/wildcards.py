@@ -32,7 +32,7 @@ RECORD_OVERHEAD_BYTES = 13
 MAX_RECORD_BYTES = MAX_VALUES * (43 + RECORD_OVERHEAD_BYTES)
 
 
-class Hiding(NamedTuple):
+class WildcardConflict(NamedTuple):
     """The hosts that would stop resolving through a wildcard if a record were created at `name`."""
 
     name: Name
@@ -57,23 +57,29 @@ class Hiding(NamedTuple):
         return [record._replace(name=name) for name in names for record in self.records]
 
 
-def find_hiding(listing: ZoneRecords, zone: Name, name: Name) -> Hiding | None:
+def find_wildcard_conflict(
+    zone_records: ZoneRecords, zone: Name, name: Name
+) -> WildcardConflict | None:
     """Return the hosts that a new record at `name` would stop from resolving through a wildcard.
 
     Return None if no host is affected. A name whose first label starts with `_` or `*` does not
     count as a host.
     """
-    if not listing.wildcards_above(name):
+    if not zone_records.wildcards_above(name):
         return None
-    created = names_created_by(listing, zone, name)
+    created = names_created_by(zone_records, zone, name)
     hosts = [each for each in created if not each[0].startswith((b"_", b"*"))]
     if not hosts:
         return None
-    records = listing.owners_records(below(created[0].parent(), "*"))
-    return Hiding(name, hosts, records, created[0] in listing.names) if records else None
+    records = zone_records.user_records(below(created[0].parent(), "*"))
+    return (
+        WildcardConflict(name, hosts, records, created[0] in zone_records.names)
+        if records
+        else None
+    )
 
 
-def names_created_by(listing: ZoneRecords, zone: Name, name: Name) -> list[Name]:
+def names_created_by(zone_records: ZoneRecords, zone: Name, name: Name) -> list[Name]:
     """Return the names that do not exist yet, but would exist if `name` had a record.
 
     For example, in an empty zone example.com, a record at a.b.example.com creates b.example.com and
@@ -82,27 +88,27 @@ def names_created_by(listing: ZoneRecords, zone: Name, name: Name) -> list[Name]
     """
     created: list[Name] = []
     for above in ancestors(name):
-        if above == zone or above in listing.permanent_names:
+        if above == zone or above in zone_records.permanent_names:
             break
         created.insert(0, above)
     return created
 
 
-def choose_wildcard(hiding: Hiding | None, *, allow_hiding: bool) -> Name | None:
+def choose_wildcard(conflict: WildcardConflict | None, *, allow_hiding: bool) -> Name | None:
     """Return the wildcard at which to create the TXT record, or None to use the challenge name.
 
     The wildcard is used only if that keeps a host online and `allow_hiding` is off.
     """
-    if hiding is None or hiding.is_already_offline or allow_hiding:
+    if conflict is None or conflict.is_already_offline or allow_hiding:
         return None
-    return hiding.wildcard
+    return conflict.wildcard
 
 
-def wildcard_cname_targets(listings: Iterable[ZoneRecords]) -> set[Name]:
+def wildcard_cname_targets(records_by_zone: Iterable[ZoneRecords]) -> set[Name]:
     """Return every name that a wildcard CNAME in these zones points to, following CNAME chains."""
     aliases: dict[Name, list[Name]] = {}
-    for listing in listings:
-        aliases |= listing.aliases
+    for zone_records in records_by_zone:
+        aliases |= zone_records.aliases
     sources = [name for name in aliases if name.is_wild()]
     found: set[Name] = set()
     while sources:
@@ -112,7 +118,7 @@ def wildcard_cname_targets(listings: Iterable[ZoneRecords]) -> set[Name]:
     return found
 
 
-def why_unusable(listing: ZoneRecords, name: Name, values: Collection[str]) -> str | None:
+def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str]) -> str | None:
     """Return the reason why these TXT values cannot be added at `name`, or None if they can.
 
     `name` is a wildcard, or the target of a wildcard CNAME.
@@ -120,13 +126,13 @@ def why_unusable(listing: ZoneRecords, name: Name, values: Collection[str]) -> s
     for kind in ("CNAME", "NS"):
         # Only a wildcard is checked, because the target of a CNAME may be a zone apex with NS
         # records.
-        if name.is_wild() and listing.at(name, kind):
+        if name.is_wild() and zone_records.at(name, kind):
             return f"TXT records are not allowed next to the {kind} record at {show(name)}"
     # At these names, cleanup and `sweep` can tell a challenge from the user's own TXT records only
     # by the format of the value.
     if not all(map(is_digest, values)):
         return f"only dns-01 values (43 base64url characters) are allowed at {show(name)}"
-    texts = {record.content for record in listing.at(name, "TXT")}.union(values)
+    texts = {record.content for record in zone_records.at(name, "TXT")}.union(values)
     size = sum(len(text.encode()) + RECORD_OVERHEAD_BYTES for text in texts)
     if len(texts) > MAX_VALUES or size > MAX_RECORD_BYTES:
         return (

@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 from .api import Account
 from .deadline import Deadline
-from .diagnosis.wildcards import wildcard_failed
+from .diagnosis.wildcards import explain_wildcard_failure
 from .errors import ApiError, FreensError, RetriesExhausted, counted
 from .http import MAX_CONNECTIONS
 from .names import show
@@ -55,19 +55,21 @@ class Journal:
             if self.attempted:
                 run_uncancelled(self._remove_attempted, account)
         except FreensError as error:
-            logger.error("%s", left_behind(dict.fromkeys(self.attempted, error)))
+            logger.error("%s", cleanup_failed_error(dict.fromkeys(self.attempted, error)))
 
     def _remove_attempted(self, account: Account) -> None:
         removed, left = remove_entries(account, self.attempted, self._stored, self._unanswered)
         if left:
-            logger.error("%s", left_behind(left))
+            logger.error("%s", cleanup_failed_error(left))
         elif removed:
             self._account.progress(f"Removed {counted(removed, 'TXT record')}")
 
     def _announce(self, missing: Mapping[Entry, Placement]) -> None:
         progress = self._account.progress
-        detours = Counter(entry.name for entry, each in missing.items() if each.detour)
-        for name, count in detours.items():
+        fallback_names = Counter(
+            entry.name for entry, each in missing.items() if each.fallback_name
+        )
+        for name, count in fallback_names.items():
             progress(
                 f"Putting {counted(count, 'TXT value')} at {show(name)}, because a record at the "
                 "_acme-challenge name would stop a host that relies on a wildcard from resolving"
@@ -79,15 +81,17 @@ class Journal:
     def _create(self, placements: Mapping[Entry, Placement], entry: Entry) -> None:
         placement = placements[entry]
         setting = self._account.settings.ttl
-        ttl = challenge_ttl(entry.name, setting, is_detour=bool(placement.detour))
+        ttl = challenge_ttl(entry.name, setting, is_fallback_name=bool(placement.fallback_name))
         self.attempted.append(entry)
         try:
             self._account.create(entry, ttl, on_unanswered=self._unanswered.add)
         except ApiError as error:
-            if not (placement.detour and placement.hiding and error.status in REFUSAL_STATUSES):
+            if not (
+                placement.fallback_name and placement.conflict and error.status in REFUSAL_STATUSES
+            ):
                 raise
             problem = f"Cannot add a TXT record at {show(entry.name)}. {error.diagnosis.problem}"
-            raise FreensError.of(wildcard_failed(placement.hiding, problem)) from None
+            raise FreensError.of(explain_wildcard_failure(placement.conflict, problem)) from None
         self._stored.add(entry)
         self._unanswered.discard(entry)
 
@@ -127,14 +131,14 @@ def remove_entries(
     request got no response. FreeNS may still create those, so they are returned as errors.
     """
     entries = dict.fromkeys(entries)
-    listings = account.listings(entry.zone for entry in entries)
+    records_by_zone = account.records_by_zone(entry.zone for entry in entries)
     records: list[Record] = []
     left: dict[Entry, FreensError] = {}
     for entry in entries:
-        listing = listings[entry.zone]
-        if isinstance(listing, FreensError):
-            left[entry] = listing
-        elif copies := listing.find(entry):
+        zone_records = records_by_zone[entry.zone]
+        if isinstance(zone_records, FreensError):
+            left[entry] = zone_records
+        elif copies := zone_records.find(entry):
             records += copies
         elif entry in unanswered:
             left[entry] = FreensError(
@@ -153,7 +157,7 @@ def remove_entries(
     return len(records) - len(failures), left
 
 
-def left_behind(failures: Mapping[Any, FreensError]) -> FreensError:
+def cleanup_failed_error(failures: Mapping[Any, FreensError]) -> FreensError:
     """Return a "Clean-up failed" error that lists the records that may remain in FreeNS.
 
     `failures` maps each record to the error that prevented its deletion.

@@ -231,9 +231,9 @@ def _warn_about_refusals(
     host validate a domain that was not granted to it.
     """
     zones = account.all_zones() if grant.subtrees else account.zones()
-    listings = account.listings(zones.values())
+    records_by_zone = account.records_by_zone(zones.values())
     snapshot = AccountSnapshot(
-        account.zones(), listings, grants.aliases, account.settings.allow_hiding
+        account.zones(), records_by_zone, grants.aliases, account.settings.allow_hiding
     )
     shared = foreign_alias_targets(grant, snapshot)
     for chain in chains:

@@ -20,11 +20,17 @@ from typing import NamedTuple
 
 from dns.name import Name
 
-from ..freens.diagnosis.wildcards import hiding_refused
+from ..freens.diagnosis.wildcards import explain_wildcard_refusal
 from ..freens.errors import FreensError
 from ..freens.names import ancestors, challenge_name, is_challenge_name, is_digest, show
 from ..freens.records import Entry, Record, Zone, ZoneRecords
-from ..freens.wildcards import Hiding, choose_wildcard, find_hiding, names_created_by, why_unusable
+from ..freens.wildcards import (
+    WildcardConflict,
+    choose_wildcard,
+    find_wildcard_conflict,
+    names_created_by,
+    why_unusable,
+)
 from .permissions import CnameChain, Grant
 from .refusals import forbidden
 from .state import OwnedRecord
@@ -65,7 +71,7 @@ class AccountSnapshot(NamedTuple):
 
     zones: Mapping[Name, Zone]  # The zones that the relay may write to.
     # If the host has a subtree grant, this holds the records of every zone in the account.
-    listings: Mapping[Zone, ZoneRecords | FreensError]
+    records_by_zone: Mapping[Zone, ZoneRecords | FreensError]
     # The CNAME chains in all hosts' grants. These CNAME records may be at other DNS providers,
     # where the relay cannot list them.
     granted_aliases: Sequence[CnameChain]
@@ -74,11 +80,11 @@ class AccountSnapshot(NamedTuple):
     def zone_for(self, name: Name) -> Zone | None:
         return next(filter(None, map(self.zones.get, ancestors(name))), None)
 
-    def listing(self, zone: Zone) -> ZoneRecords:
-        listing = self.listings[zone]
-        if isinstance(listing, FreensError):
-            raise listing
-        return listing
+    def zone_records(self, zone: Zone) -> ZoneRecords:
+        zone_records = self.records_by_zone[zone]
+        if isinstance(zone_records, FreensError):
+            raise zone_records
+        return zone_records
 
 
 class Decision(NamedTuple):
@@ -86,7 +92,9 @@ class Decision(NamedTuple):
 
     name: Name  # The name that the CA queries after it has followed CNAME records.
     entry: Entry  # The record to write, either at `name` or at the wildcard that matches `name`.
-    hiding: Hiding | None  # The host names that the record would stop from resolving, if any.
+    conflict: (
+        WildcardConflict | None
+    )  # The host names that the record would stop from resolving, if any.
 
 
 def decide(
@@ -102,20 +110,20 @@ def decide(
     zone = snapshot.zone_for(name)
     if zone is None:
         raise forbidden(MOVED, request.name)
-    listing = snapshot.listing(zone)
-    hiding = find_hiding(listing, zone.name, name)
-    wildcard = choose_wildcard(hiding, allow_hiding=snapshot.allow_hiding)
-    if not (hiding and wildcard):
-        return Decision(name, Entry(zone, name, "TXT", request.value), hiding)
+    zone_records = snapshot.zone_records(zone)
+    conflict = find_wildcard_conflict(zone_records, zone.name, name)
+    wildcard = choose_wildcard(conflict, allow_hiding=snapshot.allow_hiding)
+    if not (conflict and wildcard):
+        return Decision(name, Entry(zone, name, "TXT", request.value), conflict)
 
     values = [request.value, *(owned.value for owned in pending if owned.record_name == wildcard)]
     if reason := _wildcard_refusal_reason(wildcard, values, grant, zone, snapshot):
         # A host prints only the start of the reason, so the commands to run go to the log.
         raise forbidden(
-            f"The challenge record would stop {show(hiding.hosts[0])} from resolving. Give that "
+            f"The challenge record would stop {show(conflict.hosts[0])} from resolving. Give that "
             "name its own address records with `freens-acme set`. See the relay's log for details.",
             request.name,
-            hiding_refused(hiding, reason),
+            explain_wildcard_refusal(conflict, reason),
         )
     return Decision(name, Entry(zone, wildcard, "TXT", request.value), None)
 
@@ -164,13 +172,13 @@ def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> set[Name]:
     def is_foreign(source: Name) -> bool:
         return source not in own_sources and not grant.covers(source.parent())
 
-    listings = [snapshot.listing(zone) for zone in snapshot.listings]
+    records_by_zone = [snapshot.zone_records(zone) for zone in snapshot.records_by_zone]
     pending: list[Name] = []
     for chain in snapshot.granted_aliases:
         if is_foreign(chain[0]):
             pending += chain[1:]
-    for listing in listings:
-        for source, targets in listing.aliases.items():
+    for zone_records in records_by_zone:
+        for source, targets in zone_records.aliases.items():
             if (is_challenge_name(source) or source.is_wild()) and is_foreign(source):
                 pending += targets
     found = set()
@@ -178,9 +186,9 @@ def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> set[Name]:
         name = pending.pop()
         if name not in found:
             found.add(name)
-            for listing in listings:
-                for source in [name, *listing.wildcards_above(name)]:
-                    pending += listing.aliases.get(source, [])
+            for zone_records in records_by_zone:
+                for source in [name, *zone_records.wildcards_above(name)]:
+                    pending += zone_records.aliases.get(source, [])
     return found
 
 
@@ -193,36 +201,36 @@ def visible_records(
     host also sees each wildcard above its domains where it may not write. With that wildcard, the
     host can work out that a challenge record would stop a name from resolving.
     """
-    listing = snapshot.listing(zone)
+    zone_records = snapshot.zone_records(zone)
     shown = []
     # A TXT record at a wildcard is shown under the name that the CA queries.
     for owned in owned_records:
-        for record in listing.find(Entry(zone, owned.record_name, "TXT", owned.value)):
+        for record in zone_records.find(Entry(zone, owned.record_name, "TXT", owned.value)):
             shown.append(record._replace(name=owned.name))
     names = {name for chain in grant.chains for name in chain}
     names.update(map(challenge_name, grant.subtrees))
     names = {name for name in names if name.is_subdomain(zone.name)}
     names_and_parents = {above for name in names for above in ancestors(name)}
-    for record in listing.records:
+    for record in zone_records.records:
         if record.type in ("CNAME", "NS") and not record.name.is_wild():
             is_needed = record.name in (names if record.type == "CNAME" else names_and_parents)
             if record.name != zone.name and (is_needed or grant.covers(record.name)):
                 shown.append(record)
 
-    hidings = (find_hiding(listing, zone.name, name) for name in names)
-    wildcards = {hiding.wildcard for hiding in hidings if hiding}
-    wildcards.update(each for each in listing.wildcards if grant.covers(each.parent()))
+    conflicts = (find_wildcard_conflict(zone_records, zone.name, name) for name in names)
+    wildcards = {conflict.wildcard for conflict in conflicts if conflict}
+    wildcards.update(each for each in zone_records.wildcards if grant.covers(each.parent()))
     for wildcard in sorted(wildcards):
         if snapshot.allow_hiding or not _wildcard_refusal_reason(
             wildcard, [], grant, zone, snapshot
         ):
             continue
-        for record in listing.owners_records(wildcard):
+        for record in zone_records.user_records(wildcard):
             shown.append(record._replace(content="") if record.type == "TXT" else record)
         # The host also needs to know which of its names exist at the wildcard's level, because
         # those names do not depend on the wildcard. An empty TXT record shows that a name exists
         # without revealing its data.
-        for name in listing.permanent_names:
+        for name in zone_records.permanent_names:
             is_sibling = name.labels[1:] == wildcard.labels[1:] and not name.is_wild()
             if is_sibling and (name in names_and_parents or grant.covers(name)):
                 shown.append(Record(zone, 0, name, "TXT", ""))
@@ -273,13 +281,13 @@ def _wildcard_refusal_reason(
     base = wildcard.parent()
     if not grant.covers(base):
         return "a TXT record at the wildcard would also validate domains outside this host's grant"
-    listing = snapshot.listing(zone)
+    zone_records = snapshot.zone_records(zone)
     for target in foreign_alias_targets(grant, snapshot):
         if target.is_subdomain(base):
-            missing = names_created_by(listing, zone.name, target)
+            missing = names_created_by(zone_records, zone.name, target)
             if target == wildcard or (missing and missing[0].parent() == base):
                 return (
                     "a TXT record at the wildcard would also validate a domain outside this "
                     f"host's grant, whose CNAME record points to {show(target)}"
                 )
-    return why_unusable(listing, wildcard, values)
+    return why_unusable(zone_records, wildcard, values)

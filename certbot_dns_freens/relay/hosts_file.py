@@ -35,7 +35,7 @@ from typing import Callable
 from ..files import replace_file, stamp
 from ..freens.errors import FOR_THE_RELAYS_OWNER, FreensError, counted, os_errors
 from ..freens.names import challenge_name, parse_domain, parse_name
-from ..freens.settings import SAVE_AS_UTF8, exposure, read_file
+from ..freens.settings import SAVE_AS_UTF8, permissions_warning, read_file
 from ..times import timestamp
 from .permissions import SECRET_BYTES, SUBTREE, Grant, Grants, parse_host
 from .refusals import Refusal
@@ -187,7 +187,7 @@ def read_grants(path: Path) -> dict[str, Grant]:
 
 def read_text(path: Path) -> str:
     text = read_file(path, limit=MAX_FILE_BYTES)
-    if warning := exposure(path):
+    if warning := permissions_warning(path):
         logger.warning("%s", warning)
     # configparser would read an indented `[host]` line as part of the previous host's names.
     return re.sub(r"(?m)^[^\S\n]+(?=\[)", "", text)

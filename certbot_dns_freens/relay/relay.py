@@ -19,7 +19,7 @@ from dns.name import Name
 
 from ..freens.api import Account
 from ..freens.deadline import Deadline
-from ..freens.diagnosis.wildcards import hiding_warning
+from ..freens.diagnosis.wildcards import explain_wildcard_outage
 from ..freens.errors import (
     FOR_THE_RELAYS_OWNER,
     ApiError,
@@ -122,12 +122,12 @@ class Relay:
         If the host has a `**.NAME` grant, also fetch the records of all other zones, because any
         zone may have a CNAME record that points to one of the granted subdomains.
         """
-        listings = account.listings(filter(None, map(account.zone_for, names)))
+        records_by_zone = account.records_by_zone(filter(None, map(account.zone_for, names)))
         if grant.subtrees:
-            others = [zone for zone in account.all_zones().values() if zone not in listings]
-            listings |= self.upstream.recent_listings(account, others)
+            others = [zone for zone in account.all_zones().values() if zone not in records_by_zone]
+            records_by_zone |= self.upstream.recent_records_by_zone(account, others)
         return AccountSnapshot(
-            account.zones(), listings, grants.aliases, account.settings.allow_hiding
+            account.zones(), records_by_zone, grants.aliases, account.settings.allow_hiding
         )
 
     def apex_of(self, name: Name) -> Name | None:
@@ -218,7 +218,7 @@ class HostRequest:
         )
 
     def delete(self, zone: Zone, number: int) -> None:
-        for record in self._account.listing(zone).records:
+        for record in self._account.zone_records(zone).records:
             if record.id == number:
                 owned = self._state.find_record(record.name, record.content)
                 name = owned.name if owned and owned.host == self.grant.host else record.name
@@ -243,7 +243,7 @@ class HostRequest:
                     self._add(Request(change.name, change.value, self._follow_cnames(change.name)))
                 else:
                     self._remove(change)
-            self._account = self._account.afresh()
+            self._account = self._account.with_empty_cache()
         self._state.save()
 
     def _follow_cnames(self, name: Name) -> dict[Name, Name]:
@@ -271,10 +271,10 @@ class HostRequest:
         )
         # Without the lock, concurrent requests could exceed the limit of TXT values at a wildcard.
         with state.lock:
-            name, entry, hiding = decide(self.grant, request, snapshot, state.owned_records())
+            name, entry, conflict = decide(self.grant, request, snapshot, state.owned_records())
             owned = OwnedRecord(host, request.name, name, entry.name, request.value, time.time())
             held = state.find_record(*owned.key)
-            is_listed = snapshot.listing(entry.zone).find(entry)
+            is_listed = snapshot.zone_records(entry.zone).find(entry)
             if is_listed and not (held and held.host == host):
                 # Someone else created this record. Do not make this host its owner, because the
                 # host could then delete it.
@@ -295,8 +295,8 @@ class HostRequest:
             state.forget(owned)
             reason = f"{UNWRITABLE} {FOR_THE_RELAYS_OWNER}"
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, reason, detail=state.error)
-        if hiding:
-            logger.warning("%s: %s", host, hiding_warning(hiding, entry.zone.name))
+        if conflict:
+            logger.warning("%s: %s", host, explain_wildcard_outage(conflict, entry.zone.name))
         if not is_listed:
             # If this request fails, the record stays unconfirmed. If FreeNS stored the record
             # anyway, `RecordCleaner` removes it later.
@@ -376,7 +376,7 @@ class HostRequest:
 
 def listed_records(account: Account, record_name: Name, value: str) -> list[Record]:
     zone = account.zone_for(record_name)
-    return account.listing(zone).find(Entry(zone, record_name, "TXT", value)) if zone else []
+    return account.zone_records(zone).find(Entry(zone, record_name, "TXT", value)) if zone else []
 
 
 def remove_record(account: Account, state: State, owned: OwnedRecord) -> bool:

@@ -17,7 +17,7 @@ from ..freens.errors import FreensError
 from ..freens.names import Endpoint
 from ..freens.settings import Settings, load_settings
 from ..freens.threads import submit
-from ..signals import note_stop_signals
+from ..signals import set_event_on_stop_signals
 from .cleanup import RecordCleaner
 from .hosts_file import HostsFile
 from .refusals import UNAUTHENTICATED_LOG
@@ -69,7 +69,7 @@ def serve(relay: Relay, listeners: Sequence[Listener], record_lifetime: int) -> 
     Raise an error if a listener, or the thread that removes expired records, stops unexpectedly.
     """
     tracker = ConnectionTracker()
-    stop = note_stop_signals()
+    stop = set_event_on_stop_signals()
     running = Deadline()
     with ExitStack() as stack:
         stack.callback(relay.state.save)

@@ -24,7 +24,9 @@ logger = logging.getLogger(__name__)
 
 ZONES_SECONDS = 30  # How long the list of zones is cached.
 DNS_SECONDS = 30  # How long DNS answers are cached. This is longer than any request takes.
-LISTING_SECONDS = 30  # How long to cache the records of zones that a request does not write to.
+ZONE_RECORDS_SECONDS = (
+    30  # How long to cache the records of zones that a request does not write to.
+)
 HEALTHY_SECONDS = 30
 UNHEALTHY_SECONDS = 5
 CHECK_SECONDS = 5
@@ -80,9 +82,9 @@ class Upstream:
         self._dns_made_at = -math.inf
         self._zone_locks = KeyedLock()
         # Maps each zone to the expiry time of the cache entry, and the zone's records or the error.
-        self._listings: dict[Zone, tuple[float, ZoneRecords | ApiError]] = {}
+        self._records_by_zone: dict[Zone, tuple[float, ZoneRecords | ApiError]] = {}
 
-    def recent_listings(
+    def recent_records_by_zone(
         self, account: Account, zones: Iterable[Zone]
     ) -> dict[Zone, ZoneRecords | FreensError]:
         """Return each zone's records, from a cache that may be up to 30 seconds old.
@@ -90,8 +92,8 @@ class Upstream:
         The result is used only to search for CNAME records. If a zone's records cannot be fetched,
         the result holds the error for that zone.
         """
-        listing_of = partial(self._recent_listing, account)
-        return run_each(account.deadline, listing_of, zones, MAX_CONNECTIONS)
+        records_of = partial(self._recent_zone_records, account)
+        return run_each(account.deadline, records_of, zones, MAX_CONNECTIONS)
 
     def dns(self) -> DnsClient:
         """Return a shared DNS client, so that lookups need not all start at the root servers."""
@@ -123,7 +125,7 @@ class Upstream:
         """
         account = Account(self.http, Deadline(CHECK_SECONDS), retry_seconds=1)
         try:
-            results(self.recent_listings(account, account.all_zones().values()))
+            results(self.recent_records_by_zone(account, account.all_zones().values()))
         except FreensError:
             return (
                 "The relay cannot read the records of one of the FreeNS account's zones, so it "
@@ -146,17 +148,20 @@ class Upstream:
                     logger.info("Reloaded the FreeNS credentials, because they have changed.")
                     self.http = CoalescingClient(settings)
 
-    def _recent_listing(self, account: Account, zone: Zone) -> ZoneRecords:
+    def _recent_zone_records(self, account: Account, zone: Zone) -> ZoneRecords:
         with self._zone_locks.hold(account.deadline, [zone]):
             now = time.monotonic()
-            if zone not in self._listings or now > self._listings[zone][0]:
+            if zone not in self._records_by_zone or now > self._records_by_zone[zone][0]:
                 try:
-                    self._listings[zone] = now + LISTING_SECONDS, account.fresh_listing(zone)
+                    self._records_by_zone[zone] = (
+                        now + ZONE_RECORDS_SECONDS,
+                        account.fetch_zone_records(zone),
+                    )
                 # Cache the error too, because anyone can trigger this request through `/healthz`.
                 except ApiError as error:
                     logger.error("%s", error)
-                    self._listings[zone] = time.monotonic() + UNHEALTHY_SECONDS, error
-            _, outcome = self._listings[zone]
+                    self._records_by_zone[zone] = time.monotonic() + UNHEALTHY_SECONDS, error
+            _, outcome = self._records_by_zone[zone]
         if isinstance(outcome, ApiError):
             raise outcome.with_traceback(None)
         return outcome

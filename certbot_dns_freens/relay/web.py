@@ -31,7 +31,7 @@ from ..freens.names import (
     show,
 )
 from ..freens.records import Record, Zone
-from ..key_pair import load_pair
+from ..key_pair import load_key_pair
 from .decision import Change
 from .permissions import Grant
 from .refusals import SECRET_EXPIRED, UNKNOWN_HOST, Refusal
@@ -271,13 +271,13 @@ class Tls:
         self._paths = (certificate, key)
         self._stamps = list(map(stamp, self._paths))
         self._failed_stamps = self._stamps
-        self._context = load_pair(*self._paths)
+        self._context = load_key_pair(*self._paths)
 
     def wrap(self, sock: socket.socket) -> socket.socket:
         now = list(map(stamp, self._paths))
         if now != self._stamps:
             try:
-                self._context = load_pair(*self._paths)
+                self._context = load_key_pair(*self._paths)
             # `_stamps` stays unchanged, so the next connection tries to load the files again.
             except FreensError as error:
                 if now != self._failed_stamps:

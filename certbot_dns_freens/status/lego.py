@@ -40,7 +40,7 @@ from ..freens.diagnosis.findings import Finding, failure, warning
 from ..freens.errors import Diagnosis, FreensError
 from ..freens.names import show
 from ..freens.settings import read_file
-from ..key_pair import load_pair
+from ..key_pair import load_key_pair
 from .description import CertificateDescription, HostFinding, RenewalSettings
 from .executables import missing_program
 from .reading import FindingCollector, read_unmanaged
@@ -155,8 +155,8 @@ def _describe(
     Any problems that are found are added to `collector`.
     """
     conf = stored.conf
-    if conf.exposure:
-        collector.add(HostFinding("warning", "file", conf.exposure))
+    if conf.permissions_warning:
+        collector.add(HostFinding("warning", "file", conf.permissions_warning))
     if program := missing_program(conf.reload_hook):
         problem = f"The program {program} in RELOAD_HOOK was not found or is not executable."
         remedy = f"Restore the program, or correct RELOAD_HOOK in {conf.path}."
@@ -268,7 +268,7 @@ def _check_next_run(
     renew_commands = [renew_command]
     with collector.catch_errors("To replace the damaged or missing files, run:", renew_commands):
         read_certificate(stored.file(".crt"))
-        load_pair(stored.file(".crt"), stored.file(".key"))
+        load_key_pair(stored.file(".crt"), stored.file(".key"))
     if order.change:
         collector.add(
             warning(

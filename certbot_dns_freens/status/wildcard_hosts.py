@@ -29,7 +29,7 @@ def find_covered_hosts(account: Account, wildcards: Iterable[Name]) -> Iterator[
         names = set(account.zones())
     except FreensError:
         return
-    for records in account.listings(filter(None, map(account.zone_for, parents))).values():
+    for records in account.records_by_zone(filter(None, map(account.zone_for, parents))).values():
         if not isinstance(records, FreensError):
             names.update(each.name for each in records.records if each.type in HOST_RECORD_TYPES)
     for name in names:

@@ -22,10 +22,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from certbot_dns_freens.certificate import LETS_ENCRYPT_SERVER
-from certbot_dns_freens.files import content_of, real_path
+from certbot_dns_freens.files import read_bytes_or_empty, real_path
 from certbot_dns_freens.freens.errors import FreensError
 from certbot_dns_freens.freens.names import parse_domain, show
-from certbot_dns_freens.freens.settings import SAVE_AS_UTF8, exposure, read_file
+from certbot_dns_freens.freens.settings import SAVE_AS_UTF8, permissions_warning, read_file
 from certbot_dns_freens.freens.threads import memoized
 
 from .flags import read_flags
@@ -60,7 +60,7 @@ class LegoConf:
         text = read_file(path)
         self.environ = evaluate(text, path)
         holds_key = re.search(r"\bFREENS_API_KEY=[\"']?[^\s\"'$]", text)
-        self.exposure = exposure(path) if holds_key else None
+        self.permissions_warning = permissions_warning(path) if holds_key else None
         for name in ("EMAIL", "DOMAINS"):
             if not self.environ.get(name, "").strip(", "):
                 problem = f"The config file {path} does not set {name}, which is required."
@@ -80,7 +80,7 @@ class LegoConf:
         self.lego = self._path_in("LEGO") or "lego"
         self.program = shutil.which(self.lego, path=self.environ.get("PATH")) or self.lego
         # LEGO may be a wrapper script, which can give lego options that are not in this file.
-        self.is_wrapped = content_of(Path(self.program), 2) == b"#!"
+        self.is_wrapped = read_bytes_or_empty(Path(self.program), 2) == b"#!"
         self.script = self._path_in("EXEC_PATH") or _bundled_script()
         self.uses_bundled_script = real_path(self.script) == real_path(_bundled_script())
         self.server = self.environ.get("LEGO_SERVER", "")

@@ -23,7 +23,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from certbot_dns_freens.certificate import certificate_in
+from certbot_dns_freens.certificate import try_read_certificate
 from certbot_dns_freens.freens.errors import FreensError
 
 from .conf import CONFIG_FILE_PATTERN, DEFAULT_CONFIG_FILE, LegoConf, is_blank
@@ -110,6 +110,6 @@ def _ownership_rank(conf: LegoConf) -> tuple[bool, bool, int, str]:
     usually has a longer name than the original.
     """
     record = read_record(record_path(conf.directory, conf.stem))
-    certificate = certificate_in(conf.file(conf.stem, ".crt"))
+    certificate = try_read_certificate(conf.file(conf.stem, ".crt"))
     drops_a_name = certificate is not None and not set(certificate.names) <= set(conf.names)
     return record.conf != conf.identity, drops_a_name, len(conf.path.name), conf.identity

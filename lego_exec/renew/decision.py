@@ -21,9 +21,9 @@ from enum import Enum
 from pathlib import Path
 
 from certbot_dns_freens.certificate import DAY, Certificate, is_staging_server
-from certbot_dns_freens.files import content_of
+from certbot_dns_freens.files import read_bytes_or_empty
 from certbot_dns_freens.freens.errors import Diagnosis, FreensError
-from certbot_dns_freens.key_pair import is_pair
+from certbot_dns_freens.key_pair import is_valid_key_pair
 
 from .accounts import account_directories
 from .conf import LegoConf
@@ -114,7 +114,7 @@ def has_outdated_copies(stored: StoredCertificate, order: Order) -> bool:
     """
     return order.need is Need.ARI_CHECK and any(
         record.serial != stored.record.serial
-        or not is_pair(stored.conf.file(stem, ".crt"), stored.conf.file(stem, ".key"))
+        or not is_valid_key_pair(stored.conf.file(stem, ".crt"), stored.conf.file(stem, ".key"))
         for stem, record in stored.records.items()
         if stem != stored.stem
     )
@@ -208,7 +208,7 @@ def _keys_to_reuse(stored: StoredCertificate) -> list[Path]:
     if not stored.conf.switch("--reuse-key"):
         return []
     keys = [stored.conf.file(stem, ".key") for stem in stored.stems]
-    return [key for key in keys if b"PRIVATE KEY" in content_of(key)]
+    return [key for key in keys if b"PRIVATE KEY" in read_bytes_or_empty(key)]
 
 
 def _why_key_cannot_be_reused(
@@ -220,7 +220,7 @@ def _why_key_cannot_be_reused(
     """
     if not stored.has_pair:
         return "the certificate for that key is missing or damaged"
-    if others := [key for key in keys if not is_pair(stored.file(".crt"), key)]:
+    if others := [key for key in keys if not is_valid_key_pair(stored.file(".crt"), key)]:
         return f"the renewal would overwrite a different private key, {others[0]}"
     if key_type != stored.record.key_type:
         return "--key-type asks for a different type of key"

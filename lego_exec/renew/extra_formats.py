@@ -27,8 +27,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from certbot_dns_freens.certificate import Certificate, certificate_in
-from certbot_dns_freens.files import content_of, real_path
+from certbot_dns_freens.certificate import Certificate, try_read_certificate
+from certbot_dns_freens.files import read_bytes_or_empty, real_path
 from certbot_dns_freens.freens.errors import Diagnosis
 
 from .conf import DEFAULT_PFX_PASSWORD, LegoConf, pfx_digest
@@ -146,20 +146,22 @@ def holds_certificate(path: Path, present: Certificate, password: str) -> bool |
     `password` does not open a .pfx file, the file counts as up to date if it was modified after
     `present` became valid.
     """
-    held = certificate_in(path) if path.suffix == ".pem" else open_pfx(path, password)
+    held = try_read_certificate(path) if path.suffix == ".pem" else open_pfx(path, password)
     if held and held.serial == present.serial:
         return True
     if held:
         return False if held.begins <= present.begins else None
     # The file has another password, or a format that the cryptography library cannot read.
-    if path.suffix == ".pfx" and content_of(path):
+    if path.suffix == ".pfx" and read_bytes_or_empty(path):
         return path.stat().st_mtime >= present.begins
     return None
 
 
 def has_key(path: Path) -> bool:
     """Return True if the .pem or .pfx file contains a private key."""
-    return b"PRIVATE KEY" in content_of(path) if path.suffix == ".pem" else pfx_has_key(path)
+    return (
+        b"PRIVATE KEY" in read_bytes_or_empty(path) if path.suffix == ".pem" else pfx_has_key(path)
+    )
 
 
 def _each_file(stored: StoredCertificate) -> list[tuple[str, Path]]:
@@ -180,8 +182,11 @@ def _is_wanted(stored: StoredCertificate, name: str, path: Path) -> bool:
 
 def _is_pem_from_lego(path: Path) -> bool:
     """Return True if this is a .pem file as lego writes it: the .crt file, then the .key file."""
-    chain, key = content_of(path.with_suffix(".crt")), content_of(path.with_suffix(".key"))
-    return path.suffix == ".pem" and bool(key) and content_of(path).startswith(chain + key)
+    chain, key = (
+        read_bytes_or_empty(path.with_suffix(".crt")),
+        read_bytes_or_empty(path.with_suffix(".key")),
+    )
+    return path.suffix == ".pem" and bool(key) and read_bytes_or_empty(path).startswith(chain + key)
 
 
 def _is_broken_symlink(path: Path) -> bool:

@@ -32,7 +32,7 @@ from certbot_dns_freens.console import logger
 from certbot_dns_freens.files import check_readable, replace_file
 from certbot_dns_freens.freens.errors import FreensError
 from certbot_dns_freens.freens.names import show
-from certbot_dns_freens.key_pair import load_pair
+from certbot_dns_freens.key_pair import load_key_pair
 from certbot_dns_freens.signals import STOP_SIGNALS
 
 from .accounts import prepare_accounts
@@ -111,7 +111,7 @@ def verify(stored: StoredCertificate, order: Order) -> Certificate | None:
     certificate = read_certificate(chain)
     if stored.certificate and certificate.serial == stored.certificate.serial:
         return None
-    load_pair(chain, key)
+    load_key_pair(chain, key)
     if missing := [name for name in stored.conf.names if name not in certificate.names]:
         raise FreensError(f"The certificate does not cover the domain {show(missing[0])}.")
     if certificate.expires < time.time():
@@ -119,7 +119,7 @@ def verify(stored: StoredCertificate, order: Order) -> Certificate | None:
     if order.key_type not in ("", certificate.key_type):
         raise FreensError(f"The certificate's key type is not {order.key_type}, as was requested.")
     if order.keeps_key:
-        load_pair(chain, stored.file(".key"))
+        load_key_pair(chain, stored.file(".key"))
     for path in (work_file(stored, f".{name}") for name in order.extra_formats.formats):
         if not (has_key(path) and holds_certificate(path, certificate, stored.conf.pfx_password)):
             logger.warning(
@@ -246,7 +246,7 @@ def _check_ready(ready: Path, contents: Mapping[str, list[str]], record: Issuanc
         if not (stems and record.serial):
             raise FreensError(f"The file stems.json or note.json in {ready} is missing or damaged.")
         directory = ready / "certificates"
-        load_pair(directory / f"{stems[0]}.crt", directory / f"{stems[0]}.key")
+        load_key_pair(directory / f"{stems[0]}.crt", directory / f"{stems[0]}.key")
         for name in contents.get("files", [f"{stems[0]}.{each}" for each in record.asked]):
             check_readable(directory / name)
     except FreensError as error:

@@ -24,10 +24,10 @@ from subprocess import DEVNULL, PIPE, STDOUT
 
 from certbot_dns_freens import console
 from certbot_dns_freens.console import logger
-from certbot_dns_freens.files import content_of
+from certbot_dns_freens.files import read_bytes_or_empty
 from certbot_dns_freens.freens.errors import printable
 
-from ..provider import CHALLENGE_LOG, error_log_beside, read_challenge_log
+from ..provider import CHALLENGE_LOG, error_log_path, read_challenge_log
 from .conf import LegoConf
 
 # How long lego may go without progress. Rate limits strike before the first challenge, so that
@@ -139,7 +139,7 @@ def run_lego(conf: LegoConf, command: list[str], environ: dict[str, str], work: 
             lego.wait()
             _clean_up(conf, log, environ)
     run.status, run.has_challenged = lego.returncode, log.exists()
-    run.script_errors += content_of(error_log_beside(log)).decode(errors="replace")
+    run.script_errors += read_bytes_or_empty(error_log_path(log)).decode(errors="replace")
     return run
 
 

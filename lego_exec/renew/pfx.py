@@ -9,7 +9,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives.serialization import Encoding, pkcs12
 
 from certbot_dns_freens.certificate import Certificate, parse_certificate
-from certbot_dns_freens.files import content_of
+from certbot_dns_freens.files import read_bytes_or_empty
 from certbot_dns_freens.freens.errors import FreensError
 
 from .conf import DEFAULT_PFX_PASSWORD, LegoConf
@@ -31,20 +31,22 @@ KEY_BAGS = [bytes.fromhex(f"060b2a864886f70d010c0a010{kind}") for kind in "12"]
 
 def pfx_format_of(path: Path) -> str:
     """Return lego's name for the format of a .pfx file, or lego's default if it is unknown."""
-    content = content_of(path)
+    content = read_bytes_or_empty(path)
     return next((name for name, mark in PFX_FORMATS.items() if mark in content), DEFAULT_PFX_FORMAT)
 
 
 def pfx_has_key(path: Path) -> bool:
     """Return True if the .pfx file contains a private key. No password is needed."""
-    content = content_of(path)
+    content = read_bytes_or_empty(path)
     return any(mark in content for mark in KEY_BAGS)
 
 
 def open_pfx(path: Path, password: str) -> Certificate | None:
     """Return the certificate in a .pfx file, or None if the file cannot be opened."""
     with suppress(ValueError, FreensError):
-        _, found, _ = pkcs12.load_key_and_certificates(content_of(path), os.fsencode(password))
+        _, found, _ = pkcs12.load_key_and_certificates(
+            read_bytes_or_empty(path), os.fsencode(password)
+        )
         return parse_certificate(found.public_bytes(Encoding.PEM)) if found else None
     return None
 

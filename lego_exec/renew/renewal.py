@@ -33,8 +33,8 @@ from .stored import StoredCertificate, read_stored
 
 def renew(conf: LegoConf, config_index: ConfigIndex, *, force: bool) -> int:
     """Obtain or renew the certificate of one config file if needed, and return the exit status."""
-    if conf.exposure:
-        logger.warning("%s", conf.exposure)
+    if conf.permissions_warning:
+        logger.warning("%s", conf.permissions_warning)
     install.install(conf.directory)
     config_index.check_main_domain(conf)
     lego = Lego(conf)

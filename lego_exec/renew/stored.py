@@ -34,10 +34,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from certbot_dns_freens.certificate import Certificate, certificate_in, is_staging_server
+from certbot_dns_freens.certificate import Certificate, is_staging_server, try_read_certificate
 from certbot_dns_freens.files import real_path
 from certbot_dns_freens.freens.names import show
-from certbot_dns_freens.key_pair import is_pair
+from certbot_dns_freens.key_pair import is_valid_key_pair
 
 from .conf import LegoConf, stem_of
 from .config_index import ConfigIndex
@@ -75,7 +75,9 @@ class StoredCertificate:
     @cached_property
     def has_pair(self) -> bool:
         """Return True if the certificate and its private key both exist and match each other."""
-        return self.certificate is not None and is_pair(self.file(".crt"), self.file(".key"))
+        return self.certificate is not None and is_valid_key_pair(
+            self.file(".crt"), self.file(".key")
+        )
 
     @property
     def is_staging(self) -> bool:
@@ -105,7 +107,7 @@ class _StoredFiles:
     def __init__(self, conf: LegoConf, stem: str) -> None:
         self.stem = stem
         self.record = read_record(record_path(conf.directory, stem))
-        self.certificate = certificate_in(conf.file(stem, ".crt"))
+        self.certificate = try_read_certificate(conf.file(stem, ".crt"))
         self.names = set(map(show, self.certificate.names)) if self.certificate else set()
         if self.certificate and self.certificate.serial == self.record.serial:
             # Use the requested domains, to leave out any that the CA added.
@@ -259,6 +261,6 @@ def _is_named_after_own_domain(directory: Path, stem: str) -> bool:
 
     lego names all its files in this way, so such a file is probably managed by lego.
     """
-    certificate = certificate_in(directory / f"{stem}.crt")
+    certificate = try_read_certificate(directory / f"{stem}.crt")
     names = [stem_of(show(name)) for name in certificate.names] if certificate else []
     return stem.lower() in names

@@ -66,7 +66,7 @@ class Nsd(Daemon):
     _serials = itertools.count(1)
 
     def __init__(self, directory, address):
-        super().__init__(directory, address, network.BACK_DOOR)
+        super().__init__(directory, address, network.UNFILTERED_DNS_PORT)
         self._zones = {}
 
     def serve(self, zones):
@@ -101,7 +101,7 @@ class Nsd(Daemon):
         config = f"""
             server:
                 ip-address: {self.address}@53
-                ip-address: {self.address}@{network.BACK_DOOR}
+                ip-address: {self.address}@{network.UNFILTERED_DNS_PORT}
                 username: ""
                 database: ""
                 pidfile: ""
@@ -131,7 +131,7 @@ class Unbound(Daemon):
         (self.directory / "unbound.conf").write_text(f"""
             server:
                 interface: {network.RESOLVER}
-                interface: {network.RESOLVER}@{network.BACK_DOOR}
+                interface: {network.RESOLVER}@{network.UNFILTERED_DNS_PORT}
                 interface: {network.RESOLVER_FOR_CA}
                 outgoing-interface: {network.RESOLVER}
                 # Use few ports: shuffling all ports at each start takes 10% of the test time.

@@ -17,7 +17,7 @@ BIN = Path(os.environ.get("PRODUCT_BIN") or Path(sys.executable).parent)
 LEGO_4 = shutil.which("lego")
 LEGO = os.environ.get("LEGO") or LEGO_4
 
-LEGO_RECIPE = {"LEGO_DISABLE_CNAME_SUPPORT": "true", "LEGO_DNS_PROPAGATION_DISABLE_RNS": "true"}
+LEGO_DNS_ENV = {"LEGO_DISABLE_CNAME_SUPPORT": "true", "LEGO_DNS_PROPAGATION_DISABLE_RNS": "true"}
 
 # Some certbot versions print these warnings at start-up, even with --quiet and without our plugin.
 THIRD_PARTY_WARNING = re.compile(
@@ -125,7 +125,7 @@ class Host:
         flags += [f"--domains={domain}" for domain in domains]
         renewal = ["--no-random-sleep"]
         # For one serial number in 256, Pebble 2.10 rejects an ARI order to replace the certificate.
-        if lego_knows("--ari-disable"):
+        if lego_has_flag("--ari-disable"):
             renewal.append("--ari-disable")
         if is_lego_5():
             arguments = ["run", *flags, *["--renew-force", *renewal] * renew]
@@ -135,7 +135,7 @@ class Host:
             arguments = [*flags, "run"]
         ours = {"EXEC_PATH": BIN / "lego-freens", "FREENS_CREDENTIALS": self.credentials}
         quick = {"EXEC_POLLING_INTERVAL": 1}
-        return self.start(LEGO, *arguments, env=ours | LEGO_RECIPE | quick | (env or {}))
+        return self.start(LEGO, *arguments, env=ours | LEGO_DNS_ENV | quick | (env or {}))
 
     @property
     def lego_certificate(self):
@@ -166,11 +166,11 @@ class Host:
 
 def is_lego_5():
     # Some builds report their version as "dev", so look for a flag that was added in lego 5.
-    return lego_knows("--deploy-hook")
+    return lego_has_flag("--deploy-hook")
 
 
 @functools.cache
-def lego_knows(flag):
+def lego_has_flag(flag):
     """Return True if lego's help mentions `flag`."""
     env = {"LEGO_PATH": "/"}  # Without this, even `lego --help` creates a .lego directory.
     helps = [[LEGO, *action, "--help"] for action in ([], ["run"], ["renew"])]

@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives.serialization import pkcs12
 
 from . import pki
 from .daemons import Pebble
-from .host import BIN, LEGO, LEGO_RECIPE, is_lego_5
+from .host import BIN, LEGO, LEGO_DNS_ENV, is_lego_5
 from .world import ZONE
 
 
@@ -77,7 +77,7 @@ def run_lego_manually(host, *flags, first=ZONE):
 
     `first` is the main domain. `flags` use the names of lego 4, and are translated for lego 5.
     """
-    env = LEGO_RECIPE | {"EXEC_PATH": BIN / "lego-freens", "FREENS_CREDENTIALS": host.credentials}
+    env = LEGO_DNS_ENV | {"EXEC_PATH": BIN / "lego-freens", "FREENS_CREDENTIALS": host.credentials}
     env |= {"EXEC_POLLING_INTERVAL": 1, "EXEC_SEQUENCE_INTERVAL": 0}
     common_flags = [
         "--server",

@@ -18,7 +18,9 @@ RESOLVER = "127.0.0.53"
 RESOLVER_FOR_CA = "127.0.0.54"
 ROUTER = "127.0.4.1"
 SPARE = "127.0.5.1"
-BACK_DOOR = 5353  # Each DNS server also listens on this port, which no simulated fault affects.
+UNFILTERED_DNS_PORT = (
+    5353  # Each DNS server also listens on this port, which no simulated fault affects.
+)
 # In tests on a booted system, web servers such as nginx listen on port 443 of every address. So the
 # lab's HTTPS servers use another port there, and a NAT rule redirects to it.
 HTTPS_PORT = 4443 if os.environ.get("LAB_REAL_ROOT") else 443
@@ -89,7 +91,7 @@ class Network:
         """Drop the test host's DNS queries that match the nftables expression `match`."""
         self._rule("filter hook input priority 0", match, "drop")
 
-    def swallow_ipv6(self):
+    def drop_ipv6_https(self):
         """Drop all IPv6 packets to TCP port 443, as on a host with broken IPv6."""
         chain = "chain input { type filter hook input priority 0; tcp dport 443 drop; }"
         run("nft", f"add table ip6 lab {{ {chain}; }}")
@@ -157,4 +159,4 @@ def ask(address, name, kind="TXT"):
 
 def forward(query, address):
     # Try UDP first, because NSD resets its TCP connections whenever it reloads.
-    return dns.query.udp_with_fallback(query, address, timeout=5, port=BACK_DOOR)[0]
+    return dns.query.udp_with_fallback(query, address, timeout=5, port=UNFILTERED_DNS_PORT)[0]

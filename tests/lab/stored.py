@@ -61,7 +61,7 @@ def from_lets_encrypt(lab, host):
     host.issue(NAMES, "--server", SERVER).ends(0)
 
 
-def age_certbots(host, left, name="lab"):
+def age_certbot_certificate(host, left, name="lab"):
     """Replace certbot's certificate with a 90-day test certificate that has `left` days left."""
     live = host.directory / "etc/live" / name
     chain, both = (
@@ -112,12 +112,12 @@ def commands_in(output):
     return [re.findall(r"(?m)^  (\S.*)", part) for part in (fixing, deleting)]
 
 
-def follow(host, output, env=None, *, retiring=False):
+def follow(host, output, env=None, *, deleting=False):
     """Run the commands that `output` suggests to fix a problem, and assert that they succeed.
 
-    With `retiring`, run the commands that delete the certificate instead.
+    With `deleting`, run the commands that delete the certificate instead.
     """
-    commands = commands_in(output)[retiring]
+    commands = commands_in(output)[deleting]
     assert commands, output
     env = {"PATH": f"{BIN}:/usr/bin:/bin", "FREENS_CREDENTIALS": host.credentials} | (env or {})
     host.start("/bin/sh", "-ec", "\n".join(commands), env=env).ends(0)

@@ -21,7 +21,7 @@ from certbot_dns_freens.relay.decision import (
 from certbot_dns_freens.relay.permissions import Grant
 from certbot_dns_freens.relay.refusals import Refusal
 
-from .zones import DIGEST, ZONE, listing, name
+from .zones import DIGEST, ZONE, name, zone_records
 
 OTHER_ZONE = Zone(2, dns.name.from_text("y.test"), True)
 ZONES = {zone.name: zone for zone in (ZONE, OTHER_ZONE)}
@@ -52,16 +52,18 @@ def test_name_outside_the_grant_accepts_no_change(text):
     assert not is_allowed(False, name(text), None)
 
 
-def request(grant, listings, asked, value=DIGEST, allow_hiding=False):
+def request(grant, records_by_zone, asked, value=DIGEST, allow_hiding=False):
     """Return the record that the relay would write, or None if it would refuse the request."""
     resolved_names = {}
     for source in challenge_names(grant, asked):
         end = source
         for _ in range(10):
-            targets = [each for listed in listings.values() for each in listed.aliases.get(end, [])]
+            targets = [
+                each for listed in records_by_zone.values() for each in listed.aliases.get(end, [])
+            ]
             end = targets[0] if targets else end
         resolved_names[source] = end
-    snapshot = AccountSnapshot(ZONES, listings, [], allow_hiding)
+    snapshot = AccountSnapshot(ZONES, records_by_zone, [], allow_hiding)
     try:
         return decide(grant, Request(asked, value, resolved_names), snapshot).entry
     except Refusal:
@@ -87,14 +89,14 @@ def request(grant, listings, asked, value=DIGEST, allow_hiding=False):
     ],
 )
 def test_decide_chooses_the_record_name_or_refuses(here, elsewhere, asked, written):
-    listings = {ZONE: listing(here), OTHER_ZONE: listing(elsewhere, OTHER_ZONE)}
-    entry = request(GRANT, listings, name(asked))
+    records_by_zone = {ZONE: zone_records(here), OTHER_ZONE: zone_records(elsewhere, OTHER_ZONE)}
+    entry = request(GRANT, records_by_zone, name(asked))
     assert (entry and entry.name) == (written and name(written))
 
 
 def test_allow_hiding_lets_the_relay_write_at_the_challenge_name():
-    listings = {ZONE: listing(["* A 1"])}
-    assert request(GRANT, listings, name("%.www"), allow_hiding=True).name == name("%.www")
+    records_by_zone = {ZONE: zone_records(["* A 1"])}
+    assert request(GRANT, records_by_zone, name("%.www"), allow_hiding=True).name == name("%.www")
 
 
 def resolver(records):
@@ -132,9 +134,11 @@ def test_random_requests_never_validate_ungranted_names_or_change_addresses(seed
         before = resolver(records)
         grant = Grant("web1", "secret", (), tuple(chance.sample(domains, 2)))
         for number, asked in enumerate(chance.sample(challenges, 10)):
-            listings = {z: ZoneRecords(r for r in records if r.zone == z) for z in ZONES.values()}
+            records_by_zone = {
+                z: ZoneRecords(r for r in records if r.zone == z) for z in ZONES.values()
+            }
             value = f"{number:043}"
-            if entry := request(grant, listings, asked, value):
+            if entry := request(grant, records_by_zone, asked, value):
                 written += 1
                 assert entry.name.is_wild() or is_challenge_name(entry.name)
                 records.append(Record(entry.zone, 0, entry.name, "TXT", value))

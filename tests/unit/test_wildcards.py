@@ -2,7 +2,7 @@
 
 import pytest
 
-from certbot_dns_freens.freens.diagnosis.wildcards import hiding_refused
+from certbot_dns_freens.freens.diagnosis.wildcards import explain_wildcard_refusal
 from certbot_dns_freens.freens.preflight import preview_refusals, wildcard_refusals
 
 from .zones import DIGEST, name, place
@@ -27,8 +27,8 @@ from .zones import DIGEST, name, place
     ],
 )
 def test_suggested_records_keep_the_hosts_under_a_wildcard_resolving(records, text, fix):
-    hiding = place(text, records).hiding
-    printed = hiding_refused(hiding, "").records if hiding else []
+    conflict = place(text, records).conflict
+    printed = explain_wildcard_refusal(conflict, "").records if conflict else []
     assert [line.replace(".z.test.", "") for line in printed] == fix
 
 

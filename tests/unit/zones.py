@@ -7,7 +7,7 @@ import dns.name
 
 from certbot_dns_freens.freens.placement import Placement
 from certbot_dns_freens.freens.records import Record, Zone, ZoneRecords
-from certbot_dns_freens.freens.wildcards import choose_wildcard, find_hiding
+from certbot_dns_freens.freens.wildcards import choose_wildcard, find_wildcard_conflict
 
 ZONE = Zone(1, dns.name.from_text("z.test"), True)
 DIGEST = "d" * 43
@@ -17,7 +17,7 @@ def name(text, zone=ZONE):
     return dns.name.from_text(text.replace("%", "_acme-challenge"), zone.name)
 
 
-def listing(lines, zone=ZONE):
+def zone_records(lines, zone=ZONE):
     records = []
     for number, (owner, kind, content) in enumerate(map(str.split, lines)):
         content = name(content, zone).to_text() if kind == "CNAME" else content
@@ -26,7 +26,7 @@ def listing(lines, zone=ZONE):
 
 
 def place(text, lines, allow_hiding=False):
-    listed = listing(lines)
-    hiding = find_hiding(listed, ZONE.name, name(text))
-    wildcard = choose_wildcard(hiding, allow_hiding=allow_hiding)
-    return Placement((name(text),), ZONE, listed, hiding=hiding, detour=wildcard)
+    listed = zone_records(lines)
+    conflict = find_wildcard_conflict(listed, ZONE.name, name(text))
+    wildcard = choose_wildcard(conflict, allow_hiding=allow_hiding)
+    return Placement((name(text),), ZONE, listed, conflict=conflict, fallback_name=wildcard)

@@ -6,7 +6,15 @@ from collections.abc import Sequence
 
 from dns.name import Name
 
-from ..dns_facts import FREENS_SERVERS, Lookup, ResolverFailed, Route, Server, ZoneCut, names_of
+from ..dns_facts import (
+    FREENS_SERVERS,
+    Delegation,
+    Lookup,
+    ResolverFailed,
+    Server,
+    ZoneCut,
+    names_of,
+)
 from ..errors import FreensError
 from ..names import show
 from ..records import Zone
@@ -76,19 +84,19 @@ def explain_failed_lookup(lookup: Lookup, step: str, consequence: str) -> Findin
     return mark_transient(failure(step, problem, remedy))
 
 
-def check_route(route: Route) -> Finding:
+def check_delegation(zone_delegation: Delegation) -> Finding:
     """Check that a zone is delegated to both FreeNS name servers, and to no other server."""
-    zone_cut = route.lookup.zone_cut
-    if route.lookup.error:
+    zone_cut = zone_delegation.lookup.zone_cut
+    if zone_delegation.lookup.error:
         consequence = (
             "Certificates can still be issued. If the FreeNS name servers cannot be queried "
             "either, issuance waits for a fixed time instead of checking the TXT records."
         )
-        return explain_failed_lookup(route.lookup, "delegation", consequence)
-    if route.foreign:
+        return explain_failed_lookup(zone_delegation.lookup, "delegation", consequence)
+    if zone_delegation.foreign:
         return failure(
             "delegation",
-            f"{show(zone_cut.name)} is also delegated to {names_of(route.foreign)}, "
+            f"{show(zone_cut.name)} is also delegated to {names_of(zone_delegation.foreign)}, "
             "which is not FreeNS. If the CA queries that server, it will not find the challenge.",
             f"Copy any missing records of the zone to FreeNS. {where_to_change(zone_cut)}, "
             "leave only these NS records:",
@@ -105,12 +113,12 @@ def check_route(route: Route) -> Finding:
     return ok("delegation", f"{show(zone_cut.name)} is delegated to {names_of(zone_cut.servers)}.")
 
 
-def still_missing(
+def propagation_timeout_error(
     what: str,
     limit: int,
     lagging: Sequence[Server],
     zone: Zone,
-    route: Route | None,
+    zone_delegation: Delegation | None,
     remedy: str = "Try again later, or raise the propagation timeout.",
 ) -> FreensError:
     """Return the error for a DNS change that did not reach all name servers within the timeout.
@@ -120,7 +128,11 @@ def still_missing(
     advice to give, unless a wrong delegation is the cause.
     """
     problem = f"After {limit} s, {what} on {names_of(lagging)}."
-    if route and not route.lookup.error and not set(route.foreign).isdisjoint(lagging):
-        mixed = check_route(route).diagnosis
+    if (
+        zone_delegation
+        and not zone_delegation.lookup.error
+        and not set(zone_delegation.foreign).isdisjoint(lagging)
+    ):
+        mixed = check_delegation(zone_delegation).diagnosis
         return FreensError(f"{problem} {mixed.problem}", mixed.remedy, mixed.records)
     return FreensError(problem if zone.active else f"{problem} {INACTIVE}", remedy)

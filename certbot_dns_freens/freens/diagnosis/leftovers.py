@@ -22,20 +22,20 @@ MANY_VALUES = 10
 
 
 def check_leftovers(
-    listing: ZoneRecords,
+    zone_records: ZoneRecords,
     existing: Sequence[Record],
     ttl: int,
     *,
-    is_detour: bool,
+    is_fallback_name: bool,
     credentials: str | None = None,
 ) -> Finding:
     """Warn if a zone contains challenge records from earlier runs.
 
     `existing` are the dns-01 records at the name where the next TXT record would be created.
-    `is_detour` is True if that name is a wildcard, or the target of a wildcard CNAME. `ttl` is the
-    `ttl` setting. `credentials` is the credentials file to use in the suggested commands.
+    `is_fallback_name` is True if that name is a wildcard, or the target of a wildcard CNAME.
+    `ttl` is the `ttl` setting. `credentials` is the credentials file for the suggested commands.
     """
-    leftovers = listing.leftovers(ttl) + [each for each in existing if not each.is_challenge]
+    leftovers = zone_records.leftovers(ttl) + [each for each in existing if not each.is_challenge]
     if not leftovers:
         return ok("leftovers", "No challenge records are left over from earlier runs.")
     zone = show(leftovers[0].zone.name)
@@ -43,12 +43,12 @@ def check_leftovers(
         f"The zone {zone} contains {counted(len(leftovers), 'challenge record')}, "
         "which an interrupted run may have left behind."
     )
-    remedy, commands = _removal_advice([*existing, *leftovers], ttl, is_detour, credentials)
+    remedy, commands = _removal_advice([*existing, *leftovers], ttl, is_fallback_name, credentials)
     return warning("leftovers", problem, remedy, commands=commands)
 
 
 def check_too_many_values(
-    existing: Sequence[Record], ttl: int, *, is_detour: bool, credentials: str | None = None
+    existing: Sequence[Record], ttl: int, *, is_fallback_name: bool, credentials: str | None = None
 ) -> Finding | None:
     """Warn if one name has so many TXT records that a CA may reject the DNS response.
 
@@ -60,7 +60,7 @@ def check_too_many_values(
         f"{show(existing[0].name)} already has {len(existing)} TXT records that look like ACME "
         "challenges. A CA may reject a DNS response that is so large."
     )
-    remedy, commands = _removal_advice(existing, ttl, is_detour, credentials)
+    remedy, commands = _removal_advice(existing, ttl, is_fallback_name, credentials)
     return warning("crowding", problem, remedy, commands=commands)
 
 
@@ -78,15 +78,15 @@ def removal_command(record: Record, credentials: str | None) -> str:
 
 
 def _removal_advice(
-    records: Sequence[Record], ttl: int, is_detour: bool, credentials: str | None
+    records: Sequence[Record], ttl: int, is_fallback_name: bool, credentials: str | None
 ) -> tuple[str, list[str]]:
     """Return the text and the shell commands that tell the user how to delete these records."""
     # `sweep` also reports the records at the target of a wildcard CNAME.
-    for_sweep = [each for each in records if each.is_challenge or is_detour]
-    at_alias_target = [each for each in records if not (each.is_challenge or is_detour)]
+    for_sweep = [each for each in records if each.is_challenge or is_fallback_name]
+    at_alias_target = [each for each in records if not (each.is_challenge or is_fallback_name)]
     sentences = []
     commands = []
-    if kept := [each for each in for_sweep if not each.looks_like_ours(ttl)]:
+    if kept := [each for each in for_sweep if not each.is_sweepable_challenge(ttl)]:
         sentences.append(
             f"`sweep` keeps the records at {show(kept[0].name)} that you may have added yourself, "
             "and prints a command to delete each of them."

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from dns.name import Name
 
-from ..dns_facts import FREENS_SERVERS, Lookup, NoAddress, Route, names_of
+from ..dns_facts import FREENS_SERVERS, Delegation, Lookup, NoAddress, names_of
 from ..errors import Diagnosis, FreensError, Misplaced, Unanswered, Undelegated
 from ..names import CHALLENGE_LABEL, ancestors, below, is_challenge_name, show
 from ..records import Record, Zone, record_line
@@ -38,13 +38,13 @@ class MisplacedName(NamedTuple):
     lookup: Lookup
     # The zone of the account that contains the last name, and the delegation of that zone.
     zone: Zone | None
-    route: Route | None
+    zone_delegation: Delegation | None
     # The NS records in that zone that delegate the last name to other name servers.
     subzone_ns_records: Sequence[Record]
     # True if the challenge name itself is in a zone that FreeNS serves for the account.
     starts_in_account: bool
     # Some zones of the account that a new CNAME record could point to.
-    alias_target_zones: Mapping[Name, Route | None]
+    alias_target_zones: Mapping[Name, Delegation | None]
     # The records to add with that CNAME record, so that hosts under a wildcard still resolve.
     host_records: Sequence[str]
     # A description of the account, for messages.
@@ -58,9 +58,9 @@ def explain_misplaced(facts: MisplacedName) -> Misplaced:
     error_class = Misplaced
     if facts.subzone_ns_records:
         found = _explain_delegated_subzone(facts)
-    elif zone and facts.route and zone.name.is_subdomain(facts.lookup.zone_cut.name):
+    elif zone and facts.zone_delegation and zone.name.is_subdomain(facts.lookup.zone_cut.name):
         error_class = Undelegated
-        found = undelegated(zone, facts.route, _suggest_alias(facts))
+        found = explain_undelegated(zone, facts.zone_delegation, _suggest_alias(facts))
     elif facts.through_relay:
         found = not_granted(facts.chain[-1:]).diagnosis
     else:
@@ -72,13 +72,15 @@ def explain_misplaced(facts: MisplacedName) -> Misplaced:
     return error_class(problem, found.remedy, found.records)
 
 
-def undelegated(zone: Zone, route: Route, alias: Diagnosis | None = None) -> Diagnosis:
+def explain_undelegated(
+    zone: Zone, zone_delegation: Delegation, alias: Diagnosis | None = None
+) -> Diagnosis:
     """Explain why FreeNS does not answer for a zone of the account in the public DNS.
 
     `alias` describes a CNAME record that would work without changing the delegation. It is
     suggested first if the zone is a whole registered domain that another DNS provider serves.
     """
-    lookup = route.lookup
+    lookup = zone_delegation.lookup
     zone_cut = lookup.zone_cut
     name = show(zone.name)
     servers = names_of(zone_cut.servers[:4])
@@ -89,7 +91,7 @@ def undelegated(zone: Zone, route: Route, alias: Diagnosis | None = None) -> Dia
     if zone_cut.name == zone.name and isinstance(lookup.error, NoAddress):
         problem = f"{name} is delegated to {servers}, not to FreeNS, and no such servers exist."
         return Diagnosis(problem, replace_ns, records)
-    if zone_cut.name == zone.name and route.foreign == zone_cut.servers:
+    if zone_cut.name == zone.name and zone_delegation.foreign == zone_cut.servers:
         problem = f"{name} is delegated to {servers}, not to FreeNS."
         if alias and is_registry(zone_cut.parent_name) and not lookup.error:
             move = (
@@ -102,7 +104,9 @@ def undelegated(zone: Zone, route: Route, alias: Diagnosis | None = None) -> Dia
         return Diagnosis(
             problem, f"First copy the records of {name} to FreeNS. {replace_ns}", records
         )
-    at_freens = route.foreign != zone_cut.servers and not isinstance(lookup.error, NoAddress)
+    at_freens = zone_delegation.foreign != zone_cut.servers and not isinstance(
+        lookup.error, NoAddress
+    )
     if at_freens and not zone_cut.is_root_or_tld and (lookup.error or zone_cut.name == zone.name):
         inactive = "" if zone.active else f" {INACTIVE}"
         cause = lookup.error or "they return no SOA record"
@@ -230,12 +234,18 @@ def _suggest_alias(facts: MisplacedName) -> Diagnosis:
     )
     records = []
     zones = facts.alias_target_zones
-    ready = [zone for zone, route in zones.items() if not (route and route.is_elsewhere)]
+    ready = [
+        zone
+        for zone, zone_delegation in zones.items()
+        if not (zone_delegation and zone_delegation.is_not_served_by_freens)
+    ]
     # A name that does not exist yet can be delegated without taking anything offline.
     unused = [
         zone
-        for zone, route in zones.items()
-        if route and route.lookup.is_nxdomain and not is_registry(route.lookup.zone_cut.name)
+        for zone, zone_delegation in zones.items()
+        if zone_delegation
+        and zone_delegation.lookup.is_nxdomain
+        and not is_registry(zone_delegation.lookup.zone_cut.name)
     ]
     candidates = ready or unused
     target_zone = candidates[0] if candidates else below(source.parent(), "acme")

@@ -14,52 +14,52 @@ from dns.name import Name
 from ..errors import Diagnosis
 from ..names import is_address, show
 from ..records import ADDRESS_TYPES, Record, record_line
-from ..wildcards import Hiding
+from ..wildcards import WildcardConflict
 from .leftovers import sweep_command
 
 
-def hiding_refused(hiding: Hiding, reason: str) -> Diagnosis:
+def explain_wildcard_refusal(conflict: WildcardConflict, reason: str) -> Diagnosis:
     """Explain that a TXT record was not created because it would stop a host from resolving.
 
     `reason` says why the record cannot be created at the wildcard instead.
     """
     problem = (
-        f"{_describe_outage(hiding, 'would stop')} The TXT record cannot be created at the "
+        f"{_describe_outage(conflict, 'would stop')} The TXT record cannot be created at the "
         f"wildcard instead, because {reason}."
     )
-    return wildcard_failed(hiding, problem)
+    return explain_wildcard_failure(conflict, problem)
 
 
-def wildcard_failed(hiding: Hiding, problem: str, lead: str = "") -> Diagnosis:
+def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str = "") -> Diagnosis:
     """Return a diagnosis that lists the user's options when a TXT record at a wildcard fails.
 
     `problem` describes the failure. `lead` is optional advice to print before the options.
     """
-    host = show(hiding.hosts[-1])
+    host = show(conflict.hosts[-1])
     remedy = (
         f"{lead}You have three options. (1) Request a wildcard certificate for "
-        f"{show(hiding.wildcard)}, if that covers your domain. (2) Set "
+        f"{show(conflict.wildcard)}, if that covers your domain. (2) Set "
         f"`dns_freens_allow_hiding = yes`, and accept that {host} stops resolving for up to an "
         f"hour at each renewal. (3) Give {host} its own DNS records:"
     )
-    return with_records(problem, remedy, hiding.copies)
+    return with_records(problem, remedy, conflict.copies)
 
 
-def hiding_warning(hiding: Hiding, zone: Name) -> Diagnosis:
+def explain_wildcard_outage(conflict: WildcardConflict, zone: Name) -> Diagnosis:
     """Return the warning that a challenge record stops a host under a wildcard from resolving.
 
     This happens if the user has set `allow_hiding`, or if an earlier run left a record behind.
     """
-    if hiding.is_already_offline:
+    if conflict.is_already_offline:
         return Diagnosis(
-            f"{show(hiding.hosts[0])} is offline now, because a challenge record was left behind "
-            f"under that name. While the record exists, the wildcard {show(hiding.wildcard)} "
+            f"{show(conflict.hosts[0])} is offline now, because a challenge record was left behind "
+            f"under that name. While the record exists, the wildcard {show(conflict.wildcard)} "
             "does not apply to the name.",
             "To delete the challenge record, run:",
             commands=[sweep_command(zone)],
         )
-    problem = f"{_describe_outage(hiding, 'will stop')} The outage can last up to an hour."
-    return with_records(problem, "To prevent the outage, add these records:", hiding.copies)
+    problem = f"{_describe_outage(conflict, 'will stop')} The outage can last up to an hour."
+    return with_records(problem, "To prevent the outage, add these records:", conflict.copies)
 
 
 def with_records(problem: str, remedy: str, records: Iterable[Record]) -> Diagnosis:
@@ -82,9 +82,9 @@ def with_records(problem: str, remedy: str, records: Iterable[Record]) -> Diagno
     return Diagnosis(problem, remedy, lines, commands + comments if commands else ())
 
 
-def _describe_outage(hiding: Hiding, verb: str) -> str:
+def _describe_outage(conflict: WildcardConflict, verb: str) -> str:
     return (
-        f"A TXT record at {show(hiding.name)} {verb} {show(hiding.hosts[0])} and its subdomains "
-        f"from resolving, because the wildcard {show(hiding.wildcard)} does not apply to a name "
-        "that has records under it."
+        f"A TXT record at {show(conflict.name)} {verb} {show(conflict.hosts[0])} and its "
+        f"subdomains from resolving, because the wildcard {show(conflict.wildcard)} does not apply "
+        "to a name that has records under it."
     )

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ...certificate import LETS_ENCRYPT_SERVER, read_any_certificate
 from ...files import real_path
-from ...key_pair import is_pair
+from ...key_pair import is_valid_key_pair
 from .account import account_directories
 from .layout import Layout, is_symlink_into
 from .lineage import DEFAULT_CONFIG_DIR, KINDS, PLUGIN, Lineage
@@ -85,7 +85,7 @@ def recreate_renewal_file_commands(layout: Layout, cert: Path, certbot: Certbot)
     ):
         return []
     links = {kind: cert.absolute().with_name(f"{kind}.pem") for kind in KINDS}
-    if not is_pair(links["fullchain"], links["privkey"]):
+    if not is_valid_key_pair(links["fullchain"], links["privkey"]):
         return []
 
     commands = []

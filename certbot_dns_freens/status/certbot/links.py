@@ -9,7 +9,7 @@ from pathlib import Path
 from ...certificate import Certificate, read_any_certificate
 from ...freens.diagnosis.findings import Finding, failure
 from ...freens.errors import FreensError
-from ...key_pair import load_pair
+from ...key_pair import load_key_pair
 from .commands import disable_renewal_file_command, recreate_symlinks_commands
 from .layout import Layout, is_symlink_into
 from .lineage import KINDS, Lineage
@@ -24,7 +24,7 @@ def check_files(lineage: Lineage, certificate: Certificate) -> None:
         if not lineage.setting(kind):
             problem = f"The renewal configuration file {lineage.path} has no `{kind} = PATH` line."
             raise FreensError(problem)
-    load_pair(lineage.file("fullchain"), lineage.file("privkey"))
+    load_key_pair(lineage.file("fullchain"), lineage.file("privkey"))
     read_any_certificate(lineage.file("chain"))
     if read_any_certificate(lineage.file("fullchain")).serial != certificate.serial:
         problem = (

@@ -14,10 +14,10 @@ from pathlib import Path
 
 from ...certificate import (
     Certificate,
-    certificate_in,
     is_lets_encrypt_server,
     is_staging_server,
     read_any_certificate,
+    try_read_certificate,
 )
 from ...files import real_path
 from ...freens.diagnosis.findings import Finding, failure, from_error, warning
@@ -147,7 +147,7 @@ def _describe_unreadable(
     )
     return replace(
         description,
-        certificate=certificate_in(cert),
+        certificate=try_read_certificate(cert),
         findings=(Finding("failure", "renewal", found),),
         delete_commands=(delete_command(layout, cert, layout.directory / "archive" / path.stem),),
         may_be_obsolete=True,

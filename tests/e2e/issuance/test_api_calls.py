@@ -294,7 +294,7 @@ def test_netrc_login_is_not_sent_to_the_api(lab, host):
 def test_present_falls_back_to_ipv4_when_ipv6_drops_packets(lab, host):
     lab.registrar["freens.ru."] += ["@ AAAA ::1"]
     lab.publish()
-    lab.network.swallow_ipv6()
+    lab.network.drop_ipv6_https()
     assert socket.getaddrinfo("freens.ru", 443)[0][0] == socket.AF_INET6
     assert "retrying" not in host.present(NAME, VALUE).ends(0)
 

@@ -8,7 +8,7 @@ import pytest
 from ...lab import pki
 from ...lab.ca_proxy import LIMIT_LINK, WRONG_TXT, CaProxy
 from ...lab.daemons import wait_until
-from ...lab.host import LEGO, is_lego_5, lego_knows
+from ...lab.host import LEGO, is_lego_5, lego_has_flag
 from ...lab.lego_renew import configure, file, renew, renew_with_time_limit, run, status
 from ...lab.world import ZONE
 
@@ -73,7 +73,7 @@ def test_no_second_order_when_ca_adds_domain_or_backdates_certificate(lab, host,
 
 
 def test_ca_that_always_requests_early_renewal_gets_only_one_renewal(lab, host, ca):
-    if not lego_knows("--ari-disable"):
+    if not lego_has_flag("--ari-disable"):
         pytest.skip("this lego has no ARI")
     ca.always_wants_renewal = True
     configure(host, ZONE, PROXIED)

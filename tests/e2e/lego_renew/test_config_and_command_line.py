@@ -11,7 +11,7 @@ from cryptography import x509
 from ...lab import network, pki
 from ...lab.api import KEY
 from ...lab.daemons import Pebble, wait_until
-from ...lab.host import BIN, LEGO, is_lego_5, lego_knows
+from ...lab.host import BIN, LEGO, is_lego_5, lego_has_flag
 from ...lab.lego_renew import configure, reloads, renew, renew_default_configs, status
 from ...lab.world import IDN_ZONE, ZONE
 
@@ -207,6 +207,8 @@ def test_lego_variable_acts_as_its_flag_and_empty_variable_is_ignored(lab, host)
 
 @pytest.mark.on_each_lego
 def test_propagation_flags_of_lego_are_accepted(host):
-    flags = "--dns.propagation-wait 1s" if lego_knows("--dns.propagation") else "--dns.disable-cp"
+    flags = (
+        "--dns.propagation-wait 1s" if lego_has_flag("--dns.propagation") else "--dns.disable-cp"
+    )
     configure(host, ZONE, f'LEGO_FLAGS="{flags}"')
     assert (renew(host).ends(0), reloads(host)) == ("", 1)

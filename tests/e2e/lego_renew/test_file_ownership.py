@@ -3,7 +3,7 @@
 import pytest
 
 from ...lab import pki
-from ...lab.host import BIN, is_lego_5, lego_knows
+from ...lab.host import BIN, is_lego_5, lego_has_flag
 from ...lab.lego_renew import (
     assert_pfx_is_fresh,
     configure,
@@ -92,7 +92,7 @@ def test_reuse_key_keeps_key_or_refuses_to_order(lab, host):
     assert file(host, ".key").read_bytes() == key
 
     configure(host, ZONE, reuse)
-    if lego_knows("--force-cert-domains"):
+    if lego_has_flag("--force-cert-domains"):
         run(lab, host).ends(0)
         assert file(host, ".key").read_bytes() == key
     else:

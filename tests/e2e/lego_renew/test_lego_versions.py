@@ -12,7 +12,7 @@ from cryptography import x509
 from ...dist import recipes
 from ...lab import pki
 from ...lab.daemons import Pebble
-from ...lab.host import BIN, LEGO, LEGO_4, is_lego_5, lego_knows
+from ...lab.host import BIN, LEGO, LEGO_4, is_lego_5, lego_has_flag
 from ...lab.lego_renew import (
     account_key,
     assert_pfx_is_fresh,
@@ -172,7 +172,7 @@ def test_the_flags_of_either_version_work(lab, host, tmp_path, flags):
     # Every user of the host can read a command line, so the secret must be there as rarely as
     # possible.
     shown = (host.directory / "arguments").read_text().count(HMAC)
-    assert (shown, other.orders()) == (0 if lego_knows("LEGO_EAB_HMAC") else 1, 2)
+    assert (shown, other.orders()) == (0 if lego_has_flag("LEGO_EAB_HMAC") else 1, 2)
     assert_pfx_is_fresh(host, b"-hush")
 
 

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from ...lab import network
-from ...lab.host import BIN, lego_knows
+from ...lab.host import BIN, lego_has_flag
 from ...lab.lego_renew import (
     assert_pfx_is_fresh,
     configure,
@@ -150,7 +150,7 @@ def test_pfx_keeps_its_format_or_is_reported_when_lego_lacks_that_format(lab, ho
     export_pfx(host, "changeit")  # OpenSSL 3 writes the format that lego calls SHA256.
     configure(host, ZONE, "LEGO_FLAGS=--pfx")
     assert (renew(host).ends(0), lab.ca.orders()) == ("", 1)
-    if lego_knows("--pfx.format"):
+    if lego_has_flag("--pfx.format"):
         run(lab, host, "--force").ends(0)
         opening = ["openssl", "pkcs12", "-noout", "-passin", "pass:changeit", "-in"]
         assert subprocess.run([*opening, file(host, ".pfx")]).returncode == 0
@@ -168,7 +168,7 @@ def test_pfx_keeps_its_format_or_is_reported_when_lego_lacks_that_format(lab, ho
 @pytest.mark.parametrize("flags", ["--pfx.format PBMAC1", "--pfx.pass=🔑"])
 def test_unsupported_pfx_settings_do_not_stop_issuance_or_repeat_order(lab, host, flags):
     configure(host, ZONE, f"LEGO_FLAGS='--pfx {flags}'")
-    is_made = "PBMAC1" in flags and lego_knows("PBMAC1")
+    is_made = "PBMAC1" in flags and lego_has_flag("PBMAC1")
     phrases = [] if is_made else ["needs the format PBMAC1" if "PBMAC1" in flags else "emoji"]
     for _ in range(2):
         run(lab, host).ends(len(phrases), *phrases)
@@ -261,7 +261,7 @@ def test_hook_that_reencrypts_the_pfx_keeps_working_with_the_suggested_format(la
     hook = reencrypting_hook(host, "other")
     configure(host, ZONE, f"LEGO_FLAGS=--pfx {hook}")
     assert renew(host).ends(0) == run(lab, host).ends(0) == ""
-    if lego_knows("--pfx.format"):
+    if lego_has_flag("--pfx.format"):
         assert run(lab, host, "--force").ends(0) == ""
     else:
         configure(host, ZONE, "LEGO_FLAGS=--pfx")

@@ -11,7 +11,13 @@ import pytest
 
 from ...lab.certbot_directory import SERVER, add
 from ...lab.lego_renew import file, store
-from ...lab.stored import age_certbots, follow, from_lets_encrypt, install_certbot, issue_once
+from ...lab.stored import (
+    age_certbot_certificate,
+    follow,
+    from_lets_encrypt,
+    install_certbot,
+    issue_once,
+)
 from ...lab.world import FREENS, ZONE
 from ..common import (
     daily_check,
@@ -199,9 +205,9 @@ def certificates_with_dns_faults(lab, host):
     lab.publish()
 
     # These findings also depend on the certificate's own settings.
-    hiding = host.write_secret("hiding.ini", f"{host.credentials.read_text()}allow_hiding = yes")
+    conflict = host.write_secret("hiding.ini", f"{host.credentials.read_text()}allow_hiding = yes")
     variants = {
-        "will stop www": ("would stop www", f"dns_freens_credentials = {hiding}"),
+        "will stop www": ("would stop www", f"dns_freens_credentials = {conflict}"),
         "did not answer": ("does not let", "server = https://old.example.net/dir"),
     }
     for number, (phrase, (fault, line)) in enumerate(variants.items()):
@@ -267,7 +273,7 @@ def assert_ignoring_clears_alerts(host, phrases, *, has_hint, **env):
 
 def test_ignoring_certificates_clears_all_alerts_and_healthy_certificate_renews(lab, host, nginx):
     issue_once(lab, host, from_lets_encrypt)
-    age_certbots(host, 25)
+    age_certbot_certificate(host, 25)
     phrases = misconfigured_certbot_certificates(host) | damaged_certbot_certificates(host)
     phrases |= misconfigured_lego_certificates(host) | damaged_lego_certificates(host)
     phrases |= certificates_with_dns_faults(lab, host) | badly_served_certificates(host, nginx)
@@ -326,6 +332,6 @@ def test_suggested_commands_delete_lego_staging_certificate(host):
     conf = write_lego_config(host, "trial", ZONE, "LEGO_SERVER=https://staging.example.net/dir")
     store(host, ZONE, [ZONE])
     file(host, ".json").write_text('{"certUrl": "https://staging.example.net/1"}')
-    follow(host, daily_check(host, "-q").ends(0, "no browser trusts"), retiring=True)
+    follow(host, daily_check(host, "-q").ends(0, "no browser trusts"), deleting=True)
     assert (conf.exists(), list(host.directory.glob("lego/certificates/*"))) == (False, [])
     assert daily_check(host, "-q").ends(0) == ""

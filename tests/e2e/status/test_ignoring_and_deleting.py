@@ -94,7 +94,7 @@ def test_status_shows_how_to_delete_certificate_of_abandoned_domain(
         lab.account.add_zone(ABANDONED_ZONE)
     lab.publish()
     chain, _ = store_certificate(host, ABANDONED_ZONE, 80, True)
-    follow(host, daily_check(host, "-q").ends(1), retiring=True)
+    follow(host, daily_check(host, "-q").ends(1), deleting=True)
     assert not chain.exists()
     daily_check(host).ends(0, "1 certificate: 0 failures, 0 warnings")
 

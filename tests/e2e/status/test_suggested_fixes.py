@@ -13,7 +13,7 @@ from ...lab.host import BIN
 from ...lab.lego_renew import configure, store
 from ...lab.lego_renew import status as lego_status
 from ...lab.stored import (
-    age_certbots,
+    age_certbot_certificate,
     by_lego_renew,
     commands_in,
     follow,
@@ -78,7 +78,7 @@ ON_EACH_CERTBOT = (
 def test_suggested_commands_let_certbot_renew_under_the_same_name(lab, host, kind):
     damage, code, phrase = DAMAGE[kind]
     issue_once(lab, host, from_lets_encrypt)
-    age_certbots(host, 10)
+    age_certbot_certificate(host, 10)
     aged = host.certificate.read_bytes()
     env = install_certbot(host, is_snap=kind.startswith("snap"))
     if kind == "renewal file lost":
@@ -111,7 +111,7 @@ def test_suggested_command_deletes_remains_of_a_damaged_certificate(host, damage
     add(host)
     add(host, "gone", days=(90, 10))
     damage(host.directory)
-    follow(host, status(host, "-q").ends(code, "affects gone."), retiring=True)
+    follow(host, status(host, "-q").ends(code, "affects gone."), deleting=True)
     assert status(host, "-q").ends(0) == ""
     assert list(host.directory.glob("etc/*/gone*")) == []
 
@@ -123,7 +123,7 @@ def test_delete_command_keeps_archive_that_another_certificate_uses(host):
     (host.directory / "etc/live/site-0001").rename(host.directory / "etc/live/site")
     served = (host.directory / "etc/live/site/privkey.pem").read_bytes()
     output = status(host, "-q").ends(1, "point outside", "site-0001/cert.pem: No such file")
-    follow(host, output, retiring=True)
+    follow(host, output, deleting=True)
     follow(host, output)
     assert (host.directory / "etc/live/site/privkey.pem").read_bytes() == served
     assert status(host, "-q").ends(0) == ""
@@ -158,7 +158,7 @@ def test_unmanaged_lego_certificate_can_be_renewed_or_deleted_as_suggested(lab, 
     output = lego_status(host, "-q").ends(0, f"{stem}.crt is overdue", "1 warning")
     places = []
     if way == "delete":
-        follow(host, output, retiring=True)
+        follow(host, output, deleting=True)
         assert list(host.directory.glob("lego/*/www.*")) == []
     else:
         lines = re.search(r'(LEGO_PATH=\S+) and (DOMAINS=".*?")', " ".join(output.split())).groups()
@@ -218,7 +218,7 @@ def link_live_directory(host, name, target):
 @pytest.mark.on_each_certbot
 def test_two_renewal_files_for_one_live_directory_count_as_one_certificate(lab, host):
     issue_once(lab, host, from_lets_encrypt)
-    age_certbots(host, 25)
+    age_certbot_certificate(host, 25)
     aged = host.certificate.read_bytes()
     text = (host.directory / CONF).read_text()
     shutil.copytree(host.directory / "etc/archive/lab", host.directory / "etc/archive/site")

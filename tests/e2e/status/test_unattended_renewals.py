@@ -8,7 +8,7 @@ from ...lab.certbot_directory import add
 from ...lab.host import BIN
 from ...lab.lego_renew import age, configure, export_pfx, file, renew
 from ...lab.stored import (
-    age_certbots,
+    age_certbot_certificate,
     by_lego_renew,
     from_lets_encrypt,
     install_certbot,
@@ -105,7 +105,7 @@ CERTBOT_ROWS = {
 def test_certbot_renews_or_the_problem_is_reported(lab, host, row):
     damage, phrase = CERTBOT_ROWS[row]
     issue_once(lab, host, from_lets_encrypt)
-    age_certbots(host, DAYS_LEFT)
+    age_certbot_certificate(host, DAYS_LEFT)
     aged = host.certificate.read_bytes()
     env = install_certbot(host)
     damage(lab, host)

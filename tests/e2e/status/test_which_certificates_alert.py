@@ -69,7 +69,7 @@ def test_alert_depends_on_age_and_on_being_managed_served_or_replaced(
     output = daily_check(host, "-q").ends(1)
     [delete_command] = commands_in(output)[True]
     assert "managed-0-served-0-replaced-0-overdue" in delete_command
-    follow(host, output, retiring=True)
+    follow(host, output, deleting=True)
     assert "warning" not in statuses_by_name(daily_check(host, "--json")).values()
 
 
