@@ -39,8 +39,8 @@ class Account:
     """Reads and changes the zones and records of a FreeNS account.
 
     An instance caches the list of zones and each zone's records, so use a new instance for each
-    operation. `progress` receives progress messages. `retry_seconds` can lower the `retry_timeout`
-    setting for this instance.
+    operation. `progress` receives progress messages. A failed request is retried for up to
+    `retry_seconds` or the `retry_timeout` setting, whichever is shorter.
     """
 
     def __init__(
@@ -65,10 +65,10 @@ class Account:
         return Account(self.http, self.deadline, self.progress, self._retry_seconds)
 
     def zones(self, names: Iterable[Name] = ()) -> dict[Name, Zone]:
-        """Return the account's zones with the given names, or all usable zones if none are given.
+        """Return the account's zones with the given names. Raise FreensError if one does not exist.
 
-        If the `zone` setting is set, that zone is the only usable zone. Raise FreensError if a
-        requested zone is not in the account.
+        If `names` is empty, return the one zone that is configured in the `zone` setting. If that
+        setting is empty too, return all zones of the account.
         """
         zones = self.all_zones()
         named = {}
@@ -183,14 +183,14 @@ class Account:
     def _may_have_stored(self, failure: Transient) -> bool:
         """Return True if the failed POST may have created the record anyway.
 
-        The caller then lists the zone's records before it repeats the POST. Under a strict rate
-        limit, those extra requests could use the whole allowance, so that no POST ever succeeds. A
-        rate limiter may respond with any HTTP status. So if a POST fails twice with the same
-        status, and the zone's records in between show that nothing was stored, that status is
-        treated as rate limiting from then on.
-
-        If that guess is wrong, the record is stored twice. Clean-up removes every copy.
+        Return False for a rate limit error, because a rate-limited request changes nothing. The
+        caller can then repeat the POST without first checking the zone's records. This matters
+        under a strict rate limit, where those checks could use up all allowed requests.
         """
+        # A rate limiter may respond with any HTTP status. If a POST fails twice with the same
+        # status, and the record was not created in between, `create` adds that status to
+        # `_rate_limit_statuses`. If that guess is wrong, the record is created twice, and clean-up
+        # removes both copies.
         return (
             not isinstance(failure, RateLimited) and failure.status not in self._rate_limit_statuses
         )
@@ -225,7 +225,10 @@ class Account:
                 return result
 
     def _raise_if_out_of_time(self, error: Transient, seconds_left: float) -> None:
-        """Raise RetriesExhausted if the retry time is used up or Retry-After is too long."""
+        """Raise RetriesExhausted if there is no time left for another retry.
+
+        The error is also raised if the API's Retry-After header asks for too long a wait.
+        """
         found = error.diagnosis
         if seconds_left <= 0:
             problem = f"{found.problem} Gave up after {self._retry_seconds} s of retries."

@@ -116,21 +116,23 @@ class DnsClient:
     def zone_delegation(self, zone: Name) -> Delegation | None:
         """Look up which name servers a zone is delegated to, and which of them belong to FreeNS.
 
-        Return None if the `nameservers` setting is used, because the delegation is then ignored.
+        Return None if the user has listed name servers in the `nameservers` setting. Those servers
+        are used whatever the public delegation is.
         """
         if self._nameservers:
             return None
         return self._memo.get(("delegation", zone), lambda: self._look_up_delegation(zone))
 
     def servers(self, zone: Name) -> tuple[Server, ...]:
-        """Return the name servers to poll for new records in a zone."""
+        """Return the name servers to query when waiting for a new record to appear in `zone`."""
         zone_delegation = self.zone_delegation(zone)
         return zone_delegation.servers if zone_delegation else self._nameservers
 
     def is_wildcard_cname(self, name: Name, target: Name) -> bool:
-        """Return True if the CNAME from `name` to `target` comes from a wildcard record.
+        """Return True if the CNAME from `name` to `target` comes from a wildcard DNS record.
 
-        That is the case if a random name with the same parent has the same CNAME target.
+        To find out, look up a random name in the same parent domain, such as x3f9a.example.com for
+        app.example.com. If the random name is also a CNAME to `target`, there is a wildcard.
         """
         sibling = below(name.parent(), f"x{secrets.token_hex(6)}")
         lookup = self.lookup(sibling, "CNAME")
@@ -155,7 +157,8 @@ class DnsClient:
     def top_level_domain(self, name: Name) -> Lookup:
         """Find the name servers of the TLD that contains `name`.
 
-        The result has a `response` only if the TLD does not exist.
+        The servers are in the result's `zone_cut`. If the TLD does not exist, the result's
+        `response` is the NXDOMAIN response. In all other cases, `response` is None.
         """
         top = name.split(2)[1]
 
@@ -212,8 +215,8 @@ class DnsClient:
             # answer for a challenge name. So each address must first give an authoritative answer
             # to a harmless SOA query.
             if kind == "SOA" and not any(map(is_challenge_name, ancestors(name))):
-                # The caller's query is harmless, so it can be the test, unless the answer offers
-                # recursion.
+                # The caller's query is harmless, so it can serve as that SOA query. If its answer
+                # has the RA flag, a separate SOA query for the zone is sent below.
                 with suppress(Intercepted):
                     return verify(name, is_strict=True)
             verify(zone, strict)
@@ -229,9 +232,10 @@ class DnsClient:
         attempts: Sequence[Attempt],
         strict: bool,
     ) -> tuple[Message, Attempt]:
-        """Send a query, and return the first authoritative answer or referral, with its attempt.
+        """Send a query, and return the first authoritative answer or referral.
 
-        Raise `NoAnswer`, or a more specific subclass, if no attempt gets such a response.
+        Each item of `attempts` gives the transport (UDP or TCP) and the timeout for one try. The
+        item that succeeded is returned with the response. Raise `NoAnswer` if all tries fail.
         """
         error = NoAnswer(f"no answer from {endpoint}")
         for response, attempt in responses(self.deadline, endpoint, name, kind, attempts):
@@ -250,9 +254,10 @@ class DnsClient:
         raise error
 
     def _first_answer(self, ask: Callable[[T], R], candidates: Sequence[T]) -> R:
-        """Call `ask` for the candidates concurrently, and return the first successful result.
+        """Call `ask(candidate)` for each candidate, and return the first successful result.
 
-        The calls start a short time apart, so usually only the first candidate is queried.
+        The calls run in parallel, but start a short time apart. If the first call succeeds quickly,
+        the other calls are never started.
         """
         if len(candidates) == 1:
             return ask(candidates[0])
@@ -422,9 +427,11 @@ def _system_resolvers() -> Sequence[Endpoint]:
 
 
 def _referral(response: Message | None, zone_cut: ZoneCut, name: Name) -> ZoneCut | None:
-    """If the response is a referral to a child zone that contains `name`, return that zone.
+    """Return the child zone that a DNS referral points to, or None for any other response.
 
-    Otherwise return None. `zone_cut` is the zone whose name server sent the response.
+    For example, a name server of com answers a query for app.example.com with a referral to
+    example.com. Here `zone_cut` is com, `name` is app.example.com, and the result is example.com
+    with its name servers. A referral to a zone that does not contain `name` is ignored.
     """
     if response is None or response.flags & dns.flags.AA:
         return None

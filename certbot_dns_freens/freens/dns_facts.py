@@ -18,9 +18,9 @@ from .names import Endpoint
 class NoAnswer(FreensError):
     """This host got no usable answer to a DNS query.
 
-    `certainty` says how strongly the error shows that the server itself is at fault. If several
-    servers fail, the error with the lowest certainty is reported, so that a local network problem
-    is not blamed on the zone.
+    Each subclass has a `certainty` number. A high number means that the name server is at fault. A
+    low number means that the local network may be at fault. If several servers fail, the error with
+    the lowest number is reported, to avoid blaming the zone for a local network problem.
     """
 
     certainty = 1
@@ -43,7 +43,7 @@ class NotAuthoritative(NoAnswer):
 
 
 class NoAddress(NotAuthoritative):
-    """The name server's host name has no IP address, according to the zone of that host name."""
+    """The name server's host name, such as ns1.example.com, has no A or AAAA record."""
 
     certainty = 3
 
@@ -100,7 +100,7 @@ class ZoneCut(NamedTuple):
 
     @property
     def is_root_or_tld(self) -> bool:
-        """Return True for the root zone or a TLD, whose name servers are assumed to be up."""
+        """Return True if this is the root zone or a top-level domain, such as com."""
         return len(self.name) <= 2
 
 
@@ -108,7 +108,11 @@ ROOT = ZoneCut(dns.name.root, ())
 
 
 class Lookup(NamedTuple):
-    """The result of an iterative lookup: the last zone reached, and its response or an error."""
+    """Holds the result of an iterative DNS lookup, which follows referrals from zone to zone.
+
+    `zone_cut` is the last zone that the lookup reached. `response` is the answer from that zone's
+    name servers. If they gave no usable answer, `error` says why.
+    """
 
     name: Name
     zone_cut: ZoneCut
@@ -125,11 +129,12 @@ class Lookup(NamedTuple):
 
     @property
     def port_53_blocked(self) -> bool:
-        """Return True if the lookup failed because this host cannot send DNS queries directly.
+        """Return True if the lookup failed because this host cannot query name servers directly.
 
-        That is assumed if a root or TLD server does not answer, or if a cache intercepts the query.
-        Such a failure does not affect the CA.
+        There are two signs of this problem: a root or TLD server does not answer, or a caching
+        resolver intercepts the query. The problem is local, so the CA's own lookups can still work.
         """
+        # The root and TLD servers are assumed to be always up.
         return bool(
             self.error and (self.zone_cut.is_root_or_tld or isinstance(self.error, Intercepted))
         )
@@ -159,8 +164,9 @@ class Delegation(NamedTuple):
     def is_not_served_by_freens(self) -> bool:
         """Return True if the public DNS shows that FreeNS does not serve the zone.
 
-        The zone may be delegated to another provider, not delegated at all, or unknown to the
-        FreeNS name servers. A lookup that only timed out does not show this.
+        There are three cases: the zone is delegated to another provider, the zone is not delegated
+        at all, or the FreeNS name servers do not know the zone. A timeout alone proves nothing, and
+        gives False.
         """
         lookup = self.lookup
         zone_cut = lookup.zone_cut

@@ -78,7 +78,7 @@ class MissingKey(FreensError):
 
 
 class Misplaced(FreensError):
-    """In the public DNS, the name is not served by any zone of the FreeNS account."""
+    """The CA would look for the challenge's TXT record outside the zones of the FreeNS account."""
 
 
 class Undelegated(Misplaced):
@@ -151,8 +151,8 @@ def os_errors(action: str, remedy: str = "") -> Iterator[None]:
 def read_errors(what: object, remedy: str = "") -> Iterator[None]:
     """Convert an OSError from reading the file `what` into a FreensError.
 
-    A PermissionError becomes NotPermitted, with the advice to run as another user. Files with keys
-    are private on purpose, so the advice is not to change their permissions.
+    A PermissionError becomes NotPermitted, which advises running the command as another user. It
+    does not advise changing the file's permissions, because a file with a key must stay private.
     """
     with os_errors(f"read {what}", remedy):
         try:

@@ -60,10 +60,10 @@ class BoundedSession(requests.Session):
     """A requests session that does not follow redirects and limits the size of responses."""
 
     def get_redirect_target(self, resp: requests.Response) -> None:
-        """Return None, so that requests never treats a response as a redirect.
+        """Return None, so that the requests library never follows a redirect.
 
-        Otherwise requests would read the whole body of the redirect, and would send the API key
-        header to the new location.
+        Without this override, the library would read the whole body of a redirect response, and
+        would send the API key header to the new location.
         """
 
     def fetch(self, method: str, url: str, limit: int, **options: Any) -> Response | None:
@@ -214,8 +214,8 @@ class HttpClient:
         """Send a request and return the response, whatever its HTTP status.
 
         The first attempt uses a short connect timeout, so that an unreachable IP address is skipped
-        quickly. If a slow proxy or TLS handshake exceeds that timeout, the request is tried again
-        with `use_full_timeout`, which allows the full HTTP timeout for connecting.
+        quickly. A slow proxy or TLS handshake can exceed that timeout. In that case, this method
+        calls itself with `use_full_timeout=True`, which gives the connection more time.
         """
         seconds = self._timeout(deadline)
         connect_seconds = seconds if use_full_timeout else min(CONNECT_SECONDS, seconds / 2)

@@ -1,4 +1,4 @@
-"""Collects the facts that explain why a challenge name does not resolve to the FreeNS account."""
+"""Collects details for the error that a challenge name is outside the FreeNS account's zones."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ def collect_misplaced_facts(
     *,
     starts_in_account: bool,
 ) -> MisplacedName:
-    """Collect the facts for the error about a name that FreeNS does not serve for the account.
+    """Collect details for the error that a challenge name is outside the FreeNS account's zones.
 
     `chain` is the challenge name, followed by the target of each CNAME record. `lookups` are the
-    DNS lookups that were made to follow the chain. `starts_in_account` is True if FreeNS serves the
-    challenge name itself for the account.
+    DNS lookups that were made to follow the chain. `starts_in_account` is True if the challenge
+    name is in a zone of the account, but is a CNAME that points outside the account.
     """
     name = chain[-1]
     zone = account.zone_for(name)
@@ -53,19 +53,23 @@ def collect_misplaced_facts(
 
 
 def _alias_target_zones(account: Account, dns: DnsClient) -> dict[Name, Delegation | None]:
-    """Return a few zones of the account that a new CNAME could point to, active zones first."""
+    """Return a few zones of the account to suggest as the target of an _acme-challenge CNAME.
+
+    Each zone name is mapped to the zone's delegation. Active zones come first.
+    """
     zones = account.zones()
     names = sorted(zones, key=lambda name: (not zones[name].active, name))[:ALIAS_ZONES_TRIED]
     return results(run_each(account.deadline, dns.zone_delegation, names, ALIAS_ZONES_TRIED))
 
 
 def _wildcard_host_records(dns: DnsClient, lookup: Lookup) -> list[str]:
-    """Return the records to add at another DNS provider before a challenge CNAME is added there.
+    """Return the records that keep a host resolving after the user adds an _acme-challenge CNAME.
 
-    If app.example.com resolves only through *.example.com, a CNAME record at
-    _acme-challenge.app.example.com would stop it from resolving, so it needs its own records first.
-    The other provider's zone cannot be listed. A host is therefore assumed to depend on the
-    wildcard if app.example.com, *.example.com and *.app.example.com all give the same answer.
+    Suppose that another DNS provider serves example.com, and app.example.com resolves only through
+    the wildcard record *.example.com. Adding _acme-challenge.app.example.com would stop that
+    wildcard from matching app.example.com (RFC 4592). The user must first copy the wildcard's
+    records to app.example.com and *.app.example.com. The result is those copies, as zone file
+    lines.
     """
     if lookup.response is None or lookup.is_nxdomain:
         return []
@@ -75,6 +79,8 @@ def _wildcard_host_records(dns: DnsClient, lookup: Lookup) -> list[str]:
             break
         own = _host_records(dns, host)
         beside, beneath = below(host.parent(), "*"), below(host, "*")
+        # The other provider's zone cannot be listed. Assume that app.example.com depends on the
+        # wildcard if app.example.com, *.example.com and *.app.example.com give the same answer.
         if not own or _host_records(dns, beside) != own or _host_records(dns, beneath) != own:
             break
         copies = [record_line(name, *each) for name in (host, beneath) for each in own]

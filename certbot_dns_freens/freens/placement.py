@@ -1,11 +1,13 @@
 """Decides in which zone, and at which name, to create the TXT record for a challenge.
 
-The TXT record for app.example.com normally goes at _acme-challenge.app.example.com, in the most
-specific zone of the account. There are two exceptions:
+The TXT record for app.example.com is normally named _acme-challenge.app.example.com, and is created
+in the most specific zone of the account. There are two exceptions:
 
-- If the challenge name is a CNAME, the record goes at the end of the CNAME chain.
-- If the record would stop a host under a wildcard from resolving, it goes at the wildcard.
-  `freens.wildcards` explains this rule.
+- If _acme-challenge.app.example.com is a CNAME, the TXT record is created at the CNAME's final
+  target.
+- If app.example.com resolves only through the wildcard DNS record *.example.com, the normal TXT
+  record would stop app.example.com from resolving (RFC 4592). In this case, the TXT record is named
+  *.example.com. `freens.wildcards` has the details.
 """
 
 from __future__ import annotations
@@ -39,7 +41,7 @@ PARALLEL_NAMES = 8
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """The location of a challenge's TXT record: its zone, its name, and the servers to poll."""
+    """Describes where a challenge's TXT record is created: its zone, name and name servers."""
 
     # The challenge name, followed by the target of each CNAME record.
     chain: tuple[Name, ...]
@@ -69,14 +71,20 @@ class Placement:
 
     @property
     def is_at_wildcard(self) -> bool:
-        """Return True if the TXT record is created at a wildcard, not at the queried name."""
+        """Return True if the TXT record has a wildcard name, such as *.example.com.
+
+        The CA still queries a name such as _acme-challenge.app.example.com, which the wildcard
+        matches.
+        """
         return bool(self.record_name != self.name)
 
     @property
     def has_shared_answer(self) -> bool:
         """Return True if the CA reaches the TXT record by following a wildcard CNAME.
 
-        All hosts under that wildcard then share one answer in the CA's DNS cache.
+        For example, if *.example.com is a CNAME to web.example.com, the challenges for
+        a.example.com and b.example.com both use the TXT records of web.example.com. The CA may
+        therefore reuse the cached answer from one challenge for the other.
         """
         return self.conflict is not None and self.conflict.name != self.name
 
@@ -91,7 +99,7 @@ class Placement:
         return Entry(self.zone, self.record_name, "TXT", value)
 
     def missing(self, values: Iterable[str]) -> list[Entry]:
-        """Return the TXT records to create for `values`, skipping those that the zone has."""
+        """Return a new TXT record for each of `values` that is not in the zone yet."""
         return [entry for entry in map(self.entry, values) if not self.zone_records.find(entry)]
 
 
@@ -124,10 +132,11 @@ class Placer:
         return run_each(self._account.deadline, self.place, names, PARALLEL_NAMES, ApiError)
 
     def place(self, name: Name) -> Placement:
-        """Decide where to create the TXT record for the challenge name `name`.
+        """Decide where to create the TXT record for a name such as _acme-challenge.app.example.com.
 
-        Raise `Misplaced` if the name does not resolve to a zone of the account, or if the relay
-        does not allow it.
+        Raise `Misplaced` if the name, after following any CNAME records, is outside the zones of
+        the FreeNS account. If this client reaches FreeNS through a relay server, also raise
+        `Misplaced` for a name that the relay does not allow this client to change.
         """
         chain, lookups, zone = self._follow((name,))
         if zone is None:
@@ -141,7 +150,7 @@ class Placer:
             raise not_granted(chain)
         placement = self._place_in(zone, chain, lookups)
         # A TXT value at the target of a wildcard CNAME is valid for every name under the wildcard.
-        # A relay therefore never creates one for a host.
+        # A relay therefore never creates such a value for one of its clients.
         if self._for_relay or zone.granted is not None:
             return placement
         return self._follow_wildcard_cname(placement)
@@ -149,8 +158,9 @@ class Placer:
     def find(self, name: Name, value: str) -> list[Entry]:
         """Return the account's existing TXT records for a challenge name and TXT value.
 
-        The public DNS is queried only if the API shows no such record, because a CNAME at another
-        DNS provider may then point to it.
+        First search the records that the FreeNS API lists. If there is no match, `name` may be a
+        CNAME at another DNS provider. In that case, look up the CNAME's target in the public DNS,
+        and search the account for that target.
         """
         entries = self._listed_entries(name, value)
         if not entries:
@@ -173,11 +183,15 @@ class Placer:
         )
 
     def _follow_wildcard_cname(self, start: Placement) -> Placement:
-        """If the chosen wildcard is a CNAME, return a location at the target of that CNAME.
+        """Move the planned TXT record from a wildcard CNAME to the target of that CNAME.
 
-        The CA follows the CNAME, so it looks for the TXT record at the target. If the target is not
-        an existing name in the account, return `start` unchanged. The preflight checks then refuse
-        it.
+        For example, `start` plans a TXT record named *.example.com, but *.example.com is a CNAME to
+        web.example.com. The CA follows the CNAME, so the result plans the record at
+        web.example.com.
+
+        If there is no such CNAME, return `start` unchanged. Also return `start` if the CNAME's
+        target does not exist in the FreeNS account. `preflight` later reports that case as an
+        error.
         """
         end = start
         while targets := end.zone_records.aliases.get(end.record_name):
@@ -207,8 +221,8 @@ class Placer:
     def _listed_entries(self, name: Name, value: str) -> list[Entry]:
         """Search the account's zones for TXT records with this value, without using the DNS.
 
-        The search starts at `name` and the wildcards above it, and follows CNAME records until it
-        finds a match.
+        First search `name` and the wildcard names that could match it, such as *.example.com. If
+        there is no match, follow the CNAME records of those names, and search their targets.
         """
         names = [name]
         # The loop appends CNAME targets to `names`, and visits them too.
@@ -249,7 +263,11 @@ class Placer:
             chain = extend_chain(chain, targets[0])
 
     def _zone_serving(self, name: Name) -> Zone | None:
-        """Return the account's zone for `name`, unless the name is not delegated to that zone."""
+        """Return the account's zone that answers public DNS queries for `name`, or None.
+
+        A zone of the account may contain `name` and still not answer for it. That happens if the
+        zone is not delegated to FreeNS, or if `name` is in a subdomain with its own NS records.
+        """
         zone = self._account.zone_for(name)
         if zone and (zone_delegation := self._dns.zone_delegation(zone.name)):
             is_away = zone_delegation.is_not_served_by_freens or self._account.zone_records(
@@ -259,10 +277,10 @@ class Placer:
         return zone
 
     def _aliases_outside(self, name: Name) -> tuple[Lookup, list[Name]]:
-        """Look up the CNAME targets of a name that FreeNS does not serve for the account.
+        """Look up the CNAME targets of a name that is hosted outside the FreeNS account.
 
-        Return the iterative lookup and the targets. If the name servers do not answer, the local
-        resolver may be used instead.
+        Query the name's authoritative servers, and return that lookup and the CNAME targets. If
+        those servers do not answer, in some cases the targets come from the local resolver.
         """
         zone = self._account.zone_for(name)
         zone_delegation = self._dns.zone_delegation(zone.name) if zone else None

@@ -40,10 +40,10 @@ SecondsByServer = dict[str, Optional[float]]
 
 @dataclass(eq=False)
 class Target:
-    """The record values that a zone's name servers are expected to return for one name and type.
+    """Holds the record values to wait for, for one DNS name and record type.
 
-    A server is up to date when it returns every value in `wanted`, and no other value for which
-    `is_unwanted` returns True.
+    A name server is up to date when its answer contains every value in `wanted`. The answer can
+    contain extra values too, unless `is_unwanted` returns True for one of them.
     """
 
     zone: Name
@@ -67,12 +67,14 @@ class Lagging(FreensError):
 
 
 class QueryQueue:
-    """The queue of DNS queries that one server address must still answer with the new records.
+    """Holds the DNS queries that one IP address of a name server must still answer correctly.
 
-    One IP address may balance queries between an up-to-date replica and an outdated one, so a
-    single correct answer is not enough. The queue starts with one query for each record, oldest
-    first. The newest record of each zone is queried STREAK times in all. If a record appears and
-    then disappears again, the queue restarts with STREAK queries for every record.
+    A correct answer contains the new record. One correct answer is not enough, because an IP
+    address may balance queries between an up-to-date replica and an outdated one.
+
+    The queue therefore has STREAK queries for the newest record of each zone, and one query for
+    each older record. If a record appears and then disappears again, the queue is refilled with
+    STREAK queries for every record.
     """
 
     def __init__(self, targets: Sequence[Target]) -> None:
@@ -171,14 +173,15 @@ class Poll:
     def run(
         self, timeout: float, fixed_wait: float = 0, on_report: Callable[[], None] = lambda: None
     ) -> SecondsByServer:
-        """Wait for the records, and return the seconds that each name server took.
+        """Wait until the name servers publish the records. Return the seconds that each one took.
 
-        Raise Lagging if a server still returns outdated records after `timeout` seconds.
+        Raise Lagging if a server still returns outdated records after `timeout` seconds. A server
+        that does not answer is skipped, and its result is None.
 
-        A server that does not answer is skipped, and its result is None. If no server confirmed
-        some record, wait until `fixed_wait` seconds have passed in total (at most `timeout`), to
-        give the record time to propagate. `on_report` is called after each "Still waiting" progress
-        message.
+        If none of a record's servers answer, the record cannot be checked. To give that record time
+        to propagate, the whole wait then lasts `fixed_wait` seconds, but no longer than `timeout`.
+
+        `on_report` is called after each "Still waiting" progress message.
         """
         try:
             for server in self._pollers:
@@ -248,7 +251,10 @@ class Poll:
                 self._deadline.sleep(TICK_SECONDS)
 
     def _unfinished_pollers(self) -> list[_Poller]:
-        """Return the pollers that are still waiting, and report each server that became ready."""
+        """Return the pollers whose name server has not returned all expected records yet.
+
+        Also send a progress message for each name server that has just become up to date.
+        """
         unfinished = []
         for server, pollers in self._pollers.items():
             # If one address of a server has never answered but another address works, assume that

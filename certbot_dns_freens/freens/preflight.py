@@ -27,10 +27,13 @@ logger = logging.getLogger(__name__)
 
 
 def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
-    """Raise an error if the TXT records would take a host offline or DNSSEC is certainly broken.
+    """Check that the challenges' TXT records can be created safely, and that DNSSEC works.
 
-    Log a warning for each problem that might make validation fail. `values` maps the location of
-    each challenge to its TXT values. `ttl` is the `ttl` setting.
+    Raise an error if DNSSEC validation is certain to fail. Also raise an error if there is no way
+    to add a TXT record without stopping a host from resolving through a wildcard DNS record. Log a
+    warning for each problem that only might make validation fail.
+
+    `values` maps the location of each TXT record to its values. `ttl` is the `ttl` setting.
     """
     for refusal in wildcard_refusals(values).values():
         raise FreensError.of(refusal)
@@ -59,10 +62,11 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
 
 
 def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
-    """Return an explanation for each challenge that must use a wildcard but cannot.
+    """Return an error description for each TXT record that cannot be added to a wildcard name.
 
-    `values` maps the location of each challenge to its TXT values. Values that share a wildcard are
-    counted together, because the size of a DNS response is limited.
+    If app.example.com resolves only through *.example.com, its challenge's TXT record must be named
+    *.example.com. That can be impossible, for example if *.example.com would have too many TXT
+    values for one DNS response. `values` maps the location of each TXT record to its values.
     """
     totals: dict[Name, set[str]] = {}
     for placement, own in values.items():
@@ -78,8 +82,8 @@ def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
                 placement.zone_records, fallback_name, totals[fallback_name]
             )
         reason = reasons[fallback_name]
-        # A relay lists a wildcard for a host only if it refuses to write to that wildcard for the
-        # host.
+        # A relay shows a wildcard record to a client only if the relay refuses to add that client's
+        # TXT values to the wildcard name.
         if not reason and placement.zone.granted is not None:
             reason = "the relay does not let this host write records there"
         if reason:
@@ -88,9 +92,10 @@ def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
 
 
 def preview_refusals(placements: Iterable[Placement]) -> dict[Placement, Diagnosis]:
-    """Predict which challenges would be refused because a wildcard cannot take their TXT records.
+    """Predict which TXT records could not be added to a wildcard name, such as *.example.com.
 
-    The real TXT values are not known yet, so this assumes one value for each challenge.
+    Return an error description for each of them. The real TXT values are not known yet, so the
+    check uses one dummy value for each challenge.
     """
     values = {each: [placeholder_digest(number)] for number, each in enumerate(placements)}
     return wildcard_refusals(values)

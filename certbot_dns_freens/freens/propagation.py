@@ -57,9 +57,10 @@ class Propagation:
     ) -> SecondsByServer:
         """Wait for the name servers to publish the values, then for the CA's DNS cache to expire.
 
-        By default, all values belong to the current certificate order. If some may belong to other
-        orders, pass `own_values`, the values known to belong to this order, and `own_counts`, the
-        number of values that this order has at each record name.
+        By default, all TXT values are assumed to belong to the current certificate order. If some
+        values might belong to other orders, pass both arguments. `own_values` are the values that
+        are known to belong to the current order. `own_counts` maps each record name to the number
+        of values that the current order has there.
         """
         seconds = self.wait_for_servers(self._account.settings.propagation_timeout, own_values)
         if own_counts is None:
@@ -74,8 +75,9 @@ class Propagation:
     ) -> SecondsByServer:
         """Poll until every name server returns every TXT value, for up to `timeout` seconds.
 
-        If `own_values` is given, the other values may belong to other clients, which can delete
-        them at any time. The wait no longer includes such a value after it is deleted from FreeNS.
+        Some values might belong to other ACME clients, which can delete them at any time. In that
+        case, pass this client's values as `own_values`. If any other value is deleted from FreeNS,
+        this method stops waiting for that value.
         """
         targets = list(self._targets.values())
         if not (targets and timeout):
@@ -180,9 +182,10 @@ def ca_cache_seconds(ttl: int, limit: float) -> float:
 
 
 def _newest_last(values: Values) -> list[Placement]:
-    """Sort the placements so that those with newly created TXT records come last.
+    """Sort the TXT record locations so that those with newly created records come last.
 
-    The last record of each zone is polled the most times, so it should be the newest.
+    The wait for the name servers checks the last record of each zone most often. That record should
+    be a new one, because an old record does not show that a server is up to date.
     """
     listed_before = []
     just_created = []
@@ -201,13 +204,11 @@ def names_shared_with_other_orders(
 ) -> list[Name]:
     """Return the record names that also have TXT values from other certificate orders.
 
-    A name is returned if it has more dns-01 values than `own_counts` gives for the current order.
-    `wanted` has the values that were waited for, and `seen` has all values that the name servers
-    returned.
+    For example, the current order has one value at _acme-challenge.example.com, but two dns-01
+    values were found there. The second value must belong to another order.
 
-    A value counts if FreeNS lists it, or if it was deleted but a name server still returned it. At
-    a wildcard name, deleted values do not count: they were for other challenge names, and the CA
-    caches answers by the name that it queried.
+    `own_counts` has the current order's number of values for each name. `wanted` has the values
+    that were waited for. `seen` has all values that the name servers returned.
     """
     all_wanted = set().union(*wanted.values())
     found: dict[Name, set[str]] = {}
@@ -216,8 +217,11 @@ def names_shared_with_other_orders(
         if name not in found:
             found[name] = placement.values(placement.zone_records)
         found[name] |= wanted[placement]
-        # For a subtree grant, a relay may have stored the value at a wildcard without telling this
-        # host.
+        # A value that was deleted from FreeNS also counts if a name server still returned it.
+        # Records with a wildcard name are an exception: their deleted values were for other
+        # challenge names, and the CA caches answers by the name that it queried. If a relay allows
+        # this client a whole subtree of names, the relay may have used a wildcard name without
+        # telling the client, so the exception applies there too.
         if not (placement.is_at_wildcard or placement.zone.is_in_subtree(placement.name)):
             # Until the challenge name exists, a wildcard answers for it. So ignore values that
             # belong to other names in the zone.

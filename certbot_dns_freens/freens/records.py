@@ -1,12 +1,13 @@
 """Data classes for challenges, zones and DNS records.
 
-A challenge record is normally a TXT record at a name such as _acme-challenge.app.example.com. If
+A challenge record is normally a TXT record named like _acme-challenge.app.example.com. If
 app.example.com resolves only through the wildcard *.example.com, creating that record would stop
-app.example.com from resolving (RFC 4592). The TXT value is then stored at *.example.com instead, or
-at the target of the wildcard's CNAME record. The code calls that name the fallback name.
+app.example.com from resolving (RFC 4592). In this case, the TXT record gets another name, which the
+code calls the fallback name. The fallback name is *.example.com. If *.example.com is a CNAME, the
+fallback name is the CNAME's target.
 
-A record at a fallback name does not have `_acme-challenge` in its name. It is told apart from the
-user's own TXT records by its dns-01 format and its TTL of exactly WILDCARD_TTL.
+The user may have other TXT records with the fallback name. A challenge record is recognized there
+by two signs: its value has the dns-01 format, and its TTL is exactly WILDCARD_TTL.
 """
 
 from __future__ import annotations
@@ -37,9 +38,9 @@ DEFAULT_TTL = 60
 def challenge_ttl(name: Name, setting: int, *, is_fallback_name: bool = False) -> int:
     """Return the TTL for a challenge TXT record at `name`.
 
-    This is normally `setting`, the configured TTL. A record at a wildcard name, or at the target of
-    a wildcard CNAME (`is_fallback_name`), always gets WILDCARD_TTL so that clean-up can recognize
-    the record.
+    The result is normally `setting`, the configured TTL. It is WILDCARD_TTL if `name` is a wildcard
+    such as *.example.com, or the target of a wildcard CNAME (`is_fallback_name`). The user may have
+    other TXT records with those names, and clean-up recognizes the challenge by this fixed TTL.
     """
     return WILDCARD_TTL if is_fallback_name or name.is_wild() else setting
 
@@ -59,13 +60,17 @@ class Zone:
     id: int
     name: Name = field(compare=False)
     active: bool = field(compare=False)
-    # A relay restricts its hosts to the `granted` names, and to challenge names within `subtrees`.
+    # A relay lets a client write only the `granted` names, and challenge names within `subtrees`.
     # FreeNS itself has no such restriction, so `granted` is None without a relay.
     granted: frozenset[Name] | None = field(default=None, compare=False)
     subtrees: tuple[Name, ...] = field(default=(), compare=False)
 
     def allows(self, name: Name) -> bool:
-        """Return True if this client may write records at `name`. Only a relay restricts names."""
+        """Return True if this client is allowed to write records at `name`.
+
+        FreeNS itself allows every name. A relay, which forwards API requests to FreeNS for its
+        clients, allows each client only certain names.
+        """
         if self.granted is None or name in self.granted:
             return True
         return self.is_in_subtree(name) and is_challenge_name(name)
@@ -133,14 +138,17 @@ class Record(NamedTuple):
     def has_fallback_mark(self) -> bool:
         """Return True if this is a TXT record with a dns-01 value and a TTL of WILDCARD_TTL.
 
-        This identifies challenge records that are stored at a wildcard name or at its CNAME target.
+        These two signs identify a challenge record whose name does not start with _acme-challenge.
+        Such a record is named after a wildcard, such as *.example.com, or after the target of a
+        wildcard CNAME.
         """
         return self.type == "TXT" and is_digest(self.content) and self.ttl == WILDCARD_TTL
 
     def is_sweepable_challenge(self, ttl_setting: int) -> bool:
-        """Return True if this is a challenge record with the default TTL or the configured TTL.
+        """Return True if this is a challenge record that `freens-acme sweep` is allowed to delete.
 
-        A record with another TTL was probably created by another service, such as a CDN.
+        The record's TTL must be the default TTL or `ttl_setting`. A challenge record with another
+        TTL was probably created by another service, such as a CDN.
         """
         return self.is_challenge and self.ttl in (DEFAULT_TTL, ttl_setting)
 
@@ -167,9 +175,9 @@ class ZoneRecords:
     def digests(self, name: Name, *, is_fallback_name: bool = False) -> list[Record]:
         """Return the TXT records at `name` that contain dns-01 values.
 
-        A wildcard name, or the target of a wildcard CNAME (`is_fallback_name`), may also have the
-        user's own TXT records. At those names, only records with a TTL of WILDCARD_TTL are
-        returned.
+        If `name` is a wildcard such as *.example.com, only records with a TTL of WILDCARD_TTL are
+        returned, because other TXT records there belong to the user. Set `is_fallback_name` to
+        apply the same rule when `name` is the target of a wildcard CNAME.
         """
         records = self.at(name, "TXT")
         if is_fallback_name or name.is_wild():

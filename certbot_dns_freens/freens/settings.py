@@ -65,11 +65,11 @@ class Settings:
     option_names: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     def option(self, name: str) -> str:
-        """Return the option that the user must change to give the setting `name` another value.
+        """Return a phrase that tells the user where to change the setting `name`.
 
-        An environment variable overrides the credentials file, and a certbot flag overrides both,
-        so advice to change any other option would have no effect. For "ttl", the result is
-        "dns_freens_ttl in /etc/freens/credentials.ini" or "the environment variable FREENS_TTL".
+        For "ttl", the result is "dns_freens_ttl in /etc/freens/credentials.ini" or "the environment
+        variable FREENS_TTL". If the setting is given in several places, the phrase names the one
+        that takes effect: a certbot flag first, then an environment variable, then the file.
         """
         return self.option_names.get(name, f"the environment variable FREENS_{name.upper()}")
 

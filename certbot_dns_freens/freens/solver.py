@@ -134,11 +134,14 @@ class Solver:
             raise errors[0]
 
     def locate(self, name: str) -> str:
-        """Return the name where `present` would create the TXT record for `name`.
+        """Return the DNS name of the TXT record that `present` would create. Change nothing.
 
-        CNAME records are followed. If a record at `name` would stop a host that relies on a
-        wildcard record from resolving, the result is the wildcard name or the target of the
-        wildcard's CNAME record. This method changes nothing.
+        `name` is a challenge name, such as _acme-challenge.app.example.com. The result is normally
+        `name` itself, or its final target if `name` is a CNAME.
+
+        If app.example.com resolves only through the wildcard *.example.com, the result is
+        *.example.com, because a record at `name` would stop app.example.com from resolving. If that
+        wildcard is a CNAME, the result is the CNAME's target.
         """
         parsed = parse_name(name)
         with self._operation() as account, open_dns(account) as dns:
@@ -255,8 +258,8 @@ def _find(
 ) -> tuple[list[Entry], dict[str, FreensError]]:
     """Look up the TXT records of these challenges in FreeNS.
 
-    Return the records that were found, and the errors for the lookups that failed. Each error is
-    keyed by the record's text form.
+    Return the records that were found, and a dict of errors for the lookups that failed. The dict's
+    keys are zone file lines, such as `_acme-challenge.example.com. TXT "value"`.
     """
     with open_dns(account) as dns:
         placer = Placer(account, dns)

@@ -167,9 +167,10 @@ def memoized(function: Callable[..., R]) -> Callable[..., R]:
 class KeyedLock:
     """A set of locks, one for each key.
 
-    `hold` acquires all of its keys at once, so callers cannot deadlock. A thread never waits for a
-    key that it already holds. So if a signal interrupts the release of a key, that thread can still
-    run its clean-up.
+    `hold` locks all the requested keys at once, so callers cannot deadlock.
+
+    A thread can lock a key that it already holds. This is needed because a signal can interrupt the
+    thread before it releases the key, and the thread's clean-up code must lock that key again.
     """
 
     def __init__(self) -> None:

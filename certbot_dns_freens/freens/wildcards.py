@@ -1,4 +1,4 @@
-"""Decides when a challenge's TXT record must be created at a wildcard, to keep a host online.
+"""Decides when a challenge's TXT record needs a wildcard name, to keep a host resolving.
 
 Suppose that app.example.com has no records of its own, and resolves through this wildcard:
 
@@ -8,8 +8,8 @@ Creating a TXT record at _acme-challenge.app.example.com would stop app.example.
 A wildcard applies only to names that do not exist (RFC 4592), and a name exists as soon as there is
 a record anywhere under it. The `allow_hiding` setting calls this "hiding" the host.
 
-The same wildcard also applies to _acme-challenge.app.example.com. So the TXT record is created at
-*.example.com instead. The CA still finds the TXT value, and the host stays online.
+To avoid this, the TXT record is named *.example.com. The CA still finds the TXT value, because the
+wildcard also matches _acme-challenge.app.example.com.
 
 If the wildcard is a CNAME record, it cannot have a TXT record too. The CA follows the CNAME, so the
 TXT record is created at the target of the CNAME.
@@ -33,7 +33,12 @@ MAX_RECORD_BYTES = MAX_VALUES * (43 + RECORD_OVERHEAD_BYTES)
 
 
 class WildcardConflict(NamedTuple):
-    """The hosts that would stop resolving through a wildcard if a record were created at `name`."""
+    """Describes the hosts that would stop resolving if a record were created at `name`.
+
+    For example, app.example.com resolves only through the wildcard record *.example.com. After
+    _acme-challenge.app.example.com is created, the wildcard no longer matches app.example.com (RFC
+    4592).
+    """
 
     name: Name
     # The hosts that would stop resolving, starting with the one closest to the zone apex.
@@ -49,9 +54,10 @@ class WildcardConflict(NamedTuple):
 
     @property
     def copies(self) -> list[Record]:
-        """Return the records to add so that the hosts and their subdomains still resolve.
+        """Return the records to add so that the hosts no longer depend on the wildcard record.
 
-        These are copies of the wildcard's records, at HOST and at *.HOST for each host.
+        For the host app.example.com, the records of *.example.com are copied to app.example.com and
+        to *.app.example.com.
         """
         names = [name for host in self.hosts for name in (host, below(host, "*"))]
         return [record._replace(name=name) for name in names for record in self.records]
@@ -60,10 +66,11 @@ class WildcardConflict(NamedTuple):
 def find_wildcard_conflict(
     zone_records: ZoneRecords, zone: Name, name: Name
 ) -> WildcardConflict | None:
-    """Return the hosts that a new record at `name` would stop from resolving through a wildcard.
+    """Return the hosts that would stop resolving if a record were created at `name`, or None.
 
-    Return None if no host is affected. A name whose first label starts with `_` or `*` does not
-    count as a host.
+    For example, creating _acme-challenge.app.example.com stops the wildcard record *.example.com
+    from matching the host app.example.com (RFC 4592). A name whose first label starts with `_` or
+    `*` does not count as a host.
     """
     if not zone_records.wildcards_above(name):
         return None
@@ -95,9 +102,11 @@ def names_created_by(zone_records: ZoneRecords, zone: Name, name: Name) -> list[
 
 
 def choose_wildcard(conflict: WildcardConflict | None, *, allow_hiding: bool) -> Name | None:
-    """Return the wildcard at which to create the TXT record, or None to use the challenge name.
+    """Return a wildcard name for the TXT record, or None to use the normal _acme-challenge name.
 
-    The wildcard is used only if that keeps a host online and `allow_hiding` is off.
+    A wildcard name, such as *.example.com, is returned if the normal name would stop a host from
+    resolving. `conflict` describes that host. Return None if the host has already stopped
+    resolving, or if the user accepts the outage (`allow_hiding`).
     """
     if conflict is None or conflict.is_already_offline or allow_hiding:
         return None
@@ -121,7 +130,7 @@ def wildcard_cname_targets(records_by_zone: Iterable[ZoneRecords]) -> set[Name]:
 def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str]) -> str | None:
     """Return the reason why these TXT values cannot be added at `name`, or None if they can.
 
-    `name` is a wildcard, or the target of a wildcard CNAME.
+    `name` is a wildcard such as *.example.com, or the target of a wildcard CNAME record.
     """
     for kind in ("CNAME", "NS"):
         # Only a wildcard is checked, because the target of a CNAME may be a zone apex with NS

@@ -108,8 +108,8 @@ def delete_records(
         account.delete(record)
         on_deleted(record)
 
-    # Stop when retries run out. Otherwise, during an outage, every record would wait for the full
-    # retry timeout.
+    # Stop when retries run out. Without this stop, every record would wait for the full retry
+    # timeout during an outage.
     outcomes = run_each(
         account.deadline, delete, records, MAX_CONNECTIONS, stop_at=RetriesExhausted
     )
@@ -122,13 +122,15 @@ def remove_entries(
     stored: Collection[Entry] = (),
     unanswered: Collection[Entry] = (),
 ) -> tuple[int, dict[Entry, FreensError]]:
-    """Delete all records in FreeNS that match `entries`, including duplicates.
+    """Delete all DNS records in FreeNS that match `entries`, including duplicates.
 
-    Return the number of deleted records, and an error for each entry that may remain.
+    Return the number of deleted records, and an error for each record that might still exist.
 
-    The other arguments matter when an entry is not found in its zone. `stored` are entries that are
-    known to have been created, so a warning is logged. `unanswered` are entries whose create
-    request got no response. FreeNS may still create those, so they are returned as errors.
+    A record that is not found in its zone is normally ignored. There are two exceptions:
+
+    - If the record is in `unanswered`, the request to create it got no response. An error is
+      returned, because FreeNS might still create the record later.
+    - If the record is in `stored`, FreeNS confirmed that it was created. A warning is logged.
     """
     entries = dict.fromkeys(entries)
     records_by_zone = account.records_by_zone(entry.zone for entry in entries)
