@@ -1,4 +1,8 @@
-"""The commands `freens-acme grant`, `revoke` and `rotate`, which manage the relay's hosts."""
+"""The commands `freens-acme grant`, `revoke` and `rotate`.
+
+They manage the client hosts that use the relay to answer DNS-01 challenges. `grant` and `revoke`
+change the domains that a client host is allowed to validate. `rotate` replaces the host's secret.
+"""
 
 from __future__ import annotations
 

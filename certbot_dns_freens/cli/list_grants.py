@@ -1,6 +1,6 @@
-"""The `freens-acme grants` command, which lists the relay's hosts and their recent activity.
+"""The `freens-acme grants` command, which lists the client hosts that can use the relay.
 
-The output never includes a secret.
+The output shows each host's allowed domains and recent activity. It never includes a secret.
 """
 
 from __future__ import annotations
@@ -38,7 +38,10 @@ class Host(NamedTuple):
 
     @property
     def uses_old_secret(self) -> bool:
-        """Return True if the host's last accepted request used a secret that is now replaced."""
+        """Return True if the client host still uses a secret that has been replaced.
+
+        The answer is based on the last request that the relay accepted from this host.
+        """
         return self.activity.secret_used not in ("", short_hash(self.grant.secret))
 
 

@@ -72,7 +72,10 @@ class Checklist:
         self.print(f"\n{text}" if self._has_printed else text)
 
     def progress(self, line: str) -> None:
-        """Show a temporary progress line, which the next output overwrites. Only on a terminal."""
+        """Show a temporary progress line, which the next output overwrites.
+
+        Do nothing if the output is not a terminal.
+        """
         if self._live:
             say(f"\r\033[K{printable(line)[: self._width]}", end="")
 
@@ -100,7 +103,10 @@ class Checklist:
 
 
 def gauge(name: str, meaning: str, samples: Iterable[Sample]) -> str:
-    """Return the gauge freens_NAME in the Prometheus text format. `meaning` is its HELP text."""
+    """Return a Prometheus gauge called `freens_{name}`, in the Prometheus text format.
+
+    `meaning` is the gauge's HELP text.
+    """
     lines = [f"# HELP freens_{name} {meaning}", f"# TYPE freens_{name} gauge"]
     for labels, value in samples:
         # For printable characters, Prometheus labels use the same escaping as JSON strings.

@@ -1,4 +1,8 @@
-"""The `freens-acme serve` command, which runs the relay."""
+"""The `freens-acme serve` command, which runs the relay.
+
+The relay is a server that creates DNS-01 challenge records for client hosts, so that those hosts do
+not need the FreeNS API key.
+"""
 
 from __future__ import annotations
 

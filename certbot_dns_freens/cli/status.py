@@ -1,4 +1,4 @@
-"""The `freens-acme status` command, which reports certificates that may expire without renewal.
+"""The `freens-acme status` command, which reports certificates that are at risk of expiring.
 
 This module formats the report as text, JSON or Prometheus metrics. The checks are in `status/`.
 """
@@ -81,9 +81,10 @@ def _print_summary(report: Report, *, quiet: bool) -> None:
 
 
 def _print_alternatives(checklist: Checklist, report: Report) -> None:
-    """Print how to clear the alerts by deleting or ignoring certificates.
+    """Print how to delete or ignore the certificates that have warnings or failures.
 
-    These commands come after all findings, so that nobody pastes them together with a fix.
+    This advice is printed separately, after all the findings. If it stood next to the commands that
+    repair a certificate, a user might paste both and delete the certificate by accident.
     """
     for result in report.checked:
         name = result.description.name
@@ -110,7 +111,11 @@ def _print_alternatives(checklist: Checklist, report: Report) -> None:
 
 
 def _where_seen(result: Result) -> str:
-    """Return the end of a stored certificate's summary line, such as "; served on port 443"."""
+    """Return text that says which local ports serve a certificate, such as "; served on port 443".
+
+    The text is appended to the certificate's summary line. It is empty for a certificate that was
+    read from a TLS endpoint and not from a file.
+    """
     if result.description.client == "served":
         return ""
     return f"; served on {describe_ports(result.ports)}" if result.ports else f"; {NOT_SEEN}"
@@ -264,7 +269,10 @@ def _metrics(report: Report) -> Iterator[str]:
 
 
 def _count_findings(labels: dict[str, str], findings: list[Finding]) -> list[Sample]:
-    """Return metric samples that count the findings by step and severity, except the "ok" ones."""
+    """Return Prometheus samples that count the findings for each `step` and `severity` label.
+
+    Findings with the status "ok" are not counted.
+    """
     counts = Counter((each.step, each.severity) for each in findings if each.status != "ok")
     return [
         ({**labels, "step": step, "severity": severity}, count)

@@ -1,6 +1,9 @@
 """The checks behind `freens-acme status`. Start at `report.py`.
 
-`status` works in two stages. First, the readers (`certbot/`, `lego.py` and `endpoints.py`) return
-an immutable `CertificateDescription` for each certificate that they find. Then the checks
-(`renewal_checks.py` and `local_ports.py`) take those descriptions and return findings.
+`status` works in two stages:
+
+1. `certbot/`, `lego.py` and `endpoints.py` find certificates, and return an immutable
+   `CertificateDescription` for each certificate.
+2. `renewal_checks.py` and `local_ports.py` check those descriptions, and return findings. A finding
+   is the result of one check, such as a warning or a failure.
 """

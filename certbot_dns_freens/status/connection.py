@@ -22,15 +22,22 @@ T = TypeVar("T")
 
 
 class Unreachable(FreensError):
-    """The endpoint cannot provide a certificate for any server name, so do not try other names."""
+    """Raised when a TLS endpoint cannot be used at all, for example because its port is closed.
+
+    Trying the same endpoint with a different server name (SNI) would fail too.
+    """
 
 
 class LimitedConnection:
     """A TCP or TLS connection with limits on time and size, so that no server can make it hang.
 
-    Every read raises `TimeoutError` once the current step, or the whole connection, has used up
-    its time. It raises `Unreachable` once the server has sent too much, and `Cancelled` as soon as
-    `deadline` is cancelled. TLS runs over memory buffers, so that the same limits apply to it.
+    A read raises:
+
+    - `TimeoutError` if the connection's total time, or the time set by `start_step`, has run out.
+    - `Unreachable` if the server has sent more than `MAX_RECEIVED_BYTES`.
+    - `Cancelled` as soon as `deadline` is cancelled.
+
+    TLS uses memory buffers (`ssl.MemoryBIO`), so that these limits also apply to encrypted data.
     """
 
     def __init__(self, at: Endpoint, deadline: Deadline) -> None:
@@ -52,7 +59,10 @@ class LimitedConnection:
         return str(self._socket.getsockname()[0])
 
     def start_step(self, seconds: float) -> None:
-        """Set a time limit of `seconds` for all the reads that follow, until the next call."""
+        """Require all further reads to finish within `seconds` from now.
+
+        Calling this method again replaces the limit.
+        """
         self._step_end = min(self._end, time.monotonic() + seconds)
 
     def start_tls(self, context: ssl.SSLContext, server_name: str) -> bytes:

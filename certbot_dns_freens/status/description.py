@@ -14,9 +14,10 @@ from ..freens.errors import Diagnosis
 
 
 class HostFinding(Finding):
-    """A finding about something that certificates share, such as the API key or cli.ini.
+    """A problem with something that several certificates share, such as the API key or cli.ini.
 
-    Ignoring one certificate does not solve such a problem, so `status` does not suggest it.
+    For other problems, `status` suggests adding the certificate to its ignore list. It does not
+    suggest that for this kind of problem, because ignoring one certificate would not solve it.
     """
 
 
@@ -43,10 +44,10 @@ class RenewalSettings:
 
 @dataclass(frozen=True, eq=False)
 class CertificateDescription:
-    """What `status` has read about one certificate, from its files or from a TLS endpoint.
+    """Holds what `status` has read about one certificate, from its files or from a TLS endpoint.
 
-    `source` identifies the certificate. `name` does not: certbot and lego can each have a
-    certificate called app.example.com.
+    Use `source` (a file path or HOST:PORT) as the unique key. `name` is not unique: certbot and
+    lego can each have a certificate called app.example.com.
     """
 
     client: str  # "certbot", "lego", or "served" for a TLS endpoint

@@ -1,4 +1,7 @@
-"""Finding the certificates that this host stores, and running the checks for the whole host."""
+"""Finding certbot's and lego's certificates on this host, and checking the host as a whole.
+
+The checks report a failed service reload, and a host that has no certificate to monitor.
+"""
 
 from __future__ import annotations
 
@@ -48,9 +51,10 @@ def read_stored_certificates(
     lego_directories: list[Path],
     credentials: str | None,
 ) -> list[CertificateDescription]:
-    """Describe the certificates that certbot and lego have stored.
+    """Return a description of each certbot and lego certificate in the given locations.
 
-    `credentials` is the credentials file to use for certificates that do not specify their own.
+    `credentials` is the path of the default FreeNS credentials file. It is used for each
+    certificate whose own configuration specifies no credentials file.
     """
     descriptions = read_certbot_certificates(certbot_dir) if certbot_dir else []
     if lego_configs or lego_directories:
@@ -67,7 +71,10 @@ def _with_default_credentials(
 
 
 def check_anything_to_monitor(descriptions: list[CertificateDescription]) -> Iterator[Finding]:
-    """Yield a failure if there is no FreeNS certificate and no TLS endpoint to check."""
+    """Yield a failure if `status` has nothing to monitor.
+
+    `status` needs at least one certificate that renews through FreeNS, or one TLS endpoint.
+    """
     if any(each.uses_freens for each in descriptions):
         return
     problem = "Found no certificate that renews through FreeNS, so there is nothing to monitor."
@@ -84,8 +91,8 @@ def check_anything_to_monitor(descriptions: list[CertificateDescription]) -> Ite
 def check_reload() -> Iterator[Finding]:
     """Yield a failure if the reload hook could not reload a service after the last renewal.
 
-    The hook then leaves a marker file. Its first line lists the services, and its second line is
-    the path of the hook.
+    When a reload fails, the hook writes the file `FAILED_RELOAD`. The file's first line lists the
+    services that failed, and its second line is the path of the hook.
     """
     if not os.path.exists(FAILED_RELOAD):
         return

@@ -102,7 +102,7 @@ def describe_expiry(served: Certificate) -> str:
 
 
 def with_typical_renewal_window(served: Certificate) -> Certificate:
-    """Return a copy of the certificate with a renewal window of at most 30 days.
+    """Return a copy of the certificate that is due for renewal at most 30 days before it expires.
 
     Use this when the certificate's ACME client is unknown, to estimate when a typical client would
     renew the certificate.

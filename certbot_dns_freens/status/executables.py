@@ -1,4 +1,4 @@
-"""Checking that the programs that a renewal runs, such as certbot and its hooks, exist."""
+"""Checking that the programs needed for a renewal, such as certbot and its hooks, are installed."""
 
 from __future__ import annotations
 
@@ -33,9 +33,11 @@ def search_path() -> str:
 
 
 def missing_program(shell_line: str) -> str | None:
-    """Return the program that a shell command line starts with, if the shell cannot run it.
+    """Return the first program of a shell command if that program is missing or not executable.
 
-    Return None if the program exists, or if its name cannot be known without running the command.
+    For example, return "/opt/reload" for "/opt/reload nginx" if /opt/reload does not exist. Return
+    None if the program can be run. Also return None if only the shell can work out the program's
+    name, as in "$HOME/reload".
     """
     lexer = shlex.shlex(shell_line, posix=True, punctuation_chars=True)
     lexer.whitespace_split = True

@@ -1,8 +1,9 @@
 """Reading lego's certificates, and checking that `lego-renew` will be able to renew them.
 
-A certificate is "managed" if one of the checked config files (such as /etc/freens/lego.conf) renews
-it. Any other certificate in lego's data directory is "unmanaged". To predict the next renewal, this
-module calls the same code that `lego-renew` uses to decide what to do.
+`status` reads lego config files, such as /etc/freens/lego.conf. A certificate is "managed" if one
+of those files renews it. Any other certificate in lego's data directory is "unmanaged".
+
+To predict the next renewal, this module calls the same decision code as `lego-renew`.
 """
 
 from __future__ import annotations
@@ -49,10 +50,11 @@ from .reading import FindingCollector, read_unmanaged
 def read_lego_certificates(
     config_paths: Iterable[Path], other_directories: Iterable[Path]
 ) -> list[CertificateDescription]:
-    """Describe the certificate of each config file, followed by the unmanaged certificates.
+    """Return descriptions of lego's certificates.
 
-    Unmanaged certificates are searched for in the LEGO_PATH of each config file, and in
-    `other_directories`.
+    The list starts with one description for each config file. After those come the certificates
+    that no config file renews. To find them, this function searches the LEGO_PATH directory of each
+    config file, and `other_directories`.
     """
     collectors = {path: FindingCollector() for path in distinct_files(config_paths)}
     confs = {}
@@ -80,8 +82,8 @@ def read_lego_certificates(
 def default_lego_directories() -> list[Path]:
     """Return the default LEGO_PATH, and the LEGO_PATH of each config file in /etc/freens.
 
-    Config files that are incomplete or invalid are included, because their directories may still
-    contain certificates that are in use.
+    A config file's LEGO_PATH is returned even if its other settings are missing or invalid, because
+    that directory might still contain certificates that are in use.
     """
     directories = [DEFAULT_LEGO_PATH]
     for path in sorted(DEFAULT_CONFIG_FILE.parent.glob(CONFIG_FILE_PATTERN)):
@@ -111,7 +113,7 @@ def _describe_unmanaged(
 
 
 def _explain_unmanaged(path: Path, certificate: Certificate) -> Diagnosis:
-    """Return a message that says that no config file renews this .crt file, and what to do."""
+    """Build the message for a .crt file that no lego config file renews, with advice on a fix."""
     problem = "None of the lego config files that were checked renews this certificate."
     names = sorted(map(show, certificate.names), key=lambda name: stem_of(name) != path.stem)
     if path.stem not in map(stem_of, names):  # A new config file would write to other paths.
@@ -188,9 +190,10 @@ def _describe(
 
 
 def _read_account_url(conf: LegoConf, collector: FindingCollector) -> str | None:
-    """Return the URL of lego's ACME account, and collect a failure if the account is damaged.
+    """Return the URL of lego's ACME account.
 
-    The result is empty if lego will register a new account, and None if the URL is unknown.
+    Return an empty string if lego will register a new account, and None if the URL is unknown. If
+    the account's files are damaged, add a failure to `collector`.
     """
     accounts = account_directories(conf)
     if not accounts:

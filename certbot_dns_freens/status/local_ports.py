@@ -1,20 +1,17 @@
-"""Comparing the stored certificates with what this host's web and mail ports really serve.
+"""Checking that this host's web and mail servers are not serving outdated certificates.
 
-A renewal helps only once the server has loaded the new certificate. So `status` connects to this
-host's standard TLS ports, and requests each name of each stored certificate. For a wildcard such
-as *.example.com, it requests a made-up name, freens-status.example.com, and the host names in the
-zone's records, such as app.example.com.
+A server keeps serving its old certificate after a renewal, until the server is reloaded. To detect
+this, `status` takes each domain name from the certificate files of certbot and lego. It opens TLS
+connections for that name to this host's ports, such as 443 and 993, and looks at the certificate
+that the server sends.
 
-| The certificate that is served for a name            | Finding                              |
-|------------------------------------------------------|--------------------------------------|
-| is not valid for the name, as with a default site    | None                                 |
-| is the current version of a managed certificate      | None: the renewal checks cover it    |
-| is an earlier version of the stored certificate      | A warning, or a failure once overdue |
-| is any other certificate                             | A failure once it is overdue         |
+`status` reports three problems. "Overdue" means that a certificate should have been renewed by now.
 
-An unmanaged certificate that is not served here may still be used on another port. It gets a
-warning from the day that it is overdue until it expires, unless each of its names is served with
-a certificate that is not overdue.
+1. The server sends an older version of a certificate that has already been renewed on disk. This
+   is a warning. It becomes a failure when the older version is overdue.
+2. The server sends an overdue certificate that `status` did not find on disk. This is a failure.
+3. A certificate on disk is overdue, and no certbot or lego configuration renews it.
+   `_check_unmanaged` decides whether this is a failure, a warning, or harmless.
 """
 
 from __future__ import annotations
@@ -68,7 +65,11 @@ class ServedCertificate(NamedTuple):
 
 
 class PortResult(NamedTuple):
-    """The ports of this host that serve a stored certificate, and the findings about its names."""
+    """Holds the result of looking for one certbot or lego certificate on this host's ports.
+
+    `ports` are the ports that serve the certificate. `findings` include problems such as "port 443
+    still serves an older certificate".
+    """
 
     ports: frozenset[int]
     findings: list[Finding]
@@ -80,9 +81,12 @@ NOT_SERVED = PortResult(frozenset(), [])
 def check_local_ports(
     descriptions: Sequence[CertificateDescription], wildcard_hosts: Iterable[Name]
 ) -> dict[str, PortResult]:
-    """Compare stored certificates with what this host serves. Return the results by source.
+    """Compare certbot's and lego's certificate files with what this host's TLS ports serve.
 
-    `wildcard_hosts` are the host names to request for the wildcard names that cover them.
+    Return one result for each certificate. The dictionary key is the description's `source` path.
+
+    A client cannot request a wildcard name such as *.example.com. `wildcard_hosts` provides real
+    host names to request in its place, such as app.example.com.
     """
     stored = {each: each.certificate for each in descriptions if each.certificate}
     hosts_by_wildcard = defaultdict(list)
@@ -96,8 +100,8 @@ def check_local_ports(
         ports[answer.certificate.serial].add(answer.port)
     fresh_names = _fresh_names(every_answer)
     serials = {certificate.serial for certificate in stored.values()}
-    # A managed certificate is checked separately, so it is not reported when it is served instead
-    # of another one. For example, an RSA and an ECDSA certificate can have the same names.
+    # Two certificates, such as an RSA and an ECDSA one, can have the same names. If a port serves
+    # any certificate that certbot or lego renews, accept it: renewal_checks.py checks its dates.
     renewed = {certificate.serial for each, certificate in stored.items() if each.is_managed}
 
     port_results = {}
@@ -122,10 +126,16 @@ def _check_served_instead(
     others: list[ServedCertificate],
     serials: Collection[str],
 ) -> Iterator[Finding]:
-    """Yield findings if an old or overdue certificate is served instead of the stored certificate.
+    """Yield findings if a local port serves an outdated certificate for a domain of `stored`.
 
-    `others` lists what the local ports served for the names of `stored`, except for the current
-    versions of managed certificates. `serials` holds the serial numbers of all stored certificates.
+    `stored` is a certificate on disk. A served certificate is outdated in two cases:
+
+    - It is an older version of `stored`, which means that the server was not reloaded.
+    - It is overdue for renewal, and it is not one of the certificates on disk. `serials` holds the
+      serial numbers of the certificates on disk.
+
+    `others` holds the served certificates to examine. The caller has already removed the current
+    version of each certificate that certbot or lego renews.
     """
     former_serials = {description.previous_serial}
     if others and description.archive:
@@ -152,7 +162,15 @@ def _check_unmanaged(
     ports: set[int],
     fresh_names: set[Name],
 ) -> Iterator[Finding]:
-    """Yield a finding if an unmanaged certificate is overdue and may still be in use."""
+    """Report an overdue certificate that no certbot or lego configuration renews.
+
+    If this host serves the certificate (`ports` is not empty), yield a failure. If the certificate
+    was not seen, yield a warning, because a service on another port might still use it.
+
+    The warning is left out if the certificate has expired. It is also left out if the certificate
+    has been replaced: all its domains are in `fresh_names`, the domains that this host serves with
+    a certificate that is not overdue.
+    """
     now = time.time()
     found = description.why_unmanaged
     # Until the certificate is overdue, a job that `status` does not know may still renew it.
@@ -175,7 +193,10 @@ def _check_unmanaged(
 def _check_host_limit(
     certificate: Certificate, hosts_by_wildcard: Mapping[Name, list[Name]]
 ) -> Iterator[Finding]:
-    """Yield a notice for each wildcard that covers more host names than `status` requests."""
+    """Yield a notice if a wildcard such as *.example.com covers too many host names to check.
+
+    `status` requests at most `MAX_HOSTS_PER_WILDCARD` host names for each wildcard.
+    """
     for name in certificate.names:
         count = len(hosts_by_wildcard.get(name, ()))
         if count > MAX_HOSTS_PER_WILDCARD:
@@ -189,7 +210,7 @@ def _check_host_limit(
 
 
 def _fresh_names(answers: Iterable[ServedCertificate]) -> set[Name]:
-    """Return the domain names that are served with a certificate that is not overdue."""
+    """Return the domain names whose served certificate is not overdue for renewal."""
     names = set()
     for answer in answers:
         if _is_fresh(answer.certificate):
@@ -224,8 +245,8 @@ def _fetch_with_wildcard_hosts(
 ) -> dict[Name, list[ServedCertificate]]:
     """Return the certificates that this host's ports serve for each domain name.
 
-    The result for a wildcard name also includes the certificates that are served for the host names
-    that `hosts_by_wildcard` lists for it.
+    For example, suppose that `hosts_by_wildcard` maps *.example.com to app.example.com. The result
+    for *.example.com then also includes the certificates that are served for app.example.com.
     """
     hosts = {name: found[:MAX_HOSTS_PER_WILDCARD] for name, found in hosts_by_wildcard.items()}
     answers = _fetch_from_local_ports(
@@ -244,7 +265,9 @@ def _fetch_with_wildcard_hosts(
 def _fetch_from_local_ports(names: Iterable[Name]) -> dict[Name, list[ServedCertificate]]:
     """Request each domain name (SNI) from this host's TLS ports, and return what they serve.
 
-    A port that is closed or does not answer is skipped for the remaining names.
+    For a wildcard such as *.example.com, request the made-up name freens-status.example.com. Ignore
+    a certificate that is not valid for the requested name. If a port is closed or does not answer,
+    skip that port for the remaining names.
     """
     loopback = [Endpoint(host, port) for port in LOCAL_TLS_PORTS for host in ("127.0.0.1", "::1")]
     is_alive = dict.fromkeys([*loopback, *_listeners_on_specific_addresses()], True)

@@ -31,7 +31,7 @@ class FindingCollector:
         self.may_be_obsolete = True
 
     def attach_to(self, description: CertificateDescription) -> CertificateDescription:
-        """Return a copy of the description that has the collected findings."""
+        """Return a copy of `description`, with its `findings` set to the collected findings."""
         findings = tuple(self.findings)
         return replace(description, findings=findings, may_be_obsolete=self.may_be_obsolete)
 
@@ -44,11 +44,16 @@ class FindingCollector:
         may_be_obsolete: bool = False,
         is_shared: bool = False,
     ) -> Iterator[None]:
-        """Record an error that the `with` block raises as a failure, and continue after the block.
+        """Catch a `FreensError` or `OSError` in the `with` block, and collect it as a failure.
 
-        If `remedy` is given, it replaces the error's own advice, together with `commands`. A
-        permission error always keeps its own advice, because the file may be intact. With
-        `is_shared`, the failure is a `HostFinding`.
+        The arguments change how a `FreensError` is reported:
+
+        - `remedy` and `commands` replace the error's own advice, if `remedy` is not empty.
+        - `may_be_obsolete` lets `status` suggest deleting the certificate. It requires `remedy`.
+        - `is_shared` marks the failure as affecting other certificates too (a `HostFinding`).
+
+        The arguments do not apply to a permission error, because the unreadable file might be
+        intact.
         """
         try:
             yield

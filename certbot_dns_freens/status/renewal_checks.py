@@ -1,7 +1,7 @@
-"""Checking that each stored certificate can be renewed through FreeNS, and is not overdue.
+"""Checking that certbot's and lego's certificates are renewed on time, and can be renewed again.
 
-This runs the read-only checks of `freens-acme check` on the certificate's domains, with the API key
-that the certificate's renewal will use.
+This module runs the read-only checks of `freens-acme check` on each certificate's domains. It uses
+the same FreeNS API key as the certificate's next renewal will use.
 """
 
 from __future__ import annotations
@@ -48,10 +48,11 @@ class RenewalResults(NamedTuple):
 def check_renewals(
     descriptions: Sequence[CertificateDescription], other_ca: str | None
 ) -> RenewalResults:
-    """Check each certificate's dates, API key and domains.
+    """Check each certificate's expiry date, FreeNS API key and domains.
 
-    Certificates with the same settings share their API calls. `other_ca` is the domain that CAA
-    records use for any CA other than Let's Encrypt.
+    Certificates that have the same FreeNS settings are checked together, to avoid repeated API
+    calls. `other_ca` is the value of the --ca option: the CA's domain name in CAA records, such as
+    "pki.goog". It applies only to certificates that are not from Let's Encrypt.
     """
     directories = Memo()
 
@@ -97,9 +98,10 @@ def check_renewals(
 
 
 def _has_no_domain_at_freens(description: CertificateDescription, placer: Placer) -> bool:
-    """Return True if none of the certificate's domains can be validated through the account.
+    """Return True if the FreeNS account cannot answer a DNS-01 challenge for any of the domains.
 
-    This is the case after the user has deleted the zone, or has let the domain expire.
+    The domains are those of the certificate in `description`. For example, the result is True after
+    the user has deleted the certificate's zone, or has let its domain expire.
     """
     for name in description.names:
         try:
@@ -113,11 +115,13 @@ def _has_no_domain_at_freens(description: CertificateDescription, placer: Placer
 
 
 def _downgrade_if_not_urgent(finding: Finding, description: CertificateDescription) -> Finding:
-    """Downgrade a finding to a notice if it is about a temporary outage and is not yet urgent.
+    """Turn a finding about a temporary outage into a notice, so that it raises no alert.
 
-    A failure, such as an outage of the FreeNS API, would stop a renewal. It stays a failure from a
-    week before the renewal is due. A warning means only that this host could not check something,
-    so it always becomes a notice. All other findings are returned unchanged.
+    - A failure, such as an outage of the FreeNS API, would stop a renewal. It becomes a notice only
+      if the certificate's renewal is more than a week away.
+    - A warning means only that this host could not check something. It always becomes a notice.
+
+    A finding that is not about a temporary outage is returned unchanged.
     """
     certificate = description.certificate
     if not (finding.is_transient and certificate):
@@ -153,8 +157,9 @@ def _check_dates(description: CertificateDescription, certificate: Certificate) 
 def _settings(renewal: RenewalSettings) -> Settings:
     """Load the FreeNS settings that a certificate's renewal will use.
 
-    If the certificate's credentials file has an API key, a key in the current environment is not
-    used, because it would hide that the certificate's own key was revoked.
+    An API key in the certificate's credentials file takes priority over a key in this process's
+    environment. If the environment's key were used, `status` would not notice that the
+    certificate's own key was revoked.
     """
     if renewal.has_credentials_file:
         inherited = {name: text for name, text in os.environ.items() if name not in KEY_VARIABLES}

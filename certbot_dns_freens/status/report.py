@@ -31,18 +31,19 @@ class Result(NamedTuple):
 
     @property
     def delete_commands(self) -> tuple[str, ...]:
-        """Return the commands that delete the certificate, if `status` should suggest them.
+        """Return shell commands that delete the certificate, if it seems to be no longer needed.
 
-        They are never suggested for a certificate that is being served.
+        The result is always empty if one of this host's ports serves the certificate.
         """
         return self.description.delete_commands if self.may_be_obsolete and not self.ports else ()
 
     @property
     def has_own_alert(self) -> bool:
-        """Return True if `status` should suggest ignoring this certificate to clear its alerts.
+        """Return True if `status` should suggest adding this certificate to the ignore list.
 
-        That requires an alert about the certificate itself. If something that certificates share
-        has failed, such as the API key, the user has to fix that first.
+        The certificate must have a warning or failure of its own. Temporary outages do not count,
+        and neither do problems that certificates share, such as a rejected API key. If one of those
+        is a failure, the result is always False, because the user has to fix that failure first.
         """
         alerts = [each for each in self.findings if each.needs_attention]
         shared = [each for each in alerts if isinstance(each, HostFinding) or each.is_transient]
@@ -70,10 +71,12 @@ def build_report(
     credentials: str | None,
     other_ca: str | None,
 ) -> Report:
-    """Check the certificates in the given locations, or in the default locations if none is given.
+    """Check the certificates, and return the results.
 
-    `status.ini` is read only together with the default locations. `credentials` and `other_ca` are
-    the values of the --credentials and --ca options.
+    If `certbot_dir`, `lego_configs` and `endpoints` are all empty, search the default locations and
+    read status.ini. If any of the three is given, check only what is given.
+
+    `credentials` and `other_ca` are the values of the --credentials and --ca options.
     """
     lego_directories: list[Path] = []
     ini = StatusIni()

@@ -40,10 +40,11 @@ class StatusIni:
     def find_ignored(
         self, descriptions: Sequence[CertificateDescription]
     ) -> list[CertificateDescription]:
-        """Return the certificates that the `ignore` lines select by name, path or HOST:PORT.
+        """Return the certificates that the `ignore` lines of status.ini refer to.
 
-        An entry that matches no certificate adds a notice to `findings`. An entry that matches
-        several certificates selects none of them, and adds a warning.
+        Each `ignore` value is a certificate's name, a path, or HOST:PORT. If a value matches no
+        certificate, add a notice to `self.findings`. If a value matches several certificates, add a
+        warning, and return none of those certificates.
         """
         sources = {each.source for each in descriptions}
         sources_by_label = defaultdict(list)
@@ -67,7 +68,7 @@ class StatusIni:
 
 
 def ignore_line(source: str) -> str:
-    """Return the line for status.ini that ignores the certificate with this path or HOST:PORT."""
+    """Return the status.ini line `ignore = SOURCE` for a certificate's path or HOST:PORT."""
     needs_quotes = any(character in source for character in "#;'")
     return f'ignore = "{source}"' if needs_quotes else f"ignore = {source}"
 

@@ -14,9 +14,9 @@ T = TypeVar("T")
 def call_with_time_limit(action: Callable[[], T], seconds: float, deadline: Deadline) -> T:
     """Return the result of `action`, or raise `TimeoutError` if it takes longer than `seconds`.
 
-    A socket timeout limits neither a DNS lookup nor a response that arrives one byte at a time.
-    So `action` runs in a background thread, which is abandoned when the time is up or when
-    `deadline` is cancelled.
+    `action` runs in a background thread. This function stops waiting for the thread when the time
+    is up, or when `deadline` is cancelled. A socket timeout would not be enough: it does not limit
+    a DNS lookup, or a response that arrives one byte at a time.
     """
     outcome: Future[T] = Future()
 

@@ -38,7 +38,9 @@ class CertificateFetcher:
     def fetch(self, at: Endpoint, server_name: str, *, verify: bool = False) -> Certificate:
         """Return the certificate that an endpoint serves for a server name (SNI).
 
-        The text of each error is a clause that completes "Cannot get a certificate from X: ".
+        If that fails, raise a `FreensError`. Its text gives only the reason, such as "the server
+        closed the connection", so that the caller can put "Cannot get a certificate from X: "
+        before it.
         """
         try:
             with closing(LimitedConnection(at, self._deadline)) as connection:
@@ -84,7 +86,11 @@ class CertificateFetcher:
 
 
 def _request_starttls(connection: LimitedConnection) -> str | None:
-    """Run an SMTP session up to STARTTLS. Return the reason if the server refuses, or None."""
+    """Send the SMTP commands EHLO and STARTTLS.
+
+    Return None if the server is ready for the TLS handshake. If the server refuses, return the
+    reason as text.
+    """
     # Many servers reject `EHLO localhost`, but an address literal is valid (RFC 5321, 4.1.4).
     address = connection.local_address.partition("%")[0]
     literal = f"[IPv6:{address}]" if ":" in address else f"[{address}]"

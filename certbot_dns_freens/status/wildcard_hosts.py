@@ -1,8 +1,9 @@
 """Finding the host names that a wildcard certificate covers.
 
-A server picks a certificate by the name that the client requests. If a proxy serves a certificate
-for *.example.com only as app.example.com and git.example.com, `status` has to request one of
-those names to see the certificate. It finds the names in the zone's records.
+A server picks a certificate by the name that the client requests (SNI). For example, a proxy might
+send its *.example.com certificate only to clients that request app.example.com or git.example.com.
+To see that certificate, `status` has to request one of those names. This module finds such names in
+the zone's DNS records.
 """
 
 from __future__ import annotations
@@ -19,10 +20,11 @@ HOST_RECORD_TYPES = (*ADDRESS_TYPES, "CNAME", "NS")
 
 
 def find_covered_hosts(account: Account, wildcards: Iterable[Name]) -> Iterator[Name]:
-    """Yield the host names in the account's zones that one of the wildcard names covers.
+    """Yield the host names in the FreeNS account's zones that match one of `wildcards`.
 
-    Zones that cannot be listed are skipped. If a renewal depends on such a zone, the renewal
-    checks report the error.
+    For example, *.example.com matches app.example.com. If the API cannot list a zone's records,
+    that zone is skipped silently. `renewal_checks.py` reports the error if a renewal needs that
+    zone.
     """
     parents = {wildcard.parent() for wildcard in wildcards}
     try:

@@ -34,8 +34,8 @@ def account_url(lineage: Lineage) -> str | None:
 def account_directories(lineage: Lineage) -> list[Path]:
     """Return the directories of the ACME accounts that certbot could use for a certificate.
 
-    If the renewal configuration specifies an account, only that account is returned. Otherwise, all
-    accounts for the certificate's CA are returned.
+    If the certificate's `account` option is set, return only that account's directory. If the
+    option is not set, return the directories of all accounts for the certificate's CA.
     """
     url = urlsplit(lineage.server)
     wanted = lineage.option("account")

@@ -1,8 +1,9 @@
 """Building the shell commands that `status` suggests to repair or delete a certbot certificate.
 
-These commands use `certbot renew`, and never `certbot certonly`. `certonly` discards the stored key
-settings and hooks. Also, if some of the certificate's files still exist, `certonly` creates a
-second certificate, NAME-0001, which no server is configured to use.
+These commands use `certbot renew`, and never `certbot certonly`. `certonly` discards the key
+settings and hooks that are saved in the renewal configuration file. Also, if some of the
+certificate's files still exist, `certonly` creates a second certificate, NAME-0001, which no server
+is configured to use.
 """
 
 from __future__ import annotations
@@ -74,8 +75,9 @@ def _renew_from(lineage: Lineage, server: str) -> str:
 def recreate_renewal_file_commands(layout: Layout, cert: Path, certbot: Certbot) -> list[str]:
     """Return shell commands that write a new renewal configuration file, and then run a renewal.
 
-    `cert` is the certificate's file in `live/NAME/`. The result is empty if the certificate or its
-    key is unusable, or if the commands would change the files of another certificate.
+    `cert` is the certificate's file in `live/NAME/`. Return an empty list if the certificate or its
+    key is unusable. Also return an empty list if the commands would change the files of another
+    certificate.
     """
     directory, name = layout.directory, cert.parent.name
     path, archive = directory / "renewal" / f"{name}.conf", directory / "archive" / name

@@ -1,11 +1,12 @@
 """Working out which files in certbot's configuration directory belong to which certificate.
 
 Normally, the certificate NAME consists of `renewal/NAME.conf`, `live/NAME/` and `archive/NAME/`.
-But users rename these and replace them with symlinks, so the names cannot be trusted. For example,
-after `mv live/site-0001 live/site`, the symlinks in `live/site/` point into `archive/site-0001/`,
-and deleting that directory would break the site.
+But users rename these paths or replace them with symlinks, so the names cannot be trusted. For
+example, after `mv live/site-0001 live/site`, the symlinks in `live/site/` still point into
+`archive/site-0001/`. Deleting `archive/site-0001/` would break the site.
 
-So a certificate is identified by the real path of its file in `live/`, with all symlinks resolved.
+For this reason, this module identifies a certificate by the real path of its file in `live/`, with
+all symlinks resolved.
 """
 
 from __future__ import annotations
@@ -44,9 +45,10 @@ class Layout:
         return bool(self._certs_by_archive[real_path(archive)] - {real_path(cert)})
 
     def deletable_paths(self, cert: Path, archive: Path) -> list[Path]:
-        """Return the paths that can be deleted with a certificate, because no other one uses them.
+        """Return the files and directories to remove when the certificate `cert` is deleted.
 
         These are its renewal configuration files, and its directories in `live/` and `archive/`.
+        The archive directory is left out if another certificate has symlinks into it.
         """
         renewal_files = self.renewal_files_of(cert)
         named = [cert.parent, *(self._certs[path].parent for path in renewal_files)]
@@ -58,10 +60,11 @@ class Layout:
         return [path for path in paths if os.path.lexists(path)]
 
     def _if_inside(self, kind: str, directory: Path) -> Path | None:
-        """Return the path of `directory` if it is directly inside `live/` or `archive/`, else None.
+        """Return the path of `directory` if its parent is certbot's `live/` or `archive/`.
 
-        `kind` is "live" or "archive". A renewal configuration file can refer to any directory, such
-        as /etc, and `status` must never suggest deleting such a directory.
+        `kind` selects the parent: "live" or "archive". Return None for any other directory, so that
+        `status` never suggests deleting it. This matters because a renewal configuration file can
+        refer to any directory, even /etc.
         """
         parent = self.directory / kind
         return parent / directory.name if real_path(directory.parent) == real_path(parent) else None

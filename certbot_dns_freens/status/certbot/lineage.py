@@ -1,8 +1,8 @@
 """Reading a certificate's options from its renewal configuration file and from certbot's cli.ini.
 
-An option in cli.ini overrides the stored option of every certificate. For example, with `staging =
-true` in cli.ini, certbot uses the staging CA whatever the `server` option in renewal/NAME.conf
-says.
+An option in cli.ini overrides the same option in every renewal configuration file. For example, if
+cli.ini has `staging=true`, certbot uses the staging CA and ignores the `server` option in
+renewal/NAME.conf.
 """
 
 from __future__ import annotations
@@ -75,7 +75,10 @@ class Lineage:
             raise FreensError(problem)
 
     def setting(self, name: str) -> str:
-        """Return a top-level value of the file, such as archive_dir, or "" if it is not set."""
+        """Return a value from the top of the renewal configuration file, above [renewalparams].
+
+        An example of `name` is "archive_dir". Return "" if the value is not set.
+        """
         return as_text(self._top.get(name))
 
     def file(self, kind: str) -> Path:
@@ -84,7 +87,10 @@ class Lineage:
         return Path(self.setting(kind) or default)
 
     def option(self, name: str) -> str:
-        """Return an option's value from cli.ini, or else from [renewalparams], or "" if unset."""
+        """Return the value of a certbot option, or "" if the option is not set.
+
+        cli.ini takes priority over the [renewalparams] section of the renewal configuration file.
+        """
         if name in self.overrides:
             return as_text(self.overrides[name].value)
         return as_text(self.stored.get(name))
@@ -97,11 +103,17 @@ class Lineage:
         return self.overrides[name].path if name in self.overrides else self.path
 
     def mark_if_shared(self, name: str, finding: Finding) -> Finding:
-        """Return `finding`, marked as affecting all certificates if cli.ini sets option `name`."""
+        """Mark a finding as affecting all certificates if the option `name` comes from cli.ini.
+
+        If cli.ini does not set the option, return `finding` unchanged.
+        """
         return host_finding(finding) if name in self.overrides else finding
 
     def describe_option(self, name: str) -> str:
-        """Return the text "The option NAME in PATH", with NAME spelled as it is in that file."""
+        """Return text such as "The option dry-run in /etc/letsencrypt/cli.ini".
+
+        The option's name has hyphens for cli.ini, and underscores for a renewal configuration file.
+        """
         spelled = name.replace("_", "-") if name in self.overrides else name
         return f"The option {spelled} in {self.source(name)}"
 
@@ -135,7 +147,11 @@ def cli_files(directory: Path) -> list[Path]:
 
 
 def read_overrides(paths: list[Path]) -> dict[str, Override]:
-    """Read cli.ini files, and return their options, named as in a renewal configuration file."""
+    """Read cli.ini files, and return their options by name.
+
+    Each name is converted to the name that a renewal configuration file uses. For example,
+    "deploy-hook" becomes "renew_hook".
+    """
     overrides = {}
     for path in paths:
         for flag, value in _read_cli_file(path).items():

@@ -35,9 +35,10 @@ def check_files(lineage: Lineage, certificate: Certificate) -> None:
 
 
 def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
-    """Yield a failure if a certificate's file in `live/` is not a symlink into its archive.
+    """Yield a failure unless the certificate's files in `live/` are symlinks into `archive/NAME/`.
 
-    certbot saves each renewed certificate in the archive directory, and then updates the symlinks.
+    certbot needs these symlinks: it saves each renewed certificate in the archive directory, and
+    then points the symlinks to the new files.
     """
     links = {kind: lineage.file(kind) for kind in KINDS}
     cert, archive = links["cert"], lineage.archive

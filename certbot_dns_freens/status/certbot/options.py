@@ -27,11 +27,15 @@ UNIT_SECONDS = {"h": 3600, "d": DAY, "w": 7 * DAY, "mo": 30 * DAY, "y": 365 * DA
 def with_renewal_window(
     certificate: Certificate, lineage: Lineage, collector: FindingCollector
 ) -> Certificate:
-    """Return the certificate with the renewal window that certbot will use for it.
+    """Return the certificate with `window` set to how long before expiry certbot will renew it.
 
-    The window is the value of renew_before_expiry if that is set, or 30 days before certbot 4.
-    Otherwise, the certificate keeps its default window, which depends on its lifetime. If
-    renew_before_expiry is invalid or too long, a warning is added to `collector`.
+    The first rule that applies to the renewal configuration file decides:
+
+    1. If the file sets renew_before_expiry, the window is that value.
+    2. If the file was written by a certbot older than version 4, the window is 30 days.
+    3. The certificate keeps its default window, which depends on its lifetime.
+
+    If renew_before_expiry is invalid or too long, a warning is added to `collector`.
     """
     interval = lineage.setting("renew_before_expiry").lower()
     if not interval:
@@ -106,7 +110,10 @@ def check_server(lineage: Lineage) -> Iterator[Finding]:
 
 
 def check_common_options(lineage: Lineage, certificate: Certificate) -> Iterator[Finding]:
-    """Yield a finding for each certbot option that breaks renewals with any authenticator."""
+    """Yield a finding for each harmful certbot option, such as force-renewal in cli.ini.
+
+    These options cause problems whether or not the certificate uses FreeNS.
+    """
     remedy = REMOVE_OPTION
     for name in ("force_renewal", "renew_by_default"):
         if name in lineage.overrides and lineage.is_on(name):

@@ -1,4 +1,4 @@
-"""Running `certbot plugins`, to learn certbot's plugins and whether it accepts cli.ini."""
+"""Running `certbot plugins`, to list the installed plugins and to detect errors in cli.ini."""
 
 from __future__ import annotations
 
@@ -79,7 +79,8 @@ def query_certbot(cli_files: Sequence[Path]) -> Certbot:
 def _run(command: list[str]) -> subprocess.CompletedProcess[str] | None:
     """Run a certbot command, and return its result, or None if the command times out.
 
-    certbot gets temporary directories, so that it does not take the locks that a renewal needs.
+    certbot locks its config, work and log directories. This command uses a temporary directory for
+    all three, so that it cannot block a renewal that runs at the same time.
     """
     try:
         with tempfile.TemporaryDirectory() as scratch:

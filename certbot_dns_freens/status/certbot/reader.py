@@ -49,9 +49,10 @@ RECREATE_ADVICE = (
 
 
 def read_certbot_certificates(directory: Path) -> list[CertificateDescription]:
-    """Describe every certificate in certbot's configuration directory.
+    """Return a description of every certificate in certbot's configuration directory.
 
-    If the directory itself or a cli.ini cannot be read, return a single entry with that failure.
+    If the directory or a cli.ini file cannot be read, the list has only one description. That
+    description has no certificate, and holds the error as a finding.
     """
     collector = FindingCollector()
     with collector.catch_errors():
@@ -102,11 +103,15 @@ def _certificate_path(live_directory: Path) -> Path:
 def _one_lineage_per_certificate(
     lineages: dict[Path, Lineage], layout: Layout
 ) -> Iterator[Lineage]:
-    """Yield one renewal configuration file for each certificate.
+    """Yield one renewal configuration file (a `Lineage`) for each certificate.
 
-    Several files can refer to the same certificate, such as site.conf and its backup
-    site-old.conf. Prefer a file that really updates the certificate, then a file that uses FreeNS,
-    and then the file that is named after the certificate's directory.
+    Several files can refer to the same certificate, such as site.conf and its backup site-old.conf.
+    The preferences, most important first, are:
+
+    1. The certificate's symlink in `live/` points into the archive directory that the file sets.
+    2. The file refers to a real directory in `live/`, not to a symlink.
+    3. The file uses FreeNS.
+    4. The file is named after the certificate's directory, such as site.conf for `live/site/`.
     """
 
     def rank(lineage: Lineage) -> tuple[bool, bool, bool, bool]:
@@ -128,7 +133,7 @@ def _one_lineage_per_certificate(
 def _describe_unreadable(
     path: Path, error: FreensError, layout: Layout, certbot: Certbot
 ) -> CertificateDescription:
-    """Describe the certificate of a renewal configuration file that could not be read."""
+    """Describe a certificate whose renewal configuration file, `path`, could not be read."""
     command = renew_command(layout.directory, path.stem)
     description = CertificateDescription("certbot", path.stem, str(path), renew_command=command)
     cert = _certificate_path(layout.directory / "live" / path.stem)
@@ -195,7 +200,7 @@ def _explain_lost_renewal_file(
 
 
 def _describe(lineage: Lineage, layout: Layout) -> CertificateDescription:
-    """Describe the certificate of one renewal configuration file, and check its files."""
+    """Check the certificate that a renewal configuration file refers to, and describe it."""
     name, cert = lineage.path.stem, lineage.file("cert")
     description = CertificateDescription(
         "certbot",
@@ -233,7 +238,10 @@ def _uses_freens(authenticator: str, hook: str) -> bool:
 def _read_renewal_settings(
     lineage: Lineage, certificate: Certificate, collector: FindingCollector
 ) -> RenewalSettings:
-    """Return the settings of a renewal through FreeNS, and collect the problems with them."""
+    """Return the CA, ACME account and FreeNS credentials that certbot will use for a renewal.
+
+    Any problems with the certificate's options or hooks are added to `collector`.
+    """
     account = credentials = None
     environ: dict[str, str] = {}
     if certificate.is_staging or is_staging_server(lineage.stored_server):
@@ -275,7 +283,11 @@ def _add_staging_warning(lineage: Lineage, collector: FindingCollector) -> None:
 
 
 def _check_authenticator_override(lineage: Lineage) -> list[Finding]:
-    """Return a failure if cli.ini overrides a certificate's FreeNS authenticator or hook."""
+    """Return a failure if cli.ini stops a certificate from being renewed through FreeNS.
+
+    This happens when the renewal configuration file selects FreeNS, but cli.ini selects a different
+    authenticator or manual auth hook.
+    """
     stored = lineage.stored
     if not _uses_freens(as_text(stored["authenticator"]), as_text(stored.get("manual_auth_hook"))):
         return []
