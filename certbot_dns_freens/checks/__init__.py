@@ -1,1 +1,1 @@
-"""The checks of a domain's DNS set-up that `freens-acme check` and `freens-acme status` run."""
+"""Checks a domain's DNS set-up, for the commands `freens-acme check` and `freens-acme status`."""

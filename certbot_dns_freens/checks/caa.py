@@ -45,8 +45,8 @@ def inspect(
 ) -> Finding:
     """Check the CAA records of a domain, or of its closest parent domain that has any.
 
-    `ca_names` returns the names of the CA in CAA records. `account` is the URL of the ACME account,
-    if it is known. `zones` are the zones of the FreeNS account.
+    `ca_names` returns the CA's issuer domain names, such as ["letsencrypt.org"]. `account` is the
+    URL of the ACME account, if it is known. `zones` are the zones of the FreeNS account.
     """
     for name in ancestors(base_of(domain)):
         chain: tuple[Name, ...] = (name,)
@@ -72,9 +72,10 @@ def inspect(
 def _check_by_any_name(
     owner: Name, records: list[Any], ca_names: CaNames, domain: Name, account: str | None
 ) -> Finding:
-    """Check CAA records against each name of the CA, and return the most favourable finding.
+    """Check the CAA records for each issuer domain name of the CA, and return the best result.
 
-    A CA can have several names, and it may issue if the records allow any one of them.
+    A CA can have several issuer domain names, such as sectigo.com and comodoca.com. The records
+    need to allow only one of those names.
     """
     _, values = _restrictions(records, wildcard=domain.is_wild())
     try:
@@ -102,8 +103,11 @@ def _check_by_any_name(
 def _ends_at_third_party(chain: tuple[Name, ...], zones: Collection[Name]) -> bool:
     """Return True if a CNAME chain ends at a name that probably belongs to someone else.
 
-    For a CNAME at shop.example.com, the target is assumed to be the user's if it is example.com or
-    a subdomain of it, is any other parent of shop.example.com, or is in one of `zones`.
+    For example, if the chain starts at shop.example.com, these targets count as the user's own:
+
+    - example.com and all of its subdomains.
+    - Any other parent domain of shop.example.com.
+    - Any name in `zones`, the zones of the user's FreeNS account.
     """
     alias, target = chain[0], chain[-1]
     is_near = target.is_subdomain(alias.parent()) or alias.is_subdomain(target)
@@ -111,9 +115,10 @@ def _ends_at_third_party(chain: tuple[Name, ...], zones: Collection[Name]) -> bo
 
 
 def _explain_third_party_caa(finding: Finding, chain: tuple[Name, ...]) -> Finding:
-    """Rewrite a CAA failure for records that were found by following a CNAME.
+    """Reword a failed CAA check to say that the CAA records belong to the domain's CNAME target.
 
-    The target often belongs to a hosting platform, so the user cannot change its CAA records.
+    The target often belongs to a hosting platform, where the user cannot change CAA records. The
+    new message therefore suggests replacing the CNAME record.
     """
     if finding.status != "failure":
         return finding
@@ -142,11 +147,13 @@ def _issuer(value: str) -> str:
 def check_records(
     owner: Name, records: list[Any], ca: str, *, wildcard: bool, account: str | None = None
 ) -> Finding:
-    """Check whether the CAA records at `owner` allow the CA named `ca` to issue with dns-01.
+    """Check whether the CAA records of the domain `owner` allow a CA to issue with dns-01.
 
-    `wildcard` is True for a wildcard certificate. `account` is the URL of the ACME account that
-    will order the certificate. It is None if the account is unknown, and empty if the client will
-    register a new account.
+    `ca` is the CA's issuer domain name, such as "letsencrypt.org". `wildcard` is True for a
+    wildcard certificate.
+
+    `account` is the URL of the ACME account that will order the certificate. None means that the
+    account is unknown. An empty string means that the ACME client will register a new account.
     """
     policy = f"The CAA policy at {show(owner)}"
     at_provider = f"At the DNS provider of {show(owner)}"

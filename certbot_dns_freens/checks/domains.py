@@ -1,4 +1,7 @@
-"""Read-only checks of a domain, which locate the challenge record in the same way as issuance."""
+"""Checks whether a dns-01 challenge would work for a domain, without changing any DNS record.
+
+The checks find the name and zone of the TXT record with the same code that a real challenge uses.
+"""
 
 from __future__ import annotations
 
@@ -41,11 +44,14 @@ from . import caa
 
 
 class Inspection(NamedTuple):
-    """The findings for one domain, and the location of its TXT record if one was found."""
+    """Holds the check results for one domain, and the name and zone for its challenge record.
+
+    `placement` is None if the name and zone could not be determined.
+    """
 
     findings: list[Finding]
     placement: Placement | None
-    # True if issuance would stop before creating a record, to keep a host online.
+    # True if the plugin would refuse to create the record, because a host would stop resolving.
     is_refused: bool = False
 
 
@@ -82,7 +88,8 @@ def covered_names(domains: Sequence[Name]) -> dict[Name, Finding]:
 class Inspector:
     """Runs the read-only checks for the domains of a certificate.
 
-    `credentials` is the credentials file to use in suggested commands, if the user gave one.
+    The results can suggest commands for the user to run. `credentials` is the path of the
+    credentials file to show in those commands, if the user gave a path.
     """
 
     def __init__(self, account: Account, dns: DnsClient, credentials: str | None = None) -> None:
@@ -105,8 +112,9 @@ class Inspector:
     ) -> dict[Name, Inspection]:
         """Run the read-only checks for each domain of one certificate.
 
-        `ca_names` returns the names of the CA in CAA records. `account` is the URL of the ACME
-        account that orders the certificate, if it is known.
+        `ca_names` returns the CA's issuer domain names for the CAA check, such as
+        ["letsencrypt.org"]. `account` is the URL of the ACME account that orders the certificate,
+        if it is known.
         """
 
         def place(domain: Name) -> Placement:
@@ -130,7 +138,11 @@ class Inspector:
         return results(run_each(deadline, inspect, outcomes, PARALLEL_NAMES))
 
     def _check_placement(self, placement: Placement, *, is_refused: bool) -> list[Finding]:
-        """Check the CNAME chain, delegation, name servers, DNSSEC and leftovers for a domain."""
+        """Check the DNS set-up of the name and zone where a challenge record would be created.
+
+        This covers the CNAME chain, the delegation, the name servers, DNSSEC, and TXT records that
+        earlier runs left behind.
+        """
         zone = placement.zone
         zone_delegation = placement.zone_delegation
         findings: list[Finding | None] = [
@@ -173,9 +185,10 @@ class Inspector:
         return [finding for finding in findings if finding]
 
     def _check_txt_next_to_cname(self, placement: Placement) -> Finding | None:
-        """Return a failure if a name in the CNAME chain also has a TXT record.
+        """Return a failure if a name in the CNAME chain has both a CNAME and a TXT record.
 
-        Some DNS providers allow both records, and answer a TXT query without the CNAME.
+        Some DNS providers allow this. They answer a TXT query with the TXT record only, so the CA
+        never follows the CNAME record.
         """
         for name in placement.chain[:-1]:
             if found := self._dns.lookup(name, "TXT").found("TXT"):
@@ -204,7 +217,11 @@ class Inspector:
 
 
 def _check_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
-    """Report whether the TXT record would stop a host under a wildcard from resolving."""
+    """Report whether creating the challenge record would stop a host name from resolving.
+
+    For example, app.example.com might resolve only through the DNS record *.example.com. That
+    wildcard stops applying to it while _acme-challenge.app.example.com exists.
+    """
     if refusal:
         return Finding("failure", "wildcard", refusal)
     if placement.fallback_name:

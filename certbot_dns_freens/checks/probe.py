@@ -25,9 +25,10 @@ from ..freens.writes import Journal, cleanup_failed_error, remove_entries
 
 
 def probe(account: Account, dns: DnsClient, placements: Sequence[Placement]) -> Finding:
-    """Create a test TXT record at each location, wait until it is served, and delete it.
+    """Create test TXT records, wait until the name servers serve them, and delete them.
 
-    The finding says how long each name server took.
+    `placements` gives the name and zone of each record. The result says how long each name server
+    took to serve the records.
     """
     usable = [
         each
@@ -60,10 +61,11 @@ def probe(account: Account, dns: DnsClient, placements: Sequence[Placement]) -> 
 
 
 def _harmless_placements(placements: Sequence[Placement]) -> Iterator[Placement]:
-    """Yield locations for test records that do not stop any host from resolving.
+    """Yield the names and zones where a test TXT record can be created without causing an outage.
 
-    A location that would affect a host under a wildcard is replaced by a random name in the same
-    zone. With a relay it is skipped, because the relay allows only the granted names.
+    A record such as _acme-challenge.app.example.com can stop app.example.com from resolving through
+    the wildcard *.example.com. In that case, the test record gets a random name in the same zone.
+    A relay does not allow random names, so that test record is skipped if a relay is in use.
     """
     label = f"probe-{secrets.token_hex(4)}"
     for placement in placements:

@@ -29,8 +29,9 @@ def run_checks(
 ) -> Iterator[tuple[str | None, Finding]]:
     """Run all checks for the domains, and yield (domain, finding) pairs as they become available.
 
-    The domain is None for a general finding, such as one about the API key. `ca` is the name of the
-    CA in CAA records. If `with_probe` is set, the last check creates and deletes a test record.
+    The domain is None for a general finding, such as one about the API key. `ca` is the CA's issuer
+    domain name for the CAA check, such as "letsencrypt.org". If `with_probe` is true, the last
+    check creates and deletes a test record.
     """
     try:
         settings = load_settings(credentials)

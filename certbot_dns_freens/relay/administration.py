@@ -1,4 +1,8 @@
-"""The `grant`, `revoke` and `rotate` commands, which edit the relay's hosts file."""
+"""The `grant`, `revoke` and `rotate` commands, which control which machines may use the relay.
+
+Each command edits the hosts file, which lists every client host with its secret and the domain
+names that it is allowed to get certificates for.
+"""
 
 from __future__ import annotations
 
@@ -51,11 +55,13 @@ def grant_names(
     add: bool,
     replaces: bool,
 ) -> None:
-    """Allow a host to get certificates for `names`, and save that in the hosts file at `path`.
+    """Allow a client host of the relay to get certificates for `names`.
 
-    By default, create the host and print its new secret. If `add` is true, add the names to an
-    existing host and keep its secret. If `replaces` is true, an existing host gets a new secret and
-    loses its other names.
+    The permission is saved in the relay's hosts file at `path`. There are three modes:
+
+    - By default, add a new host to the file and print its secret.
+    - If `add` is true, give an existing host more names, and keep its secret.
+    - If `replaces` is true, replace both the secret and all names of an existing host.
     """
     placer = Placer(account, dns, for_relay=True)
     sources = dict.fromkeys(map(challenge_name, names.domains))
@@ -93,9 +99,10 @@ def grant_names(
 
 
 def _merged(before: Grant, added: Grant) -> Grant:
-    """Return a grant with the secret of `before`, and the domain names of both grants.
+    """Add the domain names in `added` to a host's existing grant, `before`, and return the result.
 
-    If a domain is in both grants, its CNAME targets are taken from `added`, which is more recent.
+    The host keeps its secret. A grant also records the CNAME targets of each domain. If both grants
+    list the same domain, the newer CNAME targets from `added` are used.
     """
     sources = {chain[0] for chain in added.chains}
     kept = [chain for chain in before.chains if chain[0] not in sources]
@@ -133,11 +140,15 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
 
 
 def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameChain]:
-    """Find where the challenge record would go for a made-up subdomain of `base`.
+    """Return the CNAME chain of `_acme-challenge.any-new-name.BASE`, as a list with one item.
 
-    Return a list with that subdomain's CNAME chain, so that the caller can test it against the
-    relay's rules. Return an empty list if `base` is only a parent domain of the account's zones.
-    Raise an error if the account has no zone for `base` or its subdomains.
+    The caller uses this made-up name to test whether the relay would accept challenges for the
+    subdomains of `base`.
+
+    If `base` is not inside any zone of the FreeNS account, there are two cases:
+
+    - If a subdomain of `base` is a zone of the account, return an empty list.
+    - If no subdomain is a zone of the account, raise an error.
     """
     if account.zone_for(base):
         return [placer.place(challenge_name(below(base, "any-new-name"))).chain]
@@ -225,10 +236,11 @@ def _warn_about_overlaps(grant: Grant, other: Grant) -> None:
 def _warn_about_refusals(
     account: Account, grants: Grants, grant: Grant, chains: list[CnameChain]
 ) -> None:
-    """Log a warning for each newly granted domain whose challenges the relay would refuse.
+    """Simulate a challenge for each domain just granted to a client host, and log any problems.
 
-    The user can then fix the problem before a renewal fails. Also warn if a CNAME record lets the
-    host validate a domain that was not granted to it.
+    One warning says that the relay would refuse the challenge, so that the user can fix the cause
+    before a renewal fails. Another warning says that a CNAME record lets the host also validate a
+    domain that was not granted to it.
     """
     zones = account.all_zones() if grant.subtrees else account.zones()
     records_by_zone = account.records_by_zone(zones.values())
@@ -254,7 +266,7 @@ def _warn_about_refusals(
 
 
 def rotate(path: Path, host: str, overlap: int) -> None:
-    """Create and print a new secret for a host.
+    """Create and print a new secret for a client host of the relay.
 
     The previous secret remains valid for `overlap` more seconds.
     """
@@ -280,7 +292,10 @@ def rotate(path: Path, host: str, overlap: int) -> None:
 
 
 def revoke(path: Path, host: str, names: Names) -> None:
-    """Remove `names` from a host's grant. If `names` is empty, remove the whole host."""
+    """Withdraw a client host's permission to get certificates for `names` through the relay.
+
+    If `names` is empty, remove the host and its secret from the hosts file at `path`.
+    """
     try:
         with editing(path) as edit:
             before = edit.existing(host, "Nothing was revoked.")

@@ -1,4 +1,4 @@
-"""Remove TXT records that have expired, or that a host's grant no longer allows."""
+"""Delete the TXT records of the relay's clients when they expire or are no longer allowed."""
 
 from __future__ import annotations
 
@@ -26,10 +26,10 @@ UNCONFIRMED_SECONDS = 90
 
 
 class RecordCleaner:
-    """A background task that deletes the TXT records that the relay's hosts have left behind.
+    """A background task that deletes the TXT records that the relay's clients have left behind.
 
-    A record is deleted when it is older than `lifetime` seconds, or when the user revokes the host
-    or the domain name that the record belongs to.
+    A record is deleted when it is older than `lifetime` seconds. A record is also deleted when the
+    user revokes the client's access to the relay, or to the record's domain.
     """
 
     def __init__(self, relay: Relay, lifetime: int) -> None:
@@ -108,7 +108,7 @@ class RecordCleaner:
         return time.time() - owned.made_at > lifetime
 
     def _is_allowed(self, account: Account, owned: OwnedRecord) -> bool:
-        """Return True if the host's current grant would still allow this TXT record."""
+        """Return True if the client that created this TXT record still has permission to do so."""
         if self._grants is None or owned.key not in self._to_review:
             return True
         grant = self._grants.by_host.get(owned.host)

@@ -1,14 +1,19 @@
-"""The relay's authorization rules: which DNS records a host may change and see.
+"""The relay's authorization rules: which DNS records a client host may change and see.
 
-A host must never be able to validate a domain that was not granted to it. For a single granted
-domain, such as app.example.com, the host may write only at `_acme-challenge.app.example.com`, or at
-the CNAME target that this name had when it was granted.
+The user grants each client host a list of domains. A host must never be able to validate any other
+domain. There are two kinds of grant.
 
-A subtree grant, such as `**.preview.example.com`, includes every subdomain and needs more checks.
-Suppose that `_acme-challenge.shop.example.com` is a CNAME record that points to
-`_acme-challenge.a.preview.example.com`. A TXT record at that target would also validate
-shop.example.com, so the relay refuses to write there. In the same way, a TXT record at a wildcard
-validates every domain that the wildcard matches, so the wildcard must be inside the subtree.
+A single domain, such as app.example.com, lets the host write TXT records at one name only. That
+name is normally `_acme-challenge.app.example.com`. If that name had a CNAME record when the user
+granted the domain, the host writes at the CNAME target.
+
+A subtree, such as `**.preview.example.com`, includes preview.example.com and all of its subdomains.
+The relay refuses two kinds of TXT record that would also validate a domain outside the subtree:
+
+- A record that another domain points to. For example, `_acme-challenge.shop.example.com` might be
+  a CNAME record that points to `_acme-challenge.a.preview.example.com`.
+- A wildcard record outside the subtree, such as `*.example.com`. That record would validate every
+  domain that it matches.
 
 Nothing in this module uses the network. The caller collects the DNS data first.
 """
@@ -57,7 +62,7 @@ class Change(NamedTuple):
 
 
 class Request(NamedTuple):
-    """A host's request to publish a TXT value at a DNS name."""
+    """A relay client's request to publish a TXT value at a DNS name."""
 
     name: Name
     value: str
@@ -92,18 +97,20 @@ class Decision(NamedTuple):
 
     name: Name  # The name that the CA queries after it has followed CNAME records.
     entry: Entry  # The record to write, either at `name` or at the wildcard that matches `name`.
-    conflict: (
-        WildcardConflict | None
-    )  # The host names that the record would stop from resolving, if any.
+    # The host names that the record would stop from resolving, if any.
+    conflict: WildcardConflict | None
 
 
 def decide(
     grant: Grant, request: Request, snapshot: AccountSnapshot, pending: Iterable[OwnedRecord] = ()
 ) -> Decision:
-    """Return the TXT record to write for a host's request, or raise `Refusal` if it is not allowed.
+    """Authorize a client host's request, and return the TXT record that the relay should write.
 
-    `pending` holds the records that the relay has already accepted. They count towards the limit of
-    TXT values at a wildcard, even if the FreeNS API does not list them yet.
+    Raise `Refusal` if the request is not allowed.
+
+    A wildcard name, such as *.example.com, can hold only a limited number of TXT values. `pending`
+    holds the records that the relay has already accepted. Those records count towards the limit,
+    even if the FreeNS API does not list them yet.
     """
     check_change(grant, Change(True, request.name, request.value))
     name = _granted_target(grant, request, snapshot)
@@ -129,9 +136,10 @@ def decide(
 
 
 def check_change(grant: Grant, change: Change) -> None:
-    """Raise `Refusal` unless the change is for a dns-01 TXT record at a name granted to the host.
+    """Check the record type, name and value of a DNS change that a client host has requested.
 
-    These are the checks that need no API request and no DNS query.
+    The type must be TXT, the name must be allowed by `grant`, and the value must be a dns-01
+    digest. Raise `Refusal` if a check fails. These checks need no API request and no DNS query.
     """
     name = change.name
     if change.type != "TXT":
@@ -151,21 +159,23 @@ def check_change(grant: Grant, change: Change) -> None:
 
 
 def challenge_names(grant: Grant, name: Name) -> list[Name]:
-    """Return the host's granted `_acme-challenge` names that a request for `name` may refer to.
+    """Return the `_acme-challenge` names in `grant` that a client could mean by `name`.
 
-    Some ACME clients send the `_acme-challenge` name itself. Others follow its CNAME record first
-    and send the target, which several granted names may share.
+    Some ACME clients send the name `_acme-challenge.app.example.com` itself. Other clients follow
+    its CNAME record first, and send the target, such as acme.example.com. Several `_acme-challenge`
+    names can point to the same target, so the result is a list.
     """
     names = [chain[0] for chain in grant.chains_for(name)]
     return [*names, name] if grant.covers_challenge(name) else names
 
 
 def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> set[Name]:
-    """Return the CNAME targets that a CA may query to validate domains that are not in `grant`.
+    """Return the CNAME targets where a TXT record would validate a domain outside `grant`.
 
-    For example, if shop.example.com is not granted, and `_acme-challenge.shop.example.com` is a
-    CNAME record that points to acme.example.com, the result includes acme.example.com. Wildcard
-    CNAME records and chains of several CNAME records are followed too.
+    For example, suppose that `grant` does not include shop.example.com. If
+    `_acme-challenge.shop.example.com` is a CNAME record that points to acme.example.com, the result
+    includes acme.example.com. Wildcard CNAME records and chains of several CNAME records are
+    followed too.
     """
     own_sources = {chain[0] for chain in grant.chains}
 
@@ -195,15 +205,19 @@ def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> set[Name]:
 def visible_records(
     grant: Grant, zone: Zone, snapshot: AccountSnapshot, owned_records: Iterable[OwnedRecord]
 ) -> list[Record]:
-    """Return the records of a zone that the relay shows to a host.
+    """Return the records of a zone that the relay shows to one client host.
 
-    The host sees its own TXT records, and the CNAME and NS records that affect its domains. The
-    host also sees each wildcard above its domains where it may not write. With that wildcard, the
-    host can work out that a challenge record would stop a name from resolving.
+    The host sees three kinds of record:
+
+    - The TXT records that the host created.
+    - The CNAME and NS records that affect the host's domains.
+    - Wildcard records, such as *.example.com, that match the host's domains. These are shown only
+      if the host is not allowed to add a TXT record to the wildcard name. The host needs them to
+      detect that a challenge record would stop app.example.com from resolving.
     """
     zone_records = snapshot.zone_records(zone)
     shown = []
-    # A TXT record at a wildcard is shown under the name that the CA queries.
+    # A TXT record that was added to a wildcard name is shown with the name that the CA queries.
     for owned in owned_records:
         for record in zone_records.find(Entry(zone, owned.record_name, "TXT", owned.value)):
             shown.append(record._replace(name=owned.name))
@@ -240,7 +254,8 @@ def visible_records(
 def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -> Name:
     """Return the end of the requested name's CNAME chain, or the name itself if it has no CNAME.
 
-    Raise `Refusal` if the host may not write a TXT record there.
+    Raise `Refusal` if `grant` does not allow the client to write a TXT record at the resulting
+    name.
     """
     for chain in grant.chains_for(request.name):
         if request.resolved_names.get(chain[0]) == chain[-1]:
@@ -273,10 +288,13 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
 def _wildcard_refusal_reason(
     wildcard: Name, values: Collection[str], grant: Grant, zone: Zone, snapshot: AccountSnapshot
 ) -> str | None:
-    """Return the reason why a host may not write TXT records at a wildcard, or None if it may.
+    """Check whether a client host is allowed to write a wildcard TXT record (*.example.com).
 
-    A TXT record at a wildcard validates every domain that the wildcard matches. The record also
-    validates every domain whose `_acme-challenge` CNAME record points to a matching name.
+    Return None if the host is allowed to, or the reason for refusing it.
+
+    A wildcard TXT record validates every domain that the wildcard matches. The record also
+    validates any domain whose `_acme-challenge` CNAME record points to a name that the wildcard
+    matches. `grant` must include all of those domains.
     """
     base = wildcard.parent()
     if not grant.covers(base):

@@ -1,6 +1,7 @@
 """Read, reload and edit the hosts file, which lists the machines that may use the relay.
 
-The file has one section for each host, with the host's secret and its granted domain names:
+The file has one section for each machine, with its secret and the domain names that it is allowed
+to get certificates for:
 
     [web1]
     secret = 44 characters of base64
@@ -9,8 +10,8 @@ The file has one section for each host, with the host's secret and its granted d
         example.org -> _acme-challenge.app.example.com
         **.preview.example.com
 
-The name after `->` is the CNAME target that the domain's `_acme-challenge` name had when the domain
-was granted. `**.NAME` means NAME and all of its subdomains.
+The line with `->` records that `_acme-challenge.example.org` was a CNAME record, and where it
+pointed when the user added example.org. `**.NAME` means NAME and all of its subdomains.
 
 Error messages never quote a line of the file, because the line may contain a secret.
 """
@@ -57,11 +58,13 @@ class InvalidHostsFile(FreensError):
 
 
 class HostsFile:
-    """The running relay's copy of the hosts file, which is reloaded whenever the file changes.
+    """Holds the running relay's copy of the hosts file, and reloads it when the file changes.
 
-    `last_read` holds the grants that requests are checked against. While the file is invalid, those
-    are only the grants whose secrets are still in the file. `last_valid` holds the grants from the
-    last version of the file that had no errors.
+    The file has one grant for each client host: its secret and its allowed domain names.
+
+    `last_valid` holds the grants from the last version of the file that had no errors. `last_read`
+    holds the grants that the relay uses to authorize requests. The two differ only while the file
+    is invalid: `last_read` leaves out each host whose secret has been deleted from the file.
     """
 
     def __init__(self, path: Path, *, had_hosts: bool) -> None:
@@ -76,14 +79,20 @@ class HostsFile:
         self.refresh()
 
     def current(self) -> Grants:
-        """Return all grants, or raise `Refusal` if the hosts file is unreadable or empty."""
+        """Return the secret and the allowed domain names of every client host.
+
+        Raise `Refusal` if the hosts file is unreadable, or has unexpectedly become empty.
+        """
         problem = self.refresh()
         if problem in (UNREADABLE, EMPTY):
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"{problem} {FOR_THE_RELAYS_OWNER}")
         return self.last_read
 
     def refresh(self) -> str | None:
-        """Reload the hosts file if it has changed. Return an error message, or None if valid."""
+        """Reload the hosts file if it has changed.
+
+        Return an error message if the file has a problem, or None if the file is valid.
+        """
         with self._lock:
             now = stamp(self.path)
             if now != self._stamp or self._problem == UNREADABLE:
@@ -128,7 +137,10 @@ class HostsFile:
 
 
 class HostsFileEditor:
-    """Changes one host's section of the hosts file. Use `editing()`, which takes the lock."""
+    """Edits one client host's section of the relay's hosts file.
+
+    Create an editor with `editing()`, which holds a lock to prevent concurrent edits.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -145,10 +157,12 @@ class HostsFileEditor:
     def store(
         self, host: str, grant: Grant | None, before_replace: Callable[[], None] = lambda: None
     ) -> None:
-        """Write a host's grant to the hosts file, or remove the host if `grant` is None.
+        """Write a client host's secret and allowed domain names (`grant`) to the hosts file.
 
-        All comments in the file are kept. `before_replace` is called just before the new file
-        replaces the old file. If that call raises an error, the old file stays unchanged.
+        If `grant` is None, remove the host from the file. All comments in the file are kept.
+
+        `before_replace` is called just before the new file replaces the old file. If that call
+        raises an error, the old file stays unchanged.
         """
         sections = dict(self._sections)
         own = _section(grant) if grant else ""
@@ -194,7 +208,11 @@ def read_text(path: Path) -> str:
 
 
 def parse_grants(text: str, path: Path) -> dict[str, Grant]:
-    """Parse the text of a hosts file, and return the grants by host name, in the file's order."""
+    """Parse the text of the relay's hosts file.
+
+    Return a mapping from each client host's name to its secret and allowed domain names, in the
+    order of the file.
+    """
     parser = configparser.ConfigParser(
         interpolation=None, comment_prefixes=(), default_section="\n"
     )
@@ -233,10 +251,11 @@ def parse_grants(text: str, path: Path) -> dict[str, Grant]:
 
 
 def _grants_still_in(text: str, grants: Grants) -> dict[str, Grant]:
-    """Return the grants whose secrets still appear in `text`, the content of an invalid hosts file.
+    """Choose which client hosts keep their access while the hosts file cannot be parsed.
 
-    The relay keeps serving those hosts. A secret that the user has deleted from the file stops
-    working, even though the file cannot be parsed.
+    `text` is the content of the invalid file, and `grants` describes the hosts that had access
+    before. A host keeps its access if its secret still appears in `text`. The user can therefore
+    revoke a secret by deleting it, even from an invalid file.
     """
     words = set(re.findall(r"[A-Za-z0-9+/]+={0,2}", COMMENT.sub("", text)))
     kept = {}

@@ -1,4 +1,4 @@
-"""Grants: the secret of each host of the relay, and the domain names that the host may use."""
+"""Defines grants. A grant holds a relay client's secret and its allowed domain names."""
 
 from __future__ import annotations
 
@@ -25,11 +25,15 @@ CnameChain = tuple[Name, ...]
 
 @dataclass(frozen=True)
 class Grant:
-    """One host's secret, and the domain names that the host may get certificates for.
+    """Holds one relay client's secret, and the domain names that the client is allowed to use.
 
-    `chains` has one entry for each individually granted domain. `subtrees` holds the domains that
-    are granted with all of their subdomains, written as `**.NAME`. After a rotation, `old_secret`
-    remains valid until the Unix time `overlap_ends`.
+    `chains` has one item for each single domain, such as app.example.com. The item is the domain's
+    `_acme-challenge` name, followed by any CNAME targets.
+
+    `subtrees` holds the domains that are allowed together with all of their subdomains. The user
+    writes such a domain as `**.example.com`.
+
+    After the secret is rotated, `old_secret` remains valid until the Unix time `overlap_ends`.
     """
 
     host: str
@@ -48,15 +52,24 @@ class Grant:
 
     @property
     def names(self) -> list[str]:
-        """Return the granted domain names in the format that the hosts file uses."""
+        """Return the allowed domain names as text, such as ["example.org", "**.example.com"].
+
+        This is the format of the relay's hosts file.
+        """
         return [*map(describe, self.chains), *(SUBTREE + show(base) for base in self.subtrees)]
 
     def covers(self, domain: Name) -> bool:
-        """Return True if a `**.NAME` entry of this grant includes `domain` and its subdomains."""
+        """Return True if this grant allows `domain` together with all of its subdomains.
+
+        For example, a grant for `**.example.com` covers example.com and app.example.com.
+        """
         return any(domain.is_subdomain(base) for base in self.subtrees)
 
     def chains_for(self, name: Name) -> list[CnameChain]:
-        """Return the granted CNAME chains that start or end at `name`."""
+        """Return this grant's CNAME chains whose first or last name is `name`.
+
+        Each chain is an `_acme-challenge` name, followed by any CNAME targets.
+        """
         return [chain for chain in self.chains if name in (chain[0], chain[-1])]
 
     def covers_challenge(self, name: Name) -> bool:
@@ -76,7 +89,7 @@ def new_secret() -> str:
 
 
 def parse_host(text: str) -> str:
-    """Validate the name of a relay host, such as "web1", and return it in lower case.
+    """Validate the name of a relay client, such as "web1", and return it in lower case.
 
     The name is also used as a TSIG key name, so it must be a valid DNS name.
     """
@@ -90,7 +103,10 @@ def parse_host(text: str) -> str:
 
 
 class Grants:
-    """The grants of all hosts from one version of the hosts file, indexed by host and by secret."""
+    """Holds the secrets and allowed domain names of all client hosts of the relay.
+
+    The data comes from one version of the hosts file. A host can be looked up by name or by secret.
+    """
 
     def __init__(self, by_host: dict[str, Grant]) -> None:
         self.by_host = by_host
@@ -101,9 +117,10 @@ class Grants:
                 self._by_secret[_fingerprint(secret)] = grant
 
     def find_by_secret(self, secret: str) -> Grant | None:
-        """Return the grant that a secret belongs to, even if the secret has expired, or None.
+        """Return the grant of the client host that has this secret, or None if no host has it.
 
-        The lookup uses a hash of the secret, so its timing reveals nothing about the secret.
+        A host's previous secret also matches, even if it has expired. The lookup uses a hash of the
+        secret, so its timing reveals nothing about the secret.
         """
         return self._by_secret.get(_fingerprint(secret))
 
@@ -114,7 +131,10 @@ class Grants:
 
     @cached_property
     def names_and_parents(self) -> set[Name]:
-        """Return all granted `_acme-challenge` names, their CNAME targets, and all parent names."""
+        """Return the DNS names that the relay's clients use, and all parent domains of those names.
+
+        The clients use the `_acme-challenge` name of each allowed domain, and its CNAME targets.
+        """
         names = [*map(challenge_name, self.domains), *itertools.chain(*self.aliases)]
         return {above for name in names for above in ancestors(name)}
 

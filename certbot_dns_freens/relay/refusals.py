@@ -40,7 +40,7 @@ class Refusal(Exception):
 
     @staticmethod
     def of(error: Exception) -> Refusal:
-        """Convert any exception to a `Refusal`.
+        """Convert any exception to a `Refusal`, the error that the relay sends to a client.
 
         For an unexpected exception, only its type is kept, because its text may contain a secret.
         """
@@ -90,7 +90,10 @@ class UnauthenticatedLogFilter(logging.Filter):
             return self._count <= MAX_UNAUTHENTICATED_LINES
 
     def report(self) -> None:
-        """Log how many refusals were left out of the log, at most once every ten seconds."""
+        """Log the number of refused requests that this filter has suppressed.
+
+        The number is logged at most once every ten seconds.
+        """
         if time.monotonic() - self._since < SUMMARY_SECONDS:
             return
         with self._lock:

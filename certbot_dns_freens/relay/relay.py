@@ -1,6 +1,7 @@
-"""Carry out the hosts' requests through the FreeNS API, whichever protocol they arrived by.
+"""Carry out the requests of the relay's clients through the FreeNS API.
 
-The rules for what a host may do are in the `decision` module.
+HTTP requests and RFC 2136 updates both use this module. The authorization rules are in the
+`decision` module.
 """
 
 from __future__ import annotations
@@ -73,7 +74,7 @@ class Caller:
 
 
 class Relay:
-    """The state that all requests share: the FreeNS connection, the grants and the limits."""
+    """Holds what all requests share: the FreeNS connection, client permissions and limits."""
 
     def __init__(self, upstream: Upstream, hosts: HostsFile, state: State) -> None:
         self.upstream = upstream
@@ -117,10 +118,11 @@ class Relay:
     def fetch_snapshot(
         self, account: Account, grants: Grants, grant: Grant, names: Iterable[Name]
     ) -> AccountSnapshot:
-        """Fetch the records of the zones that contain `names`, which are needed for authorization.
+        """Fetch the DNS records that are needed to authorize a client host's request for `names`.
 
-        If the host has a `**.NAME` grant, also fetch the records of all other zones, because any
-        zone may have a CNAME record that points to one of the granted subdomains.
+        Normally, only the zones that contain `names` are fetched. If `grant` allows all subdomains
+        of a domain (`**.example.com`), every zone of the account is fetched. Any zone could have a
+        CNAME record that points to one of those subdomains.
         """
         records_by_zone = account.records_by_zone(filter(None, map(account.zone_for, names)))
         if grant.subtrees:
@@ -131,9 +133,10 @@ class Relay:
         )
 
     def apex_of(self, name: Name) -> Name | None:
-        """Return the zone name to put in the answer to an RFC 2136 client's SOA query for `name`.
+        """Return the zone name that the relay reports in its answer to an SOA query for `name`.
 
-        Return None if `name` is unrelated to every granted domain.
+        RFC 2136 clients send that query before an update. Return None if `name` is unrelated to the
+        domains that the relay's clients are allowed to use.
         """
         name = name.canonicalize()
         grants = self.hosts.current()
@@ -153,10 +156,14 @@ class Relay:
 
     @contextmanager
     def _request_slot(self, host: str) -> Iterator[Account]:
-        """Wait until the host may start another request, then yield the FreeNS account to use.
+        """Wait until a client host is allowed to start another request.
 
-        The limit for each host stops one busy host from using up the API's capacity or the relay's
-        sockets. A `FreensError` in the `with` block is converted to a `Refusal` with HTTP 502.
+        Yield the FreeNS account to use for the request.
+
+        Each host can run only a few requests at the same time. Without this limit, one busy host
+        could use up the capacity of the FreeNS API, or all of the relay's sockets.
+
+        A `FreensError` in the `with` block is converted to a `Refusal` with HTTP status 502.
         """
         deadline = Deadline(WORK_SECONDS)
         with self._changed:
@@ -201,7 +208,7 @@ class HostRequest:
         self._keys_at_start = {owned.key for owned in self._state.owned_records(caller.host)}
 
     def zones(self) -> set[Zone]:
-        """Return the FreeNS zones that contain the host's granted names or their CNAME targets."""
+        """Return the FreeNS zones that contain this client's domains or their CNAME targets."""
         names = [name for chain in self.grant.chains for name in chain]
         zones = set(filter(None, map(self._account.zone_for, [*names, *self.grant.subtrees])))
         zones.update(
@@ -229,7 +236,8 @@ class HostRequest:
     def apply(self, changes: Sequence[Change]) -> None:
         """Add and remove TXT records in the given order.
 
-        If any change has a name, type or value that the host may not use, no change is made.
+        The name, type and value of every change are checked first. If one change fails that check,
+        none of the changes is made.
         """
         for change in changes:
             check_change(self.grant, change)
@@ -247,10 +255,11 @@ class HostRequest:
         self._state.save()
 
     def _follow_cnames(self, name: Name) -> dict[Name, Name]:
-        """Follow CNAME records in the public DNS for each challenge name that `name` may refer to.
+        """Follow the CNAME records of the `_acme-challenge` names that a request refers to.
 
-        Return a mapping from each `_acme-challenge` name to the end of its CNAME chain. A name that
-        does not resolve to the FreeNS account is logged and left out.
+        `name` is the name in the request: either an `_acme-challenge` name or its CNAME target. The
+        result maps each matching `_acme-challenge` name to the end of its CNAME chain in the public
+        DNS. If a chain ends outside the FreeNS account, that chain is logged and left out.
         """
         self._refuse_if_disconnected()
         placer = Placer(self._account, self._relay.upstream.dns(), for_relay=True)
@@ -325,10 +334,11 @@ class HostRequest:
                     )
 
     def _recheck(self, request: Request, snapshot: AccountSnapshot) -> None:
-        """Raise `Refusal` if the client has disconnected, or may no longer create the record.
+        """Check that the client is still connected, and is still allowed to create the record.
 
-        This runs just before each attempt to create the record, because the user may have changed
-        the host's grant while the request was waiting.
+        Raise `Refusal` if either check fails. This runs just before each attempt to create the
+        record, because the user could have changed the client's permissions while the request was
+        waiting.
         """
         self._refuse_if_disconnected()
         grant = self._current_grant()
@@ -362,9 +372,9 @@ class HostRequest:
         return {change.name, *(chain[-1] for chain in self.grant.chains_for(change.name))}
 
     def _matching_records(self, change: Change) -> list[OwnedRecord]:
-        """Return the host's own TXT records that match a removal request.
+        """Return the TXT records that this client created and that `change` asks to remove.
 
-        A record still matches if the name's CNAME target has changed since the record was added.
+        A record is found even if the CNAME record of the requested name now points somewhere else.
         """
         names = self._names_to_match(change)
         return [
@@ -380,7 +390,7 @@ def listed_records(account: Account, record_name: Name, value: str) -> list[Reco
 
 
 def remove_record(account: Account, state: State, owned: OwnedRecord) -> bool:
-    """Delete a host's TXT record from FreeNS. Return True if the record existed."""
+    """Delete a relay client's TXT record from FreeNS. Return True if the record existed."""
     records = listed_records(account, *owned.key)
     for record in records:
         account.delete(record)

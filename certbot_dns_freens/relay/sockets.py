@@ -1,4 +1,7 @@
-"""The relay's connection handling, with one thread for each connection, and its DNS listener."""
+"""Handles the relay's network connections, and listens for DNS messages.
+
+Each connection runs in its own thread.
+"""
 
 from __future__ import annotations
 
@@ -93,7 +96,8 @@ class ConnectionTracker:
     def drop_idle(self) -> None:
         """Close the connections that have been idle for too long.
 
-        A socket timeout is not enough, because a client could restart it by sending single bytes.
+        A socket timeout is not enough, because every received byte restarts that timeout. A client
+        could keep its connection open by sending one byte at a time.
         """
         with self._lock:
             for thread, since in list(self._idle_since.items()):

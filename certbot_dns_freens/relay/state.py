@@ -1,7 +1,8 @@
-"""The relay's state file: which host created each TXT record, and each host's recent activity.
+"""Read and write the relay's state file.
 
-FreeNS cannot store the owner of a record. The relay needs to know the owner, so that one host
-cannot delete another host's records.
+The file records which client host created each TXT record, and each host's recent activity. FreeNS
+cannot store the owner of a record. The relay needs to know the owner, so that one host cannot
+delete another host's records.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ NO_DATA = " The file is empty or contains only NUL bytes, which can happen after
 
 
 class OwnedRecord(NamedTuple):
-    """A TXT record that the relay has created, or is about to create, for one of its hosts.
+    """A TXT record that the relay has created, or is about to create, for a client host.
 
     The field names are keys in the state file, so they must not be renamed.
     """
@@ -55,9 +56,10 @@ class OwnedRecord(NamedTuple):
 
 @dataclass(frozen=True)
 class Activity:
-    """A host's last challenge and last refused request, as `freens-acme grants` shows them.
+    """Describes a relay client's last challenge and last refused request.
 
-    The field names are keys in the state file, so they must not be renamed.
+    `freens-acme grants` shows this data. The field names are keys in the state file, so they must
+    not be renamed.
     """
 
     known_since: float
@@ -90,14 +92,20 @@ class State:
         return self._records.get((record_name, value))
 
     def track(self, owned: OwnedRecord) -> None:
-        """Start tracking a TXT record, or update its entry. A confirmed record stays confirmed."""
+        """Add a TXT record to the relay's state, or update the data about that record.
+
+        `is_confirmed` means that FreeNS has stored the record. An update never resets that flag.
+        """
         with self.lock:
             is_confirmed = owned.is_confirmed or self._records.get(owned.key, owned).is_confirmed
             self._records[owned.key] = owned._replace(is_confirmed=is_confirmed)
             self._has_changed = True
 
     def forget(self, owned: OwnedRecord) -> None:
-        """Stop tracking a TXT record, unless its entry has changed since the caller read it."""
+        """Remove a TXT record from the relay's state.
+
+        Do nothing if another thread has updated the record's data since the caller read `owned`.
+        """
         with self.lock:
             if self._records.get(owned.key) == owned:
                 del self._records[owned.key]

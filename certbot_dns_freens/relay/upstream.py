@@ -24,9 +24,8 @@ logger = logging.getLogger(__name__)
 
 ZONES_SECONDS = 30  # How long the list of zones is cached.
 DNS_SECONDS = 30  # How long DNS answers are cached. This is longer than any request takes.
-ZONE_RECORDS_SECONDS = (
-    30  # How long to cache the records of zones that a request does not write to.
-)
+# How long to cache the records of zones that a request does not write to.
+ZONE_RECORDS_SECONDS = 30
 HEALTHY_SECONDS = 30
 UNHEALTHY_SECONDS = 5
 CHECK_SECONDS = 5
@@ -35,10 +34,11 @@ CHECK_SECONDS = 5
 class CoalescingClient(HttpClient):
     """An API client that combines concurrent GET requests for the same path into one request.
 
-    A caller reuses another caller's response only if that request was sent after the caller asked,
-    so the response is never out of date. The exception is the list of zones, which is cached for 30
-    seconds. A hundred hosts that renew at the same time then cause a few API requests, not
-    hundreds.
+    When a hundred relay clients renew at the same time, FreeNS receives only a few requests.
+
+    Callers share a response only if they were all already waiting when the request was sent. A
+    shared response is therefore never out of date. The list of zones is an exception: it is cached
+    for 30 seconds.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -96,7 +96,10 @@ class Upstream:
         return run_each(account.deadline, records_of, zones, MAX_CONNECTIONS)
 
     def dns(self) -> DnsClient:
-        """Return a shared DNS client, so that lookups need not all start at the root servers."""
+        """Return the DNS client that all requests share.
+
+        Sharing its cache means that most lookups do not have to start at the root servers.
+        """
         with self._dns_lock:
             if time.monotonic() - self._dns_made_at > DNS_SECONDS:
                 self._dns_made_at = time.monotonic()
@@ -118,10 +121,11 @@ class Upstream:
             return self._problem
 
     def subtree_problem(self) -> str | None:
-        """Return an error message if the records of any zone cannot be fetched, otherwise None.
+        """Check that the records of every zone can be fetched. Return an error message or None.
 
-        The relay needs the records of all zones to serve hosts that have a `**.NAME` grant. This
-        check uses the same cache as those hosts' requests, so both give the same result.
+        The relay needs all zones to serve a client that is allowed to use every subdomain of a
+        domain (`**.example.com`). This check reads the same cache as the requests of such a client,
+        so that the check agrees with what the client sees.
         """
         account = Account(self.http, Deadline(CHECK_SECONDS), retry_seconds=1)
         try:
@@ -134,9 +138,11 @@ class Upstream:
         return None
 
     def note_failure(self, error: FreensError) -> None:
-        """Clear the cached API responses and the cached healthy status after a request has failed.
+        """Clear the cached API responses after a request to FreeNS has failed.
 
-        If FreeNS rejected the API key, also reload the credentials, which may have a new key.
+        If the last health check passed, discard that result too, so that the check runs again. If
+        FreeNS rejected the API key, reload the credentials, because the user could have replaced
+        the key.
         """
         self.http.answers.clear()
         if not self._problem:

@@ -52,9 +52,9 @@ Json = dict[str, Any]
 class HttpServer(wsgi.Server):
     """An HTTP server that handles each connection in its own thread.
 
-    cheroot's thread pool has a fixed size, and cheroot does the TLS handshake in the thread that
-    accepts connections. With either feature, a few idle clients could block all other clients, so
-    this class uses neither.
+    By default, cheroot uses a thread pool of a fixed size, and does every TLS handshake in the one
+    thread that accepts connections. Both defaults let a few idle clients block all other clients,
+    so this class replaces them.
     """
 
     max_request_header_size = max_request_body_size = MAX_BODY_BYTES
@@ -178,7 +178,10 @@ def _answer_httpreq(request: HostRequest, method: str, path: str, body: Json) ->
 
 
 def _answer_api(request: HostRequest, method: str, path: str, body: Json) -> Json:
-    """Handle a request in the format of the FreeNS API, limited to the host's granted names."""
+    """Handle a request in the format of the FreeNS API.
+
+    The client can see and change only the records for the domain names that it is allowed to use.
+    """
     route = API_ROUTE.fullmatch(path)
     if not route:
         raise Refusal(HTTPStatus.NOT_FOUND, UNKNOWN_PATH)

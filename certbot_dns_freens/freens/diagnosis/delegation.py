@@ -54,11 +54,13 @@ def delegation_records(zone: Name) -> list[str]:
 
 
 def explain_failed_lookup(lookup: Lookup, step: str, consequence: str) -> Finding:
-    """Return the finding for an iterative lookup that got no answer.
+    """Return a warning or a failure for an iterative DNS lookup that got no answer.
 
-    If this host cannot send DNS queries, the CA is not affected, so the finding is a warning that
-    ends with the sentence `consequence`. If only the name servers of one zone do not answer, the
-    finding is a failure. `step` is the name of the check in the report.
+    - If this machine cannot send DNS queries at all, return a warning, because the CA is not
+      affected. The sentence `consequence` is added to the end of the problem's description.
+    - If only the name servers of one zone do not answer, return a failure.
+
+    `step` is the name of the check in the report, such as "caa".
     """
     zone_cut = lookup.zone_cut
     if lookup.port_53_blocked:

@@ -59,8 +59,9 @@ def failure(
 def from_error(step: str, error: FreensError) -> Finding:
     """Convert an error to a finding with the status "failure".
 
-    The finding is marked as transient if a server did not answer, unless a relay has reported that
-    its administrator must fix the problem.
+    If the error is that a server did not answer, the finding is marked as transient (temporary).
+    There is one exception: an error from a relay is not transient if it says that the relay's
+    administrator must fix the problem.
     """
     is_unanswered = isinstance(error, (RetriesExhausted, Unanswered))
     is_transient = is_unanswered and FOR_THE_RELAYS_OWNER not in error.diagnosis.problem

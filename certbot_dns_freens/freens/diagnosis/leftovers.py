@@ -1,9 +1,10 @@
-"""Findings about challenge records that interrupted runs have left behind.
+"""Reports challenge records that interrupted runs have left behind, and how to delete them.
 
-`sweep` recognises a leftover record by its name, such as _acme-challenge.app.example.com. An alias
-target can have any name, such as proof.example.com, and there a leftover record looks the same as
-a verification token that the user added. `sweep` ignores those records, so these findings give a
-separate command for each of them, and the user decides.
+The command `freens-acme sweep` recognises a leftover record by its name, such as
+_acme-challenge.app.example.com. But if that name is a CNAME, the TXT record is at the CNAME target,
+which can have any name, such as proof.example.com. A TXT record with such a name could also be a
+verification token that the user added, so `sweep` ignores it. This module suggests a separate
+delete command for each of those records, and the user decides which commands to run.
 """
 
 from __future__ import annotations
@@ -31,9 +32,12 @@ def check_leftovers(
 ) -> Finding:
     """Warn if a zone contains challenge records from earlier runs.
 
-    `existing` are the dns-01 records at the name where the next TXT record would be created.
-    `is_fallback_name` is True if that name is a wildcard, or the target of a wildcard CNAME.
-    `ttl` is the `ttl` setting. `credentials` is the credentials file for the suggested commands.
+    `existing` holds the dns-01 TXT records that already exist at the name that the next challenge
+    will use. `is_fallback_name` is True if that name is a wildcard, such as *.example.com, or is
+    the target of a wildcard CNAME record.
+
+    `ttl` is the configured TTL of challenge records. `credentials` is the path of the credentials
+    file to show in the commands that the warning suggests.
     """
     leftovers = zone_records.leftovers(ttl) + [each for each in existing if not each.is_challenge]
     if not leftovers:
@@ -50,9 +54,10 @@ def check_leftovers(
 def check_too_many_values(
     existing: Sequence[Record], ttl: int, *, is_fallback_name: bool, credentials: str | None = None
 ) -> Finding | None:
-    """Warn if one name has so many TXT records that a CA may reject the DNS response.
+    """Warn if one name has so many TXT records that a CA might reject the DNS response.
 
-    `existing` are the dns-01 records at that name. `check_leftovers` explains the other parameters.
+    `existing` holds the dns-01 TXT records at that name. The other parameters are used only to
+    suggest commands that delete the records, as in `check_leftovers`.
     """
     if len(existing) < MANY_VALUES:
         return None

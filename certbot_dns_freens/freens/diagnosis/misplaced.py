@@ -30,7 +30,10 @@ MAX_ALIASES = 10
 
 
 class MisplacedName(NamedTuple):
-    """What is known about a challenge name that does not resolve to a zone of the account."""
+    """Describes an `_acme-challenge` name that does not resolve to a zone of the FreeNS account.
+
+    The fields hold the DNS data that is needed to explain the problem and suggest a fix.
+    """
 
     # The challenge name, followed by the target of each CNAME record.
     chain: Sequence[Name]
@@ -75,10 +78,12 @@ def explain_misplaced(facts: MisplacedName) -> Misplaced:
 def explain_undelegated(
     zone: Zone, zone_delegation: Delegation, alias: Diagnosis | None = None
 ) -> Diagnosis:
-    """Explain why FreeNS does not answer for a zone of the account in the public DNS.
+    """Explain why the public DNS does not get a zone's records from FreeNS, and suggest a fix.
 
-    `alias` describes a CNAME record that would work without changing the delegation. It is
-    suggested first if the zone is a whole registered domain that another DNS provider serves.
+    The zone exists in the FreeNS account. The usual fix is to change the zone's NS records.
+
+    `alias` holds the instructions for another fix: adding one CNAME record. That fix is recommended
+    if the zone is a registered domain, such as example.com, that another DNS provider serves.
     """
     lookup = zone_delegation.lookup
     zone_cut = lookup.zone_cut
@@ -132,9 +137,9 @@ def explain_undelegated(
 
 
 def not_granted(chain: Sequence[Name]) -> Misplaced:
-    """Return the error for a name at which the relay does not let this host create records.
+    """Return the error saying that the relay does not allow this machine to write a TXT record.
 
-    `chain` is the challenge name, followed by the target of each CNAME record.
+    `chain` is the `_acme-challenge` name, followed by the target of each CNAME record.
     """
     subject = " -> ".join(map(show, chain))
     return Misplaced(
@@ -166,10 +171,12 @@ def extend_chain(chain: Sequence[Name], target: Name) -> tuple[Name, ...]:
 
 
 def cname_lookup_failed(lookup: Lookup, account: str, cause: FreensError) -> Unanswered:
-    """Return the error for a name outside the account whose CNAME record cannot be looked up.
+    """Return the error saying that the CNAME record of a name could not be looked up.
 
-    `lookup` is the failed iterative lookup. `cause` is the error from the local resolver, which was
-    tried next. `account` describes the account.
+    The name is not in any zone of the FreeNS account, so only a CNAME record could lead there.
+
+    `lookup` is the failed iterative lookup. `cause` is the error from the second attempt, which
+    used the local resolver. `account` is a description of the FreeNS account for the message.
     """
     found = explain_failed_lookup(lookup, "record", "").diagnosis
     return Unanswered(
@@ -180,7 +187,10 @@ def cname_lookup_failed(lookup: Lookup, account: str, cause: FreensError) -> Una
 
 
 def _explain_delegated_subzone(facts: MisplacedName) -> Diagnosis:
-    """Explain that NS records in a zone of the account delegate the name to other servers."""
+    """Explain that the challenge name is in a subdomain that is delegated away from FreeNS.
+
+    The NS records of that delegation are in one of the user's own FreeNS zones.
+    """
     name = facts.chain[-1]
     ns_record = facts.subzone_ns_records[0]
     records = "; ".join(
@@ -219,9 +229,10 @@ def _explain_name_outside_account(facts: MisplacedName) -> Diagnosis:
 
 
 def _suggest_alias(facts: MisplacedName) -> Diagnosis:
-    """Return instructions for adding a CNAME record that points to a zone of the account.
+    """Return instructions for pointing an `_acme-challenge` name to FreeNS with a CNAME record.
 
-    If no zone of the account is delegated to FreeNS yet, the instructions start with that step.
+    The CNAME target must be in a zone that is delegated to FreeNS. If the account has no such zone,
+    the instructions first explain how to delegate a zone.
     """
     source = facts.chain[0]
     domain = show(source).removeprefix(f"{CHALLENGE_LABEL}.")

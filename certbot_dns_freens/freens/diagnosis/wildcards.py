@@ -1,7 +1,8 @@
-"""Messages about hosts that resolve through a wildcard record and would stop resolving.
+"""Builds the messages for a challenge record that would stop a host name from resolving.
 
-Creating _acme-challenge.app.example.com stops *.example.com from applying to app.example.com.
-`freens.wildcards` explains the rule.
+For example, app.example.com might resolve only through the wildcard DNS record *.example.com. While
+_acme-challenge.app.example.com exists, that wildcard no longer applies to app.example.com. The
+module `freens.wildcards` explains this DNS rule.
 """
 
 from __future__ import annotations
@@ -21,7 +22,9 @@ from .leftovers import sweep_command
 def explain_wildcard_refusal(conflict: WildcardConflict, reason: str) -> Diagnosis:
     """Explain that a TXT record was not created because it would stop a host from resolving.
 
-    `reason` says why the record cannot be created at the wildcard instead.
+    The host resolves through a wildcard DNS record, such as *.example.com. The usual workaround is
+    to add the TXT record to the name *.example.com itself. `reason` says why that workaround is not
+    possible.
     """
     problem = (
         f"{_describe_outage(conflict, 'would stop')} The TXT record cannot be created at the "
@@ -31,9 +34,10 @@ def explain_wildcard_refusal(conflict: WildcardConflict, reason: str) -> Diagnos
 
 
 def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str = "") -> Diagnosis:
-    """Return a diagnosis that lists the user's options when a TXT record at a wildcard fails.
+    """List the user's options when a wildcard TXT record cannot be used for a challenge.
 
-    `problem` describes the failure. `lead` is optional advice to print before the options.
+    `problem` says why the TXT record does not work at the wildcard name, such as *.example.com.
+    `lead` is optional advice to print before the options.
     """
     host = show(conflict.hosts[-1])
     remedy = (
@@ -46,9 +50,11 @@ def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str
 
 
 def explain_wildcard_outage(conflict: WildcardConflict, zone: Name) -> Diagnosis:
-    """Return the warning that a challenge record stops a host under a wildcard from resolving.
+    """Return a warning that a challenge record stops a host name from resolving.
 
-    This happens if the user has set `allow_hiding`, or if an earlier run left a record behind.
+    For example, _acme-challenge.app.example.com stops the wildcard *.example.com from applying to
+    app.example.com. Such a record is created if the user has accepted the outage by setting
+    `allow_hiding`. An earlier run can also have left such a record behind.
     """
     if conflict.is_already_offline:
         return Diagnosis(
@@ -65,8 +71,8 @@ def explain_wildcard_outage(conflict: WildcardConflict, zone: Name) -> Diagnosis
 def with_records(problem: str, remedy: str, records: Iterable[Record]) -> Diagnosis:
     """Return a diagnosis that asks the user to add some DNS records.
 
-    If there are A or AAAA records among them, those are shown as `freens-acme set` commands, and
-    the other records as shell comments.
+    If `records` includes A or AAAA records, the diagnosis also has `freens-acme set` commands that
+    add them. Records of other types are listed after those commands, as shell comments.
     """
     lines = []
     comments = []
