@@ -47,7 +47,10 @@ LOCK_TIMEOUT_SECONDS = 900
 
 @dataclass(frozen=True)
 class Plan:
-    """The requested addresses of one name and record type, with the zone's current records."""
+    """Describes a change to the A or AAAA records of one name.
+
+    It holds the addresses that the user asked for, and the records that the zone has now.
+    """
 
     zone: Zone
     name: Name
@@ -56,9 +59,8 @@ class Plan:
     servers: tuple[Server, ...]
     zone_delegation: Delegation | None
     zone_records: ZoneRecords
-    conflict: (
-        WildcardConflict | None
-    )  # the hosts for which a wildcard will stop answering, if there are any
+    # the hosts for which a wildcard will stop answering, if there are any
+    conflict: WildcardConflict | None
     wildcard_copies: list[Record]  # copies of that wildcard's addresses, to add at those hosts
 
     @property
@@ -81,8 +83,10 @@ class Plan:
     def additions(self) -> list[Entry]:
         """Return the records to create, in the order that is safest if the command is interrupted.
 
-        The wildcard stops answering for a name as soon as the name has one record. So parent
-        names come first, and at each name the record types that the wildcard has come first.
+        A wildcard such as *.example.com stops answering for b.example.com as soon as a record
+        exists at that name or below it. For this reason, b.example.com gets its records before
+        a.b.example.com does. And if the wildcard has only an A record, each name gets its A record
+        before its AAAA record.
         """
         served = {record.type for record in self.conflict.records} if self.conflict else set()
         entries = [record.entry for record in self.wildcard_copies] + self.new
@@ -94,9 +98,10 @@ class Plan:
 
     @property
     def duplicates(self) -> list[Record]:
-        """Return the duplicates of the requested address records, so that they can be deleted.
+        """Return the extra copies of each requested address record that exists more than once.
 
-        The record with the lowest id is kept, so two concurrent commands delete the same records.
+        The caller deletes these copies. The copy with the lowest id is never returned, so two
+        commands that run at the same time keep the same copy.
         """
         duplicates = []
         for entry in self.wanted:
@@ -105,7 +110,11 @@ class Plan:
         return duplicates
 
     def wildcard_addresses(self) -> set[str]:
-        """Return the addresses that a wildcard will give the name after its own are deleted."""
+        """Return the addresses that the name will resolve to once its old records are deleted.
+
+        These addresses come from a wildcard record such as *.example.com. The set is empty if no
+        wildcard will answer for the name.
+        """
         old = set(self.old)
         rest = ZoneRecords(record for record in self.zone_records.records if record not in old)
         created = names_created_by(rest, self.zone.name, self.name)
@@ -148,9 +157,13 @@ def make_plan(
 
 
 def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
-    """Return copies of a wildcard's address records, for the hosts that it will stop answering for.
+    """Return the address records to add so that hosts keep the addresses from a wildcard record.
 
-    The name that is being set gets no copy of type `kind`, because the user gave those addresses.
+    For example, adding a.b.example.com stops *.example.com from answering for b.example.com. The
+    result gives b.example.com its own copies of the wildcard's A and AAAA records.
+
+    If the user is setting the A records of a name (`kind` is "A"), the wildcard's A records are not
+    copied to that name. The same applies to AAAA.
     """
     if aliases := [record for record in conflict.records if record.type == "CNAME"]:
         # A wildcard CNAME has no addresses to copy. The change is safe only if each affected host
@@ -200,7 +213,10 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
 
 
 def _unroutable_kind(text: str) -> str:
-    """Return words such as "a loopback" for an unroutable IP address, or "" for a normal one."""
+    """Describe an unroutable IP address for a warning, or return "" for a normal address.
+
+    For example, 127.0.0.1 gives "a loopback", to be used in "127.0.0.1 is a loopback address".
+    """
     address = ipaddress.ip_address(text)
     if address.is_link_local:
         return "a link-local"
@@ -214,7 +230,11 @@ def _unroutable_kind(text: str) -> str:
 
 
 def _lost_records(plan: Plan, conflict: WildcardConflict) -> list[Record]:
-    """Return the records that names get from the wildcard now, but will lose with this change."""
+    """Return the records that will stop resolving because a wildcard no longer answers for a name.
+
+    For example, once b.example.com has its own A record, it no longer gets the MX record of
+    *.example.com.
+    """
     lost = []
     for record in conflict.copies:
         is_replaced = (record.name, record.type) == (plan.name, plan.kind)
@@ -225,9 +245,10 @@ def _lost_records(plan: Plan, conflict: WildcardConflict) -> list[Record]:
 
 
 def summary(plan: Plan, options: Sequence[str]) -> Iterator[str]:
-    """Yield the notes that end the output of `set` and `unset`.
+    """Yield the notes that `freens-acme set` and `freens-acme unset` print at the end.
 
-    `options` are command-line options to repeat in any `set` command that a note suggests.
+    Some notes suggest another `freens-acme set` command. The command-line options in `options` are
+    appended to that command.
     """
     if not (plan.new or plan.old or plan.duplicates):
         addresses = ", ".join(entry.content for entry in plan.wanted)
@@ -257,7 +278,10 @@ def summary(plan: Plan, options: Sequence[str]) -> Iterator[str]:
 
 
 def _copied_addresses_note(plan: Plan, name: Name, options: Sequence[str]) -> str:
-    """Return a note that `name` keeps the wildcard's addresses, with a command to change them."""
+    """Return a note that says which addresses were copied from a wildcard record to `name`.
+
+    Where it is useful, the note also has a command that points `name` to the new addresses.
+    """
     copies = [record for record in plan.wildcard_copies if record.name == name]
     host = show(name)
     listed = ", ".join(f"{record.type} {record.content}" for record in copies)
@@ -276,7 +300,11 @@ def _copied_addresses_note(plan: Plan, name: Name, options: Sequence[str]) -> st
 
 
 def _other_records_with_old_address(plan: Plan) -> list[Record]:
-    """Return the other records in a wildcard's domain that point to the wildcard's old address."""
+    """Return the records that still have the old address when a wildcard record is changed.
+
+    For example, if *.example.com moves away from 192.0.2.1, the result includes the record
+    `www.example.com A 192.0.2.1`. Only example.com and the names below it are considered.
+    """
     old = {(record.type, record.content) for record in plan.old}
     same = [each for each in plan.zone_records.records if (each.type, each.content) in old]
     base = base_of(plan.name)
@@ -350,8 +378,10 @@ class AddressChange:
     def _unfinished(self, problem: str, records: Sequence[str] = ()) -> Diagnosis:
         """Return an error message with `problem` and instructions for finishing the change.
 
-        The instructions include any addresses that were to be copied from a wildcard. Once the
-        new name exists, a second run cannot detect that it used to resolve through the wildcard.
+        The user is told to run the command again. If the plan copies addresses from a wildcard
+        record such as *.example.com, the message also has commands that add those copies. The
+        second run might not add them, because a name that now exists no longer matches the
+        wildcard.
         """
         if not self._plan.wildcard_copies:
             return Diagnosis(problem, RUN_AGAIN, records)
@@ -449,7 +479,7 @@ class AddressChange:
     ) -> None:
         """Wait until every name server returns all the `wanted` addresses and no unwanted address.
 
-        `problem` is used in the timeout error: "After 180 s, PROBLEM on b.freens.ru."
+        `problem` is a phrase for the timeout error, such as "the new address is still missing".
         """
         plan = self._plan
         limit = self._account.settings.propagation_timeout

@@ -54,8 +54,8 @@ class Authenticator(common.Plugin):
     """A certbot authenticator that answers dns-01 challenges with TXT records in FreeNS.
 
     This class does not extend certbot's `DNSAuthenticator`, which adds records one at a time and
-    always sleeps for a fixed time. Its credentials reader also prints malformed lines, which could
-    reveal the API key.
+    always sleeps for a fixed time. `DNSAuthenticator` also prints any malformed line of a
+    credentials file, which could reveal the API key.
     """
 
     description = "Obtain certificates using a DNS TXT record (if you are using FreeNS for DNS)."
@@ -220,10 +220,10 @@ class Authenticator(common.Plugin):
 def _without_failing_domains(settings: Settings, wanted: list[Challenge]) -> list[Challenge]:
     """Return the challenges, without those whose DNS setup is certain to fail validation.
 
-    This supports `--allow-subset-of-names`: certbot drops the failed domains from the certificate.
-    Only a domain that the FreeNS account does not serve, or that has broken DNSSEC, is left out.
-    Any other error may be temporary and stops the whole order, because certbot never requests a
-    dropped domain again.
+    With `--allow-subset-of-names`, certbot drops the failed domains from the certificate, and never
+    requests them again. For this reason, a challenge is left out only for a permanent problem: the
+    FreeNS account does not serve the domain, or the domain has broken DNSSEC. Any other error might
+    be temporary, so it is raised and stops the whole order.
     """
     kept = []
     with open_account(settings) as account, open_dns(account) as dns:

@@ -50,8 +50,9 @@ class Certificate:
     def due(self) -> float:
         """Return the time at which the certificate becomes due for renewal.
 
-        If a renewal window is configured, this is the start of the window. Otherwise it is when a
-        third of the lifetime is left, or half of it for a lifetime of about ten days or less.
+        If a renewal window is configured, this is the start of the window. By default, a
+        certificate is due when a third of its lifetime is left. A short-lived certificate (about
+        ten days or less) is due when half of its lifetime is left.
         """
         if self.window is not None:
             return self.expires - self.window

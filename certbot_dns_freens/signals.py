@@ -42,11 +42,13 @@ def set_event_on_stop_signals() -> threading.Event:
 
 @contextmanager
 def presenting() -> Iterator[threading.Event]:
-    """Yield an event that is set by a stop signal, to pass to `Solver.present` as `cancel`.
+    """Turn SIGINT, SIGTERM and SIGHUP into an event while challenge TXT records are being added.
 
-    From this point on, even after the block, SIGINT, SIGTERM and SIGHUP do not end the process.
-    So there are only two outcomes: the command removes its TXT records and fails, or it succeeds
-    and the ACME client removes the records later.
+    Yield the event, which the caller passes to `Solver.present` as `cancel`.
+
+    These signals no longer end the process, even after the `with` block. This leaves only two
+    outcomes. Either the command removes its TXT records and fails, or the command succeeds and the
+    ACME client removes the records later.
     """
     stop = set_event_on_stop_signals()
     _stop_when_client_dies()
@@ -64,7 +66,7 @@ def presenting() -> Iterator[threading.Event]:
 
 
 def clean_up(solver: Solver, challenges: Iterable[Challenge]) -> None:
-    """Remove the challenges' TXT records, and ignore stop signals from now on.
+    """Remove the challenges' TXT records, and ignore SIGINT, SIGTERM and SIGHUP from now on.
 
     The ACME client calls cleanup only once, so an interrupted cleanup would leave records behind.
     """

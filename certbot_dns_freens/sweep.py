@@ -16,9 +16,9 @@ from .freens.writes import cleanup_failed_error, delete_records
 
 
 def list_records(account: Account, zones: Iterable[Zone]) -> tuple[list[Record], bool]:
-    """Return the records of all the zones, and True if every zone could be read.
+    """Return (records, is_complete), where `records` holds the DNS records of all the zones.
 
-    An error is logged for each zone that cannot be read.
+    If a zone cannot be read, an error is logged and `is_complete` is False.
     """
     records = []
     is_complete = True
@@ -36,9 +36,12 @@ def sweep(
 ) -> bool:
     """Print the leftover challenge records in the zones, and delete them if `delete` is set.
 
-    Before deleting, wait for `grace` seconds, so that a validation in progress can finish. A record
-    that may belong to the user is never deleted. A command to delete it is printed instead, which
-    uses the credentials file `credentials`. Return False if a zone could not be read.
+    Before deleting, wait for `grace` seconds, so that a validation in progress can finish. Return
+    False if a zone could not be read.
+
+    A record that the user might have added by hand is never deleted. For such a record, print a
+    command that the user can run to delete it. `credentials` is the path of the credentials file to
+    show in that command.
     """
     records, is_complete = list_records(account, account.zones(zones).values())
     challenges = [record for record in records if record.is_challenge]
@@ -86,9 +89,11 @@ def sweep(
 
 
 def _records_at_wildcard_cname_targets(account: Account, records: list[Record]) -> list[Record]:
-    """Return the TXT records that look like challenges and are at the target of a wildcard CNAME.
+    """Return the challenge-like TXT records at the names that wildcard CNAME records point to.
 
-    The user's own verification tokens can look the same, so these are not safe to delete.
+    For example, with `*.example.com CNAME web.example.com`, a challenge record can be added at
+    web.example.com. The user's own verification tokens at that name can look the same, so these
+    records are not safe to delete.
     """
     marked = [record for record in records if record.has_fallback_mark and not record.is_challenge]
     if not marked:

@@ -125,10 +125,10 @@ def _present(settings: Settings, challenges: list[Challenge], earlier_names: lis
 
 
 def _shares_a_name(settings: Settings, challenges: list[Challenge], earlier: list[str]) -> bool:
-    """Return True if a new challenge puts its TXT record at the same DNS name as an earlier one.
+    """Return True if a new challenge uses the same TXT record name as an earlier challenge.
 
-    `earlier` lists the names of the earlier challenges. Two different challenge names count as the
-    same if CNAME or wildcard records make them resolve to the same TXT record set.
+    `earlier` lists the DNS names of the earlier challenges. Two different names can lead to the
+    same record name, for example if both are CNAME records with the same target.
     """
     now = [parse_name(name) for name, _ in challenges]
     before = list(map(parse_name, earlier))

@@ -22,16 +22,17 @@ from .record import read_json
 
 
 def account_directories(conf: LegoConf) -> list[Path]:
-    """Return the directories of the existing ACME accounts that lego may use with this config."""
+    """Return the directories of the existing ACME accounts that match this config file."""
     return [
         each for each in _possible_account_directories(conf) if (each / "account.json").exists()
     ]
 
 
 def _possible_account_directories(conf: LegoConf) -> list[Path]:
-    """Return the paths where lego may store this config's ACME account, whether or not it exists.
+    """Return the directories where lego would keep the ACME account for this config file.
 
-    If the CA's host name is unknown, there is one path for each CA in LEGO_PATH/accounts.
+    Each path has the form LEGO_PATH/accounts/CA_HOST/EMAIL, and does not have to exist. If the CA's
+    host name is unknown, the result has one path for each CA in LEGO_PATH/accounts.
     """
     # The host is empty if LEGO_SERVER is one of lego 5's short CA names, or if the CA is unknown.
     host = urlsplit(conf.ca).netloc.replace(":", "_")

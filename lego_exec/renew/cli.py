@@ -81,10 +81,10 @@ def _renew_all(paths: Sequence[Path], *, force: bool) -> int:
 
 @contextmanager
 def _locked(directory: Path) -> Iterator[None]:
-    """Lock a LEGO_PATH against other `lego-renew` processes for the duration of a `with` block.
+    """Lock lego's data directory (LEGO_PATH) for the duration of a `with` block.
 
-    The directory is created if it is missing. An `OSError` inside the block becomes a
-    `FreensError`.
+    The lock keeps other `lego-renew` processes out. The directory is created if it is missing. An
+    `OSError` inside the block becomes a `FreensError`.
     """
     try:
         directory.mkdir(parents=True, exist_ok=True)

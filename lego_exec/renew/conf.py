@@ -100,7 +100,8 @@ class LegoConf:
     def certificate_flags(self) -> list[str]:
         """Return the configured flags that affect the certificate or its chain, such as --profile.
 
-        The list is stored in the issuance record, so that a later change can be detected.
+        The list is saved when a certificate is issued, so that a later run can see that the user
+        has changed one of these flags.
         """
         values = {name: self.flag_value(name) for name in CERTIFICATE_FLAGS}
         words = [f"{name}={value}" for name, value in values.items() if value]
@@ -114,7 +115,10 @@ class LegoConf:
 
     @property
     def extra_formats(self) -> dict[str, str]:
-        """Return the requested extra formats ("pem", "pfx"), each with a hash of its settings."""
+        """Return the file formats that --pem and --pfx turn on, such as {"pem": "", "pfx": HASH}.
+
+        HASH is a hash of the .pfx password and encryption format. A .pem file has no settings.
+        """
         digests = {"pem": "", "pfx": pfx_digest(self.pfx_password, self.flag_value("--pfx.format"))}
         return {name: digest for name, digest in digests.items() if self.switch(f"--{name}")}
 
@@ -185,12 +189,12 @@ def is_blank(path: Path) -> bool:
 
 
 def pfx_digest(password: str, pfx_format: str | None) -> str:
-    """Return the hash under which the issuance record stores a .pfx file's password and format."""
+    """Return a hash of a .pfx password and format, which is saved to detect a later change."""
     return hashlib.sha256(repr([password, pfx_format]).encode()).hexdigest()
 
 
 def stem_of(domain: str) -> str:
-    """Return the file name, without extension, that lego uses for a certificate's main domain.
+    """Return the file name, without extension, that lego uses for this domain's certificate.
 
     For example, the certificate for *.example.com is stored in _.example.com.crt.
     """

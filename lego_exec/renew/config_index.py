@@ -31,10 +31,11 @@ from .record import read_record, record_path
 
 
 class ConfigIndex:
-    """An index of `lego-renew` config files by certificate directory and main domain.
+    """Finds the `lego-renew` config files that would write the same certificate files.
 
-    It contains the config files in `named`, and every lego*.conf file in their directories and in
-    /etc/freens. Each file is read once.
+    The config files are indexed by their certificate directory and by the first domain in DOMAINS.
+    The index contains the config files in `named`, the lego*.conf files in the same directories,
+    and /etc/freens/lego*.conf. Each file is read once.
     """
 
     def __init__(self, named: Sequence[LegoConf]) -> None:
@@ -53,7 +54,12 @@ class ConfigIndex:
         self._indexes: dict[Path, dict[str, set[str]]] = {}
 
     def check_main_domain(self, conf: LegoConf) -> None:
-        """Raise an error if another config file owns the certificate files for this main domain."""
+        """Raise an error if `conf` would overwrite the certificate of another config file.
+
+        Two config files write the same files if they have the same LEGO_PATH and the same first
+        domain in DOMAINS. Only one of them passes this check, normally the config file that issued
+        the current certificate.
+        """
         candidates = self.by_main_domain[conf.certificates_directory, conf.stem]
         owner = min(candidates, key=_ownership_rank) if len(candidates) > 1 else conf
         if owner.identity != conf.identity:
@@ -66,10 +72,11 @@ class ConfigIndex:
             )
 
     def is_unindexed_config(self, identity: str) -> bool:
-        """Return True if a config file exists at this path, but is not in the index.
+        """Return True if a config file exists at the path `identity`, but is not in this index.
 
-        Such a file may be in use, for example by a separate cron job. `identity` is the file's
-        resolved path. A sample file in /etc/freens that is not filled in does not count.
+        Such a file might still be in use, for example by a separate cron job. The path must have
+        its symlinks resolved. The result is False for a sample file in /etc/freens that the user
+        has not filled in.
         """
         if identity in self._confs or not os.path.isfile(identity):
             return False
@@ -78,11 +85,13 @@ class ConfigIndex:
         )
 
     def find_stems(self, conf: LegoConf, keys: Iterable[str]) -> set[str]:
-        """Return the stems of the stored certificates that may belong to this config file.
+        """Return the names of the certificate files that might belong to this config file.
 
-        A stem is a file name without its extension, such as app.example.com. A stem is returned if
-        its issuance record refers to `conf`, or if it matches one of `keys`. A key can be a stem,
-        the stem of a recorded main domain, or a certificate's serial number.
+        The names have no extension, for example {"app.example.com"}. The result includes each
+        certificate that was issued with `conf`, and each certificate that matches one of `keys`.
+
+        A key is compared with the certificate's file name and serial number. If the file is a copy
+        of another certificate file, the key is also compared with that file's name.
         """
         index = self._indexes.setdefault(conf.certificates_directory, defaultdict(set))
         if not index:
@@ -103,11 +112,12 @@ def stems_in(directory: Path) -> list[str]:
 
 
 def _ownership_rank(conf: LegoConf) -> tuple[bool, bool, int, str]:
-    """Return a sort key for config files with the same main domain. The lowest owns the files.
+    """Return a sort key for choosing between config files that write the same certificate file.
 
-    The config file that issued the stored certificate comes first. Next come config files that list
-    all of the certificate's domains. After that, the shortest file name wins, because a backup
-    usually has a longer name than the original.
+    The config file with the lowest key is chosen. The config file that issued the current
+    certificate sorts first. Next come config files that list all of the certificate's domains.
+    After that, the shortest file name wins, because a backup usually has a longer name than the
+    original.
     """
     record = read_record(record_path(conf.directory, conf.stem))
     certificate = try_read_certificate(conf.file(conf.stem, ".crt"))

@@ -1,6 +1,6 @@
 """Deciding whether a config file needs a new certificate. Nothing here changes a file.
 
-`decide` compares the stored certificate with the config file. It returns an `Order` that says what
+`decide` compares the certificate on disk with the config file. It returns an `Order` that says what
 to ask lego for, or raises an error that refuses the renewal.
 
 A refusal is repeated on every run, until the user acts or the certificate expires. So a renewal is
@@ -10,7 +10,7 @@ refused only if it would do one of these kinds of harm, and `--force` overrides 
 - It would replace a private key that --reuse-key is meant to keep.
 - It would replace a production certificate with a staging certificate.
 - It would overwrite a certificate that belongs to another config file.
-- It would be repeated on every run, because the reload hook moves the new files away.
+- It would lead to a new order on every run, because the reload hook moves the new files away.
 """
 
 from __future__ import annotations
@@ -44,7 +44,10 @@ class Need(Enum):
 
 @dataclass(frozen=True)
 class Order:
-    """What to request from lego in one run. The new certificate is checked against these values."""
+    """Describes the certificate request for one run of lego.
+
+    Afterwards, the certificate that lego obtained is checked against these values.
+    """
 
     need: Need
     # A message that says how the stored certificate differs from the config file, or "".
@@ -89,10 +92,11 @@ def decide(
 def with_renewal_window(
     conf: LegoConf, certificate: Certificate
 ) -> tuple[Certificate, Diagnosis | None]:
-    """Return the certificate with the renewal window that --days sets, and a warning or None.
+    """Apply lego's --days flag to the certificate, and return (certificate, warning).
 
-    If --days is so large that the certificate would always be due, the certificate keeps its
-    default window, and the second item is a warning about that.
+    With --days 20, the returned certificate is due for renewal 20 days before it expires, and the
+    warning is None. If --days is so large that the certificate would always be due, the certificate
+    is returned unchanged, with a warning.
     """
     days = conf.flag_value("--days") or ""
     if not days.isdecimal():
@@ -108,9 +112,14 @@ def with_renewal_window(
 
 
 def has_outdated_copies(stored: StoredCertificate, order: Order) -> bool:
-    """Return True if the certificate's copy under an earlier main domain is out of date.
+    """Return True if a file that should be a copy of the current certificate is out of date.
 
-    The result is False if a new certificate is needed anyway, because that updates all the files.
+    lego names the files after the first domain in DOMAINS. If the user changes that domain from
+    old.example.com to new.example.com, old.example.com.crt is kept as a copy of
+    new.example.com.crt.
+
+    If `order` requests a new certificate, the result is False, because installing that certificate
+    updates every copy.
     """
     return order.need is Need.ARI_CHECK and any(
         record.serial != stored.record.serial
@@ -160,10 +169,10 @@ def _need(
     *,
     force: bool,
 ) -> tuple[Need, str]:
-    """Return the kind of request that lego has to make, and a message about any changed setting.
+    """Decide whether lego has to order, renew, or only check the CA's renewal advice (ARI).
 
-    The message says how the stored certificate differs from the config file. It is empty if they
-    agree.
+    Return that decision and a message. If a changed setting is the reason, the message says so, for
+    example "EMAIL in lego.conf has changed ...". In all other cases the message is empty.
     """
     conf = stored.conf
     record = stored.record
@@ -201,9 +210,10 @@ def _is_from_another_ca(stored: StoredCertificate) -> bool:
 
 
 def _keys_to_reuse(stored: StoredCertificate) -> list[Path]:
-    """Return the certificate's private key files if --reuse-key is set, or else an empty list.
+    """Return the certificate's private key files, or an empty list if --reuse-key is not set.
 
-    There can be several, because the certificate is also stored under its earlier main domains.
+    There can be several files. If the user has changed the first domain in DOMAINS, both
+    old.example.com.key and new.example.com.key can exist.
     """
     if not stored.conf.switch("--reuse-key"):
         return []
@@ -216,7 +226,8 @@ def _why_key_cannot_be_reused(
 ) -> str | None:
     """Return the reason why lego cannot reuse the private key, or None if it can.
 
-    lego reuses a key only when it renews an existing certificate, and not in every such case.
+    For example, lego cannot reuse the key if the key's certificate is missing, or if --key-type has
+    changed.
     """
     if not stored.has_pair:
         return "the certificate for that key is missing or damaged"
@@ -232,7 +243,7 @@ def _why_key_cannot_be_reused(
 
 
 def _dropped_names(stored: StoredCertificate) -> list[str]:
-    """Return the domains of the stored certificate that are not in DOMAINS."""
+    """Return the domains that the current certificate has, but the config file does not list."""
     return [name for name in stored.record.names if name not in stored.conf.domains]
 
 

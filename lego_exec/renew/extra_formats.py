@@ -6,14 +6,15 @@ are the "extra formats". Users also create or change such files themselves, ofte
 so the file name alone does not show that a file may be overwritten. The rules are:
 
 1. --pem and --pfx in the config file turn a format on, and --pem=false and --pfx=false turn it off.
-   With neither, a .pem file is still renewed if it starts with the current chain and key, as lego
-   writes it.
-2. An existing file without a private key is never overwritten, because others may be allowed to
-   read it.
+   If --pem is not set at all, an existing .pem file is renewed if it looks as if lego wrote it:
+   the file starts with the current chain, followed by the private key.
+2. An existing file without a private key is never overwritten. Other users might be able to read
+   that file, and the new file would contain the key.
 3. If no .pfx password is configured, a .pfx file with the user's own password is not overwritten.
-4. A problem with one of these files never stops a renewal. The only order that they cause is a
-   single one after a format is turned on, or its settings change.
-5. A file that holds an older certificate is reported on every run, until it is updated or deleted,
+4. A problem with one of these files never stops a renewal.
+5. When the user turns a format on or changes its settings, one new certificate is ordered. These
+   files never cause an order for any other reason.
+6. A file that holds an older certificate is reported on every run, until it is updated or deleted,
    or its format is turned off.
 
 For example, a hook exports app.example.com.pfx, and the config file has no --pfx. `lego-renew`
@@ -47,7 +48,10 @@ FORMATS = ("pem", "pfx")
 
 @dataclass
 class ExtraFormatPlan:
-    """Which .pem and .pfx files will be written with the next certificate, and which cannot be."""
+    """Lists the .pem and .pfx files to write when the certificate is next issued.
+
+    It also lists the files that the user wants but that cannot be written.
+    """
 
     pfx_format: str
     # The requested formats, each with a hash of its settings, for the next issuance record.
@@ -140,11 +144,13 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
 
 
 def holds_certificate(path: Path, present: Certificate, password: str) -> bool | None:
-    """Return True if a .pem or .pfx file holds the certificate `present`, False if an older one.
+    """Check whether a .pem or .pfx file contains the current certificate, `present`.
 
-    Return None if the file is missing, has no certificate, or has a newer certificate. If
-    `password` does not open a .pfx file, the file counts as up to date if it was modified after
-    `present` became valid.
+    Return True if it does, and False if it contains an older certificate. Return None if the file
+    is missing, has no certificate, or has a newer certificate.
+
+    If `password` does not open a .pfx file, only the file's modification time is checked. The
+    result is True if the file was modified after the current certificate became valid.
     """
     held = try_read_certificate(path) if path.suffix == ".pem" else open_pfx(path, password)
     if held and held.serial == present.serial:
@@ -170,18 +176,26 @@ def _each_file(stored: StoredCertificate) -> list[tuple[str, Path]]:
 
 
 def _is_wanted(stored: StoredCertificate, name: str, path: Path) -> bool:
-    """Return True if the file at `path` should be written. `name` is its format, "pem" or "pfx"."""
+    """Return True if the user wants this .pem or .pfx file to be written at each renewal.
+
+    `name` is "pem" or "pfx". The flag --pem or --pfx in the config file decides. If that flag is
+    not set, the result is True only if lego has written the certificate's existing .pem file.
+    """
     is_asked_for = stored.conf.switch(f"--{name}")
     if is_asked_for is not None:
         return is_asked_for
-    # After a change of the main domain, write a .pem file if the earlier main domain has one.
+    # If the main domain has changed, write new.example.com.pem if lego wrote old.example.com.pem.
     if path.stem not in stored.records and not os.path.lexists(path):
         return _is_pem_from_lego(stored.file(path.suffix))
     return _is_pem_from_lego(path)
 
 
 def _is_pem_from_lego(path: Path) -> bool:
-    """Return True if this is a .pem file as lego writes it: the .crt file, then the .key file."""
+    """Return True if this .pem file looks as if lego wrote it.
+
+    lego's app.example.com.pem starts with the contents of app.example.com.crt, followed by the
+    contents of app.example.com.key.
+    """
     chain, key = (
         read_bytes_or_empty(path.with_suffix(".crt")),
         read_bytes_or_empty(path.with_suffix(".key")),
@@ -212,13 +226,15 @@ def _why_pfx_cannot_be_written(conf: LegoConf, pfx_format: str, lego_flags: Coll
 
 
 def _needs_password(stored: StoredCertificate, path: Path) -> bool:
-    """Return True if replacing this .pfx file would change the user's password to lego's default.
+    """Return True if the user must configure a password before this .pfx file can be renewed.
 
-    A file that `lego-renew` itself wrote with the default password may be replaced. If that file
-    now has another password, a hook has re-encrypted it, and will re-encrypt the next file too.
+    Without --pfx.pass, lego encrypts the new file with its default password. That would break a
+    service that opens the existing file with the user's own password.
     """
     record = stored.records.get(path.stem)
     with_default = [pfx_digest(DEFAULT_PFX_PASSWORD, each) for each in (None, *PFX_FORMATS)]
+    # If `lego-renew` wrote the file with the default password, it is safe to replace. If the file
+    # now has another password, a hook has re-encrypted it, and will re-encrypt the next file too.
     if record and not record.is_taken_over and record.asked.get("pfx") in with_default:
         return False
     return has_unknown_password(stored.conf, path)
@@ -234,7 +250,11 @@ def _missing_password(path: Path) -> Diagnosis:
 
 
 def _was_deleted(stored: StoredCertificate, name: str, path: Path) -> bool:
-    """Return True if a requested .pem or .pfx file is gone, and no hook can have moved it."""
+    """Return True if a .pem or .pfx file that the user asked for earlier is now missing.
+
+    If a reload hook is configured, the result is always False, because the hook might move the file
+    on purpose.
+    """
     record = stored.records.get(path.stem)
     was_written = record is not None and name in record.asked
     return was_written and not stored.conf.reload_hook and not os.path.exists(path)

@@ -55,7 +55,8 @@ class Flag(NamedTuple):
     def word(self, known: Collection[str]) -> str:
         """Return this flag as one command-line argument, such as --days=30.
 
-        `known` holds the flags that the installed lego supports, and decides which name is used.
+        `known` holds the flags that the installed lego supports. If that version has renamed the
+        flag, the new name is used, such as --renew-days=30.
         """
         name = spelling(self.name, known) or self.name
         return name if self.value is None else f"{name}={self.value}"
@@ -94,9 +95,10 @@ def read_flags(environ: Mapping[str, str]) -> list[Flag]:
 
 
 def without_flags(environ: Mapping[str, str]) -> dict[str, str]:
-    """Return a copy of the environment without the variables that stand for lego flags.
+    """Return a copy of the environment without the variables that set lego flags.
 
-    Those settings are passed to lego as flags instead. Empty LEGO_* variables are removed too.
+    For example, LEGO_PFX is removed, because `lego-renew` passes --pfx on lego's command line.
+    Empty LEGO_* variables are removed too.
     """
     empty = [name for name in environ if name.startswith("LEGO_") and not environ[name]]
     return {name: environ[name] for name in environ.keys() - {*VARIABLES.values(), *empty}}

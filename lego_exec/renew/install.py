@@ -10,9 +10,12 @@ certificate with the wrong key. To prevent that, a renewal has three steps:
 If step 3 is interrupted, the next run finds the ready directory and repeats that step, without
 ordering another certificate.
 
-Besides lego's files, the ready directory holds note.json, which is the new issuance record, and
-stems.json. That file lists the file names to install the certificate under ("stems"), the files
-that lego wrote ("files"), and the .pem and .pfx files that must not be replaced ("left").
+Besides lego's files, the ready directory holds two JSON files. note.json records how the new
+certificate was issued. stems.json has three lists:
+
+- "stems" has the names to give the installed files, without extension, such as app.example.com.
+- "files" has the files that lego wrote.
+- "left" has the .pem and .pfx files that must not be replaced.
 """
 
 from __future__ import annotations
@@ -66,8 +69,9 @@ def check_replaceable(stored: StoredCertificate) -> None:
 def prepare_work_directory(stored: StoredCertificate, order: Order) -> Path:
     """Create a fresh work directory to use as lego's --path, and return its path.
 
-    The current certificate is copied into it if the order needs that. Its `accounts` is a symlink
-    to the real directory, so that a newly registered account is kept even if the order fails.
+    If `order` needs the current certificate and key, they are copied into the work directory. The
+    subdirectory `accounts` is a symlink to LEGO_PATH/accounts, so that a newly registered ACME
+    account is kept even if the order fails.
     """
     directory = stored.conf.directory
     work = directory / WORK
@@ -101,9 +105,9 @@ def work_file(stored: StoredCertificate, extension: str) -> Path:
 def verify(stored: StoredCertificate, order: Order) -> Certificate | None:
     """Check the new certificate that lego wrote to the work directory, and return it.
 
-    Return None if lego wrote no new certificate. Raise an error if the certificate has expired, or
-    does not match its key or the order. An invalid .pem or .pfx file is only deleted, with a
-    warning.
+    Return None if lego wrote no new certificate. Raise an error if the certificate has expired,
+    does not match its private key, or differs from what was requested. An invalid .pem or .pfx file
+    is not an error: the file is deleted and a warning is logged.
     """
     chain, key = work_file(stored, ".crt"), work_file(stored, ".key")
     if not chain.exists():
@@ -155,9 +159,11 @@ def commit(stored: StoredCertificate, order: Order, certificate: Certificate) ->
 
 
 def commit_copies(stored: StoredCertificate, order: Order) -> None:
-    """Mark a copy of the current certificate's files as ready to install.
+    """Prepare to install the current certificate again, without ordering a new one.
 
-    Installing the copy updates the files under earlier main domains, without a new order.
+    This is needed when the first domain in DOMAINS has changed, and a file with the previous name
+    is out of date. For example, the next call of `install` replaces old.example.com.crt with a copy
+    of new.example.com.crt.
     """
     prepare_work_directory(stored, order)
     for path in (each for each in order.extra_formats.written if each.stem == stored.stem):
@@ -172,7 +178,11 @@ def commit_copies(stored: StoredCertificate, order: Order) -> None:
 
 
 def _mark_ready(stored: StoredCertificate, order: Order, record: IssuanceRecord) -> None:
-    """Add note.json and stems.json to the work directory, and rename it to the ready directory."""
+    """Rename lego's work directory to `ready`, which tells `install` to install its files.
+
+    Two files are added before the rename. note.json holds `record`, and stems.json lists the file
+    names to install.
+    """
     work = stored.conf.directory / WORK
     files = sorted((work / "certificates").iterdir())
     for path in files:
@@ -221,9 +231,9 @@ def install(directory: Path) -> None:
 def _can_replace(path: Path) -> bool:
     """Return True if a .pem or .pfx file can be replaced. If it cannot, log a warning.
 
-    The test replaces the file with a copy of itself. It runs before the real replacement, so that a
-    problem with this file does not stop the installation of the certificate and its key. A
-    temporary error, such as a full disk, is raised instead, so that the next run tries again.
+    To find out, this function replaces the file with a copy of itself. The caller can skip a file
+    that fails this check, and still install the certificate and its key. A temporary error, such as
+    a full disk, raises an exception, so that the next run tries again.
     """
     try:
         if path.exists():
@@ -240,7 +250,7 @@ def _can_replace(path: Path) -> bool:
 
 
 def _check_ready(ready: Path, contents: Mapping[str, list[str]], record: IssuanceRecord) -> None:
-    """Raise an error if a file in the ready directory is missing or damaged."""
+    """Raise an error if a file to install from the directory `ready` is missing or damaged."""
     stems = contents.get("stems")
     try:
         if not (stems and record.serial):
@@ -259,9 +269,12 @@ def _check_ready(ready: Path, contents: Mapping[str, list[str]], record: Issuanc
 def _replace_all(sources: Mapping[Path, Path], default_model: Path | None) -> None:
     """Replace several files together. `sources` maps each target to the file with its new content.
 
-    All new files and backups are written first, and are then renamed into place with signals
-    blocked. If a rename fails, the targets that were already replaced are restored. A target keeps
-    its owner, mode and ACL. A target that does not exist yet gets those of `default_model`.
+    The new content and a backup of each target are first written to temporary files. The new files
+    are then renamed to the targets while signals are blocked. If a rename fails, the targets that
+    were already replaced are restored.
+
+    An existing target keeps its owner, mode and ACL. A new target gets the owner, mode and ACL of
+    the file `default_model`.
     """
     drafts = {target: _draft_of(target) for target in sources}
     backups = {each: each.with_name(f".{each.name}.old") for each in sources if each.exists()}

@@ -81,7 +81,7 @@ class Lego:
         return [name for name in passed if not spelling(name, self.flags)]
 
     def can_check_ari(self, certificate: Certificate) -> bool:
-        """Return True if lego can check the CA's renewal advice (ARI) without always renewing."""
+        """Return True if lego can be told to renew only when the CA asks for it through ARI."""
         if self._is_version_5:
             return True
         has_ari = not self._flags["renew"].isdisjoint({"--ari-disable", "--ari-enable"})
@@ -109,10 +109,10 @@ class Lego:
         return run_lego(conf, self._command(order, work, flags), environ, work)
 
     def _may_register(self, order: Order) -> bool:
-        """Return True if lego 4 may have to register a new ACME account for this order.
+        """Return True if lego 4 might have to register a new ACME account for this order.
 
-        With a wrapper script the CA may be unknown, so an existing account may not be the right
-        one.
+        If lego runs through the user's wrapper script, that script can choose any CA. An existing
+        account might belong to a different CA, so it does not rule out a registration.
         """
         conf = self._conf
         return not order.starts_from_old_files and not (conf.ca and account_directories(conf))
@@ -168,7 +168,11 @@ class Lego:
         return flags
 
     def _renewal_flags(self, order: Order) -> list[str]:
-        """Return the flags that make lego renew now, or only if the CA asks for it through ARI."""
+        """Return the flags that tell lego when to renew.
+
+        For an ARI check, lego renews only if the CA asks for an early renewal. For any other order,
+        lego renews now.
+        """
         flags = ["--no-random-sleep"]  # The timer and the cron job have their own random delay.
         if order.need is Need.ARI_CHECK:
             # Do not pass --force-cert-domains here. If the CA has added a domain to the

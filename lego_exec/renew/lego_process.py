@@ -1,9 +1,9 @@
 """Running lego as a subprocess with a time limit, and reporting why it failed.
 
 Since version 4.21, lego sleeps for as long as the CA's `Retry-After` header says. After a rate
-limit that can be days, and no other certificate would be renewed meanwhile. So lego is killed when
-it has made no progress for too long. lego makes progress whenever it prints something other than a
-retry message, and for as long as `lego-freens` is running.
+limit, this sleep can last for days, and would delay the renewal of all other certificates. To
+prevent that, lego is killed when it has made no progress for too long. Any output other than a
+retry message counts as progress. So does the time in which the `lego-freens` script is running.
 """
 
 from __future__ import annotations
@@ -56,14 +56,16 @@ class LegoResult:
     status: int = 0  # The status is negative if lego was killed by a signal.
     output: str = ""
     has_challenged: bool = False
-    script_errors: str = (
-        ""  # The errors of `lego-freens`, and the message about a time limit, if any.
-    )
+    # The errors of `lego-freens`, and the message about a time limit, if any.
+    script_errors: str = ""
     began: float = field(default_factory=time.monotonic)
 
     @property
     def has_started_order(self) -> bool:
-        """Return True if lego began to order a certificate, and did not only check for renewal."""
+        """Return True if lego began to order a certificate.
+
+        The result is False if lego only checked whether renewal is due.
+        """
         return self.has_challenged or "Trying renewal" in self.output
 
     @property
@@ -146,7 +148,8 @@ def run_lego(conf: LegoConf, command: list[str], environ: dict[str, str], work: 
 def _read_output(lego: subprocess.Popen[bytes], log: Path, extra_seconds: float) -> Iterator[bytes]:
     """Yield lego's output as it arrives, and raise `TimeoutError` if lego stops making progress.
 
-    `log` is the challenge log of `lego-freens`. `extra_seconds` is added to the time limit.
+    `log` is the file in which the `lego-freens` script records each challenge. It shows whether
+    that script is running. `extra_seconds` is added to the time limit.
     """
     assert lego.stdout
     last_progress = time.monotonic()
@@ -164,15 +167,16 @@ def _read_output(lego: subprocess.Popen[bytes], log: Path, extra_seconds: float)
 
 
 def _stall_limit(log: Path) -> float:
-    """Return how many seconds lego may now go without progress.
+    """Return the number of seconds without progress after which lego is killed.
 
-    `log` is the challenge log, which `lego-freens` creates at the first challenge.
+    The limit is longer after the first challenge, because a CA can be slow to validate. The
+    `lego-freens` script creates the file `log` at the first challenge.
     """
     return VALIDATION_STALL_SECONDS if log.exists() else STALL_SECONDS
 
 
 def _is_script_running(log: Path) -> bool:
-    """Return True if `lego-freens` is running. It holds a lock on the challenge log meanwhile."""
+    """Return True if `lego-freens` is running. That script locks the file `log` while it runs."""
     # On NFS, an exclusive lock needs a file that is open for writing.
     with suppress(FileNotFoundError), log.open("r+") as file:
         try:

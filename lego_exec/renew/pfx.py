@@ -52,7 +52,11 @@ def open_pfx(path: Path, password: str) -> Certificate | None:
 
 
 def has_unknown_password(conf: LegoConf, path: Path) -> bool:
-    """Return True if no .pfx password is configured, and lego's default does not open the file."""
+    """Return True if this .pfx file has a password that `lego-renew` does not know.
+
+    This means that the config file has no --pfx.pass, and lego's default password does not open the
+    file.
+    """
     if path.suffix != ".pfx" or conf.flag_value("--pfx.pass") is not None:
         return False
     return pfx_has_key(path) and open_pfx(path, DEFAULT_PFX_PASSWORD) is None

@@ -20,9 +20,10 @@ from certbot_dns_freens.freens.settings import read_file
 
 @dataclass(frozen=True)
 class IssuanceRecord:
-    """How a stored certificate was issued. Times are in seconds since the epoch.
+    """Describes how a certificate was issued: with which config file, CA, domains and flags.
 
-    The field names are the keys of the JSON file, so they must not be changed.
+    The record is saved as a JSON file. The field names are the keys of that file, so they must not
+    be changed. Times are in seconds since the epoch.
     """
 
     serial: str = ""  # The serial number of the certificate that this record describes.
@@ -49,14 +50,19 @@ class IssuanceRecord:
 
 
 def record_path(directory: Path, stem: str) -> Path:
-    """Return the path of the issuance record for the certificate STEM.crt in a LEGO_PATH."""
+    """Return the path of the JSON file that records how a certificate was issued.
+
+    For example, if `stem` is app.example.com, the path is
+    DIRECTORY/lego-renew/app.example.com.json.
+    """
     return directory / "lego-renew" / f"{stem.lower()}.json"
 
 
 def read_record(path: Path) -> IssuanceRecord:
-    """Read an issuance record that was written by this release or by an earlier one.
+    """Read the JSON file that records how a certificate was issued.
 
-    If the file is missing or damaged, return a record with default values.
+    Files from earlier releases of `lego-renew` are also accepted. If the file is missing or
+    damaged, return a record with default values.
     """
     stored = read_json(path)
     # In stored format 3, this key means that a run was interrupted. lego may have replaced the

@@ -62,10 +62,12 @@ def renew(conf: LegoConf, config_index: ConfigIndex, *, force: bool) -> int:
 
 
 def _can_skip_lego(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
-    """Return True if there is no need to run lego, not even to check the CA's renewal advice (ARI).
+    """Return True if lego does not have to run at all.
 
-    This also logs a warning if --days is too large, and tells a user at a terminal when renewal is
-    due.
+    lego has to run to order a certificate, or to check the CA's renewal advice (ARI).
+
+    This function also logs a warning if --days is too large. If lego is skipped and the output is a
+    terminal, it prints the date on which renewal is due.
     """
     if stored.certificate is None:
         return False
@@ -86,8 +88,9 @@ def _can_skip_lego(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
 def _reload(stored: StoredCertificate, config_index: ConfigIndex) -> None:
     """Run the reload hook, unless it has already succeeded for the current certificate.
 
-    If the hook moves or changes the certificate or its key, record that and raise an error.
-    Otherwise every later run would find the certificate missing, and order a new one.
+    If the hook moves or changes the certificate or its key, raise an error, and block new orders
+    until renewal is due. Without that block, every later run would find the certificate missing and
+    would order a new one.
     """
     if stored.record.is_reloaded or not (stored.certificate and stored.has_pair):
         return
@@ -153,8 +156,9 @@ def _obtain(stored: StoredCertificate, lego: Lego, order: Order, *, force: bool)
 def _run_lego(stored: StoredCertificate, lego: Lego, order: Order) -> LegoResult:
     """Run lego, and run it again if it failed because its ACME account was never registered.
 
-    There are at most three runs: with the account key of lego 5, with a key left by lego 4, and
-    with a new key.
+    Each attempt uses a different account key, and there are at most three attempts. The first uses
+    the key that lego 5 saved. The second uses the older key from lego 4, if there is one. The last
+    uses a new key.
     """
     for _ in range(3):
         run = lego.run(order, install.prepare_work_directory(stored, order))

@@ -1,4 +1,4 @@
-"""Finding the stored certificate of a config file, and all the file names that it is stored under.
+"""Finding a config file's current certificate on disk, and any copies with other file names.
 
 lego names a certificate's files after its main domain, the first entry in DOMAINS. The file name
 without its extension is called the "stem" here. For example, the main domain *.example.com has the
@@ -13,14 +13,15 @@ to
     DOMAINS="www.example.com app.example.com"
 
 lego now writes www.example.com.crt, but the web server may still read app.example.com.crt, which
-would expire unnoticed. So `lego-renew` writes each new certificate under both stems. The rules are:
+would expire unnoticed. So `lego-renew` writes each new certificate to both files. There are two
+exceptions, in which this config file leaves app.example.com.crt unchanged:
 
-1. A stem belongs to the config file that has it as its main domain. No other config file writes
-   files under that stem.
-2. The files under an earlier main domain are renewed too, unless that would remove a domain from
-   them that this config file never had.
+1. Another config file now has app.example.com as its main domain. The file belongs to that config
+   file.
+2. app.example.com.crt covers an additional domain that this config file never listed. Overwriting
+   the file would lose that domain.
 
-If these rules miss a file, `freens-acme status` reports the file before it expires, because
+If a file is no longer renewed, `freens-acme status` reports the file before it expires, because
 `status` checks every certificate in the directory.
 """
 
@@ -47,7 +48,7 @@ from .record import IssuanceRecord, read_json, read_record, record_path, write_r
 
 @dataclass(frozen=True)
 class StoredCertificate:
-    """A snapshot of one config file's certificate in LEGO_PATH, with its issuance records."""
+    """Holds a config file's current certificate, as read from disk, and how it was issued."""
 
     conf: LegoConf
     certificate: Certificate | None
@@ -60,7 +61,7 @@ class StoredCertificate:
 
     @property
     def stem(self) -> str:
-        """Return the file name, without extension, that the current certificate is read from."""
+        """Return the name of the current certificate's file without ".crt", such as example.com."""
         return next(iter(self.records))
 
     @property
@@ -69,7 +70,11 @@ class StoredCertificate:
 
     @property
     def stems(self) -> list[str]:
-        """Return every file name, without extension, that the next certificate is written under."""
+        """Return the file names, without extension, to use when a new certificate is installed.
+
+        If the user has changed the first domain in DOMAINS, the previous name is included too, for
+        example ["new.example.com", "old.example.com"].
+        """
         return list(dict.fromkeys([self.conf.stem, self.conf.typed_stem, *self.records]))
 
     @cached_property
@@ -89,11 +94,12 @@ class StoredCertificate:
         return self.conf.file(self.stem, extension)
 
     def save_records(self, **changes: Any) -> None:
-        """Write the certificate's issuance records to disk, with the field values in `changes`.
+        """Write the JSON files that record how this certificate was issued.
 
-        Stems that differ only in letter case share one record file, which gets the first stem's
-        record.
+        `changes` gives new values for fields of the records, such as `is_reloaded=True`.
         """
+        # Stems that differ only in letter case share one record file. The order is reversed so that
+        # the first stem's record is the one that is written.
         paths = {record_path(self.conf.directory, stem): stem for stem in reversed(self.records)}
         for path, stem in paths.items():
             record = replace(self.records[stem], **changes)
@@ -102,7 +108,7 @@ class StoredCertificate:
 
 
 class _StoredFiles:
-    """The certificate and the issuance record that are stored under one file name."""
+    """Holds the certificate from one .crt file, and the record of how it was issued."""
 
     def __init__(self, conf: LegoConf, stem: str) -> None:
         self.stem = stem
@@ -115,7 +121,7 @@ class _StoredFiles:
 
 
 def read_stored(conf: LegoConf, config_index: ConfigIndex) -> StoredCertificate:
-    """Read the certificate and the issuance records that LEGO_PATH holds for a config file."""
+    """Read a config file's current certificate from disk, with the records of how it was issued."""
     found = _find_files(conf, config_index)
     records = {files.stem: _completed_record(conf, files) for files in found}
     stem, certificate = found[0].stem, found[0].certificate
@@ -138,9 +144,12 @@ def read_stored(conf: LegoConf, config_index: ConfigIndex) -> StoredCertificate:
 
 
 def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]:
-    """Return the config file's stored certificates: first under its main domain, then earlier ones.
+    """Return the certificate files in LEGO_PATH that belong to this config file.
 
-    If no certificate is stored yet, the list has one empty entry for the current main domain.
+    The file that is named after the first domain in DOMAINS comes first. It is followed by the
+    files that are still named after a previous first domain, such as old.example.com.crt.
+
+    If there is no certificate yet, the list has one item, whose `certificate` is None.
     """
     current = _StoredFiles(conf, conf.stem)
     serial = current.certificate.serial if current.certificate else ""
@@ -169,9 +178,11 @@ def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]
 def _is_under_earlier_main_domain(
     conf: LegoConf, other: _StoredFiles, current: _StoredFiles
 ) -> bool:
-    """Return True if `other` is this config file's certificate under an earlier main domain.
+    """Return True if `other` is this config file's certificate with a previous file name.
 
-    `current` holds the files under the current main domain.
+    lego names the files after the main domain, which is the first domain in DOMAINS. If the user
+    has changed that domain from old.example.com to new.example.com, the result is True when `other`
+    is old.example.com.crt and `current` is new.example.com.crt.
     """
     record = other.record
     if record.first == conf.stem:
@@ -193,11 +204,11 @@ def _is_under_earlier_main_domain(
 
 
 def _completed_record(conf: LegoConf, files: _StoredFiles) -> IssuanceRecord:
-    """Return the issuance record for a stored certificate, with any unknown facts filled in.
+    """Return the record of how a certificate was issued, with any unknown values filled in.
 
-    The record may be missing or outdated, for example because the user ran lego by hand. The
-    certificate is then assumed to match the config file, so that it is not replaced before it is
-    due.
+    The record on disk can be missing or outdated, for example because the user ran lego by hand.
+    Unknown values, such as the CA and the email address, are taken from the config file. This
+    avoids replacing the certificate before it is due, only because those values are unknown.
     """
     record, certificate = files.record, files.certificate
     if certificate is None:
@@ -230,10 +241,11 @@ def _can_take_over(conf: LegoConf, path: Path) -> bool:
 def target_of(path: Path, stems: Collection[str]) -> Path:
     """Return the file to overwrite when a new certificate file is installed at `path`.
 
-    If `path` is a symlink, this is normally the file that it points to. But if the symlink points
-    to a file of a different certificate, managed by certbot or by lego, the symlink itself is
-    replaced, so that the other certificate stays intact. `stems` holds this certificate's own file
-    names, without extension.
+    Normally symlinks are followed, and the result is the real file. But a symlink can point to a
+    different certificate, which certbot or lego also renews. That certificate must stay intact, so
+    in this case the result is the symlink itself.
+
+    `stems` holds this certificate's own file names without extension, such as app.example.com.
     """
     directory = real_path(path.parent)
     targets = (directory / path.readlink(), real_path(path)) if path.is_symlink() else ()
@@ -257,9 +269,10 @@ def _is_lego_directory(directory: Path) -> bool:
 
 
 def _is_named_after_own_domain(directory: Path, stem: str) -> bool:
-    """Return True if the certificate in DIRECTORY/STEM.crt covers the domain that STEM stands for.
+    """Return True if the file DIRECTORY/STEM.crt is named after one of its certificate's domains.
 
-    lego names all its files in this way, so such a file is probably managed by lego.
+    An example is _.example.com.crt with a certificate for *.example.com. lego names all its files
+    in this way, so such a file was probably written by lego.
     """
     certificate = try_read_certificate(directory / f"{stem}.crt")
     names = [stem_of(show(name)) for name in certificate.names] if certificate else []
