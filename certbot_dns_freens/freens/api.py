@@ -138,8 +138,8 @@ class Account:
         records are checked before the POST is repeated.
 
         `before_sending` is called just before each POST, and can raise an error to prevent it.
-        `on_unanswered` is called when FreeNS does not answer a POST, because FreeNS may still store
-        the record at any later time.
+        `on_unanswered` is called when FreeNS does not answer a POST. The call warns the caller that
+        FreeNS might still store the record later.
         """
         path = f"/domains/{entry.zone.id}/records"
         name = show(entry.name.relativize(entry.zone.name))
@@ -184,8 +184,9 @@ class Account:
         """Return True if the failed POST may have created the record anyway.
 
         Return False for a rate limit error, because a rate-limited request changes nothing. The
-        caller can then repeat the POST without first checking the zone's records. This matters
-        under a strict rate limit, where those checks could use up all allowed requests.
+        caller can then repeat the POST without first checking the zone's records. Each check is one
+        more API request, so under a strict rate limit, the checks could use up all allowed
+        requests.
         """
         # A rate limiter may respond with any HTTP status. If a POST fails twice with the same
         # status, and the record was not created in between, `create` adds that status to
@@ -199,8 +200,8 @@ class Account:
         """Call `attempt` until it succeeds or the retry timeout expires, and return its result.
 
         Only temporary errors are retried. The timeout restarts whenever any other request of this
-        Account succeeds, so that a rate limit slows a large operation down but does not make it
-        fail.
+        Account succeeds. As a result, an operation with many requests does not time out just
+        because the API has a rate limit.
         """
         started = time.monotonic()
         backoff = FIRST_BACKOFF_SECONDS
@@ -227,7 +228,7 @@ class Account:
     def _raise_if_out_of_time(self, error: Transient, seconds_left: float) -> None:
         """Raise RetriesExhausted if there is no time left for another retry.
 
-        The error is also raised if the API's Retry-After header asks for too long a wait.
+        Also raise RetriesExhausted if the wait in the API's Retry-After header is too long.
         """
         found = error.diagnosis
         if seconds_left <= 0:

@@ -15,8 +15,8 @@ class Deadline:
     """A time limit for an operation, which can also be cancelled from another thread.
 
     `check` raises an error after `seconds` have passed, after `cancel` is called, or after any of
-    `events` is set. The operation calls `check` between blocking calls, so it can take up to one
-    socket timeout to stop.
+    `events` is set. The operation calls `check` only between blocking network calls, so the
+    operation can continue for up to one socket timeout before it stops.
     """
 
     def __init__(self, seconds: float = math.inf, *events: threading.Event | None) -> None:

@@ -1,12 +1,12 @@
 """A DNS client that sees the same records as a CA, by making iterative lookups.
 
 To look up _acme-challenge.app.example.com, the client queries a name server of com, follows the
-referral to example.com, and accepts only an authoritative answer. It avoids this host's caching
-resolver for challenge names. A resolver could return old data, and it would cache the answer that a
-challenge record does not exist yet.
+referral to example.com, and accepts only an authoritative answer. The client avoids this host's
+caching resolver for challenge names. The resolver could return old data, and would cache the answer
+that a challenge record does not exist yet.
 
-The resolver is used to find the root and TLD servers and the addresses of name servers. It is also
-the fallback for CNAME records if this host cannot query name servers directly.
+The resolver is used to find the root and TLD servers and the addresses of name servers. If this
+host cannot query name servers directly, the resolver is also used to look up CNAME records.
 """
 
 from __future__ import annotations
@@ -116,8 +116,8 @@ class DnsClient:
     def zone_delegation(self, zone: Name) -> Delegation | None:
         """Look up which name servers a zone is delegated to, and which of them belong to FreeNS.
 
-        Return None if the user has listed name servers in the `nameservers` setting. Those servers
-        are used whatever the public delegation is.
+        Return None if the user has listed name servers in the `nameservers` setting. The listed
+        servers are always used, so the public delegation does not matter.
         """
         if self._nameservers:
             return None
@@ -234,8 +234,8 @@ class DnsClient:
     ) -> tuple[Message, Attempt]:
         """Send a query, and return the first authoritative answer or referral.
 
-        Each item of `attempts` gives the transport (UDP or TCP) and the timeout for one try. The
-        item that succeeded is returned with the response. Raise `NoAnswer` if all tries fail.
+        Each item of `attempts` gives the transport (UDP or TCP) and the timeout for one try. Return
+        the response and the `Attempt` that succeeded. Raise `NoAnswer` if all tries fail.
         """
         error = NoAnswer(f"no answer from {endpoint}")
         for response, attempt in responses(self.deadline, endpoint, name, kind, attempts):
@@ -315,8 +315,8 @@ class DnsClient:
     def _addresses(self, host: Name) -> Sequence[str]:
         """Return the IP addresses of a name server's host name.
 
-        The local resolver is tried first. A resolver may filter names, so if it finds no address,
-        an iterative lookup decides whether the host name exists.
+        Ask the local resolver first. If the resolver finds no address, query the authoritative name
+        servers of `host`, because some resolvers block names that do exist.
         """
 
         def look_up_iteratively() -> Sequence[str]:

@@ -132,7 +132,8 @@ class Lookup(NamedTuple):
         """Return True if the lookup failed because this host cannot query name servers directly.
 
         There are two signs of this problem: a root or TLD server does not answer, or a caching
-        resolver intercepts the query. The problem is local, so the CA's own lookups can still work.
+        resolver intercepts the query. The problem is in this host's network, so the CA's own
+        lookups can still work.
         """
         # The root and TLD servers are assumed to be always up.
         return bool(
@@ -165,8 +166,8 @@ class Delegation(NamedTuple):
         """Return True if the public DNS shows that FreeNS does not serve the zone.
 
         There are three cases: the zone is delegated to another provider, the zone is not delegated
-        at all, or the FreeNS name servers do not know the zone. A timeout alone proves nothing, and
-        gives False.
+        at all, or the FreeNS name servers do not know the zone. If the only sign of a problem is a
+        query that timed out, return False.
         """
         lookup = self.lookup
         zone_cut = lookup.zone_cut
@@ -179,8 +180,8 @@ class Delegation(NamedTuple):
     def servers(self) -> tuple[Server, ...]:
         """Return the name servers to poll for new records in the zone.
 
-        If the lookup did not find a usable delegation, return the default FreeNS name servers,
-        which may still be reachable.
+        If the lookup did not find a usable delegation, return the default FreeNS name servers. This
+        host might be able to reach those servers even though the lookup failed.
         """
         lookup = self.lookup
         arrived = not lookup.error or lookup.zone_cut.name == lookup.name

@@ -151,8 +151,9 @@ def os_errors(action: str, remedy: str = "") -> Iterator[None]:
 def read_errors(what: object, remedy: str = "") -> Iterator[None]:
     """Convert an OSError from reading the file `what` into a FreensError.
 
-    A PermissionError becomes NotPermitted, which advises running the command as another user. It
-    does not advise changing the file's permissions, because a file with a key must stay private.
+    A PermissionError becomes NotPermitted, whose message advises running the command as another
+    user. The message does not advise changing the file's permissions, because a file with a key
+    must stay private.
     """
     with os_errors(f"read {what}", remedy):
         try:

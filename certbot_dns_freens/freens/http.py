@@ -214,8 +214,9 @@ class HttpClient:
         """Send a request and return the response, whatever its HTTP status.
 
         The first attempt uses a short connect timeout, so that an unreachable IP address is skipped
-        quickly. A slow proxy or TLS handshake can exceed that timeout. In that case, this method
-        calls itself with `use_full_timeout=True`, which gives the connection more time.
+        quickly. A slow proxy or TLS handshake can exceed the short timeout. In that case, this
+        method calls itself with `use_full_timeout=True`, to try again with a longer connect
+        timeout.
         """
         seconds = self._timeout(deadline)
         connect_seconds = seconds if use_full_timeout else min(CONNECT_SECONDS, seconds / 2)

@@ -68,8 +68,8 @@ def _wildcard_host_records(dns: DnsClient, lookup: Lookup) -> list[str]:
     Suppose that another DNS provider serves example.com, and app.example.com resolves only through
     the wildcard record *.example.com. Adding _acme-challenge.app.example.com would stop that
     wildcard from matching app.example.com (RFC 4592). The user must first copy the wildcard's
-    records to app.example.com and *.app.example.com. The result is those copies, as zone file
-    lines.
+    records to app.example.com and *.app.example.com. This function returns the records to add at
+    those two names, as zone file lines.
     """
     if lookup.response is None or lookup.is_nxdomain:
         return []

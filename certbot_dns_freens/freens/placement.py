@@ -186,12 +186,12 @@ class Placer:
         """Move the planned TXT record from a wildcard CNAME to the target of that CNAME.
 
         For example, `start` plans a TXT record named *.example.com, but *.example.com is a CNAME to
-        web.example.com. The CA follows the CNAME, so the result plans the record at
+        web.example.com. The CA follows the CNAME, so the returned Placement puts the TXT record at
         web.example.com.
 
-        If there is no such CNAME, return `start` unchanged. Also return `start` if the CNAME's
-        target does not exist in the FreeNS account. `preflight` later reports that case as an
-        error.
+        If the planned record name is not a CNAME, return `start` unchanged. Also return `start` if
+        the CNAME's target does not exist in the FreeNS account. The `preflight` function later
+        reports the missing target as an error.
         """
         end = start
         while targets := end.zone_records.aliases.get(end.record_name):
@@ -265,8 +265,9 @@ class Placer:
     def _zone_serving(self, name: Name) -> Zone | None:
         """Return the account's zone that answers public DNS queries for `name`, or None.
 
-        A zone of the account may contain `name` and still not answer for it. That happens if the
-        zone is not delegated to FreeNS, or if `name` is in a subdomain with its own NS records.
+        The result is None if no zone of the account contains `name`. The result is also None if the
+        zone that contains `name` is not delegated to FreeNS, or if `name` is in a subdomain with
+        its own NS records.
         """
         zone = self._account.zone_for(name)
         if zone and (zone_delegation := self._dns.zone_delegation(zone.name)):
@@ -279,8 +280,10 @@ class Placer:
     def _aliases_outside(self, name: Name) -> tuple[Lookup, list[Name]]:
         """Look up the CNAME targets of a name that is hosted outside the FreeNS account.
 
-        Query the name's authoritative servers, and return that lookup and the CNAME targets. If
-        those servers do not answer, in some cases the targets come from the local resolver.
+        Query the name's authoritative servers, and return the Lookup and the CNAME targets. If
+        those servers do not answer, and no zone of the account contains `name`, ask the local
+        resolver. Also ask the resolver if `name` is in a delegated subdomain of a FreeNS zone and
+        this host cannot query name servers directly.
         """
         zone = self._account.zone_for(name)
         zone_delegation = self._dns.zone_delegation(zone.name) if zone else None

@@ -72,9 +72,9 @@ class QueryQueue:
     A correct answer contains the new record. One correct answer is not enough, because an IP
     address may balance queries between an up-to-date replica and an outdated one.
 
-    The queue therefore has STREAK queries for the newest record of each zone, and one query for
-    each older record. If a record appears and then disappears again, the queue is refilled with
-    STREAK queries for every record.
+    The queue therefore repeats the query for the newest record of each zone STREAK times. Each
+    older record is queried once. If the server returns a record and later answers without that
+    record, the queue starts again, with STREAK queries for every record.
     """
 
     def __init__(self, targets: Sequence[Target]) -> None:
@@ -173,13 +173,13 @@ class Poll:
     def run(
         self, timeout: float, fixed_wait: float = 0, on_report: Callable[[], None] = lambda: None
     ) -> SecondsByServer:
-        """Wait until the name servers publish the records. Return the seconds that each one took.
+        """Wait until the name servers publish the records. Return the seconds each server took.
 
         Raise Lagging if a server still returns outdated records after `timeout` seconds. A server
-        that does not answer is skipped, and its result is None.
+        that does not answer is skipped, and has None in place of the seconds.
 
-        If none of a record's servers answer, the record cannot be checked. To give that record time
-        to propagate, the whole wait then lasts `fixed_wait` seconds, but no longer than `timeout`.
+        A record cannot be checked if none of its name servers answer. In that case, wait until
+        `fixed_wait` seconds (at most `timeout`) have passed, to give the record time to propagate.
 
         `on_report` is called after each "Still waiting" progress message.
         """

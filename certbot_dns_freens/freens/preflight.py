@@ -1,7 +1,7 @@
 """Checks that run before any challenge record is created.
 
-It is better to stop here than at the CA, because failed validations count against the CA's rate
-limits.
+The checks find problems before the CA tries to validate the challenges. This is useful because
+failed validations count against the CA's rate limits.
 """
 
 from __future__ import annotations
@@ -29,9 +29,13 @@ logger = logging.getLogger(__name__)
 def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
     """Check that the challenges' TXT records can be created safely, and that DNSSEC works.
 
-    Raise an error if DNSSEC validation is certain to fail. Also raise an error if there is no way
-    to add a TXT record without stopping a host from resolving through a wildcard DNS record. Log a
-    warning for each problem that only might make validation fail.
+    Raise an error in these cases:
+
+    - DNSSEC validation is certain to fail.
+    - A host resolves only through a wildcard DNS record, such as *.example.com, and the TXT record
+      cannot be added in a way that keeps the host resolving.
+
+    Log a warning for each problem that makes a validation failure possible but not certain.
 
     `values` maps the location of each TXT record to its values. `ttl` is the `ttl` setting.
     """
@@ -64,9 +68,10 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
 def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
     """Return an error description for each TXT record that cannot be added to a wildcard name.
 
-    If app.example.com resolves only through *.example.com, its challenge's TXT record must be named
-    *.example.com. That can be impossible, for example if *.example.com would have too many TXT
-    values for one DNS response. `values` maps the location of each TXT record to its values.
+    If app.example.com resolves only through *.example.com, the challenge's TXT record must be named
+    *.example.com, to keep app.example.com resolving. Adding the record can be impossible, for
+    example if *.example.com would have too many TXT values for one DNS response. `values` maps the
+    location of each TXT record to its values.
     """
     totals: dict[Name, set[str]] = {}
     for placement, own in values.items():

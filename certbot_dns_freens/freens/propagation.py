@@ -58,9 +58,10 @@ class Propagation:
         """Wait for the name servers to publish the values, then for the CA's DNS cache to expire.
 
         By default, all TXT values are assumed to belong to the current certificate order. If some
-        values might belong to other orders, pass both arguments. `own_values` are the values that
-        are known to belong to the current order. `own_counts` maps each record name to the number
-        of values that the current order has there.
+        values might belong to other orders, pass both arguments:
+
+        - `own_values`: the TXT values that are known to belong to the current order.
+        - `own_counts`: for each record name, how many TXT values belong to the current order.
         """
         seconds = self.wait_for_servers(self._account.settings.propagation_timeout, own_values)
         if own_counts is None:
@@ -75,9 +76,9 @@ class Propagation:
     ) -> SecondsByServer:
         """Poll until every name server returns every TXT value, for up to `timeout` seconds.
 
-        Some values might belong to other ACME clients, which can delete them at any time. In that
-        case, pass this client's values as `own_values`. If any other value is deleted from FreeNS,
-        this method stops waiting for that value.
+        Some values might belong to other ACME clients, and might be deleted during the wait. In
+        that case, pass this client's values as `own_values`. If a value that is not in `own_values`
+        is deleted from FreeNS, this method stops waiting for that value.
         """
         targets = list(self._targets.values())
         if not (targets and timeout):
@@ -175,8 +176,8 @@ def timeout_remedy(settings: Settings) -> str:
 def ca_cache_seconds(ttl: int, limit: float) -> float:
     """Return the seconds to wait for a record with this TTL to expire from the CA's DNS cache.
 
-    The result is at most `limit`. Until the old record expires, the CA would not see the new TXT
-    value, and validation would fail.
+    The result is at most `limit`. The wait is needed because the CA does not see a new TXT value
+    while an older answer for the same name is in the CA's cache.
     """
     return min(ttl + 1, limit)
 
@@ -184,8 +185,8 @@ def ca_cache_seconds(ttl: int, limit: float) -> float:
 def _newest_last(values: Values) -> list[Placement]:
     """Sort the TXT record locations so that those with newly created records come last.
 
-    The wait for the name servers checks the last record of each zone most often. That record should
-    be a new one, because an old record does not show that a server is up to date.
+    When the name servers are polled, each zone's last record in this list is queried most often.
+    The last record should be a new one, because even an outdated server returns old records.
     """
     listed_before = []
     just_created = []

@@ -6,8 +6,9 @@ app.example.com from resolving (RFC 4592). In this case, the TXT record gets ano
 code calls the fallback name. The fallback name is *.example.com. If *.example.com is a CNAME, the
 fallback name is the CNAME's target.
 
-The user may have other TXT records with the fallback name. A challenge record is recognized there
-by two signs: its value has the dns-01 format, and its TTL is exactly WILDCARD_TTL.
+The user might have other TXT records with the fallback name. Among those records, a challenge
+record is recognized by two signs: its value has the dns-01 format, and its TTL is exactly
+WILDCARD_TTL.
 """
 
 from __future__ import annotations
@@ -39,8 +40,9 @@ def challenge_ttl(name: Name, setting: int, *, is_fallback_name: bool = False) -
     """Return the TTL for a challenge TXT record at `name`.
 
     The result is normally `setting`, the configured TTL. It is WILDCARD_TTL if `name` is a wildcard
-    such as *.example.com, or the target of a wildcard CNAME (`is_fallback_name`). The user may have
-    other TXT records with those names, and clean-up recognizes the challenge by this fixed TTL.
+    such as *.example.com, or the target of a wildcard CNAME (`is_fallback_name`). The user might
+    have other TXT records at such a name. The fixed TTL lets clean-up distinguish challenge records
+    from the user's records.
     """
     return WILDCARD_TTL if is_fallback_name or name.is_wild() else setting
 
@@ -139,7 +141,7 @@ class Record(NamedTuple):
         """Return True if this is a TXT record with a dns-01 value and a TTL of WILDCARD_TTL.
 
         These two signs identify a challenge record whose name does not start with _acme-challenge.
-        Such a record is named after a wildcard, such as *.example.com, or after the target of a
+        The name of that challenge record is a wildcard, such as *.example.com, or the target of a
         wildcard CNAME.
         """
         return self.type == "TXT" and is_digest(self.content) and self.ttl == WILDCARD_TTL
@@ -189,9 +191,9 @@ class ZoneRecords:
         return [record for record in self.at(name) if not record.is_challenge]
 
     def leftovers(self, ttl_setting: int) -> list[Record]:
-        """Return the challenge records that `freens-acme sweep` may delete.
+        """Return the challenge records that the `freens-acme sweep` command is allowed to delete.
 
-        These are the challenge records whose TTL is the default or `ttl_setting`.
+        These are the challenge records whose TTL is DEFAULT_TTL or `ttl_setting`.
         """
         # The result is cached, because `freens-acme check` calls this once for each domain.
         if ttl_setting not in self._leftovers:

@@ -88,9 +88,10 @@ def load_settings(
 ) -> Settings:
     """Load the settings from a credentials file and from environment variables.
 
-    `credentials` is the path of the file, and defaults to the variable FREENS_CREDENTIALS. If
-    neither is set and the environment has no API key, /etc/freens/credentials.ini is used.
-    `environ` defaults to `os.environ`, and its variables override the file.
+    `credentials` is the path of the file, and defaults to the variable FREENS_CREDENTIALS. If there
+    is no path and the environment has no API key, /etc/freens/credentials.ini is used.
+
+    `environ` defaults to `os.environ`. Environment variables override the settings in the file.
 
     Raise FreensError if the API key is missing or a setting is invalid.
     """
@@ -156,8 +157,8 @@ def credentials_path(named: str | os.PathLike[str] | None, environ: Mapping[str,
 def _credentials_label(path: str) -> str:
     """Return the text that error messages use for the credentials file, normally its path.
 
-    If the value does not look like a path, the user may have passed the API key by mistake. In that
-    case, return a description that does not include the value.
+    If `path` does not exist and does not look like a file path, it might be the API key, passed by
+    mistake. In that case, return a description that does not include `path`.
     """
     looks_like_path = re.fullmatch(r"[^=]*\.(ini|conf|cfg|txt|env)|(/[a-z_.-]{1,20})+", path)
     if looks_like_path or os.path.lexists(path):

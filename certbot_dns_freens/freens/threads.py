@@ -36,12 +36,13 @@ def run_uninterrupted(deadline: Deadline, action: Callable[..., R], *arguments: 
     """Call `action(*arguments)` and return its result, without letting a signal interrupt it.
 
     Python can raise a signal's exception, such as KeyboardInterrupt, at any line in the main
-    thread. In thread pool code, that could leave a lock held, or leave an API request running that
-    creates a record after the rollback.
+    thread. If the exception interrupts code that manages a thread pool, a lock might never be
+    released. An API request might also keep running, and create a DNS record after the caller has
+    finished cleaning up.
 
-    So when this function is called from the main thread, it runs `action` in another thread. If a
-    signal arrives, it cancels `deadline`, waits for `action` to return, and then raises the
-    signal's exception.
+    To prevent these problems, `action` runs in another thread if the caller is the main thread. If
+    a signal arrives, this function cancels `deadline`, waits for `action` to return, and then
+    raises the signal's exception.
     """
     if threading.current_thread() is not threading.main_thread():
         return action(*arguments)
@@ -98,8 +99,8 @@ def run_each(
 ) -> dict[T, R | FreensError]:
     """Call `action` on each item in parallel. Map each item to its result or its FreensError.
 
-    The result keeps the order of `items`. After an error of the type `stop_at`, the items that have
-    not started are skipped, and get that same error.
+    The result keeps the order of `items`. If a call raises an error of the type `stop_at`, no more
+    calls are started. Each skipped item is mapped to that same error.
     """
     distinct = dict.fromkeys(items)
     fatal: list[FreensError] = []

@@ -105,8 +105,10 @@ def choose_wildcard(conflict: WildcardConflict | None, *, allow_hiding: bool) ->
     """Return a wildcard name for the TXT record, or None to use the normal _acme-challenge name.
 
     A wildcard name, such as *.example.com, is returned if the normal name would stop a host from
-    resolving. `conflict` describes that host. Return None if the host has already stopped
-    resolving, or if the user accepts the outage (`allow_hiding`).
+    resolving. `conflict` describes that host, and is None if no host is affected.
+
+    Return None if the host has already stopped resolving. Also return None if `allow_hiding` is
+    True, which means that the user allows the host to stop resolving during the challenge.
     """
     if conflict is None or conflict.is_already_offline or allow_hiding:
         return None

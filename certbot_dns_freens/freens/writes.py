@@ -128,9 +128,10 @@ def remove_entries(
 
     A record that is not found in its zone is normally ignored. There are two exceptions:
 
-    - If the record is in `unanswered`, the request to create it got no response. An error is
-      returned, because FreeNS might still create the record later.
-    - If the record is in `stored`, FreeNS confirmed that it was created. A warning is logged.
+    - `unanswered` lists the records whose create request got no response. If one of these is not
+      found, return an error for it, because FreeNS might still create the record later.
+    - `stored` lists the records that FreeNS confirmed as created. If one of these is not found, log
+      a warning.
     """
     entries = dict.fromkeys(entries)
     records_by_zone = account.records_by_zone(entry.zone for entry in entries)
