@@ -83,10 +83,11 @@ class Plan:
     def additions(self) -> list[Entry]:
         """Return the records to create, in the order that is safest if the command is interrupted.
 
-        A wildcard such as *.example.com stops answering for b.example.com as soon as a record
-        exists at that name or below it. For this reason, b.example.com gets its records before
-        a.b.example.com does. And if the wildcard has only an A record, each name gets its A record
-        before its AAAA record.
+        A wildcard such as *.example.com stops answering for b.example.com as soon as any record
+        exists at b.example.com or at a subdomain of it. Two rules keep b.example.com resolving:
+
+        - b.example.com gets its records before a.b.example.com gets any.
+        - If the wildcard has only an A record, each name gets its A record before its AAAA record.
         """
         served = {record.type for record in self.conflict.records} if self.conflict else set()
         entries = [record.entry for record in self.wildcard_copies] + self.new
@@ -162,8 +163,9 @@ def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
     For example, adding a.b.example.com stops *.example.com from answering for b.example.com. The
     result gives b.example.com its own copies of the wildcard's A and AAAA records.
 
-    If the user is setting the A records of a name (`kind` is "A"), the wildcard's A records are not
-    copied to that name. The same applies to AAAA.
+    `kind` is the record type that the user is setting, "A" or "AAAA". After `freens-acme set
+    b.example.com A 192.0.2.2`, b.example.com should have only that IPv4 address, so only the
+    wildcard's AAAA records are copied.
     """
     if aliases := [record for record in conflict.records if record.type == "CNAME"]:
         # A wildcard CNAME has no addresses to copy. The change is safe only if each affected host
@@ -280,7 +282,9 @@ def summary(plan: Plan, options: Sequence[str]) -> Iterator[str]:
 def _copied_addresses_note(plan: Plan, name: Name, options: Sequence[str]) -> str:
     """Return a note that says which addresses were copied from a wildcard record to `name`.
 
-    Where it is useful, the note also has a command that points `name` to the new addresses.
+    If the user has just given new addresses to a subdomain of `name`, the note also suggests a
+    `freens-acme set` command that gives `name` the same addresses. `options` holds the command-line
+    options to append to that command.
     """
     copies = [record for record in plan.wildcard_copies if record.name == name]
     host = show(name)
@@ -378,10 +382,12 @@ class AddressChange:
     def _unfinished(self, problem: str, records: Sequence[str] = ()) -> Diagnosis:
         """Return an error message with `problem` and instructions for finishing the change.
 
-        The user is told to run the command again. If the plan copies addresses from a wildcard
-        record such as *.example.com, the message also has commands that add those copies. The
-        second run might not add them, because a name that now exists no longer matches the
-        wildcard.
+        The message tells the user to run the same command again.
+
+        If the change includes copying addresses from a wildcard record such as *.example.com to
+        b.example.com, the message also lists commands that add those copies. Repeating the original
+        command might not add the copies: once b.example.com exists, the wildcard no longer matches
+        it.
         """
         if not self._plan.wildcard_copies:
             return Diagnosis(problem, RUN_AGAIN, records)
@@ -418,10 +424,10 @@ class AddressChange:
             )
 
     def _restore_new_records(self) -> None:
-        """Add the new address records again if another client has just deleted them.
+        """Add the new address records again if another API client has just deleted them.
 
-        That can happen when two machines set the same name at once, and each deletes the other's
-        records. Raise FreensError if the other client has added an address of its own.
+        Two machines that set the same name at the same time can delete each other's records. Raise
+        FreensError if the name now also has an address that the other client added.
         """
         now = self._reread_zone()
         if now.new:

@@ -36,8 +36,8 @@ logger = logging.getLogger(__name__)
 class _OutageWarningsAsErrors(logging.Handler):
     """Raises the level of "a host will stop resolving" warnings to ERROR.
 
-    `certbot --quiet` hides warnings but prints errors, so this lets cron mail the message to the
-    user.
+    A cron job usually runs `certbot --quiet`, which hides warnings but prints errors. At the ERROR
+    level the message is printed, and cron mails it to the user.
     """
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -89,9 +89,11 @@ class Authenticator(common.Plugin):
     def prepare(self) -> None:
         """Save the path of the credentials file for future renewals.
 
-        This must happen here, because certbot skips `perform` if the CA reuses earlier
-        authorizations. The credentials are not validated here, because certbot also calls `prepare`
-        when it only lists the plugins.
+        The path is saved here and not in the `perform` method, because certbot does not call
+        `perform` if the CA reuses earlier authorizations.
+
+        The credentials are not validated here, because certbot also calls this method when it only
+        lists the plugins.
         """
         path = credentials_path(self.conf("credentials"), os.environ)
         # If the value is not a file, it may be the API key itself, which must not be saved.
@@ -220,10 +222,14 @@ class Authenticator(common.Plugin):
 def _without_failing_domains(settings: Settings, wanted: list[Challenge]) -> list[Challenge]:
     """Return the challenges, without those whose DNS setup is certain to fail validation.
 
-    With `--allow-subset-of-names`, certbot drops the failed domains from the certificate, and never
-    requests them again. For this reason, a challenge is left out only for a permanent problem: the
-    FreeNS account does not serve the domain, or the domain has broken DNSSEC. Any other error might
-    be temporary, so it is raised and stops the whole order.
+    This function is for certbot's `--allow-subset-of-names` option. With that option, certbot drops
+    a failed domain from the certificate, and never requests that domain again. For this reason, a
+    challenge is left out only for a permanent problem:
+
+    - The FreeNS account does not serve the domain.
+    - The domain has broken DNSSEC.
+
+    Any other error might be temporary. Such an error is raised, and stops the whole order.
     """
     kept = []
     with open_account(settings) as account, open_dns(account) as dns:

@@ -144,7 +144,7 @@ def parse_certificate(pem: bytes) -> Certificate:
 def serial_of(parsed: x509.Certificate) -> str:
     """Return the serial number as OpenSSL prints it: upper-case hex, two digits for each byte.
 
-    Stored files contain serial numbers in this format, so it must not change.
+    `lego-renew` saves serial numbers to disk in this format, so the format must not change.
     """
     digits = f"{parsed.serial_number:X}"
     return f"0{digits}" if len(digits) % 2 else digits

@@ -17,8 +17,9 @@ MAX_FILE_BYTES = 1024 * 1024
 def replace_file(path: Path, text: str, when_written: Callable[[], None] = lambda: None) -> None:
     """Replace the contents of a file atomically. The new file is never world-readable.
 
-    `when_written` is called after the text has been written to a temporary file, and before that
-    file is renamed to `path`. If it raises an exception, the old file is left unchanged.
+    The text is written to a temporary file, which is then renamed to `path`. The callback
+    `when_written` is called just before the rename. If the callback raises an exception, the old
+    file is left unchanged.
     """
     path = path.resolve()
     with os_errors(f"write {path}"):
@@ -81,5 +82,8 @@ def distinct_files(paths: Iterable[Path]) -> list[Path]:
 
 
 def is_snap(program: str) -> bool:
-    """Return True if `program` is installed as a snap, which makes it a symlink to `snap`."""
+    """Return True if the program at the path `program` was installed as a snap package.
+
+    The command of a snap package, such as /snap/bin/certbot, is a symlink to /usr/bin/snap.
+    """
     return real_path(program).name == "snap"

@@ -1,9 +1,12 @@
 """Handle SIGINT, SIGTERM and SIGHUP so that an interrupted command leaves no TXT record behind.
 
-Normally the first of these signals raises `KeyboardInterrupt`, and later signals are ignored.
-While a command is adding challenge records, a signal only sets an event. For example, if the user
-presses Ctrl-C during `lego-freens present`, the solver sees the event and removes the records that
-it has added. While a command is removing challenge records, all three signals are ignored.
+The effect of these signals depends on what the command is doing:
+
+- While it adds challenge records, a signal only sets a `threading.Event`. For example, if the user
+  presses Ctrl-C during `lego-freens present`, the command sees the event, removes the records that
+  it has added, and exits.
+- While it removes challenge records, all three signals are ignored.
+- At any other time, the first signal raises `KeyboardInterrupt`, and later signals are ignored.
 """
 
 from __future__ import annotations
@@ -46,8 +49,8 @@ def presenting() -> Iterator[threading.Event]:
 
     Yield the event, which the caller passes to `Solver.present` as `cancel`.
 
-    These signals no longer end the process, even after the `with` block. This leaves only two
-    outcomes. Either the command removes its TXT records and fails, or the command succeeds and the
+    These signals do not end the process, even after the `with` block, so the command cannot stop
+    halfway. Either the command removes its TXT records and fails, or the command succeeds and the
     ACME client removes the records later.
     """
     stop = set_event_on_stop_signals()
@@ -77,8 +80,9 @@ def clean_up(solver: Solver, challenges: Iterable[Challenge]) -> None:
 def _stop_when_client_dies() -> None:
     """Start a thread that sends SIGTERM to this process when its output pipe is closed.
 
-    A closed pipe is the only sign that certbot or lego has been killed. The signal makes this
-    process remove the TXT records that it has added.
+    certbot or lego runs this process and reads its output through a pipe. If certbot or lego is
+    killed, the closed pipe is the only sign. On SIGTERM, this process removes the TXT records that
+    it has added.
     """
     output = select.poll()
     # Watch a duplicate, because `console.report` replaces descriptor 1 after a failed write.

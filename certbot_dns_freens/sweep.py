@@ -91,9 +91,10 @@ def sweep(
 def _records_at_wildcard_cname_targets(account: Account, records: list[Record]) -> list[Record]:
     """Return the challenge-like TXT records at the names that wildcard CNAME records point to.
 
-    For example, with `*.example.com CNAME web.example.com`, a challenge record can be added at
-    web.example.com. The user's own verification tokens at that name can look the same, so these
-    records are not safe to delete.
+    For example, with `*.example.com CNAME web.example.com`, the CA's query for
+    _acme-challenge.app.example.com leads to web.example.com, so a challenge record can be added
+    there. But a TXT record at web.example.com could also be a verification token that the user
+    added. For this reason, the returned records are not safe to delete.
     """
     marked = [record for record in records if record.has_fallback_mark and not record.is_challenge]
     if not marked:

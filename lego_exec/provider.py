@@ -1,11 +1,14 @@
 """The `present` and `cleanup` actions of `lego-freens`, the script for lego's exec provider.
 
-lego starts a new process for each action, so one call knows nothing about the earlier calls.
-When `lego-renew` runs lego, it gives the script a temporary file, the challenge log. Each call
-appends a line such as `present _acme-challenge.app.example.com. VALUE` to that file.
+lego starts a new process for each action, so one call knows nothing about the earlier calls. For
+this reason, `lego-renew` gives the script a temporary file, the challenge log. Each call appends a
+line such as `present _acme-challenge.app.example.com. VALUE` to that file.
 
-With the log, the script can see that an earlier challenge used the same DNS name, and wait for the
-CA's cache to expire. `lego-renew` uses the log to remove the records that lego did not clean up.
+The challenge log has two uses:
+
+- The script can see that an earlier challenge used the same DNS name. The CA may have cached the
+  earlier TXT value, so the script waits for that cache to expire.
+- `lego-renew` can find and remove the records that lego did not clean up.
 """
 
 from __future__ import annotations
@@ -80,8 +83,8 @@ def _lock_until_exit(log: Path) -> None:
 def error_log_path(log: Path) -> Path:
     """Return the path of the file in which `lego-freens` saves its error messages.
 
-    `lego-renew` reads the errors from this file, because each version of lego embeds the script's
-    output in its own log in a different way.
+    `lego-renew` reads the errors from this file. The errors also appear in lego's output, but are
+    hard to extract there, because each version of lego formats them differently.
     """
     return log.with_suffix(".errors")
 

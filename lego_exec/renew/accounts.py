@@ -44,7 +44,8 @@ def _possible_account_directories(conf: LegoConf) -> list[Path]:
 def check_layout(conf: LegoConf, *, is_version_5: bool) -> None:
     """Raise an error if the ACME account was stored by a different major version of lego.
 
-    The installed lego would not find the account's key, and would register a new account.
+    lego 4 and lego 5 keep the account's private key in different directories. Without this check,
+    the installed lego would not find the key, and would register a new account.
     """
     for account_directory in account_directories(conf):
         is_for_5 = any(account_directory.glob("*.key"))
@@ -66,8 +67,8 @@ def check_layout(conf: LegoConf, *, is_version_5: bool) -> None:
 def prepare_accounts(conf: LegoConf) -> None:
     """Repair the ACME account files that an interrupted run of lego can leave behind.
 
-    Empty files, which a full disk can cause, are deleted, because lego fails on them. If an account
-    has a private key but no account.json, a minimal account.json is created.
+    - A full disk can leave empty files. These files are deleted, because lego cannot load them.
+    - If an account has a private key but no account.json, a minimal account.json is created.
     """
     for account_directory in _possible_account_directories(conf):
         for path in account_directory.rglob("*"):

@@ -115,9 +115,11 @@ class LegoConf:
 
     @property
     def extra_formats(self) -> dict[str, str]:
-        """Return the file formats that --pem and --pfx turn on, such as {"pem": "", "pfx": HASH}.
+        """Return the file formats that --pem and --pfx turn on, each with a hash of its settings.
 
-        HASH is a hash of the .pfx password and encryption format. A .pem file has no settings.
+        With both flags, the result is {"pem": "", "pfx": HASH}. HASH is computed from the .pfx
+        password and encryption format. The value for "pem" is empty, because a .pem file has no
+        settings.
         """
         digests = {"pem": "", "pfx": pfx_digest(self.pfx_password, self.flag_value("--pfx.format"))}
         return {name: digest for name, digest in digests.items() if self.switch(f"--{name}")}
@@ -180,7 +182,8 @@ def default_config_files() -> list[Path]:
 def is_blank(path: Path) -> bool:
     """Return True if the file is a sample config file that still has its empty DOMAINS="" line.
 
-    If DOMAINS is empty for any other reason, the result is False, so that the mistake is reported.
+    If DOMAINS is empty for another reason, as with DOMAINS="$EMPTY_VARIABLE", the result is False.
+    That is probably a mistake, so `lego-renew` should report the file and not skip it.
     """
     with suppress(FreensError):
         text = read_file(path)
@@ -189,7 +192,11 @@ def is_blank(path: Path) -> bool:
 
 
 def pfx_digest(password: str, pfx_format: str | None) -> str:
-    """Return a hash of a .pfx password and format, which is saved to detect a later change."""
+    """Return one SHA-256 hash of two .pfx settings: the password and the encryption format.
+
+    `lego-renew` saves the hash when a certificate is issued. If a later run computes a different
+    hash, the user has changed --pfx.pass or --pfx.format in the config file.
+    """
     return hashlib.sha256(repr([password, pfx_format]).encode()).hexdigest()
 
 

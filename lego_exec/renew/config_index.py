@@ -7,11 +7,12 @@ certificate. This often happens with a backup:
     lego.conf       DOMAINS="app.example.com www.example.com"
     lego-old.conf   DOMAINS="app.example.com"
 
-Both files would write app.example.com.crt. `lego-renew` runs only the config file that issued the
-current certificate, and reports the other one. `_ownership_rank` has the rules for a tie.
+Both config files would write app.example.com.crt. `lego-renew` runs only the config file that
+issued the current certificate, and reports the other config file. If neither of them issued the
+certificate, `_ownership_rank` decides which one runs.
 
-To notice such a conflict even when only one config file is given on the command line, `ConfigIndex`
-also reads the lego*.conf files next to that file, and those in /etc/freens.
+The user might give only one config file on the command line. To notice a conflict in that case too,
+`ConfigIndex` also reads the lego*.conf files in the same directory and in /etc/freens.
 """
 
 from __future__ import annotations
@@ -74,9 +75,10 @@ class ConfigIndex:
     def is_unindexed_config(self, identity: str) -> bool:
         """Return True if a config file exists at the path `identity`, but is not in this index.
 
-        Such a file might still be in use, for example by a separate cron job. The path must have
-        its symlinks resolved. The result is False for a sample file in /etc/freens that the user
-        has not filled in.
+        `identity` is a path with its symlinks resolved. A config file outside the index might still
+        be in use, for example by a separate cron job.
+
+        The result is False for a sample config file in /etc/freens that the user has not filled in.
         """
         if identity in self._confs or not os.path.isfile(identity):
             return False
@@ -87,11 +89,12 @@ class ConfigIndex:
     def find_stems(self, conf: LegoConf, keys: Iterable[str]) -> set[str]:
         """Return the names of the certificate files that might belong to this config file.
 
-        The names have no extension, for example {"app.example.com"}. The result includes each
-        certificate that was issued with `conf`, and each certificate that matches one of `keys`.
+        The names have no extension, for example {"app.example.com"}. A certificate file is included
+        if it was issued with `conf`, or if `keys` contains one of these strings:
 
-        A key is compared with the certificate's file name and serial number. If the file is a copy
-        of another certificate file, the key is also compared with that file's name.
+        - the name of the file
+        - the serial number of the certificate
+        - the name of the original file, if this file is a copy
         """
         index = self._indexes.setdefault(conf.certificates_directory, defaultdict(set))
         if not index:

@@ -1,16 +1,16 @@
 """Deciding whether a config file needs a new certificate. Nothing here changes a file.
 
-`decide` compares the certificate on disk with the config file. It returns an `Order` that says what
-to ask lego for, or raises an error that refuses the renewal.
+`decide` compares the certificate on disk with the config file. The function either returns an
+`Order` that says what to ask lego for, or raises an error to refuse the renewal.
 
-A refusal is repeated on every run, until the user acts or the certificate expires. So a renewal is
-refused only if it would do one of these kinds of harm, and `--force` overrides each refusal:
+A refusal is serious: it is repeated on every run, and the certificate expires unless the user acts.
+For this reason, a renewal is refused only in these cases, and `--force` overrides each refusal:
 
-- It would remove a domain from a certificate that this config file did not issue.
-- It would replace a private key that --reuse-key is meant to keep.
-- It would replace a production certificate with a staging certificate.
-- It would overwrite a certificate that belongs to another config file.
-- It would lead to a new order on every run, because the reload hook moves the new files away.
+- The renewal would remove a domain from a certificate that this config file did not issue.
+- The renewal would replace a private key that --reuse-key is meant to keep.
+- The renewal would replace a production certificate with a staging certificate.
+- The renewal would overwrite a certificate that belongs to another config file.
+- The reload hook moves each new certificate away, so every run would order another certificate.
 """
 
 from __future__ import annotations

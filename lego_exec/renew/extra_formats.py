@@ -146,11 +146,15 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
 def holds_certificate(path: Path, present: Certificate, password: str) -> bool | None:
     """Check whether a .pem or .pfx file contains the current certificate, `present`.
 
-    Return True if it does, and False if it contains an older certificate. Return None if the file
-    is missing, has no certificate, or has a newer certificate.
+    The result is:
 
-    If `password` does not open a .pfx file, only the file's modification time is checked. The
-    result is True if the file was modified after the current certificate became valid.
+    - True if the file contains the current certificate.
+    - False if the file contains an older certificate.
+    - None if the file is missing, has no certificate, or has a newer certificate.
+
+    If `password` does not open a .pfx file, the result is a guess from the file's modification
+    time: True if the file was modified after `present` became valid, and False if it was modified
+    before.
     """
     held = try_read_certificate(path) if path.suffix == ".pem" else open_pfx(path, password)
     if held and held.serial == present.serial:
@@ -178,8 +182,9 @@ def _each_file(stored: StoredCertificate) -> list[tuple[str, Path]]:
 def _is_wanted(stored: StoredCertificate, name: str, path: Path) -> bool:
     """Return True if the user wants this .pem or .pfx file to be written at each renewal.
 
-    `name` is "pem" or "pfx". The flag --pem or --pfx in the config file decides. If that flag is
-    not set, the result is True only if lego has written the certificate's existing .pem file.
+    `name` is the format, "pem" or "pfx". If the config file sets the flag for that format, such as
+    --pem or --pem=false, the result is the value of the flag. Without the flag, the result is True
+    only if the certificate already has a .pem file that lego wrote, and `name` is "pem".
     """
     is_asked_for = stored.conf.switch(f"--{name}")
     if is_asked_for is not None:

@@ -161,9 +161,10 @@ def commit(stored: StoredCertificate, order: Order, certificate: Certificate) ->
 def commit_copies(stored: StoredCertificate, order: Order) -> None:
     """Prepare to install the current certificate again, without ordering a new one.
 
-    This is needed when the first domain in DOMAINS has changed, and a file with the previous name
-    is out of date. For example, the next call of `install` replaces old.example.com.crt with a copy
-    of new.example.com.crt.
+    lego names the files after the first domain in DOMAINS. If the user changes that domain from
+    old.example.com to new.example.com, old.example.com.crt is kept as a copy of
+    new.example.com.crt. Call this function when that copy is out of date. The next call of the
+    `install` function then replaces the copy.
     """
     prepare_work_directory(stored, order)
     for path in (each for each in order.extra_formats.written if each.stem == stored.stem):
@@ -178,9 +179,10 @@ def commit_copies(stored: StoredCertificate, order: Order) -> None:
 
 
 def _mark_ready(stored: StoredCertificate, order: Order, record: IssuanceRecord) -> None:
-    """Rename lego's work directory to `ready`, which tells `install` to install its files.
+    """Rename lego's work directory to `ready`, to mark the new certificate as ready to install.
 
-    Two files are added before the rename. note.json holds `record`, and stems.json lists the file
+    The `install` function installs only the files in a directory with that name. Before the rename,
+    two files are added to the directory: note.json holds `record`, and stems.json lists the file
     names to install.
     """
     work = stored.conf.directory / WORK
@@ -231,9 +233,11 @@ def install(directory: Path) -> None:
 def _can_replace(path: Path) -> bool:
     """Return True if a .pem or .pfx file can be replaced. If it cannot, log a warning.
 
-    To find out, this function replaces the file with a copy of itself. The caller can skip a file
-    that fails this check, and still install the certificate and its key. A temporary error, such as
-    a full disk, raises an exception, so that the next run tries again.
+    The test is to replace the file with a copy of itself. If the result is False, the caller skips
+    this file, and still installs the .crt and .key files.
+
+    A temporary error, such as a full disk, raises an exception, so that the next run of
+    `lego-renew` tries the installation again.
     """
     try:
         if path.exists():

@@ -111,8 +111,11 @@ class Lego:
     def _may_register(self, order: Order) -> bool:
         """Return True if lego 4 might have to register a new ACME account for this order.
 
-        If lego runs through the user's wrapper script, that script can choose any CA. An existing
-        account might belong to a different CA, so it does not rule out a registration.
+        No registration is needed if the order starts from the current certificate and key, or if an
+        account already exists at the configured CA.
+
+        If the user's wrapper script around lego chooses the CA, the CA is unknown here. An existing
+        account might then belong to a different CA, so that account is ignored.
         """
         conf = self._conf
         return not order.starts_from_old_files and not (conf.ca and account_directories(conf))

@@ -2,8 +2,9 @@
 
 Since version 4.21, lego sleeps for as long as the CA's `Retry-After` header says. After a rate
 limit, this sleep can last for days, and would delay the renewal of all other certificates. To
-prevent that, lego is killed when it has made no progress for too long. Any output other than a
-retry message counts as progress. So does the time in which the `lego-freens` script is running.
+prevent that delay, lego is killed when it has made no progress for too long. lego is making
+progress while it prints anything other than a retry message, and while it runs the `lego-freens`
+script.
 """
 
 from __future__ import annotations
@@ -148,8 +149,9 @@ def run_lego(conf: LegoConf, command: list[str], environ: dict[str, str], work: 
 def _read_output(lego: subprocess.Popen[bytes], log: Path, extra_seconds: float) -> Iterator[bytes]:
     """Yield lego's output as it arrives, and raise `TimeoutError` if lego stops making progress.
 
-    `log` is the file in which the `lego-freens` script records each challenge. It shows whether
-    that script is running. `extra_seconds` is added to the time limit.
+    `log` is the file in which the `lego-freens` script records each challenge. The script locks
+    that file while it runs, and a running script counts as progress. `extra_seconds` is added to
+    the time that lego is allowed to spend without progress.
     """
     assert lego.stdout
     last_progress = time.monotonic()
@@ -169,8 +171,9 @@ def _read_output(lego: subprocess.Popen[bytes], log: Path, extra_seconds: float)
 def _stall_limit(log: Path) -> float:
     """Return the number of seconds without progress after which lego is killed.
 
-    The limit is longer after the first challenge, because a CA can be slow to validate. The
-    `lego-freens` script creates the file `log` at the first challenge.
+    The limit is longer after the first challenge, because a CA can be slow to validate. The file
+    `log` shows whether a challenge has started: the `lego-freens` script creates the file at the
+    first challenge.
     """
     return VALIDATION_STALL_SECONDS if log.exists() else STALL_SECONDS
 

@@ -64,10 +64,12 @@ def renew(conf: LegoConf, config_index: ConfigIndex, *, force: bool) -> int:
 def _can_skip_lego(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
     """Return True if lego does not have to run at all.
 
-    lego has to run to order a certificate, or to check the CA's renewal advice (ARI).
+    lego has to run only to order a certificate, or to check the CA's renewal advice (ARI).
 
-    This function also logs a warning if --days is too large. If lego is skipped and the output is a
-    terminal, it prints the date on which renewal is due.
+    This function has two side effects:
+
+    - It logs a warning if lego's --days flag is too large for the certificate's lifetime.
+    - If lego is skipped and standard output is a terminal, it prints the date when renewal is due.
     """
     if stored.certificate is None:
         return False
@@ -156,9 +158,11 @@ def _obtain(stored: StoredCertificate, lego: Lego, order: Order, *, force: bool)
 def _run_lego(stored: StoredCertificate, lego: Lego, order: Order) -> LegoResult:
     """Run lego, and run it again if it failed because its ACME account was never registered.
 
-    Each attempt uses a different account key, and there are at most three attempts. The first uses
-    the key that lego 5 saved. The second uses the older key from lego 4, if there is one. The last
-    uses a new key.
+    There are at most three attempts, each with a different account key:
+
+    1. The key that lego 5 saved.
+    2. The older key from lego 4, if there is one.
+    3. A new key.
     """
     for _ in range(3):
         run = lego.run(order, install.prepare_work_directory(stored, order))

@@ -12,17 +12,16 @@ to
 
     DOMAINS="www.example.com app.example.com"
 
-lego now writes www.example.com.crt, but the web server may still read app.example.com.crt, which
-would expire unnoticed. So `lego-renew` writes each new certificate to both files. There are two
-exceptions, in which this config file leaves app.example.com.crt unchanged:
+lego now writes www.example.com.crt. But the web server may still read app.example.com.crt, and the
+certificate in that file would expire unnoticed. So `lego-renew` writes each new certificate to both
+files. In two cases, `lego-renew` leaves app.example.com.crt unchanged:
 
-1. Another config file now has app.example.com as its main domain. The file belongs to that config
-   file.
-2. app.example.com.crt covers an additional domain that this config file never listed. Overwriting
-   the file would lose that domain.
+1. Another config file now has app.example.com as its main domain, and so owns app.example.com.crt.
+2. app.example.com.crt covers an additional domain that the user's config file never listed.
+   Overwriting the certificate would lose that domain.
 
-If a file is no longer renewed, `freens-acme status` reports the file before it expires, because
-`status` checks every certificate in the directory.
+The `freens-acme status` command checks every certificate in the directory. If a certificate is no
+longer renewed, that command reports the certificate before it expires.
 """
 
 from __future__ import annotations
@@ -207,8 +206,9 @@ def _completed_record(conf: LegoConf, files: _StoredFiles) -> IssuanceRecord:
     """Return the record of how a certificate was issued, with any unknown values filled in.
 
     The record on disk can be missing or outdated, for example because the user ran lego by hand.
-    Unknown values, such as the CA and the email address, are taken from the config file. This
-    avoids replacing the certificate before it is due, only because those values are unknown.
+    Unknown values, such as the CA and the email address, are taken from the config file. If these
+    values stayed empty, `lego-renew` would think that the settings have changed, and would order a
+    new certificate before renewal is due.
     """
     record, certificate = files.record, files.certificate
     if certificate is None:
@@ -241,11 +241,11 @@ def _can_take_over(conf: LegoConf, path: Path) -> bool:
 def target_of(path: Path, stems: Collection[str]) -> Path:
     """Return the file to overwrite when a new certificate file is installed at `path`.
 
-    Normally symlinks are followed, and the result is the real file. But a symlink can point to a
-    different certificate, which certbot or lego also renews. That certificate must stay intact, so
-    in this case the result is the symlink itself.
+    If `path` is a symlink, the result is normally the real file that the symlink points to. But the
+    real file might belong to a different certificate, which certbot or lego renews separately. That
+    other certificate must not be overwritten, so in this case the result is the symlink itself.
 
-    `stems` holds this certificate's own file names without extension, such as app.example.com.
+    `stems` holds the new certificate's file names without extension, such as app.example.com.
     """
     directory = real_path(path.parent)
     targets = (directory / path.readlink(), real_path(path)) if path.is_symlink() else ()
