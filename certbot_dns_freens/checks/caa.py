@@ -103,11 +103,12 @@ def _check_by_any_name(
 def _ends_at_third_party(chain: tuple[Name, ...], zones: Collection[Name]) -> bool:
     """Return True if a CNAME chain ends at a name that probably belongs to someone else.
 
-    For example, if the chain starts at shop.example.com, these targets count as the user's own:
+    For example, suppose that the chain starts at shop.example.com. Return False if the chain ends
+    at one of these names, because they probably belong to the user:
 
-    - example.com and all of its subdomains.
+    - example.com or any of its subdomains.
     - Any other parent domain of shop.example.com.
-    - Any name in `zones`, the zones of the user's FreeNS account.
+    - Any name inside one of `zones`, the zones of the user's FreeNS account.
     """
     alias, target = chain[0], chain[-1]
     is_near = target.is_subdomain(alias.parent()) or alias.is_subdomain(target)

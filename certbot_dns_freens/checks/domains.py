@@ -187,8 +187,8 @@ class Inspector:
     def _check_txt_next_to_cname(self, placement: Placement) -> Finding | None:
         """Return a failure if a name in the CNAME chain has both a CNAME and a TXT record.
 
-        Some DNS providers allow this. They answer a TXT query with the TXT record only, so the CA
-        never follows the CNAME record.
+        Some DNS providers allow both records at one name. Their servers answer a TXT query with the
+        TXT record only, so the CA never follows the CNAME record.
         """
         for name in placement.chain[:-1]:
             if found := self._dns.lookup(name, "TXT").found("TXT"):
@@ -219,8 +219,8 @@ class Inspector:
 def _check_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
     """Report whether creating the challenge record would stop a host name from resolving.
 
-    For example, app.example.com might resolve only through the DNS record *.example.com. That
-    wildcard stops applying to it while _acme-challenge.app.example.com exists.
+    For example, app.example.com might resolve only through the DNS record *.example.com. While
+    _acme-challenge.app.example.com exists, that wildcard does not apply to app.example.com.
     """
     if refusal:
         return Finding("failure", "wildcard", refusal)

@@ -63,9 +63,12 @@ def probe(account: Account, dns: DnsClient, placements: Sequence[Placement]) -> 
 def _harmless_placements(placements: Sequence[Placement]) -> Iterator[Placement]:
     """Yield the names and zones where a test TXT record can be created without causing an outage.
 
-    A record such as _acme-challenge.app.example.com can stop app.example.com from resolving through
-    the wildcard *.example.com. In that case, the test record gets a random name in the same zone.
-    A relay does not allow random names, so that test record is skipped if a relay is in use.
+    For example, app.example.com might resolve only through the wildcard *.example.com. A test
+    record at _acme-challenge.app.example.com would stop app.example.com from resolving, so this
+    function yields a random name in the same zone.
+
+    A relay (a server that makes the DNS changes for this machine) does not allow random names. If a
+    relay is in use, a test record that needs a random name is skipped.
     """
     label = f"probe-{secrets.token_hex(4)}"
     for placement in placements:

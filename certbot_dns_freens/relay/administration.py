@@ -35,7 +35,7 @@ from .refusals import Refusal
 
 
 class Names(NamedTuple):
-    """The domain names on the command line of `grant` or `revoke`.
+    """The domain names that the user passed to the `grant` command or the `revoke` command.
 
     `subtrees` holds the names that were written as `**.NAME`, which means NAME and all of its
     subdomains. `domains` holds all other names.
@@ -99,10 +99,11 @@ def grant_names(
 
 
 def _merged(before: Grant, added: Grant) -> Grant:
-    """Add the domain names in `added` to a host's existing grant, `before`, and return the result.
+    """Return a copy of a relay client's permissions (`before`) with the domains in `added` too.
 
-    The host keeps its secret. A grant also records the CNAME targets of each domain. If both grants
-    list the same domain, the newer CNAME targets from `added` are used.
+    The client keeps the secret from `before`. Each domain is stored with the CNAME targets of its
+    `_acme-challenge` name. If a domain is in both `before` and `added`, the result has the CNAME
+    targets from `added`, because those targets are newer.
     """
     sources = {chain[0] for chain in added.chains}
     kept = [chain for chain in before.chains if chain[0] not in sources]
@@ -142,8 +143,8 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
 def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameChain]:
     """Return the CNAME chain of `_acme-challenge.any-new-name.BASE`, as a list with one item.
 
-    The caller uses this made-up name to test whether the relay would accept challenges for the
-    subdomains of `base`.
+    `any-new-name` is a made-up subdomain of `base`. The caller uses that subdomain to test whether
+    the relay would accept challenges for real subdomains.
 
     If `base` is not inside any zone of the FreeNS account, there are two cases:
 
@@ -238,9 +239,11 @@ def _warn_about_refusals(
 ) -> None:
     """Simulate a challenge for each domain just granted to a client host, and log any problems.
 
-    One warning says that the relay would refuse the challenge, so that the user can fix the cause
-    before a renewal fails. Another warning says that a CNAME record lets the host also validate a
-    domain that was not granted to it.
+    There are two warnings:
+
+    - The relay would refuse the challenge. The user can then fix the cause before a renewal fails.
+    - Another domain's CNAME record points to the same TXT record. The host could therefore get a
+      certificate for that other domain without permission.
     """
     zones = account.all_zones() if grant.subtrees else account.zones()
     records_by_zone = account.records_by_zone(zones.values())

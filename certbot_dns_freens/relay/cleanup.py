@@ -108,7 +108,7 @@ class RecordCleaner:
         return time.time() - owned.made_at > lifetime
 
     def _is_allowed(self, account: Account, owned: OwnedRecord) -> bool:
-        """Return True if the client that created this TXT record still has permission to do so."""
+        """Return True if the client that created this TXT record is still allowed to create it."""
         if self._grants is None or owned.key not in self._to_review:
             return True
         grant = self._grants.by_host.get(owned.host)

@@ -3,12 +3,13 @@
 The user grants each client host a list of domains. A host must never be able to validate any other
 domain. There are two kinds of grant.
 
-A single domain, such as app.example.com, lets the host write TXT records at one name only. That
-name is normally `_acme-challenge.app.example.com`. If that name had a CNAME record when the user
-granted the domain, the host writes at the CNAME target.
+A grant for one domain, such as app.example.com, lets the host write TXT records at one name only.
+That name is normally `_acme-challenge.app.example.com`. If that name had a CNAME record when the
+user granted the domain, the host writes at the CNAME target.
 
-A subtree, such as `**.preview.example.com`, includes preview.example.com and all of its subdomains.
-The relay refuses two kinds of TXT record that would also validate a domain outside the subtree:
+A grant for a subtree, such as `**.preview.example.com`, includes preview.example.com and all of its
+subdomains. The relay refuses two kinds of TXT record that would also validate a domain outside the
+subtree:
 
 - A record that another domain points to. For example, `_acme-challenge.shop.example.com` might be
   a CNAME record that points to `_acme-challenge.a.preview.example.com`.
@@ -108,9 +109,10 @@ def decide(
 
     Raise `Refusal` if the request is not allowed.
 
-    A wildcard name, such as *.example.com, can hold only a limited number of TXT values. `pending`
-    holds the records that the relay has already accepted. Those records count towards the limit,
-    even if the FreeNS API does not list them yet.
+    The relay sometimes writes the TXT record at a wildcard name, such as *.example.com, and limits
+    the number of TXT values at that name. `pending` holds the TXT records that the relay has
+    already accepted. Those records count towards the limit, even if the FreeNS API does not list
+    them yet.
     """
     check_change(grant, Change(True, request.name, request.value))
     name = _granted_target(grant, request, snapshot)
@@ -211,9 +213,12 @@ def visible_records(
 
     - The TXT records that the host created.
     - The CNAME and NS records that affect the host's domains.
-    - Wildcard records, such as *.example.com, that match the host's domains. These are shown only
-      if the host is not allowed to add a TXT record to the wildcard name. The host needs them to
-      detect that a challenge record would stop app.example.com from resolving.
+    - Some wildcard records, such as *.example.com, that match the host's domains.
+
+    The host uses the wildcard records to detect that a challenge record would stop a name such as
+    app.example.com from resolving. The relay can often avoid that problem by writing the TXT record
+    at *.example.com itself. The wildcard records are hidden if the relay can do that, or if the
+    user has accepted the problem by enabling the setting `allow_hiding`.
     """
     zone_records = snapshot.zone_records(zone)
     shown = []
@@ -290,11 +295,12 @@ def _wildcard_refusal_reason(
 ) -> str | None:
     """Check whether a client host is allowed to write a wildcard TXT record (*.example.com).
 
-    Return None if the host is allowed to, or the reason for refusing it.
+    Return the reason for refusing the record, or None if the record is allowed.
 
-    A wildcard TXT record validates every domain that the wildcard matches. The record also
-    validates any domain whose `_acme-challenge` CNAME record points to a name that the wildcard
-    matches. `grant` must include all of those domains.
+    The host's permissions (`grant`) must include every domain that the record would validate:
+
+    - Every domain that the wildcard matches.
+    - Every domain whose `_acme-challenge` CNAME record points to a name that the wildcard matches.
     """
     base = wildcard.parent()
     if not grant.covers(base):

@@ -10,8 +10,9 @@ to get certificates for:
         example.org -> _acme-challenge.app.example.com
         **.preview.example.com
 
-The line with `->` records that `_acme-challenge.example.org` was a CNAME record, and where it
-pointed when the user added example.org. `**.NAME` means NAME and all of its subdomains.
+The line with `->` means that `_acme-challenge.example.org` was a CNAME record when the user added
+example.org. The name after `->` was the CNAME target at that time. `**.NAME` means NAME and all of
+its subdomains.
 
 Error messages never quote a line of the file, because the line may contain a secret.
 """
@@ -60,11 +61,13 @@ class InvalidHostsFile(FreensError):
 class HostsFile:
     """Holds the running relay's copy of the hosts file, and reloads it when the file changes.
 
-    The file has one grant for each client host: its secret and its allowed domain names.
+    The file lists each client of the relay, with the client's secret and allowed domain names. Two
+    attributes hold this list:
 
-    `last_valid` holds the grants from the last version of the file that had no errors. `last_read`
-    holds the grants that the relay uses to authorize requests. The two differ only while the file
-    is invalid: `last_read` leaves out each host whose secret has been deleted from the file.
+    - `last_valid` is the list from the last version of the file that had no errors.
+    - `last_read` is the list that the relay uses to authorize requests. It normally equals
+      `last_valid`. While the file has errors, `last_read` leaves out each client whose secret has
+      been deleted from the file.
     """
 
     def __init__(self, path: Path, *, had_hosts: bool) -> None:

@@ -27,13 +27,16 @@ CnameChain = tuple[Name, ...]
 class Grant:
     """Holds one relay client's secret, and the domain names that the client is allowed to use.
 
-    `chains` has one item for each single domain, such as app.example.com. The item is the domain's
-    `_acme-challenge` name, followed by any CNAME targets.
+    The main fields are:
 
-    `subtrees` holds the domains that are allowed together with all of their subdomains. The user
-    writes such a domain as `**.example.com`.
-
-    After the secret is rotated, `old_secret` remains valid until the Unix time `overlap_ends`.
+    - `chains`: one tuple of DNS names for each domain that is allowed without its subdomains. For
+      app.example.com, the tuple is (_acme-challenge.app.example.com,). If that name is a CNAME
+      record that points to acme.example.com, the tuple is (_acme-challenge.app.example.com,
+      acme.example.com).
+    - `subtrees`: the domains that are allowed together with all of their subdomains. For example,
+      if the user allows `**.example.com`, this field contains example.com.
+    - `old_secret`: the secret that the client had before the user ran the `rotate` command.
+    - `overlap_ends`: the Unix time when `old_secret` expires.
     """
 
     host: str
@@ -117,10 +120,10 @@ class Grants:
                 self._by_secret[_fingerprint(secret)] = grant
 
     def find_by_secret(self, secret: str) -> Grant | None:
-        """Return the grant of the client host that has this secret, or None if no host has it.
+        """Return the permissions of the relay client with this secret, or None if there is none.
 
-        A host's previous secret also matches, even if it has expired. The lookup uses a hash of the
-        secret, so its timing reveals nothing about the secret.
+        A client's previous secret also matches, even if that secret has expired. The lookup uses a
+        hash of the secret, so an attacker learns nothing by measuring how long the lookup takes.
         """
         return self._by_secret.get(_fingerprint(secret))
 

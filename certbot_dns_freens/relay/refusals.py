@@ -42,7 +42,8 @@ class Refusal(Exception):
     def of(error: Exception) -> Refusal:
         """Convert any exception to a `Refusal`, the error that the relay sends to a client.
 
-        For an unexpected exception, only its type is kept, because its text may contain a secret.
+        For an unexpected exception, the `Refusal` contains only the name of the exception's class.
+        The exception's message is left out, because the message could contain a secret.
         """
         if isinstance(error, Refusal):
             return error

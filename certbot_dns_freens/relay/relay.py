@@ -120,9 +120,12 @@ class Relay:
     ) -> AccountSnapshot:
         """Fetch the DNS records that are needed to authorize a client host's request for `names`.
 
-        Normally, only the zones that contain `names` are fetched. If `grant` allows all subdomains
-        of a domain (`**.example.com`), every zone of the account is fetched. Any zone could have a
-        CNAME record that points to one of those subdomains.
+        Normally, only the zones that contain `names` are fetched.
+
+        If `grant` allows all subdomains of a domain (`**.example.com`), every zone of the account
+        is fetched. A domain in any zone could have a CNAME record that points to one of those
+        subdomains. The relay must find such CNAME records, so that the host cannot validate that
+        other domain.
         """
         records_by_zone = account.records_by_zone(filter(None, map(account.zone_for, names)))
         if grant.subtrees:
@@ -334,11 +337,11 @@ class HostRequest:
                     )
 
     def _recheck(self, request: Request, snapshot: AccountSnapshot) -> None:
-        """Check that the client is still connected, and is still allowed to create the record.
+        """Check that the client is still connected, and is still allowed to create its TXT record.
 
-        Raise `Refusal` if either check fails. This runs just before each attempt to create the
-        record, because the user could have changed the client's permissions while the request was
-        waiting.
+        Raise `Refusal` if either check fails. This method runs just before each attempt to create
+        the record. A request can wait for some time, and the user can change the client's
+        permissions during that time.
         """
         self._refuse_if_disconnected()
         grant = self._current_grant()
@@ -374,7 +377,8 @@ class HostRequest:
     def _matching_records(self, change: Change) -> list[OwnedRecord]:
         """Return the TXT records that this client created and that `change` asks to remove.
 
-        A record is found even if the CNAME record of the requested name now points somewhere else.
+        The name in `change` can be a CNAME, so a TXT record can be at the CNAME target. That TXT
+        record is found even if the user has changed the CNAME since the TXT record was created.
         """
         names = self._names_to_match(change)
         return [

@@ -237,7 +237,8 @@ def _key(signature: _Signature, secret: str) -> dns.tsig.Key:
 def _find_signature(wire: bytes) -> _Signature | None:
     """Return the TSIG record of a raw DNS message without verifying it, or None if there is none.
 
-    dnspython's parser cannot do this: it verifies the signature, and returns nothing if that fails.
+    dnspython's parser is not used here, because it always verifies the signature. If the signature
+    is invalid, that parser does not return the TSIG record.
     """
     parser = dns.wire.Parser(wire, 4)
     questions, *sections = parser.get_struct("!4H")

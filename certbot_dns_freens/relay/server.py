@@ -132,6 +132,7 @@ def _listen(listener: Listener, relay: Relay, tracker: ConnectionTracker) -> Any
 def _is_listening(sock: socket.socket) -> bool:
     """Return True if the socket is still listening for connections.
 
-    cheroot does not detect a socket that has stopped listening, and would retry it forever.
+    The HTTP server library, cheroot, does not detect that a socket has stopped listening. Without
+    this check, cheroot would keep trying to accept connections forever.
     """
     return sock.fileno() >= 0 and bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))

@@ -94,7 +94,8 @@ class State:
     def track(self, owned: OwnedRecord) -> None:
         """Add a TXT record to the relay's state, or update the data about that record.
 
-        `is_confirmed` means that FreeNS has stored the record. An update never resets that flag.
+        `owned.is_confirmed` is True if FreeNS has stored the record. An update never changes that
+        flag from True to False.
         """
         with self.lock:
             is_confirmed = owned.is_confirmed or self._records.get(owned.key, owned).is_confirmed

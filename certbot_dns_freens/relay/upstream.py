@@ -36,9 +36,10 @@ class CoalescingClient(HttpClient):
 
     When a hundred relay clients renew at the same time, FreeNS receives only a few requests.
 
-    Callers share a response only if they were all already waiting when the request was sent. A
-    shared response is therefore never out of date. The list of zones is an exception: it is cached
-    for 30 seconds.
+    A caller never gets the response to a request that was sent before the caller asked. A shared
+    response is therefore never out of date.
+
+    The request for the list of zones is an exception: its response is cached for 30 seconds.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -123,9 +124,9 @@ class Upstream:
     def subtree_problem(self) -> str | None:
         """Check that the records of every zone can be fetched. Return an error message or None.
 
-        The relay needs all zones to serve a client that is allowed to use every subdomain of a
-        domain (`**.example.com`). This check reads the same cache as the requests of such a client,
-        so that the check agrees with what the client sees.
+        Some clients are allowed to use every subdomain of a domain (`**.example.com`). To authorize
+        their requests, the relay needs the records of all zones. This check reads the same cache as
+        those requests, so it reports an error when those requests would fail.
         """
         account = Account(self.http, Deadline(CHECK_SECONDS), retry_seconds=1)
         try:
@@ -140,9 +141,11 @@ class Upstream:
     def note_failure(self, error: FreensError) -> None:
         """Clear the cached API responses after a request to FreeNS has failed.
 
-        If the last health check passed, discard that result too, so that the check runs again. If
-        FreeNS rejected the API key, reload the credentials, because the user could have replaced
-        the key.
+        The relay also caches the result of its health check. If the cached result is "healthy",
+        discard the result, so that the health check runs again.
+
+        If FreeNS rejected the API key, reload the credentials, because they might now contain a new
+        key.
         """
         self.http.answers.clear()
         if not self._problem:

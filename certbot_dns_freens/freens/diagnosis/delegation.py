@@ -57,7 +57,8 @@ def explain_failed_lookup(lookup: Lookup, step: str, consequence: str) -> Findin
     """Return a warning or a failure for an iterative DNS lookup that got no answer.
 
     - If this machine cannot send DNS queries at all, return a warning, because the CA is not
-      affected. The sentence `consequence` is added to the end of the problem's description.
+      affected. The warning includes `consequence`, a sentence such as "Certificates can still be
+      issued."
     - If only the name servers of one zone do not answer, return a failure.
 
     `step` is the name of the check in the report, such as "caa".
@@ -125,9 +126,15 @@ def propagation_timeout_error(
 ) -> FreensError:
     """Return the error for a DNS change that did not reach all name servers within the timeout.
 
-    `what` describes the problem, such as "the TXT record at NAME is still missing". `limit` is the
-    timeout in seconds. `lagging` are the servers that do not have the change. `remedy` is the
-    advice to give, unless a wrong delegation is the cause.
+    The message is built from these parameters:
+
+    - `what`: the problem, such as "the TXT record at NAME is still missing".
+    - `limit`: the timeout in seconds.
+    - `lagging`: the servers that do not have the change.
+    - `remedy`: the advice for the user.
+
+    If a server in `lagging` does not belong to FreeNS, the error advises the user to fix the zone's
+    NS records, and `remedy` is not used.
     """
     problem = f"After {limit} s, {what} on {names_of(lagging)}."
     if (

@@ -1,10 +1,12 @@
-"""Reports challenge records that interrupted runs have left behind, and how to delete them.
+"""Reports challenge records that interrupted runs left behind, and explains how to delete them.
 
 The command `freens-acme sweep` recognises a leftover record by its name, such as
 _acme-challenge.app.example.com. But if that name is a CNAME, the TXT record is at the CNAME target,
-which can have any name, such as proof.example.com. A TXT record with such a name could also be a
-verification token that the user added, so `sweep` ignores it. This module suggests a separate
-delete command for each of those records, and the user decides which commands to run.
+which can have any name, such as proof.example.com.
+
+The `sweep` command ignores TXT records at proof.example.com, because they could be verification
+tokens that the user added. This module suggests a separate delete command for each ignored record,
+and the user decides which commands to run.
 """
 
 from __future__ import annotations
@@ -32,12 +34,15 @@ def check_leftovers(
 ) -> Finding:
     """Warn if a zone contains challenge records from earlier runs.
 
-    `existing` holds the dns-01 TXT records that already exist at the name that the next challenge
-    will use. `is_fallback_name` is True if that name is a wildcard, such as *.example.com, or is
-    the target of a wildcard CNAME record.
+    The parameters after `zone_records` are:
 
-    `ttl` is the configured TTL of challenge records. `credentials` is the path of the credentials
-    file to show in the commands that the warning suggests.
+    - `existing`: the dns-01 TXT records that are already at the name that the next challenge will
+      use.
+    - `ttl`: the configured TTL of challenge records.
+    - `is_fallback_name`: True if the next challenge will use a wildcard name, such as
+      *.example.com, or the target of a wildcard CNAME record.
+    - `credentials`: the path of the credentials file. The warning suggests commands that delete the
+      records, and those commands include this path.
     """
     leftovers = zone_records.leftovers(ttl) + [each for each in existing if not each.is_challenge]
     if not leftovers:

@@ -3,8 +3,8 @@
 The CA looks up a name such as _acme-challenge.app.example.com, and follows any CNAME records. The
 last name must be in a zone that belongs to the account and is delegated to FreeNS. If it is not,
 this module finds the cause and suggests the change with the lowest risk. For example, if
-example.com is hosted at another DNS provider, it suggests adding one CNAME record there instead of
-moving the whole domain.
+example.com is hosted at another DNS provider, the suggestion is to add one CNAME record at that
+provider instead of moving the whole domain.
 """
 
 from __future__ import annotations
@@ -82,8 +82,9 @@ def explain_undelegated(
 
     The zone exists in the FreeNS account. The usual fix is to change the zone's NS records.
 
-    `alias` holds the instructions for another fix: adding one CNAME record. That fix is recommended
-    if the zone is a registered domain, such as example.com, that another DNS provider serves.
+    The other fix is to add one CNAME record, and `alias` holds the instructions for doing that. The
+    CNAME record is recommended if another DNS provider serves the zone and the zone is a registered
+    domain, such as example.com.
     """
     lookup = zone_delegation.lookup
     zone_cut = lookup.zone_cut
@@ -173,10 +174,12 @@ def extend_chain(chain: Sequence[Name], target: Name) -> tuple[Name, ...]:
 def cname_lookup_failed(lookup: Lookup, account: str, cause: FreensError) -> Unanswered:
     """Return the error saying that the CNAME record of a name could not be looked up.
 
-    The name is not in any zone of the FreeNS account, so only a CNAME record could lead there.
+    The name is outside the zones of the FreeNS account. A challenge for the name can work only if
+    the name has a CNAME record that points into one of those zones.
 
-    `lookup` is the failed iterative lookup. `cause` is the error from the second attempt, which
-    used the local resolver. `account` is a description of the FreeNS account for the message.
+    - `lookup`: the first failed attempt, which was an iterative lookup.
+    - `account`: a description of the FreeNS account, to show in the message.
+    - `cause`: the error from the second attempt, which used the local resolver.
     """
     found = explain_failed_lookup(lookup, "record", "").diagnosis
     return Unanswered(

@@ -52,9 +52,16 @@ def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str
 def explain_wildcard_outage(conflict: WildcardConflict, zone: Name) -> Diagnosis:
     """Return a warning that a challenge record stops a host name from resolving.
 
-    For example, _acme-challenge.app.example.com stops the wildcard *.example.com from applying to
-    app.example.com. Such a record is created if the user has accepted the outage by setting
-    `allow_hiding`. An earlier run can also have left such a record behind.
+    For example, app.example.com might resolve only through the wildcard DNS record *.example.com.
+    While _acme-challenge.app.example.com exists, app.example.com does not resolve.
+
+    There are two cases:
+
+    - An earlier run did not delete its challenge record, so the host name is already offline. The
+      warning gives the command that deletes the record.
+    - The challenge record does not exist yet. The user has enabled the setting `allow_hiding`,
+      which allows the record even though the host name will go offline. The warning lists the DNS
+      records that the user can add to keep the host name online.
     """
     if conflict.is_already_offline:
         return Diagnosis(
@@ -72,7 +79,8 @@ def with_records(problem: str, remedy: str, records: Iterable[Record]) -> Diagno
     """Return a diagnosis that asks the user to add some DNS records.
 
     If `records` includes A or AAAA records, the diagnosis also has `freens-acme set` commands that
-    add them. Records of other types are listed after those commands, as shell comments.
+    add those address records. Records of other types are listed after the commands, as shell
+    comments.
     """
     lines = []
     comments = []
