@@ -294,7 +294,7 @@ def _relay_commands(add: AddCommand) -> None:
 
 
 def _argument(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """Wrap a parsing function, so that argparse reports its FreensError as a usage error."""
+    """Wrap `parse`, so that argparse reports a `FreensError` from `parse` as a usage error."""
 
     def checked(text: str) -> T:
         try:

@@ -1,7 +1,10 @@
 """The commands `freens-acme grant`, `revoke` and `rotate`.
 
-They manage the client hosts that use the relay to answer DNS-01 challenges. `grant` and `revoke`
-change the domains that a client host is allowed to validate. `rotate` replaces the host's secret.
+These commands manage the client hosts that use the relay, a server that creates DNS-01 challenge
+records for those hosts.
+
+- `grant` and `revoke` change the domains that a client host is allowed to validate.
+- `rotate` replaces the secret that a client host uses to authenticate to the relay.
 """
 
 from __future__ import annotations

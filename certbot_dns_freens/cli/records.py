@@ -1,7 +1,7 @@
 """The `freens-acme records` and `freens-acme sweep` commands.
 
-`records` lists the DNS records of the account. `sweep` lists or deletes the challenge records that
-interrupted runs left behind.
+The `records` command lists the DNS records of the FreeNS account. The `sweep` command lists or
+deletes leftover DNS-01 challenge records, for example from a renewal that was interrupted.
 """
 
 from __future__ import annotations

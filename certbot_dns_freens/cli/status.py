@@ -83,8 +83,9 @@ def _print_summary(report: Report, *, quiet: bool) -> None:
 def _print_alternatives(checklist: Checklist, report: Report) -> None:
     """Print how to delete or ignore the certificates that have warnings or failures.
 
-    This advice is printed separately, after all the findings. If it stood next to the commands that
-    repair a certificate, a user might paste both and delete the certificate by accident.
+    This advice is printed at the end of the report, away from the shell commands that repair a
+    certificate. If the repair commands and the delete commands were printed together, a user might
+    paste them all and delete the certificate by accident.
     """
     for result in report.checked:
         name = result.description.name

@@ -1,6 +1,6 @@
 """The checks behind `freens-acme status`. Start at `report.py`.
 
-`status` works in two stages:
+The command works in two stages:
 
 1. `certbot/`, `lego.py` and `endpoints.py` find certificates, and return an immutable
    `CertificateDescription` for each certificate.

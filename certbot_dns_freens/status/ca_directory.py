@@ -25,9 +25,10 @@ CHECK_MANUALLY = (
 def fetch_ca_names(directory: str, deadline: Deadline) -> list[str]:
     """Return the domain names that identify a CA in CAA records, such as letsencrypt.org.
 
-    `directory` is the CA's ACME directory URL. The request needs no ACME account. If the names
-    cannot be fetched, raise a `FreensError`. Its text gives only the reason, so that the caller can
-    insert it into a longer message.
+    `directory` is the CA's ACME directory URL. The request needs no ACME account.
+
+    If the names cannot be fetched, raise a `FreensError`. The error's text gives only the reason,
+    so that the caller can use that text as part of a longer message.
     """
     if not directory.startswith("https://"):
         raise FreensError(

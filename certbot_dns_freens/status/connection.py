@@ -61,7 +61,8 @@ class LimitedConnection:
     def start_step(self, seconds: float) -> None:
         """Require all further reads to finish within `seconds` from now.
 
-        Calling this method again replaces the limit.
+        Calling this method again replaces the previous `seconds` limit. The limit on the
+        connection's total time still applies.
         """
         self._step_end = min(self._end, time.monotonic() + seconds)
 
@@ -99,7 +100,7 @@ class LimitedConnection:
             self._socket.sendall(self._outgoing.read())
 
     def _run_tls(self, operation: Callable[[], T]) -> T:
-        """Run a TLS operation to completion, moving data between its buffers and the socket."""
+        """Run a TLS operation until it finishes, moving data between TLS buffers and the socket."""
         while True:
             with suppress(ssl.SSLWantReadError):
                 result = operation()

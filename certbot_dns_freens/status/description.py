@@ -1,4 +1,4 @@
-"""Data classes for what `status` has read about a certificate and its renewal settings."""
+"""Data classes that describe a certificate and its renewal settings for the `status` command."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ from ..freens.errors import Diagnosis
 class HostFinding(Finding):
     """A problem with something that several certificates share, such as the API key or cli.ini.
 
-    For other problems, `status` suggests adding the certificate to its ignore list. It does not
-    suggest that for this kind of problem, because ignoring one certificate would not solve it.
+    When a problem affects only one certificate, the `status` command suggests adding that
+    certificate to the ignore list. The command never suggests this for a `HostFinding`, because the
+    other certificates would still have the problem.
     """
 
 
@@ -44,7 +45,7 @@ class RenewalSettings:
 
 @dataclass(frozen=True, eq=False)
 class CertificateDescription:
-    """Holds what `status` has read about one certificate, from its files or from a TLS endpoint.
+    """Holds the details of one certificate, as read from its files or from a TLS endpoint.
 
     Use `source` (a file path or HOST:PORT) as the unique key. `name` is not unique: certbot and
     lego can each have a certificate called app.example.com.

@@ -1,6 +1,7 @@
 """Finding certbot's and lego's certificates on this host, and checking the host as a whole.
 
-The checks report a failed service reload, and a host that has no certificate to monitor.
+The checks report two problems: a service failed to reload after a renewal, or the host has no
+certificate to monitor.
 """
 
 from __future__ import annotations
@@ -71,9 +72,9 @@ def _with_default_credentials(
 
 
 def check_anything_to_monitor(descriptions: list[CertificateDescription]) -> Iterator[Finding]:
-    """Yield a failure if `status` has nothing to monitor.
+    """Yield a failure if the `status` command has nothing to monitor.
 
-    `status` needs at least one certificate that renews through FreeNS, or one TLS endpoint.
+    The command needs at least one certificate that renews through FreeNS, or one TLS endpoint.
     """
     if any(each.uses_freens for each in descriptions):
         return

@@ -102,9 +102,9 @@ def describe_expiry(served: Certificate) -> str:
 
 
 def with_typical_renewal_window(served: Certificate) -> Certificate:
-    """Return a copy of the certificate that is due for renewal at most 30 days before it expires.
+    """Return a copy of a certificate, with an estimate of when it is due for renewal.
 
-    Use this when the certificate's ACME client is unknown, to estimate when a typical client would
-    renew the certificate.
+    Use this function when the certificate's ACME client is unknown. The estimate is the
+    certificate's default renewal date, but no earlier than 30 days before the expiry date.
     """
     return replace(served, window=min(served.expires - served.due, MAX_RENEWAL_WINDOW))

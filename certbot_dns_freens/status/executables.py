@@ -35,9 +35,10 @@ def search_path() -> str:
 def missing_program(shell_line: str) -> str | None:
     """Return the first program of a shell command if that program is missing or not executable.
 
-    For example, return "/opt/reload" for "/opt/reload nginx" if /opt/reload does not exist. Return
-    None if the program can be run. Also return None if only the shell can work out the program's
-    name, as in "$HOME/reload".
+    For example, return "/opt/reload" for "/opt/reload nginx" if /opt/reload does not exist.
+
+    Return None if the program can be run. Also return None if the program's name needs shell
+    expansion, as in "$HOME/reload", because this function cannot check that name.
     """
     lexer = shlex.shlex(shell_line, posix=True, punctuation_chars=True)
     lexer.whitespace_split = True

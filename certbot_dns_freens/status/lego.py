@@ -1,7 +1,8 @@
 """Reading lego's certificates, and checking that `lego-renew` will be able to renew them.
 
-`status` reads lego config files, such as /etc/freens/lego.conf. A certificate is "managed" if one
-of those files renews it. Any other certificate in lego's data directory is "unmanaged".
+The `status` command reads lego config files, such as /etc/freens/lego.conf. A certificate is
+"managed" if one of those files renews it. Any other certificate in lego's data directory is
+"unmanaged".
 
 To predict the next renewal, this module calls the same decision code as `lego-renew`.
 """
@@ -52,9 +53,12 @@ def read_lego_certificates(
 ) -> list[CertificateDescription]:
     """Return descriptions of lego's certificates.
 
-    The list starts with one description for each config file. After those come the certificates
-    that no config file renews. To find them, this function searches the LEGO_PATH directory of each
-    config file, and `other_directories`.
+    The list has two parts, in this order:
+
+    1. One description for each lego config file in `config_paths`.
+    2. One description for each certificate that none of those config files renews. This function
+       looks for these certificates in `other_directories`, and in the LEGO_PATH directory of each
+       config file.
     """
     collectors = {path: FindingCollector() for path in distinct_files(config_paths)}
     confs = {}
@@ -82,8 +86,8 @@ def read_lego_certificates(
 def default_lego_directories() -> list[Path]:
     """Return the default LEGO_PATH, and the LEGO_PATH of each config file in /etc/freens.
 
-    A config file's LEGO_PATH is returned even if its other settings are missing or invalid, because
-    that directory might still contain certificates that are in use.
+    LEGO_PATH is lego's data directory. Even if a config file's other settings are missing or
+    invalid, its LEGO_PATH is returned, because a server might still use the certificates there.
     """
     directories = [DEFAULT_LEGO_PATH]
     for path in sorted(DEFAULT_CONFIG_FILE.parent.glob(CONFIG_FILE_PATTERN)):
@@ -143,7 +147,7 @@ def _remove_command(certificates: Iterable[Path], keep: Collection[Path] = ()) -
 
 
 def _delete_commands(stored: StoredCertificate) -> tuple[str, ...]:
-    """Return shell commands that disable a certificate's config file and delete its files."""
+    """Return shell commands that delete a lego certificate's files and disable its config file."""
     conf = stored.conf
     files = [conf.file(stem, ".crt") for stem in stored.records]
     return shlex.join(["mv", str(conf.path), f"{conf.path}.retired"]), _remove_command(files)
@@ -259,8 +263,8 @@ def _check_next_run(
 ) -> None:
     """Predict the next run of `lego-renew` for a certificate, without changing any file.
 
-    If `lego-renew` would refuse to run, raise the same error. If it would repair or replace files,
-    add a finding to `collector`.
+    If `lego-renew` would stop with an error, raise that error. If `lego-renew` would repair or
+    replace files, add a finding to `collector`.
     """
     lego = Lego(stored.conf)
     lego.check_script()

@@ -1,15 +1,16 @@
 """Checking that this host's web and mail servers are not serving outdated certificates.
 
-A server keeps serving its old certificate after a renewal, until the server is reloaded. To detect
-this, `status` takes each domain name from the certificate files of certbot and lego. It opens TLS
-connections for that name to this host's ports, such as 443 and 993, and looks at the certificate
-that the server sends.
+After a renewal, a server keeps serving its old certificate until the server is reloaded. To detect
+this problem, the `status` command takes each domain name from the certificate files of certbot and
+lego. The command requests each name from this host's TLS ports, such as 443 and 993, and looks at
+the certificate that the server sends.
 
-`status` reports three problems. "Overdue" means that a certificate should have been renewed by now.
+This module reports three problems. A certificate is "overdue" if it should have been renewed by
+now.
 
-1. The server sends an older version of a certificate that has already been renewed on disk. This
-   is a warning. It becomes a failure when the older version is overdue.
-2. The server sends an overdue certificate that `status` did not find on disk. This is a failure.
+1. A certificate has been renewed on disk, but the server sends an older version. This is a warning,
+   or a failure if the older version is overdue.
+2. The server sends an overdue certificate that was not found on disk. This is a failure.
 3. A certificate on disk is overdue, and no certbot or lego configuration renews it.
    `_check_unmanaged` decides whether this is a failure, a warning, or harmless.
 """
@@ -57,7 +58,10 @@ SWITCH_ADVICE = (
 
 
 class ServedCertificate(NamedTuple):
-    """A certificate that a local port served for a domain name, and that covers that name."""
+    """Holds a domain name, a local port, and the certificate that the port served for the name.
+
+    The certificate always covers the domain name.
+    """
 
     name: Name
     port: int
@@ -83,10 +87,12 @@ def check_local_ports(
 ) -> dict[str, PortResult]:
     """Compare certbot's and lego's certificate files with what this host's TLS ports serve.
 
-    Return one result for each certificate. The dictionary key is the description's `source` path.
+    Return a dictionary with one result for each certificate. Each key is the `source` path of an
+    item in `descriptions`.
 
-    A client cannot request a wildcard name such as *.example.com. `wildcard_hosts` provides real
-    host names to request in its place, such as app.example.com.
+    A TLS client cannot request a wildcard name such as *.example.com. To check a wildcard
+    certificate, this function requests the real host names in `wildcard_hosts`, such as
+    app.example.com.
     """
     stored = {each: each.certificate for each in descriptions if each.certificate}
     hosts_by_wildcard = defaultdict(list)
@@ -128,14 +134,15 @@ def _check_served_instead(
 ) -> Iterator[Finding]:
     """Yield findings if a local port serves an outdated certificate for a domain of `stored`.
 
-    `stored` is a certificate on disk. A served certificate is outdated in two cases:
+    - `stored` is a certificate on disk.
+    - `others` holds the served certificates to check. The caller leaves out the current version of
+      each certificate that certbot or lego renews.
+    - `serials` holds the serial numbers of all the certificates on disk.
 
-    - It is an older version of `stored`, which means that the server was not reloaded.
-    - It is overdue for renewal, and it is not one of the certificates on disk. `serials` holds the
-      serial numbers of the certificates on disk.
+    A served certificate is outdated in two cases:
 
-    `others` holds the served certificates to examine. The caller has already removed the current
-    version of each certificate that certbot or lego renews.
+    1. It is an older version of `stored`, which means that the server was not reloaded.
+    2. It is overdue for renewal, and its serial number is not in `serials`.
     """
     former_serials = {description.previous_serial}
     if others and description.archive:
@@ -164,12 +171,15 @@ def _check_unmanaged(
 ) -> Iterator[Finding]:
     """Report an overdue certificate that no certbot or lego configuration renews.
 
-    If this host serves the certificate (`ports` is not empty), yield a failure. If the certificate
-    was not seen, yield a warning, because a service on another port might still use it.
+    `ports` holds this host's ports that serve the certificate. The first rule that applies decides:
 
-    The warning is left out if the certificate has expired. It is also left out if the certificate
-    has been replaced: all its domains are in `fresh_names`, the domains that this host serves with
-    a certificate that is not overdue.
+    1. If `ports` is not empty, yield a failure.
+    2. If the certificate has already expired, yield nothing.
+    3. If the certificate has been replaced, yield nothing. It counts as replaced when all its
+       domains are in `fresh_names`. That set holds the domains for which this host serves an
+       up-to-date certificate.
+    4. In all other cases, yield a warning, because a service on a port that was not checked might
+       still use the certificate.
     """
     now = time.time()
     found = description.why_unmanaged
@@ -195,7 +205,7 @@ def _check_host_limit(
 ) -> Iterator[Finding]:
     """Yield a notice if a wildcard such as *.example.com covers too many host names to check.
 
-    `status` requests at most `MAX_HOSTS_PER_WILDCARD` host names for each wildcard.
+    The `status` command checks at most `MAX_HOSTS_PER_WILDCARD` host names for each wildcard.
     """
     for name in certificate.names:
         count = len(hosts_by_wildcard.get(name, ()))
@@ -263,11 +273,11 @@ def _fetch_with_wildcard_hosts(
 
 
 def _fetch_from_local_ports(names: Iterable[Name]) -> dict[Name, list[ServedCertificate]]:
-    """Request each domain name (SNI) from this host's TLS ports, and return what they serve.
+    """Request each domain name (SNI) from this host's TLS ports, and return the certificates.
 
-    For a wildcard such as *.example.com, request the made-up name freens-status.example.com. Ignore
-    a certificate that is not valid for the requested name. If a port is closed or does not answer,
-    skip that port for the remaining names.
+    - For a wildcard such as *.example.com, request the made-up name freens-status.example.com.
+    - Ignore a certificate that is not valid for the requested name.
+    - If a port is closed or does not answer, skip that port for the remaining names.
     """
     loopback = [Endpoint(host, port) for port in LOCAL_TLS_PORTS for host in ("127.0.0.1", "::1")]
     is_alive = dict.fromkeys([*loopback, *_listeners_on_specific_addresses()], True)
@@ -294,8 +304,9 @@ def _fetch_from_local_ports(names: Iterable[Name]) -> dict[Name, list[ServedCert
 def _listeners_on_specific_addresses() -> Iterator[Endpoint]:
     """Yield the address and port of each web or mail server that is bound to one specific address.
 
-    Loopback addresses, 0.0.0.0 and :: are left out, because the caller connects to 127.0.0.1 and
-    ::1 anyway.
+    An example is a server that listens only on 192.0.2.1:443. Servers that listen on a loopback
+    address or on all addresses (0.0.0.0 or ::) are left out, because the caller always connects to
+    127.0.0.1 and ::1.
     """
     for table in ("tcp", "tcp6"):
         with suppress(OSError):

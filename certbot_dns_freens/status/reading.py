@@ -44,20 +44,23 @@ class FindingCollector:
         may_be_obsolete: bool = False,
         is_shared: bool = False,
     ) -> Iterator[None]:
-        """Catch a `FreensError` or `OSError` in the `with` block, and collect it as a failure.
+        """Catch a `FreensError` or `OSError` in the `with` block, and add a failure to `findings`.
 
         The arguments change how a `FreensError` is reported:
 
-        - `remedy` and `commands` replace the error's own advice, if `remedy` is not empty.
-        - `may_be_obsolete` lets `status` suggest deleting the certificate. It requires `remedy`.
-        - `is_shared` marks the failure as affecting other certificates too (a `HostFinding`).
+        - `remedy` is advice for the user. If given, it replaces the advice in the error.
+        - `commands` are shell commands to show after `remedy`.
+        - `may_be_obsolete` allows the `status` command to suggest deleting the certificate.
+        - `is_shared` marks the failure as a problem that affects other certificates too.
 
-        The arguments do not apply to a permission error, because the unreadable file might be
-        intact.
+        `commands` and `may_be_obsolete` have no effect without `remedy`. All four arguments are
+        ignored for a "permission denied" error.
         """
         try:
             yield
         except NotPermitted as error:
+            # A file that this process is not allowed to read might be intact, so do not advise
+            # the user to repair or delete anything.
             self.add(host_finding(from_error("renewal", error)))
         except FreensError as error:
             found = error.diagnosis

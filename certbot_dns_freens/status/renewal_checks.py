@@ -1,7 +1,7 @@
 """Checking that certbot's and lego's certificates are renewed on time, and can be renewed again.
 
-This module runs the read-only checks of `freens-acme check` on each certificate's domains. It uses
-the same FreeNS API key as the certificate's next renewal will use.
+This module runs the read-only checks of `freens-acme check` on each certificate's domains. The
+checks use the FreeNS API key that the certificate's next renewal will use.
 """
 
 from __future__ import annotations
@@ -51,8 +51,10 @@ def check_renewals(
     """Check each certificate's expiry date, FreeNS API key and domains.
 
     Certificates that have the same FreeNS settings are checked together, to avoid repeated API
-    calls. `other_ca` is the value of the --ca option: the CA's domain name in CAA records, such as
-    "pki.goog". It applies only to certificates that are not from Let's Encrypt.
+    calls.
+
+    `other_ca` is the value of the --ca option: the domain name that identifies a CA in CAA records,
+    such as "pki.goog". `other_ca` is ignored for certificates from Let's Encrypt.
     """
     directories = Memo()
 
@@ -98,10 +100,10 @@ def check_renewals(
 
 
 def _has_no_domain_at_freens(description: CertificateDescription, placer: Placer) -> bool:
-    """Return True if the FreeNS account cannot answer a DNS-01 challenge for any of the domains.
+    """Return True if none of a certificate's domains can be validated through the FreeNS account.
 
-    The domains are those of the certificate in `description`. For example, the result is True after
-    the user has deleted the certificate's zone, or has let its domain expire.
+    For example, the result is True if the user has deleted the certificate's DNS zone at FreeNS, or
+    if the domain's registration has expired.
     """
     for name in description.names:
         try:
@@ -115,11 +117,12 @@ def _has_no_domain_at_freens(description: CertificateDescription, placer: Placer
 
 
 def _downgrade_if_not_urgent(finding: Finding, description: CertificateDescription) -> Finding:
-    """Turn a finding about a temporary outage into a notice, so that it raises no alert.
+    """Turn a finding about a temporary outage into a notice, which triggers no alert.
 
-    - A failure, such as an outage of the FreeNS API, would stop a renewal. It becomes a notice only
-      if the certificate's renewal is more than a week away.
-    - A warning means only that this host could not check something. It always becomes a notice.
+    - A warning always becomes a notice, because the warning means only that this host could not run
+      a check.
+    - A failure, such as "the FreeNS API is down", becomes a notice only if the certificate's
+      renewal is more than a week away. Closer to that date, the outage could stop the renewal.
 
     A finding that is not about a temporary outage is returned unchanged.
     """
@@ -157,9 +160,9 @@ def _check_dates(description: CertificateDescription, certificate: Certificate) 
 def _settings(renewal: RenewalSettings) -> Settings:
     """Load the FreeNS settings that a certificate's renewal will use.
 
-    An API key in the certificate's credentials file takes priority over a key in this process's
-    environment. If the environment's key were used, `status` would not notice that the
-    certificate's own key was revoked.
+    If the certificate's credentials file has an API key, ignore any API key in this process's
+    environment. The `status` command must test the key in the file, so that it can warn the user
+    when that key has been revoked.
     """
     if renewal.has_credentials_file:
         inherited = {name: text for name, text in os.environ.items() if name not in KEY_VARIABLES}

@@ -22,7 +22,7 @@ from .status_ini import StatusIni, read_status_ini
 
 
 class Result(NamedTuple):
-    """One certificate, with everything that `status` has found about it."""
+    """One certificate, with everything that the `status` command has found about it."""
 
     description: CertificateDescription
     findings: list[Finding]
@@ -39,11 +39,14 @@ class Result(NamedTuple):
 
     @property
     def has_own_alert(self) -> bool:
-        """Return True if `status` should suggest adding this certificate to the ignore list.
+        """Return True if the report should suggest adding this certificate to the ignore list.
 
-        The certificate must have a warning or failure of its own. Temporary outages do not count,
-        and neither do problems that certificates share, such as a rejected API key. If one of those
-        is a failure, the result is always False, because the user has to fix that failure first.
+        A "general" problem is a temporary outage, or a problem that several certificates share,
+        such as a rejected API key. The result is True if both of these conditions hold:
+
+        - The certificate has a warning or failure that is not a general problem.
+        - None of the certificate's failures is a general problem. The user should fix a general
+          failure before ignoring any certificate.
         """
         alerts = [each for each in self.findings if each.needs_attention]
         shared = [each for each in alerts if isinstance(each, HostFinding) or each.is_transient]
@@ -51,7 +54,7 @@ class Result(NamedTuple):
 
 
 class Report(NamedTuple):
-    """The results of one run of `status`."""
+    """The results of one run of the `status` command."""
 
     checked: list[Result]
     unchecked: list[Result]  # certificates that do not use FreeNS and have no problem

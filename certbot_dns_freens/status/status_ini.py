@@ -1,7 +1,8 @@
 """Reading /etc/freens/status.ini, the configuration file of `freens-acme status`.
 
-The daily check runs `status` from a timer or cron job, where the user cannot easily add options. So
-this file lists extra TLS endpoints to check, and certificates to ignore:
+A timer or cron job runs the `status` command every day, and the user cannot easily add options to
+that job. The user can put two settings in status.ini: extra TLS endpoints to check, and
+certificates to ignore. For example:
 
     served = app.example.com, mail.example.com:993
     ignore = old.example.com

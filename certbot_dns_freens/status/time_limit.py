@@ -14,9 +14,11 @@ T = TypeVar("T")
 def call_with_time_limit(action: Callable[[], T], seconds: float, deadline: Deadline) -> T:
     """Return the result of `action`, or raise `TimeoutError` if it takes longer than `seconds`.
 
-    `action` runs in a background thread. This function stops waiting for the thread when the time
-    is up, or when `deadline` is cancelled. A socket timeout would not be enough: it does not limit
-    a DNS lookup, or a response that arrives one byte at a time.
+    `action` runs in a background thread. This function stops waiting for the thread after
+    `seconds`, or when `deadline` is cancelled.
+
+    A thread is needed because a socket timeout cannot limit the total time of a DNS lookup, or of a
+    response that arrives one byte at a time.
     """
     outcome: Future[T] = Future()
 

@@ -26,7 +26,7 @@ class Untrusted(FreensError):
 
 
 class CertificateFetcher:
-    """Fetches certificates from TLS endpoints. It can be shared between threads.
+    """Fetches certificates from TLS endpoints. Several threads can share one instance.
 
     Cancelling `deadline` stops all connections that are in progress.
     """
@@ -38,9 +38,9 @@ class CertificateFetcher:
     def fetch(self, at: Endpoint, server_name: str, *, verify: bool = False) -> Certificate:
         """Return the certificate that an endpoint serves for a server name (SNI).
 
-        If that fails, raise a `FreensError`. Its text gives only the reason, such as "the server
-        closed the connection", so that the caller can put "Cannot get a certificate from X: "
-        before it.
+        If the certificate cannot be fetched, raise a `FreensError`. The error's text gives only the
+        reason, such as "the server closed the connection". The caller can use that text as part of
+        a longer message.
         """
         try:
             with closing(LimitedConnection(at, self._deadline)) as connection:

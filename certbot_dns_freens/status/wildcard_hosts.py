@@ -2,8 +2,8 @@
 
 A server picks a certificate by the name that the client requests (SNI). For example, a proxy might
 send its *.example.com certificate only to clients that request app.example.com or git.example.com.
-To see that certificate, `status` has to request one of those names. This module finds such names in
-the zone's DNS records.
+To see that certificate, the `status` command has to request one of those two names. This module
+finds the names to request by reading the DNS records of example.com.
 """
 
 from __future__ import annotations
@@ -22,9 +22,10 @@ HOST_RECORD_TYPES = (*ADDRESS_TYPES, "CNAME", "NS")
 def find_covered_hosts(account: Account, wildcards: Iterable[Name]) -> Iterator[Name]:
     """Yield the host names in the FreeNS account's zones that match one of `wildcards`.
 
-    For example, *.example.com matches app.example.com. If the API cannot list a zone's records,
-    that zone is skipped silently. `renewal_checks.py` reports the error if a renewal needs that
-    zone.
+    For example, app.example.com matches *.example.com.
+
+    If the FreeNS API fails to list a zone's records, this function skips the zone and reports no
+    error. If a renewal needs that zone, `renewal_checks.py` reports the API failure.
     """
     parents = {wildcard.parent() for wildcard in wildcards}
     try:

@@ -1,4 +1,5 @@
-"""Reading and checking certbot's configuration directory for `status`. Start at `reader.py`.
+"""Reading and checking certbot's configuration directory. Start at `reader.py`.
 
-This package does not import certbot, so that an upgrade that breaks certbot cannot break `status`.
+This package does not import certbot, so that the `status` command still works when an upgrade has
+broken certbot.
 """

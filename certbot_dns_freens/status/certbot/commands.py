@@ -1,9 +1,12 @@
-"""Building the shell commands that `status` suggests to repair or delete a certbot certificate.
+"""Building the shell commands that are suggested to repair or delete a certbot certificate.
 
-These commands use `certbot renew`, and never `certbot certonly`. `certonly` discards the key
-settings and hooks that are saved in the renewal configuration file. Also, if some of the
-certificate's files still exist, `certonly` creates a second certificate, NAME-0001, which no server
-is configured to use.
+To get a new certificate, the suggested commands use `certbot renew`. They never use
+`certbot certonly`, for two reasons:
+
+- `certbot certonly` discards the key settings and hooks that are saved in the renewal configuration
+  file.
+- If some of the certificate's files still exist, `certbot certonly` creates a second certificate,
+  such as example.com-0001. No server is configured to use that second certificate.
 """
 
 from __future__ import annotations
@@ -75,9 +78,10 @@ def _renew_from(lineage: Lineage, server: str) -> str:
 def recreate_renewal_file_commands(layout: Layout, cert: Path, certbot: Certbot) -> list[str]:
     """Return shell commands that write a new renewal configuration file, and then run a renewal.
 
-    `cert` is the certificate's file in `live/NAME/`. Return an empty list if the certificate or its
-    key is unusable. Also return an empty list if the commands would change the files of another
-    certificate.
+    `cert` is the certificate's file in `live/NAME/`. Return an empty list in these cases:
+
+    - The certificate or its private key is unusable.
+    - The commands would change the files of another certificate.
     """
     directory, name = layout.directory, cert.parent.name
     path, archive = directory / "renewal" / f"{name}.conf", directory / "archive" / name
@@ -134,8 +138,10 @@ def disable_renewal_file_command(renewal_file: Path) -> str:
 def delete_command(layout: Layout, cert: Path, archive: Path) -> str:
     """Return an `rm` command that deletes a certificate's files from certbot's directory.
 
-    `certbot delete` is not used, because it fails if the renewal configuration file is damaged. It
-    also deletes the archive directory even if another certificate's symlinks point into it.
+    The result uses `rm` because certbot's own command, `certbot delete`, has two problems:
+
+    - `certbot delete` fails if the renewal configuration file is damaged.
+    - `certbot delete` removes `archive/NAME/` even if another certificate uses the files there.
     """
     return shlex.join(["rm", "-r", *map(str, layout.deletable_paths(cert, archive))])
 
@@ -143,8 +149,9 @@ def delete_command(layout: Layout, cert: Path, archive: Path) -> str:
 def _switch_to_freens_options(certbot: Certbot, credentials: str = "") -> list[str]:
     """Return the options for `certbot renew` that switch a certificate to FreeNS.
 
-    The options select the dns-freens plugin, as in docs/moving-in.md. If certbot cannot load the
-    plugin, they select `freens-acme certbot-hook` as the manual hooks instead.
+    Normally, the options select the dns-freens plugin, as described in docs/moving-in.md. If
+    certbot cannot load that plugin, the options select certbot's manual authenticator, with
+    `freens-acme certbot-hook` as the auth hook and the cleanup hook.
     """
     options = ["--authenticator", PLUGIN]
     if certbot.has_plugin(PLUGIN) is False:

@@ -40,15 +40,17 @@ class Layout:
     def is_archive_of_another_certificate(self, archive: Path, cert: Path) -> bool:
         """Return True if `archive` is the archive directory of a certificate other than `cert`.
 
-        certbot would treat a new file in that directory as a new version of the other certificate.
+        In that case, new files for `cert` must not be written to `archive`, because certbot would
+        treat them as a new version of the other certificate.
         """
         return bool(self._certs_by_archive[real_path(archive)] - {real_path(cert)})
 
     def deletable_paths(self, cert: Path, archive: Path) -> list[Path]:
         """Return the files and directories to remove when the certificate `cert` is deleted.
 
-        These are its renewal configuration files, and its directories in `live/` and `archive/`.
-        The archive directory is left out if another certificate has symlinks into it.
+        The list holds the certificate's renewal configuration files, and its directories in `live/`
+        and `archive/`. The directory in `archive/` is left out if another certificate has symlinks
+        into that directory.
         """
         renewal_files = self.renewal_files_of(cert)
         named = [cert.parent, *(self._certs[path].parent for path in renewal_files)]
@@ -60,11 +62,13 @@ class Layout:
         return [path for path in paths if os.path.lexists(path)]
 
     def _if_inside(self, kind: str, directory: Path) -> Path | None:
-        """Return the path of `directory` if its parent is certbot's `live/` or `archive/`.
+        """Return the path of `directory` if it is directly inside certbot's `live/` or `archive/`.
 
-        `kind` selects the parent: "live" or "archive". Return None for any other directory, so that
-        `status` never suggests deleting it. This matters because a renewal configuration file can
-        refer to any directory, even /etc.
+        `kind` says which of the two to check: "live" or "archive". Return None if `directory` is
+        anywhere else.
+
+        A renewal configuration file can refer to any directory, even /etc. This check stops the
+        `status` command from advising the user to delete a directory like /etc.
         """
         parent = self.directory / kind
         return parent / directory.name if real_path(directory.parent) == real_path(parent) else None

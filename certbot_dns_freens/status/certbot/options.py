@@ -29,11 +29,11 @@ def with_renewal_window(
 ) -> Certificate:
     """Return the certificate with `window` set to how long before expiry certbot will renew it.
 
-    The first rule that applies to the renewal configuration file decides:
+    The window depends on the certificate's renewal configuration file:
 
-    1. If the file sets renew_before_expiry, the window is that value.
-    2. If the file was written by a certbot older than version 4, the window is 30 days.
-    3. The certificate keeps its default window, which depends on its lifetime.
+    - If the file sets renew_before_expiry, the window is that value.
+    - If the file does not set it, and certbot 3 or older wrote the file, the window is 30 days.
+    - In all other cases, the default window is kept, which depends on the certificate's lifetime.
 
     If renew_before_expiry is invalid or too long, a warning is added to `collector`.
     """

@@ -47,7 +47,8 @@ class Certbot:
 def query_certbot(cli_files: Sequence[Path]) -> Certbot:
     """Run `certbot plugins`, and return the list of plugins or the reason why certbot failed.
 
-    certbot reads its cli.ini files when it starts, so this also detects invalid options in them.
+    certbot reads its cli.ini files when it starts, so running `certbot plugins` also detects
+    invalid options in those files.
     """
     program = shutil.which("certbot", path=search_path())
     if not program:  # certbot may run in a container.
@@ -79,8 +80,9 @@ def query_certbot(cli_files: Sequence[Path]) -> Certbot:
 def _run(command: list[str]) -> subprocess.CompletedProcess[str] | None:
     """Run a certbot command, and return its result, or None if the command times out.
 
-    certbot locks its config, work and log directories. This command uses a temporary directory for
-    all three, so that it cannot block a renewal that runs at the same time.
+    certbot locks its config, work and log directories while it runs. This function gives certbot a
+    temporary directory for all three, so that the locks cannot block a renewal that runs at the
+    same time.
     """
     try:
         with tempfile.TemporaryDirectory() as scratch:

@@ -106,12 +106,12 @@ def _one_lineage_per_certificate(
     """Yield one renewal configuration file (a `Lineage`) for each certificate.
 
     Several files can refer to the same certificate, such as site.conf and its backup site-old.conf.
-    The preferences, most important first, are:
+    To choose one file, this function applies these rules, most important first:
 
-    1. The certificate's symlink in `live/` points into the archive directory that the file sets.
-    2. The file refers to a real directory in `live/`, not to a symlink.
-    3. The file uses FreeNS.
-    4. The file is named after the certificate's directory, such as site.conf for `live/site/`.
+    1. Prefer a file whose archive directory holds the target of the symlink `live/NAME/cert.pem`.
+    2. Prefer a file whose `live/NAME/` is a real directory, not a symlink.
+    3. Prefer a file that renews through FreeNS.
+    4. Prefer a file that is named after `live/NAME/`, such as site.conf for `live/site/`.
     """
 
     def rank(lineage: Lineage) -> tuple[bool, bool, bool, bool]:
