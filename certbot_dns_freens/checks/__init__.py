@@ -1,1 +1,1 @@
-"""Checks a domain's DNS set-up, for the commands `freens-acme check` and `freens-acme status`."""
+"""DNS set-up checks for the commands `freens-acme check` and `freens-acme status`."""

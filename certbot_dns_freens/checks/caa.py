@@ -1,4 +1,4 @@
-"""Checks whether CAA records allow a CA to issue for a domain (RFC 8659 and RFC 8657).
+"""Check whether CAA records allow a CA to issue for a domain (RFC 8659 and RFC 8657).
 
 Let's Encrypt parses CAA records more strictly than the RFCs require. Its rules are in the file
 va/caa.go of Boulder, its CA software.
@@ -72,10 +72,10 @@ def inspect(
 def _check_by_any_name(
     owner: Name, records: list[Any], ca_names: CaNames, domain: Name, account: str | None
 ) -> Finding:
-    """Check the CAA records for each issuer domain name of the CA, and return the best result.
+    """Check whether the CAA records allow a CA under any of its names.
 
-    A CA can have several issuer domain names, such as sectigo.com and comodoca.com. The records
-    need to allow only one of those names.
+    A CA can have several issuer domain names, such as sectigo.com and comodoca.com. It is enough
+    that the records allow one of them, so the best result is returned.
     """
     _, values = _restrictions(records, wildcard=domain.is_wild())
     try:
@@ -116,10 +116,11 @@ def _ends_at_third_party(chain: tuple[Name, ...], zones: Collection[Name]) -> bo
 
 
 def _explain_third_party_caa(finding: Finding, chain: tuple[Name, ...]) -> Finding:
-    """Reword a failed CAA check to say that the CAA records belong to the domain's CNAME target.
+    """Reword a CAA failure for a domain that is a CNAME.
 
-    The target often belongs to a hosting platform, where the user cannot change CAA records. The
-    new message therefore suggests replacing the CNAME record.
+    For example, shop.example.com might point to a hosting platform. The CAA records of the platform
+    apply, and the user cannot change them. The new message explains this, and suggests replacing
+    the CNAME record.
     """
     if finding.status != "failure":
         return finding

@@ -1,4 +1,4 @@
-"""Checks whether a dns-01 challenge would work for a domain, without changing any DNS record.
+"""Check whether a dns-01 challenge would work for a domain, without changing any DNS record.
 
 The checks find the name and zone of the TXT record with the same code that a real challenge uses.
 """
@@ -44,9 +44,10 @@ from . import caa
 
 
 class Inspection(NamedTuple):
-    """Holds the check results for one domain, and the name and zone for its challenge record.
+    """The results of checking one domain.
 
-    `placement` is None if the name and zone could not be determined.
+    `placement` says where the challenge record would be created: its name and its zone. It is None
+    if they could not be determined.
     """
 
     findings: list[Finding]
@@ -138,10 +139,10 @@ class Inspector:
         return results(run_each(deadline, inspect, outcomes, PARALLEL_NAMES))
 
     def _check_placement(self, placement: Placement, *, is_refused: bool) -> list[Finding]:
-        """Check the DNS set-up of the name and zone where a challenge record would be created.
+        """Check the DNS set-up for one planned challenge record.
 
-        This covers the CNAME chain, the delegation, the name servers, DNSSEC, and TXT records that
-        earlier runs left behind.
+        The checks cover the CNAME chain, the delegation, the name servers and DNSSEC. They also
+        look for TXT records that earlier runs left behind.
         """
         zone = placement.zone
         zone_delegation = placement.zone_delegation

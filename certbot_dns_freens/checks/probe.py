@@ -1,4 +1,4 @@
-"""Tests that a TXT record can be created and reaches every name server.
+"""Test that a TXT record can be created and reaches every name server.
 
 This is the only step of `freens-acme check` that changes the zone.
 """
@@ -61,14 +61,14 @@ def probe(account: Account, dns: DnsClient, placements: Sequence[Placement]) -> 
 
 
 def _harmless_placements(placements: Sequence[Placement]) -> Iterator[Placement]:
-    """Yield the names and zones where a test TXT record can be created without causing an outage.
+    """Choose a safe name for each test TXT record.
 
-    For example, app.example.com might resolve only through the wildcard *.example.com. A test
-    record at _acme-challenge.app.example.com would stop app.example.com from resolving, so this
-    function yields a random name in the same zone.
+    The real challenge name is usually safe. But suppose that app.example.com resolves only through
+    the wildcard *.example.com. A record at _acme-challenge.app.example.com would stop
+    app.example.com from resolving. In that case, choose a random name in the same zone.
 
-    A relay (a server that makes the DNS changes for this machine) does not allow random names. If a
-    relay is in use, a test record that needs a random name is skipped.
+    If this machine makes its DNS changes through a relay server, random names are not allowed. The
+    unsafe test record is skipped.
     """
     label = f"probe-{secrets.token_hex(4)}"
     for placement in placements:

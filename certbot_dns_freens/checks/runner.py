@@ -1,4 +1,4 @@
-"""Runs the steps of `freens-acme check` in order: settings, API key, DNS, and a test record."""
+"""Run the steps of `freens-acme check` in order: settings, API key, DNS, and a test record."""
 
 from __future__ import annotations
 

@@ -99,11 +99,11 @@ def grant_names(
 
 
 def _merged(before: Grant, added: Grant) -> Grant:
-    """Return a copy of a relay client's permissions (`before`) with the domains in `added` too.
+    """Add more domains to the permissions of a relay client, and return the result.
 
-    The client keeps the secret from `before`. Each domain is stored with the CNAME targets of its
-    `_acme-challenge` name. If a domain is in both `before` and `added`, the result has the CNAME
-    targets from `added`, because those targets are newer.
+    `before` holds the client's current permissions, and `added` holds the new domains. The secret
+    does not change. If a domain is in both, its saved CNAME targets are replaced with the newer
+    ones from `added`.
     """
     sources = {chain[0] for chain in added.chains}
     kept = [chain for chain in before.chains if chain[0] not in sources]
@@ -141,15 +141,16 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
 
 
 def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameChain]:
-    """Return the CNAME chain of `_acme-challenge.any-new-name.BASE`, as a list with one item.
+    """Look up the CNAME chain for a made-up subdomain of `base`.
 
-    `any-new-name` is a made-up subdomain of `base`. The caller uses that subdomain to test whether
-    the relay would accept challenges for real subdomains.
+    For example.com, the chain starts at _acme-challenge.any-new-name.example.com. The caller uses
+    the chain to test whether the relay would accept challenges for real subdomains.
 
-    If `base` is not inside any zone of the FreeNS account, there are two cases:
+    The result depends on the zones of the FreeNS account:
 
-    - If a subdomain of `base` is a zone of the account, return an empty list.
-    - If no subdomain is a zone of the account, raise an error.
+    - If a zone contains `base`, return a list with that one chain.
+    - If only subdomains of `base` are zones, return an empty list.
+    - In all other cases, raise an error.
     """
     if account.zone_for(base):
         return [placer.place(challenge_name(below(base, "any-new-name"))).chain]
@@ -237,13 +238,13 @@ def _warn_about_overlaps(grant: Grant, other: Grant) -> None:
 def _warn_about_refusals(
     account: Account, grants: Grants, grant: Grant, chains: list[CnameChain]
 ) -> None:
-    """Simulate a challenge for each domain just granted to a client host, and log any problems.
+    """Warn about problems with the domains that the `grant` command has just added.
 
-    There are two warnings:
+    Simulate a challenge for each domain, and log a warning in two cases:
 
-    - The relay would refuse the challenge. The user can then fix the cause before a renewal fails.
-    - Another domain's CNAME record points to the same TXT record. The host could therefore get a
-      certificate for that other domain without permission.
+    - The relay would refuse the challenge. The user can fix the cause before a renewal fails.
+    - The TXT record would also validate a second domain, through a CNAME record. The relay client
+      could get a certificate for that second domain without permission.
     """
     zones = account.all_zones() if grant.subtrees else account.zones()
     records_by_zone = account.records_by_zone(zones.values())

@@ -105,14 +105,13 @@ class Decision(NamedTuple):
 def decide(
     grant: Grant, request: Request, snapshot: AccountSnapshot, pending: Iterable[OwnedRecord] = ()
 ) -> Decision:
-    """Authorize a client host's request, and return the TXT record that the relay should write.
+    """Decide whether a relay client is allowed to create a TXT record.
 
-    Raise `Refusal` if the request is not allowed.
+    Return the record to write, or raise `Refusal`.
 
-    The relay sometimes writes the TXT record at a wildcard name, such as *.example.com, and limits
-    the number of TXT values at that name. `pending` holds the TXT records that the relay has
-    already accepted. Those records count towards the limit, even if the FreeNS API does not list
-    them yet.
+    `pending` lists the TXT records that the relay has already accepted. The FreeNS API might not
+    show them yet. They are needed because the relay limits the number of TXT records at a wildcard
+    name, such as *.example.com.
     """
     check_change(grant, Change(True, request.name, request.value))
     name = _granted_target(grant, request, snapshot)
@@ -161,23 +160,28 @@ def check_change(grant: Grant, change: Change) -> None:
 
 
 def challenge_names(grant: Grant, name: Name) -> list[Name]:
-    """Return the `_acme-challenge` names in `grant` that a client could mean by `name`.
+    """Find the `_acme-challenge` names that a client's request refers to.
 
-    Some ACME clients send the name `_acme-challenge.app.example.com` itself. Other clients follow
-    its CNAME record first, and send the target, such as acme.example.com. Several `_acme-challenge`
-    names can point to the same target, so the result is a list.
+    `name` is the name in the request. Some ACME clients send _acme-challenge.app.example.com
+    itself. Others send its CNAME target, such as acme.example.com. In both cases, the result is
+    [_acme-challenge.app.example.com].
+
+    Several names can point to the same target, so the list can be longer. It includes only the
+    names that the client is allowed to use, according to `grant`.
     """
     names = [chain[0] for chain in grant.chains_for(name)]
     return [*names, name] if grant.covers_challenge(name) else names
 
 
 def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> set[Name]:
-    """Return the CNAME targets where a TXT record would validate a domain outside `grant`.
+    """Return the CNAME targets that other domains use for their challenges.
 
-    For example, suppose that `grant` does not include shop.example.com. If
-    `_acme-challenge.shop.example.com` is a CNAME record that points to acme.example.com, the result
-    includes acme.example.com. Wildcard CNAME records and chains of several CNAME records are
-    followed too.
+    "Other domains" are the domains that `grant` does not allow the client to use. Suppose that
+    shop.example.com is one of them, and _acme-challenge.shop.example.com points to
+    acme.example.com. The result includes acme.example.com, because a TXT record there would
+    validate shop.example.com.
+
+    The search also follows wildcard CNAME records and longer CNAME chains.
     """
     own_sources = {chain[0] for chain in grant.chains}
 
@@ -207,18 +211,19 @@ def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> set[Name]:
 def visible_records(
     grant: Grant, zone: Zone, snapshot: AccountSnapshot, owned_records: Iterable[OwnedRecord]
 ) -> list[Record]:
-    """Return the records of a zone that the relay shows to one client host.
+    """Return the DNS records that a relay client is allowed to see in a zone.
 
-    The host sees three kinds of record:
+    The client sees:
 
-    - The TXT records that the host created.
-    - The CNAME and NS records that affect the host's domains.
-    - Some wildcard records, such as *.example.com, that match the host's domains.
+    - The TXT records that it created.
+    - The CNAME and NS records that affect its domains.
+    - Wildcard records, such as *.example.com, that match its domains.
 
-    The host uses the wildcard records to detect that a challenge record would stop a name such as
-    app.example.com from resolving. The relay can often avoid that problem by writing the TXT record
-    at *.example.com itself. The wildcard records are hidden if the relay can do that, or if the
-    user has accepted the problem by enabling the setting `allow_hiding`.
+    The client needs the wildcard records because a challenge record can stop a wildcard from
+    matching, and so take app.example.com offline. The wildcard records are left out in two cases:
+
+    - The relay can prevent that outage, by writing the TXT record at *.example.com itself.
+    - The user has accepted that outage, by enabling the setting `allow_hiding`.
     """
     zone_records = snapshot.zone_records(zone)
     shown = []
@@ -257,10 +262,10 @@ def visible_records(
 
 
 def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -> Name:
-    """Return the end of the requested name's CNAME chain, or the name itself if it has no CNAME.
+    """Return the name where the CA will find the requested TXT record.
 
-    Raise `Refusal` if `grant` does not allow the client to write a TXT record at the resulting
-    name.
+    This is normally the name in the request. If that name is a CNAME, it is the end of the CNAME
+    chain. Raise `Refusal` if the client is not allowed to write a TXT record there.
     """
     for chain in grant.chains_for(request.name):
         if request.resolved_names.get(chain[0]) == chain[-1]:
@@ -293,14 +298,13 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
 def _wildcard_refusal_reason(
     wildcard: Name, values: Collection[str], grant: Grant, zone: Zone, snapshot: AccountSnapshot
 ) -> str | None:
-    """Check whether a client host is allowed to write a wildcard TXT record (*.example.com).
+    """Check whether a relay client is allowed to write a TXT record at a wildcard name.
 
-    Return the reason for refusing the record, or None if the record is allowed.
+    Return None if the record is allowed, or else the reason for refusing it.
 
-    The host's permissions (`grant`) must include every domain that the record would validate:
-
-    - Every domain that the wildcard matches.
-    - Every domain whose `_acme-challenge` CNAME record points to a name that the wildcard matches.
+    A TXT record at *.example.com can validate many domains, and the client needs permission for all
+    of them. They include the subdomains of example.com. They can also include an unrelated domain:
+    for example, _acme-challenge.example.org might be a CNAME that points to x.example.com.
     """
     base = wildcard.parent()
     if not grant.covers(base):

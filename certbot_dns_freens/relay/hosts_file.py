@@ -59,15 +59,15 @@ class InvalidHostsFile(FreensError):
 
 
 class HostsFile:
-    """Holds the running relay's copy of the hosts file, and reloads it when the file changes.
+    """The list of the relay's clients, reloaded whenever the hosts file changes.
 
-    The file lists each client of the relay, with the client's secret and allowed domain names. Two
-    attributes hold this list:
+    The list gives a secret and the allowed domain names for each client. There are two copies:
 
-    - `last_valid` is the list from the last version of the file that had no errors.
-    - `last_read` is the list that the relay uses to authorize requests. It normally equals
-      `last_valid`. While the file has errors, `last_read` leaves out each client whose secret has
-      been deleted from the file.
+    - `last_valid` comes from the last version of the file that had no errors.
+    - `last_read` is used to authorize requests. It normally equals `last_valid`.
+
+    The copies can differ while the file has errors. If the user deletes a client's secret from the
+    invalid file, that client is removed from `last_read` only.
     """
 
     def __init__(self, path: Path, *, had_hosts: bool) -> None:

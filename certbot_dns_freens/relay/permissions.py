@@ -1,4 +1,4 @@
-"""Defines grants. A grant holds a relay client's secret and its allowed domain names."""
+"""The secrets of the relay's clients, and the domain names that each client is allowed to use."""
 
 from __future__ import annotations
 
@@ -25,17 +25,16 @@ CnameChain = tuple[Name, ...]
 
 @dataclass(frozen=True)
 class Grant:
-    """Holds one relay client's secret, and the domain names that the client is allowed to use.
+    """The secret and the permissions of one relay client.
 
     The main fields are:
 
-    - `chains`: one tuple of DNS names for each domain that is allowed without its subdomains. For
-      app.example.com, the tuple is (_acme-challenge.app.example.com,). If that name is a CNAME
-      record that points to acme.example.com, the tuple is (_acme-challenge.app.example.com,
-      acme.example.com).
-    - `subtrees`: the domains that are allowed together with all of their subdomains. For example,
-      if the user allows `**.example.com`, this field contains example.com.
-    - `old_secret`: the secret that the client had before the user ran the `rotate` command.
+    - `chains`: the domains that the client is allowed to use, without their subdomains. Each domain
+      is stored as a tuple: its `_acme-challenge` name, followed by any CNAME targets. An example is
+      (_acme-challenge.app.example.com, acme.example.com).
+    - `subtrees`: the domains that the client is allowed to use, with all of their subdomains. The
+      user writes these as `**.example.com`, and this field stores example.com.
+    - `old_secret`: the previous secret, after the user has run the `rotate` command.
     - `overlap_ends`: the Unix time when `old_secret` expires.
     """
 
@@ -69,9 +68,10 @@ class Grant:
         return any(domain.is_subdomain(base) for base in self.subtrees)
 
     def chains_for(self, name: Name) -> list[CnameChain]:
-        """Return this grant's CNAME chains whose first or last name is `name`.
+        """Return the allowed CNAME chains that start or end at `name`.
 
-        Each chain is an `_acme-challenge` name, followed by any CNAME targets.
+        For example, the chain (_acme-challenge.app.example.com, acme.example.com) is returned for
+        either of those two names.
         """
         return [chain for chain in self.chains if name in (chain[0], chain[-1])]
 
@@ -134,9 +134,11 @@ class Grants:
 
     @cached_property
     def names_and_parents(self) -> set[Name]:
-        """Return the DNS names that the relay's clients use, and all parent domains of those names.
+        """Return every name that the relay's clients use for challenges, plus its parent domains.
 
-        The clients use the `_acme-challenge` name of each allowed domain, and its CNAME targets.
+        For example, if a client is allowed to use example.com, the result includes
+        _acme-challenge.example.com, example.com and com. CNAME targets and their parent domains are
+        included too.
         """
         names = [*map(challenge_name, self.domains), *itertools.chain(*self.aliases)]
         return {above for name in names for above in ancestors(name)}

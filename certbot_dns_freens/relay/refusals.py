@@ -71,10 +71,10 @@ def forbidden(reason: str, name: Name, detail: object = "") -> Refusal:
 
 
 class UnauthenticatedLogFilter(logging.Filter):
-    """A log filter that limits how many refusals of unauthenticated requests are logged.
+    """A log filter that stops unauthenticated requests from flooding the log.
 
-    Anyone can send such requests and could flood the log, so only the first few are logged, and the
-    rest are counted.
+    Anyone can send such requests. The filter lets the first few messages through, and only counts
+    the rest.
     """
 
     def __init__(self) -> None:

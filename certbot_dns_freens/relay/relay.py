@@ -74,7 +74,10 @@ class Caller:
 
 
 class Relay:
-    """Holds what all requests share: the FreeNS connection, client permissions and limits."""
+    """The running relay, shared by all requests.
+
+    It holds the connection to FreeNS, the permissions of the clients, and the request limits.
+    """
 
     def __init__(self, upstream: Upstream, hosts: HostsFile, state: State) -> None:
         self.upstream = upstream
@@ -118,14 +121,14 @@ class Relay:
     def fetch_snapshot(
         self, account: Account, grants: Grants, grant: Grant, names: Iterable[Name]
     ) -> AccountSnapshot:
-        """Fetch the DNS records that are needed to authorize a client host's request for `names`.
+        """Fetch the DNS records that the relay needs to authorize a request.
 
         Normally, only the zones that contain `names` are fetched.
 
-        If `grant` allows all subdomains of a domain (`**.example.com`), every zone of the account
-        is fetched. A domain in any zone could have a CNAME record that points to one of those
-        subdomains. The relay must find such CNAME records, so that the host cannot validate that
-        other domain.
+        If the client is allowed to use all subdomains of a domain (`**.example.com`), every zone of
+        the account is fetched. The reason is that _acme-challenge.example.org, in another zone,
+        might be a CNAME that points to one of those subdomains. The relay must see that CNAME to
+        stop the client from validating example.org.
         """
         records_by_zone = account.records_by_zone(filter(None, map(account.zone_for, names)))
         if grant.subtrees:
@@ -136,10 +139,10 @@ class Relay:
         )
 
     def apex_of(self, name: Name) -> Name | None:
-        """Return the zone name that the relay reports in its answer to an SOA query for `name`.
+        """Return the zone name for the answer to an SOA query.
 
-        RFC 2136 clients send that query before an update. Return None if `name` is unrelated to the
-        domains that the relay's clients are allowed to use.
+        Before an RFC 2136 client updates `name`, it sends an SOA query to find the zone. Return
+        None if `name` is unrelated to the domains that the relay's clients are allowed to use.
         """
         name = name.canonicalize()
         grants = self.hosts.current()
@@ -258,11 +261,13 @@ class HostRequest:
         self._state.save()
 
     def _follow_cnames(self, name: Name) -> dict[Name, Name]:
-        """Follow the CNAME records of the `_acme-challenge` names that a request refers to.
+        """Look up where the CA will search for the requested TXT record.
 
-        `name` is the name in the request: either an `_acme-challenge` name or its CNAME target. The
-        result maps each matching `_acme-challenge` name to the end of its CNAME chain in the public
-        DNS. If a chain ends outside the FreeNS account, that chain is logged and left out.
+        `name` is the name in the request: an `_acme-challenge` name, or its CNAME target. The
+        result maps each matching `_acme-challenge` name to the end of its CNAME chain, such as
+        {_acme-challenge.app.example.com: acme.example.com}.
+
+        If a chain ends outside the FreeNS account, log a warning and skip that chain.
         """
         self._refuse_if_disconnected()
         placer = Placer(self._account, self._relay.upstream.dns(), for_relay=True)
@@ -375,10 +380,11 @@ class HostRequest:
         return {change.name, *(chain[-1] for chain in self.grant.chains_for(change.name))}
 
     def _matching_records(self, change: Change) -> list[OwnedRecord]:
-        """Return the TXT records that this client created and that `change` asks to remove.
+        """Find the TXT records that a delete request (`change`) refers to.
 
-        The name in `change` can be a CNAME, so a TXT record can be at the CNAME target. That TXT
-        record is found even if the user has changed the CNAME since the TXT record was created.
+        Only this client's own records are returned. If the name in the request is a CNAME, records
+        at the CNAME target match too. A record still matches if the CNAME points somewhere else by
+        now.
         """
         names = self._names_to_match(change)
         return [

@@ -1,4 +1,4 @@
-"""Handles the relay's network connections, and listens for DNS messages.
+"""Accept the relay's network connections, and listen for DNS messages.
 
 Each connection runs in its own thread.
 """

@@ -32,14 +32,12 @@ CHECK_SECONDS = 5
 
 
 class CoalescingClient(HttpClient):
-    """An API client that combines concurrent GET requests for the same path into one request.
+    """An API client that merges identical GET requests from concurrent threads.
 
     When a hundred relay clients renew at the same time, FreeNS receives only a few requests.
 
-    A caller never gets the response to a request that was sent before the caller asked. A shared
-    response is therefore never out of date.
-
-    The request for the list of zones is an exception: its response is cached for 30 seconds.
+    Merging never returns old data: each caller gets a response that was requested after its own
+    call began. Only the list of zones can be older, because it is cached for 30 seconds.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -122,11 +120,11 @@ class Upstream:
             return self._problem
 
     def subtree_problem(self) -> str | None:
-        """Check that the records of every zone can be fetched. Return an error message or None.
+        """Return an error message if any zone of the account cannot be read, or else None.
 
-        Some clients are allowed to use every subdomain of a domain (`**.example.com`). To authorize
-        their requests, the relay needs the records of all zones. This check reads the same cache as
-        those requests, so it reports an error when those requests would fail.
+        The relay must read all zones to authorize a client that has a permission such as
+        `**.example.com` (all subdomains). This check uses the same cache as the authorization, so
+        the two fail at the same time.
         """
         account = Account(self.http, Deadline(CHECK_SECONDS), retry_seconds=1)
         try:

@@ -1,4 +1,4 @@
-"""Turns DNS and API results into messages that explain a problem and how to fix it.
+"""Turn DNS and API results into messages that explain a problem and how to fix it.
 
 Nothing in this package uses the network.
 """

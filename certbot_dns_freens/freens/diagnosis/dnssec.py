@@ -1,7 +1,7 @@
-"""Checks that a zone is signed with a key that matches a DS record in its parent (RFC 4034).
+"""Check the DNSSEC set-up of a zone (RFC 4034).
 
-Only the key tag and the expiry time of a signature are checked. The signature itself is not
-verified.
+The zone must be signed with a key that matches a DS record in the parent zone. Only the key tag and
+the expiry time of a signature are checked. The signature itself is not verified.
 """
 
 from __future__ import annotations
@@ -64,10 +64,10 @@ def check_zone_signature(dnssec_records: DnssecRecords) -> Finding | None:
 
 
 def has_chain_of_trust(dnssec_records: DnssecRecords, others: Sequence[DnssecRecords]) -> bool:
-    """Return True if every zone between this zone and its TLD has a DS record.
+    """Return True if the DNSSEC chain of trust reaches down to this zone's parent.
 
-    Resolvers validate a zone only if this DNSSEC chain of trust is complete. `others` contains the
-    DNSSEC records of the parent zones.
+    Every parent zone below the TLD must have a DS record. If one is missing, resolvers do not
+    validate this zone. `others` contains the DNSSEC records of the parent zones.
     """
     signed = {other.zone_cut.name for other in others if other.ds}
     zone_cut = dnssec_records.zone_cut.parent

@@ -1,12 +1,11 @@
-"""Reports challenge records that interrupted runs left behind, and explains how to delete them.
+"""Report leftover challenge records, and explain how to delete them.
 
-The command `freens-acme sweep` recognises a leftover record by its name, such as
-_acme-challenge.app.example.com. But if that name is a CNAME, the TXT record is at the CNAME target,
-which can have any name, such as proof.example.com.
+An interrupted run can leave its TXT record behind. The command `freens-acme sweep` recognises such
+a record by its name, such as _acme-challenge.app.example.com.
 
-The `sweep` command ignores TXT records at proof.example.com, because they could be verification
-tokens that the user added. This module suggests a separate delete command for each ignored record,
-and the user decides which commands to run.
+If that name is a CNAME, the TXT record is at the CNAME target, such as proof.example.com. The
+`sweep` command ignores TXT records there, because the user might have added them. This module
+suggests a separate delete command for each of those records, and the user decides which to run.
 """
 
 from __future__ import annotations
@@ -34,15 +33,17 @@ def check_leftovers(
 ) -> Finding:
     """Warn if a zone contains challenge records from earlier runs.
 
-    The parameters after `zone_records` are:
+    The warning suggests commands that delete the records.
 
-    - `existing`: the dns-01 TXT records that are already at the name that the next challenge will
-      use.
-    - `ttl`: the configured TTL of challenge records.
-    - `is_fallback_name`: True if the next challenge will use a wildcard name, such as
-      *.example.com, or the target of a wildcard CNAME record.
-    - `credentials`: the path of the credentials file. The warning suggests commands that delete the
-      records, and those commands include this path.
+    The next challenge will create its TXT record at a known name. Two parameters describe that
+    name:
+
+    - `existing`: the dns-01 TXT records that are already there.
+    - `is_fallback_name`: True if the name is a wildcard, such as *.example.com, or is the target of
+      a wildcard CNAME record.
+
+    `ttl` is the configured TTL of challenge records. `credentials` is the path of the credentials
+    file, to show in the commands.
     """
     leftovers = zone_records.leftovers(ttl) + [each for each in existing if not each.is_challenge]
     if not leftovers:

@@ -1,10 +1,11 @@
-"""Explains why a challenge record cannot be created in the FreeNS account, and suggests a fix.
+"""Explain why a challenge record cannot be created in the FreeNS account, and suggest a fix.
 
 The CA looks up a name such as _acme-challenge.app.example.com, and follows any CNAME records. The
-last name must be in a zone that belongs to the account and is delegated to FreeNS. If it is not,
-this module finds the cause and suggests the change with the lowest risk. For example, if
-example.com is hosted at another DNS provider, the suggestion is to add one CNAME record at that
-provider instead of moving the whole domain.
+CNAME chain must end in one of the account's zones, and that zone must be delegated to FreeNS.
+
+When this rule is broken, this module finds the cause and suggests the safest fix. For example,
+example.com might be hosted at another DNS provider. Adding one CNAME record at that provider is
+safer than moving the whole domain.
 """
 
 from __future__ import annotations
@@ -37,12 +38,12 @@ class MisplacedName(NamedTuple):
 
     # The challenge name, followed by the target of each CNAME record.
     chain: Sequence[Name]
-    # The iterative lookup of the last name in the chain.
+    # The iterative lookup of the name at the end of the CNAME chain.
     lookup: Lookup
-    # The zone of the account that contains the last name, and the delegation of that zone.
+    # The zone of the account that contains the end of the chain, and the delegation of that zone.
     zone: Zone | None
     zone_delegation: Delegation | None
-    # The NS records in that zone that delegate the last name to other name servers.
+    # The NS records in that zone that delegate the end of the chain to other name servers.
     subzone_ns_records: Sequence[Record]
     # True if the challenge name itself is in a zone that FreeNS serves for the account.
     starts_in_account: bool
@@ -78,13 +79,12 @@ def explain_misplaced(facts: MisplacedName) -> Misplaced:
 def explain_undelegated(
     zone: Zone, zone_delegation: Delegation, alias: Diagnosis | None = None
 ) -> Diagnosis:
-    """Explain why the public DNS does not get a zone's records from FreeNS, and suggest a fix.
+    """Explain why a FreeNS zone is not visible in the public DNS, and suggest a fix.
 
-    The zone exists in the FreeNS account. The usual fix is to change the zone's NS records.
+    The usual fix is to change the zone's NS records.
 
-    The other fix is to add one CNAME record, and `alias` holds the instructions for doing that. The
-    CNAME record is recommended if another DNS provider serves the zone and the zone is a registered
-    domain, such as example.com.
+    If another DNS provider serves a registered domain, such as example.com, it is safer to add one
+    CNAME record at that provider. `alias` holds the instructions for adding that record.
     """
     lookup = zone_delegation.lookup
     zone_cut = lookup.zone_cut
@@ -138,9 +138,10 @@ def explain_undelegated(
 
 
 def not_granted(chain: Sequence[Name]) -> Misplaced:
-    """Return the error saying that the relay does not allow this machine to write a TXT record.
+    """Build the error for a TXT record that the relay does not allow.
 
-    `chain` is the `_acme-challenge` name, followed by the target of each CNAME record.
+    The relay is a server that makes DNS changes for this machine. `chain` is the `_acme-challenge`
+    name, followed by any CNAME targets.
     """
     subject = " -> ".join(map(show, chain))
     return Misplaced(
@@ -172,14 +173,14 @@ def extend_chain(chain: Sequence[Name], target: Name) -> tuple[Name, ...]:
 
 
 def cname_lookup_failed(lookup: Lookup, account: str, cause: FreensError) -> Unanswered:
-    """Return the error saying that the CNAME record of a name could not be looked up.
+    """Build the error for a failed CNAME lookup.
 
-    The name is outside the zones of the FreeNS account. A challenge for the name can work only if
-    the name has a CNAME record that points into one of those zones.
+    The lookup was needed because the name is outside the FreeNS account. A challenge can work only
+    if a CNAME record points from that name into one of the account's zones.
 
-    - `lookup`: the first failed attempt, which was an iterative lookup.
-    - `account`: a description of the FreeNS account, to show in the message.
-    - `cause`: the error from the second attempt, which used the local resolver.
+    The lookup was tried twice. `lookup` is the first attempt, an iterative lookup. `cause` is the
+    error from the second attempt, which used the local resolver. `account` describes the FreeNS
+    account in the message.
     """
     found = explain_failed_lookup(lookup, "record", "").diagnosis
     return Unanswered(
@@ -190,9 +191,10 @@ def cname_lookup_failed(lookup: Lookup, account: str, cause: FreensError) -> Una
 
 
 def _explain_delegated_subzone(facts: MisplacedName) -> Diagnosis:
-    """Explain that the challenge name is in a subdomain that is delegated away from FreeNS.
+    """Explain that NS records delegate the challenge name away from FreeNS.
 
-    The NS records of that delegation are in one of the user's own FreeNS zones.
+    For example, the user's FreeNS zone example.com might delegate app.example.com to another DNS
+    provider. The CA would ask that provider for _acme-challenge.app.example.com.
     """
     name = facts.chain[-1]
     ns_record = facts.subzone_ns_records[0]

@@ -1,4 +1,4 @@
-"""Builds the messages for a challenge record that would stop a host name from resolving.
+"""Messages about challenge records that would take a host name offline.
 
 For example, app.example.com might resolve only through the wildcard DNS record *.example.com. While
 _acme-challenge.app.example.com exists, that wildcard no longer applies to app.example.com. The
@@ -34,10 +34,12 @@ def explain_wildcard_refusal(conflict: WildcardConflict, reason: str) -> Diagnos
 
 
 def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str = "") -> Diagnosis:
-    """List the user's options when a wildcard TXT record cannot be used for a challenge.
+    """List the user's options after the wildcard workaround has failed.
 
-    `problem` says why the TXT record does not work at the wildcard name, such as *.example.com.
-    `lead` is optional advice to print before the options.
+    A challenge record can stop app.example.com from matching the wildcard DNS record *.example.com.
+    The workaround is to add the TXT record to *.example.com itself.
+
+    `problem` says why the workaround failed. `lead` is optional advice to print before the options.
     """
     host = show(conflict.hosts[-1])
     remedy = (
