@@ -1,4 +1,4 @@
-"""`freens-acme check`: tests each step of issuing a certificate, without contacting a CA."""
+"""The `freens-acme check` command, which tests certificate issuance without contacting a CA."""
 
 from __future__ import annotations
 

@@ -112,10 +112,10 @@ def _print_alternatives(checklist: Checklist, report: Report) -> None:
 
 
 def _where_seen(result: Result) -> str:
-    """Return text that says which local ports serve a certificate, such as "; served on port 443".
+    """Return the end of a certificate's summary line, such as "; served on port 443".
 
-    The text is appended to the certificate's summary line. It is empty for a certificate that was
-    read from a TLS endpoint and not from a file.
+    The text lists the local ports that serve the certificate. Return "" if the certificate was read
+    from a TLS endpoint, not from a file.
     """
     if result.description.client == "served":
         return ""
@@ -135,7 +135,10 @@ def _merge_findings(findings: list[Finding]) -> Finding:
 
 
 def _describe_affected(affected: list[tuple[CertificateDescription, Finding]]) -> str:
-    """Return the "This affects ..." text for a problem, listing the certificates by expiry date."""
+    """Return text such as "This affects a.example.com, b.example.com." for one problem.
+
+    The certificate that expires first is listed first.
+    """
     descriptions = sorted(dict(affected), key=_expiry)
     names = ", ".join(map(_label, descriptions[:NAMES_LISTED]))
     if len(descriptions) > NAMES_LISTED:
@@ -270,7 +273,7 @@ def _metrics(report: Report) -> Iterator[str]:
 
 
 def _count_findings(labels: dict[str, str], findings: list[Finding]) -> list[Sample]:
-    """Return Prometheus samples that count the findings for each `step` and `severity` label.
+    """Count the findings by step and severity, and return the counts as Prometheus samples.
 
     Findings with the status "ok" are not counted.
     """

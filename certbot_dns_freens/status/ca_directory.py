@@ -1,4 +1,4 @@
-"""Looking up the domain names that identify a CA in CAA records.
+"""Look up the domain names that identify a CA in CAA records.
 
 A CA publishes these names in the `caaIdentities` field of its ACME directory (RFC 8555, 7.1.1).
 """

@@ -59,10 +59,10 @@ class LimitedConnection:
         return str(self._socket.getsockname()[0])
 
     def start_step(self, seconds: float) -> None:
-        """Require all further reads to finish within `seconds` from now.
+        """Start a timer for the next protocol step, such as the TLS handshake.
 
-        Calling this method again replaces the previous `seconds` limit. The limit on the
-        connection's total time still applies.
+        After `seconds`, any read raises `TimeoutError`. Calling this method again restarts the
+        timer. The limit on the connection's total time still applies.
         """
         self._step_end = min(self._end, time.monotonic() + seconds)
 

@@ -1,7 +1,9 @@
-"""Finding certbot's and lego's certificates on this host, and checking the host as a whole.
+"""Find certbot's and lego's certificates on this host.
 
-The checks report two problems: a service failed to reload after a renewal, or the host has no
-certificate to monitor.
+This module also reports two problems that do not belong to any one certificate:
+
+- A service failed to reload after a renewal.
+- The host has no certificate to monitor.
 """
 
 from __future__ import annotations
@@ -54,8 +56,8 @@ def read_stored_certificates(
 ) -> list[CertificateDescription]:
     """Return a description of each certbot and lego certificate in the given locations.
 
-    `credentials` is the path of the default FreeNS credentials file. It is used for each
-    certificate whose own configuration specifies no credentials file.
+    `credentials` is the path of the default FreeNS credentials file. A certificate's certbot or
+    lego configuration can override this default.
     """
     descriptions = read_certbot_certificates(certbot_dir) if certbot_dir else []
     if lego_configs or lego_directories:

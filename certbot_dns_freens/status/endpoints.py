@@ -1,6 +1,7 @@
-"""Checking the certificates of the TLS endpoints that the user lists with --served or status.ini.
+"""Check the certificates of TLS endpoints, such as mail.example.com:993.
 
-An endpoint can be on any machine, and its certificate can come from any ACME client.
+The user lists the endpoints with the --served option or in status.ini. An endpoint can be on any
+machine, and its certificate can come from any ACME client.
 """
 
 from __future__ import annotations
@@ -102,9 +103,10 @@ def describe_expiry(served: Certificate) -> str:
 
 
 def with_typical_renewal_window(served: Certificate) -> Certificate:
-    """Return a copy of a certificate, with an estimate of when it is due for renewal.
+    """Return a copy of a certificate with an estimated renewal window.
 
-    Use this function when the certificate's ACME client is unknown. The estimate is the
-    certificate's default renewal date, but no earlier than 30 days before the expiry date.
+    Use this function when the certificate's ACME client is unknown. It assumes that the client
+    renews in the last third of the certificate's lifetime, or in the last half for a short-lived
+    certificate. The window is at most 30 days long.
     """
     return replace(served, window=min(served.expires - served.due, MAX_RENEWAL_WINDOW))

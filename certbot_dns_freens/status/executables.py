@@ -1,4 +1,4 @@
-"""Checking that the programs needed for a renewal, such as certbot and its hooks, are installed."""
+"""Check that certbot, hook scripts and other programs for renewal are installed."""
 
 from __future__ import annotations
 
@@ -33,12 +33,13 @@ def search_path() -> str:
 
 
 def missing_program(shell_line: str) -> str | None:
-    """Return the first program of a shell command if that program is missing or not executable.
+    """Return the name of a shell command's program if the program cannot be run.
 
-    For example, return "/opt/reload" for "/opt/reload nginx" if /opt/reload does not exist.
+    For example, return "/opt/reload" for "/opt/reload nginx" if /opt/reload is missing or not
+    executable. Only the first program in the command is checked.
 
-    Return None if the program can be run. Also return None if the program's name needs shell
-    expansion, as in "$HOME/reload", because this function cannot check that name.
+    Return None if the program can be run. Also return None for a name such as "$HOME/reload", which
+    only a shell can expand.
     """
     lexer = shlex.shlex(shell_line, posix=True, punctuation_chars=True)
     lexer.whitespace_split = True

@@ -1,4 +1,4 @@
-"""Reading lego's certificates, and checking that `lego-renew` will be able to renew them.
+"""Read lego's certificates, and check that `lego-renew` will be able to renew them.
 
 The `status` command reads lego config files, such as /etc/freens/lego.conf. A certificate is
 "managed" if one of those files renews it. Any other certificate in lego's data directory is
@@ -53,12 +53,11 @@ def read_lego_certificates(
 ) -> list[CertificateDescription]:
     """Return descriptions of lego's certificates.
 
-    The list has two parts, in this order:
+    The list starts with one description for each lego config file in `config_paths`.
 
-    1. One description for each lego config file in `config_paths`.
-    2. One description for each certificate that none of those config files renews. This function
-       looks for these certificates in `other_directories`, and in the LEGO_PATH directory of each
-       config file.
+    The rest of the list describes the certificates that none of those config files renews. To find
+    them, search lego's data directories: the LEGO_PATH that is set in each config file, and
+    `other_directories`.
     """
     collectors = {path: FindingCollector() for path in distinct_files(config_paths)}
     confs = {}
@@ -84,10 +83,11 @@ def read_lego_certificates(
 
 
 def default_lego_directories() -> list[Path]:
-    """Return the default LEGO_PATH, and the LEGO_PATH of each config file in /etc/freens.
+    """Return the directories in which lego normally stores its certificates on this host.
 
-    LEGO_PATH is lego's data directory. Even if a config file's other settings are missing or
-    invalid, its LEGO_PATH is returned, because a server might still use the certificates there.
+    These are the default data directory, and each LEGO_PATH that is set in a config file in
+    /etc/freens. A LEGO_PATH is included even if the file's other settings are missing or invalid,
+    because a server might still use the certificates in that directory.
     """
     directories = [DEFAULT_LEGO_PATH]
     for path in sorted(DEFAULT_CONFIG_FILE.parent.glob(CONFIG_FILE_PATTERN)):
@@ -117,7 +117,10 @@ def _describe_unmanaged(
 
 
 def _explain_unmanaged(path: Path, certificate: Certificate) -> Diagnosis:
-    """Build the message for a .crt file that no lego config file renews, with advice on a fix."""
+    """Build a message that says that no lego config file renews the certificate at `path`.
+
+    The message also tells the user how to fix the problem.
+    """
     problem = "None of the lego config files that were checked renews this certificate."
     names = sorted(map(show, certificate.names), key=lambda name: stem_of(name) != path.stem)
     if path.stem not in map(stem_of, names):  # A new config file would write to other paths.

@@ -1,17 +1,16 @@
-"""Checking that this host's web and mail servers are not serving outdated certificates.
+"""Check that this host's web and mail servers do not serve outdated certificates.
 
 After a renewal, a server keeps serving its old certificate until the server is reloaded. To detect
-this problem, the `status` command takes each domain name from the certificate files of certbot and
-lego. The command requests each name from this host's TLS ports, such as 443 and 993, and looks at
-the certificate that the server sends.
+this problem, the `status` command connects to this host's TLS ports, such as 443 and 993. It sends
+each domain name as SNI, and compares the server's certificate with certbot's and lego's files.
 
-This module reports three problems. A certificate is "overdue" if it should have been renewed by
-now.
+This module reports three problems:
 
-1. A certificate has been renewed on disk, but the server sends an older version. This is a warning,
-   or a failure if the older version is overdue.
-2. The server sends an overdue certificate that was not found on disk. This is a failure.
-3. A certificate on disk is overdue, and no certbot or lego configuration renews it.
+1. A certificate has been renewed on disk, but the server sends an older version. This is a warning.
+   It becomes a failure when the older version is overdue for renewal.
+2. The server sends a certificate that is overdue for renewal and was not found on disk. This is a
+   failure.
+3. A certificate on disk is overdue for renewal, and neither certbot nor lego renews it.
    `_check_unmanaged` decides whether this is a failure, a warning, or harmless.
 """
 
@@ -58,9 +57,9 @@ SWITCH_ADVICE = (
 
 
 class ServedCertificate(NamedTuple):
-    """Holds a domain name, a local port, and the certificate that the port served for the name.
+    """A certificate that was received from a local TLS port.
 
-    The certificate always covers the domain name.
+    `name` is the domain name that was being checked. The certificate is always valid for that name.
     """
 
     name: Name
@@ -85,14 +84,12 @@ NOT_SERVED = PortResult(frozenset(), [])
 def check_local_ports(
     descriptions: Sequence[CertificateDescription], wildcard_hosts: Iterable[Name]
 ) -> dict[str, PortResult]:
-    """Compare certbot's and lego's certificate files with what this host's TLS ports serve.
+    """Compare the certificates on disk with the certificates that this host's TLS ports serve.
 
-    Return a dictionary with one result for each certificate. Each key is the `source` path of an
-    item in `descriptions`.
+    Return a dictionary that maps each description's `source` path to its result.
 
-    A TLS client cannot request a wildcard name such as *.example.com. To check a wildcard
-    certificate, this function requests the real host names in `wildcard_hosts`, such as
-    app.example.com.
+    The check sends each domain name as SNI, but SNI cannot be a wildcard such as *.example.com.
+    `wildcard_hosts` provides real host names to send for the wildcards, such as app.example.com.
     """
     stored = {each: each.certificate for each in descriptions if each.certificate}
     hosts_by_wildcard = defaultdict(list)
@@ -132,17 +129,16 @@ def _check_served_instead(
     others: list[ServedCertificate],
     serials: Collection[str],
 ) -> Iterator[Finding]:
-    """Yield findings if a local port serves an outdated certificate for a domain of `stored`.
+    """Yield findings if this host serves an outdated certificate in place of `stored`.
 
-    - `stored` is a certificate on disk.
-    - `others` holds the served certificates to check. The caller leaves out the current version of
-      each certificate that certbot or lego renews.
-    - `serials` holds the serial numbers of all the certificates on disk.
+    `stored` is a certificate on disk. `others` are the certificates that the local ports sent for
+    its domains, except for current certificates that certbot or lego renews.
 
-    A served certificate is outdated in two cases:
+    A certificate in `others` is outdated in two cases:
 
-    1. It is an older version of `stored`, which means that the server was not reloaded.
-    2. It is overdue for renewal, and its serial number is not in `serials`.
+    1. It is an older version of `stored`. The server was not reloaded after a renewal.
+    2. It is overdue for renewal, and was not found on disk. `serials` holds the serial numbers of
+       the certificates that were found on disk.
     """
     former_serials = {description.previous_serial}
     if others and description.archive:
@@ -169,17 +165,16 @@ def _check_unmanaged(
     ports: set[int],
     fresh_names: set[Name],
 ) -> Iterator[Finding]:
-    """Report an overdue certificate that no certbot or lego configuration renews.
+    """Report a certificate that is overdue for renewal, if neither certbot nor lego renews it.
 
-    `ports` holds this host's ports that serve the certificate. The first rule that applies decides:
+    If any local port serves the certificate (`ports` is not empty), yield a failure.
 
-    1. If `ports` is not empty, yield a failure.
-    2. If the certificate has already expired, yield nothing.
-    3. If the certificate has been replaced, yield nothing. It counts as replaced when all its
-       domains are in `fresh_names`. That set holds the domains for which this host serves an
-       up-to-date certificate.
-    4. In all other cases, yield a warning, because a service on a port that was not checked might
-       still use the certificate.
+    If no local port serves it, yield a warning, because a service on an unchecked port might still
+    use the certificate. Skip this warning in two cases:
+
+    - The certificate has already expired.
+    - This host serves up-to-date certificates for all the same domains. `fresh_names` holds the
+      domains that have such a certificate.
     """
     now = time.time()
     found = description.why_unmanaged
@@ -220,7 +215,10 @@ def _check_host_limit(
 
 
 def _fresh_names(answers: Iterable[ServedCertificate]) -> set[Name]:
-    """Return the domain names whose served certificate is not overdue for renewal."""
+    """Return the domain names for which this host serves an up-to-date certificate.
+
+    A certificate is up to date if it is not overdue for renewal.
+    """
     names = set()
     for answer in answers:
         if _is_fresh(answer.certificate):
@@ -273,10 +271,12 @@ def _fetch_with_wildcard_hosts(
 
 
 def _fetch_from_local_ports(names: Iterable[Name]) -> dict[Name, list[ServedCertificate]]:
-    """Request each domain name (SNI) from this host's TLS ports, and return the certificates.
+    """Fetch the certificates for each domain name from this host's TLS ports.
 
-    - For a wildcard such as *.example.com, request the made-up name freens-status.example.com.
-    - Ignore a certificate that is not valid for the requested name.
+    Connect to each port, and send the name as SNI. There are three special cases:
+
+    - For a wildcard such as *.example.com, send the made-up name freens-status.example.com.
+    - If the server's certificate is not valid for the name, ignore the certificate.
     - If a port is closed or does not answer, skip that port for the remaining names.
     """
     loopback = [Endpoint(host, port) for port in LOCAL_TLS_PORTS for host in ("127.0.0.1", "::1")]
@@ -302,10 +302,9 @@ def _fetch_from_local_ports(names: Iterable[Name]) -> dict[Name, list[ServedCert
 
 
 def _listeners_on_specific_addresses() -> Iterator[Endpoint]:
-    """Yield the address and port of each web or mail server that is bound to one specific address.
+    """Yield the web and mail ports that listen on a specific address, such as 192.0.2.1:443.
 
-    An example is a server that listens only on 192.0.2.1:443. Servers that listen on a loopback
-    address or on all addresses (0.0.0.0 or ::) are left out, because the caller always connects to
+    Skip loopback addresses, 0.0.0.0 and ::. The caller already reaches those servers through
     127.0.0.1 and ::1.
     """
     for table in ("tcp", "tcp6"):

@@ -80,10 +80,13 @@ class FindingCollector:
 def read_unmanaged(
     paths: Iterable[Path], managed: Collection[Path]
 ) -> Iterator[tuple[Path, Certificate]]:
-    """Yield the path and the certificate of each file in `paths` that is not in `managed`.
+    """Read the certificate files in `paths`, and yield (path, certificate) pairs.
 
-    Symlinks are resolved, so two paths to the same file count as one certificate. `managed` must
-    hold resolved paths. Files that do not contain a server certificate are skipped.
+    Skip these files:
+
+    - Files in `managed`, which certbot or lego renews. `managed` must hold resolved paths.
+    - Files that were already read through a different path, for example through a symlink.
+    - Files that do not contain a server certificate.
     """
     seen = set(managed)
     for path in sorted(paths, key=_symlinks_last):

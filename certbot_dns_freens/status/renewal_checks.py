@@ -1,7 +1,7 @@
-"""Checking that certbot's and lego's certificates are renewed on time, and can be renewed again.
+"""Check that certbot and lego renew their certificates on time, and can renew them again.
 
-This module runs the read-only checks of `freens-acme check` on each certificate's domains. The
-checks use the FreeNS API key that the certificate's next renewal will use.
+This module runs the read-only checks of `freens-acme check` on each certificate's domains. It uses
+the same FreeNS API key as the certificate's next renewal.
 """
 
 from __future__ import annotations
@@ -117,14 +117,14 @@ def _has_no_domain_at_freens(description: CertificateDescription, placer: Placer
 
 
 def _downgrade_if_not_urgent(finding: Finding, description: CertificateDescription) -> Finding:
-    """Turn a finding about a temporary outage into a notice, which triggers no alert.
+    """Turn a finding about a temporary outage into a notice, so that it triggers no alert.
 
-    - A warning always becomes a notice, because the warning means only that this host could not run
-      a check.
-    - A failure, such as "the FreeNS API is down", becomes a notice only if the certificate's
-      renewal is more than a week away. Closer to that date, the outage could stop the renewal.
+    A warning about an outage always becomes a notice. It means only that a check could not run.
 
-    A finding that is not about a temporary outage is returned unchanged.
+    A failure, such as "the FreeNS API is down", becomes a notice only if the certificate is due for
+    renewal in more than a week. If the renewal is due sooner, the outage could make it fail.
+
+    Return all other findings unchanged.
     """
     certificate = description.certificate
     if not (finding.is_transient and certificate):
@@ -158,11 +158,10 @@ def _check_dates(description: CertificateDescription, certificate: Certificate) 
 
 
 def _settings(renewal: RenewalSettings) -> Settings:
-    """Load the FreeNS settings that a certificate's renewal will use.
+    """Load the FreeNS settings for a certificate's next renewal.
 
-    If the certificate's credentials file has an API key, ignore any API key in this process's
-    environment. The `status` command must test the key in the file, so that it can warn the user
-    when that key has been revoked.
+    An API key in the certificate's credentials file takes priority over a key in this process's
+    environment. This lets the `status` command notice when the key in the file has been revoked.
     """
     if renewal.has_credentials_file:
         inherited = {name: text for name, text in os.environ.items() if name not in KEY_VARIABLES}

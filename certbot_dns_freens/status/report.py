@@ -1,4 +1,4 @@
-"""Reading all certificates, running the checks on them, and collecting the results."""
+"""Read all certificates, check them, and collect the results in a `Report`."""
 
 from __future__ import annotations
 
@@ -41,12 +41,11 @@ class Result(NamedTuple):
     def has_own_alert(self) -> bool:
         """Return True if the report should suggest adding this certificate to the ignore list.
 
-        A "general" problem is a temporary outage, or a problem that several certificates share,
-        such as a rejected API key. The result is True if both of these conditions hold:
+        Ignoring helps only if a warning or failure is specific to this certificate. It does not
+        help with a general problem, such as a rejected API key or a temporary outage.
 
-        - The certificate has a warning or failure that is not a general problem.
-        - None of the certificate's failures is a general problem. The user should fix a general
-          failure before ignoring any certificate.
+        If a general problem causes a failure for this certificate, always return False. The user
+        should fix that problem first.
         """
         alerts = [each for each in self.findings if each.needs_attention]
         shared = [each for each in alerts if isinstance(each, HostFinding) or each.is_transient]

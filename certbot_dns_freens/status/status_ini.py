@@ -1,4 +1,4 @@
-"""Reading /etc/freens/status.ini, the configuration file of `freens-acme status`.
+"""Read /etc/freens/status.ini, the configuration file of `freens-acme status`.
 
 A timer or cron job runs the `status` command every day, and the user cannot easily add options to
 that job. The user can put two settings in status.ini: extra TLS endpoints to check, and

@@ -1,4 +1,4 @@
-"""Limiting the total time of a blocking call."""
+"""Limit the total time of a blocking call."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Fetching the certificate that a TLS endpoint serves, directly or after SMTP's STARTTLS."""
+"""Fetch the certificate from a TLS endpoint, directly or after SMTP's STARTTLS."""
 
 from __future__ import annotations
 

@@ -1,9 +1,9 @@
-"""Finding the host names that a wildcard certificate covers.
+"""Find the host names that a wildcard certificate covers.
 
-A server picks a certificate by the name that the client requests (SNI). For example, a proxy might
-send its *.example.com certificate only to clients that request app.example.com or git.example.com.
-To see that certificate, the `status` command has to request one of those two names. This module
-finds the names to request by reading the DNS records of example.com.
+A server chooses its certificate by the name that the client sends as SNI. For example, a proxy
+might use its *.example.com certificate only for app.example.com and git.example.com. To fetch that
+certificate, the `status` command must send one of those two names. This module finds such names in
+the DNS records of example.com.
 """
 
 from __future__ import annotations
@@ -20,12 +20,10 @@ HOST_RECORD_TYPES = (*ADDRESS_TYPES, "CNAME", "NS")
 
 
 def find_covered_hosts(account: Account, wildcards: Iterable[Name]) -> Iterator[Name]:
-    """Yield the host names in the FreeNS account's zones that match one of `wildcards`.
+    """Yield the host names that match `wildcards`, such as app.example.com for *.example.com.
 
-    For example, app.example.com matches *.example.com.
-
-    If the FreeNS API fails to list a zone's records, this function skips the zone and reports no
-    error. If a renewal needs that zone, `renewal_checks.py` reports the API failure.
+    The names come from the DNS records in the FreeNS account. If a zone's records cannot be
+    fetched, skip the zone silently. `renewal_checks.py` reports that error if it affects a renewal.
     """
     parents = {wildcard.parent() for wildcard in wildcards}
     try:

@@ -1,4 +1,4 @@
-"""Reading and checking certbot's configuration directory. Start at `reader.py`.
+"""Read and check certbot's configuration directory. Start at `reader.py`.
 
 This package does not import certbot, so that the `status` command still works when an upgrade has
 broken certbot.

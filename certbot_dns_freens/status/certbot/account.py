@@ -1,4 +1,4 @@
-"""Finding and checking the ACME account that certbot will use to renew a certificate."""
+"""Find and check the ACME account that certbot will use to renew a certificate."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Building the shell commands that are suggested to repair or delete a certbot certificate.
+"""Build shell commands that the user can run to repair or delete a certbot certificate.
 
 To get a new certificate, the suggested commands use `certbot renew`. They never use
 `certbot certonly`, for two reasons:
@@ -112,10 +112,12 @@ def recreate_renewal_file_commands(layout: Layout, cert: Path, certbot: Certbot)
 
 
 def recreate_symlinks_commands(links: Mapping[str, Path], archive: Path) -> list[str]:
-    """Return shell commands that turn a certificate's files in `live/` into symlinks to `archive`.
+    """Return shell commands that recreate a certificate's symlinks in `live/`.
 
-    The commands first copy each file into the archive directory as a new version. `links` maps each
-    kind of file, such as "privkey", to its path in `live/`.
+    For example, the commands copy `live/site/cert.pem` to `archive/site/cert2.pem`, with a new
+    version number. They then replace `live/site/cert.pem` with a symlink to the copy.
+
+    `links` maps each kind of file, such as "privkey", to its path in `live/`.
     """
     numbers = [re.sub(r"\D", "", path.name) for path in archive.glob("*.pem")]
     version = 1 + max(map(int, filter(None, numbers)), default=0)

@@ -1,4 +1,4 @@
-"""Checking a certificate's certbot hooks: manual auth, manual cleanup, pre, post and deploy."""
+"""Check a certificate's certbot hooks: manual auth, manual cleanup, pre, post and deploy."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Working out which files in certbot's configuration directory belong to which certificate.
+"""Find the files that belong to each certificate in certbot's configuration directory.
 
 Normally, the certificate NAME consists of `renewal/NAME.conf`, `live/NAME/` and `archive/NAME/`.
 But users rename these paths or replace them with symlinks, so the names cannot be trusted. For
@@ -24,7 +24,11 @@ class Layout:
     """Maps certbot's certificates to their renewal configuration files and archive directories."""
 
     def __init__(self, directory: Path, certs: Mapping[Path, Path]) -> None:
-        """`certs` maps each renewal configuration file to the certificate file that it renews."""
+        """Build the maps for certbot's configuration directory, such as /etc/letsencrypt.
+
+        `certs` has one item for each renewal configuration file. For example, it maps
+        `renewal/site.conf` to `live/site/cert.pem`.
+        """
         self.directory = directory
         self._certs = certs
         self.renewal_files: dict[Path, list[Path]] = defaultdict(list)
@@ -46,11 +50,10 @@ class Layout:
         return bool(self._certs_by_archive[real_path(archive)] - {real_path(cert)})
 
     def deletable_paths(self, cert: Path, archive: Path) -> list[Path]:
-        """Return the files and directories to remove when the certificate `cert` is deleted.
+        """Return the paths to remove in order to delete the certificate `cert`.
 
-        The list holds the certificate's renewal configuration files, and its directories in `live/`
-        and `archive/`. The directory in `archive/` is left out if another certificate has symlinks
-        into that directory.
+        Normally, these are `renewal/NAME.conf`, `live/NAME/` and `archive/NAME/`. If another
+        certificate uses the files in `archive/NAME/`, that directory is left out.
         """
         renewal_files = self.renewal_files_of(cert)
         named = [cert.parent, *(self._certs[path].parent for path in renewal_files)]
@@ -62,13 +65,11 @@ class Layout:
         return [path for path in paths if os.path.lexists(path)]
 
     def _if_inside(self, kind: str, directory: Path) -> Path | None:
-        """Return the path of `directory` if it is directly inside certbot's `live/` or `archive/`.
+        """Return the path of `directory` if it is safe to suggest for deletion, or None if not.
 
-        `kind` says which of the two to check: "live" or "archive". Return None if `directory` is
-        anywhere else.
-
-        A renewal configuration file can refer to any directory, even /etc. This check stops the
-        `status` command from advising the user to delete a directory like /etc.
+        `kind` is "live" or "archive". Only a direct subdirectory of certbot's `live/` or `archive/`
+        is safe, such as /etc/letsencrypt/live/site for the kind "live". The check is needed because
+        a renewal configuration file can refer to any directory, even /etc.
         """
         parent = self.directory / kind
         return parent / directory.name if real_path(directory.parent) == real_path(parent) else None

@@ -1,4 +1,4 @@
-"""Reading a certificate's options from its renewal configuration file and from certbot's cli.ini.
+"""Read a certificate's options from its renewal configuration file and from certbot's cli.ini.
 
 An option in cli.ini overrides the same option in every renewal configuration file. For example, if
 cli.ini has `staging=true`, certbot uses the staging CA and ignores the `server` option in
@@ -103,16 +103,18 @@ class Lineage:
         return self.overrides[name].path if name in self.overrides else self.path
 
     def mark_if_shared(self, name: str, finding: Finding) -> Finding:
-        """Mark a finding as affecting all certificates if the option `name` comes from cli.ini.
+        """Return a finding about the option `name`, marked as shared if cli.ini sets the option.
 
-        If cli.ini does not set the option, return `finding` unchanged.
+        "Shared" means that the problem affects all certificates, because cli.ini applies to all of
+        them. If cli.ini does not set the option, return `finding` unchanged.
         """
         return host_finding(finding) if name in self.overrides else finding
 
     def describe_option(self, name: str) -> str:
         """Return text such as "The option dry-run in /etc/letsencrypt/cli.ini".
 
-        The option's name has hyphens for cli.ini, and underscores for a renewal configuration file.
+        The spelling depends on the file that sets the option: "dry-run" in cli.ini, but "dry_run"
+        in a renewal configuration file.
         """
         spelled = name.replace("_", "-") if name in self.overrides else name
         return f"The option {spelled} in {self.source(name)}"

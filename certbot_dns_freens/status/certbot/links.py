@@ -1,4 +1,4 @@
-"""Checking a certificate's symlinks in certbot's `live/`, and its files in `archive/`."""
+"""Check a certificate's files in certbot's `live/` and `archive/` directories."""
 
 from __future__ import annotations
 
@@ -35,10 +35,10 @@ def check_files(lineage: Lineage, certificate: Certificate) -> None:
 
 
 def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
-    """Yield a failure unless the certificate's files in `live/` are symlinks into `archive/NAME/`.
+    """Check that a certificate's files in `live/` are symlinks, and yield a failure if not.
 
-    certbot needs these symlinks: it saves each renewed certificate in the archive directory, and
-    then points the symlinks to the new files.
+    Each symlink must point to a file in `archive/NAME/`. When certbot renews the certificate, it
+    saves the new files in that directory and updates the symlinks.
     """
     links = {kind: lineage.file(kind) for kind in KINDS}
     cert, archive = links["cert"], lineage.archive

@@ -1,4 +1,4 @@
-"""Checking for certbot options that would stop a renewal, or would change how or when it runs."""
+"""Check for certbot options that would break or change a renewal."""
 
 from __future__ import annotations
 
@@ -27,15 +27,16 @@ UNIT_SECONDS = {"h": 3600, "d": DAY, "w": 7 * DAY, "mo": 30 * DAY, "y": 365 * DA
 def with_renewal_window(
     certificate: Certificate, lineage: Lineage, collector: FindingCollector
 ) -> Certificate:
-    """Return the certificate with `window` set to how long before expiry certbot will renew it.
+    """Return a copy of the certificate with certbot's renewal window.
 
-    The window depends on the certificate's renewal configuration file:
+    A window of 30 days means that certbot renews the certificate 30 days before it expires. The
+    window is the first of these values that applies:
 
-    - If the file sets renew_before_expiry, the window is that value.
-    - If the file does not set it, and certbot 3 or older wrote the file, the window is 30 days.
-    - In all other cases, the default window is kept, which depends on the certificate's lifetime.
+    1. The value of renew_before_expiry in the renewal configuration file.
+    2. 30 days, if certbot 3 or older wrote that file.
+    3. The default window, which depends on the certificate's lifetime.
 
-    If renew_before_expiry is invalid or too long, a warning is added to `collector`.
+    If renew_before_expiry is invalid or too long, add a warning to `collector`.
     """
     interval = lineage.setting("renew_before_expiry").lower()
     if not interval:

@@ -1,4 +1,4 @@
-"""Running `certbot plugins`, to list the installed plugins and to detect errors in cli.ini."""
+"""Run `certbot plugins` to list the installed plugins and to detect errors in cli.ini."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Checking that certbot has the authenticator and installer plugins that a certificate needs."""
+"""Check that a certificate's authenticator and installer plugins are installed in certbot."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reading certbot's certificates, and checking that certbot will be able to renew them.
+"""Read certbot's certificates, and check that certbot will be able to renew them.
 
 A certificate is "managed" if a renewal configuration file (`renewal/NAME.conf`) refers to it. Any
 other certificate in `live/` is "unmanaged": certbot will not renew it.
@@ -51,8 +51,8 @@ RECREATE_ADVICE = (
 def read_certbot_certificates(directory: Path) -> list[CertificateDescription]:
     """Return a description of every certificate in certbot's configuration directory.
 
-    If the directory or a cli.ini file cannot be read, the list has only one description. That
-    description has no certificate, and holds the error as a finding.
+    If the directory or a cli.ini file cannot be read, return a single placeholder description that
+    reports the error.
     """
     collector = FindingCollector()
     with collector.catch_errors():
@@ -106,12 +106,12 @@ def _one_lineage_per_certificate(
     """Yield one renewal configuration file (a `Lineage`) for each certificate.
 
     Several files can refer to the same certificate, such as site.conf and its backup site-old.conf.
-    To choose one file, this function applies these rules, most important first:
+    Prefer the file that passes these tests, most important first:
 
-    1. Prefer a file whose archive directory holds the target of the symlink `live/NAME/cert.pem`.
-    2. Prefer a file whose `live/NAME/` is a real directory, not a symlink.
-    3. Prefer a file that renews through FreeNS.
-    4. Prefer a file that is named after `live/NAME/`, such as site.conf for `live/site/`.
+    1. The symlink cert.pem points into the archive directory that is configured in the file.
+    2. The directory `live/NAME/` that is configured in the file is not a symlink.
+    3. The file selects FreeNS for renewals.
+    4. The file has the same name as that `live/` directory, such as site.conf for `live/site/`.
     """
 
     def rank(lineage: Lineage) -> tuple[bool, bool, bool, bool]:
@@ -200,7 +200,7 @@ def _explain_lost_renewal_file(
 
 
 def _describe(lineage: Lineage, layout: Layout) -> CertificateDescription:
-    """Check the certificate that a renewal configuration file refers to, and describe it."""
+    """Check one certbot certificate, and return its description with any problems found."""
     name, cert = lineage.path.stem, lineage.file("cert")
     description = CertificateDescription(
         "certbot",
