@@ -65,10 +65,13 @@ class Account:
         return Account(self.http, self.deadline, self.progress, self._retry_seconds)
 
     def zones(self, names: Iterable[Name] = ()) -> dict[Name, Zone]:
-        """Return the account's zones with the given names. Raise FreensError if one does not exist.
+        """Return the zones to work on, keyed by zone name.
 
-        If `names` is empty, return the one zone that is configured in the `zone` setting. If that
-        setting is empty too, return all zones of the account.
+        - If `names` is not empty, return those zones.
+        - If only the `zone` setting is given, return that one zone.
+        - If neither is given, return all zones of the account.
+
+        Raise FreensError if a requested zone is not in the account.
         """
         zones = self.all_zones()
         named = {}
@@ -183,10 +186,9 @@ class Account:
     def _may_have_stored(self, failure: Transient) -> bool:
         """Return True if the failed POST may have created the record anyway.
 
-        Return False for a rate limit error, because a rate-limited request changes nothing. The
-        caller can then repeat the POST without first checking the zone's records. Each check is one
-        more API request, so under a strict rate limit, the checks could use up all allowed
-        requests.
+        Return False for a rate limit error, because a rate-limited request changes nothing. This
+        saves the caller an API request to look for the record. Under a strict rate limit, those
+        extra requests could use up the whole quota.
         """
         # A rate limiter may respond with any HTTP status. If a POST fails twice with the same
         # status, and the record was not created in between, `create` adds that status to
@@ -228,7 +230,7 @@ class Account:
     def _raise_if_out_of_time(self, error: Transient, seconds_left: float) -> None:
         """Raise RetriesExhausted if there is no time left for another retry.
 
-        Also raise RetriesExhausted if the wait in the API's Retry-After header is too long.
+        Also raise RetriesExhausted if the API's Retry-After header asks for too long a delay.
         """
         found = error.diagnosis
         if seconds_left <= 0:

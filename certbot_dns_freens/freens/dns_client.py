@@ -1,12 +1,16 @@
-"""A DNS client that sees the same records as a CA, by making iterative lookups.
+"""A DNS client that makes iterative lookups, to see the same records as a CA.
 
-To look up _acme-challenge.app.example.com, the client queries a name server of com, follows the
-referral to example.com, and accepts only an authoritative answer. The client avoids this host's
-caching resolver for challenge names. The resolver could return old data, and would cache the answer
-that a challenge record does not exist yet.
+For example, to look up _acme-challenge.app.example.com, the client first queries a name server of
+com. It then follows the referral to example.com. Only an authoritative answer is accepted.
 
-The resolver is used to find the root and TLD servers and the addresses of name servers. If this
-host cannot query name servers directly, the resolver is also used to look up CNAME records.
+The client avoids the local caching resolver for challenge names. The resolver could return old
+data. It could also cache an NXDOMAIN answer just before the record is created.
+
+The client does use the resolver to find:
+
+- The root and TLD servers.
+- The IP addresses of name servers.
+- CNAME records, if this host cannot query name servers directly.
 """
 
 from __future__ import annotations
@@ -114,10 +118,12 @@ class DnsClient:
         )
 
     def zone_delegation(self, zone: Name) -> Delegation | None:
-        """Look up which name servers a zone is delegated to, and which of them belong to FreeNS.
+        """Look up the name servers that `zone` is delegated to.
 
-        Return None if the user has listed name servers in the `nameservers` setting. The listed
-        servers are always used, so the public delegation does not matter.
+        The result also says which of those servers do not belong to FreeNS.
+
+        Return None if the `nameservers` setting is used. That setting overrides the public
+        delegation.
         """
         if self._nameservers:
             return None
@@ -142,7 +148,11 @@ class DnsClient:
         return any(alias.target == target for alias in aliases)
 
     def dnssec_records(self, zone_cut: ZoneCut) -> DnssecRecords:
-        """Fetch a zone's DS records from its parent and, if there are any, its DNSKEY records."""
+        """Fetch the DS and DNSKEY records of a zone.
+
+        The DS records come from the parent zone. If there are no DS records, the DNSKEY query is
+        skipped.
+        """
 
         def ask() -> DnssecRecords:
             above = self._ask_zone(zone_cut.parent or ROOT, zone_cut.name, "DS", self._addresses)
@@ -155,10 +165,10 @@ class DnsClient:
         return self._memo.get(("signing", zone_cut.name), ask)
 
     def top_level_domain(self, name: Name) -> Lookup:
-        """Find the name servers of the TLD that contains `name`.
+        """Find the name servers of a TLD, such as com for the name app.example.com.
 
-        The servers are in the result's `zone_cut`. If the TLD does not exist, the result's
-        `response` is the NXDOMAIN response. In all other cases, `response` is None.
+        Return a Lookup with the servers in its `zone_cut` field. Its `response` field is normally
+        None. If the TLD does not exist, that field holds the NXDOMAIN response.
         """
         top = name.split(2)[1]
 
@@ -195,10 +205,12 @@ class DnsClient:
     def ask(
         self, endpoint: Endpoint, zone: Name, name: Name, kind: str, *, strict: bool = False
     ) -> Message:
-        """Query one IP address of a name server, and return its authoritative answer or referral.
+        """Send a query to one IP address of a name server.
 
-        Some routers intercept DNS queries and mark every answer as authoritative. Set `strict` if
-        that may be happening. Responses with the RA (recursion available) flag are then rejected.
+        Return the response, which is either an authoritative answer or a referral.
+
+        If `strict` is True, reject responses with the RA (recursion available) flag. This detects
+        routers that intercept DNS queries and mark their own answers as authoritative.
         """
         # The root and TLD servers never offer recursion.
         strict = strict or len(zone) <= 2
@@ -427,11 +439,13 @@ def _system_resolvers() -> Sequence[Endpoint]:
 
 
 def _referral(response: Message | None, zone_cut: ZoneCut, name: Name) -> ZoneCut | None:
-    """Return the child zone that a DNS referral points to, or None for any other response.
+    """Return the child zone from a DNS referral, or None if `response` is not a referral.
 
-    For example, a name server of com answers a query for app.example.com with a referral to
-    example.com. Here `zone_cut` is com, `name` is app.example.com, and the result is example.com
-    with its name servers. A referral to a zone that does not contain `name` is ignored.
+    For example, a name server of com (`zone_cut`) is asked for app.example.com (`name`). It
+    responds with the NS records of example.com. The result is the zone example.com, with those name
+    servers.
+
+    A referral is ignored if the child zone does not contain `name`.
     """
     if response is None or response.flags & dns.flags.AA:
         return None

@@ -18,9 +18,11 @@ from .names import Endpoint
 class NoAnswer(FreensError):
     """This host got no usable answer to a DNS query.
 
-    Each subclass has a `certainty` number. A high number means that the name server is at fault. A
-    low number means that the local network may be at fault. If several servers fail, the error with
-    the lowest number is reported, to avoid blaming the zone for a local network problem.
+    The cause can be the name server or the local network. The `certainty` attribute says how sure
+    it is that the name server is the cause.
+
+    If several servers fail, the error with the lowest `certainty` is reported. This avoids blaming
+    the zone for a local network problem.
     """
 
     certainty = 1
@@ -180,8 +182,8 @@ class Delegation(NamedTuple):
     def servers(self) -> tuple[Server, ...]:
         """Return the name servers to poll for new records in the zone.
 
-        If the lookup did not find a usable delegation, return the default FreeNS name servers. This
-        host might be able to reach those servers even though the lookup failed.
+        These are normally the servers that the zone is delegated to. If no usable delegation was
+        found, return the default FreeNS name servers, which might still be reachable.
         """
         lookup = self.lookup
         arrived = not lookup.error or lookup.zone_cut.name == lookup.name

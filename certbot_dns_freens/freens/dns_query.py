@@ -1,4 +1,4 @@
-"""Sends one DNS query to one IP address, with retries over UDP and TCP."""
+"""Send one DNS query to one IP address, with retries over UDP and TCP."""
 
 from __future__ import annotations
 

@@ -149,11 +149,12 @@ def os_errors(action: str, remedy: str = "") -> Iterator[None]:
 
 @contextmanager
 def read_errors(what: object, remedy: str = "") -> Iterator[None]:
-    """Convert an OSError from reading the file `what` into a FreensError.
+    """Convert an OSError into a FreensError such as "Cannot read /tmp/x: Is a directory."
 
-    A PermissionError becomes NotPermitted, whose message advises running the command as another
-    user. The message does not advise changing the file's permissions, because a file with a key
-    must stay private.
+    `what` names the file in the message.
+
+    A PermissionError becomes NotPermitted, which advises running the command as another user.
+    Changing the file's permissions would be bad advice, because the file may contain a secret key.
     """
     with os_errors(f"read {what}", remedy):
         try:

@@ -1,4 +1,4 @@
-"""Sends single HTTPS requests to the FreeNS API and converts failures into exceptions.
+"""Send single HTTPS requests to the FreeNS API, and convert failures into exceptions.
 
 This is the only module that sends the API key. Retries are implemented in `api.py`.
 """
@@ -213,10 +213,9 @@ class HttpClient:
     ) -> Response:
         """Send a request and return the response, whatever its HTTP status.
 
-        The first attempt uses a short connect timeout, so that an unreachable IP address is skipped
-        quickly. A slow proxy or TLS handshake can exceed the short timeout. In that case, this
-        method calls itself with `use_full_timeout=True`, to try again with a longer connect
-        timeout.
+        The first attempt uses a short connect timeout, to skip an unreachable IP address quickly.
+        If a slow proxy or TLS handshake needs more time, a second attempt uses the full timeout
+        (`use_full_timeout=True`).
         """
         seconds = self._timeout(deadline)
         connect_seconds = seconds if use_full_timeout else min(CONNECT_SECONDS, seconds / 2)

@@ -1,4 +1,7 @@
-"""Collects details for the error that a challenge name is outside the FreeNS account's zones."""
+"""Collect the details for a `Misplaced` error message.
+
+That error means that a challenge name is outside the zones of the FreeNS account.
+"""
 
 from __future__ import annotations
 
@@ -26,11 +29,13 @@ def collect_misplaced_facts(
     *,
     starts_in_account: bool,
 ) -> MisplacedName:
-    """Collect details for the error that a challenge name is outside the FreeNS account's zones.
+    """Collect the details for a `Misplaced` error message.
 
-    `chain` is the challenge name, followed by the target of each CNAME record. `lookups` are the
-    DNS lookups that were made to follow the chain. `starts_in_account` is True if the challenge
-    name is in a zone of the account, but is a CNAME that points outside the account.
+    That error means that the CA would look for the TXT record outside the FreeNS account.
+
+    - `chain`: the challenge name, followed by the target of each CNAME record.
+    - `lookups`: the DNS lookups that were made to follow those CNAME records.
+    - `starts_in_account`: True if the challenge name itself is in a zone of the account.
     """
     name = chain[-1]
     zone = account.zone_for(name)
@@ -53,9 +58,11 @@ def collect_misplaced_facts(
 
 
 def _alias_target_zones(account: Account, dns: DnsClient) -> dict[Name, Delegation | None]:
-    """Return a few zones of the account to suggest as the target of an _acme-challenge CNAME.
+    """Choose a few zones of the account to suggest in an error message.
 
-    Each zone name is mapped to the zone's delegation. Active zones come first.
+    The user could point an _acme-challenge CNAME record to one of these zones.
+
+    Return a dict that maps each zone name to its delegation. Active zones come first.
     """
     zones = account.zones()
     names = sorted(zones, key=lambda name: (not zones[name].active, name))[:ALIAS_ZONES_TRIED]
@@ -63,13 +70,14 @@ def _alias_target_zones(account: Account, dns: DnsClient) -> dict[Name, Delegati
 
 
 def _wildcard_host_records(dns: DnsClient, lookup: Lookup) -> list[str]:
-    """Return the records that keep a host resolving after the user adds an _acme-challenge CNAME.
+    """Return the records that the user must add before adding an _acme-challenge CNAME.
 
-    Suppose that another DNS provider serves example.com, and app.example.com resolves only through
-    the wildcard record *.example.com. Adding _acme-challenge.app.example.com would stop that
-    wildcard from matching app.example.com (RFC 4592). The user must first copy the wildcard's
-    records to app.example.com and *.app.example.com. This function returns the records to add at
-    those two names, as zone file lines.
+    For example, example.com is hosted at another DNS provider, and app.example.com resolves only
+    through the wildcard record *.example.com. Adding _acme-challenge.app.example.com would stop
+    app.example.com from resolving (RFC 4592).
+
+    To prevent this, the user must copy the wildcard's records to app.example.com and
+    *.app.example.com. The result lists those copies as zone file lines.
     """
     if lookup.response is None or lookup.is_nxdomain:
         return []

@@ -1,13 +1,13 @@
-"""Decides in which zone, and at which name, to create the TXT record for a challenge.
+"""Choose the zone and the name for a challenge's TXT record.
 
-The TXT record for app.example.com is normally named _acme-challenge.app.example.com, and is created
-in the most specific zone of the account. There are two exceptions:
+The TXT record for app.example.com is normally named _acme-challenge.app.example.com. It is created
+in the most specific zone of the FreeNS account. There are two exceptions:
 
-- If _acme-challenge.app.example.com is a CNAME, the TXT record is created at the CNAME's final
-  target.
-- If app.example.com resolves only through the wildcard DNS record *.example.com, the normal TXT
-  record would stop app.example.com from resolving (RFC 4592). In this case, the TXT record is named
-  *.example.com. `freens.wildcards` has the details.
+- If _acme-challenge.app.example.com is a CNAME, the TXT record is created at the end of the
+  CNAME chain.
+- If app.example.com resolves only through the wildcard DNS record *.example.com, the TXT record is
+  named *.example.com. The normal name would stop app.example.com from resolving (RFC 4592).
+  `freens.wildcards` has the details.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ class Placement:
 
     @property
     def name(self) -> Name:
-        """Return the name that the CA queries last, after following any CNAME records."""
+        """Return the end of the CNAME chain, or the challenge name if there is no CNAME."""
         return self.chain[-1]
 
     @property
@@ -89,7 +89,7 @@ class Placement:
         return self.conflict is not None and self.conflict.name != self.name
 
     def digests(self, zone_records: ZoneRecords) -> list[Record]:
-        """Return the zone's dns-01 TXT records at the name that this challenge uses."""
+        """Return the existing dns-01 TXT records that are named `self.record_name`."""
         return zone_records.digests(self.record_name, is_fallback_name=bool(self.fallback_name))
 
     def values(self, zone_records: ZoneRecords) -> set[str]:
@@ -113,7 +113,7 @@ class CnameChain(NamedTuple):
     chain: tuple[Name, ...]
     # The DNS lookups that were made to follow the chain.
     lookups: list[Lookup]
-    # The zone of the account that serves the last name, or None if there is no such zone.
+    # The zone of the account that serves the end of the chain, or None if there is no such zone.
     zone: Zone | None
 
 
@@ -132,11 +132,15 @@ class Placer:
         return run_each(self._account.deadline, self.place, names, PARALLEL_NAMES, ApiError)
 
     def place(self, name: Name) -> Placement:
-        """Decide where to create the TXT record for a name such as _acme-challenge.app.example.com.
+        """Decide where to create the TXT record for a challenge.
 
-        Raise `Misplaced` if the name, after following any CNAME records, is outside the zones of
-        the FreeNS account. If this client reaches FreeNS through a relay server, also raise
-        `Misplaced` for a name that the relay does not allow this client to change.
+        `name` is a challenge name, such as _acme-challenge.app.example.com. CNAME records are
+        followed.
+
+        Raise `Misplaced` in these cases:
+
+        - The TXT record would be outside the zones of the FreeNS account.
+        - API requests go through a relay server, and the relay does not allow the record's name.
         """
         chain, lookups, zone = self._follow((name,))
         if zone is None:
@@ -156,11 +160,11 @@ class Placer:
         return self._follow_wildcard_cname(placement)
 
     def find(self, name: Name, value: str) -> list[Entry]:
-        """Return the account's existing TXT records for a challenge name and TXT value.
+        """Find a challenge's existing TXT records in the FreeNS account.
 
-        First search the records that the FreeNS API lists. If there is no match, `name` may be a
-        CNAME at another DNS provider. In that case, look up the CNAME's target in the public DNS,
-        and search the account for that target.
+        Search for records with this `name` and `value`. If there are none, `name` might be a CNAME
+        at another DNS provider. In that case, follow the CNAME in the public DNS, and repeat the
+        search with the CNAME's target.
         """
         entries = self._listed_entries(name, value)
         if not entries:
@@ -183,15 +187,17 @@ class Placer:
         )
 
     def _follow_wildcard_cname(self, start: Placement) -> Placement:
-        """Move the planned TXT record from a wildcard CNAME to the target of that CNAME.
+        """Choose another name for the TXT record if the planned name is a wildcard CNAME.
 
-        For example, `start` plans a TXT record named *.example.com, but *.example.com is a CNAME to
-        web.example.com. The CA follows the CNAME, so the returned Placement puts the TXT record at
-        web.example.com.
+        For example, `start` says to create the TXT record at *.example.com. But *.example.com is a
+        CNAME to web.example.com, and the CA will follow that CNAME. The result says to create the
+        TXT record at web.example.com.
 
-        If the planned record name is not a CNAME, return `start` unchanged. Also return `start` if
-        the CNAME's target does not exist in the FreeNS account. The `preflight` function later
-        reports the missing target as an error.
+        Return `start` unchanged in these cases:
+
+        - The planned name is not a CNAME.
+        - The CNAME's target does not exist in the FreeNS account. The `preflight` function
+          reports this error later.
         """
         end = start
         while targets := end.zone_records.aliases.get(end.record_name):
@@ -219,10 +225,10 @@ class Placer:
                 self._account.zone_records(zone)
 
     def _listed_entries(self, name: Name, value: str) -> list[Entry]:
-        """Search the account's zones for TXT records with this value, without using the DNS.
+        """Find the TXT records that contain `value`, using only the FreeNS API.
 
-        First search `name` and the wildcard names that could match it, such as *.example.com. If
-        there is no match, follow the CNAME records of those names, and search their targets.
+        Look at `name` first, and at any wildcard above it, such as *.example.com. If nothing is
+        found and one of those names is a CNAME, repeat the search at the CNAME's target.
         """
         names = [name]
         # The loop appends CNAME targets to `names`, and visits them too.
@@ -244,7 +250,7 @@ class Placer:
         return []
 
     def _follow(self, chain: tuple[Name, ...]) -> CnameChain:
-        """Follow CNAME records from the last name in `chain`, until a name has no CNAME."""
+        """Extend `chain` by following CNAME records to the end of the CNAME chain."""
         lookups = []
         while True:
             name = chain[-1]
@@ -263,11 +269,13 @@ class Placer:
             chain = extend_chain(chain, targets[0])
 
     def _zone_serving(self, name: Name) -> Zone | None:
-        """Return the account's zone that answers public DNS queries for `name`, or None.
+        """Return the FreeNS zone that is authoritative for `name`.
 
-        The result is None if no zone of the account contains `name`. The result is also None if the
-        zone that contains `name` is not delegated to FreeNS, or if `name` is in a subdomain with
-        its own NS records.
+        Return None in these cases:
+
+        - No zone of the account contains `name`.
+        - A zone contains `name`, but that zone is not delegated to FreeNS.
+        - `name` is in a subdomain with its own NS records.
         """
         zone = self._account.zone_for(name)
         if zone and (zone_delegation := self._dns.zone_delegation(zone.name)):
@@ -278,12 +286,17 @@ class Placer:
         return zone
 
     def _aliases_outside(self, name: Name) -> tuple[Lookup, list[Name]]:
-        """Look up the CNAME targets of a name that is hosted outside the FreeNS account.
+        """Look up the CNAME record of `name` in the public DNS.
 
-        Query the name's authoritative servers, and return the Lookup and the CNAME targets. If
-        those servers do not answer, and no zone of the account contains `name`, ask the local
-        resolver. Also ask the resolver if `name` is in a delegated subdomain of a FreeNS zone and
-        this host cannot query name servers directly.
+        Use this for a name that the FreeNS account does not serve. Return the Lookup and a list of
+        CNAME targets.
+
+        The authoritative name servers are queried first. If they do not answer, the local resolver
+        is used in two cases:
+
+        - No zone of the account contains `name`.
+        - `name` is in a delegated subdomain of a FreeNS zone, and this host cannot query name
+          servers directly.
         """
         zone = self._account.zone_for(name)
         zone_delegation = self._dns.zone_delegation(zone.name) if zone else None

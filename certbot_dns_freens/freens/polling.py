@@ -1,10 +1,11 @@
-"""Polls authoritative name servers until they all publish the expected records.
+"""Poll authoritative name servers until they all publish the expected records.
 
-Every IP address of every name server is polled. For example, after a TXT record is created at
-_acme-challenge.app.example.com, the wait ends when both a.freens.ru and b.freens.ru return its
-value. If b.freens.ru still answers without the value at the timeout, the wait fails, because the CA
-may query that server. If b.freens.ru does not answer at all, it is skipped with a warning, because
-the problem may be in this host's network.
+For example, a new TXT record is ready when both a.freens.ru and b.freens.ru return it. Every IP
+address of each server is polled.
+
+If a server still returns outdated records at the timeout, polling fails, because the CA might query
+that server. If a server does not answer at all, it is skipped with a warning, because the problem
+might be in the local network.
 """
 
 from __future__ import annotations
@@ -40,10 +41,10 @@ SecondsByServer = dict[str, Optional[float]]
 
 @dataclass(eq=False)
 class Target:
-    """Holds the record values to wait for, for one DNS name and record type.
+    """The expected answer to one DNS query, such as the TXT values of a challenge name.
 
-    A name server is up to date when its answer contains every value in `wanted`. The answer can
-    contain extra values too, unless `is_unwanted` returns True for one of them.
+    A name server is up to date when its answer contains every value in `wanted`. Extra values are
+    normally allowed. To forbid an extra value, make `is_unwanted` return True for it.
     """
 
     zone: Name
@@ -67,14 +68,16 @@ class Lagging(FreensError):
 
 
 class QueryQueue:
-    """Holds the DNS queries that one IP address of a name server must still answer correctly.
+    """The remaining DNS queries for one IP address of a name server.
 
-    A correct answer contains the new record. One correct answer is not enough, because an IP
-    address may balance queries between an up-to-date replica and an outdated one.
+    A query leaves the queue when the server returns the expected record.
 
-    The queue therefore repeats the query for the newest record of each zone STREAK times. Each
-    older record is queried once. If the server returns a record and later answers without that
-    record, the queue starts again, with STREAK queries for every record.
+    One good answer is not enough, because the address might be a load balancer with an outdated
+    server behind it. The newest record of each zone is therefore queried STREAK times. Other
+    records are queried once.
+
+    If a record appears and then disappears again, the queue is refilled with STREAK queries for
+    every record.
     """
 
     def __init__(self, targets: Sequence[Target]) -> None:
@@ -85,10 +88,13 @@ class QueryQueue:
         self._shown: set[Target] = set()
 
     def record(self, answers: Sequence[bool | None]) -> None:
-        """Update the queue with the results of the queries at its front.
+        """Update the queue after a batch of queries.
 
-        Each result is True if the expected records were returned, False if they were not, and None
-        if the server did not answer.
+        `answers` holds one result for each query that was sent, in queue order:
+
+        - True: the server returned the expected records.
+        - False: the server returned outdated records.
+        - None: the server did not answer.
         """
         asked = list(zip(self.queries, answers))
         self._shown.update(target for target, is_shown in asked if is_shown)
@@ -104,8 +110,8 @@ class QueryQueue:
 class _Poller:
     """Polls one IP address of a name server until it returns the expected records.
 
-    A poller without an `endpoint` is a placeholder for a server whose IP addresses are not known
-    yet.
+    `endpoint` is the IP address and port. If the server's addresses are not known yet, `endpoint`
+    is None and the poller is only a placeholder.
     """
 
     def __init__(self, server: Server, targets: Sequence[Target], endpoint: Endpoint | None = None):
@@ -173,13 +179,13 @@ class Poll:
     def run(
         self, timeout: float, fixed_wait: float = 0, on_report: Callable[[], None] = lambda: None
     ) -> SecondsByServer:
-        """Wait until the name servers publish the records. Return the seconds each server took.
+        """Poll the name servers until they publish the records.
 
-        Raise Lagging if a server still returns outdated records after `timeout` seconds. A server
-        that does not answer is skipped, and has None in place of the seconds.
+        Return the number of seconds that each server took, or None for a server that did not
+        answer. Raise Lagging if a server still returns outdated records after `timeout` seconds.
 
-        A record cannot be checked if none of its name servers answer. In that case, wait until
-        `fixed_wait` seconds (at most `timeout`) have passed, to give the record time to propagate.
+        If no server answers for a record, the record cannot be checked. This method then allows
+        `fixed_wait` seconds in total for propagation, but no more than `timeout`.
 
         `on_report` is called after each "Still waiting" progress message.
         """
@@ -251,7 +257,7 @@ class Poll:
                 self._deadline.sleep(TICK_SECONDS)
 
     def _unfinished_pollers(self) -> list[_Poller]:
-        """Return the pollers whose name server has not returned all expected records yet.
+        """Return the pollers that are still waiting for records.
 
         Also send a progress message for each name server that has just become up to date.
         """

@@ -27,15 +27,15 @@ logger = logging.getLogger(__name__)
 
 
 def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
-    """Check that the challenges' TXT records can be created safely, and that DNSSEC works.
+    """Check for problems before the challenges' TXT records are created.
 
-    Raise an error in these cases:
+    Raise FreensError in these cases:
 
     - DNSSEC validation is certain to fail.
-    - A host resolves only through a wildcard DNS record, such as *.example.com, and the TXT record
-      cannot be added in a way that keeps the host resolving.
+    - A TXT record needs a wildcard name, such as *.example.com, but cannot be added there. (The
+      wildcard name is needed when the normal name would stop a host from resolving.)
 
-    Log a warning for each problem that makes a validation failure possible but not certain.
+    Log a warning for problems that only might make validation fail.
 
     `values` maps the location of each TXT record to its values. `ttl` is the `ttl` setting.
     """
@@ -66,12 +66,14 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
 
 
 def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
-    """Return an error description for each TXT record that cannot be added to a wildcard name.
+    """Check that TXT records can be added at wildcard names, such as *.example.com.
 
-    If app.example.com resolves only through *.example.com, the challenge's TXT record must be named
-    *.example.com, to keep app.example.com resolving. Adding the record can be impossible, for
-    example if *.example.com would have too many TXT values for one DNS response. `values` maps the
-    location of each TXT record to its values.
+    A challenge's TXT record gets a wildcard name when the normal name would stop a host from
+    resolving. This is not always possible. For example, *.example.com might already have too many
+    TXT values for one DNS response.
+
+    `values` maps the location of each TXT record to its values. Return an error description for
+    each location that cannot be used.
     """
     totals: dict[Name, set[str]] = {}
     for placement, own in values.items():
@@ -97,10 +99,11 @@ def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
 
 
 def preview_refusals(placements: Iterable[Placement]) -> dict[Placement, Diagnosis]:
-    """Predict which TXT records could not be added to a wildcard name, such as *.example.com.
+    """Check that TXT records could be added at wildcard names, such as *.example.com.
 
-    Return an error description for each of them. The real TXT values are not known yet, so the
-    check uses one dummy value for each challenge.
+    Use this before the real TXT values are known. Each challenge gets one dummy value.
+
+    Return an error description for each record that could not be added.
     """
     values = {each: [placeholder_digest(number)] for number, each in enumerate(placements)}
     return wildcard_refusals(values)

@@ -1,12 +1,12 @@
-"""Waits until it is safe to ask the CA to validate the challenges.
+"""Wait until it is safe to ask the CA to validate the challenges.
 
-The wait has two parts. First, the authoritative name servers must publish the TXT records. Second,
-any older answer in the CA's DNS cache must expire.
+Two things must happen first. The authoritative name servers must publish the TXT records, and any
+older answer in the CA's DNS cache must expire.
 
-For example, two hosts both request a certificate for app.example.com. The CA validates the first
-host, and caches the TXT records of _acme-challenge.app.example.com for their TTL. If the second
-host asked for validation at once, the CA would use the cached answer and reject the challenge. So a
-host that finds another order's TXT value at the name also waits for the TTL.
+For example, hosts A and B both request a certificate for app.example.com. The CA validates host A,
+and caches the TXT records of _acme-challenge.app.example.com. If host B asked for validation now,
+the CA would use the cached answer and reject the challenge. So when host B sees the TXT value of
+host A, it waits for the TTL to expire.
 """
 
 from __future__ import annotations
@@ -55,13 +55,17 @@ class Propagation:
     def wait(
         self, own_values: Collection[str] | None = None, own_counts: Counter[Name] | None = None
     ) -> SecondsByServer:
-        """Wait for the name servers to publish the values, then for the CA's DNS cache to expire.
+        """Wait until the CA can see the TXT values.
 
-        By default, all TXT values are assumed to belong to the current certificate order. If some
-        values might belong to other orders, pass both arguments:
+        First the name servers must publish the values. Then any older answer in the CA's DNS cache
+        must expire.
 
-        - `own_values`: the TXT values that are known to belong to the current order.
-        - `own_counts`: for each record name, how many TXT values belong to the current order.
+        If some values might come from other certificate orders, pass both arguments:
+
+        - `own_values`: the TXT values that are known to come from the current order.
+        - `own_counts`: the number of TXT records that the current order needs, by record name.
+
+        By default, all values are assumed to come from the current order.
         """
         seconds = self.wait_for_servers(self._account.settings.propagation_timeout, own_values)
         if own_counts is None:
@@ -76,9 +80,9 @@ class Propagation:
     ) -> SecondsByServer:
         """Poll until every name server returns every TXT value, for up to `timeout` seconds.
 
-        Some values might belong to other ACME clients, and might be deleted during the wait. In
-        that case, pass this client's values as `own_values`. If a value that is not in `own_values`
-        is deleted from FreeNS, this method stops waiting for that value.
+        Another ACME client might delete its TXT values in the meantime. To allow for this, pass the
+        values of the current order as `own_values`. Polling then skips any other value that has
+        been deleted from FreeNS.
         """
         targets = list(self._targets.values())
         if not (targets and timeout):
@@ -98,10 +102,13 @@ class Propagation:
             raise self._timeout_error(lagging, timeout) from None
 
     def _wait_for_ca_cache(self, own_counts: Counter[Name]) -> None:
-        """Wait until TXT values from other certificate orders have expired from the CA's cache.
+        """Sleep until older TXT answers have expired from the CA's DNS cache.
 
-        Then keep waiting until the total wait reaches the `min_wait` setting. `own_counts` is the
-        number of values that the current order has at each record name.
+        The CA might have cached an answer while validating another certificate order. Such an order
+        is detected by its extra TXT values. `own_counts` says how many values the current order
+        needs at each record name.
+
+        This method also enforces the `min_wait` setting, the minimum total time for propagation.
         """
         settings = self._account.settings
         wanted = {each: target.wanted for each, target in self._targets.items()}
@@ -127,9 +134,10 @@ class Propagation:
         self._wait_until(min_wait, f"Waiting {{}} more, to reach the minimum wait of {min_wait} s")
 
     def _wait_until(self, seconds: float, message: str) -> None:
-        """Sleep until `seconds` have passed since the start of the propagation wait.
+        """Sleep until `seconds` have passed since this object was created.
 
-        If any time remains, first report `message`, with `{}` replaced by the remaining time.
+        Before sleeping, report `message`, with `{}` replaced by the remaining time. Do nothing if
+        no time remains.
         """
         pause = self._started + seconds - time.monotonic()
         if pause > 0:
@@ -174,19 +182,18 @@ def timeout_remedy(settings: Settings) -> str:
 
 
 def ca_cache_seconds(ttl: int, limit: float) -> float:
-    """Return the seconds to wait for a record with this TTL to expire from the CA's DNS cache.
+    """Return how long the CA might cache a DNS answer, but at most `limit` seconds.
 
-    The result is at most `limit`. The wait is needed because the CA does not see a new TXT value
-    while an older answer for the same name is in the CA's cache.
+    The CA cannot see a new TXT value until its cached answer for that name expires.
     """
     return min(ttl + 1, limit)
 
 
 def _newest_last(values: Values) -> list[Placement]:
-    """Sort the TXT record locations so that those with newly created records come last.
+    """Return the TXT record locations, with existing records first and new records last.
 
-    When the name servers are polled, each zone's last record in this list is queried most often.
-    The last record should be a new one, because even an outdated server returns old records.
+    The order matters, because polling checks the last record of each zone most often. Only a new
+    record can show that a name server is up to date.
     """
     listed_before = []
     just_created = []
@@ -203,13 +210,14 @@ def names_shared_with_other_orders(
     seen: Mapping[Placement, set[str]],
     own_counts: Counter[Name],
 ) -> list[Name]:
-    """Return the record names that also have TXT values from other certificate orders.
+    """Return the record names that another certificate order is also using.
 
-    For example, the current order has one value at _acme-challenge.example.com, but two dns-01
-    values were found there. The second value must belong to another order.
+    For example, the current order needs one TXT value at _acme-challenge.example.com, but two
+    dns-01 values are found there. The second value must come from another order.
 
-    `own_counts` has the current order's number of values for each name. `wanted` has the values
-    that were waited for. `seen` has all values that the name servers returned.
+    - `wanted`: the values that the caller waited for.
+    - `seen`: all values that the name servers returned.
+    - `own_counts`: the number of values that the current order needs, by record name.
     """
     all_wanted = set().union(*wanted.values())
     found: dict[Name, set[str]] = {}

@@ -1,14 +1,13 @@
 """Data classes for challenges, zones and DNS records.
 
-A challenge record is normally a TXT record named like _acme-challenge.app.example.com. If
-app.example.com resolves only through the wildcard *.example.com, creating that record would stop
-app.example.com from resolving (RFC 4592). In this case, the TXT record gets another name, which the
-code calls the fallback name. The fallback name is *.example.com. If *.example.com is a CNAME, the
-fallback name is the CNAME's target.
+A challenge record is a TXT record, normally with a name like _acme-challenge.app.example.com.
 
-The user might have other TXT records with the fallback name. Among those records, a challenge
-record is recognized by two signs: its value has the dns-01 format, and its TTL is exactly
-WILDCARD_TTL.
+That name cannot be used if app.example.com resolves only through the wildcard *.example.com,
+because app.example.com would stop resolving (RFC 4592). The record then gets a "fallback name".
+This is *.example.com itself or, if the wildcard is a CNAME, the CNAME's target.
+
+The user's own TXT records can have the same name. A record there counts as a challenge record only
+if it has a dns-01 value and a TTL of exactly WILDCARD_TTL.
 """
 
 from __future__ import annotations
@@ -39,10 +38,13 @@ DEFAULT_TTL = 60
 def challenge_ttl(name: Name, setting: int, *, is_fallback_name: bool = False) -> int:
     """Return the TTL for a challenge TXT record at `name`.
 
-    The result is normally `setting`, the configured TTL. It is WILDCARD_TTL if `name` is a wildcard
-    such as *.example.com, or the target of a wildcard CNAME (`is_fallback_name`). The user might
-    have other TXT records at such a name. The fixed TTL lets clean-up distinguish challenge records
-    from the user's records.
+    This is normally `setting`, the configured TTL. It is WILDCARD_TTL in two cases:
+
+    - `name` is a wildcard, such as *.example.com.
+    - `name` is the target of a wildcard CNAME. The caller sets `is_fallback_name` to say so.
+
+    The user might have other TXT records at these names. Clean-up uses the fixed TTL to recognize
+    the challenge records.
     """
     return WILDCARD_TTL if is_fallback_name or name.is_wild() else setting
 
@@ -140,9 +142,9 @@ class Record(NamedTuple):
     def has_fallback_mark(self) -> bool:
         """Return True if this is a TXT record with a dns-01 value and a TTL of WILDCARD_TTL.
 
-        These two signs identify a challenge record whose name does not start with _acme-challenge.
-        The name of that challenge record is a wildcard, such as *.example.com, or the target of a
-        wildcard CNAME.
+        Some challenge records cannot be recognized by name. They are named *.example.com, for
+        example, or they are at the target of a wildcard CNAME. This test recognizes them by value
+        and TTL.
         """
         return self.type == "TXT" and is_digest(self.content) and self.ttl == WILDCARD_TTL
 
@@ -211,10 +213,10 @@ class ZoneRecords:
         return [record for record in self.records if record.is_challenge]
 
     def delegation(self, name: Name) -> list[Record]:
-        """Return the NS records in this zone that delegate `name` or one of its parent domains.
+        """Return the NS records that delegate `name` to a child zone, or an empty list.
 
-        The NS records at the zone's apex do not count. The list is empty if `name` is not
-        delegated.
+        For example, in the zone example.com, NS records at dev.example.com delegate both
+        dev.example.com and app.dev.example.com. The NS records of example.com itself do not count.
         """
         if not self._delegated_names:
             return []

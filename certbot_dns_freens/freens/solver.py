@@ -1,4 +1,4 @@
-"""Creates and removes the TXT records for dns-01 challenges. Start reading at `Solver.present`."""
+"""Create and remove the TXT records for dns-01 challenges. Start reading at `Solver.present`."""
 
 from __future__ import annotations
 
@@ -104,10 +104,13 @@ class Solver:
     def wait(
         self, names: Iterable[str], *, cancel: threading.Event | None = None
     ) -> dict[str, float | None]:
-        """Wait until the name servers publish all dns-01 values that FreeNS has for `names`.
+        """Wait until the name servers publish the challenge records at `names`.
 
-        This includes values that another process created. Return the seconds that each name server
-        took, or None for a server that could not be queried.
+        This covers every dns-01 value that is stored in FreeNS at those names, even if another
+        process created it.
+
+        Return the seconds that each name server took, or None for a server that could not be
+        queried.
         """
         timeout = self._settings.propagation_timeout
         parsed = [parse_name(name) for name in names] if timeout else []

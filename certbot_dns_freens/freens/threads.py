@@ -35,14 +35,15 @@ def submit(pool: ThreadPoolExecutor, action: Callable[..., R], *arguments: objec
 def run_uninterrupted(deadline: Deadline, action: Callable[..., R], *arguments: object) -> R:
     """Call `action(*arguments)` and return its result, without letting a signal interrupt it.
 
-    Python can raise a signal's exception, such as KeyboardInterrupt, at any line in the main
-    thread. If the exception interrupts code that manages a thread pool, a lock might never be
-    released. An API request might also keep running, and create a DNS record after the caller has
-    finished cleaning up.
+    Signals interrupt only the main thread, so a call from the main thread runs `action` in a new
+    thread. If a signal such as Ctrl-C arrives, this function:
 
-    To prevent these problems, `action` runs in another thread if the caller is the main thread. If
-    a signal arrives, this function cancels `deadline`, waits for `action` to return, and then
-    raises the signal's exception.
+    1. Cancels `deadline`, to ask `action` to stop.
+    2. Waits for `action` to return.
+    3. Raises the signal's exception, such as KeyboardInterrupt.
+
+    Without this protection, a signal could leave a thread pool locked. An API request could also
+    keep running, and create a DNS record after clean-up has finished.
     """
     if threading.current_thread() is not threading.main_thread():
         return action(*arguments)

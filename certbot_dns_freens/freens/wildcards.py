@@ -1,4 +1,4 @@
-"""Decides when a challenge's TXT record needs a wildcard name, to keep a host resolving.
+"""Keep hosts resolving when they depend on a wildcard DNS record.
 
 Suppose that app.example.com has no records of its own, and resolves through this wildcard:
 
@@ -33,11 +33,11 @@ MAX_RECORD_BYTES = MAX_VALUES * (43 + RECORD_OVERHEAD_BYTES)
 
 
 class WildcardConflict(NamedTuple):
-    """Describes the hosts that would stop resolving if a record were created at `name`.
+    """Describes how a new record at `name` would stop hosts from resolving.
 
-    For example, app.example.com resolves only through the wildcard record *.example.com. After
-    _acme-challenge.app.example.com is created, the wildcard no longer matches app.example.com (RFC
-    4592).
+    For example, app.example.com resolves only through the wildcard record *.example.com. Once
+    _acme-challenge.app.example.com exists, the wildcard no longer matches app.example.com
+    (RFC 4592).
     """
 
     name: Name
@@ -66,11 +66,13 @@ class WildcardConflict(NamedTuple):
 def find_wildcard_conflict(
     zone_records: ZoneRecords, zone: Name, name: Name
 ) -> WildcardConflict | None:
-    """Return the hosts that would stop resolving if a record were created at `name`, or None.
+    """Check whether a new record at `name` would stop any host from resolving.
 
-    For example, creating _acme-challenge.app.example.com stops the wildcard record *.example.com
-    from matching the host app.example.com (RFC 4592). A name whose first label starts with `_` or
-    `*` does not count as a host.
+    For example, app.example.com resolves only through the wildcard record *.example.com. Once
+    _acme-challenge.app.example.com exists, the wildcard no longer matches that host (RFC 4592).
+
+    Return a description of the affected hosts, or None if there are none. Names that start with `_`
+    or `*` do not count as hosts.
     """
     if not zone_records.wildcards_above(name):
         return None
@@ -102,13 +104,16 @@ def names_created_by(zone_records: ZoneRecords, zone: Name, name: Name) -> list[
 
 
 def choose_wildcard(conflict: WildcardConflict | None, *, allow_hiding: bool) -> Name | None:
-    """Return a wildcard name for the TXT record, or None to use the normal _acme-challenge name.
+    """Decide whether a challenge's TXT record needs a wildcard name, such as *.example.com.
 
-    A wildcard name, such as *.example.com, is returned if the normal name would stop a host from
-    resolving. `conflict` describes that host, and is None if no host is affected.
+    The normal _acme-challenge name can stop a host from resolving. `conflict` describes that host.
+    Return the wildcard name that avoids the problem.
 
-    Return None if the host has already stopped resolving. Also return None if `allow_hiding` is
-    True, which means that the user allows the host to stop resolving during the challenge.
+    Return None, which means "use the normal name", in these cases:
+
+    - `conflict` is None, so no host is affected.
+    - The host has already stopped resolving.
+    - `allow_hiding` is True: the user accepts that the host stops resolving during the challenge.
     """
     if conflict is None or conflict.is_already_offline or allow_hiding:
         return None
@@ -116,7 +121,11 @@ def choose_wildcard(conflict: WildcardConflict | None, *, allow_hiding: bool) ->
 
 
 def wildcard_cname_targets(records_by_zone: Iterable[ZoneRecords]) -> set[Name]:
-    """Return every name that a wildcard CNAME in these zones points to, following CNAME chains."""
+    """Return the targets of all wildcard CNAME records in these zones.
+
+    CNAME chains are followed. For example, *.example.com points to web.example.com, which points to
+    lb.example.com. The result contains both web.example.com and lb.example.com.
+    """
     aliases: dict[Name, list[Name]] = {}
     for zone_records in records_by_zone:
         aliases |= zone_records.aliases

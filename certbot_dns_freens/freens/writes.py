@@ -1,4 +1,4 @@
-"""Creates and deletes records in batches, and reports records that could not be deleted."""
+"""Create and delete records in batches, and report records that could not be deleted."""
 
 from __future__ import annotations
 
@@ -122,16 +122,15 @@ def remove_entries(
     stored: Collection[Entry] = (),
     unanswered: Collection[Entry] = (),
 ) -> tuple[int, dict[Entry, FreensError]]:
-    """Delete all DNS records in FreeNS that match `entries`, including duplicates.
+    """Delete the given DNS records from FreeNS, including any duplicates.
 
     Return the number of deleted records, and an error for each record that might still exist.
 
-    A record that is not found in its zone is normally ignored. There are two exceptions:
+    A record that cannot be found is ignored, unless it is listed in one of these arguments:
 
-    - `unanswered` lists the records whose create request got no response. If one of these is not
-      found, return an error for it, because FreeNS might still create the record later.
-    - `stored` lists the records that FreeNS confirmed as created. If one of these is not found, log
-      a warning.
+    - `unanswered`: FreeNS never answered the request to create the record, and might still
+      create it. The result includes an error for the record.
+    - `stored`: FreeNS confirmed that it created the record. A warning is logged.
     """
     entries = dict.fromkeys(entries)
     records_by_zone = account.records_by_zone(entry.zone for entry in entries)
