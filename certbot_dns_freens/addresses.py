@@ -81,13 +81,14 @@ class Plan:
 
     @property
     def additions(self) -> list[Entry]:
-        """Return the records to create, in the order that is safest if the command is interrupted.
+        """Return the records to create, in a safe order.
 
-        A wildcard such as *.example.com stops answering for b.example.com as soon as any record
-        exists at b.example.com or at a subdomain of it. Two rules keep b.example.com resolving:
+        The order matters if b.example.com now resolves through *.example.com. The wildcard stops
+        matching as soon as b.example.com or any subdomain of it has a record. These rules keep
+        b.example.com resolving, even if the command is interrupted:
 
-        - b.example.com gets its records before a.b.example.com gets any.
-        - If the wildcard has only an A record, each name gets its A record before its AAAA record.
+        - Parent names come first: b.example.com before a.b.example.com.
+        - The record types of the wildcard come first: A before AAAA, if it has only an A record.
         """
         served = {record.type for record in self.conflict.records} if self.conflict else set()
         entries = [record.entry for record in self.wildcard_copies] + self.new
@@ -99,10 +100,10 @@ class Plan:
 
     @property
     def duplicates(self) -> list[Record]:
-        """Return the extra copies of each requested address record that exists more than once.
+        """Return the duplicate address records that the caller should delete.
 
-        The caller deletes these copies. The copy with the lowest id is never returned, so two
-        commands that run at the same time keep the same copy.
+        If the zone has several identical records for a requested address, all are returned except
+        the one with the lowest id. Two commands that run at the same time will keep the same one.
         """
         duplicates = []
         for entry in self.wanted:
@@ -158,14 +159,13 @@ def make_plan(
 
 
 def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
-    """Return the address records to add so that hosts keep the addresses from a wildcard record.
+    """Return the A and AAAA records to copy from a wildcard record.
 
-    For example, adding a.b.example.com stops *.example.com from answering for b.example.com. The
-    result gives b.example.com its own copies of the wildcard's A and AAAA records.
+    For example, adding a.b.example.com stops *.example.com from matching b.example.com. To keep
+    resolving, b.example.com needs its own copies of the wildcard's addresses.
 
-    `kind` is the record type that the user is setting, "A" or "AAAA". After `freens-acme set
-    b.example.com A 192.0.2.2`, b.example.com should have only that IPv4 address, so only the
-    wildcard's AAAA records are copied.
+    `kind` is the record type that the user is setting, "A" or "AAAA". If the user sets the A record
+    of b.example.com itself, only the AAAA records are copied to that name.
     """
     if aliases := [record for record in conflict.records if record.type == "CNAME"]:
         # A wildcard CNAME has no addresses to copy. The change is safe only if each affected host
@@ -232,10 +232,10 @@ def _unroutable_kind(text: str) -> str:
 
 
 def _lost_records(plan: Plan, conflict: WildcardConflict) -> list[Record]:
-    """Return the records that will stop resolving because a wildcard no longer answers for a name.
+    """Return the wildcard records that a host will lose after this change.
 
-    For example, once b.example.com has its own A record, it no longer gets the MX record of
-    *.example.com.
+    For example, b.example.com gets the MX record of *.example.com only until b.example.com has its
+    own A record.
     """
     lost = []
     for record in conflict.copies:
@@ -280,11 +280,11 @@ def summary(plan: Plan, options: Sequence[str]) -> Iterator[str]:
 
 
 def _copied_addresses_note(plan: Plan, name: Name, options: Sequence[str]) -> str:
-    """Return a note that says which addresses were copied from a wildcard record to `name`.
+    """Return a note that tells the user which wildcard addresses were copied to `name`.
 
-    If the user has just given new addresses to a subdomain of `name`, the note also suggests a
-    `freens-acme set` command that gives `name` the same addresses. `options` holds the command-line
-    options to append to that command.
+    For example, setting the address of a.b.example.com copies the addresses of *.example.com to
+    b.example.com. The note then suggests a `freens-acme set` command that points b.example.com to
+    the new address too. `options` holds the command-line options to append to that command.
     """
     copies = [record for record in plan.wildcard_copies if record.name == name]
     host = show(name)
@@ -304,10 +304,10 @@ def _copied_addresses_note(plan: Plan, name: Name, options: Sequence[str]) -> st
 
 
 def _other_records_with_old_address(plan: Plan) -> list[Record]:
-    """Return the records that still have the old address when a wildcard record is changed.
+    """Return the other records that still point to the old address of a wildcard.
 
-    For example, if *.example.com moves away from 192.0.2.1, the result includes the record
-    `www.example.com A 192.0.2.1`. Only example.com and the names below it are considered.
+    For example, the user changes *.example.com from 192.0.2.1 to 192.0.2.2. The result lists the
+    records for 192.0.2.1 at example.com and its subdomains, such as `www.example.com A 192.0.2.1`.
     """
     old = {(record.type, record.content) for record in plan.old}
     same = [each for each in plan.zone_records.records if (each.type, each.content) in old]
@@ -380,14 +380,13 @@ class AddressChange:
             raise
 
     def _unfinished(self, problem: str, records: Sequence[str] = ()) -> Diagnosis:
-        """Return an error message with `problem` and instructions for finishing the change.
+        """Return an error message that states `problem` and says how to finish the change.
 
-        The message tells the user to run the same command again.
+        Usually the user only has to run the same command again.
 
-        If the change includes copying addresses from a wildcard record such as *.example.com to
-        b.example.com, the message also lists commands that add those copies. Repeating the original
-        command might not add the copies: once b.example.com exists, the wildcard no longer matches
-        it.
+        Some changes also copy addresses from a wildcard, such as from *.example.com to
+        b.example.com. A second run might skip that step, because b.example.com already exists by
+        then. For these changes, the message also lists commands that copy the addresses.
         """
         if not self._plan.wildcard_copies:
             return Diagnosis(problem, RUN_AGAIN, records)
@@ -426,8 +425,8 @@ class AddressChange:
     def _restore_new_records(self) -> None:
         """Add the new address records again if another API client has just deleted them.
 
-        Two machines that set the same name at the same time can delete each other's records. Raise
-        FreensError if the name now also has an address that the other client added.
+        This can happen when two machines change the same name at the same time. If the other client
+        has also added a different address, raise FreensError.
         """
         now = self._reread_zone()
         if now.new:

@@ -220,16 +220,16 @@ class Authenticator(common.Plugin):
 
 
 def _without_failing_domains(settings: Settings, wanted: list[Challenge]) -> list[Challenge]:
-    """Return the challenges, without those whose DNS setup is certain to fail validation.
+    """Filter out the challenges that cannot succeed, and return the rest.
 
-    This function is for certbot's `--allow-subset-of-names` option. With that option, certbot drops
-    a failed domain from the certificate, and never requests that domain again. For this reason, a
-    challenge is left out only for a permanent problem:
+    This function supports certbot's `--allow-subset-of-names` option. A challenge is filtered out
+    only for one of these permanent problems:
 
     - The FreeNS account does not serve the domain.
     - The domain has broken DNSSEC.
 
-    Any other error might be temporary. Such an error is raised, and stops the whole order.
+    Any other error is raised and stops the whole order. A temporary error must not exclude a
+    domain, because certbot would also leave that domain out of all future renewals.
     """
     kept = []
     with open_account(settings) as account, open_dns(account) as dns:

@@ -62,10 +62,10 @@ class Certificate:
 
     @property
     def overdue(self) -> float:
-        """Return the time by which a working timer or cron job would have renewed the certificate.
+        """Return the time at which renewal counts as overdue.
 
-        For example, a 90-day certificate is due 30 days before it expires, and is overdue 22.5
-        days before it expires.
+        A working timer or cron job renews the certificate before this time. For example, a 90-day
+        certificate is due 30 days before it expires, and is overdue 22.5 days before it expires.
         """
         return self.expires - min(self.lifetime / 4, (self.expires - self.due) * 0.75)
 

@@ -1,4 +1,7 @@
-"""The logic of certbot's --manual-auth-hook, for installations that cannot load the plugin."""
+"""Add challenge records as certbot's --manual-auth-hook.
+
+The hook is for certbot installations that cannot load the FreeNS plugin.
+"""
 
 from __future__ import annotations
 

@@ -45,13 +45,13 @@ def set_event_on_stop_signals() -> threading.Event:
 
 @contextmanager
 def presenting() -> Iterator[threading.Event]:
-    """Turn SIGINT, SIGTERM and SIGHUP into an event while challenge TXT records are being added.
+    """Handle SIGINT, SIGTERM and SIGHUP safely while challenge TXT records are being added.
 
-    Yield the event, which the caller passes to `Solver.present` as `cancel`.
+    Yield a `threading.Event` that is set when one of these signals arrives. Pass the event to
+    `Solver.present` as `cancel`, so that the solver removes its records and fails.
 
-    These signals do not end the process, even after the `with` block, so the command cannot stop
-    halfway. Either the command removes its TXT records and fails, or the command succeeds and the
-    ACME client removes the records later.
+    After the `with` block, the signals are ignored. This lets a successful command exit normally,
+    so that the ACME client removes the records later.
     """
     stop = set_event_on_stop_signals()
     _stop_when_client_dies()
@@ -78,11 +78,10 @@ def clean_up(solver: Solver, challenges: Iterable[Challenge]) -> None:
 
 
 def _stop_when_client_dies() -> None:
-    """Start a thread that sends SIGTERM to this process when its output pipe is closed.
+    """Start a thread that stops this process if certbot or lego is killed.
 
-    certbot or lego runs this process and reads its output through a pipe. If certbot or lego is
-    killed, the closed pipe is the only sign. On SIGTERM, this process removes the TXT records that
-    it has added.
+    certbot or lego reads the output of this process through a pipe. When that pipe closes, the
+    thread sends SIGTERM to this process. The process then removes the TXT records that it added.
     """
     output = select.poll()
     # Watch a duplicate, because `console.report` replaces descriptor 1 after a failed write.

@@ -1,4 +1,4 @@
-"""`freens-acme sweep`: finds and deletes challenge records that interrupted runs left behind."""
+"""Find and delete leftover challenge records, for the `freens-acme sweep` command."""
 
 from __future__ import annotations
 
@@ -34,14 +34,15 @@ def list_records(account: Account, zones: Iterable[Zone]) -> tuple[list[Record],
 def sweep(
     account: Account, zones: Iterable[Name], *, delete: bool, grace: int, credentials: str | None
 ) -> bool:
-    """Print the leftover challenge records in the zones, and delete them if `delete` is set.
+    """List the leftover challenge records in the zones, and optionally delete them.
 
-    Before deleting, wait for `grace` seconds, so that a validation in progress can finish. Return
-    False if a zone could not be read.
+    With `delete`, the records are deleted after a delay of `grace` seconds. The delay lets a
+    running validation finish.
 
-    A record that the user might have added by hand is never deleted. For such a record, print a
-    command that the user can run to delete it. `credentials` is the path of the credentials file to
-    show in that command.
+    A record that the user might have added by hand is never deleted. The output shows a command for
+    deleting that record manually. `credentials` is the credentials file to use in that command.
+
+    Return False if a zone could not be read.
     """
     records, is_complete = list_records(account, account.zones(zones).values())
     challenges = [record for record in records if record.is_challenge]
@@ -89,12 +90,13 @@ def sweep(
 
 
 def _records_at_wildcard_cname_targets(account: Account, records: list[Record]) -> list[Record]:
-    """Return the challenge-like TXT records at the names that wildcard CNAME records point to.
+    """Find possible challenge records at the targets of wildcard CNAME records.
 
-    For example, with `*.example.com CNAME web.example.com`, the CA's query for
-    _acme-challenge.app.example.com leads to web.example.com, so a challenge record can be added
-    there. But a TXT record at web.example.com could also be a verification token that the user
-    added. For this reason, the returned records are not safe to delete.
+    For example, with `*.example.com CNAME web.example.com`, the challenge record for
+    app.example.com can be added at web.example.com. This function returns the TXT records there
+    that have the value format and the TTL of a challenge record.
+
+    These records are not safe to delete, because a user's own verification token can look the same.
     """
     marked = [record for record in records if record.has_fallback_mark and not record.is_challenge]
     if not marked:

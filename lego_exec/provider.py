@@ -69,7 +69,10 @@ def run(action: str, operands: list[str]) -> int:
 
 
 def read_challenge_log(log: Path) -> dict[Challenge, str]:
-    """Return the last action, "present" or "cleanup", that the log file has for each challenge."""
+    """Read the log file that `lego-freens` writes, and return the state of each challenge.
+
+    The state is the most recent action for that challenge, "present" or "cleanup".
+    """
     text = log.read_text() if log.exists() else ""
     lines = re.findall(r"(\w+) (\S+) (\S+)\n", text)
     return {Challenge(name, value): action for action, name, value in lines}
@@ -128,10 +131,11 @@ def _present(settings: Settings, challenges: list[Challenge], earlier_names: lis
 
 
 def _shares_a_name(settings: Settings, challenges: list[Challenge], earlier: list[str]) -> bool:
-    """Return True if a new challenge uses the same TXT record name as an earlier challenge.
+    """Return True if a new challenge needs a TXT record name that was already used.
 
-    `earlier` lists the DNS names of the earlier challenges. Two different names can lead to the
-    same record name, for example if both are CNAME records with the same target.
+    `earlier` lists the DNS names of the earlier challenges. CNAME records are followed before the
+    names are compared. For example, _acme-challenge.a.example.com and _acme-challenge.b.example.com
+    count as the same name if both point to acme.example.net.
     """
     now = [parse_name(name) for name, _ in challenges]
     before = list(map(parse_name, earlier))

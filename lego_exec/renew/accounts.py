@@ -1,4 +1,4 @@
-"""Finding and repairing lego's ACME accounts.
+"""Find and repair lego's ACME accounts.
 
 lego stores each account in LEGO_PATH/accounts/CA_HOST/EMAIL/, with its details in account.json.
 lego 4 keeps the account's private key in the subdirectory `keys`, and lego 5 keeps the key next to
@@ -85,12 +85,13 @@ def prepare_accounts(conf: LegoConf) -> None:
 
 
 def move_unregistered_account(conf: LegoConf, output: str) -> bool:
-    """Move away an ACME account whose registration failed, and return True if one was moved.
+    """Move an unregistered ACME account out of the way, so that lego can register a new account.
 
-    lego 5 saves a new account before registering it. If the registration fails, lego 5 never tries
-    to register again, and each later run fails with the CA's error accountDoesNotExist. If lego's
-    `output` contains that error, the unregistered account is moved to LEGO_PATH/unregistered-*, so
-    that lego can register a new account.
+    lego 5 saves an account to disk before registering it with the CA. If the registration fails,
+    lego 5 does not try again. Every later run then fails with the error accountDoesNotExist.
+
+    This function does nothing unless lego's `output` contains that error. The account is moved to
+    LEGO_PATH/unregistered-*. Return True if an account was moved.
     """
     if "accountDoesNotExist" not in output:
         return False

@@ -1,4 +1,4 @@
-"""Reading a config file of `lego-renew`, such as /etc/freens/lego.conf.
+"""Read a config file of `lego-renew`, such as /etc/freens/lego.conf.
 
 A config file describes one certificate with shell variables:
 
@@ -115,11 +115,10 @@ class LegoConf:
 
     @property
     def extra_formats(self) -> dict[str, str]:
-        """Return the file formats that --pem and --pfx turn on, each with a hash of its settings.
+        """Return the enabled file formats, as a dict with the keys "pem" and "pfx".
 
-        With both flags, the result is {"pem": "", "pfx": HASH}. HASH is computed from the .pfx
-        password and encryption format. The value for "pem" is empty, because a .pem file has no
-        settings.
+        A key is present only if its flag, --pem or --pfx, is turned on. The value for "pfx" is a
+        hash of the .pfx password and encryption format. The value for "pem" is always "".
         """
         digests = {"pem": "", "pfx": pfx_digest(self.pfx_password, self.flag_value("--pfx.format"))}
         return {name: digest for name, digest in digests.items() if self.switch(f"--{name}")}
@@ -180,10 +179,10 @@ def default_config_files() -> list[Path]:
 
 
 def is_blank(path: Path) -> bool:
-    """Return True if the file is a sample config file that still has its empty DOMAINS="" line.
+    """Return True if the user has not filled in this sample config file yet.
 
-    If DOMAINS is empty for another reason, as with DOMAINS="$EMPTY_VARIABLE", the result is False.
-    That is probably a mistake, so `lego-renew` should report the file and not skip it.
+    The file must still contain the exact text DOMAINS="". With DOMAINS="$EMPTY_VARIABLE", the
+    result is False, because that is probably a mistake that `lego-renew` should report.
     """
     with suppress(FreensError):
         text = read_file(path)

@@ -1,4 +1,4 @@
-"""Deciding which config file owns a certificate's files, when there are several config files.
+"""Find config files that would overwrite each other's certificate.
 
 lego names a certificate's files after its main domain, the first entry in DOMAINS. So if two config
 files have the same LEGO_PATH and the same main domain, they would overwrite each other's
@@ -32,11 +32,14 @@ from .record import read_record, record_path
 
 
 class ConfigIndex:
-    """Finds the `lego-renew` config files that would write the same certificate files.
+    """An index of `lego-renew` config files, used to detect conflicts between them.
 
-    The config files are indexed by their certificate directory and by the first domain in DOMAINS.
-    The index contains the config files in `named`, the lego*.conf files in the same directories,
-    and /etc/freens/lego*.conf. Each file is read once.
+    Two config files conflict if they would write the same certificate file, such as
+    /var/lib/lego/certificates/app.example.com.crt. The index reads each of these files once:
+
+    - the config files in `named`
+    - any other lego*.conf files in the same directories
+    - /etc/freens/lego*.conf
     """
 
     def __init__(self, named: Sequence[LegoConf]) -> None:
@@ -73,28 +76,26 @@ class ConfigIndex:
             )
 
     def is_unindexed_config(self, identity: str) -> bool:
-        """Return True if a config file exists at the path `identity`, but is not in this index.
+        """Return True if a config file exists on disk but is missing from this index.
 
-        `identity` is a path with its symlinks resolved. A config file outside the index might still
-        be in use, for example by a separate cron job.
-
-        The result is False for a sample config file in /etc/freens that the user has not filled in.
+        Such a file might still be in use, for example by a separate cron job. `identity` is the
+        path of the file, with symlinks resolved.
         """
         if identity in self._confs or not os.path.isfile(identity):
             return False
+        # A sample config file in /etc/freens is not in use until the user fills it in.
         return not (
             Path(identity).parent == DEFAULT_CONFIG_FILE.parent and is_blank(Path(identity))
         )
 
     def find_stems(self, conf: LegoConf, keys: Iterable[str]) -> set[str]:
-        """Return the names of the certificate files that might belong to this config file.
+        """Search LEGO_PATH for certificate files that might belong to the config file `conf`.
 
-        The names have no extension, for example {"app.example.com"}. A certificate file is included
-        if it was issued with `conf`, or if `keys` contains one of these strings:
+        Return the file names without extension, such as {"app.example.com"}.
 
-        - the name of the file
-        - the serial number of the certificate
-        - the name of the original file, if this file is a copy
+        Every certificate that was issued with `conf` is included. `keys` holds additional search
+        terms, which are file names without extension or certificate serial numbers. A search for a
+        file name also finds the copies that `lego-renew` has made of that file.
         """
         index = self._indexes.setdefault(conf.certificates_directory, defaultdict(set))
         if not index:
@@ -109,18 +110,20 @@ class ConfigIndex:
 
 
 def stems_in(directory: Path) -> list[str]:
-    """Return the file name, without ".crt", of each certificate in the LEGO_PATH `directory`."""
+    """List the certificates in DIRECTORY/certificates, by file name without ".crt"."""
     stems = sorted(path.stem for path in directory.glob("certificates/*.crt"))
     return [stem for stem in stems if not stem.endswith(".issuer")]
 
 
 def _ownership_rank(conf: LegoConf) -> tuple[bool, bool, int, str]:
-    """Return a sort key for choosing between config files that write the same certificate file.
+    """Return a sort key that ranks conflicting config files, best first.
 
-    The config file with the lowest key is chosen. The config file that issued the current
-    certificate sorts first. Next come config files that list all of the certificate's domains.
-    After that, the shortest file name wins, because a backup usually has a longer name than the
-    original.
+    If several config files would write the same certificate file, only the best one is run. The
+    preferences are, in this order:
+
+    1. The config file that issued the current certificate.
+    2. A config file that lists all the domains of that certificate.
+    3. The config file with the shortest name, because a backup usually has a longer name.
     """
     record = read_record(record_path(conf.directory, conf.stem))
     certificate = try_read_certificate(conf.file(conf.stem, ".crt"))

@@ -1,4 +1,4 @@
-"""Deciding whether a config file needs a new certificate. Nothing here changes a file.
+"""Decide whether a config file needs a new certificate. Nothing here changes a file.
 
 `decide` compares the certificate on disk with the config file. The function either returns an
 `Order` that says what to ask lego for, or raises an error to refuse the renewal.
@@ -112,14 +112,13 @@ def with_renewal_window(
 
 
 def has_outdated_copies(stored: StoredCertificate, order: Order) -> bool:
-    """Return True if a file that should be a copy of the current certificate is out of date.
+    """Return True if a copy of the certificate has to be updated.
 
-    lego names the files after the first domain in DOMAINS. If the user changes that domain from
-    old.example.com to new.example.com, old.example.com.crt is kept as a copy of
-    new.example.com.crt.
+    Copies exist after the user changes the first domain in DOMAINS, because lego names its files
+    after that domain. For example, lego now writes new.example.com.crt, and `lego-renew` keeps
+    old.example.com.crt as a copy.
 
-    If `order` requests a new certificate, the result is False, because installing that certificate
-    updates every copy.
+    Return False if `order` requests a new certificate, which will replace every copy anyway.
     """
     return order.need is Need.ARI_CHECK and any(
         record.serial != stored.record.serial
@@ -169,10 +168,10 @@ def _need(
     *,
     force: bool,
 ) -> tuple[Need, str]:
-    """Decide whether lego has to order, renew, or only check the CA's renewal advice (ARI).
+    """Decide what to ask lego for: a new certificate, a renewal, or only an ARI check.
 
-    Return that decision and a message. If a changed setting is the reason, the message says so, for
-    example "EMAIL in lego.conf has changed ...". In all other cases the message is empty.
+    Return (need, message). The message describes a changed setting, such as "EMAIL in lego.conf has
+    changed ...". It is empty unless a changed setting caused the decision.
     """
     conf = stored.conf
     record = stored.record

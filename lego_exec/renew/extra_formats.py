@@ -1,4 +1,4 @@
-"""Deciding which `.pem` and `.pfx` files to write, and reporting those that are out of date.
+"""Decide which `.pem` and `.pfx` files to write, and report outdated files.
 
 lego always writes app.example.com.crt and app.example.com.key. With --pem or --pfx it also writes
 the certificate and its private key together, to app.example.com.pem or app.example.com.pfx. These
@@ -144,7 +144,7 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
 
 
 def holds_certificate(path: Path, present: Certificate, password: str) -> bool | None:
-    """Check whether a .pem or .pfx file contains the current certificate, `present`.
+    """Check whether a .pem or .pfx file is up to date. `present` is the current certificate.
 
     The result is:
 
@@ -152,9 +152,8 @@ def holds_certificate(path: Path, present: Certificate, password: str) -> bool |
     - False if the file contains an older certificate.
     - None if the file is missing, has no certificate, or has a newer certificate.
 
-    If `password` does not open a .pfx file, the result is a guess from the file's modification
-    time: True if the file was modified after `present` became valid, and False if it was modified
-    before.
+    If `password` does not open a .pfx file, the result is a guess. The file counts as up to date if
+    it was modified after the current certificate became valid.
     """
     held = try_read_certificate(path) if path.suffix == ".pem" else open_pfx(path, password)
     if held and held.serial == present.serial:
@@ -182,9 +181,11 @@ def _each_file(stored: StoredCertificate) -> list[tuple[str, Path]]:
 def _is_wanted(stored: StoredCertificate, name: str, path: Path) -> bool:
     """Return True if the user wants this .pem or .pfx file to be written at each renewal.
 
-    `name` is the format, "pem" or "pfx". If the config file sets the flag for that format, such as
-    --pem or --pem=false, the result is the value of the flag. Without the flag, the result is True
-    only if the certificate already has a .pem file that lego wrote, and `name` is "pem".
+    `name` is the format, "pem" or "pfx". Normally the --pem or --pfx flag in the config file
+    decides. If that flag is not set:
+
+    - A .pem file is wanted if lego has written one for this certificate before.
+    - A .pfx file is not wanted.
     """
     is_asked_for = stored.conf.switch(f"--{name}")
     if is_asked_for is not None:

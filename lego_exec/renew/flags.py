@@ -1,4 +1,4 @@
-"""Reading the user's lego flags from LEGO_FLAGS and from variables such as LEGO_PFX.
+"""Read the user's lego flags from LEGO_FLAGS and from variables such as LEGO_PFX.
 
 lego 5 renamed several flags of lego 4. A config file may use either name with either version. For
 example, --days and --renew-days are both stored as --days, and the flag is passed to lego under the

@@ -1,4 +1,4 @@
-"""Installing a new certificate, so that its files are always replaced together.
+"""Install a new certificate and its private key together.
 
 lego overwrites the certificate and the key one after the other, so an interruption can leave a
 certificate with the wrong key. To prevent that, a renewal has three steps:
@@ -159,12 +159,13 @@ def commit(stored: StoredCertificate, order: Order, certificate: Certificate) ->
 
 
 def commit_copies(stored: StoredCertificate, order: Order) -> None:
-    """Prepare to install the current certificate again, without ordering a new one.
+    """Prepare to update the copies of the current certificate, without ordering a new certificate.
 
-    lego names the files after the first domain in DOMAINS. If the user changes that domain from
-    old.example.com to new.example.com, old.example.com.crt is kept as a copy of
-    new.example.com.crt. Call this function when that copy is out of date. The next call of the
-    `install` function then replaces the copy.
+    Copies exist after the user changes the first domain in DOMAINS, because lego names its files
+    after that domain. For example, lego now writes new.example.com.crt, and `lego-renew` keeps
+    old.example.com.crt as a copy.
+
+    Call the `install` function afterwards to write the copies.
     """
     prepare_work_directory(stored, order)
     for path in (each for each in order.extra_formats.written if each.stem == stored.stem):
@@ -231,14 +232,15 @@ def install(directory: Path) -> None:
 
 
 def _can_replace(path: Path) -> bool:
-    """Return True if a .pem or .pfx file can be replaced. If it cannot, log a warning.
+    """Return True if a .pem or .pfx file can be replaced.
 
-    The test is to replace the file with a copy of itself. If the result is False, the caller skips
-    this file, and still installs the .crt and .key files.
+    If it cannot, log a warning and return False. The caller can still install the .crt and .key
+    files.
 
-    A temporary error, such as a full disk, raises an exception, so that the next run of
-    `lego-renew` tries the installation again.
+    For a temporary problem, such as a full disk, raise the `OSError`. The next run of `lego-renew`
+    will repeat the installation.
     """
+    # Do a trial write that leaves the content unchanged.
     try:
         if path.exists():
             _replace_all({path: path}, None)
@@ -271,15 +273,15 @@ def _check_ready(ready: Path, contents: Mapping[str, list[str]], record: Issuanc
 
 
 def _replace_all(sources: Mapping[Path, Path], default_model: Path | None) -> None:
-    """Replace several files together. `sources` maps each target to the file with its new content.
+    """Replace several files together. If one cannot be replaced, restore the others.
 
-    The new content and a backup of each target are first written to temporary files. The new files
-    are then renamed to the targets while signals are blocked. If a rename fails, the targets that
-    were already replaced are restored.
+    `sources` maps each destination path to the file to copy there.
 
-    An existing target keeps its owner, mode and ACL. A new target gets the owner, mode and ACL of
-    the file `default_model`.
+    A file that already exists keeps its owner, mode and ACL. A new file gets them from the file
+    `default_model`.
     """
+    # Write the new contents and the backups to temporary files first. Then only the renames are
+    # left, and signals are blocked during those.
     drafts = {target: _draft_of(target) for target in sources}
     backups = {each: each.with_name(f".{each.name}.old") for each in sources if each.exists()}
     try:

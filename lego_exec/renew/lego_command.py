@@ -1,4 +1,4 @@
-"""Building the command line and environment for the installed version of lego, 4 or 5."""
+"""Build the command line and environment for the installed version of lego, 4 or 5."""
 
 from __future__ import annotations
 
@@ -81,7 +81,10 @@ class Lego:
         return [name for name in passed if not spelling(name, self.flags)]
 
     def can_check_ari(self, certificate: Certificate) -> bool:
-        """Return True if lego can be told to renew only when the CA asks for it through ARI."""
+        """Return True if lego can run an ARI check for this certificate.
+
+        In an ARI check, lego asks the CA whether to renew early, and renews only if the CA says so.
+        """
         if self._is_version_5:
             return True
         has_ari = not self._flags["renew"].isdisjoint({"--ari-disable", "--ari-enable"})
@@ -111,13 +114,14 @@ class Lego:
     def _may_register(self, order: Order) -> bool:
         """Return True if lego 4 might have to register a new ACME account for this order.
 
-        No registration is needed if the order starts from the current certificate and key, or if an
-        account already exists at the configured CA.
+        No registration is needed in these cases:
 
-        If the user's wrapper script around lego chooses the CA, the CA is unknown here. An existing
-        account might then belong to a different CA, so that account is ignored.
+        - lego is given the current certificate and key, as in a renewal.
+        - An account already exists at the configured CA.
         """
         conf = self._conf
+        # `conf.ca` is empty if the user's wrapper script around lego might choose the CA. An
+        # existing account does not count in that case, because it might be at a different CA.
         return not order.starts_from_old_files and not (conf.ca and account_directories(conf))
 
     def _command(self, order: Order, work: Path, flags: list[Flag]) -> list[str]:
@@ -191,10 +195,12 @@ class Lego:
 
 @memoized
 def _known_flags(lego: str, variables: frozenset[tuple[str, str]], *action: str) -> set[str]:
-    """Run lego with --help, and return the flags, $LEGO_* variables and .pfx formats that it lists.
+    """Return the options that lego lists in its --help output.
 
-    `variables` is the environment to run lego in. `action` is the subcommand, if any, such as
-    "run".
+    The set contains flags, variables and .pfx formats, such as "--pem", "$LEGO_PFX" and "SHA256".
+
+    `variables` is the environment to run lego in. `action` is an optional subcommand: with "run",
+    the command is `lego run --help`.
     """
     command = [lego, *action, "--help"]
     try:

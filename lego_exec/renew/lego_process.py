@@ -1,4 +1,4 @@
-"""Running lego as a subprocess with a time limit, and reporting why it failed.
+"""Run lego as a subprocess with a time limit, and report its errors.
 
 Since version 4.21, lego sleeps for as long as the CA's `Retry-After` header says. After a rate
 limit, this sleep can last for days, and would delay the renewal of all other certificates. To
@@ -76,11 +76,14 @@ class LegoResult:
 
     @property
     def may_order_again(self) -> bool:
-        """Return True if lego failed in a way that makes it safe to try a second order at once.
+        """Return True if lego failed, and it is safe to try a second order immediately.
 
-        It is safe if lego stopped before it placed an order, or if the CA answered the order with
-        an error other than a rate limit. It is not safe after a timeout, because the CA may still
-        issue the first certificate.
+        That is safe only after a quick failure of one of these kinds:
+
+        - lego stopped before it sent the order.
+        - The CA rejected the order, for a reason other than a rate limit.
+
+        After a timeout it is not safe, because the CA might still issue the first certificate.
         """
         is_limited = (
             RATE_LIMITED in self.output or time.monotonic() > self.began + QUICK_FAILURE_SECONDS
@@ -147,11 +150,12 @@ def run_lego(conf: LegoConf, command: list[str], environ: dict[str, str], work: 
 
 
 def _read_output(lego: subprocess.Popen[bytes], log: Path, extra_seconds: float) -> Iterator[bytes]:
-    """Yield lego's output as it arrives, and raise `TimeoutError` if lego stops making progress.
+    """Yield lego's output as it arrives. Raise `TimeoutError` if lego is stuck for too long.
 
-    `log` is the file in which the `lego-freens` script records each challenge. The script locks
-    that file while it runs, and a running script counts as progress. `extra_seconds` is added to
-    the time that lego is allowed to spend without progress.
+    lego counts as stuck while it prints nothing except retry messages. It does not count as stuck
+    while the `lego-freens` script is running. That script locks the file `log` while it runs.
+
+    `extra_seconds` is added to the normal time limit.
     """
     assert lego.stdout
     last_progress = time.monotonic()
@@ -169,12 +173,11 @@ def _read_output(lego: subprocess.Popen[bytes], log: Path, extra_seconds: float)
 
 
 def _stall_limit(log: Path) -> float:
-    """Return the number of seconds without progress after which lego is killed.
+    """Return how many seconds lego can run without progress before it is killed.
 
-    The limit is longer after the first challenge, because a CA can be slow to validate. The file
-    `log` shows whether a challenge has started: the `lego-freens` script creates the file at the
-    first challenge.
+    The limit is longer once the challenges have started, because a CA can be slow to validate them.
     """
+    # The `lego-freens` script creates the file `log` at the first challenge.
     return VALIDATION_STALL_SECONDS if log.exists() else STALL_SECONDS
 
 
@@ -190,9 +193,9 @@ def _is_script_running(log: Path) -> bool:
 
 
 def _configured_wait_seconds(conf: LegoConf) -> float:
-    """Return the sum, in seconds, of the waits and timeouts that are configured for lego.
+    """Add up the delays and timeouts in the user's lego settings, and return the total in seconds.
 
-    Each value is a number of seconds, or a duration such as `1h30m`.
+    For example, `--cert.timeout 90` and `--dns.propagation-wait 2m` give 210.
     """
     values = [*map(conf.flag_value, WAITS), *map(conf.environ.get, WAITING_VARIABLES)]
     terms = re.findall(r"(\d+(?:\.\d+)?)(h|m(?!s)|s|\b)", " ".join(filter(None, values)))

@@ -1,4 +1,4 @@
-"""Reading `.pfx` (PKCS #12) files: their format, their certificate and their password."""
+"""Read `.pfx` (PKCS #12) files, and check their format and password."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ KEY_BAGS = [bytes.fromhex(f"060b2a864886f70d010c0a010{kind}") for kind in "12"]
 
 
 def pfx_format_of(path: Path) -> str:
-    """Return lego's name for the format of a .pfx file, or lego's default if it is unknown."""
+    """Return the encryption format of a .pfx file, as a value for lego's --pfx.format flag.
+
+    If the format is not recognized, return lego's default format.
+    """
     content = read_bytes_or_empty(path)
     return next((name for name, mark in PFX_FORMATS.items() if mark in content), DEFAULT_PFX_FORMAT)
 

@@ -1,4 +1,4 @@
-"""Reading and writing issuance records, which say how each stored certificate was obtained.
+"""Read and write the JSON files that record how each certificate was issued.
 
 lego's own files do not say which config file, account or flags a certificate was issued with.
 `lego-renew` needs those facts to notice a changed setting, so it stores them in one JSON file for

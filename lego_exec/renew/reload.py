@@ -1,4 +1,4 @@
-"""Running RELOAD_HOOK, the user's shell command that reloads services after a renewal.
+"""Run RELOAD_HOOK, the user's shell command that reloads services after a renewal.
 
 lego's own hook flags are not used, because lego splits the command at each space instead of using a
 shell, and never retries a hook that has failed.

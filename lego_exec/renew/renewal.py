@@ -90,9 +90,9 @@ def _can_skip_lego(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
 def _reload(stored: StoredCertificate, config_index: ConfigIndex) -> None:
     """Run the reload hook, unless it has already succeeded for the current certificate.
 
-    If the hook moves or changes the certificate or its key, raise an error, and block new orders
-    until renewal is due. Without that block, every later run would find the certificate missing and
-    would order a new one.
+    The hook must not move or change the certificate or its key. If it does, raise an error and
+    allow no new order until renewal is due. This stops `lego-renew` from ordering a replacement for
+    the missing certificate on every run.
     """
     if stored.record.is_reloaded or not (stored.certificate and stored.has_pair):
         return

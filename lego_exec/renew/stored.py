@@ -1,4 +1,4 @@
-"""Finding a config file's current certificate on disk, and any copies with other file names.
+"""Find the certificate files that belong to a `lego-renew` config file.
 
 lego names a certificate's files after its main domain, the first entry in DOMAINS. The file name
 without its extension is called the "stem" here. For example, the main domain *.example.com has the
@@ -47,7 +47,10 @@ from .record import IssuanceRecord, read_json, read_record, record_path, write_r
 
 @dataclass(frozen=True)
 class StoredCertificate:
-    """Holds a config file's current certificate, as read from disk, and how it was issued."""
+    """The certificate that is currently on disk for one `lego-renew` config file.
+
+    The object also holds the details of how the certificate was issued, such as the CA.
+    """
 
     conf: LegoConf
     certificate: Certificate | None
@@ -120,7 +123,10 @@ class _StoredFiles:
 
 
 def read_stored(conf: LegoConf, config_index: ConfigIndex) -> StoredCertificate:
-    """Read a config file's current certificate from disk, with the records of how it was issued."""
+    """Load the current certificate for the config file `conf`.
+
+    The result includes the saved details of how the certificate was issued, such as the CA.
+    """
     found = _find_files(conf, config_index)
     records = {files.stem: _completed_record(conf, files) for files in found}
     stem, certificate = found[0].stem, found[0].certificate
@@ -177,11 +183,11 @@ def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]
 def _is_under_earlier_main_domain(
     conf: LegoConf, other: _StoredFiles, current: _StoredFiles
 ) -> bool:
-    """Return True if `other` is this config file's certificate with a previous file name.
+    """Return True if the certificate file `other` belongs to `conf` but has an outdated name.
 
-    lego names the files after the main domain, which is the first domain in DOMAINS. If the user
-    has changed that domain from old.example.com to new.example.com, the result is True when `other`
-    is old.example.com.crt and `current` is new.example.com.crt.
+    lego names its files after the first domain in DOMAINS. Suppose that the user changes that
+    domain from old.example.com to new.example.com. `current` is now new.example.com.crt, and the
+    result is True if `other` is old.example.com.crt.
     """
     record = other.record
     if record.first == conf.stem:
@@ -203,12 +209,11 @@ def _is_under_earlier_main_domain(
 
 
 def _completed_record(conf: LegoConf, files: _StoredFiles) -> IssuanceRecord:
-    """Return the record of how a certificate was issued, with any unknown values filled in.
+    """Return the details of how a certificate was issued, and fill in any that are missing.
 
-    The record on disk can be missing or outdated, for example because the user ran lego by hand.
-    Unknown values, such as the CA and the email address, are taken from the config file. If these
-    values stayed empty, `lego-renew` would think that the settings have changed, and would order a
-    new certificate before renewal is due.
+    The saved details can be missing or outdated, for example if the user ran lego by hand. Missing
+    values, such as the CA and the email address, are copied from the config file. An empty value
+    would look like a changed setting, and would cause an unnecessary renewal.
     """
     record, certificate = files.record, files.certificate
     if certificate is None:
@@ -239,13 +244,14 @@ def _can_take_over(conf: LegoConf, path: Path) -> bool:
 
 
 def target_of(path: Path, stems: Collection[str]) -> Path:
-    """Return the file to overwrite when a new certificate file is installed at `path`.
+    """Return the path to write to when installing a certificate file at `path`.
 
-    If `path` is a symlink, the result is normally the real file that the symlink points to. But the
-    real file might belong to a different certificate, which certbot or lego renews separately. That
-    other certificate must not be overwritten, so in this case the result is the symlink itself.
+    Symlinks are normally followed. The exception is a symlink to a different certificate, which
+    certbot or lego renews separately. In that case, return the path of the symlink itself, so that
+    the other certificate is not overwritten.
 
-    `stems` holds the new certificate's file names without extension, such as app.example.com.
+    `stems` lists the file names of the certificate being installed, without extension, such as
+    ["app.example.com"].
     """
     directory = real_path(path.parent)
     targets = (directory / path.readlink(), real_path(path)) if path.is_symlink() else ()
@@ -269,10 +275,10 @@ def _is_lego_directory(directory: Path) -> bool:
 
 
 def _is_named_after_own_domain(directory: Path, stem: str) -> bool:
-    """Return True if the file DIRECTORY/STEM.crt is named after one of its certificate's domains.
+    """Return True if DIRECTORY/STEM.crt is named in the way that lego names its files.
 
-    An example is _.example.com.crt with a certificate for *.example.com. lego names all its files
-    in this way, so such a file was probably written by lego.
+    lego names each file after a domain in the certificate. For example, it stores a certificate for
+    *.example.com in _.example.com.crt.
     """
     certificate = try_read_certificate(directory / f"{stem}.crt")
     names = [stem_of(show(name)) for name in certificate.names] if certificate else []
