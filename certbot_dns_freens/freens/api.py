@@ -78,7 +78,7 @@ class Account:
         for name in names:
             if name not in zones:
                 problem = (
-                    f"{show(name)} is not a zone of the FreeNS account, {_describe_zones(zones)}."
+                    f"{show(name)} is not a zone of your FreeNS account. {_describe_zones(zones)}."
                 )
                 remedy = "Specify a zone of the account, or omit the zone to use all zones."
                 raise FreensError(problem, remedy)
@@ -88,7 +88,7 @@ class Account:
             return named or zones
         if only_zone not in zones:
             raise FreensError(
-                f"The configured zone is not in the FreeNS account, {_describe_zones(zones)}.",
+                f"The configured zone is not in your FreeNS account. {_describe_zones(zones)}.",
                 f"Correct or remove {self.settings.option('zone')}.",
             )
         return {only_zone: zones[only_zone]}
@@ -106,11 +106,14 @@ class Account:
         return None
 
     def describe(self) -> str:
-        """Return a phrase for messages, such as "the FreeNS account, which holds example.com"."""
+        """Describe the account, as the end of a sentence. The caller adds the final period.
+
+        For example: "your FreeNS account. The account has only this zone: example.com".
+        """
         if self.settings.zone:
             option = self.settings.option("zone")
-            return f"the FreeNS account (limited to {show(self.settings.zone)} by {option})"
-        return f"the FreeNS account, {_describe_zones(self.zones())}"
+            return f"your FreeNS account (limited to {show(self.settings.zone)} by {option})"
+        return f"your FreeNS account. {_describe_zones(self.zones())}"
 
     def zone_records(self, zone: Zone) -> ZoneRecords:
         """Return the zone's records. They are fetched from the API once and then cached."""
@@ -268,10 +271,11 @@ class Account:
 def _describe_zones(zones: Iterable[Name]) -> str:
     names = sorted(map(show, zones))
     if not names:
-        return "which holds no zones"
+        return "The account has no zones"
     if len(names) > 3:
-        return f"which holds {', '.join(names[:3])} and {len(names) - 3} more"
-    return f"which holds {', '.join(names)}"
+        return f"The account has these zones: {', '.join(names[:3])} and {len(names) - 3} more"
+    which = "this zone" if len(names) == 1 else "these zones"
+    return f"The account has only {which}: {', '.join(names)}"
 
 
 def _is_valid_item(item: Any, fields: set[str]) -> bool:

@@ -101,7 +101,8 @@ class DnsClient:
             for response, _ in responses(self.deadline, endpoint, name, kind, recursive=True):
                 if is_definite(response):
                     return response.answer
-            raise ResolverFailed(f"the resolver gave no answer for {show(name)}")
+            subject = "the root zone" if show(name) == "." else show(name)
+            raise ResolverFailed(f"the resolver gave no answer for {subject}")
 
         return self._first_answer(
             ask, self._resolvers or self._memo.get("resolvers", _system_resolvers)

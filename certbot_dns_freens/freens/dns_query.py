@@ -63,7 +63,7 @@ def responses(
                 response = dns.query.udp(query, host, attempt.seconds, port, ignore_unexpected=True)
         if logger.isEnabledFor(logging.DEBUG):
             way = f"{endpoint} over {'TCP' if attempt.tcp else 'UDP'}"
-            logger.debug("DNS %s %s at %s: %s", name, kind, way, _summary(response))
+            logger.debug("DNS query for %s %s, sent to %s: %s", name, kind, way, _summary(response))
         if response is not None and not response.flags & dns.flags.TC:
             yield response, attempt
 

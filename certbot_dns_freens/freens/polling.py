@@ -184,8 +184,8 @@ class Poll:
         Return the number of seconds that each server took, or None for a server that did not
         answer. Raise Lagging if a server still returns outdated records after `timeout` seconds.
 
-        If no server answers for a record, the record cannot be checked. This method then allows
-        `fixed_wait` seconds in total for propagation, but no more than `timeout`.
+        If no server answers for a record, the record cannot be checked. This method then waits
+        until `fixed_wait` seconds have passed since it started, or `timeout` if that is shorter.
 
         `on_report` is called after each "Still waiting" progress message.
         """

@@ -145,7 +145,10 @@ class Propagation:
             self._account.deadline.sleep(pause)
 
     def _drop_deleted_values(self, own_values: Collection[str]) -> None:
-        """Stop waiting for values that were deleted from FreeNS, except those in `own_values`."""
+        """Read the zones again, and stop waiting for TXT values that FreeNS no longer lists.
+
+        The TXT values in `own_values` are still waited for, even if FreeNS does not list them.
+        """
         # Try once with a short timeout, because the wait must not depend on the API. The next
         # progress report tries again.
         deadline = self._account.deadline.child(RELIST_SECONDS)

@@ -6,8 +6,8 @@ That name cannot be used if app.example.com resolves only through the wildcard *
 because app.example.com would stop resolving (RFC 4592). The record then gets a "fallback name".
 This is *.example.com itself or, if the wildcard is a CNAME, the CNAME's target.
 
-The user's own TXT records can have the same name. A record there counts as a challenge record only
-if it has a dns-01 value and a TTL of exactly WILDCARD_TTL.
+The user's own TXT records can have the same name. Such a TXT record counts as a challenge record
+only if it has a dns-01 value and a TTL of exactly WILDCARD_TTL.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def challenge_ttl(name: Name, setting: int, *, is_fallback_name: bool = False) -
     This is normally `setting`, the configured TTL. It is WILDCARD_TTL in two cases:
 
     - `name` is a wildcard, such as *.example.com.
-    - `name` is the target of a wildcard CNAME. The caller sets `is_fallback_name` to say so.
+    - `is_fallback_name` is True, which means that a wildcard CNAME record points to `name`.
 
     The user might have other TXT records at these names. Clean-up uses the fixed TTL to recognize
     the challenge records.

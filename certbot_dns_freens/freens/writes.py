@@ -71,8 +71,9 @@ class Journal:
         )
         for name, count in fallback_names.items():
             progress(
-                f"Putting {counted(count, 'TXT value')} at {show(name)}, because a record at the "
-                "_acme-challenge name would stop a host that relies on a wildcard from resolving"
+                f"The name {show(name)} will be used for {counted(count, 'TXT record')}. With a "
+                "TXT record at the usual _acme-challenge name, a name that depends on a wildcard "
+                "record would stop resolving"
             )
         if missing:
             zones = ", ".join(dict.fromkeys(show(entry.zone.name) for entry in missing))

@@ -99,17 +99,19 @@ def _removal_advice(
     commands = []
     if kept := [each for each in for_sweep if not each.is_sweepable_challenge(ttl)]:
         sentences.append(
-            f"`sweep` keeps the records at {show(kept[0].name)} that you may have added yourself, "
-            "and prints a command to delete each of them."
+            f"You may have added some of the records at {show(kept[0].name)} yourself. For each "
+            "such record, `sweep` only prints a delete command that you can run."
         )
     if for_sweep:
         commands.append(sweep_command(for_sweep[0].zone.name, credentials))
     if at_alias_target:
         sentences.append(
-            f"`sweep` ignores the TXT records at the alias target {show(at_alias_target[0].name)}, "
-            "because you may have added them yourself. Each of them has its own command below. "
+            "You may have added the TXT records at the alias target "
+            f"{show(at_alias_target[0].name)} yourself, so each one has its own command below. "
             "Skip the command for any record that you still need."
         )
         commands += dict.fromkeys(removal_command(each, credentials) for each in at_alias_target)
-    sentences.append("If no certificate is being issued right now, delete the records with:")
+    sentences.append(
+        "If no certificate is being issued right now, delete the leftover records with:"
+    )
     return " ".join(sentences), commands

@@ -72,7 +72,7 @@ def explain_misplaced(facts: MisplacedName) -> Misplaced:
     problem = found.problem
     if len(facts.chain) > 1:
         first, last = show(facts.chain[0]), show(facts.chain[-1])
-        problem = f"{first} is an alias (CNAME) of {last}. {problem}"
+        problem = f"{first} is an alias (CNAME) of {last}. That target cannot be used: {problem}"
     return error_class(problem, found.remedy, found.records)
 
 
@@ -83,8 +83,9 @@ def explain_undelegated(
 
     The usual fix is to change the zone's NS records.
 
-    If another DNS provider serves a registered domain, such as example.com, it is safer to add one
-    CNAME record at that provider. `alias` holds the instructions for adding that record.
+    The zone may be a whole registered domain, such as example.com, that another DNS provider
+    serves. Changing its NS records could break its website and mail. In that case, the message
+    first suggests an `_acme-challenge` CNAME record. `alias` holds the instructions for adding it.
     """
     lookup = zone_delegation.lookup
     zone_cut = lookup.zone_cut
@@ -184,8 +185,8 @@ def cname_lookup_failed(lookup: Lookup, account: str, cause: FreensError) -> Una
     """
     found = explain_failed_lookup(lookup, "record", "").diagnosis
     return Unanswered(
-        f"{show(lookup.name)} is in no zone of {account}. The name may be an alias, but its CNAME "
-        f"cannot be looked up: {cause}. {found.problem}",
+        f"{show(lookup.name)} is not in any zone of {account}. The challenge name may be an "
+        f"alias, but its CNAME cannot be looked up: {cause}. {found.problem}",
         found.remedy,
     )
 
@@ -202,7 +203,7 @@ def _explain_delegated_subzone(facts: MisplacedName) -> Diagnosis:
         record_line(r.name, r.type, r.content) for r in facts.subzone_ns_records[:4]
     )
     problem = (
-        f"{show(name)} is in {show(ns_record.name)}, which is delegated away from your "
+        f"{show(name)} is in the subzone {show(ns_record.name)}, which is delegated away from your "
         f"FreeNS account. The zone {show(ns_record.zone.name)} contains this delegation: "
         f"`{records}`."
     )
@@ -225,7 +226,7 @@ def _explain_name_outside_account(facts: MisplacedName) -> Diagnosis:
         fault = _explain_zone_not_served(facts.lookup)
     if fault and len(facts.chain) == 1:
         return fault
-    problem = fault.problem if fault else f"{show(name)} is in no zone of {facts.account}."
+    problem = fault.problem if fault else f"{show(name)} is not in any zone of {facts.account}."
     if len(facts.chain) > 1 and facts.starts_in_account:
         return Diagnosis(
             problem, "If nothing else needs the alias, delete that CNAME record in FreeNS."

@@ -70,7 +70,8 @@ def explain_wildcard_outage(conflict: WildcardConflict, zone: Name) -> Diagnosis
             f"{show(conflict.hosts[0])} is offline now, because a challenge record was left behind "
             f"under that name. While the record exists, the wildcard {show(conflict.wildcard)} "
             "does not apply to the name.",
-            "To delete the challenge record, run:",
+            "`sweep --delete` waits ten minutes before it deletes anything, in case a validation "
+            "is in progress. To delete the challenge record, run:",
             commands=[sweep_command(zone)],
         )
     problem = f"{_describe_outage(conflict, 'will stop')} The outage can last up to an hour."
