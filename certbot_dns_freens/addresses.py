@@ -200,7 +200,7 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
     if plan.old and not plan.wanted and not plan.wildcard_addresses():
         hosts = show(plan.name)
         if plan.name.is_wild():
-            hosts = f"Hosts below {show(base_of(plan.name))} that have no records of their own"
+            hosts = f"Names below {show(base_of(plan.name))} that have no records of their own"
         version = "IPv4" if plan.kind == "A" else "IPv6"
         yield f"{hosts} will stop resolving{f' over {version}' if plan.other_type else ''}."
     for entry in plan.wanted:
@@ -264,7 +264,7 @@ def summary(plan: Plan, options: Sequence[str]) -> Iterator[str]:
         addresses = ", ".join(record.content for record in untouched)
         kind = untouched[0].type
         yield (
-            f"Note: {show(plan.name)} also has {kind} {addresses}. "
+            f"Note: {show(plan.name)} also has {kind} records ({addresses}). "
             f"This command does not change {kind} records."
         )
     if not plan.old:
@@ -290,17 +290,17 @@ def _copied_addresses_note(plan: Plan, name: Name, options: Sequence[str]) -> st
     host = show(name)
     listed = ", ".join(f"{record.type} {record.content}" for record in copies)
     note = (
-        f"Note: {host} keeps {listed}, copied from the wildcard record. "
+        f"Note: {host} now has its own copy of the wildcard's address records ({listed}). "
         f"Later changes to the wildcard will not apply to {host}."
     )
     same_type = {record.content for record in copies if record.type == plan.kind}
     if name == plan.name or same_type == plan.addresses:
         return note
     other_types = [record.type for record in copies if record.type != plan.kind]
-    caveat = f" (its {other_types[0]} records have to be changed separately)" if other_types else ""
+    caveat = f" The command below does not change {other_types[0]} records." if other_types else ""
     addresses = [entry.content for entry in plan.wanted]
     command = shlex.join(["freens-acme", "set", host, plan.kind, *addresses, *options])
-    return f"{note} To point {host} to the new address too{caveat}, run:\n  {command}"
+    return f"{note}{caveat} To point {host} to the new address too, run:\n  {command}"
 
 
 def _other_records_with_old_address(plan: Plan) -> list[Record]:
@@ -455,7 +455,7 @@ class AddressChange:
         state = f"now points to {addresses}" if addresses else f"NOW HAS NO {now.kind} ADDRESS"
         name = show(now.name)
         return FreensError(
-            f"Another API client is also changing {name}, and has {change}. {name} {state}.",
+            f"Another API client is also changing {name}, and has {change}. The name {state}.",
             "This command has stopped removing records. Make sure that only one machine changes "
             "this name at a time.",
         )

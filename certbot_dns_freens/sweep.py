@@ -39,8 +39,8 @@ def sweep(
     With `delete`, the records are deleted after a delay of `grace` seconds. The delay lets a
     running validation finish.
 
-    A record that the user might have added by hand is never deleted. The output shows a command for
-    deleting that record manually. `credentials` is the credentials file to use in that command.
+    If the user might have added a record by hand, that record is never deleted. The output shows a
+    command for deleting it manually. `credentials` is the credentials file to use in that command.
 
     Return False if a zone could not be read.
     """
@@ -49,9 +49,9 @@ def sweep(
     ambiguous = _records_at_wildcard_cname_targets(account, records)
     for record in ambiguous:
         report(
-            f"Kept {record.entry}: this name is the target of a wildcard CNAME, so the record may "
-            "be a leftover challenge or a token that you added. If you do not need the record, "
-            f"delete it with:\n  {removal_command(record, credentials)}"
+            f"Kept {record.entry}: the record may be a token that you added. It may also be a "
+            "leftover challenge, because a wildcard CNAME points to its name. If you do not need "
+            f"the record, delete it with:\n  {removal_command(record, credentials)}"
         )
     deletable = []
     for record in challenges:

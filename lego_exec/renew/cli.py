@@ -32,7 +32,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--force",
         action="store_true",
         help="order a new certificate even if renewal is not due, or if a safety check of "
-        f"lego-renew refused the order. Without CONFIG, this renews only {DEFAULT_CONFIG_FILE}",
+        "lego-renew refused the order. If no CONFIG is given, --force applies only to the "
+        f"certificate that {DEFAULT_CONFIG_FILE} describes",
     )
     parser.add_argument(
         "configs",

@@ -85,8 +85,8 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
             continue
         if os.path.exists(path) and not has_key(path):
             plan.obstacles[path] = (
-                f"{path} is not renewed, because it has no private key now. A new .{name} file "
-                "would contain the private key, and other users may be able to read this file. "
+                f"{path} is not renewed, because it has no private key now. Renewal would add the "
+                "private key to the file, which other users may be able to read. "
                 "Move or delete the file."
             )
         elif name == "pfx" and pfx_obstacle:
@@ -133,9 +133,11 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
             )
         else:
             continue
-        ignore = f"To make lego-renew ignore .{name} files, put --{name}=false in LEGO_FLAGS."
+        ignore = f"Or, to make lego-renew ignore .{name} files, put --{name}=false in LEGO_FLAGS."
         if name in conf.extra_formats:
-            remedy = f"{ignore} To renew the certificate and write a new .{name} file, run:"
+            remedy = (
+                f"The command below renews the certificate and writes a new .{name} file. {ignore}"
+            )
             yield Diagnosis(problem, remedy, (), [conf.force_command])
         else:
             flags = "--pfx and --pfx.pass PASSWORD" if name == "pfx" else "--pem"
@@ -251,7 +253,7 @@ def _missing_password(path: Path) -> Diagnosis:
         f"{path} will not be renewed, because no password is configured for it, and it does not "
         f'open with lego\'s default password, "{DEFAULT_PFX_PASSWORD}".',
         "Add --pfx.pass PASSWORD to LEGO_FLAGS. If RELOAD_HOOK re-encrypts the file, give the "
-        "password that the hook opens the file with.",
+        "password that the hook uses to open the file.",
     )
 
 

@@ -121,7 +121,9 @@ def verify(stored: StoredCertificate, order: Order) -> Certificate | None:
     if certificate.expires < time.time():
         raise FreensError("The certificate has already expired.", "Check this host's clock.")
     if order.key_type not in ("", certificate.key_type):
-        raise FreensError(f"The certificate's key type is not {order.key_type}, as was requested.")
+        raise FreensError(
+            f"The certificate does not have the requested key type, {order.key_type}."
+        )
     if order.keeps_key:
         load_key_pair(chain, stored.file(".key"))
     for path in (work_file(stored, f".{name}") for name in order.extra_formats.formats):

@@ -246,9 +246,11 @@ def _can_take_over(conf: LegoConf, path: Path) -> bool:
 def target_of(path: Path, stems: Collection[str]) -> Path:
     """Return the path to write to when installing a certificate file at `path`.
 
-    Symlinks are normally followed. The exception is a symlink to a different certificate, which
-    certbot or lego renews separately. In that case, return the path of the symlink itself, so that
-    the other certificate is not overwritten.
+    If `path` is a symlink, the result is normally the file that the symlink points to.
+
+    But that file may belong to another certificate, which certbot or lego renews separately. For
+    example, app.example.com.crt may point to www.example.com.crt. Then the result is the path of
+    the symlink itself, so that the other certificate is not overwritten.
 
     `stems` lists the file names of the certificate being installed, without extension, such as
     ["app.example.com"].
