@@ -42,5 +42,5 @@ def _parse_address(args: Namespace, text: str) -> str:
         address = ipaddress.ip_address(text)
         if address.version == version and "%" not in text:
             return str(address)
-    problem = f"{text[:100]!r} is not an IPv{version} address, which an {args.type} record requires"
+    problem = f"the record type {args.type} needs an IPv{version} address, not {text[:100]!r}"
     return str(args.refuse(problem))

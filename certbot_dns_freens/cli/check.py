@@ -29,9 +29,8 @@ def run(args: Namespace) -> int:
             key = (finding.step, str(finding.diagnosis))
             earlier_domain, _ = first_seen.setdefault(key, (name, finding))
             if earlier_domain != name and finding.status != "ok":
-                finding = finding._replace(
-                    diagnosis=Diagnosis(f"The same problem as for {earlier_domain}, above.")
-                )
+                problem = f"This domain has the same problem as {earlier_domain} above."
+                finding = finding._replace(diagnosis=Diagnosis(problem))
             checklist.add(finding)
     finally:
         checklist.progress("")

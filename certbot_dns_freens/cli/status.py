@@ -10,6 +10,7 @@ import time
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from .. import console
@@ -24,7 +25,7 @@ from ..times import day, timestamp
 from .output import Checklist, Sample, as_json, gauge
 
 NAMES_LISTED = 20
-NOT_SEEN = "not seen on this host's web and mail ports"
+NOT_SEEN = "was not seen on this host's web and mail ports"
 
 
 def run(args: Namespace) -> int:
@@ -60,7 +61,10 @@ def _print_summary(report: Report, *, quiet: bool) -> None:
             if certificate and not any(each.needs_attention for each in result.findings):
                 # A certificate with a notice was not checked completely, so it is not "ok".
                 mark = "ok" if worst(result.findings) == "ok" else "-"
-                dates = f"expires {day(certificate.expires)}, renewal due {day(certificate.due)}"
+                dates = (
+                    f"the certificate expires on {day(certificate.expires)} and is due for "
+                    f"renewal from {day(certificate.due)}"
+                )
                 checklist.line(mark, f"{_label(result.description)}: {dates}{_where_seen(result)}")
         _print_unchecked(checklist, report)
     causes: dict[tuple[str, str, str], list[tuple[CertificateDescription, Finding]]] = {}
@@ -91,15 +95,16 @@ def _print_alternatives(checklist: Checklist, report: Report) -> None:
         name = result.description.name
         if result.delete_commands:
             advice = (
-                f"Or, if nothing reads the files of the certificate {name} any more, delete the "
+                f'Or, if nothing reads the files of the certificate "{name}" any more, delete the '
                 "certificate with:"
             )
             checklist.heading(printable(advice))
             checklist.commands(result.delete_commands)
         elif result.may_be_obsolete:
             advice = (
-                f"Or, if you no longer need the certificate {name}, remove it from your server's "
-                "configuration, and then delete it. See docs/monitoring.md#remove-a-site."
+                f'Or, if you no longer need the certificate "{name}", remove it from your '
+                "server's configuration, and then delete it. See "
+                "docs/monitoring.md#remove-a-site."
             )
             checklist.heading(printable(advice))
     ignorable = [result.description.source for result in report.checked if result.has_own_alert]
@@ -112,14 +117,16 @@ def _print_alternatives(checklist: Checklist, report: Report) -> None:
 
 
 def _where_seen(result: Result) -> str:
-    """Return the end of a certificate's summary line, such as "; served on port 443".
+    """Return the end of a certificate's summary line, such as "; it is served on port 443".
 
     The text lists the local ports that serve the certificate. Return "" if the certificate was read
     from a TLS endpoint, not from a file.
     """
     if result.description.client == "served":
         return ""
-    return f"; served on {describe_ports(result.ports)}" if result.ports else f"; {NOT_SEEN}"
+    if result.ports:
+        return f"; it is served on {describe_ports(result.ports)}"
+    return f"; it {NOT_SEEN}"
 
 
 def _merge_findings(findings: list[Finding]) -> Finding:
@@ -135,21 +142,32 @@ def _merge_findings(findings: list[Finding]) -> Finding:
 
 
 def _describe_affected(affected: list[tuple[CertificateDescription, Finding]]) -> str:
-    """Return text such as "This affects a.example.com, b.example.com." for one problem.
+    """Return text such as `This affects the certificates "shop", "mail".` for one problem.
 
     The certificate that expires first is listed first.
     """
     descriptions = sorted(dict(affected), key=_expiry)
-    names = ", ".join(map(_label, descriptions[:NAMES_LISTED]))
+    names = ", ".join(f'"{_label(each)}"' for each in descriptions[:NAMES_LISTED])
     if len(descriptions) > NAMES_LISTED:
         names += f" and {len(descriptions) - NAMES_LISTED} more"
-    scope = f"This affects {names}."
+    scope = f"This affects the {_noun_for(descriptions)} {names}."
     expiries = [day(_expiry(each)) for each in descriptions if each.certificate]
     if expiries and expiries[0] not in affected[0][1].diagnosis.problem:
         kind = "served" if descriptions[0].client == "served" else "stored"
         subject = "The earliest" if len(descriptions) > 1 else f"The {kind} certificate's"
         scope += f" {subject} expiry date is {expiries[0]}."
     return scope
+
+
+def _noun_for(descriptions: list[CertificateDescription]) -> str:
+    """Return the words to put before the labels of `descriptions`, such as "certificates"."""
+    noun = "certificates" if len(descriptions) > 1 else "certificate"
+    if all(each.client == "served" for each in descriptions):
+        return f"{noun} served at"
+    # If a config file or directory cannot be read, its name is used as the label.
+    if all(each.name == Path(each.source).name for each in descriptions):
+        return f"{noun} configured in"
+    return noun
 
 
 def _expiry(description: CertificateDescription) -> float:
@@ -171,7 +189,7 @@ def _print_every_step(report: Report) -> None:
         for finding in result.findings:
             checklist.add(finding)
         if description.certificate and description.client != "served" and not result.ports:
-            checklist.line("-", f"{'served':12}{NOT_SEEN}")
+            checklist.line("-", f"{'served':12}the certificate {NOT_SEEN}")
     _print_alternatives(checklist, report)
     checklist.total(report.findings)
 
@@ -180,17 +198,18 @@ def _print_unchecked(checklist: Checklist, report: Report) -> None:
     """Print one line for each certificate that is ignored or does not renew through FreeNS."""
 
     def line(description: CertificateDescription, reason: str, ending: str = "") -> None:
-        expiry = (
-            f"; expires {day(description.certificate.expires)}" if description.certificate else ""
-        )
+        certificate = description.certificate
+        expiry = ""
+        if certificate:
+            expiry = f"; the certificate's expiry date is {day(certificate.expires)}"
         checklist.line("-", f"{_label(description)}: {reason}{expiry}{ending}")
 
     for result in report.unchecked:
         description = result.description
         if description.is_managed:
             reason = (
-                f"not checked, because it uses the {description.other_authenticator} "
-                "authenticator instead of FreeNS"
+                "not checked, because certbot renews this certificate with the "
+                f"{description.other_authenticator} authenticator instead of FreeNS"
             )
         else:
             reason = f"no known certbot or lego configuration renews {description.source}"

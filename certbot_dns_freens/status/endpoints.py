@@ -60,8 +60,10 @@ def _check_endpoint(
 ) -> Iterator[Finding]:
     now = time.time()
     if not _covers_host(served, host):
-        names = ", ".join(map(show, served.names[:3])) or "no domain name"
+        names = ", ".join(map(show, served.names[:3]))
         problem = f"The served certificate is for {names}, not for {host}."
+        if not names:
+            problem = f"The served certificate has no domain name, and is not valid for {host}."
         remedy = (
             "Configure the server to use a certificate that is valid for this host name or address."
         )

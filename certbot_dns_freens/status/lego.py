@@ -121,7 +121,7 @@ def _explain_unmanaged(path: Path, certificate: Certificate) -> Diagnosis:
 
     The message also tells the user how to fix the problem.
     """
-    problem = "None of the lego config files that were checked renews this certificate."
+    problem = "This certificate is not renewed by any lego config file that was checked."
     names = sorted(map(show, certificate.names), key=lambda name: stem_of(name) != path.stem)
     if path.stem not in map(stem_of, names):  # A new config file would write to other paths.
         remedy = (

@@ -51,8 +51,8 @@ RELOAD_ADVICE = (
     "hook."
 )
 SWITCH_ADVICE = (
-    "Configure the service that serves this certificate to use a certificate that is renewed "
-    "automatically, and then reload the service."
+    "Find the service that serves this certificate. Configure that service to use a certificate "
+    "that is renewed automatically, and then reload the service."
 )
 
 
@@ -206,11 +206,11 @@ def _check_host_limit(
         count = len(hosts_by_wildcard.get(name, ()))
         if count > MAX_HOSTS_PER_WILDCARD:
             problem = (
-                f"The wildcard {show(name)} covers {count} host names in the zone's records. The "
-                "certificates that this host serves were checked for only the first "
-                f"{MAX_HOSTS_PER_WILDCARD} of those names."
+                f"The wildcard {show(name)} covers {count} names in the zone's records. Only the "
+                f"first {MAX_HOSTS_PER_WILDCARD} names were checked on this host's web and mail "
+                "ports."
             )
-            remedy = f"To check another host name, add `served = HOST` to {STATUS_INI}."
+            remedy = f"To check another name, add `served = HOST` to {STATUS_INI}."
             yield notice("served", problem, remedy)
 
 

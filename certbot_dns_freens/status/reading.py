@@ -26,7 +26,7 @@ class FindingCollector:
         self.findings += findings
 
     def add_staging_warning(self, remedy: str, commands: Iterable[str]) -> None:
-        problem = "The certificate uses a staging (test) CA, whose certificates no browser trusts."
+        problem = "The certificate uses a staging (test) CA. Browsers do not trust that CA."
         self.add(warning("trust", problem, remedy, commands=commands))
         self.may_be_obsolete = True
 

@@ -144,7 +144,10 @@ def _downgrade_if_not_urgent(finding: Finding, description: CertificateDescripti
 def _check_dates(description: CertificateDescription, certificate: Certificate) -> Finding:
     now = time.time()
     if now < certificate.overdue:
-        dates = f"expires {day(certificate.expires)}; renewal is due from {day(certificate.due)}"
+        dates = (
+            f"the certificate expires on {day(certificate.expires)}; renewal is due from "
+            f"{day(certificate.due)}"
+        )
         return ok("expiry", dates)
     # The text has no date or name, so that the summary groups the certificates with this problem.
     problem = "The certificate has expired."

@@ -41,7 +41,7 @@ def check_hook_programs(lineage: Lineage) -> None:
             programs += line.split()[:1]
         elif not lineage.is_on("disable_hook_validation"):
             problem = (
-                f"The command of {where} starts with a variable assignment, but certbot requires "
+                f"The option {where} starts with a variable assignment, but certbot requires "
                 "a hook to start with a program."
             )
             raise FreensError(problem, "Put `env` before the assignment.")
@@ -59,8 +59,8 @@ def hook_words(line: str) -> list[str]:
         return shlex.split(line)
     except ValueError:
         problem = (
-            "The command of certbot's manual_auth_hook or manual_cleanup_hook has an unclosed "
-            "quote."
+            "The command in certbot's manual_auth_hook or manual_cleanup_hook option has an "
+            "unclosed quote."
         )
         remedy = (
             "Correct the command in the certificate's renewal configuration file or in cli.ini."

@@ -83,8 +83,8 @@ def check_options(lineage: Lineage, certificate: Certificate) -> Iterator[Findin
     usable = preferred[:1] if needs_first_place else preferred or ["dns"]
     if {"dns", "dns-01"}.isdisjoint(usable):
         problem = (
-            f"With the options in {lineage.source('pref_challs')}, certbot may not choose dns-01, "
-            "which is the only challenge type that works through FreeNS."
+            f"With the options in {lineage.source('pref_challs')}, certbot might choose a "
+            "challenge type other than dns-01. Only dns-01 works through FreeNS."
         )
         remedy = (
             "Set the preferred challenges to dns-01. The option is called pref_challs in a "
