@@ -166,8 +166,8 @@ def check_records(
         if record.flags & critical and record.tag.lower() not in KNOWN_TAGS:
             return failure(
                 "caa",
-                f"The record `{owner} CAA {record.to_text()}` has an unknown tag and flag "
-                f"{record.flags}, which counts as critical. The CA will refuse to issue.",
+                f"The record `{owner} CAA {record.to_text()}` has an unknown tag, and its flag "
+                f"{record.flags} marks it as critical. The CA will refuse to issue certificates.",
                 "Remove that record, or set its flag to 0.",
             )
     tag, values = _restrictions(records, wildcard=wildcard)
@@ -201,7 +201,7 @@ def check_records(
             return failure(
                 "caa",
                 problem,
-                "Restore the original ACME account, or add a CAA record for the new one.",
+                "Restore the original ACME account, or add a CAA record for the new account.",
             )
         fix = [f'{owner} CAA 0 {tag} "{ca}; accounturi={account}"']
         return failure("caa", problem, f"{at_provider}, add this record:", fix)

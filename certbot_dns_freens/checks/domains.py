@@ -52,7 +52,7 @@ class Inspection(NamedTuple):
 
     findings: list[Finding]
     placement: Placement | None
-    # True if the plugin would refuse to create the record, because a host would stop resolving.
+    # True if the plugin would refuse to create the record, because a name would stop resolving.
     is_refused: bool = False
 
 
@@ -77,8 +77,8 @@ def covered_names(domains: Sequence[Name]) -> dict[Name, Finding]:
     for domain in domains:
         if not domain.is_wild() and domain.parent() in wildcards:
             problem = (
-                f"Let's Encrypt refuses {show(domain)} in one certificate with "
-                f"{show(wildcards[domain.parent()])}, a wildcard that already covers it."
+                f"Let's Encrypt does not allow {show(domain)} in this certificate, because the "
+                f"certificate's wildcard {show(wildcards[domain.parent()])} already covers it."
             )
             findings[domain] = failure(
                 "names", problem, f"Remove {show(domain)} from the list of domains."
@@ -227,8 +227,8 @@ def _check_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
         return Finding("failure", "wildcard", refusal)
     if placement.fallback_name:
         text = (
-            f"The TXT record goes at {show(placement.fallback_name)}, so that the hosts that "
-            "depend on the wildcard record keep resolving."
+            f"The TXT record will be created at {show(placement.fallback_name)}. This way, names "
+            "that depend on the wildcard record will still resolve."
         )
         return ok("wildcard", text)
     if placement.conflict:
@@ -238,7 +238,7 @@ def _check_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
     # The message names the zone, because an alias may be in a zone at another DNS provider, whose
     # records were not checked.
     zone = show(placement.zone.name)
-    return ok("wildcard", f"The TXT record will not stop any host in {zone} from resolving.")
+    return ok("wildcard", f"The TXT record will not break DNS lookups of any name in {zone}.")
 
 
 def _check_aliases(placement: Placement) -> Finding | None:

@@ -40,8 +40,9 @@ def probe(account: Account, dns: DnsClient, placements: Sequence[Placement]) -> 
     harmless = list(_harmless_placements(usable))
     if not harmless:
         problem = (
-            f"Skipped the test record at {show(usable[0].name)}, because it would stop a host "
-            "under a wildcard from resolving. The relay does not allow a test at another name."
+            f"Skipped the test record at {show(usable[0].name)}, because it would break DNS "
+            "lookups of a name that depends on a wildcard record. The relay does not allow a test "
+            "at another name."
         )
         return warning("probe", problem)
     try:
@@ -64,7 +65,7 @@ def _harmless_placements(placements: Sequence[Placement]) -> Iterator[Placement]
     """Choose a safe name for each test TXT record.
 
     The real challenge name is usually safe. But suppose that app.example.com resolves only through
-    the wildcard *.example.com. A record at _acme-challenge.app.example.com would stop
+    the wildcard *.example.com. A TXT record at _acme-challenge.app.example.com would stop
     app.example.com from resolving. In that case, choose a random name in the same zone.
 
     If this machine makes its DNS changes through a relay server, random names are not allowed. The

@@ -166,7 +166,7 @@ def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameCh
 
 
 def _report_replacement(before: Grant, grant: Grant) -> None:
-    logger.info("Replaced the previous secret and granted names of host %s.", grant.host)
+    logger.info("Host %s now has a new secret and a new list of granted names.", grant.host)
     sources = {chain[0] for chain in grant.chains}
     domains = [chain[0].parent() for chain in before.chains if chain[0] not in sources]
     lost = [show(domain) for domain in domains if not grant.covers(domain)]
@@ -263,9 +263,8 @@ def _warn_about_refusals(
         else:
             if chain[-1] in shared:
                 logger.warning(
-                    f"The CNAME record of a domain that is not granted to host {grant.host} also "
-                    f"points to {show(chain[-1])}, so {grant.host} can get certificates for that "
-                    "domain too."
+                    f"Host {grant.host} can also get certificates for a domain that you did not "
+                    f"grant to it, because that domain's CNAME record points to {show(chain[-1])}."
                 )
 
 

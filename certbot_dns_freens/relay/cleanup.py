@@ -28,7 +28,7 @@ UNCONFIRMED_SECONDS = 90
 class RecordCleaner:
     """A background task that deletes the TXT records that the relay's clients have left behind.
 
-    A record is deleted when it is older than `lifetime` seconds. A record is also deleted when the
+    Each record is deleted when it is older than `lifetime` seconds. It is deleted earlier if the
     user revokes the client's access to the relay, or to the record's domain.
     """
 
@@ -99,7 +99,12 @@ class RecordCleaner:
                 reason = (
                     "has expired" if has_expired else "is no longer allowed by the host's grant"
                 )
-                logger.info("%s: removed %s, because the record %s", owned.host, owned.line, reason)
+                logger.info(
+                    "Removed the record %s of host %s, because it %s",
+                    owned.line,
+                    owned.host,
+                    reason,
+                )
             if has_expired:
                 self._state.forget(owned)
 

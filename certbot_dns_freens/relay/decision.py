@@ -11,8 +11,9 @@ A grant for a subtree, such as `**.preview.example.com`, includes preview.exampl
 subdomains. The relay refuses two kinds of TXT record that would also validate a domain outside the
 subtree:
 
-- A record that another domain points to. For example, `_acme-challenge.shop.example.com` might be
-  a CNAME record that points to `_acme-challenge.a.preview.example.com`.
+- A TXT record at the target of another domain's CNAME record. For example, suppose that
+  `_acme-challenge.shop.example.com` points to `_acme-challenge.a.preview.example.com`. A TXT record
+  at the second name would also validate shop.example.com.
 - A wildcard record outside the subtree, such as `*.example.com`. That record would validate every
   domain that it matches.
 
@@ -273,7 +274,9 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
     target = request.resolved_names.get(request.name)
     if not grant.covers_challenge(request.name):
         places = ", ".join(map(show, request.resolved_names.values()))
-        raise forbidden(MOVED, request.name, f"The name now points to {places}." if places else "")
+        raise forbidden(
+            MOVED, request.name, f"The requested name now points to {places}." if places else ""
+        )
     if target is None:
         reason = (
             "The requested name does not resolve to a zone in the relay's FreeNS account. "

@@ -281,8 +281,8 @@ def _parse_grant(host: str, settings: Mapping[str, str], path: Path) -> Grant:
     try:
         if set(settings) not in SETTINGS:
             raise FreensError(
-                "The section needs a `secret = ` line and a `names = ` line, neither of them "
-                "indented. The only other settings allowed are `old_secret` and "
+                "The section needs a `secret = ` line and a `names = ` line. Do not indent these "
+                "lines. The only other settings allowed are `old_secret` and "
                 "`old_secret_until`, which must be used together."
             )
         grant = _parse_names(host, _parse_secret(settings["secret"]), settings["names"])

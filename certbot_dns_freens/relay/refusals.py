@@ -59,8 +59,11 @@ class Refusal(Exception):
         return re.sub(r"[^.]*=", "[hidden]", show(self.name))
 
     def log(self, host: str, peer: str) -> None:
-        subject = f"refused {self.shown_name}".strip()
-        line = " ".join(f"{host} at {peer}: {subject}: {self.reason} {self.detail}".split())
+        client = "an unidentified client" if host == UNKNOWN_HOST else f"host {host}"
+        subject = f"Refused a request from {client} at {peer}"
+        if self.shown_name:
+            subject += f" for the name {self.shown_name}"
+        line = " ".join(f"{subject}: {self.reason} {self.detail}".split())
         level = logging.ERROR if self.status >= 500 else logging.WARNING
         is_unauthenticated = host == UNKNOWN_HOST or self.status == HTTPStatus.UNAUTHORIZED
         logger.log(level, "%s", printable(line), extra={"is_unauthenticated": is_unauthenticated})

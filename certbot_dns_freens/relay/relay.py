@@ -276,7 +276,7 @@ class HostRequest:
             try:
                 targets[source] = placer.place(source).name
             except Misplaced as error:
-                logger.warning("%s: %s", self.grant.host, error.diagnosis.problem)
+                logger.warning("Request from host %s: %s", self.grant.host, error.diagnosis.problem)
         return targets
 
     def _add(self, request: Request) -> None:
@@ -313,13 +313,15 @@ class HostRequest:
             reason = f"{UNWRITABLE} {FOR_THE_RELAYS_OWNER}"
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, reason, detail=state.error)
         if conflict:
-            logger.warning("%s: %s", host, explain_wildcard_outage(conflict, entry.zone.name))
+            logger.warning(
+                "Request from host %s: %s", host, explain_wildcard_outage(conflict, entry.zone.name)
+            )
         if not is_listed:
             # If this request fails, the record stays unconfirmed. If FreeNS stored the record
             # anyway, `RecordCleaner` removes it later.
             ttl = challenge_ttl(entry.name, self._account.settings.ttl)
             self._account.create(entry, ttl, lambda: self._recheck(request, snapshot))
-            logger.info("%s at %s: added %s", host, self._caller.peer, owned.line)
+            logger.info("Host %s at %s added the record %s", host, self._caller.peer, owned.line)
         state.track(owned._replace(is_confirmed=True))
         if not request.value.startswith(PROBE_PREFIX):
             state.note(host, challenged_at=time.time())
@@ -328,7 +330,9 @@ class HostRequest:
         owned_records = self._matching_records(change)
         for owned in owned_records:
             if remove_record(self._account, self._state, owned):
-                logger.info("%s at %s: removed %s", owned.host, self._caller.peer, owned.line)
+                logger.info(
+                    "Host %s at %s removed the record %s", owned.host, self._caller.peer, owned.line
+                )
         if change.value and not owned_records:
             for name in self._names_to_match(change):
                 key = (name, change.value)
@@ -383,8 +387,8 @@ class HostRequest:
         """Find the TXT records that a delete request (`change`) refers to.
 
         Only this client's own records are returned. If the name in the request is a CNAME, records
-        at the CNAME target match too. A record still matches if the CNAME points somewhere else by
-        now.
+        at the CNAME target match too. Such a record still matches if the CNAME points somewhere
+        else by now.
         """
         names = self._names_to_match(change)
         return [

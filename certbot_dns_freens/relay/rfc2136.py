@@ -126,8 +126,8 @@ class Exchange:
         if grant is None:
             raise _BadSignature(
                 Rcode.BADKEY,
-                "The TSIG key name is unknown. Set it to the host name that you passed to "
-                "`freens-acme grant`.",
+                "The TSIG key name is unknown. In the client, set the key name to the HOST "
+                "argument that you passed to `freens-acme grant`, such as web1.",
             )
         self._host = grant.host
         if signed.algorithm not in ALGORITHMS:
@@ -141,7 +141,7 @@ class Exchange:
         secret = self._signing_secret(signature, [grant.secret, grant.old_secret])
         if secret is None:
             raise _BadSignature(
-                Rcode.BADSIG, "The TSIG signature does not match this host's secret."
+                Rcode.BADSIG, "The TSIG signature does not match that host's secret."
             )
         if secret not in grant.secrets:
             raise _BadSignature(Rcode.BADSIG, SECRET_EXPIRED)

@@ -93,7 +93,7 @@ def serve(relay: Relay, listeners: Sequence[Listener], record_lifetime: int) -> 
             for listener, (server, task) in servers.items():
                 if task.done() or not _is_listening(server.socket):
                     raise FreensError(
-                        f"The listener for {listener} stopped unexpectedly.", STOPPING
+                        f"The relay unexpectedly stopped listening for {listener}.", STOPPING
                     )
             if cleaner.done():
                 raise FreensError(
