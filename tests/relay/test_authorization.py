@@ -60,14 +60,15 @@ def test_forbidden_changes_are_refused_and_never_reach_freens(lab, relay, protoc
         before = relay.process.output
         assert relay.change(protocol, "web1", *attempt) is False
         [line] = relay.process.output.removeprefix(before).splitlines()
-        assert line.startswith("warning: web1 at 127.")
-        assert f"refused {attempt[1]}: " in line
+        assert line.startswith("warning: Refused a request from host web1 at 127.")
+        assert f"for the name {attempt[1]}: " in line
         assert reason in line
     assert writes(lab) == []
     relay.command("revoke", "web2").ends(0)
     assert relay.change(protocol, "web2", True, SHOP, VALUE) is False
     relay.process.await_output(
-        f'web2: removed {NAME}. TXT "{OTHER}", because the record is no longer allowed'
+        f'Removed {NAME}. TXT "{OTHER}", which host web2 had added, '
+        "because the record is no longer allowed"
     )
     assert [request.method for request in writes(lab)] == ["DELETE"]
 

@@ -205,7 +205,10 @@ def test_records_expire_across_a_restart_and_other_records_are_kept(lab, stopped
     time.sleep(8)
     relay.start(flags=["--record-lifetime=8"])
     assert present(relay, OTHER).ok
-    relay.process.await_output(f'removed end.{ZONE}. TXT "{VALUE}", because the record has expired')
+    relay.process.await_output(
+        f'Removed end.{ZONE}. TXT "{VALUE}", which host web1 had added, '
+        "because the record has expired"
+    )
     assert len(lab.account.txt()) == 2
     wait_until(lambda: lab.account.txt() == before, "the newer record to expire")
 
@@ -316,7 +319,7 @@ def test_relay_exits_when_a_listener_stops(stopped_relay, port):
                     sock.shutdown(socket.SHUT_RDWR)
                     break
     os.close(handle)
-    process.ends(1, f"port {port} stopped unexpectedly", seconds=30)
+    process.ends(1, "unexpectedly stopped listening for", f"port {port}.", seconds=30)
 
 
 def over_udp(wire):
@@ -363,7 +366,7 @@ def test_unauthenticated_flood_is_summarized_and_a_hosts_refusal_is_logged(relay
         over_udp(dns.message.make_query("example.net", "A").to_wire())
     assert not relay.change("httpreq", "web1", True, SHOP, VALUE)
     relay.process.await_output("more requests without a valid secret")
-    assert f"refused {SHOP}" in relay.process.output
+    assert f"for the name {SHOP}" in relay.process.output
     assert len(relay.process.output.splitlines()) < 30
 
 

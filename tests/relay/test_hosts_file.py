@@ -55,7 +55,7 @@ def test_grant_changes_nothing_when_the_secret_cannot_be_printed(stopped_relay):
 
 def test_replace_invalidates_the_previous_secret_immediately(relay):
     relay.secrets["old"] = relay.secrets["web1"]
-    assert "Replaced the previous secret" in relay.grant("web1", ZONE)
+    assert "now has a new secret" in relay.grant("web1", ZONE)
     assert (is_known(relay, "web1"), is_known(relay, "old")) == (True, False)
 
 

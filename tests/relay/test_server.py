@@ -44,7 +44,7 @@ def test_oversized_or_unbounded_request_is_refused_without_reading_it(relay, hea
     with connect(PLAIN) as sock:
         sock.sendall(f"POST /present HTTP/1.1\r\nHost: relay\r\n{head}\r\n\r\n".encode())
         assert sock.recv(100).startswith(f"HTTP/1.1 {status}".encode())
-    assert f"refused: HTTP {status}" in relay.process.output
+    assert f"at 127.0.0.1: HTTP {status}" in relay.process.output
 
 
 def test_idle_connections_over_the_limit_are_closed_and_block_no_client(lab, relay):
@@ -175,7 +175,7 @@ def test_sigterm_lets_a_change_in_progress_finish(lab, relay):
         wait_until(lambda: lab.api.calls("POST"), "the create")
         relay.process.terminate()
     assert change.result()
-    relay.process.ends(0, f'web1 at 127.0.0.1: added {NAME}. TXT "{VALUE}"')
+    relay.process.ends(0, f'Host web1 at 127.0.0.1 added the record {NAME}. TXT "{VALUE}"')
 
 
 def test_serve_reports_why_it_cannot_start(host, relay):

@@ -15,6 +15,7 @@ from ...lab.world import ZONE
 from ..common import VALUE
 
 STAR, OLD, NEW = f"*.{ZONE}", ["192.0.2.1", "192.0.2.2"], ["198.51.100.1", "198.51.100.2"]
+HAS_COPY = "now has its own copy of the wildcard's address records"
 
 
 @pytest.fixture
@@ -123,12 +124,12 @@ def test_set_keeps_old_address_when_new_address_is_not_confirmed(lab, host, star
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [
-        ([STAR, "A", "192.0.2.256"], 2, "not an IPv4 address"),
-        ([STAR, "A", NEW[0], "::1"], 2, "not an IPv4 address"),
-        ([STAR, "AAAA", "fe80::1%eth0"], 2, "not an IPv6 address"),
+        ([STAR, "A", "192.0.2.256"], 2, "needs an IPv4 address"),
+        ([STAR, "A", NEW[0], "::1"], 2, "needs an IPv4 address"),
+        ([STAR, "AAAA", "fe80::1%eth0"], 2, "needs an IPv6 address"),
         ([STAR, "MX", NEW[0]], 2, "invalid choice"),
         ([STAR, "A", NEW[0], "--ttl=59"], 2, "60 to 86400"),
-        (["www.example.com", "A", NEW[0]], 1, "is not in any zone of the FreeNS account"),
+        (["www.example.com", "A", NEW[0]], 1, "is not in any zone of your FreeNS account"),
         ([f"shop.{ZONE}", "A", NEW[0]], 1, "has a CNAME"),
         ([f"x.sub.{ZONE}", "A", NEW[0]], 1, "is delegated to other name servers"),
     ],
@@ -161,7 +162,9 @@ def test_set_warns_but_succeeds_when_zone_is_not_delegated(lab, host):
 def test_set_copies_wildcard_addresses_of_other_type_to_new_name(host, star, kind, address, kept):
     name = f"a.b.{ZONE}"
     other = "A" if kind == "AAAA" else "AAAA"
-    acme(host, "set", name, kind, address).ends(0, f"{name} keeps {other} {kept[0]}", f"'*.{name}'")
+    acme(host, "set", name, kind, address).ends(
+        0, f"{name} {HAS_COPY} ({other} {kept[0]}", f"'*.{name}'"
+    )
     assert (served_addresses(name, kind), served_addresses(name, other)) == ([address], kept)
     assert (served_addresses(f"b.{ZONE}"), served_addresses(f"b.{ZONE}", "AAAA")) == (
         OLD,
@@ -198,12 +201,12 @@ def test_set_prints_command_that_points_parent_name_to_new_address(lab, host, na
     lab.account.add(ZONE, f"* A {OLD[0]}")
     lab.publish()
     parents = [f"{parent}.{ZONE}" for parent in parents]
-    output = acme(host, "set", f"{name}.{ZONE}", "A", *NEW).ends(0, f"{parents[0]} keeps A")
+    output = acme(host, "set", f"{name}.{ZONE}", "A", *NEW).ends(0, f"{parents[0]} {HAS_COPY} (A")
     assert [served_addresses(parent) for parent in parents] == [OLD[:1]] * len(parents)
     assert suggested_commands(output) == [
         f"freens-acme set {parent} A {NEW[0]} {NEW[1]}" for parent in parents
     ]
-    assert "changed separately" not in output
+    assert "The command below does not change" not in output
     paste(host, output.partition("Note: ")[2])
     assert [served_addresses(parent) for parent in parents] == [NEW] * len(parents)
     assert (served_addresses(f"app.{parents[-1]}"), served_addresses(f"other.{ZONE}")) == (
@@ -215,7 +218,7 @@ def test_set_prints_command_that_points_parent_name_to_new_address(lab, host, na
 def test_command_for_parent_name_repeats_options_and_mentions_other_type(lab, host, star):
     credentials = host.write_secret("second account.ini", host.credentials.read_text())
     arguments = ["set", f"*.b.{ZONE}", "A", NEW[0], "--ttl=300", "--credentials", credentials]
-    output = acme(host, *arguments).ends(0, "its AAAA records have to be changed separately")
+    output = acme(host, *arguments).ends(0, "The command below does not change AAAA records")
     [command] = suggested_commands(output)
     env = {"PATH": str(BIN), "FREENS_CREDENTIALS": "/dev/null"}
     host.start("/bin/sh", "-ec", command, env=env).ends(0, "with a TTL of 300 s")
@@ -264,7 +267,7 @@ def test_set_refuses_aaaa_under_wildcard_cname_until_name_has_ipv4_address(lab, 
 
 
 def test_unset_warns_about_hosts_that_will_stop_resolving(lab, host, star):
-    below = f"Hosts below {ZONE} that have no records of their own will stop resolving"
+    below = f"Names below {ZONE} that have no records of their own will stop resolving"
     acme(host, "unset", STAR, "AAAA").ends(0, f"{below} over IPv6.")
     acme(host, "unset", STAR, "A", "--dry-run").ends(0, f"{below}.")
     assert "stop resolving" not in acme(host, "unset", f"www.{ZONE}", "A").ends(0)
@@ -346,7 +349,7 @@ def test_set_adds_address_again_when_another_client_deletes_it(lab, host, star, 
 
 def test_set_mentions_other_record_type_and_warns_about_link_local_address(host, star):
     acme(host, "set", STAR, "A", "169.254.0.7").ends(
-        0, "warning: 169.254.0.7 is a link-local address", "also has AAAA 2001:db8::1"
+        0, "warning: 169.254.0.7 is a link-local address", "also has AAAA records (2001:db8::1)"
     )
     output = acme(host, "set", f"www.{ZONE}", "A", NEW[0]).ends(0)
     assert ("warning" in output, "also has" in output) == (False, False)

@@ -249,8 +249,8 @@ def test_api_key_given_as_credentials_path_is_not_saved(host):
 @pytest.mark.usefixtures("_reused_authorizations")
 @pytest.mark.on_each_certbot
 def test_allow_subset_of_names_drops_a_domain_outside_the_account(lab, host):
-    host.issue([ZONE, "example.net"]).ends(1, "is in no zone")
-    host.issue([ZONE, "example.net"], "--allow-subset-of-names").ends(0, "is in no zone")
+    host.issue([ZONE, "example.net"]).ends(1, "is not in any zone")
+    host.issue([ZONE, "example.net"], "--allow-subset-of-names").ends(0, "is not in any zone")
     assert (host.names(), lab.account.txt()) == ({ZONE}, [])
 
 

@@ -282,6 +282,8 @@ def test_check_explains_a_problem_once_when_two_domains_share_it(lab, host):
     lab.publish()
     run = host.command("freens-acme", "check", *APEX_AND_WILDCARD)
     assert (
-        run.ends(1, f"The same problem as for {ZONE}, above.", "1 failure,").count("NS a.freens.ru")
+        run.ends(1, f"This domain has the same problem as {ZONE} above.", "1 failure,").count(
+            "NS a.freens.ru"
+        )
         == 1
     )

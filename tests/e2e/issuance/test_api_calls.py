@@ -318,8 +318,8 @@ def test_debug_log_contains_every_api_request_and_dns_query(lab, host, way):
         log = host.present(NAME, VALUE, FREENS_DEBUG=1).ends(0)
     calls = re.findall(r"API (GET|POST|DELETE) (/\S*?)[, ].* ms: HTTP", log)
     assert calls == [(r.method, r.path.removeprefix("/api/v1")) for r in lab.api.requests]
-    assert f"DNS {NAME}. TXT at {network.SERVER_B} over UDP: NOERROR" in log
-    assert f"DNS . NS at {network.RESOLVER}" in log
+    assert f"DNS query for {NAME}. TXT, sent to {network.SERVER_B} over UDP: NOERROR" in log
+    assert f"DNS query for . NS, sent to {network.RESOLVER}" in log
 
 
 @pytest.mark.parametrize("stored", [False, True])

@@ -22,7 +22,8 @@ def wrong_key(lab, host):
 
 def unknown_zone(lab, host):
     alias = f"_acme-challenge.example.net. CNAME _acme-challenge.example.net.{ZONE}."
-    return "example.net", [f"is in no zone of the FreeNS account, which holds {ZONE}", alias]
+    problem = f"is not in any zone of your FreeNS account. The account has only this zone: {ZONE}"
+    return "example.net", [problem, alias]
 
 
 def zone_not_delegated(lab, host):

@@ -157,7 +157,10 @@ def test_a_subzone_delegated_out_of_the_account_is_assert_refused(lab, host, ser
         lab.account.add_zone(f"sub.{ZONE}", listed=False)
     lab.publish()
     assert_refused(
-        lab, host, f"_acme-challenge.sub.{ZONE}", f"is in sub.{ZONE}, which is delegated away"
+        lab,
+        host,
+        f"_acme-challenge.sub.{ZONE}",
+        f"is in the subzone sub.{ZONE}, which is delegated away",
     )
 
 
@@ -205,7 +208,7 @@ def test_the_zone_setting_confines_writes_to_that_zone(lab, host):
     lab.publish()
     assert_refused(lab, host, NAME, "limited to other.example.com", FREENS_ZONE="other.example.com")
     assert_refused(
-        lab, host, NAME, "not in the FreeNS account", "FREENS_ZONE", FREENS_ZONE="none.example.com"
+        lab, host, NAME, "not in your FreeNS account", "FREENS_ZONE", FREENS_ZONE="none.example.com"
     )
     present_and_clean_up(
         lab, host, NAME, f"{ZONE}: _acme-challenge", FREENS_ZONE="Dev.Example.com."

@@ -163,7 +163,7 @@ def test_invalid_files_from_lego_are_not_installed(host, sets, damage, cause):
     ("flags", "days_left", "cause"),
     [
         ("", -1, "The certificate has already expired"),
-        ("--key-type rsa2048", 5, "key type is not rsa2048"),
+        ("--key-type rsa2048", 5, "does not have the requested key type, rsa2048"),
     ],
 )
 def test_expired_certificate_or_wrong_key_type_is_not_installed(

@@ -279,7 +279,7 @@ def test_hook_that_reencrypts_a_taken_over_pfx_works_once_its_password_is_config
     export_pfx(host, "other")
     hook = reencrypting_hook(host, "other")
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2' {hook}")
-    renew(host).ends(1, NO_PASSWORD, "the password that the hook opens the file with")
+    renew(host).ends(1, NO_PASSWORD, "the password that the hook uses to open the file")
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2 --pfx.pass changeit' {hook}")
     assert run(lab, host).ends(0) == run(lab, host, "--force").ends(0) == ""
     assert_pfx_is_fresh(host, b"other")

@@ -41,7 +41,7 @@ def test_present_succeeds_under_a_strict_rate_limit(lab):
 
 
 def test_name_outside_the_account_stops_the_batch_before_any_write(lab):
-    with solver() as freens, pytest.raises(FreensError, match="is in no zone"):
+    with solver() as freens, pytest.raises(FreensError, match="is not in any zone"):
         freens.present([*many(3), Challenge("_acme-challenge.example.net", VALUE)])
     assert lab.api.calls("POST") == []
 
@@ -115,7 +115,7 @@ def test_record_is_created_in_the_most_specific_zone(lab, zones, name):
     holders = [zone for zone in zones if f".{name}".lower().endswith(f".{zone}".lower())]
     with solver(**NO_DNS) as freens:
         if not holders:
-            with pytest.raises(FreensError, match="is in no zone"):
+            with pytest.raises(FreensError, match="is not in any zone"):
                 freens.present([Challenge(name, VALUE)])
             return
         freens.present([Challenge(name, VALUE)])

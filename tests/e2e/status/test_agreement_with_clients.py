@@ -50,7 +50,7 @@ CERTBOT_DAMAGE = {
     "account meta": (remove(f"{ACCOUNT}/meta.json"), "meta.json: No such file"),
     "account unnamed": (NO_ACCOUNT_LINE, None),
     "seconds": (option("dns_freens_propagation_seconds = soon"), "must be a whole number"),
-    "http-01": (option("pref_challs = http-01,"), "choose dns-01"),
+    "http-01": (option("pref_challs = http-01,"), "other than dns-01"),
     "credentials gone": (remove("freens.ini"), "freens.ini: No such file"),
     "cli.ini, harmless": (cli_ini("max-log-backups = 0"), None),
     "cli.ini, unknown": (cli_ini("no-such-flag = 1"), "does not accept"),
@@ -101,7 +101,7 @@ HOOK_DAMAGE = {
     ),
     "assignment": (edit(r"^(manual_auth_hook = )", r"\1A=b "), "starts with a variable assignment"),
     "variable": (edit(r"^(manual_auth_hook = )", r"\1$HOME"), "was not found or is not executable"),
-    "no preference": (edit(r"^pref_challs.*", ""), "choose dns-01"),
+    "no preference": (edit(r"^pref_challs.*", ""), "other than dns-01"),
 }
 ON_EACH_CERTBOT = (
     "none",

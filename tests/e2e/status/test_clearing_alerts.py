@@ -53,7 +53,7 @@ def misconfigured_certbot_certificates(host):
     faults = {
         "Renewal is overdue": {"days": (90, 10)},
         "has expired": {"days": (90, -1), "options": "authenticator = webroot"},
-        "no browser trusts": {
+        "Browsers do not trust": {
             "options": f"{freens_options}server = https://staging.example.net/dir"
         },
         "autorenew option is off": {"options": f"{freens_options}autorenew = False"},
@@ -73,7 +73,7 @@ def misconfigured_certbot_certificates(host):
         "Other users can read": {"options": with_key(open_file)},
         "rejected the API key": {"options": with_key(wrong_key)},
         "Cannot read /none.ini": {"options": with_key("/none.ini")},
-        "is in no zone": {"names": ["example.net"]},
+        "is not in any zone": {"names": ["example.net"]},
         "already covers it": {"names": [f"www.{ZONE}", f"*.{ZONE}"]},
         "Put `env` before the assignment": {"options": f"{by_hook}A=b certbot-hook auth"},
         "unclosed quote": {"options": f"{by_hook}certbot-hook it's"},
@@ -120,7 +120,7 @@ def damaged_certbot_certificates(host):
         "set archive_dir": edit(r"\A", "archive_dir = etc/archive/d0", "etc/renewal/d4.conf"),
         "is not UTF-8": lambda root: (root / "etc/renewal/d5.conf").write_bytes(b"\xff"),
         "has no authenticator option": write("etc/renewal/d6.conf", ""),
-        "choose dns-01": edit("dns-01", "http-01", "etc/renewal/d7.conf"),
+        "other than dns-01": edit("dns-01", "http-01", "etc/renewal/d7.conf"),
         "ACME account is missing": edit("= one", "= lost", "etc/renewal/d8.conf"),
     }
     for number, damage in enumerate(faults.values()):
@@ -171,7 +171,7 @@ def certificates_with_dns_faults(lab, host):
     allowed = '@ CAA 0 issue "letsencrypt.org{}"'.format
     faults = {
         "does not let": ['@ CAA 0 issue "other.test"'],
-        "counts as critical": ['@ CAA 128 unknown "tag"'],
+        "marks it as critical": ['@ CAA 128 unknown "tag"'],
         "refuses: a parameter": [allowed("; flaw")],
         "allows only specific": [allowed("; accounturi=https://ca.example.net/1")],
         "is a CNAME that points to": ["www CNAME platform.example.net"],
@@ -246,7 +246,7 @@ def badly_served_certificates(host, nginx):
     phrases |= {f"old.{ZONE}": "an older", f"proxy.{ZONE}": "an overdue"}
     return phrases | {
         f"unmanaged.{ZONE}": "has expired. certbot will not renew",
-        f"left.{ZONE}": "None of the lego config files",
+        f"left.{ZONE}": "not renewed by any lego config file",
     }
 
 
@@ -332,6 +332,6 @@ def test_suggested_commands_delete_lego_staging_certificate(host):
     conf = write_lego_config(host, "trial", ZONE, "LEGO_SERVER=https://staging.example.net/dir")
     store(host, ZONE, [ZONE])
     file(host, ".json").write_text('{"certUrl": "https://staging.example.net/1"}')
-    follow(host, daily_check(host, "-q").ends(0, "no browser trusts"), deleting=True)
+    follow(host, daily_check(host, "-q").ends(0, "Browsers do not trust"), deleting=True)
     assert (conf.exists(), list(host.directory.glob("lego/certificates/*"))) == (False, [])
     assert daily_check(host, "-q").ends(0) == ""

@@ -28,7 +28,8 @@ def test_status_passes_on_healthy_host_and_writes_nothing(lab, host):
     add(host, "other", ["example.org"], (90, 50), "authenticator = webroot")
     status(host).ends(
         0,
-        "other: not checked, because it uses the webroot authenticator",
+        "other: not checked, because certbot renews this certificate "
+        "with the webroot authenticator",
         "2 certificates: 0 failures",
     )
     status(host, "--all").ends(
@@ -70,7 +71,7 @@ def test_status_reports_key_or_dns_problem_once_with_its_fix(lab, host, fault):
     add(host)
     phrases = fault(lab)
     lab.publish()
-    output = status(host, "-q").ends(1, "affects site.", *phrases, "1 failure")
+    output = status(host, "-q").ends(1, 'affects the certificate "site".', *phrases, "1 failure")
     assert "\nok " not in output
 
 
@@ -163,7 +164,7 @@ def test_metrics_and_alert_rules_pass_promtool(host):
 
 def test_status_checks_every_domain_of_a_certificate(host):
     add(host, names=[ZONE, "example.net"])
-    status(host, "-q").ends(1, "_acme-challenge.example.net is in no zone")
+    status(host, "-q").ends(1, "_acme-challenge.example.net is not in any zone")
 
 
 def test_metrics_include_expiry_and_renewal_due_times(host):
@@ -253,7 +254,7 @@ def test_status_fails_until_caa_accounturi_matches_certificates_account(lab, hos
 def test_check_rejects_name_covered_by_wildcard_only_for_lets_encrypt(host):
     names = [f"www.{ZONE}", f"*.{ZONE}", ZONE, f"a.www.{ZONE}"]
     check = ["freens-acme", "check", "--no-probe", *names]
-    host.command(*check).ends(1, f"refuses www.{ZONE} in one certificate", "1 failure")
+    host.command(*check).ends(1, f"does not allow www.{ZONE} in this certificate", "1 failure")
     host.command(*check, "--ca", "other.test").ends(0)
 
 
@@ -283,7 +284,7 @@ def test_status_reports_unreadable_file_as_permission_error(host, name):
 def test_status_warns_about_staging_certificate(host, ca):
     freens_options = f"authenticator = dns-freens\ndns_freens_credentials = {host.credentials}\n"
     add(host, options=f"{freens_options}server = https://{ca}/directory")
-    status(host, "-q").ends(0, "no browser trusts")
+    status(host, "-q").ends(0, "Browsers do not trust")
 
 
 @pytest.mark.parametrize(
@@ -331,7 +332,10 @@ def test_summary_has_one_line_per_certificate_and_groups_a_shared_problem(lab, h
     ]
     lab.api.key = "another"
     first = time.strftime("%Y-%m-%d", time.gmtime(time.time() + 75 * 86400))
-    phrases = ["affects n5, n4, n3, n2, n1, n0.", f"earliest expiry date is {first}"]
+    phrases = [
+        'affects the certificates "n5", "n4", "n3", "n2", "n1", "n0".',
+        f"earliest expiry date is {first}",
+    ]
     phrases.append("Check that the configured API key")
     output = status(host, "-q").ends(1, *phrases)
     assert output.count("rejected") == 1
@@ -350,7 +354,10 @@ def test_status_fails_for_overdue_certificate_with_another_authenticator(host):
     add(host, "site-0001")
     add(host, "site", [ZONE], (90, 20), "authenticator = webroot")
     status(host, "-q").ends(
-        1, "overdue", "affects site.", "delete the certificate with: rm -r etc/renewal/site.conf"
+        1,
+        "overdue",
+        'affects the certificate "site".',
+        "delete the certificate with: rm -r etc/renewal/site.conf",
     )
 
 
@@ -373,7 +380,7 @@ def test_status_runs_when_certbot_cannot_be_imported(host):
     add(host)
     (host.directory / "certbot.py").write_text("raise ImportError")
     run = status(host, "-q", PYTHONPATH=host.directory, PATH=BIN)
-    run.ends(1, "certbot fails to start", "affects site.", "1 failure")
+    run.ends(1, "certbot fails to start", 'affects the certificate "site".', "1 failure")
 
 
 def test_summary_total_counts_certificates_that_do_not_use_freens(host):
@@ -385,7 +392,7 @@ def test_summary_total_counts_certificates_that_do_not_use_freens(host):
 def test_status_fails_for_expired_ip_address_certificate(host):
     add(host)
     add(host, "ip", [ipaddress.ip_address("192.0.2.1")], (6, -1), "authenticator = webroot")
-    status(host, "-q").ends(1, "has expired", "affects ip.")
+    status(host, "-q").ends(1, "has expired", 'affects the certificate "ip".')
 
 
 @pytest.mark.parametrize("line", ["renew-by-default = true", "force-renewal", "force-renewal=no"])

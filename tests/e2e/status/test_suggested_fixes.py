@@ -111,7 +111,7 @@ def test_suggested_command_deletes_remains_of_a_damaged_certificate(host, damage
     add(host)
     add(host, "gone", days=(90, 10))
     damage(host.directory)
-    follow(host, status(host, "-q").ends(code, "affects gone."), deleting=True)
+    follow(host, status(host, "-q").ends(code, 'affects the certificate "gone".'), deleting=True)
     assert status(host, "-q").ends(0) == ""
     assert list(host.directory.glob("etc/*/gone*")) == []
 
@@ -141,7 +141,7 @@ def test_status_warns_about_unmanaged_certificate_from_overdue_until_expiry(
     (host.directory / "etc/live/alias").symlink_to("site")
     assert bool(status(host, "-q").ends(0)) == is_reported
     listed = (
-        "affects restored."
+        'affects the certificate "restored".'
         if is_reported
         else "restored: no known certbot or lego configuration renews"
     )
@@ -207,7 +207,9 @@ def test_symlink_loop_does_not_stop_checks_of_other_certificates(host, link):
     for name in {link.replace("*", f"{stem}.crt") for stem in (ZONE, "other")}:
         (host.directory / name).unlink(missing_ok=True)
         (host.directory / name).symlink_to(host.directory / name)
-    status(host, "-q", "--lego-conf=lego.conf").ends(1, "affects late.", f"affects www.{ZONE}.")
+    status(host, "-q", "--lego-conf=lego.conf").ends(
+        1, 'affects the certificate "late".', f'affects the certificate "www.{ZONE}".'
+    )
 
 
 def link_live_directory(host, name, target):
@@ -272,7 +274,7 @@ def test_status_suggests_archive_dir_when_live_directories_are_swapped(host):
 def test_suggested_command_replaces_staging_certificate_from_production_ca(lab, host):
     host.issue([ZONE], "--test-cert", "--server", STAGING_SERVER).ends(0)
     env = install_certbot(host)
-    output = status(host, "-q", **env).ends(0, "no browser trusts")
+    output = status(host, "-q", **env).ends(0, "Browsers do not trust")
     assert commands_in(output)[True] == ["rm -r etc/renewal/lab.conf etc/live/lab etc/archive/lab"]
     lab.time_passes()
     follow(host, output, env)

@@ -135,7 +135,9 @@ def test_status_checks_endpoints_listed_in_status_ini(lab, host, nginx):
 
     write_status_ini(host, "served = site.example.net, site.example.net:1\n")
     add(host)
-    daily_check(host, **trust).ends(1, "affects site.example.net:1.", "3 certificates")
+    daily_check(host, **trust).ends(
+        1, 'affects the certificate served at "site.example.net:1".', "3 certificates"
+    )
     assert daily_check(host, "-q", "--certbot-dir=etc").ends(0) == ""
 
 
@@ -158,7 +160,11 @@ def test_status_reports_invalid_status_ini_lines_and_still_checks_certificates(h
     add(host, "late", days=(90, 10))
     add(host, "old", days=(90, 10))
     write_status_ini(host, "# mine\nserve = hunter2\nhunter2\nignore = old\n")
-    phrases = ["line 2: unknown setting name", "line 3: this is not", "affects late."]
+    phrases = [
+        "line 2: unknown setting name",
+        "line 3: this is not",
+        'affects the certificate "late".',
+    ]
     assert "hunter2" not in daily_check(host, "-q").ends(1, *phrases)
 
 
@@ -168,5 +174,10 @@ def test_status_evaluates_each_config_file_once_even_if_it_fails(host):
             host, name, f"{name}.{ZONE}", f"echo >>{host.directory}/ran-{name}\n{last}"
         )
         store(host, f"{name}.{ZONE}", [f"{name}.{ZONE}"])
-    daily_check(host, "-q").ends(1, "The shell cannot read", "affects lego-c.conf.", "1 failure, 0")
+    daily_check(host, "-q").ends(
+        1,
+        "The shell cannot read",
+        'affects the certificate configured in "lego-c.conf".',
+        "1 failure, 0",
+    )
     assert [path.read_text() for path in host.directory.glob("ran-*")] == ["\n"] * 3

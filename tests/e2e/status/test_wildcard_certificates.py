@@ -44,7 +44,7 @@ def test_status_fails_until_proxy_with_old_wildcard_is_reloaded(lab, host, nginx
     status(host, "-q").ends(1, f"older certificate for app.{ZONE}", "port 443", "1 failure")
     proxy.send_signal(signal.SIGHUP)
     proxy.await_output("exited with code 0")
-    status(host).ends(0, "; served on port 443", "0 failures, 0 warnings")
+    status(host).ends(0, "; it is served on port 443", "0 failures, 0 warnings")
 
 
 @pytest.mark.parametrize("record", ["app AAAA 2001:db8::1", f"app CNAME www.{ZONE}", "own zone"])
@@ -100,8 +100,8 @@ def test_summary_says_not_seen_when_served_names_cannot_be_discovered(
     store_wildcard(host, 89)
     add(host, "other", ["example.org"], options="authenticator = webroot")
     lines = daily_check(host).ends(0).splitlines()
-    assert [line.endswith(f"; {NOT_SEEN}") for line in lines[:2]] == [True, True]
-    daily_check(host, "--all").ends(0, f"- served {NOT_SEEN}")
+    assert [line.endswith(f"; it was {NOT_SEEN}") for line in lines[:2]] == [True, True]
+    daily_check(host, "--all").ends(0, f"- served the certificate was {NOT_SEEN}")
     assert daily_check(host, "-q").ends(0) == ""
     write_status_ini(host, f"served = app.{ZONE}\n")
     daily_check(host, "-q").ends(1, "overdue", f"app.{ZONE}:443")
@@ -117,7 +117,7 @@ def test_status_requests_at_most_1000_hosts_and_says_so(lab, host, nginx):
     )
     findings = json.loads(status(host, "--json").ends(0))["findings"]
     [limit] = [each for each in findings if each.get("can_wait")]
-    assert "covers 1001 host names" in limit["message"]
+    assert "covers 1001 names" in limit["message"]
     assert "first 1000" in limit["message"]
     assert NOT_SEEN not in status(host, "--all").ends(0)
 
