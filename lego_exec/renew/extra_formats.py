@@ -146,11 +146,11 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
 
 
 def holds_certificate(path: Path, present: Certificate, password: str) -> bool | None:
-    """Check whether a .pem or .pfx file is up to date. `present` is the current certificate.
+    """Check whether a .pem or .pfx file is up to date.
 
-    The result is:
+    `present` is the current certificate, from the .crt file. The result is:
 
-    - True if the file contains the current certificate.
+    - True if the file at `path` contains that certificate.
     - False if the file contains an older certificate.
     - None if the file is missing, has no certificate, or has a newer certificate.
 
@@ -212,13 +212,19 @@ def _is_pem_from_lego(path: Path) -> bool:
 
 
 def _is_broken_symlink(path: Path) -> bool:
-    """Return True if the path is a symlink into a missing directory, or a symlink loop."""
+    """Return True if `path` is a symlink that cannot be used to write a file.
+
+    Either the symlink is part of a loop, or the directory of its target does not exist.
+    """
     target = real_path(path)
     return os.path.islink(path) and (os.path.islink(target) or not os.path.isdir(target.parent))
 
 
 def _why_pfx_cannot_be_written(conf: LegoConf, pfx_format: str, lego_flags: Collection[str]) -> str:
-    """Return the reason why lego cannot write the .pfx file, or an empty string if it can."""
+    """Return the reason why lego cannot write a .pfx file, or an empty string if it can.
+
+    `lego_flags` holds the flags and the .pfx formats that the installed lego supports.
+    """
     if pfx_format != DEFAULT_PFX_FORMAT and pfx_format not in lego_flags:
         return (
             f"it needs the format {pfx_format}, which the installed lego does not support. "
@@ -260,8 +266,8 @@ def _missing_password(path: Path) -> Diagnosis:
 def _was_deleted(stored: StoredCertificate, name: str, path: Path) -> bool:
     """Return True if a .pem or .pfx file that the user asked for earlier is now missing.
 
-    If a reload hook is configured, the result is always False, because the hook might move the file
-    on purpose.
+    `name` is the format, "pem" or "pfx". If a reload hook is configured, the result is always
+    False, because the hook might move the file on purpose.
     """
     record = stored.records.get(path.stem)
     was_written = record is not None and name in record.asked

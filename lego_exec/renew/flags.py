@@ -63,7 +63,7 @@ class Flag(NamedTuple):
 
 
 def spelling(name: str, known: Collection[str]) -> str | None:
-    """Return the name that the installed lego uses for a flag, or None if it lacks the flag.
+    """Return the name that the installed lego uses for a flag, or None if unsupported.
 
     `known` holds the flags that the installed lego supports.
     """
@@ -74,8 +74,8 @@ def spelling(name: str, known: Collection[str]) -> str | None:
 def read_flags(environ: Mapping[str, str]) -> list[Flag]:
     """Return the lego flags that are set in LEGO_FLAGS, or through variables such as LEGO_PFX.
 
-    Raise an error for a flag that is not allowed. Errors never quote a value, which may be a
-    secret.
+    Raise an error for a flag that is not allowed. Errors never quote a value, because it might be
+    a secret.
     """
     flags = _parse(environ.get("LEGO_FLAGS", ""))
     written = {flag.name for flag in flags}

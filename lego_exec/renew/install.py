@@ -13,9 +13,9 @@ ordering another certificate.
 Besides lego's files, the ready directory holds two JSON files. note.json records how the new
 certificate was issued. stems.json has three lists:
 
-- "stems" has the names to give the installed files, without extension, such as app.example.com.
-- "files" has the files that lego wrote.
-- "left" has the .pem and .pfx files that must not be replaced.
+- "stems" lists the names for the installed files, without extension, such as app.example.com.
+- "files" lists the files that lego wrote.
+- "left" lists the .pem and .pfx files that must not be replaced.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ ARI_PAUSE = 2 * DAY
 
 
 def check_replaceable(stored: StoredCertificate) -> None:
-    """Raise an error if the certificate's existing files could not be replaced.
+    """Test whether the certificate's files can be overwritten, and raise an error if not.
 
     This is called before lego orders a certificate, so that no order is wasted on a permission
     problem.
@@ -161,11 +161,11 @@ def commit(stored: StoredCertificate, order: Order, certificate: Certificate) ->
 
 
 def commit_copies(stored: StoredCertificate, order: Order) -> None:
-    """Prepare to update the copies of the current certificate, without ordering a new certificate.
+    """Prepare to copy the current certificate to its other file names. Nothing is ordered.
 
-    Copies exist after the user changes the first domain in DOMAINS, because lego names its files
-    after that domain. For example, lego now writes new.example.com.crt, and `lego-renew` keeps
-    old.example.com.crt as a copy.
+    lego names its files after the first domain in DOMAINS. If the user changes that domain,
+    `lego-renew` keeps the certificate under both names, such as new.example.com.crt and
+    old.example.com.crt.
 
     Call the `install` function afterwards to write the copies.
     """
@@ -258,7 +258,10 @@ def _can_replace(path: Path) -> bool:
 
 
 def _check_ready(ready: Path, contents: Mapping[str, list[str]], record: IssuanceRecord) -> None:
-    """Raise an error if a file to install from the directory `ready` is missing or damaged."""
+    """Raise an error if the directory `ready` has a missing or damaged file.
+
+    `contents` was read from stems.json in that directory, and `record` from note.json.
+    """
     stems = contents.get("stems")
     try:
         if not (stems and record.serial):
@@ -277,10 +280,10 @@ def _check_ready(ready: Path, contents: Mapping[str, list[str]], record: Issuanc
 def _replace_all(sources: Mapping[Path, Path], default_model: Path | None) -> None:
     """Replace several files together. If one cannot be replaced, restore the others.
 
-    `sources` maps each destination path to the file to copy there.
+    `sources` is a mapping of {destination path: source path}.
 
-    A file that already exists keeps its owner, mode and ACL. A new file gets them from the file
-    `default_model`.
+    A destination file that already exists keeps its owner, mode and ACL. A new file gets the owner,
+    mode and ACL of the file `default_model`.
     """
     # Write the new contents and the backups to temporary files first. Then only the renames are
     # left, and signals are blocked during those.
@@ -318,7 +321,10 @@ def _try_draft(target: Path) -> None:
 
 
 def _draft_of(target: Path) -> Path:
-    """Return the path of the temporary file that is written before it is renamed to `target`."""
+    """Return a temporary path next to `target`, such as .app.crt.new for app.crt.
+
+    New content is written to the temporary file first. That file is then renamed to `target`.
+    """
     return target.with_name(f".{target.name}.new")
 
 

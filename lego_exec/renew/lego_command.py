@@ -195,9 +195,10 @@ class Lego:
 
 @memoized
 def _known_flags(lego: str, variables: frozenset[tuple[str, str]], *action: str) -> set[str]:
-    """Return the options that lego lists in its --help output.
+    """Run `lego --help`, and return the set of options that it lists.
 
-    The set contains flags, variables and .pfx formats, such as "--pem", "$LEGO_PFX" and "SHA256".
+    The set contains flags, environment variables and .pfx formats, such as "--pem", "$LEGO_PFX" and
+    "SHA256".
 
     `variables` is the environment to run lego in. `action` is an optional subcommand: with "run",
     the command is `lego run --help`.

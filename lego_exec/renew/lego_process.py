@@ -176,6 +176,7 @@ def _stall_limit(log: Path) -> float:
     """Return how many seconds lego can run without progress before it is killed.
 
     The limit is longer once the challenges have started, because a CA can be slow to validate them.
+    They have started if the file `log` exists.
     """
     # The `lego-freens` script creates the file `log` at the first challenge.
     return VALIDATION_STALL_SECONDS if log.exists() else STALL_SECONDS
@@ -205,7 +206,8 @@ def _configured_wait_seconds(conf: LegoConf) -> float:
 def _clean_up(conf: LegoConf, log: Path, environ: dict[str, str]) -> None:
     """Remove any challenge TXT records that lego has left behind.
 
-    lego does not remove them itself when it is stopped by a signal.
+    lego does not remove them itself when it is stopped by a signal. `log` is the file in which the
+    `lego-freens` script lists the challenges.
     """
     actions = read_challenge_log(log)
     if left := [each for each in actions if actions[each] == "present"]:

@@ -90,9 +90,9 @@ def _can_skip_lego(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
 def _reload(stored: StoredCertificate, config_index: ConfigIndex) -> None:
     """Run the reload hook, unless it has already succeeded for the current certificate.
 
-    The hook must not move or change the certificate or its key. If it does, raise an error and
-    allow no new order until renewal is due. This stops `lego-renew` from ordering a replacement for
-    the missing certificate on every run.
+    If the hook moves or changes the certificate or its key, raise an error. In that case, also
+    block new orders until the certificate is due for renewal. Without this block, every run would
+    order a new certificate, and the hook would move it away again.
     """
     if stored.record.is_reloaded or not (stored.certificate and stored.has_pair):
         return
@@ -108,9 +108,11 @@ def _reload(stored: StoredCertificate, config_index: ConfigIndex) -> None:
 
 
 def _obtain(stored: StoredCertificate, lego: Lego, order: Order, *, force: bool) -> int:
-    """Run lego, verify any new certificate, and mark it as ready to install.
+    """Run lego, verify any new certificate, and mark the certificate as ready to install.
 
     Return 0 on success, and lego's exit status if lego failed.
+
+    A staging certificate can replace a production certificate only if `force` is True.
     """
     conf = stored.conf
     lego.check_script()
@@ -156,7 +158,7 @@ def _obtain(stored: StoredCertificate, lego: Lego, order: Order, *, force: bool)
 
 
 def _run_lego(stored: StoredCertificate, lego: Lego, order: Order) -> LegoResult:
-    """Run lego, and run it again if it failed because its ACME account was never registered.
+    """Run lego. Retry if it fails because its ACME account is not registered at the CA.
 
     There are at most three attempts, each with a different account key:
 

@@ -183,11 +183,11 @@ def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]
 def _is_under_earlier_main_domain(
     conf: LegoConf, other: _StoredFiles, current: _StoredFiles
 ) -> bool:
-    """Return True if the certificate file `other` belongs to `conf` but has an outdated name.
+    """Return True if `other` is a certificate file of `conf` that has an outdated file name.
 
-    lego names its files after the first domain in DOMAINS. Suppose that the user changes that
-    domain from old.example.com to new.example.com. `current` is now new.example.com.crt, and the
-    result is True if `other` is old.example.com.crt.
+    lego names its files after the "main domain", which is the first domain in DOMAINS. Suppose that
+    the user changes that domain from old.example.com to new.example.com. `current` is now
+    new.example.com.crt, and the result is True if `other` is old.example.com.crt.
     """
     record = other.record
     if record.first == conf.stem:
@@ -212,8 +212,8 @@ def _completed_record(conf: LegoConf, files: _StoredFiles) -> IssuanceRecord:
     """Return the details of how a certificate was issued, and fill in any that are missing.
 
     The saved details can be missing or outdated, for example if the user ran lego by hand. Missing
-    values, such as the CA and the email address, are copied from the config file. An empty value
-    would look like a changed setting, and would cause an unnecessary renewal.
+    values, such as the CA and the email address, are copied from the config file. If they stayed
+    empty, `lego-renew` would conclude that a setting had changed, and would renew unnecessarily.
     """
     record, certificate = files.record, files.certificate
     if certificate is None:
@@ -246,11 +246,11 @@ def _can_take_over(conf: LegoConf, path: Path) -> bool:
 def target_of(path: Path, stems: Collection[str]) -> Path:
     """Return the path to write to when installing a certificate file at `path`.
 
-    If `path` is a symlink, the result is normally the file that the symlink points to.
+    If `path` is a symlink, the result is normally the target of the symlink.
 
-    But that file may belong to another certificate, which certbot or lego renews separately. For
-    example, app.example.com.crt may point to www.example.com.crt. Then the result is the path of
-    the symlink itself, so that the other certificate is not overwritten.
+    There is one exception: the target belongs to another certificate, which certbot or lego renews
+    separately. For example, app.example.com.crt might point to www.example.com.crt. Then the result
+    is the path of the symlink itself, so that the other certificate is not overwritten.
 
     `stems` lists the file names of the certificate being installed, without extension, such as
     ["app.example.com"].
