@@ -159,9 +159,9 @@ def _delete_commands(stored: StoredCertificate) -> tuple[str, ...]:
 def _describe(
     base: CertificateDescription, stored: StoredCertificate, collector: FindingCollector
 ) -> CertificateDescription:
-    """Return a copy of `base` with the details of a lego certificate and its config file.
+    """Read the details of a lego certificate and its config file, and return a description.
 
-    Any problems that are found are added to `collector`.
+    The result is a copy of `base` with those details filled in. Problems are added to `collector`.
     """
     conf = stored.conf
     if conf.permissions_warning:

@@ -131,8 +131,9 @@ def _check_served_instead(
 ) -> Iterator[Finding]:
     """Yield findings if this host serves an outdated certificate in place of `stored`.
 
-    `stored` is a certificate on disk. `others` are the certificates that the local ports sent for
-    its domains, except for current certificates that certbot or lego renews.
+    `stored` is a certificate on disk. `others` holds the certificates that the local ports sent for
+    the domains of `stored`. The caller leaves out the latest version of every certificate that
+    certbot or lego renews.
 
     A certificate in `others` is outdated in two cases:
 
@@ -302,10 +303,10 @@ def _fetch_from_local_ports(names: Iterable[Name]) -> dict[Name, list[ServedCert
 
 
 def _listeners_on_specific_addresses() -> Iterator[Endpoint]:
-    """Yield the web and mail ports that listen on a specific address, such as 192.0.2.1:443.
+    """Yield the web and mail endpoints that listen on one IP address, such as 192.0.2.1:443.
 
-    Skip loopback addresses, 0.0.0.0 and ::. The caller already reaches those servers through
-    127.0.0.1 and ::1.
+    Skip servers that listen on a loopback address, on 0.0.0.0 or on ::. The caller already reaches
+    those servers through 127.0.0.1 and ::1.
     """
     for table in ("tcp", "tcp6"):
         with suppress(OSError):

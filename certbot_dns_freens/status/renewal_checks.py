@@ -119,10 +119,11 @@ def _has_no_domain_at_freens(description: CertificateDescription, placer: Placer
 def _downgrade_if_not_urgent(finding: Finding, description: CertificateDescription) -> Finding:
     """Turn a finding about a temporary outage into a notice, so that it triggers no alert.
 
-    A warning about an outage always becomes a notice. It means only that a check could not run.
+    A warning about an outage always becomes a notice, because the warning means only that a check
+    could not run.
 
-    A failure, such as "the FreeNS API is down", becomes a notice only if the certificate is due for
-    renewal in more than a week. If the renewal is due sooner, the outage could make it fail.
+    A failure, such as "the FreeNS API is down", becomes a notice only if the next renewal is more
+    than a week away. An earlier renewal could fail because of the outage.
 
     Return all other findings unchanged.
     """
@@ -181,7 +182,11 @@ def _check_account(
     members: Mapping[CertificateDescription, Settings],
     get_ca_names: Callable[[CertificateDescription, Deadline], list[str]],
 ) -> dict[CertificateDescription, list[Finding]]:
-    """Check a FreeNS account's API key, and the domains of each certificate that uses the key."""
+    """Check a FreeNS account's API key, and the domains of each certificate that uses the key.
+
+    `members` maps each of those certificates to its FreeNS settings. `get_ca_names` returns the
+    domain names that identify a certificate's CA in CAA records.
+    """
     try:
         account.zones()
     except KeyRejected as error:

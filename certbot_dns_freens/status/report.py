@@ -39,13 +39,13 @@ class Result(NamedTuple):
 
     @property
     def has_own_alert(self) -> bool:
-        """Return True if the report should suggest adding this certificate to the ignore list.
+        """Return True if this certificate has a warning or failure that is specific to it.
 
-        Ignoring helps only if a warning or failure is specific to this certificate. It does not
-        help with a general problem, such as a rejected API key or a temporary outage.
+        The report then suggests adding the certificate to the ignore list in status.ini.
 
-        If a general problem causes a failure for this certificate, always return False. The user
-        should fix that problem first.
+        General problems, such as a rejected API key or a temporary outage, do not count. Ignoring
+        one certificate would not help with them. If a general problem is a failure, the result is
+        always False, because the user should fix that problem first.
         """
         alerts = [each for each in self.findings if each.needs_attention]
         shared = [each for each in alerts if isinstance(each, HostFinding) or each.is_transient]

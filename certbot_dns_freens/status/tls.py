@@ -36,7 +36,9 @@ class CertificateFetcher:
         self._silent_at_quit: set[Endpoint] = set()
 
     def fetch(self, at: Endpoint, server_name: str, *, verify: bool = False) -> Certificate:
-        """Return the certificate that an endpoint serves for a server name (SNI).
+        """Connect to the endpoint `at`, send `server_name` as SNI, and return the certificate.
+
+        With `verify`, raise `Untrusted` if the certificate fails verification.
 
         If the certificate cannot be fetched, raise a `FreensError`. The error's text gives only the
         reason, such as "the server closed the connection". The caller can use that text as part of

@@ -137,7 +137,10 @@ class LegoConf:
         return None if value is None else value.lower() not in FALSE_VALUES
 
     def file(self, stem: str, extension: str) -> Path:
-        """Return the path LEGO_PATH/certificates/STEM.EXTENSION. `extension` includes its dot."""
+        """Return a path in LEGO_PATH/certificates.
+
+        For example, `file("example.com", ".crt")` returns LEGO_PATH/certificates/example.com.crt.
+        """
         return self.directory / "certificates" / f"{stem}{extension}"
 
     def _find_directory(self) -> Path:

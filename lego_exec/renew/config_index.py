@@ -35,9 +35,11 @@ class ConfigIndex:
     """An index of `lego-renew` config files, used to detect conflicts between them.
 
     Two config files conflict if they would write the same certificate file, such as
-    /var/lib/lego/certificates/app.example.com.crt. The index reads each of these files once:
+    /var/lib/lego/certificates/app.example.com.crt.
 
-    - the config files in `named`
+    The index reads each of the following config files once:
+
+    - the config files that are passed to the constructor
     - any other lego*.conf files in the same directories
     - /etc/freens/lego*.conf
     """
@@ -93,9 +95,11 @@ class ConfigIndex:
 
         Return the file names without extension, such as {"app.example.com"}.
 
-        Every certificate that was issued with `conf` is included. `keys` holds additional search
-        terms, which are file names without extension or certificate serial numbers. A search for a
-        file name also finds the copies that `lego-renew` has made of that file.
+        Every certificate that was issued with `conf` is included. So is every certificate that
+        matches a search term in `keys`. A search term is one of these:
+
+        - A certificate's serial number.
+        - A file name without extension. This also matches `lego-renew`'s copies of that file.
         """
         index = self._indexes.setdefault(conf.certificates_directory, defaultdict(set))
         if not index:

@@ -114,9 +114,9 @@ def with_renewal_window(
 def has_outdated_copies(stored: StoredCertificate, order: Order) -> bool:
     """Return True if a copy of the certificate has to be updated.
 
-    Copies exist after the user changes the first domain in DOMAINS, because lego names its files
-    after that domain. For example, lego now writes new.example.com.crt, and `lego-renew` keeps
-    old.example.com.crt as a copy.
+    lego names its files after the first domain in DOMAINS. Suppose that the user changes that
+    domain from old.example.com to new.example.com. lego then writes new.example.com.crt, and
+    `lego-renew` keeps a copy of that file under the old name, old.example.com.crt.
 
     Return False if `order` requests a new certificate, which will replace every copy anyway.
     """
@@ -227,6 +227,9 @@ def _why_key_cannot_be_reused(
 
     For example, lego cannot reuse the key if the key's certificate is missing, or if --key-type has
     changed.
+
+    `keys` are the certificate's private key files. `key_type` is the type of key to request.
+    `lego_flags` holds the flags that the installed lego supports.
     """
     if not stored.has_pair:
         return "the certificate for that key is missing or damaged"
