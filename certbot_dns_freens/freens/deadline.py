@@ -12,11 +12,16 @@ TICK_SECONDS = 0.1
 
 
 class Deadline:
-    """A time limit for an operation, which can also be cancelled from another thread.
+    """A time limit for an operation. Another thread can also use it to cancel the operation.
 
-    `check` raises an error after `seconds` have passed, after `cancel` is called, or after any of
-    `events` is set. The operation calls `check` only between blocking network calls, so the
-    operation can continue for up to one socket timeout before it stops.
+    The `check` method raises an error in three cases:
+
+    - `seconds` have passed.
+    - `cancel` was called.
+    - One of the `threading.Event` objects in `events` is set.
+
+    The operation calls `check` only between blocking network calls. So the operation can continue
+    for up to one socket timeout before it stops.
     """
 
     def __init__(self, seconds: float = math.inf, *events: threading.Event | None) -> None:

@@ -10,7 +10,7 @@ The client does use the resolver to find:
 
 - The root and TLD servers.
 - The IP addresses of name servers.
-- CNAME records, if this host cannot query name servers directly.
+- CNAME records, if this machine cannot query name servers directly.
 """
 
 from __future__ import annotations
@@ -92,9 +92,10 @@ class DnsClient:
         return submit(self._pool, action, *arguments)
 
     def resolve(self, name: Name, kind: str) -> Sequence[Any]:
-        """Query this host's recursive resolver, and return the answer section.
+        """Query this machine's recursive resolver, and return the answer section.
 
-        The resolver caches negative answers too, so prefer `lookup` for a challenge name.
+        For a challenge name, prefer the `lookup` method. The resolver could cache an NXDOMAIN
+        answer, and keep returning that answer after the record is created.
         """
 
         def ask(endpoint: Endpoint) -> Sequence[Any]:
@@ -199,7 +200,11 @@ class DnsClient:
     def ask_server(
         self, server: Server, zone: Name, name: Name, kind: str, find: FindAddresses | None = None
     ) -> Message:
-        """Query a name server of `zone`, and return the first answer from any of its addresses."""
+        """Query one name server of `zone`, and return its answer.
+
+        If the server has several IP addresses, the first answer to arrive is used. `kind` is the
+        record type. `find` replaces the default function for looking up the server's addresses.
+        """
         endpoints = self.endpoints(server, find)
         return self._first_answer(lambda endpoint: self.ask(endpoint, zone, name, kind), endpoints)
 
@@ -347,9 +352,12 @@ class DnsClient:
         return self._memo.get(("iterative addresses", host), look_up_iteratively)
 
     def _iterative_lookup(self, name: Name, kind: str, find: FindAddresses) -> Lookup:
-        """Make an iterative lookup, starting at the closest zone whose name servers are known.
+        """Look up `name` by following referrals from zone to zone.
 
-        `find` returns the IP addresses of a name server's host name.
+        The lookup reuses earlier referrals. For example, if the name servers of example.com are
+        already known, a lookup of app.example.com starts at those servers.
+
+        `find` is a function that returns the IP addresses of a name server.
         """
         zone_cut = next(filter(None, map(self._zone_cuts.get, ancestors(name))), None)
         if zone_cut is None:

@@ -16,24 +16,24 @@ from .names import Endpoint
 
 
 class NoAnswer(FreensError):
-    """This host got no usable answer to a DNS query.
+    """This machine got no usable answer to a DNS query.
 
-    The cause can be the name server or the local network. The `certainty` attribute says how sure
-    it is that the name server is the cause.
+    The cause can be the name server or the local network. A higher `certainty` value means that the
+    name server is more likely to be the cause.
 
     If several servers fail, the error with the lowest `certainty` is reported. This avoids blaming
-    the zone for a local network problem.
+    the name servers for a local network problem.
     """
 
     certainty = 1
 
 
 class ResolverFailed(NoAnswer):
-    """The recursive resolver that this host uses gave no usable answer."""
+    """The recursive resolver that this machine uses gave no usable answer."""
 
 
 class Intercepted(NoAnswer):
-    """A caching resolver intercepted the query, so the state of the real name server is unknown."""
+    """A caching resolver intercepted the query. The real name server might or might not work."""
 
     certainty = 0
 
@@ -131,10 +131,10 @@ class Lookup(NamedTuple):
 
     @property
     def port_53_blocked(self) -> bool:
-        """Return True if the lookup failed because this host cannot query name servers directly.
+        """Return True if the lookup failed because this machine cannot query name servers directly.
 
         There are two signs of this problem: a root or TLD server does not answer, or a caching
-        resolver intercepts the query. The problem is in this host's network, so the CA's own
+        resolver intercepts the query. The problem is in the local network, so the CA's own
         lookups can still work.
         """
         # The root and TLD servers are assumed to be always up.
@@ -144,15 +144,18 @@ class Lookup(NamedTuple):
 
     @property
     def is_not_authoritative(self) -> bool:
-        """Return True if the zone's name servers do not exist or are not authoritative for it."""
+        """Return True if the lookup failed because of a lame delegation.
+
+        This means that the zone's name servers do not exist, or are not authoritative for the zone.
+        """
         return isinstance(self.error, NotAuthoritative) and not self.port_53_blocked
 
 
 class Delegation(NamedTuple):
     """The delegation of a zone, as seen in the public DNS.
 
-    `lookup` is the iterative lookup of the zone's SOA record. `foreign` are the zone's name servers
-    that do not belong to FreeNS.
+    `lookup` is the iterative lookup of the zone's SOA record. `foreign` lists any of the zone's
+    name servers that are not FreeNS servers.
     """
 
     lookup: Lookup
@@ -197,8 +200,9 @@ class Delegation(NamedTuple):
 class DnssecRecords(NamedTuple):
     """The DNSSEC records of a zone.
 
-    `ds` are the DS records in the parent zone, and `error` is set if they could not be fetched.
-    `keys` is the zone's answer to a DNSKEY query, which is sent only if there are DS records.
+    - `ds`: the zone's DS records, which come from the parent zone.
+    - `keys`: the result of the DNSKEY query, or None if there are no DS records.
+    - `error`: the error from the DS query, if that query failed.
     """
 
     zone_cut: ZoneCut

@@ -41,10 +41,13 @@ def responses(
     *,
     recursive: bool = False,
 ) -> Iterator[tuple[Message, Attempt]]:
-    """Send a DNS query once for each of `attempts`, and yield each complete response.
+    """Send a DNS query repeatedly, and yield each response.
+
+    Each item of `attempts` gives the transport (UDP or TCP) and the timeout for one try. `kind` is
+    the record type, such as "TXT".
 
     Truncated responses and network errors are skipped. The caller stops iterating as soon as it has
-    a usable response. `kind` is the record type, such as "TXT".
+    a usable response.
     """
     wants_signatures = kind == "DNSKEY"
     query = dns.message.make_query(

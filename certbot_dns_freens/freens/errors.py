@@ -94,7 +94,7 @@ class BrokenDnssec(FreensError):
 
 
 class Cancelled(FreensError):
-    """The operation was cancelled, or its Solver was closed."""
+    """The operation was cancelled, or the `Solver` object that was running it was closed."""
 
 
 class ApiError(FreensError):
@@ -120,7 +120,7 @@ class Transient(ApiError):
 
     @property
     def outcome_unknown(self) -> bool:
-        """Return True if the API may still process the request.
+        """Return True if the API might have processed the request, or might still process it.
 
         This is the case if there was no response, or only a gateway error (HTTP 502 or 504).
         """
@@ -153,8 +153,8 @@ def read_errors(what: object, remedy: str = "") -> Iterator[None]:
 
     `what` names the file in the message.
 
-    A PermissionError becomes NotPermitted, which advises running the command as another user.
-    Changing the file's permissions would be bad advice, because the file may contain a secret key.
+    A PermissionError becomes NotPermitted, which advises running the command as another user. It
+    does not advise changing the file's permissions, because the file might contain a secret key.
     """
     with os_errors(f"read {what}", remedy):
         try:

@@ -78,10 +78,12 @@ class BoundedSession(requests.Session):
 
 
 class Throttle:
-    """Adds a delay between API requests, across all threads, while requests are failing.
+    """Adds a delay between API requests while requests are failing. All threads share the delay.
 
-    Each failure doubles the delay, and each success shortens it a little. Every temporary failure
-    counts, because some rate limiters respond with HTTP 500 or close the connection.
+    Each failure doubles the delay, and each success shortens it a little.
+
+    Any temporary failure increases the delay, not only HTTP 429. The reason is that some rate
+    limiters respond with HTTP 500 or close the connection.
     """
 
     def __init__(self) -> None:
@@ -288,7 +290,7 @@ def check_response(method: str, path: str, response: Response, settings: Setting
 
 
 def key_remedy(settings: Settings) -> str:
-    """Return the advice to show when the API key is rejected, including where the key is set."""
+    """Return the advice for a rejected API key. The advice says where the key is configured."""
     remedy = "Check that the configured API key matches the key in your FreeNS account."
     if settings.api_url != Settings.api_url:
         remedy += " If you use a relay, the API key must be this host's secret for the relay."

@@ -58,11 +58,12 @@ def collect_misplaced_facts(
 
 
 def _alias_target_zones(account: Account, dns: DnsClient) -> dict[Name, Delegation | None]:
-    """Choose a few zones of the account to suggest in an error message.
+    """Choose a few zones that could hold the target of an _acme-challenge CNAME record.
 
-    The user could point an _acme-challenge CNAME record to one of these zones.
+    An error message suggests these zones to the user. Zones that the FreeNS account marks as active
+    come first.
 
-    Return a dict that maps each zone name to its delegation. Active zones come first.
+    Return a dict that maps each zone name to its delegation.
     """
     zones = account.zones()
     names = sorted(zones, key=lambda name: (not zones[name].active, name))[:ALIAS_ZONES_TRIED]

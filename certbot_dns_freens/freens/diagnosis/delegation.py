@@ -56,12 +56,12 @@ def delegation_records(zone: Name) -> list[str]:
 def explain_failed_lookup(lookup: Lookup, step: str, consequence: str) -> Finding:
     """Return a warning or a failure for an iterative DNS lookup that got no answer.
 
-    - If this machine cannot send DNS queries at all, return a warning, because the CA is not
-      affected. The warning includes `consequence`, a sentence such as "Certificates can still be
-      issued."
+    - If this machine cannot query name servers directly, return a warning. The problem is local, so
+      it does not affect the CA.
     - If only the name servers of one zone do not answer, return a failure.
 
-    `step` is the name of the check in the report, such as "caa".
+    `step` is the name of the check in the report, such as "caa". `consequence` is a sentence to add
+    to the warning, such as "Certificates can still be issued".
     """
     zone_cut = lookup.zone_cut
     if lookup.port_53_blocked:

@@ -64,10 +64,13 @@ def check_zone_signature(dnssec_records: DnssecRecords) -> Finding | None:
 
 
 def has_chain_of_trust(dnssec_records: DnssecRecords, others: Sequence[DnssecRecords]) -> bool:
-    """Return True if the DNSSEC chain of trust reaches down to this zone's parent.
+    """Return True if the DNSSEC chain of trust is complete above a zone.
 
-    Every parent zone below the TLD must have a DS record. If one is missing, resolvers do not
-    validate this zone. `others` contains the DNSSEC records of the parent zones.
+    For example, for the zone a.b.example.com, the parent zones b.example.com and example.com must
+    each have a DS record. If either has none, resolvers do not validate a.b.example.com. The TLD
+    and the root are not checked.
+
+    `dnssec_records` belongs to the zone itself. `others` contains the records of the parent zones.
     """
     signed = {other.zone_cut.name for other in others if other.ds}
     zone_cut = dnssec_records.zone_cut.parent

@@ -46,7 +46,7 @@ def warning(
 def notice(
     step: str, problem: str, remedy: str = "", records: Lines = (), commands: Lines = ()
 ) -> Finding:
-    """Return a warning that is shown in the report but does not raise an alert."""
+    """Return a low-priority warning. The report shows it, but `needs_attention` is False."""
     return warning(step, problem, remedy, records, commands)._replace(can_wait=True)
 
 
@@ -59,9 +59,11 @@ def failure(
 def from_error(step: str, error: FreensError) -> Finding:
     """Convert an error to a finding with the status "failure".
 
-    If the error is that a server did not answer, the finding is marked as transient (temporary).
-    There is one exception: an error from a relay is not transient if it says that the relay's
-    administrator must fix the problem.
+    If a server did not answer, the finding is marked as transient (temporary).
+
+    There is one exception. This machine might make its DNS changes through another server, called a
+    relay. If the error says that the relay's administrator must fix the problem, the finding is not
+    transient.
     """
     is_unanswered = isinstance(error, (RetriesExhausted, Unanswered))
     is_transient = is_unanswered and FOR_THE_RELAYS_OWNER not in error.diagnosis.problem

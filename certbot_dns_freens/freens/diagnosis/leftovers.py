@@ -35,15 +35,12 @@ def check_leftovers(
 
     The warning suggests commands that delete the records.
 
-    The next challenge will create its TXT record at a known name. Two parameters describe that
-    name:
-
-    - `existing`: the dns-01 TXT records that are already there.
-    - `is_fallback_name`: True if the name is a wildcard, such as *.example.com, or is the target of
-      a wildcard CNAME record.
-
-    `ttl` is the configured TTL of challenge records. `credentials` is the path of the credentials
-    file, to show in the commands.
+    - `zone_records`: the records of the zone.
+    - `existing`: the dns-01 TXT records that are already at the name that the next challenge uses.
+    - `is_fallback_name`: True if the next challenge uses a wildcard name, such as *.example.com.
+      Also True if the challenge uses the target of a wildcard CNAME record.
+    - `ttl`: the configured TTL of challenge records.
+    - `credentials`: the path of the credentials file, to show in the commands.
     """
     leftovers = zone_records.leftovers(ttl) + [each for each in existing if not each.is_challenge]
     if not leftovers:
@@ -81,7 +78,10 @@ def sweep_command(zone: Name, credentials: str | None = None) -> str:
 
 
 def removal_command(record: Record, credentials: str | None) -> str:
-    """Return a shell command that deletes only this TXT record, using the credentials file."""
+    """Return a shell command that deletes only this TXT record.
+
+    `credentials` is the path of the credentials file that the command should use, if any.
+    """
     command = ["lego-freens", "cleanup", show(record.name), record.content]
     if credentials:
         command = ["env", f"FREENS_CREDENTIALS={credentials}", *command]

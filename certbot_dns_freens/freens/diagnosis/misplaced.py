@@ -31,9 +31,9 @@ MAX_ALIASES = 10
 
 
 class MisplacedName(NamedTuple):
-    """Describes an `_acme-challenge` name that does not resolve to a zone of the FreeNS account.
+    """The DNS data that is needed to explain a `Misplaced` error and suggest a fix.
 
-    The fields hold the DNS data that is needed to explain the problem and suggest a fix.
+    That error means that the CA would look for the TXT record outside the FreeNS account.
     """
 
     # The challenge name, followed by the target of each CNAME record.
@@ -57,7 +57,7 @@ class MisplacedName(NamedTuple):
 
 
 def explain_misplaced(facts: MisplacedName) -> Misplaced:
-    """Return the error for a challenge name that does not resolve to a zone of the account."""
+    """Return an error that says why the CA would look for the TXT record outside the account."""
     zone = facts.zone
     error_class = Misplaced
     if facts.subzone_ns_records:
@@ -83,9 +83,10 @@ def explain_undelegated(
 
     The usual fix is to change the zone's NS records.
 
-    The zone may be a whole registered domain, such as example.com, that another DNS provider
-    serves. Changing its NS records could break its website and mail. In that case, the message
-    first suggests an `_acme-challenge` CNAME record. `alias` holds the instructions for adding it.
+    That fix is risky if another DNS provider serves the zone and the zone is a registered domain,
+    such as example.com. The domain's website and mail could stop working. In that case, the message
+    first suggests an `_acme-challenge` CNAME record. `alias` holds the instructions for adding that
+    CNAME record.
     """
     lookup = zone_delegation.lookup
     zone_cut = lookup.zone_cut
@@ -174,14 +175,14 @@ def extend_chain(chain: Sequence[Name], target: Name) -> tuple[Name, ...]:
 
 
 def cname_lookup_failed(lookup: Lookup, account: str, cause: FreensError) -> Unanswered:
-    """Build the error for a failed CNAME lookup.
+    """Build the error for a failed CNAME lookup of a challenge name.
 
-    The lookup was needed because the name is outside the FreeNS account. A challenge can work only
-    if a CNAME record points from that name into one of the account's zones.
+    The challenge name is outside the FreeNS account. So the challenge can work only if the name is
+    a CNAME that points into one of the account's zones.
 
-    The lookup was tried twice. `lookup` is the first attempt, an iterative lookup. `cause` is the
-    error from the second attempt, which used the local resolver. `account` describes the FreeNS
-    account in the message.
+    - `lookup`: the first attempt to find that CNAME, an iterative lookup.
+    - `account`: the text that describes the FreeNS account in the message.
+    - `cause`: the error from the second attempt, which used the local resolver.
     """
     found = explain_failed_lookup(lookup, "record", "").diagnosis
     return Unanswered(

@@ -20,11 +20,13 @@ from .leftovers import sweep_command
 
 
 def explain_wildcard_refusal(conflict: WildcardConflict, reason: str) -> Diagnosis:
-    """Explain that a TXT record was not created because it would stop a host from resolving.
+    """Explain that a challenge record was not created, because a host name would go offline.
 
-    The host resolves through a wildcard DNS record, such as *.example.com. The usual workaround is
-    to add the TXT record to the name *.example.com itself. `reason` says why that workaround is not
-    possible.
+    For example, app.example.com might resolve only through the wildcard DNS record *.example.com.
+    Creating _acme-challenge.app.example.com would stop app.example.com from resolving.
+
+    The usual workaround is to add the TXT record to the name *.example.com itself. `reason` says
+    why that workaround is not possible.
     """
     problem = (
         f"{_describe_outage(conflict, 'would stop')} The TXT record cannot be created at the "
