@@ -1,4 +1,4 @@
-"""Add challenge records as certbot's --manual-auth-hook.
+"""The hook that certbot runs through --manual-auth-hook to add challenge records.
 
 The hook is for certbot installations that cannot load the FreeNS plugin.
 """

@@ -98,10 +98,13 @@ def run_each(
     workers: int,
     stop_at: type[FreensError] = Cancelled,
 ) -> dict[T, R | FreensError]:
-    """Call `action` on each item in parallel. Map each item to its result or its FreensError.
+    """Call `action` on each item, in up to `workers` threads.
 
-    The result keeps the order of `items`. If a call raises an error of the type `stop_at`, no more
-    calls are started. Each skipped item is mapped to that same error.
+    Return a dict in the order of `items`. For each item, it holds the value that `action` returned,
+    or the FreensError that `action` raised.
+
+    If a call raises an error of the type `stop_at`, no more calls are started. The dict holds that
+    same error for each skipped item.
     """
     distinct = dict.fromkeys(items)
     fatal: list[FreensError] = []

@@ -1,4 +1,4 @@
-"""Keep hosts resolving when they depend on a wildcard DNS record.
+"""Prevent a challenge record from breaking DNS names that depend on a wildcard record.
 
 Suppose that app.example.com has no records of its own, and resolves through this wildcard:
 
@@ -6,10 +6,10 @@ Suppose that app.example.com has no records of its own, and resolves through thi
 
 Creating a TXT record at _acme-challenge.app.example.com would stop app.example.com from resolving.
 A wildcard applies only to names that do not exist (RFC 4592), and a name exists as soon as there is
-a record anywhere under it. The `allow_hiding` setting calls this "hiding" the host.
+a record anywhere under it. The `allow_hiding` setting calls this "hiding" app.example.com.
 
-To avoid this, the TXT record is named *.example.com. The CA still finds the TXT value, because the
-wildcard also matches _acme-challenge.app.example.com.
+To avoid this, the TXT record is created at *.example.com. The CA still finds the TXT value, because
+the wildcard also matches _acme-challenge.app.example.com.
 
 If the wildcard is a CNAME record, it cannot have a TXT record too. The CA follows the CNAME, so the
 TXT record is created at the target of the CNAME.
@@ -33,7 +33,7 @@ MAX_RECORD_BYTES = MAX_VALUES * (43 + RECORD_OVERHEAD_BYTES)
 
 
 class WildcardConflict(NamedTuple):
-    """Describes how a new record at `name` would stop hosts from resolving.
+    """Describes how a new record at `name` would stop other DNS names (`hosts`) from resolving.
 
     For example, app.example.com resolves only through the wildcard record *.example.com. Once
     _acme-challenge.app.example.com exists, the wildcard no longer matches app.example.com
@@ -54,10 +54,11 @@ class WildcardConflict(NamedTuple):
 
     @property
     def copies(self) -> list[Record]:
-        """Return the records to add so that the hosts no longer depend on the wildcard record.
+        """Return copies of the wildcard's records that would resolve this conflict.
 
-        For the host app.example.com, the records of *.example.com are copied to app.example.com and
-        to *.app.example.com.
+        For example, the records of *.example.com are copied to app.example.com and to
+        *.app.example.com. Once the copies are added to the zone, app.example.com and its subdomains
+        no longer depend on *.example.com.
         """
         names = [name for host in self.hosts for name in (host, below(host, "*"))]
         return [record._replace(name=name) for name in names for record in self.records]
@@ -66,13 +67,14 @@ class WildcardConflict(NamedTuple):
 def find_wildcard_conflict(
     zone_records: ZoneRecords, zone: Name, name: Name
 ) -> WildcardConflict | None:
-    """Check whether a new record at `name` would stop any host from resolving.
+    """Check whether a new record at `name` would stop other DNS names from resolving.
 
     For example, app.example.com resolves only through the wildcard record *.example.com. Once
-    _acme-challenge.app.example.com exists, the wildcard no longer matches that host (RFC 4592).
+    _acme-challenge.app.example.com exists, the wildcard no longer matches app.example.com
+    (RFC 4592).
 
-    Return a description of the affected hosts, or None if there are none. Names that start with `_`
-    or `*` do not count as hosts.
+    Return a description of the affected names, or None if there are none. Names that start with `_`
+    or `*` are ignored, because they are not hostnames.
     """
     if not zone_records.wildcards_above(name):
         return None
@@ -104,16 +106,17 @@ def names_created_by(zone_records: ZoneRecords, zone: Name, name: Name) -> list[
 
 
 def choose_wildcard(conflict: WildcardConflict | None, *, allow_hiding: bool) -> Name | None:
-    """Decide whether a challenge's TXT record needs a wildcard name, such as *.example.com.
+    """Decide whether to create a challenge's TXT record at a wildcard name, such as *.example.com.
 
-    The normal _acme-challenge name can stop a host from resolving. `conflict` describes that host.
-    Return the wildcard name that avoids the problem.
+    Creating _acme-challenge.app.example.com can stop *.example.com from matching app.example.com.
+    `conflict` describes this problem. A TXT record at *.example.com avoids the problem, so this
+    function returns that wildcard name.
 
-    Return None, which means "use the normal name", in these cases:
+    Return None, which means "use the _acme-challenge name", in these cases:
 
-    - `conflict` is None, so no host is affected.
-    - The host has already stopped resolving.
-    - `allow_hiding` is True: the user accepts that the host stops resolving during the challenge.
+    - `conflict` is None, so there is no problem.
+    - app.example.com has already stopped resolving, because of an old challenge record.
+    - `allow_hiding` is True: the user accepts that app.example.com is offline during the challenge.
     """
     if conflict is None or conflict.is_already_offline or allow_hiding:
         return None

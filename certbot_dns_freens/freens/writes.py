@@ -48,7 +48,7 @@ class Journal:
         deadline.check()
 
     def roll_back(self) -> None:
-        """Delete every record that this Journal tried to create, and log any that may remain."""
+        """Delete every record that this Journal tried to create, and log any that might remain."""
         # Use a new deadline, because the operation's own deadline may have been cancelled.
         account = Account(self._account.http, Deadline(), retry_seconds=ROLL_BACK_RETRY_SECONDS)
         try:
@@ -161,7 +161,7 @@ def remove_entries(
 
 
 def cleanup_failed_error(failures: Mapping[Any, FreensError]) -> FreensError:
-    """Return a "Clean-up failed" error that lists the records that may remain in FreeNS.
+    """Return a "Clean-up failed" error that lists the records that might remain in FreeNS.
 
     `failures` maps each record to the error that prevented its deletion.
     """

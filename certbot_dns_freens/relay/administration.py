@@ -114,8 +114,8 @@ def _merged(before: Grant, added: Grant) -> Grant:
 def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
     """Follow CNAME records from an `_acme-challenge` name, and return every name in the chain.
 
-    Raise an error if the chain goes through a wildcard. A TXT record at the end of such a chain
-    would also validate every other domain that the wildcard matches.
+    Raise an error if a CNAME record in the chain is a wildcard, or points to a wildcard. In both
+    cases, one TXT record would validate every domain that the wildcard matches.
     """
     chain = placer.place(name).chain
     for source, target in zip(chain, chain[1:]):
@@ -143,13 +143,13 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
 def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameChain]:
     """Look up the CNAME chain for a made-up subdomain of `base`.
 
-    For example.com, the chain starts at _acme-challenge.any-new-name.example.com. The caller uses
-    the chain to test whether the relay would accept challenges for real subdomains.
+    If `base` is example.com, the chain starts at _acme-challenge.any-new-name.example.com. The
+    caller uses the chain to test whether the relay would accept challenges for real subdomains.
 
     The result depends on the zones of the FreeNS account:
 
-    - If a zone contains `base`, return a list with that one chain.
-    - If only subdomains of `base` are zones, return an empty list.
+    - If `base` is in one of the zones, return a list with that one chain.
+    - If not, but a subdomain such as dev.example.com is a zone, return an empty list.
     - In all other cases, raise an error.
     """
     if account.zone_for(base):

@@ -110,9 +110,9 @@ def decide(
 
     Return the record to write, or raise `Refusal`.
 
-    `pending` lists the TXT records that the relay has already accepted. The FreeNS API might not
-    show them yet. They are needed because the relay limits the number of TXT records at a wildcard
-    name, such as *.example.com.
+    `pending` lists the TXT records that the relay has already accepted, but that the FreeNS API
+    might not show yet. The relay allows only a limited number of TXT records at a wildcard name,
+    such as *.example.com. The pending records count toward that limit.
     """
     check_change(grant, Change(True, request.name, request.value))
     name = _granted_target(grant, request, snapshot)
@@ -167,20 +167,19 @@ def challenge_names(grant: Grant, name: Name) -> list[Name]:
     itself. Others send its CNAME target, such as acme.example.com. In both cases, the result is
     [_acme-challenge.app.example.com].
 
-    Several names can point to the same target, so the list can be longer. It includes only the
-    names that the client is allowed to use, according to `grant`.
+    If several `_acme-challenge` names point to the same target, the result has several items. The
+    result includes only the names that `grant` allows the client to use.
     """
     names = [chain[0] for chain in grant.chains_for(name)]
     return [*names, name] if grant.covers_challenge(name) else names
 
 
 def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> set[Name]:
-    """Return the CNAME targets that other domains use for their challenges.
+    """Find the CNAME targets where a TXT record would validate a domain outside `grant`.
 
-    "Other domains" are the domains that `grant` does not allow the client to use. Suppose that
-    shop.example.com is one of them, and _acme-challenge.shop.example.com points to
-    acme.example.com. The result includes acme.example.com, because a TXT record there would
-    validate shop.example.com.
+    For example, `grant` does not allow the client to use shop.example.com, and
+    _acme-challenge.shop.example.com is a CNAME that points to acme.example.com. The result includes
+    acme.example.com, because a TXT record there would validate shop.example.com.
 
     The search also follows wildcard CNAME records and longer CNAME chains.
     """
@@ -220,11 +219,12 @@ def visible_records(
     - The CNAME and NS records that affect its domains.
     - Wildcard records, such as *.example.com, that match its domains.
 
-    The client needs the wildcard records because a challenge record can stop a wildcard from
-    matching, and so take app.example.com offline. The wildcard records are left out in two cases:
+    The wildcard records let the client detect a risk. Creating _acme-challenge.app.example.com can
+    stop *.example.com from matching app.example.com, which then goes offline. In two cases, the
+    client does not need to know this, so the wildcard records are left out:
 
-    - The relay can prevent that outage, by writing the TXT record at *.example.com itself.
-    - The user has accepted that outage, by enabling the setting `allow_hiding`.
+    - The relay can keep app.example.com online, by writing the TXT record at *.example.com.
+    - The user accepts that app.example.com goes offline, and has enabled `allow_hiding`.
     """
     zone_records = snapshot.zone_records(zone)
     shown = []
@@ -265,8 +265,8 @@ def visible_records(
 def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -> Name:
     """Return the name where the CA will find the requested TXT record.
 
-    This is normally the name in the request. If that name is a CNAME, it is the end of the CNAME
-    chain. Raise `Refusal` if the client is not allowed to write a TXT record there.
+    This is normally the name in the request. If that name is a CNAME, return the last name in the
+    CNAME chain. Raise `Refusal` if the client is not allowed to write a TXT record there.
     """
     for chain in grant.chains_for(request.name):
         if request.resolved_names.get(chain[0]) == chain[-1]:

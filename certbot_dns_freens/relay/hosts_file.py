@@ -14,7 +14,7 @@ The line with `->` means that `_acme-challenge.example.org` was a CNAME record w
 example.org. The name after `->` was the CNAME target at that time. `**.NAME` means NAME and all of
 its subdomains.
 
-Error messages never quote a line of the file, because the line may contain a secret.
+Error messages never quote a line of the file, because the line might contain a secret.
 """
 
 from __future__ import annotations
@@ -61,13 +61,13 @@ class InvalidHostsFile(FreensError):
 class HostsFile:
     """The list of the relay's clients, reloaded whenever the hosts file changes.
 
-    The list gives a secret and the allowed domain names for each client. There are two copies:
+    The list gives a secret and the allowed domain names for each client. Two attributes hold it:
 
-    - `last_valid` comes from the last version of the file that had no errors.
-    - `last_read` is used to authorize requests. It normally equals `last_valid`.
+    - `last_valid` is the list from the last version of the file that had no errors.
+    - `last_read` is the list that authorizes requests. It normally equals `last_valid`.
 
-    The copies can differ while the file has errors. If the user deletes a client's secret from the
-    invalid file, that client is removed from `last_read` only.
+    The user can revoke a client by deleting its secret, even while the file has errors. That client
+    is then removed from `last_read`, but stays in `last_valid`.
     """
 
     def __init__(self, path: Path, *, had_hosts: bool) -> None:

@@ -29,11 +29,11 @@ class Grant:
 
     The main fields are:
 
-    - `chains`: the domains that the client is allowed to use, without their subdomains. Each domain
-      is stored as a tuple: its `_acme-challenge` name, followed by any CNAME targets. An example is
-      (_acme-challenge.app.example.com, acme.example.com).
-    - `subtrees`: the domains that the client is allowed to use, with all of their subdomains. The
-      user writes these as `**.example.com`, and this field stores example.com.
+    - `chains`: one tuple for each single domain that the client is allowed to use. Subdomains are
+      not included. The tuple holds the domain's `_acme-challenge` name, followed by any CNAME
+      targets. An example is (_acme-challenge.app.example.com, acme.example.com).
+    - `subtrees`: the domains that the client is allowed to use, with all of their subdomains. If
+      the user writes `**.example.com`, this field stores example.com.
     - `old_secret`: the previous secret, after the user has run the `rotate` command.
     - `overlap_ends`: the Unix time when `old_secret` expires.
     """

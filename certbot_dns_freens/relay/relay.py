@@ -64,7 +64,7 @@ UNWRITABLE = "The relay cannot write its state file."
 
 @dataclass(frozen=True)
 class Caller:
-    """The authenticated host that sent a request to the relay."""
+    """The authenticated client that sent a request to the relay."""
 
     host: str
     secret: str = field(repr=False)
@@ -139,10 +139,10 @@ class Relay:
         )
 
     def apex_of(self, name: Name) -> Name | None:
-        """Return the zone name for the answer to an SOA query.
+        """Return the name of the DNS zone that contains `name`.
 
-        Before an RFC 2136 client updates `name`, it sends an SOA query to find the zone. Return
-        None if `name` is unrelated to the domains that the relay's clients are allowed to use.
+        The relay uses the result to answer the SOA query that an RFC 2136 client sends before an
+        update. Return None if `name` is unrelated to the domains that clients are allowed to use.
         """
         name = name.canonicalize()
         grants = self.hosts.current()
@@ -203,7 +203,7 @@ class Relay:
 
 
 class HostRequest:
-    """The operations that an authenticated host can perform during one request to the relay."""
+    """The operations that an authenticated client can perform during one request to the relay."""
 
     def __init__(self, relay: Relay, caller: Caller, account: Account) -> None:
         self._relay = relay
@@ -387,8 +387,8 @@ class HostRequest:
         """Find the TXT records that a delete request (`change`) refers to.
 
         Only this client's own records are returned. If the name in the request is a CNAME, records
-        at the CNAME target match too. Such a record still matches if the CNAME points somewhere
-        else by now.
+        at the CNAME target match too. Changing the CNAME does not prevent a match: a record that
+        was created at the old target is still found.
         """
         names = self._names_to_match(change)
         return [
