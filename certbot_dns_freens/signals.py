@@ -50,8 +50,8 @@ def presenting() -> Iterator[threading.Event]:
     Yield a `threading.Event` that is set when one of these signals arrives. Pass the event to
     `Solver.present` as `cancel`, so that the solver removes its records and fails.
 
-    After the `with` block, the signals are ignored. This lets a successful command exit normally,
-    so that the ACME client removes the records later.
+    After the `with` block, the signals are ignored, so a late signal cannot make a successful
+    command fail. The ACME client sees the success, and removes the records later.
     """
     stop = set_event_on_stop_signals()
     _stop_when_client_dies()

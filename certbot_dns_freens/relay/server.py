@@ -50,6 +50,9 @@ class Listener(NamedTuple):
 def open_relay(credentials: str | None, hosts_file: Path, state_file: Path) -> Relay:
     """Load the credentials, the hosts file and the state file, and return the relay.
 
+    `credentials` is the path of the FreeNS credentials file. `hosts_file` lists the relay's
+    clients.
+
     Raise an error if one of the files is invalid, or if the state file cannot be written.
     """
     upstream = Upstream(lambda: _settings(credentials))

@@ -29,7 +29,7 @@ Ancillary = list[tuple[int, int, bytes]]
 
 
 class ConnectionTracker:
-    """Tracks open connections and closes idle ones, so that they cannot block new clients."""
+    """Tracks open connections, and makes room for new clients by closing idle connections."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -40,8 +40,8 @@ class ConnectionTracker:
     def admit(self, sock: socket.socket, address: str, serve: Callable[[], None]) -> None:
         """Call `serve` in a new thread to handle a connection.
 
-        If the connection limit is reached, first close the connection that has been idle longest.
-        If no connection is idle, refuse the new connection.
+        If the connection limit is reached, make room by closing the connection that has been idle
+        longest. If that is not possible because all connections are busy, refuse the new one.
         """
 
         def run() -> None:

@@ -1,8 +1,8 @@
 """Read and write the relay's state file.
 
-The file records which client host created each TXT record, and each host's recent activity. FreeNS
-cannot store the owner of a record. The relay needs to know the owner, so that one host cannot
-delete another host's records.
+The file stores each client's recent activity, and the owner of each TXT record. The owner is the
+client that created the record. The relay must know the owner, so that one client cannot delete
+another client's records. FreeNS itself cannot store this information.
 """
 
 from __future__ import annotations
@@ -189,9 +189,10 @@ def _from_row(row: dict[str, Any]) -> OwnedRecord:
 
 
 def _from_format_2(host: str, text: str, value: str) -> OwnedRecord:
-    """Convert a record from version 2 of the state file format.
+    """Build an `OwnedRecord` from an entry in an old state file (format version 2).
 
-    That format has no timestamps, so the record's lifetime starts now.
+    `host` is the relay client, `text` is the record's DNS name, and `value` is the TXT value.
+    Version 2 has no timestamps, so the current time is used as the record's creation time.
     """
     name = parse_name(text)
     return OwnedRecord(str(host), name, name, name, str(value), time.time(), is_confirmed=True)

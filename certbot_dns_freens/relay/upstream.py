@@ -86,7 +86,7 @@ class Upstream:
     def recent_records_by_zone(
         self, account: Account, zones: Iterable[Zone]
     ) -> dict[Zone, ZoneRecords | FreensError]:
-        """Return each zone's records, from a cache that may be up to 30 seconds old.
+        """Return each zone's records, from a cache that might be up to 30 seconds old.
 
         The result is used only to search for CNAME records. If a zone's records cannot be fetched,
         the result holds the error for that zone.
@@ -120,12 +120,15 @@ class Upstream:
             return self._problem
 
     def subtree_problem(self) -> str | None:
-        """Return an error message if any zone of the account cannot be read, or else None.
+        """Check that the relay can read every zone in the FreeNS account.
 
-        The relay must read all zones to authorize a client that has a permission such as
-        `**.example.com` (all subdomains). This check uses the same cache as the authorization, so
-        the two fail at the same time.
+        Return an error message if a zone cannot be read, or None if all zones can be read.
+
+        A client can have permission for a whole subtree, such as `**.example.com` (all subdomains).
+        To authorize that client, the relay must read all zones.
         """
+        # Use the same cache as the authorization code, so that this check fails at the same time as
+        # the clients' requests.
         account = Account(self.http, Deadline(CHECK_SECONDS), retry_seconds=1)
         try:
             results(self.recent_records_by_zone(account, account.all_zones().values()))
@@ -139,8 +142,8 @@ class Upstream:
     def note_failure(self, error: FreensError) -> None:
         """Clear the cached API responses after a request to FreeNS has failed.
 
-        The relay also caches the result of its health check. If the cached result is "healthy",
-        discard the result, so that the health check runs again.
+        If the last health check passed, also discard its cached result. The next request for
+        `/healthz` then tests the API again.
 
         If FreeNS rejected the API key, reload the credentials, because they might now contain a new
         key.

@@ -86,7 +86,7 @@ class HttpServer(wsgi.Server):
         self._tracker.admit(conn.socket, conn.remote_addr, serve)
 
     def error_log(self, msg: Any = "", level: int = 0, traceback: bool = False) -> None:
-        """Discard cheroot's messages about broken connections, which may quote a client's data."""
+        """Discard cheroot's messages about broken connections. They might contain client data."""
 
     def _application(self, environ: Json, start: Callable[..., object]) -> Iterable[bytes]:
         content = environ["wsgi.input"].read()  # cheroot has already enforced the size limit.

@@ -29,9 +29,10 @@ class Unreachable(FreensError):
 
 
 class LimitedConnection:
-    """A TCP or TLS connection with limits on time and size, so that no server can make it hang.
+    """A TCP or TLS connection with limits on its duration and on the data that it receives.
 
-    A read raises:
+    The limits prevent a server from blocking the caller forever. Reading from the connection
+    raises:
 
     - `TimeoutError` if the connection's total time, or the time set by `start_step`, has run out.
     - `Unreachable` if the server has sent more than `MAX_RECEIVED_BYTES`.

@@ -32,8 +32,11 @@ FAILED_RELOAD = Path("/var/lib/freens/reload-failed")  # written by packaging/re
 def default_locations() -> tuple[Path | None, list[Path], list[Path]]:
     """Return the default places in which to look for certificates.
 
-    The result is certbot's configuration directory (None if certbot is not in use), the lego config
-    files, and lego's data directories.
+    The result has three items:
+
+    1. certbot's configuration directory, or None if certbot is not in use.
+    2. lego's configuration files.
+    3. lego's data directories.
     """
     # If the user may not enter certbot's directory, assume that certbot is in use. Reading the
     # directory will then report the permission error.

@@ -105,10 +105,12 @@ def describe_expiry(served: Certificate) -> str:
 
 
 def with_typical_renewal_window(served: Certificate) -> Certificate:
-    """Return a copy of a certificate with an estimated renewal window.
+    """Return a copy of the certificate `served`, with an estimate of its renewal window.
 
-    Use this function when the certificate's ACME client is unknown. It assumes that the client
-    renews in the last third of the certificate's lifetime, or in the last half for a short-lived
+    The renewal window is the period before expiry in which the ACME client renews the certificate.
+    Use this function when that client is unknown.
+
+    The estimate is the last third of the certificate's lifetime, or the last half for a short-lived
     certificate. The window is at most 30 days long.
     """
     return replace(served, window=min(served.expires - served.due, MAX_RENEWAL_WINDOW))

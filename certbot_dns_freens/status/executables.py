@@ -33,7 +33,7 @@ def search_path() -> str:
 
 
 def missing_program(shell_line: str) -> str | None:
-    """Return the name of a shell command's program if the program cannot be run.
+    """Check the program in a shell command. Return the program's name if it cannot be run.
 
     For example, return "/opt/reload" for "/opt/reload nginx" if /opt/reload is missing or not
     executable. Only the first program in the command is checked.

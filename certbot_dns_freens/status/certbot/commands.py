@@ -48,7 +48,7 @@ def switch_to_freens_commands(lineage: Lineage, certbot: Certbot) -> list[str]:
 
 
 def production_commands(lineage: Lineage) -> list[str]:
-    """Return the command that renews a certificate from Let's Encrypt's production CA."""
+    """Return a list with one shell command, which renews from Let's Encrypt's production CA."""
     return [_renew_from(lineage, LETS_ENCRYPT_SERVER)]
 
 
@@ -114,8 +114,9 @@ def recreate_renewal_file_commands(layout: Layout, cert: Path, certbot: Certbot)
 def recreate_symlinks_commands(links: Mapping[str, Path], archive: Path) -> list[str]:
     """Return shell commands that recreate a certificate's symlinks in `live/`.
 
-    For example, the commands copy `live/site/cert.pem` to `archive/site/cert2.pem`, with a new
-    version number. They then replace `live/site/cert.pem` with a symlink to the copy.
+    The commands copy each file into `archive`, and replace the original with a symlink to the copy.
+    The copy gets the next version number. For example, `live/site/cert.pem` becomes a symlink to
+    `archive/site/cert2.pem`.
 
     `links` maps each kind of file, such as "privkey", to its path in `live/`.
     """

@@ -5,8 +5,8 @@ But users rename these paths or replace them with symlinks, so the names cannot 
 example, after `mv live/site-0001 live/site`, the symlinks in `live/site/` still point into
 `archive/site-0001/`. Deleting `archive/site-0001/` would break the site.
 
-For this reason, this module identifies a certificate by the real path of its file in `live/`, with
-all symlinks resolved.
+This module therefore identifies a certificate by a real path. It starts at the certificate's file,
+such as `live/site/cert.pem`, and follows all symlinks.
 """
 
 from __future__ import annotations
@@ -65,18 +65,24 @@ class Layout:
         return [path for path in paths if os.path.lexists(path)]
 
     def _if_inside(self, kind: str, directory: Path) -> Path | None:
-        """Return the path of `directory` if it is safe to suggest for deletion, or None if not.
+        """Return the path of `directory` if it is directly inside certbot's `live/` or `archive/`.
 
-        `kind` is "live" or "archive". Only a direct subdirectory of certbot's `live/` or `archive/`
-        is safe, such as /etc/letsencrypt/live/site for the kind "live". The check is needed because
-        a renewal configuration file can refer to any directory, even /etc.
+        `kind` selects the parent directory: "live" or "archive". For example, "live" accepts
+        /etc/letsencrypt/live/site. Return None if `directory` is anywhere else.
+
+        A renewal configuration file can refer to any directory, even /etc. This check prevents the
+        `status` command from telling the user to delete an unrelated directory.
         """
         parent = self.directory / kind
         return parent / directory.name if real_path(directory.parent) == real_path(parent) else None
 
     @functools.cached_property
     def _live_directories_by_archive(self) -> dict[Path, set[Path]]:
-        """Map each archive directory to the directories in `live/` that have symlinks into it."""
+        """Map each archive directory to the `live/` directories that use its files.
+
+        For example, if `live/site/cert.pem` is a symlink to `archive/site/cert1.pem`, the result
+        maps `archive/site` to a set that contains `live/site`.
+        """
         directories = defaultdict(set)
         for link in self.directory.glob("live/*/*.pem"):
             directories[real_path(link).parent].add(real_path(link.parent))

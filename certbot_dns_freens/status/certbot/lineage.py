@@ -103,10 +103,10 @@ class Lineage:
         return self.overrides[name].path if name in self.overrides else self.path
 
     def mark_if_shared(self, name: str, finding: Finding) -> Finding:
-        """Return a finding about the option `name`, marked as shared if cli.ini sets the option.
+        """Mark `finding` as a problem for all certificates if cli.ini sets the option `name`.
 
-        "Shared" means that the problem affects all certificates, because cli.ini applies to all of
-        them. If cli.ini does not set the option, return `finding` unchanged.
+        All certificates share cli.ini, so in that case return a copy of `finding` as a
+        `HostFinding`. If cli.ini does not set the option, return `finding` unchanged.
         """
         return host_finding(finding) if name in self.overrides else finding
 

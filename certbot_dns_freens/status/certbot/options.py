@@ -27,10 +27,10 @@ UNIT_SECONDS = {"h": 3600, "d": DAY, "w": 7 * DAY, "mo": 30 * DAY, "y": 365 * DA
 def with_renewal_window(
     certificate: Certificate, lineage: Lineage, collector: FindingCollector
 ) -> Certificate:
-    """Return a copy of the certificate with certbot's renewal window.
+    """Return a copy of `certificate` that says how early certbot will renew it.
 
-    A window of 30 days means that certbot renews the certificate 30 days before it expires. The
-    window is the first of these values that applies:
+    The copy's `window` field holds this time. A window of 30 days means that certbot renews the
+    certificate 30 days before it expires. The window is the first of these values that applies:
 
     1. The value of renew_before_expiry in the renewal configuration file.
     2. 30 days, if certbot 3 or older wrote that file.
@@ -94,7 +94,7 @@ def check_options(lineage: Lineage, certificate: Certificate) -> Iterator[Findin
 
 
 def check_server(lineage: Lineage) -> Iterator[Finding]:
-    """Yield a finding if cli.ini selects a different CA than the renewal configuration file."""
+    """Yield a finding if cli.ini and the renewal configuration file select different CAs."""
     stored = lineage.stored_server
     if lineage.server == stored:
         return

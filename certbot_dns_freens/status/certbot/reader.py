@@ -106,12 +106,13 @@ def _one_lineage_per_certificate(
     """Yield one renewal configuration file (a `Lineage`) for each certificate.
 
     Several files can refer to the same certificate, such as site.conf and its backup site-old.conf.
-    Prefer the file that passes these tests, most important first:
+    Each file specifies a live directory and an archive directory. To choose one file, use these
+    tests, most important first:
 
-    1. The symlink cert.pem points into the archive directory that is configured in the file.
-    2. The directory `live/NAME/` that is configured in the file is not a symlink.
+    1. cert.pem in the live directory is a symlink into the archive directory.
+    2. The live directory is not itself a symlink.
     3. The file selects FreeNS for renewals.
-    4. The file has the same name as that `live/` directory, such as site.conf for `live/site/`.
+    4. The file is named after the live directory, such as site.conf for `live/site/`.
     """
 
     def rank(lineage: Lineage) -> tuple[bool, bool, bool, bool]:
