@@ -95,9 +95,10 @@ def parse_name_or_wildcard(text: str) -> Name:
 
 
 def parse_domain(text: str) -> Name:
-    """Parse a domain name that may start with `*.`, for a certificate or an address record.
+    """Parse a domain name, such as example.com or *.example.com.
 
-    Raise FreensError if the name is invalid, or too long to add `_acme-challenge.` in front.
+    The name is meant for a certificate, or for an A or AAAA record. Raise FreensError if the name
+    is invalid, or too long to add `_acme-challenge.` in front.
     """
     domain = parse_name_or_wildcard(text.strip())
     base = base_of(domain)

@@ -61,7 +61,11 @@ class Placement:
 
     @property
     def name(self) -> Name:
-        """Return the end of the CNAME chain, or the challenge name if there is no CNAME."""
+        """Return the challenge name after following any CNAME records.
+
+        This is the last name that the CA queries. It differs from `record_name` when the TXT record
+        has a wildcard name.
+        """
         return self.chain[-1]
 
     @property
@@ -99,7 +103,11 @@ class Placement:
         return Entry(self.zone, self.record_name, "TXT", value)
 
     def missing(self, values: Iterable[str]) -> list[Entry]:
-        """Return a new TXT record for each of `values` that is not in the zone yet."""
+        """Return the TXT records that still need to be created.
+
+        `values` holds the wanted TXT values. Values that already exist at `self.record_name` are
+        skipped.
+        """
         return [entry for entry in map(self.entry, values) if not self.zone_records.find(entry)]
 
 
@@ -212,7 +220,11 @@ class Placer:
         return replace(end, conflict=start.conflict, fallback_name=end.record_name)
 
     def _prefetch(self, name: Name) -> None:
-        """Start DNS lookups in the background while fetching the zone's records from the API."""
+        """Fetch data in advance, so that `place(name)` is faster.
+
+        DNS lookups run in the background. Meanwhile, the FreeNS API is asked for the records of the
+        zone that contains `name`.
+        """
         dns = self._dns
         if not self._account.settings.nameservers:
             dns.start(dns.top_level_domain, name)
@@ -250,7 +262,10 @@ class Placer:
         return []
 
     def _follow(self, chain: tuple[Name, ...]) -> CnameChain:
-        """Extend `chain` by following CNAME records to the end of the CNAME chain."""
+        """Follow CNAME records, starting at the last name in `chain`.
+
+        The result holds the names of `chain`, and then each CNAME target that was found.
+        """
         lookups = []
         while True:
             name = chain[-1]
@@ -323,5 +338,8 @@ class Placer:
         return lookup, targets
 
     def _is_foreign_wildcard_cname(self, name: Name, target: Name) -> bool:
-        """Return True if the CNAME comes from a wildcard and points outside the account."""
+        """Return True if `name` matches a wildcard CNAME that points outside the FreeNS account.
+
+        `target` is the CNAME target that the public DNS returned for `name`.
+        """
         return not self._account.zone_for(target) and self._dns.is_wildcard_cname(name, target)

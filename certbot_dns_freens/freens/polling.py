@@ -73,11 +73,11 @@ class QueryQueue:
     A query leaves the queue when the server returns the expected record.
 
     One good answer is not enough, because the address might be a load balancer with an outdated
-    server behind it. The newest record of each zone is therefore queried STREAK times. Other
-    records are queried once.
+    server behind it. The newest record of each zone is therefore queried several times (the
+    constant STREAK). Other records are queried once.
 
-    If a record appears and then disappears again, the queue is refilled with STREAK queries for
-    every record.
+    If a record appears and then disappears again, the queue starts over. Every record is then
+    queried STREAK times.
     """
 
     def __init__(self, targets: Sequence[Target]) -> None:
@@ -138,7 +138,10 @@ class _Poller:
                 deadline.sleep(POLL_SECONDS / 4 if time.monotonic() < quick_until else POLL_SECONDS)
 
     def _ask(self, dns: DnsClient, target: Target) -> bool | None:
-        """Return whether the server has the target's records, or None if it does not answer."""
+        """Query the server once, and return True if the answer is what `target` expects.
+
+        Return False if the answer is outdated, or None if the server does not answer.
+        """
         assert self.endpoint
         # If the iterative lookup failed on this host, a caching resolver may be intercepting the
         # queries to the name servers.
@@ -184,8 +187,9 @@ class Poll:
         Return the number of seconds that each server took, or None for a server that did not
         answer. Raise Lagging if a server still returns outdated records after `timeout` seconds.
 
-        If no server answers for a record, the record cannot be checked. This method then waits
-        until `fixed_wait` seconds have passed since it started, or `timeout` if that is shorter.
+        If no server answers for a record, the record cannot be checked. This method then waits for
+        a fixed time: `fixed_wait` or `timeout` seconds, whichever is shorter. That time counts from
+        the start of polling.
 
         `on_report` is called after each "Still waiting" progress message.
         """

@@ -29,15 +29,15 @@ logger = logging.getLogger(__name__)
 def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
     """Check for problems before the challenges' TXT records are created.
 
+    `values` maps each Placement to its TXT values. `ttl` is the configured TTL for TXT records.
+
     Raise FreensError in these cases:
 
     - DNSSEC validation is certain to fail.
-    - A TXT record needs a wildcard name, such as *.example.com, but cannot be added there. (The
-      wildcard name is needed when the normal name would stop a host from resolving.)
+    - A TXT record must be named *.example.com, for example, but cannot be added at that wildcard.
+      See `wildcard_refusals`.
 
-    Log a warning for problems that only might make validation fail.
-
-    `values` maps the location of each TXT record to its values. `ttl` is the `ttl` setting.
+    If a problem is not certain to make validation fail, only log a warning.
     """
     for refusal in wildcard_refusals(values).values():
         raise FreensError.of(refusal)
@@ -68,12 +68,15 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
 def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
     """Check that TXT records can be added at wildcard names, such as *.example.com.
 
-    A challenge's TXT record gets a wildcard name when the normal name would stop a host from
-    resolving. This is not always possible. For example, *.example.com might already have too many
-    TXT values for one DNS response.
+    Suppose that app.example.com resolves only through *.example.com. A record at
+    _acme-challenge.app.example.com would stop app.example.com from resolving (RFC 4592). So the TXT
+    record must be named *.example.com.
 
-    `values` maps the location of each TXT record to its values. Return an error description for
-    each location that cannot be used.
+    Adding a record there is not always possible. For example, *.example.com might already have too
+    many TXT values for one DNS response.
+
+    `values` maps each Placement to its TXT values. Return an error description for each Placement
+    that cannot be used.
     """
     totals: dict[Name, set[str]] = {}
     for placement, own in values.items():

@@ -3,10 +3,10 @@
 Two things must happen first. The authoritative name servers must publish the TXT records, and any
 older answer in the CA's DNS cache must expire.
 
-For example, hosts A and B both request a certificate for app.example.com. The CA validates host A,
-and caches the TXT records of _acme-challenge.app.example.com. If host B asked for validation now,
-the CA would use the cached answer and reject the challenge. So when host B sees the TXT value of
-host A, it waits for the TTL to expire.
+For example, two machines both request a certificate for app.example.com. The CA validates the first
+machine's challenge, and caches the TXT records of _acme-challenge.app.example.com. If the second
+machine asked for validation now, the CA would use the cached answer and reject the challenge. So
+the second machine waits for the TTL to expire if it sees the first machine's TXT value.
 """
 
 from __future__ import annotations
@@ -55,17 +55,16 @@ class Propagation:
     def wait(
         self, own_values: Collection[str] | None = None, own_counts: Counter[Name] | None = None
     ) -> SecondsByServer:
-        """Wait until the CA can see the TXT values.
+        """Wait until the CA can see the TXT values that were passed to the constructor.
 
         First the name servers must publish the values. Then any older answer in the CA's DNS cache
         must expire.
 
-        If some values might come from other certificate orders, pass both arguments:
+        By default, all these values are assumed to belong to the current certificate order. If some
+        might belong to other orders, pass both arguments:
 
-        - `own_values`: the TXT values that are known to come from the current order.
-        - `own_counts`: the number of TXT records that the current order needs, by record name.
-
-        By default, all values are assumed to come from the current order.
+        - `own_values`: the TXT values that are known to belong to the current order.
+        - `own_counts`: for each record name, how many TXT records the current order needs.
         """
         seconds = self.wait_for_servers(self._account.settings.propagation_timeout, own_values)
         if own_counts is None:
@@ -80,9 +79,9 @@ class Propagation:
     ) -> SecondsByServer:
         """Poll until every name server returns every TXT value, for up to `timeout` seconds.
 
-        Another ACME client might delete its TXT values in the meantime. To allow for this, pass the
-        values of the current order as `own_values`. Polling then skips any other value that has
-        been deleted from FreeNS.
+        Some of the TXT values might belong to another ACME client, which can delete them at any
+        time. To avoid waiting for a deleted value, pass this client's TXT values as `own_values`.
+        Any other value is then skipped once it has been deleted from FreeNS.
         """
         targets = list(self._targets.values())
         if not (targets and timeout):
@@ -104,11 +103,11 @@ class Propagation:
     def _wait_for_ca_cache(self, own_counts: Counter[Name]) -> None:
         """Sleep until older TXT answers have expired from the CA's DNS cache.
 
-        The CA might have cached an answer while validating another certificate order. Such an order
-        is detected by its extra TXT values. `own_counts` says how many values the current order
-        needs at each record name.
+        The CA might have cached an answer while validating another certificate order. `own_counts`
+        says how many TXT values the current order needs at each record name. If a name has more
+        dns-01 values than that, another order is using the name.
 
-        This method also enforces the `min_wait` setting, the minimum total time for propagation.
+        Also sleep until the total wait is at least as long as the `min_wait` setting.
         """
         settings = self._account.settings
         wanted = {each: target.wanted for each, target in self._targets.items()}
@@ -218,9 +217,9 @@ def names_shared_with_other_orders(
     For example, the current order needs one TXT value at _acme-challenge.example.com, but two
     dns-01 values are found there. The second value must come from another order.
 
-    - `wanted`: the values that the caller waited for.
-    - `seen`: all values that the name servers returned.
-    - `own_counts`: the number of values that the current order needs, by record name.
+    - `wanted`: the TXT values that the caller waited for.
+    - `seen`: all TXT values that the name servers returned.
+    - `own_counts`: for each record name, how many TXT values the current order needs.
     """
     all_wanted = set().union(*wanted.values())
     found: dict[Name, set[str]] = {}

@@ -2,12 +2,13 @@
 
 A challenge record is a TXT record, normally with a name like _acme-challenge.app.example.com.
 
-That name cannot be used if app.example.com resolves only through the wildcard *.example.com,
-because app.example.com would stop resolving (RFC 4592). The record then gets a "fallback name".
-This is *.example.com itself or, if the wildcard is a CNAME, the CNAME's target.
+Suppose that app.example.com resolves only through the wildcard *.example.com. A record with the
+normal name would then stop app.example.com from resolving (RFC 4592). So the challenge record gets
+a "fallback name": *.example.com. If *.example.com is a CNAME, the fallback name is the CNAME's
+target.
 
-The user's own TXT records can have the same name. Such a TXT record counts as a challenge record
-only if it has a dns-01 value and a TTL of exactly WILDCARD_TTL.
+The user might have unrelated TXT records at a fallback name. So a TXT record at a fallback name
+counts as a challenge record only if it holds a dns-01 value and its TTL equals WILDCARD_TTL.
 """
 
 from __future__ import annotations
@@ -140,11 +141,11 @@ class Record(NamedTuple):
 
     @property
     def has_fallback_mark(self) -> bool:
-        """Return True if this is a TXT record with a dns-01 value and a TTL of WILDCARD_TTL.
+        """Return True if this TXT record holds a dns-01 value and its TTL equals WILDCARD_TTL.
 
-        Some challenge records cannot be recognized by name. They are named *.example.com, for
-        example, or they are at the target of a wildcard CNAME. This test recognizes them by value
-        and TTL.
+        Some challenge records use a "fallback name" instead of an _acme-challenge name. A fallback
+        name is a wildcard such as *.example.com, or the target of a wildcard CNAME. Only the value
+        and the TTL show that a record there is a challenge record.
         """
         return self.type == "TXT" and is_digest(self.content) and self.ttl == WILDCARD_TTL
 

@@ -144,8 +144,11 @@ def load_settings(
 def credentials_path(named: str | os.PathLike[str] | None, environ: Mapping[str, str]) -> str:
     """Return the path of the credentials file to read, or an empty string if there is none.
 
-    A path given in `named` comes first, then FREENS_CREDENTIALS. The default file is used only if
-    it exists and the environment has no API key.
+    Use the first of these paths that is available:
+
+    1. `named`, the path that the user gave.
+    2. The environment variable FREENS_CREDENTIALS.
+    3. /etc/freens/credentials.ini, but only if that file exists and `environ` has no API key.
     """
     path = os.path.expanduser(named or _variable(environ, "FREENS_CREDENTIALS"))
     has_key = _variable(environ, "FREENS_API_KEY", "FREENS_API_KEY_FILE")
@@ -346,9 +349,10 @@ def _short_name(written: str, where: str) -> str:
 
 
 def file_value(value: str, where: str) -> str:
-    """Remove the quotes around a value from an INI file. Raise FreensError for a stray quote or #.
+    """Remove the quotes around a value from an INI file.
 
-    `where` is the file and line for the error message.
+    Raise FreensError if the value is not fully quoted but contains a quote or "#". `where` is the
+    file and line for the error message.
     """
     if quoted := re.fullmatch(r"""(["'])(.*?)\1([#;].*)?""", value):
         return quoted[2].strip()

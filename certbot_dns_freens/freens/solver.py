@@ -282,7 +282,10 @@ def _find(
 
 
 def _parse(challenge: Challenge) -> tuple[Challenge, Name]:
-    """Validate a challenge. Return the challenge with a normalized name, and the parsed name."""
+    """Validate a challenge, and normalize its name.
+
+    Return a pair: the normalized Challenge, and its name as a dnspython Name.
+    """
     text, value = challenge
     name = parse_name(text)
     # It is not known how FreeNS stores quotes, backslashes or values over 255 characters.
