@@ -1,6 +1,6 @@
 """Change the A or AAAA records of a name, for `freens-acme set` and `freens-acme unset`.
 
-If a name has no address even for a moment, resolvers may cache the negative answer for an hour.
+If a name has no address even for a moment, resolvers can cache the negative answer for an hour.
 So to move app.example.com from 192.0.2.1 to 192.0.2.2, `set` first adds the new record, then waits
 until every authoritative name server returns it, and only then deletes the old record. After a
 failure nothing is rolled back. The user runs the same command again to finish the change.
@@ -88,7 +88,8 @@ class Plan:
         b.example.com resolving, even if the command is interrupted:
 
         - Parent names come first: b.example.com before a.b.example.com.
-        - The record types of the wildcard come first: A before AAAA, if it has only an A record.
+        - At each name, the record types that the wildcard provides come first. For example, if
+          *.example.com has only an IPv4 address, type A is created before type AAAA.
         """
         served = {record.type for record in self.conflict.records} if self.conflict else set()
         entries = [record.entry for record in self.wildcard_copies] + self.new
@@ -102,8 +103,9 @@ class Plan:
     def duplicates(self) -> list[Record]:
         """Return the duplicate address records that the caller should delete.
 
-        If the zone has several identical records for a requested address, all are returned except
-        the one with the lowest id. Two commands that run at the same time will keep the same one.
+        The zone might have several identical records for a requested address. The record with the
+        lowest id is kept, and the others are returned. With this rule, two commands that run at the
+        same time keep the same record.
         """
         duplicates = []
         for entry in self.wanted:
@@ -112,10 +114,11 @@ class Plan:
         return duplicates
 
     def wildcard_addresses(self) -> set[str]:
-        """Return the addresses that the name will resolve to once its old records are deleted.
+        """Return the addresses that `self.name` will get from a wildcard record.
 
-        These addresses come from a wildcard record such as *.example.com. The set is empty if no
-        wildcard will answer for the name.
+        For example, after the user deletes the last record of app.example.com, that name resolves
+        through *.example.com. The set is empty if no wildcard will apply after the old records are
+        deleted.
         """
         old = set(self.old)
         rest = ZoneRecords(record for record in self.zone_records.records if record not in old)
@@ -127,7 +130,10 @@ class Plan:
 def make_plan(
     account: Account, dns: DnsClient, name: Name, kind: str, addresses: Sequence[str]
 ) -> Plan:
-    """Read the zone and plan the change. Raise FreensError if `name` cannot be changed safely."""
+    """Read the zone and plan how to point `name` to `addresses`.
+
+    `kind` is the record type, "A" or "AAAA". Raise FreensError if the change is not safe.
+    """
     zone = account.zone_for(name)
     if zone is None:
         problem = f"{show(name)} is not in any zone of {account.describe()}."
@@ -164,8 +170,8 @@ def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
     For example, adding a.b.example.com stops *.example.com from matching b.example.com. To keep
     resolving, b.example.com needs its own copies of the wildcard's addresses.
 
-    `kind` is the record type that the user is setting, "A" or "AAAA". If the user sets the A record
-    of b.example.com itself, only the AAAA records are copied to that name.
+    `kind` is the record type that the user is setting, "A" or "AAAA". For example, if the user is
+    setting the IPv4 address of b.example.com itself, only IPv6 addresses are copied to that name.
     """
     if aliases := [record for record in conflict.records if record.type == "CNAME"]:
         # A wildcard CNAME has no addresses to copy. The change is safe only if each affected host
@@ -232,10 +238,10 @@ def _unroutable_kind(text: str) -> str:
 
 
 def _lost_records(plan: Plan, conflict: WildcardConflict) -> list[Record]:
-    """Return the wildcard records that a host will lose after this change.
+    """Return the wildcard records that will stop applying to a DNS name after this change.
 
-    For example, b.example.com gets the MX record of *.example.com only until b.example.com has its
-    own A record.
+    For example, b.example.com does not exist, so it gets the MX record of *.example.com. When the
+    user gives b.example.com an address, that MX record no longer applies to b.example.com.
     """
     lost = []
     for record in conflict.copies:
@@ -304,10 +310,11 @@ def _copied_addresses_note(plan: Plan, name: Name, options: Sequence[str]) -> st
 
 
 def _other_records_with_old_address(plan: Plan) -> list[Record]:
-    """Return the other records that still point to the old address of a wildcard.
+    """Return the records that still point to a wildcard's old address.
 
-    For example, the user changes *.example.com from 192.0.2.1 to 192.0.2.2. The result lists the
-    records for 192.0.2.1 at example.com and its subdomains, such as `www.example.com A 192.0.2.1`.
+    For example, the user changes *.example.com from 192.0.2.1 to 192.0.2.2, but www.example.com has
+    its own record for 192.0.2.1. That record is returned. The search covers example.com and its
+    subdomains.
     """
     old = {(record.type, record.content) for record in plan.old}
     same = [each for each in plan.zone_records.records if (each.type, each.content) in old]
@@ -317,7 +324,9 @@ def _other_records_with_old_address(plan: Plan) -> list[Record]:
 
 @contextmanager
 def address_lock(account: Account, name: Name, kind: str) -> Iterator[None]:
-    """Hold a lock, so that only one command on this machine changes these records at a time.
+    """Lock the address records of `name` against other commands on this machine.
+
+    `kind` is the record type to lock, "A" or "AAAA".
 
     The lock is a Unix socket in the abstract namespace. Unlike a lock file, it needs no
     world-writable directory, and it disappears when the process exits.
@@ -482,8 +491,9 @@ class AddressChange:
         wanted: set[str],
         is_unwanted: Callable[[str], bool] = lambda other: False,
     ) -> None:
-        """Wait until every name server returns all the `wanted` addresses and no unwanted address.
+        """Wait until every name server returns all the `wanted` addresses.
 
+        Keep waiting while a server also returns an address for which `is_unwanted` is true.
         `problem` is a phrase for the timeout error, such as "the new address is still missing".
         """
         plan = self._plan

@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 class _OutageWarningsAsErrors(logging.Handler):
-    """Raises the level of "a host will stop resolving" warnings to ERROR.
+    """A log handler that turns a warning into an error if a DNS name will stop resolving.
 
     A cron job usually runs `certbot --quiet`, which hides warnings but prints errors. At the ERROR
     level the message is printed, and cron mails it to the user.
@@ -225,7 +225,7 @@ def _without_failing_domains(settings: Settings, wanted: list[Challenge]) -> lis
     This function supports certbot's `--allow-subset-of-names` option. A challenge is filtered out
     only for one of these permanent problems:
 
-    - The FreeNS account does not serve the domain.
+    - The domain's DNS is not hosted in the FreeNS account.
     - The domain has broken DNSSEC.
 
     Any other error is raised and stops the whole order. A temporary error must not exclude a

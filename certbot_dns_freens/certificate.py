@@ -91,12 +91,18 @@ def is_staging_server(url: str) -> bool:
 
 
 def is_lets_encrypt_server(url: str) -> bool:
-    """Return True if `url` is a Let's Encrypt ACME directory URL, or lego 5's alias for one."""
+    """Return True if `url` refers to a Let's Encrypt ACME server.
+
+    `url` is an ACME directory URL, or a short name that lego 5 accepts, such as "letsencrypt".
+    """
     return ".letsencrypt.org/" in url or url.startswith("letsencrypt")
 
 
 def read_certificate(path: Path) -> Certificate:
-    """Read the first certificate in a PEM file. Raise FreensError if it has no domain names."""
+    """Read the first certificate in a PEM file.
+
+    Raise FreensError if the certificate has no domain names.
+    """
     certificate = read_any_certificate(path)
     if not certificate.names:
         raise FreensError(f"Cannot use {path}: the certificate contains no domain names.")

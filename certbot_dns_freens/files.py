@@ -1,4 +1,4 @@
-"""Helpers to replace a file atomically, and to read files that may be missing or damaged."""
+"""Helpers to replace a file atomically, and to read files that might be missing or damaged."""
 
 from __future__ import annotations
 

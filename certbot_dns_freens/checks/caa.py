@@ -43,7 +43,9 @@ CaNames = Callable[[], Sequence[str]]
 def inspect(
     dns: DnsClient, domain: Name, ca_names: CaNames, account: str | None, zones: Collection[Name]
 ) -> Finding:
-    """Check the CAA records of a domain, or of its closest parent domain that has any.
+    """Check whether CAA records allow a CA to issue a certificate for `domain`.
+
+    If the domain has no CAA records, use the closest parent domain that has CAA records.
 
     `ca_names` returns the CA's issuer domain names, such as ["letsencrypt.org"]. `account` is the
     URL of the ACME account, if it is known. `zones` are the zones of the FreeNS account.
@@ -76,6 +78,8 @@ def _check_by_any_name(
 
     A CA can have several issuer domain names, such as sectigo.com and comodoca.com. It is enough
     that the records allow one of them, so the best result is returned.
+
+    `owner` is the DNS name where the records were found. `domain` is the name to be certified.
     """
     _, values = _restrictions(records, wildcard=domain.is_wild())
     try:
@@ -103,12 +107,11 @@ def _check_by_any_name(
 def _ends_at_third_party(chain: tuple[Name, ...], zones: Collection[Name]) -> bool:
     """Return True if a CNAME chain ends at a name that probably belongs to someone else.
 
-    For example, suppose that the chain starts at shop.example.com. Return False if the chain ends
-    at one of these names, because they probably belong to the user:
+    For example, return True if shop.example.com points to shops.example.net.
 
-    - example.com or any of its subdomains.
-    - Any other parent domain of shop.example.com.
-    - Any name inside one of `zones`, the zones of the user's FreeNS account.
+    Some names are assumed to belong to the user. For shop.example.com, these are its parent domains
+    and all subdomains of example.com. Names inside `zones`, the zones of the user's FreeNS account,
+    also belong to the user.
     """
     alias, target = chain[0], chain[-1]
     is_near = target.is_subdomain(alias.parent()) or alias.is_subdomain(target)
@@ -116,7 +119,7 @@ def _ends_at_third_party(chain: tuple[Name, ...], zones: Collection[Name]) -> bo
 
 
 def _explain_third_party_caa(finding: Finding, chain: tuple[Name, ...]) -> Finding:
-    """Reword a CAA failure for a domain that is a CNAME.
+    """Reword a failed CAA check when a CNAME points to someone else's domain.
 
     For example, shop.example.com might point to a hosting platform. The CAA records of the platform
     apply, and the user cannot change them. The new message explains this, and suggests replacing
@@ -149,10 +152,10 @@ def _issuer(value: str) -> str:
 def check_records(
     owner: Name, records: list[Any], ca: str, *, wildcard: bool, account: str | None = None
 ) -> Finding:
-    """Check whether the CAA records of the domain `owner` allow a CA to issue with dns-01.
+    """Check whether CAA records allow a CA to issue a certificate with dns-01.
 
-    `ca` is the CA's issuer domain name, such as "letsencrypt.org". `wildcard` is True for a
-    wildcard certificate.
+    `owner` is the DNS name where the records were found. `ca` is the CA's issuer domain name, such
+    as "letsencrypt.org". `wildcard` is True for a wildcard certificate.
 
     `account` is the URL of the ACME account that will order the certificate. None means that the
     account is unknown. An empty string means that the ACME client will register a new account.

@@ -68,9 +68,10 @@ def inspect_files(settings: Settings) -> list[Finding]:
 
 
 def covered_names(domains: Sequence[Name]) -> dict[Name, Finding]:
-    """Return a failure for each domain that a wildcard in the same list already covers.
+    """Return a failure for each domain that is redundant because of a wildcard in `domains`.
 
-    Let's Encrypt rejects an order that contains both app.example.com and *.example.com.
+    For example, *.example.com makes app.example.com redundant. Let's Encrypt rejects an order that
+    contains both.
     """
     wildcards = {domain.parent(): domain for domain in domains if domain.is_wild()}
     findings = {}
@@ -143,6 +144,9 @@ class Inspector:
 
         The checks cover the CNAME chain, the delegation, the name servers and DNSSEC. They also
         look for TXT records that earlier runs left behind.
+
+        `is_refused` is True if the plugin would refuse to create the record. In that case, the
+        results do not report the record's name.
         """
         zone = placement.zone
         zone_delegation = placement.zone_delegation

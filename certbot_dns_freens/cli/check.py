@@ -1,4 +1,4 @@
-"""The `freens-acme check` command, which tests certificate issuance without contacting a CA."""
+"""The `freens-acme check` command, which tests the dns-01 set-up without contacting a CA."""
 
 from __future__ import annotations
 

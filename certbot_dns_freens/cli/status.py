@@ -160,7 +160,10 @@ def _describe_affected(affected: list[tuple[CertificateDescription, Finding]]) -
 
 
 def _noun_for(descriptions: list[CertificateDescription]) -> str:
-    """Return the words to put before the labels of `descriptions`, such as "certificates"."""
+    """Return the words that introduce a list of certificates in a message.
+
+    Examples are "certificate", "certificates served at" and "certificates configured in".
+    """
     noun = "certificates" if len(descriptions) > 1 else "certificate"
     if all(each.client == "served" for each in descriptions):
         return f"{noun} served at"

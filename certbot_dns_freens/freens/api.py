@@ -1,7 +1,7 @@
 """A client for the FreeNS API: list zones, list records, create a record and delete a record.
 
 Requests that fail temporarily are retried with exponential backoff. Creating a record needs extra
-care, because FreeNS may store the record even though the request fails. For example, if the POST
+care, because FreeNS might store the record even though the request fails. For example, if the POST
 for _acme-challenge.app.example.com returns HTTP 502, the client lists the zone's records, and
 repeats the POST only if the record is not there.
 """
@@ -106,9 +106,11 @@ class Account:
         return None
 
     def describe(self) -> str:
-        """Describe the account, as the end of a sentence. The caller adds the final period.
+        """Return text about the account, to complete an error message.
 
-        For example: "your FreeNS account. The account has only this zone: example.com".
+        For example, the caller writes "example.org is not in any zone of ". This method returns
+        "your FreeNS account. The account has only this zone: example.com". The caller adds the
+        final period.
         """
         if self.settings.zone:
             option = self.settings.option("zone")
@@ -120,7 +122,10 @@ class Account:
         return self._cache.get(zone, lambda: self.fetch_zone_records(zone))
 
     def records_by_zone(self, zones: Iterable[Zone]) -> dict[Zone, ZoneRecords | FreensError]:
-        """Fetch the records of several zones in parallel. Map each zone to its records or error."""
+        """Fetch the records of several zones in parallel.
+
+        The result maps each zone to its records, or to the error if that zone could not be read.
+        """
         return run_each(self.deadline, self.zone_records, zones, MAX_CONNECTIONS)
 
     def fetch_zone_records(self, zone: Zone) -> ZoneRecords:
@@ -140,7 +145,7 @@ class Account:
     ) -> None:
         """Create a DNS record, retrying after temporary failures.
 
-        FreeNS may store the record even though the POST fails. To avoid duplicates, the zone's
+        FreeNS might store the record even though the POST fails. To avoid duplicates, the zone's
         records are checked before the POST is repeated.
 
         `before_sending` is called just before each POST, and can raise an error to prevent it.
@@ -187,7 +192,7 @@ class Account:
                 raise
 
     def _may_have_stored(self, failure: Transient) -> bool:
-        """Return True if the failed POST may have created the record anyway.
+        """Return True if the failed POST might have created the record anyway.
 
         Return False for a rate limit error, because a rate-limited request changes nothing. This
         saves the caller an API request to look for the record. Under a strict rate limit, those
