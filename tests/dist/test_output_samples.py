@@ -22,14 +22,16 @@ DURATION = r"\b\d+(?:\.\d+)? s\b"
 CHECK = f"freens-acme check {ZONE} '*.{ZONE}'"
 
 
-def without_dates_and_timings(text):
-    return re.sub(DURATION, "DURATION", re.sub(DATE, "DATE", text)).strip() + "\n"
+def normalize(text):
+    """Remove what depends on the date and on timing, including where the lines are wrapped."""
+    text = re.sub(DURATION, "DURATION", re.sub(DATE, "DATE", text))
+    text = re.sub(r"[ab]\.freens\.ru (is ready|served it)", r"SERVER \1", text)
+    return " ".join(text.split())
 
 
 def assert_matches(sample, output):
-    sample, output = map(without_dates_and_timings, (sample, output))
-    parts = re.split(r"(?m)^\.\.\.\n", sample)
-    if not re.fullmatch("(?:.*\n)*".join(map(re.escape, parts)), output):
+    parts = [re.escape(normalize(part)) for part in re.split(r"(?m)^\.\.\.$", sample)]
+    if not re.fullmatch(".*".join(parts), normalize(output)):
         assert sample == output  # This fails, and makes pytest show the differences.
 
 

@@ -67,8 +67,7 @@ def test_forbidden_changes_are_refused_and_never_reach_freens(lab, relay, protoc
     relay.command("revoke", "web2").ends(0)
     assert relay.change(protocol, "web2", True, SHOP, VALUE) is False
     relay.process.await_output(
-        f'Removed {NAME}. TXT "{OTHER}", which host web2 had added, '
-        "because the record is no longer allowed"
+        f'Removed the record {NAME}. TXT "{OTHER}" of host web2, because it is no longer allowed'
     )
     assert [request.method for request in writes(lab)] == ["DELETE"]
 

@@ -206,8 +206,7 @@ def test_records_expire_across_a_restart_and_other_records_are_kept(lab, stopped
     relay.start(flags=["--record-lifetime=8"])
     assert present(relay, OTHER).ok
     relay.process.await_output(
-        f'Removed end.{ZONE}. TXT "{VALUE}", which host web1 had added, '
-        "because the record has expired"
+        f'Removed the record end.{ZONE}. TXT "{VALUE}" of host web1, because it has expired'
     )
     assert len(lab.account.txt()) == 2
     wait_until(lambda: lab.account.txt() == before, "the newer record to expire")

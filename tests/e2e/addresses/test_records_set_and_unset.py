@@ -232,7 +232,9 @@ def test_command_for_parent_name_repeats_options_and_mentions_other_type(lab, ho
     ("name", "addresses"), [("*.b", OLD), ("b", NEW)], ids=["same addresses", "the name itself"]
 )
 def test_set_suggests_no_command_when_name_already_has_new_address(host, star, name, addresses):
-    output = acme(host, "set", f"{name}.{ZONE}", "A", *addresses).ends(0, f"Note: b.{ZONE} keeps")
+    output = acme(host, "set", f"{name}.{ZONE}", "A", *addresses).ends(
+        0, f"Note: b.{ZONE} {HAS_COPY}"
+    )
     assert suggested_commands(output) == []
 
 
