@@ -73,8 +73,8 @@ def _alias_target_zones(account: Account, dns: DnsClient) -> dict[Name, Delegati
 def _wildcard_host_records(dns: DnsClient, lookup: Lookup) -> list[str]:
     """Return the records that the user must add before adding an _acme-challenge CNAME.
 
-    For example, example.com is hosted at another DNS provider, and app.example.com resolves only
-    through the wildcard record *.example.com. Adding _acme-challenge.app.example.com would stop
+    Suppose that example.com is not hosted at FreeNS, and that app.example.com resolves only through
+    the wildcard record *.example.com. Adding _acme-challenge.app.example.com would stop
     app.example.com from resolving (RFC 4592).
 
     To prevent this, the user must copy the wildcard's records to app.example.com and

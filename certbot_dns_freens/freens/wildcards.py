@@ -154,7 +154,10 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
     # At these names, cleanup and `sweep` can tell a challenge from the user's own TXT records only
     # by the format of the value.
     if not all(map(is_digest, values)):
-        return f"only dns-01 values (43 base64url characters) are allowed at {show(name)}"
+        return (
+            f"only dns-01 values (43 base64url characters) are allowed at {show(name)}, and this "
+            "TXT value has another format"
+        )
     texts = {record.content for record in zone_records.at(name, "TXT")}.union(values)
     size = sum(len(text.encode()) + RECORD_OVERHEAD_BYTES for text in texts)
     if len(texts) > MAX_VALUES or size > MAX_RECORD_BYTES:

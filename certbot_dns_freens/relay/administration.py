@@ -221,7 +221,7 @@ def _warn_about_overlaps(grant: Grant, other: Grant) -> None:
         if inside:
             names = ", ".join(inside)
             logger.warning(
-                f"A {SUBTREE}NAME grant of host {outer.host} includes names that are also granted "
+                f"Host {outer.host} has a subtree grant that includes names that are also granted "
                 f"to host {inner.host}: {names}."
             )
         # dns-01 validates example.com and *.example.com with the same TXT record.

@@ -28,8 +28,9 @@ EXAMPLE = "served = example.com, example.com:993"
 
 @dataclass
 class StatusIni:
-    """The settings from status.ini, and findings for any mistakes in the file.
+    """The settings from status.ini.
 
+    `findings` lists the mistakes in the file, for the `status` command to report.
     If a setting appears on several lines, the values of all those lines are combined.
     """
 

@@ -170,8 +170,8 @@ def _need(
 ) -> tuple[Need, str]:
     """Decide what to ask lego for: a new certificate, a renewal, or only an ARI check.
 
-    Return (need, message). The message describes a changed setting, such as "EMAIL in lego.conf has
-    changed ...". It is empty unless a changed setting caused the decision.
+    Return that decision and a message. The message is usually empty. If a changed setting caused
+    the decision, the message describes the change, such as "EMAIL in lego.conf has changed ...".
     """
     conf = stored.conf
     record = stored.record
@@ -259,12 +259,13 @@ def _check_safe_to_replace(stored: StoredCertificate) -> None:
         raise staging_replacement_error(conf)
     if stored.conflicting_config:
         problem = (
-            f"lego-renew will not renew {stored.file('.crt')} for {conf.path}, because the "
+            f"lego-renew will not renew {stored.file('.crt')}, because the "
             f"certificate belongs to {stored.conflicting_config}, another config file with the "
             "same main domain."
         )
         remedy = (
-            f"If you no longer use {stored.conflicting_config}, delete that file. Or, to replace "
+            f"If you no longer use {stored.conflicting_config}, delete that config file. Or, to "
+            "replace "
             "the certificate anyway"
         )
         raise _refusal(conf, problem, remedy)

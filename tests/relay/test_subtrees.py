@@ -169,7 +169,9 @@ def test_record_listing_omits_the_address_records_in_a_subtree(lab, relay):
 
 
 def test_grant_and_revoke_explain_overlaps_and_invalid_subtrees(lab, relay):
-    overlap = "grant of host {} includes names that are also granted to host {}: {}."
+    overlap = (
+        "Host {} has a subtree grant that includes names that are also granted to host {}: {}."
+    )
     assert overlap.format("web1", "web2", PR) in relay.grant("web2", PR)
     output = relay.grant("all", f"**.{ZONE}")
     assert overlap.format("all", "web1", f"**.{PREVIEW}") in output

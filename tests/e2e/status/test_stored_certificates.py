@@ -227,7 +227,7 @@ def test_outage_alerts_from_a_week_before_renewal_only_if_it_stops_the_renewal(
         status(host, *flags, **quick) for flags in (["-q"], [], ["--prometheus"])
     )
     assert quiet.ends(0) == ""
-    assert ("raises no alert until" in " ".join(whole.ends(0, phrase).split())) == stops_renewal
+    assert ("raises no alert yet" in " ".join(whole.ends(0, phrase).split())) == stops_renewal
     assert '"can_wait": true' in status(host, "--json", **quick).ends(0)
     assert set(re.findall(r'severity="(\w+)"', metrics.ends(0))) == {"notice"}
     add(host, days=(90, 36))
