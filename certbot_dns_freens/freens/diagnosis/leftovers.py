@@ -42,15 +42,19 @@ def check_leftovers(
     - `ttl`: the configured TTL of challenge records.
     - `credentials`: the path of the credentials file, to show in the commands.
     """
-    leftovers = zone_records.leftovers(ttl) + [each for each in existing if not each.is_challenge]
-    if not leftovers:
+    sweepable = zone_records.leftovers(ttl)
+    count = len(sweepable) + sum(not each.is_challenge for each in existing)
+    if not count:
         return ok("leftovers", "No challenge records are left over from earlier runs.")
-    zone = show(leftovers[0].zone.name)
+    # One command deletes all sweepable records, so one of them is enough to build the advice.
+    # This function runs once for each name, and must not go through the whole zone each time.
+    records = [*existing, *sweepable[:1]]
+    zone = show(records[0].zone.name)
     problem = (
-        f"The zone {zone} contains {counted(len(leftovers), 'challenge record')}, "
+        f"The zone {zone} contains {counted(count, 'challenge record')}, "
         "which an interrupted run may have left behind."
     )
-    remedy, commands = _removal_advice([*existing, *leftovers], ttl, is_fallback_name, credentials)
+    remedy, commands = _removal_advice(records, ttl, is_fallback_name, credentials)
     return warning("leftovers", problem, remedy, commands=commands)
 
 
