@@ -16,7 +16,7 @@ help:
 demo: lab ## get certificates in the sealed lab, without a FreeNS account
 	@$(SEAL) $(BIN)/python -m tests.demo
 
-test: lab ## run the unit tests and the main end-to-end tests (about three minutes)
+test: lab ## run the unit tests and the main end-to-end tests (about a minute)
 	$(BIN)/pytest -n 2 tests/unit
 	$(BIN)/pytest -n 6 -m smoke
 

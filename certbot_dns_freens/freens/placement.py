@@ -63,8 +63,9 @@ class Placement:
     def name(self) -> Name:
         """Return the challenge name after following any CNAME records.
 
-        This is the last name that the CA queries. It differs from `record_name` when the TXT record
-        has a wildcard name.
+        This is the last name that the CA queries, such as _acme-challenge.app.example.com. The TXT
+        record is usually created at this name. But if the record is created at *.example.com,
+        `record_name` returns that wildcard, and this property is unchanged.
         """
         return self.chain[-1]
 

@@ -29,8 +29,8 @@ class Grant:
 
     The main fields are:
 
-    - `chains`: one tuple for each single domain that the client is allowed to use. Subdomains are
-      not included. The tuple holds the domain's `_acme-challenge` name, followed by any CNAME
+    - `chains`: one CNAME chain for each domain that the client is allowed to use. Subdomains are
+      not included. Each chain holds the domain's `_acme-challenge` name, followed by any CNAME
       targets. An example is (_acme-challenge.app.example.com, acme.example.com).
     - `subtrees`: the domains that the client is allowed to use, with all of their subdomains. If
       the user writes `**.example.com`, this field stores example.com.
