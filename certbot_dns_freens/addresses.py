@@ -1,14 +1,18 @@
 """Change the A or AAAA records of a name, for `freens-acme set` and `freens-acme unset`.
 
-If a name has no address even for a moment, resolvers can cache the negative answer for an hour.
-So to move app.example.com from 192.0.2.1 to 192.0.2.2, `set` first adds the new record, then waits
-until every authoritative name server returns it, and only then deletes the old record. After a
-failure nothing is rolled back. The user runs the same command again to finish the change.
+If a name has no address even for a moment, resolvers can cache the negative answer for an hour. So
+the `set` command works in this order:
 
-A wildcard record answers only for names that do not exist (RFC 4592), and a new record makes all
-its parent names exist. For example, adding *.b.example.com would stop b.example.com from resolving
-through *.example.com. To prevent that, `set` first copies the addresses of *.example.com to
-b.example.com.
+1. Add the new address record.
+2. Wait until every authoritative name server returns the new record.
+3. Delete the old address record.
+
+After a failure nothing is rolled back. The user runs the same command again to finish the change.
+
+The command also keeps parent domains online. Suppose that b.example.com gets its address from the
+wildcard record *.example.com, and that the user adds a.b.example.com. A wildcard does not match a
+name that has a subdomain (RFC 4592), so b.example.com would lose its address. To prevent this,
+`set` first copies the wildcard's addresses to b.example.com.
 """
 
 from __future__ import annotations
@@ -81,16 +85,11 @@ class Plan:
 
     @property
     def additions(self) -> list[Entry]:
-        """Return the records to create, in a safe order.
-
-        The order matters if b.example.com now resolves through *.example.com. The wildcard stops
-        matching as soon as b.example.com or any subdomain of it has a record. These rules keep
-        b.example.com resolving, even if the command is interrupted:
-
-        - Parent names come first: b.example.com before a.b.example.com.
-        - At each name, the record types that the wildcard provides come first. For example, if
-          *.example.com has only an IPv4 address, type A is created before type AAAA.
-        """
+        """Return the DNS records to create, in an order that keeps every name resolving."""
+        # Suppose that b.example.com resolves through *.example.com. The wildcard stops matching as
+        # soon as b.example.com or a subdomain of it has a record. Two rules keep b.example.com
+        # resolving, even if the command is interrupted. First, parent names come before their
+        # subdomains. Second, at each name, the record types that the wildcard has come first.
         served = {record.type for record in self.conflict.records} if self.conflict else set()
         entries = [record.entry for record in self.wildcard_copies] + self.new
         return sorted(entries, key=lambda e: (len(e.name), e.type not in served, e.type))
@@ -114,11 +113,11 @@ class Plan:
         return duplicates
 
     def wildcard_addresses(self) -> set[str]:
-        """Return the addresses that `self.name` will get from a wildcard record.
+        """Return the IP addresses that this name will get from a wildcard after the change.
 
-        For example, after the user deletes the last record of app.example.com, that name resolves
-        through *.example.com. The set is empty if no wildcard will apply after the old records are
-        deleted.
+        Suppose that the user deletes the only record of app.example.com. That name then resolves
+        through *.example.com, so the result holds the addresses of *.example.com. If no wildcard
+        will match the name, the result is empty.
         """
         old = set(self.old)
         rest = ZoneRecords(record for record in self.zone_records.records if record not in old)
@@ -165,13 +164,14 @@ def make_plan(
 
 
 def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
-    """Return the A and AAAA records to copy from a wildcard record.
+    """Return the A and AAAA records that keep names online when a wildcard stops matching them.
 
-    For example, adding a.b.example.com stops *.example.com from matching b.example.com. To keep
-    resolving, b.example.com needs its own copies of the wildcard's addresses.
+    Suppose that b.example.com gets its address from *.example.com, and that the user adds
+    a.b.example.com. A wildcard does not match a name that has a subdomain. So the result holds
+    copies of the wildcard's address records, renamed to b.example.com.
 
-    `kind` is the record type that the user is setting, "A" or "AAAA". For example, if the user is
-    setting the IPv4 address of b.example.com itself, only IPv6 addresses are copied to that name.
+    `kind` is the record type that the user is setting, "A" or "AAAA". The result never includes a
+    record with the same name and type as the user's new record.
     """
     if aliases := [record for record in conflict.records if record.type == "CNAME"]:
         # A wildcard CNAME has no addresses to copy. The change is safe only if each affected host
@@ -238,10 +238,11 @@ def _unroutable_kind(text: str) -> str:
 
 
 def _lost_records(plan: Plan, conflict: WildcardConflict) -> list[Record]:
-    """Return the wildcard records that will stop applying to a DNS name after this change.
+    """Return the wildcard's records that a DNS name will lose because of this address change.
 
-    For example, b.example.com does not exist, so it gets the MX record of *.example.com. When the
-    user gives b.example.com an address, that MX record no longer applies to b.example.com.
+    Suppose that b.example.com has no records, so it gets the MX record of *.example.com. If the
+    user gives b.example.com an address, the wildcard stops matching that name. The result then
+    includes the MX record.
     """
     lost = []
     for record in conflict.copies:
@@ -286,11 +287,11 @@ def summary(plan: Plan, options: Sequence[str]) -> Iterator[str]:
 
 
 def _copied_addresses_note(plan: Plan, name: Name, options: Sequence[str]) -> str:
-    """Return a note that tells the user which wildcard addresses were copied to `name`.
+    """Return a note that tells the user that a wildcard's addresses were copied to `name`.
 
-    For example, setting the address of a.b.example.com copies the addresses of *.example.com to
-    b.example.com. The note then suggests a `freens-acme set` command that points b.example.com to
-    the new address too. `options` holds the command-line options to append to that command.
+    The note explains that later changes to the wildcard record will not apply to `name`. It can
+    also suggest a `freens-acme set` command for `name`. The command-line options in `options` are
+    appended to that command.
     """
     copies = [record for record in plan.wildcard_copies if record.name == name]
     host = show(name)
@@ -310,10 +311,10 @@ def _copied_addresses_note(plan: Plan, name: Name, options: Sequence[str]) -> st
 
 
 def _other_records_with_old_address(plan: Plan) -> list[Record]:
-    """Return the records that still point to a wildcard's old address.
+    """Return the DNS records that still point to the old address of a wildcard.
 
-    For example, the user changes *.example.com from 192.0.2.1 to 192.0.2.2, but www.example.com has
-    its own record for 192.0.2.1. That record is returned. The search covers example.com and its
+    Suppose that the user changes *.example.com from 192.0.2.1 to 192.0.2.2. If www.example.com has
+    its own record for 192.0.2.1, that record is returned. The search covers example.com and its
     subdomains.
     """
     old = {(record.type, record.content) for record in plan.old}
@@ -389,14 +390,14 @@ class AddressChange:
             raise
 
     def _unfinished(self, problem: str, records: Sequence[str] = ()) -> Diagnosis:
-        """Return an error message that states `problem` and says how to finish the change.
+        """Return the error message for an address change that was interrupted or has failed.
 
-        Usually the user only has to run the same command again.
-
-        Some changes also copy addresses from a wildcard, such as from *.example.com to
-        b.example.com. A second run might skip that step, because b.example.com already exists by
-        then. For these changes, the message also lists commands that copy the addresses.
+        The message states `problem`, and tells the user to run the same command again. If some
+        steps need separate commands, the message lists those commands too.
         """
+        # Some changes copy addresses from a wildcard, such as from *.example.com to b.example.com.
+        # A second run might skip that step, because the first run has already created
+        # b.example.com.
         if not self._plan.wildcard_copies:
             return Diagnosis(problem, RUN_AGAIN, records)
         remedy = (

@@ -62,11 +62,13 @@ class Certificate:
 
     @property
     def overdue(self) -> float:
-        """Return the time at which renewal counts as overdue.
+        """Return the time at which the certificate's renewal counts as overdue.
 
-        A working timer or cron job renews the certificate before this time. For example, a 90-day
-        certificate is due 30 days before it expires, and is overdue 22.5 days before it expires.
+        A working timer or cron job renews the certificate before this time. By default, renewal is
+        overdue when a quarter of the certificate's lifetime is left. For a 90-day certificate, that
+        is 22.5 days before expiry.
         """
+        # With a short renewal window, give the timer or cron job the first quarter of that window.
         return self.expires - min(self.lifetime / 4, (self.expires - self.due) * 0.75)
 
     @property

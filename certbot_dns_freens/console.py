@@ -25,7 +25,10 @@ class _Formatter(logging.Formatter):
 
 
 def set_up(*, verbose: bool) -> None:
-    """Make the standard streams safe to write to, and send log messages to standard error."""
+    """Set up standard output, standard error and logging for a command-line program.
+
+    Log messages go to standard error. If `verbose` is true, debug messages are logged too.
+    """
     # If a standard stream is closed, the first socket would reuse its file descriptor and receive
     # the output. So open /dev/null in place of each closed stream.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:

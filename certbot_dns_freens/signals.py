@@ -50,8 +50,8 @@ def presenting() -> Iterator[threading.Event]:
     Yield a `threading.Event` that is set when one of these signals arrives. Pass the event to
     `Solver.present` as `cancel`, so that the solver removes its records and fails.
 
-    After the `with` block, the signals are ignored, so a late signal cannot make a successful
-    command fail. The ACME client sees the success, and removes the records later.
+    From the end of the `with` block until the process exits, these signals are ignored. This
+    prevents a late signal from turning a successful command into a failed one.
     """
     stop = set_event_on_stop_signals()
     _stop_when_client_dies()

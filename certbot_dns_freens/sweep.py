@@ -39,8 +39,9 @@ def sweep(
     With `delete`, the records are deleted after a delay of `grace` seconds. The delay lets a
     running validation finish.
 
-    If the user might have added a record by hand, that record is never deleted. The output shows a
-    command for deleting it manually. `credentials` is the credentials file to use in that command.
+    A record with an unusual TTL or name is never deleted, because the user might have added it by
+    hand. The output shows a command that deletes such a record. `credentials` is the credentials
+    file to use in that command.
 
     Return False if a zone could not be read.
     """
@@ -90,11 +91,11 @@ def sweep(
 
 
 def _records_at_wildcard_cname_targets(account: Account, records: list[Record]) -> list[Record]:
-    """Find possible challenge records at the targets of wildcard CNAME records.
+    """Find TXT records that look like challenges, at the targets of wildcard CNAME records.
 
-    For example, with `*.example.com CNAME web.example.com`, the challenge record for
-    app.example.com can be added at web.example.com. This function returns the TXT records there
-    that have the value format and the TTL of a challenge record.
+    Suppose that the zone has `*.example.com CNAME web.example.com`. The CA's query for
+    _acme-challenge.app.example.com then ends at web.example.com, so the plugin might have left a
+    TXT record there.
 
     These records are not safe to delete, because a user's own verification token can look the same.
     """

@@ -146,7 +146,7 @@ class Inspector:
         look for TXT records that earlier runs left behind.
 
         `is_refused` is True if the plugin would refuse to create the record. In that case, the
-        results do not report the record's name.
+        message "The TXT record will have the name ..." is left out of the results.
         """
         zone = placement.zone
         zone_delegation = placement.zone_delegation
@@ -224,8 +224,9 @@ class Inspector:
 def _check_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
     """Report whether creating the challenge record would stop a host name from resolving.
 
-    For example, app.example.com might resolve only through the DNS record *.example.com. While
-    _acme-challenge.app.example.com exists, that wildcard does not apply to app.example.com.
+    Suppose that app.example.com gets its address from the DNS record *.example.com. A wildcard does
+    not match a name that has a subdomain (RFC 4592). So app.example.com would have no address while
+    _acme-challenge.app.example.com exists.
     """
     if refusal:
         return Finding("failure", "wildcard", refusal)

@@ -62,15 +62,13 @@ def probe(account: Account, dns: DnsClient, placements: Sequence[Placement]) -> 
 
 
 def _harmless_placements(placements: Sequence[Placement]) -> Iterator[Placement]:
-    """Choose a safe name for each test TXT record.
+    """Choose a name for each test TXT record, so that the test takes no website offline.
 
-    The real challenge name is usually safe. But suppose that app.example.com resolves only through
-    the wildcard *.example.com. A TXT record at _acme-challenge.app.example.com would stop
-    app.example.com from resolving. In that case, choose a random name in the same zone.
-
-    If this machine makes its DNS changes through a relay server, random names are not allowed. The
-    unsafe test record is skipped.
+    A test record normally has the same name as the real challenge record. If a record at that name
+    would break the lookup of another DNS name, a random name in the same zone is used.
     """
+    # A record at _acme-challenge.app.example.com stops *.example.com from matching app.example.com.
+    # A relay does not allow random names, so through a relay such a test record is skipped.
     label = f"probe-{secrets.token_hex(4)}"
     for placement in placements:
         if placement.fallback_name or not placement.conflict:

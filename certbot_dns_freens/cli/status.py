@@ -119,8 +119,8 @@ def _print_alternatives(checklist: Checklist, report: Report) -> None:
 def _where_seen(result: Result) -> str:
     """Return the end of a certificate's summary line, such as "; it is served on port 443".
 
-    The text lists the local ports that serve the certificate. Return "" if the certificate was read
-    from a TLS endpoint, not from a file.
+    The text lists the ports of this machine that serve the certificate. For a certificate from the
+    --served option, return "", because its summary line already shows the host and port.
     """
     if result.description.client == "served":
         return ""
@@ -198,7 +198,11 @@ def _print_every_step(report: Report) -> None:
 
 
 def _print_unchecked(checklist: Checklist, report: Report) -> None:
-    """Print one line for each certificate that is ignored or does not renew through FreeNS."""
+    """Print one line for each certificate that the `status` command has skipped.
+
+    A certificate is skipped if it does not renew through FreeNS, or if the user has listed it under
+    `ignore` in status.ini.
+    """
 
     def line(description: CertificateDescription, reason: str, ending: str = "") -> None:
         certificate = description.certificate
@@ -295,9 +299,10 @@ def _metrics(report: Report) -> Iterator[str]:
 
 
 def _count_findings(labels: dict[str, str], findings: list[Finding]) -> list[Sample]:
-    """Count the findings by step and severity, and return the counts as Prometheus samples.
+    """Count the problems in `findings`, and return the counts as Prometheus samples.
 
-    Findings with the status "ok" are not counted.
+    There is one sample for each combination of check name and severity, such as "caa" and
+    "warning". Checks that passed are not counted.
     """
     counts = Counter((each.step, each.severity) for each in findings if each.status != "ok")
     return [

@@ -67,9 +67,9 @@ class Account:
     def zones(self, names: Iterable[Name] = ()) -> dict[Name, Zone]:
         """Return the zones to work on, keyed by zone name.
 
-        - If `names` is not empty, return those zones.
-        - If only the `zone` setting is given, return that one zone.
-        - If neither is given, return all zones of the account.
+        If `names` is not empty, return the zones with those names. If `names` is empty, return all
+        zones of the FreeNS account, or only the zone that the user has configured as
+        `dns_freens_zone`.
 
         Raise FreensError if a requested zone is not in the account.
         """
@@ -148,9 +148,11 @@ class Account:
         FreeNS might store the record even though the POST fails. To avoid duplicates, the zone's
         records are checked before the POST is repeated.
 
-        `before_sending` is called just before each POST, and can raise an error to prevent it.
-        `on_unanswered` is called when FreeNS does not answer a POST. The call warns the caller that
-        FreeNS might still store the record later.
+        There are two optional callbacks:
+
+        - `before_sending` runs just before each POST. It can raise an error to prevent the POST.
+        - `on_unanswered` runs when FreeNS does not answer a POST. FreeNS might still store that
+          record later.
         """
         path = f"/domains/{entry.zone.id}/records"
         name = show(entry.name.relativize(entry.zone.name))
@@ -192,12 +194,12 @@ class Account:
                 raise
 
     def _may_have_stored(self, failure: Transient) -> bool:
-        """Return True if the failed POST might have created the record anyway.
+        """Return True if the failed POST might have created the DNS record anyway.
 
-        Return False for a rate limit error, because a rate-limited request changes nothing. This
-        saves the caller an API request to look for the record. Under a strict rate limit, those
-        extra requests could use up the whole quota.
+        Return False for a rate limit error, because a rate-limited request changes nothing.
         """
+        # After True, the caller lists the zone's records. Under a strict rate limit, those extra
+        # requests could use up the whole quota.
         # A rate limiter may respond with any HTTP status. If a POST fails twice with the same
         # status, and the record was not created in between, `create` adds that status to
         # `_rate_limit_statuses`. If that guess is wrong, the record is created twice, and clean-up

@@ -169,8 +169,8 @@ class DnsClient:
     def top_level_domain(self, name: Name) -> Lookup:
         """Find the name servers of a TLD, such as com for the name app.example.com.
 
-        Return a Lookup with the servers in its `zone_cut` field. Its `response` field is normally
-        None. If the TLD does not exist, that field holds the NXDOMAIN response.
+        The servers are in `result.zone_cut`. If the TLD does not exist, `result.response` is the
+        NXDOMAIN response.
         """
         top = name.split(2)[1]
 

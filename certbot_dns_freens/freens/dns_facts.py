@@ -33,7 +33,7 @@ class ResolverFailed(NoAnswer):
 
 
 class Intercepted(NoAnswer):
-    """A caching resolver intercepted the query. The real name server might or might not work."""
+    """A query to an authoritative name server was intercepted and answered by a DNS cache."""
 
     certainty = 0
 
@@ -163,7 +163,11 @@ class Delegation(NamedTuple):
 
     @property
     def is_unconfirmed(self) -> bool:
-        """Return True if the SOA lookup failed, or if any name server is not a FreeNS server."""
+        """Return True if it is not certain that this zone is served by FreeNS alone.
+
+        Either the lookup of the zone's SOA record failed, or the zone has a name server at another
+        DNS provider.
+        """
         return bool(self.lookup.error or self.foreign)
 
     @property

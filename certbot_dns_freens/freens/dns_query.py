@@ -72,7 +72,7 @@ def responses(
 
 
 def is_definite(response: Message) -> bool:
-    """Return True if the response code is NOERROR or NXDOMAIN, and not a server error."""
+    """Return True if the response code is NOERROR or NXDOMAIN."""
     return response.rcode() in (dns.rcode.NOERROR, dns.rcode.NXDOMAIN)
 
 

@@ -13,10 +13,10 @@ RUN_AS_ROOT = "Run the command as root, or as another user who has read permissi
 
 
 class Diagnosis:
-    """A description of a problem, with advice on how to fix it.
+    """A message that describes a problem and gives advice on how to fix it.
 
-    `records` are DNS records and `commands` are shell commands that belong to the advice. They are
-    printed one per line after the text. If both are given, only the commands are printed.
+    The advice can end with a list of shell commands (`commands`) or a list of DNS records
+    (`records`). If both lists are given, only the commands are printed.
     """
 
     def __init__(

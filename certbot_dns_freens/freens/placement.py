@@ -1,13 +1,13 @@
 """Choose the zone and the name for a challenge's TXT record.
 
 The TXT record for app.example.com is normally named _acme-challenge.app.example.com. It is created
-in the most specific zone of the FreeNS account. There are two exceptions:
+in the most specific FreeNS zone that contains that name.
 
-- If _acme-challenge.app.example.com is a CNAME, the TXT record is created at the end of the
-  CNAME chain.
-- If app.example.com resolves only through the wildcard DNS record *.example.com, the TXT record is
-  named *.example.com. The normal name would stop app.example.com from resolving (RFC 4592).
-  `freens.wildcards` has the details.
+If that name is a CNAME, the TXT record is created at the end of the CNAME chain.
+
+If a record at that name would break the lookup of app.example.com itself, another name is used.
+This can happen in a zone with a wildcard DNS record. The module `freens.wildcards` explains the
+case.
 """
 
 from __future__ import annotations
@@ -61,11 +61,10 @@ class Placement:
 
     @property
     def name(self) -> Name:
-        """Return the challenge name after following any CNAME records.
+        """Return the name at which the CA will look for the TXT record.
 
-        This is the last name that the CA queries, such as _acme-challenge.app.example.com. The TXT
-        record is usually created at this name. But if the record is created at *.example.com,
-        `record_name` returns that wildcard, and this property is unchanged.
+        This is the `_acme-challenge` name. If that name is a CNAME, it is the end of the CNAME
+        chain.
         """
         return self.chain[-1]
 
@@ -76,10 +75,10 @@ class Placement:
 
     @property
     def is_at_wildcard(self) -> bool:
-        """Return True if the TXT record has a wildcard name, such as *.example.com.
+        """Return True if the TXT record is stored at a wildcard DNS name, such as *.example.com.
 
-        The CA still queries a name such as _acme-challenge.app.example.com, which the wildcard
-        matches.
+        The CA can find such a record, because the wildcard also answers queries for names such as
+        _acme-challenge.app.example.com.
         """
         return bool(self.record_name != self.name)
 
@@ -196,18 +195,16 @@ class Placer:
         )
 
     def _follow_wildcard_cname(self, start: Placement) -> Placement:
-        """Choose another name for the TXT record if the planned name is a wildcard CNAME.
+        """Move a planned TXT record to the CNAME target, if the planned name is a CNAME record.
 
-        For example, `start` says to create the TXT record at *.example.com. But *.example.com is a
-        CNAME to web.example.com, and the CA will follow that CNAME. The result says to create the
+        A name that has a CNAME record cannot have a TXT record too. Suppose that `start` plans the
+        TXT record at *.example.com, which is a CNAME to web.example.com. The result then plans the
         TXT record at web.example.com.
 
-        Return `start` unchanged in these cases:
-
-        - The planned name is not a CNAME.
-        - The CNAME's target does not exist in the FreeNS account. The `preflight` function
-          reports this error later.
+        Return `start` unchanged if the planned name is not a CNAME, or if the CNAME's target does
+        not exist in the FreeNS account.
         """
+        # If the target does not exist, the `preflight` function reports the error later.
         end = start
         while targets := end.zone_records.aliases.get(end.record_name):
             zone = self._zone_serving(targets[0])
@@ -302,17 +299,10 @@ class Placer:
         return zone
 
     def _aliases_outside(self, name: Name) -> tuple[Lookup, list[Name]]:
-        """Look up the CNAME record of `name` in the public DNS.
+        """Look up the CNAME record of a name that is hosted outside the FreeNS account.
 
-        Use this for a name that the FreeNS account does not serve. Return the Lookup and a list of
-        CNAME targets.
-
-        The authoritative name servers are queried first. If they do not answer, the local resolver
-        is used in two cases:
-
-        - No zone of the account contains `name`.
-        - `name` is in a delegated subdomain of a FreeNS zone, and this host cannot query name
-          servers directly.
+        Return the lookup result and a list with the CNAME's target. The list is empty if `name` has
+        no CNAME record.
         """
         zone = self._account.zone_for(name)
         zone_delegation = self._dns.zone_delegation(zone.name) if zone else None
@@ -321,6 +311,9 @@ class Placer:
         )
         lookup = self._dns.lookup(name, "CNAME")
         aliases = lookup.found("CNAME")
+        # If the authoritative servers do not answer, ask the local resolver in two cases: the name
+        # is outside all zones of the account, or it is in a delegated subdomain of such a zone and
+        # the local network blocks direct queries.
         is_unanswered = lookup.error and not lookup.is_not_authoritative
         if is_unanswered and (zone is None or (is_delegated_away and lookup.port_53_blocked)):
             try:

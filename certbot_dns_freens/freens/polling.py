@@ -43,8 +43,9 @@ SecondsByServer = dict[str, Optional[float]]
 class Target:
     """The expected answer to one DNS query, such as the TXT values of a challenge name.
 
-    A name server is up to date when its answer contains every value in `wanted`. Extra values are
-    normally allowed. To forbid an extra value, make `is_unwanted` return True for it.
+    A name server is up to date when its answer contains every value in `wanted`. By default, the
+    answer can contain other values too. To forbid some of those values, pass a function as
+    `is_unwanted` that returns True for them.
     """
 
     zone: Name
@@ -68,16 +69,14 @@ class Lagging(FreensError):
 
 
 class QueryQueue:
-    """The remaining DNS queries for one IP address of a name server.
+    """The DNS queries that one IP address of a name server still has to answer correctly.
 
-    A query leaves the queue when the server returns the expected record.
+    The queue starts with one query for each record. The query for the newest record of each zone is
+    added several times, because the address might be a load balancer with an outdated server behind
+    it.
 
-    One good answer is not enough, because the address might be a load balancer with an outdated
-    server behind it. The newest record of each zone is therefore queried several times (the
-    constant STREAK). Other records are queried once.
-
-    If a record appears and then disappears again, the queue starts over. Every record is then
-    queried STREAK times.
+    Each correct answer removes one query from the queue. If a record appears and then disappears
+    again, the queue is refilled with several queries for every record.
     """
 
     def __init__(self, targets: Sequence[Target]) -> None:
@@ -261,7 +260,7 @@ class Poll:
                 self._deadline.sleep(TICK_SECONDS)
 
     def _unfinished_pollers(self) -> list[_Poller]:
-        """Return the pollers that are still waiting for records.
+        """Return one poller object for each name server address that does not have the records yet.
 
         Also send a progress message for each name server that has just become up to date.
         """

@@ -29,15 +29,10 @@ logger = logging.getLogger(__name__)
 def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
     """Check for problems before the challenges' TXT records are created.
 
-    `values` maps each Placement to its TXT values. `ttl` is the configured TTL for TXT records.
+    Raise FreensError if DNSSEC validation is certain to fail, or if a TXT record cannot be created
+    without taking a website offline. For less serious problems, log a warning.
 
-    Raise FreensError in these cases:
-
-    - DNSSEC validation is certain to fail.
-    - A TXT record must be named *.example.com, for example, but cannot be added at that wildcard.
-      See `wildcard_refusals`.
-
-    If a problem is not certain to make validation fail, only log a warning.
+    `values` holds the planned TXT records and their values. `ttl` is the configured TTL for them.
     """
     for refusal in wildcard_refusals(values).values():
         raise FreensError.of(refusal)
@@ -66,17 +61,14 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
 
 
 def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
-    """Check that TXT records can be added at wildcard names, such as *.example.com.
+    """Check the TXT records that are planned at a wildcard DNS name, such as *.example.com.
 
-    Suppose that app.example.com resolves only through *.example.com. A record at
-    _acme-challenge.app.example.com would stop app.example.com from resolving (RFC 4592). So the TXT
-    record must be named *.example.com.
+    The plugin sometimes stores a challenge there, because the wildcard also answers the CA's query
+    for _acme-challenge.app.example.com. That is not always possible. For example, the wildcard
+    might already have too many TXT values for one DNS response.
 
-    Adding a record there is not always possible. For example, *.example.com might already have too
-    many TXT values for one DNS response.
-
-    `values` maps each Placement to its TXT values. Return an error description for each Placement
-    that cannot be used.
+    `values` holds the planned TXT records and their values. Return an error message for each record
+    that cannot be created.
     """
     totals: dict[Name, set[str]] = {}
     for placement, own in values.items():
@@ -102,11 +94,10 @@ def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
 
 
 def preview_refusals(placements: Iterable[Placement]) -> dict[Placement, Diagnosis]:
-    """Check that TXT records could be added at wildcard names, such as *.example.com.
+    """Predict which planned TXT records the plugin would refuse to create.
 
-    Use this before the real TXT values are known. Each challenge gets one dummy value.
-
-    Return an error description for each record that could not be added.
+    This is a dry run of `wildcard_refusals`, for use before the real TXT values are known. Return
+    an error message for each record that would be refused.
     """
     values = {each: [placeholder_digest(number)] for number, each in enumerate(placements)}
     return wildcard_refusals(values)
@@ -132,7 +123,8 @@ def check_dnssec(dns: DnsClient, placements: Iterable[Placement]) -> list[Diagno
 def fetch_dnssec_records(dns: DnsClient, placements: Iterable[Placement]) -> list[DnssecRecords]:
     """Fetch the DS and DNSKEY records of every zone that the CA will query for these challenges.
 
-    The root zone, TLDs, and lookups that failed are skipped.
+    The result leaves out the root zone, the TLDs, and any zone that an earlier lookup could not
+    reach.
     """
     lookups = {id(lookup): lookup for placement in placements for lookup in placement.lookups}
     zone_cuts = {}

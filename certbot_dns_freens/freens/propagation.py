@@ -60,11 +60,12 @@ class Propagation:
         First the name servers must publish the values. Then any older answer in the CA's DNS cache
         must expire.
 
-        By default, all these values are assumed to belong to the current certificate order. If some
-        might belong to other orders, pass both arguments:
+        Pass the optional arguments if some of the values might belong to another ACME client:
 
-        - `own_values`: the TXT values that are known to belong to the current order.
-        - `own_counts`: for each record name, how many TXT records the current order needs.
+        - `own_values`: this client's TXT values. The wait for any other value ends if that value is
+          deleted from FreeNS.
+        - `own_counts`: the number of challenges that this client has at each name. If a name has
+          more TXT values than that, the CA might have cached the other client's answer.
         """
         seconds = self.wait_for_servers(self._account.settings.propagation_timeout, own_values)
         if own_counts is None:
@@ -184,19 +185,17 @@ def timeout_remedy(settings: Settings) -> str:
 
 
 def ca_cache_seconds(ttl: int, limit: float) -> float:
-    """Return how long the CA might cache a DNS answer, but at most `limit` seconds.
+    """Return the number of seconds to wait for an answer to expire from the CA's DNS cache.
 
-    The CA cannot see a new TXT value until its cached answer for that name expires.
+    `ttl` is the TTL of the answer. `limit` is the longest wait that the caller accepts.
     """
     return min(ttl + 1, limit)
 
 
 def _newest_last(values: Values) -> list[Placement]:
-    """Return the TXT record locations, with existing records first and new records last.
-
-    The order matters, because polling checks the last record of each zone most often. Only a new
-    record can show that a name server is up to date.
-    """
+    """Sort the planned TXT records, so that the records that this run has created come last."""
+    # Polling checks the last record of each zone most often. Only a new record can show that a name
+    # server is up to date.
     listed_before = []
     just_created = []
     for placement, own in values.items():
@@ -212,14 +211,14 @@ def names_shared_with_other_orders(
     seen: Mapping[Placement, set[str]],
     own_counts: Counter[Name],
 ) -> list[Name]:
-    """Return the record names that another certificate order is also using.
+    """Return the DNS names at which another certificate order also has a TXT value.
 
-    For example, the current order needs one TXT value at _acme-challenge.example.com, but two
-    dns-01 values are found there. The second value must come from another order.
+    Suppose that the current order has one challenge at _acme-challenge.example.com, but two dns-01
+    values are found there. The second value must come from another order.
 
-    - `wanted`: the TXT values that the caller waited for.
-    - `seen`: all TXT values that the name servers returned.
-    - `own_counts`: for each record name, how many TXT values the current order needs.
+    - `wanted`: the TXT values that were expected on the name servers, from any order.
+    - `seen`: the TXT values that the name servers returned.
+    - `own_counts`: the number of challenges that the current order has at each name.
     """
     all_wanted = set().union(*wanted.values())
     found: dict[Name, set[str]] = {}

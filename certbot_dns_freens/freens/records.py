@@ -2,13 +2,13 @@
 
 A challenge record is a TXT record, normally with a name like _acme-challenge.app.example.com.
 
-Suppose that app.example.com resolves only through the wildcard *.example.com. A record with the
-normal name would then stop app.example.com from resolving (RFC 4592). So the challenge record gets
-a "fallback name": *.example.com. If *.example.com is a CNAME, the fallback name is the CNAME's
-target.
+In some zones, the plugin stores the record at the wildcard name *.example.com instead. The CA still
+finds the record, because the wildcard answers the query for _acme-challenge.app.example.com. The
+code calls this a "fallback name". The module `freens.wildcards` explains when a fallback name is
+needed.
 
-The user might have unrelated TXT records at a fallback name. So a TXT record at a fallback name
-counts as a challenge record only if it holds a dns-01 value and its TTL equals WILDCARD_TTL.
+The user might have unrelated TXT records at a fallback name. To recognize its own records there,
+the plugin always gives them the same TTL, WILDCARD_TTL.
 """
 
 from __future__ import annotations
@@ -39,13 +39,10 @@ DEFAULT_TTL = 60
 def challenge_ttl(name: Name, setting: int, *, is_fallback_name: bool = False) -> int:
     """Return the TTL for a challenge TXT record at `name`.
 
-    This is normally `setting`, the configured TTL. It is WILDCARD_TTL in two cases:
-
-    - `name` is a wildcard, such as *.example.com.
-    - `is_fallback_name` is True, which means that a wildcard CNAME record points to `name`.
-
-    The user might have other TXT records at these names. Clean-up uses the fixed TTL to recognize
-    the challenge records.
+    This is normally `setting`, the configured TTL. A fixed TTL of 60 seconds is used if `name` is a
+    wildcard DNS name, or the target of a wildcard CNAME (`is_fallback_name`). The user might have
+    other TXT records at those names, and the fixed TTL helps the clean-up code to recognize the
+    challenge records.
     """
     return WILDCARD_TTL if is_fallback_name or name.is_wild() else setting
 
@@ -141,11 +138,10 @@ class Record(NamedTuple):
 
     @property
     def has_fallback_mark(self) -> bool:
-        """Return True if this TXT record holds a dns-01 value and its TTL equals WILDCARD_TTL.
+        """Return True if this is a TXT record with a dns-01 value and a TTL of 60 seconds.
 
-        Some challenge records use a "fallback name" instead of an _acme-challenge name. A fallback
-        name is a wildcard such as *.example.com, or the target of a wildcard CNAME. Only the value
-        and the TTL show that a record there is a challenge record.
+        The plugin uses that TTL on purpose for challenge records that do not have an
+        `_acme-challenge` name. The TTL helps to tell those records from the user's own TXT records.
         """
         return self.type == "TXT" and is_digest(self.content) and self.ttl == WILDCARD_TTL
 
@@ -180,9 +176,9 @@ class ZoneRecords:
     def digests(self, name: Name, *, is_fallback_name: bool = False) -> list[Record]:
         """Return the TXT records at `name` that contain dns-01 values.
 
-        If `name` is a wildcard such as *.example.com, only records with a TTL of WILDCARD_TTL are
-        returned, because other TXT records there belong to the user. Set `is_fallback_name` to
-        apply the same rule when `name` is the target of a wildcard CNAME.
+        At a wildcard DNS name, or at the target of a wildcard CNAME (`is_fallback_name`), a record
+        must also have a TTL of 60 seconds. The plugin always uses that TTL there, so a record with
+        another TTL belongs to the user.
         """
         records = self.at(name, "TXT")
         if is_fallback_name or name.is_wild():

@@ -183,7 +183,7 @@ def _unquoted(text: str) -> str:
 
 
 def _check_key_is_not_path_or_line(key: RawValue) -> None:
-    """Raise FreensError if the API key is really a file path or a `name = value` line."""
+    """Raise FreensError if the user gave a file path or a `name = value` line as the API key."""
     if re.match(r"[.~]*/", key.text) and os.path.exists(os.path.expanduser(key.text)):
         raise FreensError(
             f"{key.source} contains the path of a file, not an API key.",

@@ -142,9 +142,8 @@ class Solver:
         `name` is a challenge name, such as _acme-challenge.app.example.com. The result is normally
         `name` itself, or its final target if `name` is a CNAME.
 
-        If app.example.com resolves only through the wildcard *.example.com, the result is
-        *.example.com, because a record at `name` would stop app.example.com from resolving. If that
-        wildcard is a CNAME, the result is the CNAME's target.
+        If a record at `name` would take app.example.com offline, the result is another name that
+        answers the CA's query, such as the wildcard *.example.com.
         """
         parsed = parse_name(name)
         with self._operation() as account, open_dns(account) as dns:
@@ -157,8 +156,9 @@ class Solver:
     def close(self) -> None:
         """Cancel the operations in progress, stop all threads and close all connections.
 
-        Records from completed `present` calls remain until `cleanup` is called. The Solver can
-        still be used after it is closed.
+        TXT records from completed `present` calls are not deleted. To delete them, call `cleanup`.
+        It is safe to call any method after `close`, because the Solver opens new connections when
+        it needs them.
         """
         with self._operation_ended:
             for deadline in self._operations:
@@ -178,7 +178,10 @@ class Solver:
     def _operation(
         self, cancel: threading.Event | None = None, retry_seconds: float = math.inf
     ) -> Iterator[Account]:
-        """Yield a new Account for one operation, which `close` or the `cancel` event can stop."""
+        """Start an operation, and yield a FreeNS API client for it.
+
+        The operation is cancelled if the `cancel` event is set, or if `close` is called.
+        """
         deadline = Deadline(math.inf, cancel)
         with self._operation_ended:
             self._operations[deadline] = threading.current_thread()

@@ -170,13 +170,14 @@ def memoized(function: Callable[..., R]) -> Callable[..., R]:
 
 
 class KeyedLock:
-    """A set of locks, one for each key.
+    """A collection of locks, each identified by a hashable value (the key).
 
-    `hold` locks all the requested keys at once, so callers cannot deadlock.
-
-    A thread can lock a key that it already holds. This is needed because a signal can interrupt the
-    thread before it releases the key, and the thread's clean-up code must lock that key again.
+    The `hold` method acquires all the requested locks at once, so callers cannot deadlock. A thread
+    can acquire a lock that it already holds.
     """
+
+    # A signal can interrupt a thread before the thread releases its lock. The thread's clean-up
+    # code must then be able to acquire that lock again.
 
     def __init__(self) -> None:
         self._released = threading.Condition()

@@ -35,9 +35,9 @@ MAX_RECORD_BYTES = MAX_VALUES * (43 + RECORD_OVERHEAD_BYTES)
 class WildcardConflict(NamedTuple):
     """Describes how a new record at `name` would stop other DNS names (`hosts`) from resolving.
 
-    For example, app.example.com resolves only through the wildcard record *.example.com. Once
-    _acme-challenge.app.example.com exists, the wildcard no longer matches app.example.com
-    (RFC 4592).
+    Suppose that app.example.com gets its address from the wildcard record *.example.com. A wildcard
+    does not match a name that has a subdomain (RFC 4592). So creating
+    _acme-challenge.app.example.com would leave app.example.com without an address.
     """
 
     name: Name
@@ -69,12 +69,12 @@ def find_wildcard_conflict(
 ) -> WildcardConflict | None:
     """Check whether a new record at `name` would stop other DNS names from resolving.
 
-    For example, app.example.com resolves only through the wildcard record *.example.com. Once
-    _acme-challenge.app.example.com exists, the wildcard no longer matches app.example.com
-    (RFC 4592).
+    Suppose that app.example.com gets its address from the wildcard record *.example.com. A wildcard
+    does not match a name that has a subdomain (RFC 4592). So creating
+    _acme-challenge.app.example.com would leave app.example.com without an address.
 
     Return a description of the affected names, or None if there are none. Names that start with `_`
-    or `*` are ignored, because they are not hostnames.
+    or `*` are ignored, because they are not host names.
     """
     if not zone_records.wildcards_above(name):
         return None
@@ -106,17 +106,17 @@ def names_created_by(zone_records: ZoneRecords, zone: Name, name: Name) -> list[
 
 
 def choose_wildcard(conflict: WildcardConflict | None, *, allow_hiding: bool) -> Name | None:
-    """Decide whether to create a challenge's TXT record at a wildcard name, such as *.example.com.
+    """Return the wildcard DNS name at which to store a challenge's TXT record, or None.
 
-    Creating _acme-challenge.app.example.com can stop *.example.com from matching app.example.com.
-    `conflict` describes this problem. A TXT record at *.example.com avoids the problem, so this
-    function returns that wildcard name.
+    `conflict` says that a record at the usual `_acme-challenge` name would take a host offline. A
+    TXT record at the wildcard, such as *.example.com, keeps the host online. The CA still finds
+    that record, because the wildcard answers the query for the `_acme-challenge` name.
 
-    Return None, which means "use the _acme-challenge name", in these cases:
+    Return None, which means "use the usual name", in these cases:
 
     - `conflict` is None, so there is no problem.
-    - app.example.com has already stopped resolving, because of an old challenge record.
-    - `allow_hiding` is True: the user accepts that app.example.com is offline during the challenge.
+    - The host is already offline, because of an old challenge record.
+    - `allow_hiding` is True: the user accepts that the host is offline during the challenge.
     """
     if conflict is None or conflict.is_already_offline or allow_hiding:
         return None

@@ -127,11 +127,12 @@ def remove_entries(
 
     Return the number of deleted records, and an error for each record that might still exist.
 
-    A record that cannot be found is ignored, unless it is listed in one of these arguments:
+    If a record is not found in FreeNS, the record is normally ignored. Two arguments change that:
 
-    - `unanswered`: FreeNS never answered the request to create the record, and might still
-      create it. The result includes an error for the record.
-    - `stored`: FreeNS confirmed that it created the record. A warning is logged.
+    - `stored` lists the records that FreeNS confirmed earlier. If one of these is not found, a
+      warning is logged.
+    - `unanswered` lists the records whose creation request got no response. If one of these is not
+      found, an error is returned, because FreeNS might still create the record.
     """
     entries = dict.fromkeys(entries)
     records_by_zone = account.records_by_zone(entry.zone for entry in entries)

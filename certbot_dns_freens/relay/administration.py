@@ -101,9 +101,8 @@ def grant_names(
 def _merged(before: Grant, added: Grant) -> Grant:
     """Add more domains to the permissions of a relay client, and return the result.
 
-    `before` holds the client's current permissions, and `added` holds the new domains. The secret
-    does not change. If a domain is in both, its saved CNAME targets are replaced with the newer
-    ones from `added`.
+    `before` holds the client's current permissions, and `added` holds the new domains. If a domain
+    is in both, the entry from `added` is used. The client's secret does not change.
     """
     sources = {chain[0] for chain in added.chains}
     kept = [chain for chain in before.chains if chain[0] not in sources]
@@ -114,8 +113,8 @@ def _merged(before: Grant, added: Grant) -> Grant:
 def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
     """Follow CNAME records from an `_acme-challenge` name, and return every name in the chain.
 
-    Raise an error if a CNAME record in the chain is a wildcard, or points to a wildcard. In both
-    cases, one TXT record would validate every domain that the wildcard matches.
+    Raise an error if the chain includes a wildcard name, such as *.example.com. Many domains share
+    the answer of a wildcard, so one TXT record would prove control of all those domains.
     """
     chain = placer.place(name).chain
     for source, target in zip(chain, chain[1:]):
@@ -141,16 +140,13 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
 
 
 def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameChain]:
-    """Look up the CNAME chain for a made-up subdomain of `base`.
+    """Look up the CNAME chain for a made-up subdomain of `base`, as a test of the DNS set-up.
 
-    If `base` is example.com, the chain starts at _acme-challenge.any-new-name.example.com. The
-    caller uses the chain to test whether the relay would accept challenges for real subdomains.
+    If `base` is example.com, the chain starts at _acme-challenge.any-new-name.example.com. Return a
+    list with that one chain.
 
-    The result depends on the zones of the FreeNS account:
-
-    - If `base` is in one of the zones, return a list with that one chain.
-    - If not, but a subdomain such as dev.example.com is a zone, return an empty list.
-    - In all other cases, raise an error.
+    If FreeNS hosts only some subdomains of `base`, there is nothing to test, so return an empty
+    list. If FreeNS hosts no part of `base`, raise an error.
     """
     if account.zone_for(base):
         return [placer.place(challenge_name(below(base, "any-new-name"))).chain]

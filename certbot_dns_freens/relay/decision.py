@@ -1,4 +1,4 @@
-"""The relay's authorization rules: which DNS records a client host may change and see.
+"""The relay's authorization rules: which DNS records a client host is allowed to change and see.
 
 The user grants each client host a list of domains. A host must never be able to validate any other
 domain. There are two kinds of grant.
@@ -7,15 +7,11 @@ A grant for one domain, such as app.example.com, lets the host write TXT records
 That name is normally `_acme-challenge.app.example.com`. If that name had a CNAME record when the
 user granted the domain, the host writes at the CNAME target.
 
-A grant for a subtree, such as `**.preview.example.com`, includes preview.example.com and all of its
-subdomains. The relay refuses two kinds of TXT record that would also validate a domain outside the
-subtree:
-
-- A TXT record at the target of another domain's CNAME record. For example, suppose that
-  `_acme-challenge.shop.example.com` points to `_acme-challenge.a.preview.example.com`. A TXT record
-  at the second name would also validate shop.example.com.
-- A wildcard record outside the subtree, such as `*.example.com`. That record would validate every
-  domain that it matches.
+A grant for a subtree, written as `**.preview.example.com`, includes preview.example.com and all of
+its subdomains. Even inside the subtree, the relay refuses a TXT record that would also validate an
+outside domain. Suppose that `_acme-challenge.shop.example.com` is a CNAME that points to
+`_acme-challenge.a.preview.example.com`. A TXT record at the second name would validate
+shop.example.com, so the relay refuses that record.
 
 Nothing in this module uses the network. The caller collects the DNS data first.
 """
@@ -111,8 +107,8 @@ def decide(
     Return the record to write, or raise `Refusal`.
 
     `pending` lists the TXT records that the relay has already accepted, but that the FreeNS API
-    might not show yet. The relay allows only a limited number of TXT records at a wildcard name,
-    such as *.example.com. The pending records count toward that limit.
+    might not show yet. They are needed because some DNS names have a limit on the number of TXT
+    records.
     """
     check_change(grant, Change(True, request.name, request.value))
     name = _granted_target(grant, request, snapshot)
@@ -177,9 +173,9 @@ def challenge_names(grant: Grant, name: Name) -> list[Name]:
 def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> set[Name]:
     """Find the CNAME targets where a TXT record would validate a domain outside `grant`.
 
-    For example, `grant` does not allow the client to use shop.example.com, and
-    _acme-challenge.shop.example.com is a CNAME that points to acme.example.com. The result includes
-    acme.example.com, because a TXT record there would validate shop.example.com.
+    Suppose that shop.example.com is not in `grant`, and that _acme-challenge.shop.example.com is a
+    CNAME that points to acme.example.com. The result then includes acme.example.com, because a TXT
+    record there would validate shop.example.com.
 
     The search also follows wildcard CNAME records and longer CNAME chains.
     """
@@ -215,16 +211,10 @@ def visible_records(
 
     The client sees:
 
-    - The TXT records that it created.
-    - The CNAME and NS records that affect its domains.
-    - Wildcard records, such as *.example.com, that match its domains.
-
-    The wildcard records let the client detect a risk. Creating _acme-challenge.app.example.com can
-    stop *.example.com from matching app.example.com, which then goes offline. In two cases, the
-    client does not need to know this, so the wildcard records are left out:
-
-    - The relay can keep app.example.com online, by writing the TXT record at *.example.com.
-    - The user accepts that app.example.com goes offline, and has enabled `allow_hiding`.
+    - The TXT records that the client created.
+    - The CNAME and NS records that affect the client's domains.
+    - Any wildcard DNS record that would cause the relay to refuse the client's challenges. The
+      client uses that record to explain the problem to its user.
     """
     zone_records = snapshot.zone_records(zone)
     shown = []
@@ -246,6 +236,9 @@ def visible_records(
     wildcards = {conflict.wildcard for conflict in conflicts if conflict}
     wildcards.update(each for each in zone_records.wildcards if grant.covers(each.parent()))
     for wildcard in sorted(wildcards):
+        # A challenge record can stop a wildcard from matching a host, which then goes offline. The
+        # relay refuses the record unless the user accepts the outage (`allow_hiding`), or the relay
+        # can avoid the outage by writing the TXT record at the wildcard.
         if snapshot.allow_hiding or not _wildcard_refusal_reason(
             wildcard, [], grant, zone, snapshot
         ):
@@ -301,14 +294,15 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
 def _wildcard_refusal_reason(
     wildcard: Name, values: Collection[str], grant: Grant, zone: Zone, snapshot: AccountSnapshot
 ) -> str | None:
-    """Check whether a relay client is allowed to write a TXT record at a wildcard name.
+    """Check whether a relay client is allowed to write a TXT record at a wildcard DNS name.
 
     Return None if the record is allowed, or else the reason for refusing it.
 
-    A TXT record at *.example.com can validate many domains, and the client needs permission for all
-    of them. They include the subdomains of example.com. They can also include an unrelated domain:
-    for example, _acme-challenge.example.org might be a CNAME that points to x.example.com.
+    A wildcard such as *.example.com answers the `_acme-challenge` queries for many domains. The
+    client needs permission for all of those domains.
     """
+    # A TXT record at the wildcard would also validate an unrelated domain if that domain has a
+    # CNAME record such as `_acme-challenge.example.org CNAME x.example.com`.
     base = wildcard.parent()
     if not grant.covers(base):
         return "a TXT record at the wildcard would also validate domains outside this host's grant"

@@ -1,4 +1,4 @@
-"""Read, reload and edit the hosts file, which lists the machines that may use the relay.
+"""Read, reload and edit the hosts file, which lists the machines that can use the relay.
 
 The file has one section for each machine, with its secret and the domain names that it is allowed
 to get certificates for:
@@ -10,9 +10,9 @@ to get certificates for:
         example.org -> _acme-challenge.app.example.com
         **.preview.example.com
 
-The line with `->` means that `_acme-challenge.example.org` was a CNAME record when the user added
-example.org. The name after `->` was the CNAME target at that time. `**.NAME` means NAME and all of
-its subdomains.
+The line with `->` is for a domain whose `_acme-challenge` name is a CNAME. The machine can write
+its TXT records only at the CNAME target that the line gives. `**.NAME` means NAME and all of its
+subdomains.
 
 Error messages never quote a line of the file, because the line might contain a secret.
 """
@@ -61,13 +61,10 @@ class InvalidHostsFile(FreensError):
 class HostsFile:
     """The list of the relay's clients, reloaded whenever the hosts file changes.
 
-    The list gives a secret and the allowed domain names for each client. Two attributes hold it:
+    The list gives a secret and the allowed domain names for each client.
 
-    - `last_valid` is the list from the last version of the file that had no errors.
-    - `last_read` is the list that authorizes requests. It normally equals `last_valid`.
-
-    The user can revoke a client by deleting its secret, even while the file has errors. That client
-    is then removed from `last_read`, but stays in `last_valid`.
+    While the file has errors, the relay keeps using the last valid version. The user can still
+    revoke a client during that time, by deleting the client's secret from the file.
     """
 
     def __init__(self, path: Path, *, had_hosts: bool) -> None:
@@ -76,8 +73,11 @@ class HostsFile:
         self._stamp: object = None
         self._problem: str | None = None
         self._had_hosts = had_hosts
-        # This raises an error if the file is invalid, so that the relay does not start.
+        # The clients that are allowed to send requests now. If the file is invalid at start-up,
+        # `read_grants` raises an error, so that the relay does not start.
         self.last_read = Grants(read_grants(path))
+        # The clients in the last version of the file that had no errors. Records are cleaned up
+        # according to this version, so that a mistake in the file does not delete any.
         self.last_valid: Grants | None = None
         self.refresh()
 

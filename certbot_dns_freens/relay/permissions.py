@@ -61,17 +61,15 @@ class Grant:
         return [*map(describe, self.chains), *(SUBTREE + show(base) for base in self.subtrees)]
 
     def covers(self, domain: Name) -> bool:
-        """Return True if this grant allows `domain` together with all of its subdomains.
-
-        For example, a grant for `**.example.com` covers example.com and app.example.com.
-        """
+        """Return True if the client is allowed to use `domain` and all of its subdomains."""
         return any(domain.is_subdomain(base) for base in self.subtrees)
 
     def chains_for(self, name: Name) -> list[CnameChain]:
-        """Return the allowed CNAME chains that start or end at `name`.
+        """Return the CNAME chains of this client's domains that start or end at `name`.
 
-        For example, the chain (_acme-challenge.app.example.com, acme.example.com) is returned for
-        either of those two names.
+        An ACME client sends either the `_acme-challenge` name or its final CNAME target, so this
+        method accepts both. For example, the chain (_acme-challenge.app.example.com,
+        acme.example.com) is returned for either of its two names.
         """
         return [chain for chain in self.chains if name in (chain[0], chain[-1])]
 
@@ -122,9 +120,11 @@ class Grants:
     def find_by_secret(self, secret: str) -> Grant | None:
         """Return the permissions of the relay client with this secret, or None if there is none.
 
-        A client's previous secret also matches, even if that secret has expired. The lookup uses a
-        hash of the secret, so an attacker learns nothing by measuring how long the lookup takes.
+        This method also finds a client by its previous secret. The caller must check that such a
+        secret has not expired.
         """
+        # The lookup uses a hash of the secret, so an attacker learns nothing by measuring its
+        # duration.
         return self._by_secret.get(_fingerprint(secret))
 
     @cached_property

@@ -123,16 +123,16 @@ class Relay:
     ) -> AccountSnapshot:
         """Fetch the DNS records that the relay needs to authorize a request.
 
-        Normally, only the zones that contain `names` are fetched.
-
-        If the client is allowed to use all subdomains of a domain (`**.example.com`), every zone of
-        the account is fetched. The reason is that _acme-challenge.example.org, in another zone,
-        might be a CNAME that points to one of those subdomains. The relay must see that CNAME to
-        stop the client from validating example.org.
+        Normally, only the zones that contain `names` are fetched. If the client is allowed to use
+        all subdomains of some domain, every zone of the account is fetched.
         """
+        # A name in another zone, such as _acme-challenge.example.org, might be a CNAME that points
+        # to one of those subdomains. By writing a TXT record there, the client could validate
+        # example.org. The relay can prevent this only if it knows about the CNAME.
         records_by_zone = account.records_by_zone(filter(None, map(account.zone_for, names)))
         if grant.subtrees:
             others = [zone for zone in account.all_zones().values() if zone not in records_by_zone]
+            # The other zones are only searched for CNAME records, so cached data is good enough.
             records_by_zone |= self.upstream.recent_records_by_zone(account, others)
         return AccountSnapshot(
             account.zones(), records_by_zone, grants.aliases, account.settings.allow_hiding
@@ -142,7 +142,7 @@ class Relay:
         """Return the name of the DNS zone that contains `name`.
 
         The relay uses the result to answer the SOA query that an RFC 2136 client sends before an
-        update. Return None if `name` is unrelated to the domains that clients are allowed to use.
+        update. Return None if no client of the relay has a domain or a CNAME target in that zone.
         """
         name = name.canonicalize()
         grants = self.hosts.current()
@@ -162,12 +162,11 @@ class Relay:
 
     @contextmanager
     def _request_slot(self, host: str) -> Iterator[Account]:
-        """Wait until a client host is allowed to start another request.
+        """A context manager that limits the number of parallel requests from one client host.
 
-        Yield the FreeNS account to use for the request.
-
-        Each host can run only a few requests at the same time. Without this limit, one busy host
-        could use up the capacity of the FreeNS API, or all of the relay's sockets.
+        It waits until the host is allowed to start another request, and then yields a FreeNS API
+        client. Without this limit, one busy host could use up the capacity of the FreeNS API, or
+        all of the relay's sockets.
 
         A `FreensError` in the `with` block is converted to a `Refusal` with HTTP status 502.
         """
@@ -263,9 +262,10 @@ class HostRequest:
     def _follow_cnames(self, name: Name) -> dict[Name, Name]:
         """Look up where the CA will search for the requested TXT record.
 
-        `name` is the name in the request: an `_acme-challenge` name, or its CNAME target. The
-        result maps each matching `_acme-challenge` name to the end of its CNAME chain, such as
-        {_acme-challenge.app.example.com: acme.example.com}.
+        Return a dict that maps an `_acme-challenge` name to the end of its CNAME chain, such as
+        {_acme-challenge.app.example.com: acme.example.com}. The client can give either of those two
+        names as `name`. If several of the client's domains share the target, the dict has an item
+        for each domain.
 
         If a chain ends outside the FreeNS account, log a warning and skip that chain.
         """
@@ -384,11 +384,10 @@ class HostRequest:
         return {change.name, *(chain[-1] for chain in self.grant.chains_for(change.name))}
 
     def _matching_records(self, change: Change) -> list[OwnedRecord]:
-        """Find the TXT records that a delete request (`change`) refers to.
+        """Return this client's own TXT records that match a delete request (`change`).
 
-        Only this client's own records are returned. If the name in the request is a CNAME, records
-        at the CNAME target match too. Changing the CNAME does not prevent a match: a record that
-        was created at the old target is still found.
+        A record matches if it was requested under the name in `change`, or if it is stored at that
+        name's CNAME target. If `change` has a TXT value, the value must match too.
         """
         names = self._names_to_match(change)
         return [

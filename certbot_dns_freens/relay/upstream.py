@@ -86,10 +86,9 @@ class Upstream:
     def recent_records_by_zone(
         self, account: Account, zones: Iterable[Zone]
     ) -> dict[Zone, ZoneRecords | FreensError]:
-        """Return each zone's records, from a cache that might be up to 30 seconds old.
+        """Return each zone's DNS records, from a cache that might be up to 30 seconds old.
 
-        The result is used only to search for CNAME records. If a zone's records cannot be fetched,
-        the result holds the error for that zone.
+        If a zone's records cannot be fetched, the result holds the error for that zone.
         """
         records_of = partial(self._recent_zone_records, account)
         return run_each(account.deadline, records_of, zones, MAX_CONNECTIONS)

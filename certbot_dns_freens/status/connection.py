@@ -1,4 +1,4 @@
-"""A TCP or TLS connection with limits on its total time and on the data that it receives."""
+"""A TCP or TLS connection with a time limit, and a limit on the number of bytes received."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ class Unreachable(FreensError):
 
 
 class LimitedConnection:
-    """A TCP or TLS connection with limits on its duration and on the data that it receives.
+    """A TCP or TLS connection with a time limit, and a limit on the number of bytes received.
 
     The limits prevent a server from blocking the caller forever. Reading from the connection
     raises:
 
-    - `TimeoutError` if the connection's total time, or the time set by `start_step`, has run out.
-    - `Unreachable` if the server has sent more than `MAX_RECEIVED_BYTES`.
-    - `Cancelled` as soon as `deadline` is cancelled.
+    - `TimeoutError` if the time limit has passed.
+    - `Unreachable` if the server has sent too many bytes.
+    - `Cancelled` if another thread has cancelled the operation, for example after Ctrl-C.
 
     TLS uses memory buffers (`ssl.MemoryBIO`), so that these limits also apply to encrypted data.
     """

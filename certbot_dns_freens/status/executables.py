@@ -18,8 +18,8 @@ DEFAULT_PROGRAM_DIRECTORIES = [
     "/usr/bin",
     "/sbin",
     "/bin",
+    "/snap/bin",
 ]
-DEFAULT_PROGRAM_DIRECTORIES += ["/snap/bin"]
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 
 

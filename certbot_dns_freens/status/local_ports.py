@@ -59,7 +59,7 @@ SWITCH_ADVICE = (
 class ServedCertificate(NamedTuple):
     """A certificate that was received from a local TLS port.
 
-    `name` is the domain name that was being checked. The certificate is always valid for that name.
+    `name` is the domain name that was requested. The certificate always covers that name.
     """
 
     name: Name
@@ -129,13 +129,10 @@ def _check_served_instead(
     others: list[ServedCertificate],
     serials: Collection[str],
 ) -> Iterator[Finding]:
-    """Yield findings if this host serves an outdated certificate in place of `stored`.
+    """Report any outdated certificate that this machine serves for the domains of `stored`.
 
-    `stored` is a certificate on disk. `others` holds the certificates that the local ports sent for
-    the domains of `stored`. The caller leaves out the latest version of every certificate that
-    certbot or lego renews.
-
-    A certificate in `others` is outdated in two cases:
+    `stored` is a certificate on disk. `others` holds the served certificates to check. A served
+    certificate is outdated in two cases:
 
     1. It is an older version of `stored`. The server was not reloaded after a renewal.
     2. It is overdue for renewal, and was not found on disk. `serials` holds the serial numbers of
@@ -166,7 +163,7 @@ def _check_unmanaged(
     ports: set[int],
     fresh_names: set[Name],
 ) -> Iterator[Finding]:
-    """Report a certificate that is overdue for renewal, if neither certbot nor lego renews it.
+    """Report a certificate that will expire soon and has no certbot or lego configuration.
 
     If any local port serves the certificate (`ports` is not empty), yield a failure.
 
@@ -174,7 +171,7 @@ def _check_unmanaged(
     use the certificate. Skip this warning in two cases:
 
     - The certificate has already expired.
-    - This host serves up-to-date certificates for all the same domains. `fresh_names` holds the
+    - This machine serves up-to-date certificates for all the same domains. `fresh_names` holds the
       domains that have such a certificate.
     """
     now = time.time()

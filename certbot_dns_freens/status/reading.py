@@ -44,17 +44,18 @@ class FindingCollector:
         may_be_obsolete: bool = False,
         is_shared: bool = False,
     ) -> Iterator[None]:
-        """Catch a `FreensError` or `OSError` in the `with` block, and add a failure to `findings`.
+        """Catch an error while a certificate's files are being read, and record it as a failure.
 
-        The arguments change how a `FreensError` is reported:
+        This context manager catches `FreensError` and `OSError`. The optional arguments change how
+        a `FreensError` is reported:
 
-        - `remedy` is advice for the user. If given, it replaces the advice in the error.
+        - `remedy` replaces the advice in the error.
         - `commands` are shell commands to show after `remedy`.
-        - `may_be_obsolete` allows the `status` command to suggest deleting the certificate.
+        - `may_be_obsolete` lets the report suggest deleting the broken certificate, as an
+          alternative to `remedy`.
         - `is_shared` marks the failure as a problem that affects other certificates too.
 
-        `commands` and `may_be_obsolete` have no effect without `remedy`. All four arguments are
-        ignored for a "permission denied" error.
+        The arguments are ignored for a "permission denied" error.
         """
         try:
             yield

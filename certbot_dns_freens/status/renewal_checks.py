@@ -1,4 +1,4 @@
-"""Check that certbot and lego renew their certificates on time, and can renew them again.
+"""Check that no certbot or lego renewal is overdue, and that the next renewal will work.
 
 This module runs the read-only checks of `freens-acme check` on each certificate's domains. It uses
 the same FreeNS API key as the certificate's next renewal.
@@ -48,13 +48,14 @@ class RenewalResults(NamedTuple):
 def check_renewals(
     descriptions: Sequence[CertificateDescription], other_ca: str | None
 ) -> RenewalResults:
-    """Check each certificate's expiry date, FreeNS API key and domains.
+    """Check each certificate's expiry date, FreeNS API key, DNS set-up and CAA records.
 
     Certificates that have the same FreeNS settings are checked together, to avoid repeated API
     calls.
 
-    `other_ca` is the value of the --ca option: the domain name that identifies a CA in CAA records,
-    such as "pki.goog". `other_ca` is ignored for certificates from Let's Encrypt.
+    `other_ca` is the name to look for in the CAA records, such as "pki.goog", for certificates that
+    are not from Let's Encrypt. If `other_ca` is None, the name is read from the CA's ACME
+    directory.
     """
     directories = Memo()
 
@@ -117,15 +118,14 @@ def _has_no_domain_at_freens(description: CertificateDescription, placer: Placer
 
 
 def _downgrade_if_not_urgent(finding: Finding, description: CertificateDescription) -> Finding:
-    """Turn a finding about a temporary outage into a notice, so that it triggers no alert.
+    """Turn a check result about a temporary outage into a notice, which triggers no alert.
 
-    A warning about an outage always becomes a notice, because the warning means only that a check
-    could not run.
+    - A warning about an outage always becomes a notice, because it means only that a check could
+      not run.
+    - A failure, such as "the FreeNS API is down", becomes a notice if the next renewal is more than
+      a week away. The outage will probably be over by then.
 
-    A failure, such as "the FreeNS API is down", becomes a notice only if the next renewal is more
-    than a week away. An earlier renewal could fail because of the outage.
-
-    Return all other findings unchanged.
+    Return all other results unchanged.
     """
     certificate = description.certificate
     if not (finding.is_transient and certificate):

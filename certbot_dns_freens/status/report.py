@@ -39,13 +39,13 @@ class Result(NamedTuple):
 
     @property
     def has_own_alert(self) -> bool:
-        """Return True if this certificate has a warning or failure that is specific to it.
+        """Return True if the report should explain how to ignore this certificate.
 
-        The report then suggests adding the certificate to the ignore list in status.ini.
+        Both of these conditions must be true:
 
-        General problems, such as a rejected API key or a temporary outage, do not count. Ignoring
-        one certificate would not help with them. If a general problem is a failure, the result is
-        always False, because the user should fix that problem first.
+        - The certificate has a warning or a failure that is specific to it.
+        - The certificate is not affected by a general failure, such as a rejected API key. The user
+          should fix a general failure first.
         """
         alerts = [each for each in self.findings if each.needs_attention]
         shared = [each for each in alerts if isinstance(each, HostFinding) or each.is_transient]

@@ -70,7 +70,10 @@ class StatusIni:
 
 
 def ignore_line(source: str) -> str:
-    """Return the status.ini line `ignore = SOURCE` for a certificate's path or HOST:PORT."""
+    """Return the line for status.ini that turns off the alerts for one certificate.
+
+    `source` identifies the certificate. It is either a file path or the HOST:PORT of a server.
+    """
     needs_quotes = any(character in source for character in "#;'")
     return f'ignore = "{source}"' if needs_quotes else f"ignore = {source}"
 

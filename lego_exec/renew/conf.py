@@ -115,10 +115,11 @@ class LegoConf:
 
     @property
     def extra_formats(self) -> dict[str, str]:
-        """Return the enabled file formats, as a dict with the keys "pem" and "pfx".
+        """Return a dict with one item for each optional file format that the user has turned on.
 
-        A key is present only if its flag, --pem or --pfx, is turned on. The value for "pfx" is a
-        hash of the .pfx password and encryption format. The value for "pem" is always "".
+        With --pem, the dict has the item `"pem": ""`. With --pfx, it has the item `"pfx": HASH`.
+        The hash covers the .pfx password and encryption format, so that a later run can detect a
+        change to them.
         """
         digests = {"pem": "", "pfx": pfx_digest(self.pfx_password, self.flag_value("--pfx.format"))}
         return {name: digest for name, digest in digests.items() if self.switch(f"--{name}")}

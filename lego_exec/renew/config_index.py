@@ -7,9 +7,9 @@ certificate. This often happens with a backup:
     lego.conf       DOMAINS="app.example.com www.example.com"
     lego-old.conf   DOMAINS="app.example.com"
 
-Both config files would write app.example.com.crt. `lego-renew` runs only the config file that
-issued the current certificate, and reports the other config file. If neither of them issued the
-certificate, `_ownership_rank` decides which one runs.
+Both config files would write app.example.com.crt. `lego-renew` runs only the config file that was
+used to obtain the current certificate, and reports the other config file. If neither config file
+was used, `_ownership_rank` decides which one runs.
 
 The user might give only one config file on the command line. To notice a conflict in that case too,
 `ConfigIndex` also reads the lego*.conf files in the same directory and in /etc/freens.
@@ -62,9 +62,9 @@ class ConfigIndex:
     def check_main_domain(self, conf: LegoConf) -> None:
         """Raise an error if `conf` would overwrite the certificate of another config file.
 
-        Two config files write the same files if they have the same LEGO_PATH and the same first
-        domain in DOMAINS. Only one of them passes this check, normally the config file that issued
-        the current certificate.
+        Two config files conflict if they have the same LEGO_PATH and the same first domain in
+        DOMAINS. Only one of the two passes this check. That is normally the config file that was
+        used to obtain the current certificate.
         """
         candidates = self.by_main_domain[conf.certificates_directory, conf.stem]
         owner = min(candidates, key=_ownership_rank) if len(candidates) > 1 else conf
@@ -78,10 +78,10 @@ class ConfigIndex:
             )
 
     def is_unindexed_config(self, identity: str) -> bool:
-        """Return True if a config file exists on disk but is missing from this index.
+        """Return True if the path `identity` is an existing config file that is not in this index.
 
-        Such a file might still be in use, for example by a separate cron job. `identity` is the
-        path of the file, with symlinks resolved.
+        Such a file might still be in use, for example by a separate cron job. `identity` must have
+        its symlinks resolved.
         """
         if identity in self._confs or not os.path.isfile(identity):
             return False
@@ -90,16 +90,13 @@ class ConfigIndex:
             Path(identity).parent == DEFAULT_CONFIG_FILE.parent and is_blank(Path(identity))
         )
 
-    def find_stems(self, conf: LegoConf, keys: Iterable[str]) -> set[str]:
+    def find_stems(self, conf: LegoConf, search_terms: Iterable[str]) -> set[str]:
         """Search LEGO_PATH for certificate files that might belong to the config file `conf`.
 
-        Return the file names without extension, such as {"app.example.com"}.
+        Return the file names without extension, such as {"app.example.com"}. The result includes:
 
-        Every certificate that was issued with `conf` is included. So is every certificate that
-        matches a search term in `keys`. A search term is one of these:
-
-        - A certificate's serial number.
-        - A file name without extension. This also matches `lego-renew`'s copies of that file.
+        - Every certificate that was obtained with `conf`.
+        - Every certificate whose serial number, file name or main domain is in `search_terms`.
         """
         index = self._indexes.setdefault(conf.certificates_directory, defaultdict(set))
         if not index:
@@ -109,7 +106,7 @@ class ConfigIndex:
                     index[key].add(stem)
         # Remember the matches. After a renewal the serial number is different, so the same search
         # would no longer find them.
-        index[conf.identity].update(*(index[key] for key in keys if key))
+        index[conf.identity].update(*(index[term] for term in search_terms if term))
         return index[conf.identity]
 
 
@@ -125,7 +122,7 @@ def _ownership_rank(conf: LegoConf) -> tuple[bool, bool, int, str]:
     If several config files would write the same certificate file, only the best one is run. The
     preferences are, in this order:
 
-    1. The config file that issued the current certificate.
+    1. The config file that was used to obtain the current certificate.
     2. A config file that lists all the domains of that certificate.
     3. The config file with the shortest name, because a backup usually has a longer name.
     """

@@ -1,16 +1,19 @@
-"""Decide whether a config file needs a new certificate. Nothing here changes a file.
+"""Decide whether to order a new certificate for a config file. Nothing here changes a file.
 
 `decide` compares the certificate on disk with the config file. The function either returns an
 `Order` that says what to ask lego for, or raises an error to refuse the renewal.
 
 A refusal is serious: it is repeated on every run, and the certificate expires unless the user acts.
-For this reason, a renewal is refused only in these cases, and `--force` overrides each refusal:
+For this reason, a renewal is refused only in these cases:
 
-- The renewal would remove a domain from a certificate that this config file did not issue.
-- The renewal would replace a private key that --reuse-key is meant to keep.
-- The renewal would replace a production certificate with a staging certificate.
-- The renewal would overwrite a certificate that belongs to another config file.
-- The reload hook moves each new certificate away, so every run would order another certificate.
+- It would remove a domain from a certificate that was not obtained with this config file.
+- It would replace a private key that --reuse-key is meant to keep.
+- It would replace a production certificate with a staging certificate.
+- It would overwrite a certificate that belongs to another config file.
+- The user's reload hook removed the last certificate from LEGO_PATH, for example with `mv`. Without
+  the refusal, every run would order another certificate.
+
+The user can order a certificate anyway with `lego-renew --force`.
 """
 
 from __future__ import annotations
@@ -35,7 +38,7 @@ LEGO_5_FLAG = "--deploy-hook"
 
 
 class Need(Enum):
-    """The kind of request that lego has to make to the CA."""
+    """What lego has to do: order a new certificate, renew one, or only ask the CA for advice."""
 
     NEW = "order a certificate that is not linked to an earlier certificate"
     RENEWAL = "renew the stored certificate, with the same account at the same CA"
@@ -228,8 +231,8 @@ def _why_key_cannot_be_reused(
     For example, lego cannot reuse the key if the key's certificate is missing, or if --key-type has
     changed.
 
-    `keys` are the certificate's private key files. `key_type` is the type of key to request.
-    `lego_flags` holds the flags that the installed lego supports.
+    `keys` lists the private key file and any copies of it. `key_type` is the type of key to
+    request. `lego_flags` holds the flags that the installed lego supports.
     """
     if not stored.has_pair:
         return "the certificate for that key is missing or damaged"
@@ -265,8 +268,7 @@ def _check_safe_to_replace(stored: StoredCertificate) -> None:
         )
         remedy = (
             f"If you no longer use {stored.conflicting_config}, delete that config file. Or, to "
-            "replace "
-            "the certificate anyway"
+            "replace the certificate anyway"
         )
         raise _refusal(conf, problem, remedy)
     was_issued_for_conf = record.conf == conf.identity and not record.is_taken_over

@@ -3,21 +3,21 @@
 lego always writes app.example.com.crt and app.example.com.key. With --pem or --pfx it also writes
 the certificate and its private key together, to app.example.com.pem or app.example.com.pfx. These
 are the "extra formats". Users also create or change such files themselves, often in a reload hook,
-so the file name alone does not show that a file may be overwritten. The rules are:
+so `lego-renew` must be careful about overwriting them. The rules are:
 
-1. --pem and --pfx in the config file turn a format on, and --pem=false and --pfx=false turn it off.
-   If --pem is not set at all, an existing .pem file is renewed if it looks as if lego wrote it:
-   the file starts with the current chain, followed by the private key.
-2. An existing file without a private key is never overwritten. Other users might be able to read
-   that file, and the new file would contain the key.
-3. If no .pfx password is configured, a .pfx file with the user's own password is not overwritten.
-4. A problem with one of these files never stops a renewal.
-5. When the user turns a format on or changes its settings, one new certificate is ordered. These
+1. --pem and --pfx in the config file turn a format on. --pem=false and --pfx=false turn it off.
+2. Without any --pem flag, an existing .pem file is renewed only if it looks as if lego wrote it.
+3. An existing file without a private key is never overwritten. That file might be world-readable,
+   and the new content would include the key.
+4. If an existing .pfx file has a password that `lego-renew` does not know, the file is overwritten
+   only after the user has set --pfx.pass.
+5. A problem with one of these files never stops a renewal.
+6. When the user turns a format on or changes its settings, one new certificate is ordered. These
    files never cause an order for any other reason.
-6. A file that holds an older certificate is reported on every run, until it is updated or deleted,
+7. A file that holds an older certificate is reported on every run, until it is updated or deleted,
    or its format is turned off.
 
-For example, a hook exports app.example.com.pfx, and the config file has no --pfx. `lego-renew`
+Suppose that a hook exports app.example.com.pfx, and that the config file has no --pfx. `lego-renew`
 never writes that file. But if the hook stops updating the file, `lego-renew` reports it.
 """
 
@@ -103,7 +103,7 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
 
 
 def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Iterator[Diagnosis]:
-    """Yield a problem for each .pem or .pfx file that is outdated, missing or cannot be written.
+    """Yield a message for each .pem or .pfx file that is outdated, missing or cannot be written.
 
     A format that is turned off with --pem=false or --pfx=false is not checked.
     """

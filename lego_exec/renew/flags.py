@@ -1,8 +1,7 @@
 """Read the user's lego flags from LEGO_FLAGS and from variables such as LEGO_PFX.
 
-lego 5 renamed several flags of lego 4. A config file may use either name with either version. For
-example, --days and --renew-days are both stored as --days, and the flag is passed to lego under the
-name that the installed version supports.
+lego 5 renamed several flags of lego 4. For example, --days became --renew-days. A config file can
+use either name, because this module translates each flag for the installed version of lego.
 """
 
 from __future__ import annotations
@@ -55,8 +54,8 @@ class Flag(NamedTuple):
     def word(self, known: Collection[str]) -> str:
         """Return this flag as one command-line argument, such as --days=30.
 
-        `known` holds the flags that the installed lego supports. If that version has renamed the
-        flag, the new name is used, such as --renew-days=30.
+        `known` holds the flags that the installed lego supports. If the installed lego has another
+        name for the flag, that name is used, such as --renew-days=30.
         """
         name = spelling(self.name, known) or self.name
         return name if self.value is None else f"{name}={self.value}"

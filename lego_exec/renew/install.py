@@ -9,13 +9,6 @@ certificate with the wrong key. To prevent that, a renewal has three steps:
 
 If step 3 is interrupted, the next run finds the ready directory and repeats that step, without
 ordering another certificate.
-
-Besides lego's files, the ready directory holds two JSON files. note.json records how the new
-certificate was issued. stems.json has three lists:
-
-- "stems" lists the names for the installed files, without extension, such as app.example.com.
-- "files" lists the files that lego wrote.
-- "left" lists the .pem and .pfx files that must not be replaced.
 """
 
 from __future__ import annotations
@@ -139,7 +132,10 @@ def verify(stored: StoredCertificate, order: Order) -> Certificate | None:
 
 
 def commit(stored: StoredCertificate, order: Order, certificate: Certificate) -> None:
-    """Mark the verified certificate in the work directory as ready to install."""
+    """Save the details of a newly obtained certificate, and queue its files for installation.
+
+    The files stay in a temporary directory until the `install` function is called.
+    """
     conf = stored.conf
     record = IssuanceRecord(
         serial=certificate.serial,
@@ -161,13 +157,11 @@ def commit(stored: StoredCertificate, order: Order, certificate: Certificate) ->
 
 
 def commit_copies(stored: StoredCertificate, order: Order) -> None:
-    """Prepare to copy the current certificate to its other file names. Nothing is ordered.
+    """Queue the current certificate for installation again, without contacting the CA.
 
-    lego names its files after the first domain in DOMAINS. If the user changes that domain,
-    `lego-renew` keeps the certificate under both names, such as new.example.com.crt and
-    old.example.com.crt.
-
-    Call the `install` function afterwards to write the copies.
+    This is needed when the certificate is stored under two file names, such as new.example.com.crt
+    and old.example.com.crt, and one of the files is out of date. The next call of the `install`
+    function writes both files.
     """
     prepare_work_directory(stored, order)
     for path in (each for each in order.extra_formats.written if each.stem == stored.stem):
@@ -184,9 +178,8 @@ def commit_copies(stored: StoredCertificate, order: Order) -> None:
 def _mark_ready(stored: StoredCertificate, order: Order, record: IssuanceRecord) -> None:
     """Rename lego's work directory to `ready`, to mark the new certificate as ready to install.
 
-    The `install` function installs only the files in a directory with that name. Before the rename,
-    two files are added to the directory: note.json holds `record`, and stems.json lists the file
-    names to install.
+    Before the rename, two files are added to the directory. note.json says how the certificate was
+    issued, and stems.json says which files to install.
     """
     work = stored.conf.directory / WORK
     files = sorted((work / "certificates").iterdir())
@@ -195,6 +188,9 @@ def _mark_ready(stored: StoredCertificate, order: Order, record: IssuanceRecord)
     write_record(work / "note.json", replace(record, is_reloaded=False))
     extra_formats = {f"{stem}.{name}" for stem in stored.stems for name in FORMATS}
     left = sorted(extra_formats - {path.name for path in order.extra_formats.written})
+    # "stems" lists the names for the installed files, without extension, such as app.example.com.
+    # "files" lists the files that lego wrote. "left" lists the installed .pem and .pfx files that
+    # must not be replaced, for example because the user's own hook creates them.
     contents = {"stems": stored.stems, "files": [path.name for path in files], "left": left}
     replace_file(work / "stems.json", json.dumps(contents))
     work.rename(stored.conf.directory / READY)
@@ -258,9 +254,10 @@ def _can_replace(path: Path) -> bool:
 
 
 def _check_ready(ready: Path, contents: Mapping[str, list[str]], record: IssuanceRecord) -> None:
-    """Raise an error if the directory `ready` has a missing or damaged file.
+    """Raise an error if a file of a new, not yet installed certificate is missing or damaged.
 
-    `contents` was read from stems.json in that directory, and `record` from note.json.
+    `ready` is the directory that holds the files. `contents` lists the expected files, and `record`
+    says how the certificate was issued.
     """
     stems = contents.get("stems")
     try:

@@ -53,13 +53,13 @@ class Lego:
             )
         # A wrapper script may depend on the config file's variables. lego itself does not, so its
         # cached help output can be shared between config files.
-        variables = frozenset((conf.environ if conf.is_wrapped else os.environ).items())
-        self._flags = {"run": _known_flags(conf.program, variables, "run")}
+        environ = frozenset((conf.environ if conf.is_wrapped else os.environ).items())
+        self._flags = {"run": _known_flags(conf.program, environ, "run")}
         self._is_version_5 = LEGO_5_FLAG in self._flags["run"]
         check_layout(conf, is_version_5=self._is_version_5)
         if not self._is_version_5:
-            self._flags[""] = _known_flags(conf.program, variables)
-            self._flags["renew"] = _known_flags(conf.program, variables, "renew")
+            self._flags[""] = _known_flags(conf.program, environ)
+            self._flags["renew"] = _known_flags(conf.program, environ, "renew")
         self.flags: set[str] = set().union(*self._flags.values())
 
     def check_script(self) -> None:
@@ -114,9 +114,9 @@ class Lego:
     def _may_register(self, order: Order) -> bool:
         """Return True if lego 4 might have to register a new ACME account for this order.
 
-        No registration is needed in these cases:
+        The result is False in these cases:
 
-        - lego is given the current certificate and key, as in a renewal.
+        - The order uses the command `lego renew`, which never registers an account.
         - An account already exists at the configured CA.
         """
         conf = self._conf
@@ -177,8 +177,8 @@ class Lego:
     def _renewal_flags(self, order: Order) -> list[str]:
         """Return the flags that tell lego when to renew.
 
-        For an ARI check, lego renews only if the CA asks for an early renewal. For any other order,
-        lego renews now.
+        Normally, the flags make lego renew now. If this run is only an ARI check (RFC 9773), they
+        make lego renew only if the CA asks for an early renewal.
         """
         flags = ["--no-random-sleep"]  # The timer and the cron job have their own random delay.
         if order.need is Need.ARI_CHECK:
@@ -194,21 +194,21 @@ class Lego:
 
 
 @memoized
-def _known_flags(lego: str, variables: frozenset[tuple[str, str]], *action: str) -> set[str]:
-    """Run `lego --help`, and return the set of options that it lists.
+def _known_flags(lego: str, environ: frozenset[tuple[str, str]], *action: str) -> set[str]:
+    """Run `lego --help` to find out which features the installed lego supports.
 
-    The set contains flags, environment variables and .pfx formats, such as "--pem", "$LEGO_PFX" and
-    "SHA256".
+    Return the flags, variable names and .pfx formats that the help text mentions, such as {"--pem",
+    "$LEGO_PFX", "SHA256"}.
 
-    `variables` is the environment to run lego in. `action` is an optional subcommand: with "run",
-    the command is `lego run --help`.
+    `environ` is the environment for the lego process. `action` is an optional subcommand: with
+    "run", the command is `lego run --help`.
     """
     command = [lego, *action, "--help"]
     try:
         usage = subprocess.run(
             command,
             # lego creates its data directory even for --help, so give it a directory that exists.
-            env=without_flags(dict(variables)) | {"LEGO_PATH": "/"},
+            env=without_flags(dict(environ)) | {"LEGO_PATH": "/"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",

@@ -152,10 +152,8 @@ def run_lego(conf: LegoConf, command: list[str], environ: dict[str, str], work: 
 def _read_output(lego: subprocess.Popen[bytes], log: Path, extra_seconds: float) -> Iterator[bytes]:
     """Yield lego's output as it arrives. Raise `TimeoutError` if lego is stuck for too long.
 
-    lego counts as stuck while it prints nothing except retry messages. It does not count as stuck
-    while the `lego-freens` script is running. That script locks the file `log` while it runs.
-
-    `extra_seconds` is added to the normal time limit.
+    lego counts as stuck while it prints nothing except retry messages. The time that lego spends
+    waiting for its DNS script does not count. `extra_seconds` is added to the normal time limit.
     """
     assert lego.stdout
     last_progress = time.monotonic()

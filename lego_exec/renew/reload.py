@@ -18,8 +18,13 @@ from certbot_dns_freens.freens.errors import FreensError
 from .stored import StoredCertificate
 
 HOOK_SECONDS = 120  # lego has the same time limit for its own hooks.
-PATHS = {"CERT_PATH": ".crt", "CERT_KEY_PATH": ".key", "ISSUER_CERT_PATH": ".issuer.crt"}
-PATHS |= {"CERT_PEM_PATH": ".pem", "CERT_PFX_PATH": ".pfx"}
+PATHS = {
+    "CERT_PATH": ".crt",
+    "CERT_KEY_PATH": ".key",
+    "ISSUER_CERT_PATH": ".issuer.crt",
+    "CERT_PEM_PATH": ".pem",
+    "CERT_PFX_PATH": ".pfx",
+}
 
 
 def run_reload_hook(stored: StoredCertificate) -> None:
@@ -59,7 +64,7 @@ def run_reload_hook(stored: StoredCertificate) -> None:
 def _hook_variables(stored: StoredCertificate) -> dict[str, str]:
     """Return the environment variables that lego would give a hook, such as LEGO_CERT_PATH.
 
-    The names of both lego 4 (LEGO_*) and lego 5 (LEGO_HOOK_*) are included.
+    The result includes the variables of lego 4 (LEGO_*) and the variables of lego 5 (LEGO_HOOK_*).
     """
     conf = stored.conf
     facts = {

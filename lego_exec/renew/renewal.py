@@ -32,7 +32,10 @@ from .stored import StoredCertificate, read_stored
 
 
 def renew(conf: LegoConf, config_index: ConfigIndex, *, force: bool) -> int:
-    """Obtain or renew the certificate of one config file if needed, and return the exit status."""
+    """Obtain or renew the certificate that a config file describes, if needed.
+
+    Return the exit status for `lego-renew`.
+    """
     if conf.permissions_warning:
         logger.warning("%s", conf.permissions_warning)
     install.install(conf.directory)

@@ -12,13 +12,15 @@ to
 
     DOMAINS="www.example.com app.example.com"
 
-lego now writes www.example.com.crt. But the web server may still read app.example.com.crt, and the
-certificate in that file would expire unnoticed. So `lego-renew` writes each new certificate to both
-files. In two cases, `lego-renew` leaves app.example.com.crt unchanged:
+lego now writes www.example.com.crt. But the web server might still read app.example.com.crt, and
+the certificate in that file would expire unnoticed. So `lego-renew` writes each new certificate to
+both files.
 
-1. Another config file now has app.example.com as its main domain, and so owns app.example.com.crt.
-2. app.example.com.crt covers an additional domain that the user's config file never listed.
-   Overwriting the certificate would lose that domain.
+In two cases, `lego-renew` leaves app.example.com.crt unchanged:
+
+1. A second config file now has app.example.com as its main domain.
+2. app.example.com.crt also covers a domain that was never in DOMAINS, for example because the user
+   ran lego by hand. Overwriting the certificate would lose that domain.
 
 The `freens-acme status` command checks every certificate in the directory. If a certificate is no
 longer renewed, that command reports the certificate before it expires.
@@ -72,10 +74,11 @@ class StoredCertificate:
 
     @property
     def stems(self) -> list[str]:
-        """Return the file names, without extension, to use when a new certificate is installed.
+        """Return the file names, without extension, under which a new certificate is installed.
 
-        If the user has changed the first domain in DOMAINS, the previous name is included too, for
-        example ["new.example.com", "old.example.com"].
+        There is normally one name, the first domain in DOMAINS. If the user has changed that
+        domain, the certificate is also installed under the previous name, because a server might
+        still read the old file.
         """
         return list(dict.fromkeys([self.conf.stem, self.conf.typed_stem, *self.records]))
 
@@ -96,9 +99,9 @@ class StoredCertificate:
         return self.conf.file(self.stem, extension)
 
     def save_records(self, **changes: Any) -> None:
-        """Write the JSON files that record how this certificate was issued.
+        """Write the JSON files that describe this certificate's issuance and reload status.
 
-        `changes` gives new values for fields of the records, such as `is_reloaded=True`.
+        `changes` gives new values for fields in those files, such as `is_reloaded=True`.
         """
         # Stems that differ only in letter case share one record file. The order is reversed so that
         # the first stem's record is the one that is written.
@@ -149,12 +152,12 @@ def read_stored(conf: LegoConf, config_index: ConfigIndex) -> StoredCertificate:
 
 
 def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]:
-    """Return the certificate files in LEGO_PATH that belong to this config file.
+    """Load the certificates in LEGO_PATH that belong to this config file.
 
-    The file that is named after the first domain in DOMAINS comes first. It is followed by the
-    files that are still named after a previous first domain, such as old.example.com.crt.
+    The certificate that is named after the first domain in DOMAINS comes first. It is followed by
+    any that are still named after a previous first domain, such as old.example.com.crt.
 
-    If there is no certificate yet, the list has one item, whose `certificate` is None.
+    If there is no certificate yet, the list has one empty placeholder.
     """
     current = _StoredFiles(conf, conf.stem)
     serial = current.certificate.serial if current.certificate else ""
@@ -183,7 +186,7 @@ def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]
 def _is_under_earlier_main_domain(
     conf: LegoConf, other: _StoredFiles, current: _StoredFiles
 ) -> bool:
-    """Return True if `other` is a certificate file of `conf` that has an outdated file name.
+    """Return True if `other` is a certificate for this config file, under an old file name.
 
     lego names its files after the "main domain", which is the first domain in DOMAINS. Suppose that
     the user changes that domain from old.example.com to new.example.com. `current` is now
@@ -209,12 +212,14 @@ def _is_under_earlier_main_domain(
 
 
 def _completed_record(conf: LegoConf, files: _StoredFiles) -> IssuanceRecord:
-    """Return the details of how a certificate was issued, and fill in any that are missing.
+    """Return the details of how a certificate was issued, such as the CA and the email address.
 
-    The saved details can be missing or outdated, for example if the user ran lego by hand. Missing
-    values, such as the CA and the email address, are copied from the config file. If they stayed
-    empty, `lego-renew` would conclude that a setting had changed, and would renew unnecessarily.
+    The details normally come from a JSON file that `lego-renew` saved. If the user ran lego by
+    hand, that file is missing or describes an older certificate. The details are then taken from
+    the config file.
     """
+    # If the details stayed empty, `lego-renew` would conclude that a setting had changed, and would
+    # renew unnecessarily.
     record, certificate = files.record, files.certificate
     if certificate is None:
         return record
@@ -239,21 +244,23 @@ def _completed_record(conf: LegoConf, files: _StoredFiles) -> IssuanceRecord:
 
 
 def _can_take_over(conf: LegoConf, path: Path) -> bool:
-    """Return True if a .pem or .pfx file exists, and is not protected by an unknown password."""
+    """Return True if `lego-renew` can start maintaining an existing .pem or .pfx file.
+
+    The file must exist. A .pfx file must also open with lego's default password, unless the config
+    file sets --pfx.pass.
+    """
     return os.path.exists(path) and not has_unknown_password(conf, path)
 
 
 def target_of(path: Path, stems: Collection[str]) -> Path:
     """Return the path to write to when installing a certificate file at `path`.
 
-    If `path` is a symlink, the result is normally the target of the symlink.
+    If `path` is a symlink, the result is normally the target of the symlink. But if the target
+    belongs to another certbot or lego certificate, the result is the symlink itself, so that the
+    other certificate is not overwritten.
 
-    There is one exception: the target belongs to another certificate, which certbot or lego renews
-    separately. For example, app.example.com.crt might point to www.example.com.crt. Then the result
-    is the path of the symlink itself, so that the other certificate is not overwritten.
-
-    `stems` lists the file names of the certificate being installed, without extension, such as
-    ["app.example.com"].
+    `stems` identifies the certificate being installed. It lists that certificate's file names
+    without extension, such as ["app.example.com"].
     """
     directory = real_path(path.parent)
     targets = (directory / path.readlink(), real_path(path)) if path.is_symlink() else ()

@@ -46,7 +46,7 @@ def warning(
 def notice(
     step: str, problem: str, remedy: str = "", records: Lines = (), commands: Lines = ()
 ) -> Finding:
-    """Return a low-priority warning. The report shows it, but `needs_attention` is False."""
+    """Return a low-priority warning, which appears in the report but raises no alert."""
     return warning(step, problem, remedy, records, commands)._replace(can_wait=True)
 
 
@@ -57,14 +57,12 @@ def failure(
 
 
 def from_error(step: str, error: FreensError) -> Finding:
-    """Convert an error to a finding with the status "failure".
+    """Convert an error to a check result with the status "failure".
 
-    If a server did not answer, the finding is marked as transient (temporary).
-
-    There is one exception. This machine might make its DNS changes through another server, called a
-    relay. If the error says that the relay's administrator must fix the problem, the finding is not
-    transient.
+    If the error means that a server did not answer, the failure is marked as temporary.
     """
+    # A relay answers with HTTP 502 or 503 both for an outage and for a fault in its own set-up. It
+    # adds FOR_THE_RELAYS_OWNER to the second kind, which will not go away by itself.
     is_unanswered = isinstance(error, (RetriesExhausted, Unanswered))
     is_transient = is_unanswered and FOR_THE_RELAYS_OWNER not in error.diagnosis.problem
     return Finding("failure", step, error.diagnosis, is_transient=is_transient)

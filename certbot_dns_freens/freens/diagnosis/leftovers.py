@@ -37,8 +37,8 @@ def check_leftovers(
 
     - `zone_records`: the records of the zone.
     - `existing`: the dns-01 TXT records that are already at the name that the next challenge uses.
-    - `is_fallback_name`: True if the next challenge uses a wildcard name, such as *.example.com.
-      Also True if the challenge uses the target of a wildcard CNAME record.
+    - `is_fallback_name`: True if that name is a wildcard DNS name, or the target of a wildcard
+      CNAME.
     - `ttl`: the configured TTL of challenge records.
     - `credentials`: the path of the credentials file, to show in the commands.
     """

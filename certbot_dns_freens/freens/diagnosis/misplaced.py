@@ -57,7 +57,10 @@ class MisplacedName(NamedTuple):
 
 
 def explain_misplaced(facts: MisplacedName) -> Misplaced:
-    """Return an error that says why the CA would look for the TXT record outside the account."""
+    """Build the error for a challenge name that leads outside the user's FreeNS zones.
+
+    The error says why the CA would not find the TXT record at FreeNS, and how to fix that.
+    """
     zone = facts.zone
     error_class = Misplaced
     if facts.subzone_ns_records:
@@ -79,14 +82,13 @@ def explain_misplaced(facts: MisplacedName) -> Misplaced:
 def explain_undelegated(
     zone: Zone, zone_delegation: Delegation, alias: Diagnosis | None = None
 ) -> Diagnosis:
-    """Explain why a FreeNS zone is not visible in the public DNS, and suggest a fix.
+    """Explain that a FreeNS zone is not delegated to FreeNS, and suggest a fix.
 
     The usual fix is to change the zone's NS records.
 
-    That fix is risky if another DNS provider serves the zone and the zone is a registered domain,
-    such as example.com. The domain's website and mail could stop working. In that case, the message
-    first suggests an `_acme-challenge` CNAME record. `alias` holds the instructions for adding that
-    CNAME record.
+    That fix is risky for a whole domain, such as example.com, that another DNS provider serves. The
+    domain's website and mail could stop working. For such a domain, the message first suggests the
+    safer fix in `alias`: a CNAME record that sends only the `_acme-challenge` queries to FreeNS.
     """
     lookup = zone_delegation.lookup
     zone_cut = lookup.zone_cut
@@ -140,10 +142,10 @@ def explain_undelegated(
 
 
 def not_granted(chain: Sequence[Name]) -> Misplaced:
-    """Build the error for a TXT record that the relay does not allow.
+    """Build the error for a TXT record that this machine has no permission to create.
 
-    The relay is a server that makes DNS changes for this machine. `chain` is the `_acme-challenge`
-    name, followed by any CNAME targets.
+    The error occurs only if this machine sends its API requests through a relay server, which
+    allows only certain names. `chain` is the `_acme-challenge` name, followed by any CNAME targets.
     """
     subject = " -> ".join(map(show, chain))
     return Misplaced(
@@ -175,13 +177,13 @@ def extend_chain(chain: Sequence[Name], target: Name) -> tuple[Name, ...]:
 
 
 def cname_lookup_failed(lookup: Lookup, account: str, cause: FreensError) -> Unanswered:
-    """Build the error for a failed CNAME lookup of a challenge name.
+    """Build the error for a failed CNAME lookup of an `_acme-challenge` name.
 
-    The challenge name is outside the FreeNS account. So the challenge can work only if the name is
-    a CNAME that points into one of the account's zones.
+    The name is outside the user's FreeNS zones. So the challenge can work only if the name is a
+    CNAME that points into one of those zones.
 
     - `lookup`: the first attempt to find that CNAME, an iterative lookup.
-    - `account`: the text that describes the FreeNS account in the message.
+    - `account`: a phrase for the error text, such as "your FreeNS account".
     - `cause`: the error from the second attempt, which used the local resolver.
     """
     found = explain_failed_lookup(lookup, "record", "").diagnosis
@@ -282,7 +284,10 @@ def _suggest_alias(facts: MisplacedName) -> Diagnosis:
 
 
 def _explain_unregistered_domain(lookup: Lookup) -> Diagnosis | None:
-    """Explain an NXDOMAIN answer from the root or a registry. Return None for any other result."""
+    """Return a message that says that the domain is not registered, or None if it might be.
+
+    A domain counts as not registered if the root or TLD name servers answered NXDOMAIN.
+    """
     if not (lookup.is_nxdomain and is_registry(lookup.zone_cut.name)):
         return None
     if len(lookup.zone_cut.name) == 1:

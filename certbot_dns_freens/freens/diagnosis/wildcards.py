@@ -1,8 +1,8 @@
-"""Messages about challenge records that would take a host name offline.
+"""Messages about challenge records that would take a website offline.
 
-For example, app.example.com might resolve only through the wildcard DNS record *.example.com. While
-_acme-challenge.app.example.com exists, that wildcard no longer applies to app.example.com. The
-module `freens.wildcards` explains this DNS rule.
+Suppose that app.example.com gets its address from the wildcard DNS record *.example.com. A wildcard
+does not match a name that has a subdomain (RFC 4592). So app.example.com has no address while
+_acme-challenge.app.example.com exists.
 """
 
 from __future__ import annotations
@@ -20,13 +20,14 @@ from .leftovers import sweep_command
 
 
 def explain_wildcard_refusal(conflict: WildcardConflict, reason: str) -> Diagnosis:
-    """Explain that a challenge record was not created, because a host name would go offline.
+    """Build the error for a challenge record that cannot be created safely.
 
-    For example, app.example.com might resolve only through the wildcard DNS record *.example.com.
-    Creating _acme-challenge.app.example.com would stop app.example.com from resolving.
+    The message has three parts:
 
-    The usual workaround is to add the TXT record to the name *.example.com itself. `reason` says
-    why that workaround is not possible.
+    1. The record would stop a host name from matching a wildcard DNS record, so that host would go
+       offline. `conflict` holds the names.
+    2. There is no safe place for the record. `reason` says why.
+    3. The user's options.
     """
     problem = (
         f"{_describe_outage(conflict, 'would stop')} The TXT record cannot be created at the "
@@ -36,12 +37,10 @@ def explain_wildcard_refusal(conflict: WildcardConflict, reason: str) -> Diagnos
 
 
 def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str = "") -> Diagnosis:
-    """List the user's options after the wildcard workaround has failed.
+    """Add advice to an error about a challenge record that conflicts with a wildcard DNS record.
 
-    A challenge record can stop app.example.com from matching the wildcard DNS record *.example.com.
-    The workaround is to add the TXT record to *.example.com itself.
-
-    `problem` says why the workaround failed. `lead` is optional advice to print before the options.
+    `problem` is the error text. The advice lists the user's three options, such as requesting a
+    wildcard certificate. `lead` is optional text to print before those options.
     """
     host = show(conflict.hosts[-1])
     remedy = (
@@ -54,18 +53,15 @@ def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str
 
 
 def explain_wildcard_outage(conflict: WildcardConflict, zone: Name) -> Diagnosis:
-    """Return a warning that a challenge record stops a host name from resolving.
+    """Return a warning that a challenge record takes a host name offline.
 
-    For example, app.example.com might resolve only through the wildcard DNS record *.example.com.
-    While _acme-challenge.app.example.com exists, app.example.com does not resolve.
+    This can happen to a host name that gets its address from a wildcard DNS record. The advice in
+    the warning depends on the case:
 
-    There are two cases:
-
-    - An earlier run did not delete its challenge record, so the host name is already offline. The
-      warning gives the command that deletes the record.
-    - The challenge record does not exist yet. The user has enabled the setting `allow_hiding`,
-      which allows the record even though the host name will go offline. The warning lists the DNS
-      records that the user can add to keep the host name online.
+    - If an old challenge record has already taken the host offline, give the command that deletes
+      the old record.
+    - If the challenge record does not exist yet, list the DNS records that would keep the host
+      online.
     """
     if conflict.is_already_offline:
         return Diagnosis(

@@ -48,7 +48,7 @@ def switch_to_freens_commands(lineage: Lineage, certbot: Certbot) -> list[str]:
 
 
 def production_commands(lineage: Lineage) -> list[str]:
-    """Return a list with one shell command, which renews from Let's Encrypt's production CA."""
+    """Return a list with one shell command, which gets a production Let's Encrypt certificate."""
     return [_renew_from(lineage, LETS_ENCRYPT_SERVER)]
 
 
@@ -78,7 +78,8 @@ def _renew_from(lineage: Lineage, server: str) -> str:
 def recreate_renewal_file_commands(layout: Layout, cert: Path, certbot: Certbot) -> list[str]:
     """Return shell commands that write a new renewal configuration file, and then run a renewal.
 
-    `cert` is the certificate's file in `live/NAME/`. Return an empty list in these cases:
+    `cert` is the path of `live/NAME/cert.pem` or `live/NAME/fullchain.pem`. Return an empty list in
+    these cases:
 
     - The certificate or its private key is unusable.
     - The commands would change the files of another certificate.

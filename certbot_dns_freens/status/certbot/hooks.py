@@ -14,7 +14,7 @@ HOOKS = {"renew_hook": "deploy", "deploy_hook": "deploy", "pre_hook": "pre", "po
 
 
 def read_hook_settings(line: str) -> tuple[str | None, dict[str, str]]:
-    """Return the --credentials value and the environment variables in a hook's command line.
+    """Extract the --credentials value and the environment variables from a hook's command line.
 
     For example, "env A=1 freens-acme certbot-hook --credentials /etc/key.ini auth" gives
     `("/etc/key.ini", {"A": "1"})`.

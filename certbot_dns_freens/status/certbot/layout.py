@@ -24,9 +24,9 @@ class Layout:
     """Maps certbot's certificates to their renewal configuration files and archive directories."""
 
     def __init__(self, directory: Path, certs: Mapping[Path, Path]) -> None:
-        """Build the maps for certbot's configuration directory, such as /etc/letsencrypt.
+        """Index the certificates in certbot's configuration directory, such as /etc/letsencrypt.
 
-        `certs` has one item for each renewal configuration file. For example, it maps
+        `certs` maps each renewal configuration file to its certificate file, for example
         `renewal/site.conf` to `live/site/cert.pem`.
         """
         self.directory = directory
@@ -65,10 +65,10 @@ class Layout:
         return [path for path in paths if os.path.lexists(path)]
 
     def _if_inside(self, kind: str, directory: Path) -> Path | None:
-        """Return the path of `directory` if it is directly inside certbot's `live/` or `archive/`.
+        """Return `directory` if it is directly inside certbot's `live/` or `archive/`.
 
-        `kind` selects the parent directory: "live" or "archive". For example, "live" accepts
-        /etc/letsencrypt/live/site. Return None if `directory` is anywhere else.
+        `kind` says which of the two to test: "live" or "archive". Return None if `directory` is
+        anywhere else.
 
         A renewal configuration file can refer to any directory, even /etc. This check prevents the
         `status` command from telling the user to delete an unrelated directory.

@@ -103,10 +103,10 @@ class Lineage:
         return self.overrides[name].path if name in self.overrides else self.path
 
     def mark_if_shared(self, name: str, finding: Finding) -> Finding:
-        """Mark `finding` as a problem for all certificates if cli.ini sets the option `name`.
+        """Mark a problem as affecting all certificates, if its cause is an option in cli.ini.
 
-        All certificates share cli.ini, so in that case return a copy of `finding` as a
-        `HostFinding`. If cli.ini does not set the option, return `finding` unchanged.
+        `finding` is the problem, and `name` is the certbot option that causes it. If cli.ini sets
+        that option, return a marked copy of `finding`. If not, return `finding` unchanged.
         """
         return host_finding(finding) if name in self.overrides else finding
 

@@ -27,14 +27,14 @@ UNIT_SECONDS = {"h": 3600, "d": DAY, "w": 7 * DAY, "mo": 30 * DAY, "y": 365 * DA
 def with_renewal_window(
     certificate: Certificate, lineage: Lineage, collector: FindingCollector
 ) -> Certificate:
-    """Return a copy of `certificate` that says how early certbot will renew it.
+    """Work out how long before expiry certbot will renew a certificate.
 
-    The copy's `window` field holds this time. A window of 30 days means that certbot renews the
-    certificate 30 days before it expires. The window is the first of these values that applies:
+    Return a copy of `certificate` with that duration in its `window` attribute. The duration is the
+    first of these values that applies:
 
     1. The value of renew_before_expiry in the renewal configuration file.
     2. 30 days, if certbot 3 or older wrote that file.
-    3. The default window, which depends on the certificate's lifetime.
+    3. The default, which depends on the certificate's lifetime.
 
     If renew_before_expiry is invalid or too long, add a warning to `collector`.
     """

@@ -106,16 +106,15 @@ def _one_lineage_per_certificate(
     """Yield one renewal configuration file (a `Lineage`) for each certificate.
 
     Several files can refer to the same certificate, such as site.conf and its backup site-old.conf.
-    Each file specifies a live directory and an archive directory. To choose one file, use these
-    tests, most important first:
-
-    1. cert.pem in the live directory is a symlink into the archive directory.
-    2. The live directory is not itself a symlink.
-    3. The file selects FreeNS for renewals.
-    4. The file is named after the live directory, such as site.conf for `live/site/`.
+    In that case, yield the file that is most likely to renew the certificate correctly.
     """
 
     def rank(lineage: Lineage) -> tuple[bool, bool, bool, bool]:
+        # The lowest rank wins. The preferences are, most important first:
+        # 1. cert.pem in the live directory is a symlink into the archive directory.
+        # 2. The live directory is not itself a symlink.
+        # 3. The certificate is renewed through FreeNS.
+        # 4. The file is named after the live directory, such as site.conf for `live/site/`.
         cert = lineage.file("cert")
         return (
             not is_symlink_into(cert, lineage.archive),
