@@ -55,9 +55,8 @@ class Process(subprocess.Popen):
 
 
 class Host:
-    def __init__(self, directory, env=None):
+    def __init__(self, directory):
         self.directory = directory
-        self.env = env or {}
         self.processes = []
         self._secret_files = set()
         self.secrets = [KEY[4:16]]
@@ -74,7 +73,7 @@ class Host:
     def start(self, *command, env=None, **options):
         log = self.directory / f"output-{len(self.processes)}"
         options.setdefault("cwd", self.directory)
-        environment = {name: str(value) for name, value in (self.env | (env or {})).items()}
+        environment = {name: str(value) for name, value in (env or {}).items()}
         self.processes.append(Process(command, log, env=environment, **options))
         return self.processes[-1]
 

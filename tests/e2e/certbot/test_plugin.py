@@ -206,6 +206,9 @@ def test_hint_lists_servers_that_could_not_be_queried(lab, host):
     run.ends(1, "could not confirm the TXT records on 127.0.9.9")
 
 
+SWITCH_TO_PLUGIN = ["renew", "-a", "dns-freens", "--force-renewal", "--no-random-sleep-on-renew"]
+
+
 @pytest.fixture
 def _reused_authorizations(lab):
     """Make the CA reuse valid authorizations, as Let's Encrypt does for some weeks."""
@@ -218,14 +221,7 @@ def _reused_authorizations(lab):
 @pytest.mark.on_each_certbot
 def test_credentials_path_is_saved_when_the_ca_reuses_authorizations(lab, host):
     host.issue_by_hooks([ZONE]).ends(0)
-    switch_to_plugin = [
-        "renew",
-        "-a",
-        "dns-freens",
-        "--force-renewal",
-        "--no-random-sleep-on-renew",
-    ]
-    host.certbot(*switch_to_plugin, env={"FREENS_CREDENTIALS": "freens.ini"}).ends(0)
+    host.certbot(*SWITCH_TO_PLUGIN, env={"FREENS_CREDENTIALS": "freens.ini"}).ends(0)
     assert lab.ca.validations() == 1
     stored = (host.directory / "etc/renewal/lab.conf").read_text().splitlines()
     assert f"dns_freens_credentials = {host.credentials}" in stored
@@ -234,14 +230,7 @@ def test_credentials_path_is_saved_when_the_ca_reuses_authorizations(lab, host):
 @pytest.mark.usefixtures("_reused_authorizations")
 def test_api_key_given_as_credentials_path_is_not_saved(host):
     host.issue_by_hooks([ZONE]).ends(0)
-    switch_to_plugin = [
-        "renew",
-        "-a",
-        "dns-freens",
-        "--force-renewal",
-        "--no-random-sleep-on-renew",
-    ]
-    host.certbot(*switch_to_plugin, env={"FREENS_CREDENTIALS": KEY}).ends(0)
+    host.certbot(*SWITCH_TO_PLUGIN, env={"FREENS_CREDENTIALS": KEY}).ends(0)
     assert host.leaks() == []
 
 
