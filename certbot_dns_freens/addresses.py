@@ -10,9 +10,9 @@ the `set` command works in this order:
 After a failure nothing is rolled back. The user runs the same command again to finish the change.
 
 The command also keeps parent domains online. Suppose that b.example.com gets its address from the
-wildcard record *.example.com, and that the user adds a.b.example.com. A wildcard does not match a
-name that has a subdomain (RFC 4592), so b.example.com would lose its address. To prevent this,
-`set` first copies the wildcard's addresses to b.example.com.
+wildcard record *.example.com, and that the user adds a.b.example.com. As soon as a record exists
+below b.example.com, the wildcard stops answering for b.example.com (RFC 4592). So `set` first
+copies the wildcard's addresses to b.example.com.
 """
 
 from __future__ import annotations
@@ -85,7 +85,7 @@ class Plan:
 
     @property
     def additions(self) -> list[Entry]:
-        """Return the DNS records to create, in an order that keeps every name resolving."""
+        """Return the DNS records to create, with parent domains before their subdomains."""
         # Suppose that b.example.com resolves through *.example.com. The wildcard stops matching as
         # soon as b.example.com or a subdomain of it has a record. Two rules keep b.example.com
         # resolving, even if the command is interrupted. First, parent names come before their
@@ -113,7 +113,7 @@ class Plan:
         return duplicates
 
     def wildcard_addresses(self) -> set[str]:
-        """Return the IP addresses that this name will get from a wildcard after the change.
+        """Return the IP addresses that `self.name` will get from a wildcard after `unset` has run.
 
         Suppose that the user deletes the only record of app.example.com. That name then resolves
         through *.example.com, so the result holds the addresses of *.example.com. If no wildcard
@@ -164,14 +164,13 @@ def make_plan(
 
 
 def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
-    """Return the A and AAAA records that keep names online when a wildcard stops matching them.
+    """Return copies of a wildcard's A and AAAA records, for the names that would lose them.
 
     Suppose that b.example.com gets its address from *.example.com, and that the user adds
-    a.b.example.com. A wildcard does not match a name that has a subdomain. So the result holds
-    copies of the wildcard's address records, renamed to b.example.com.
+    a.b.example.com. As soon as a record exists below b.example.com, the wildcard stops answering
+    for b.example.com. So the result holds the wildcard's address records, renamed to b.example.com.
 
-    `kind` is the record type that the user is setting, "A" or "AAAA". The result never includes a
-    record with the same name and type as the user's new record.
+    `kind` is the record type that the user is setting, "A" or "AAAA".
     """
     if aliases := [record for record in conflict.records if record.type == "CNAME"]:
         # A wildcard CNAME has no addresses to copy. The change is safe only if each affected host
@@ -186,6 +185,8 @@ def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
                 )
     addresses = [each for each in conflict.copies if each.type in ADDRESS_TYPES]
     at_hosts = [each for each in addresses if not each.name.is_wild()]
+    # If the user is setting the IPv4 address of an affected host itself, copy only the wildcard's
+    # IPv6 addresses to that host, and the other way round.
     return [each for each in at_hosts if (each.name, each.type) != (conflict.name, kind)]
 
 
@@ -392,8 +393,8 @@ class AddressChange:
     def _unfinished(self, problem: str, records: Sequence[str] = ()) -> Diagnosis:
         """Return the error message for an address change that was interrupted or has failed.
 
-        The message states `problem`, and tells the user to run the same command again. If some
-        steps need separate commands, the message lists those commands too.
+        The message shows `problem` and the DNS records in `records`. It then tells the user which
+        commands to run to finish the change.
         """
         # Some changes copy addresses from a wildcard, such as from *.example.com to b.example.com.
         # A second run might skip that step, because the first run has already created
@@ -433,10 +434,10 @@ class AddressChange:
             )
 
     def _restore_new_records(self) -> None:
-        """Add the new address records again if another API client has just deleted them.
+        """Check that the requested address records still exist, and recreate any that are missing.
 
-        This can happen when two machines change the same name at the same time. If the other client
-        has also added a different address, raise FreensError.
+        Another API client might have deleted them, if two machines change the same name at the same
+        time. If the other client has also added a different address, raise FreensError.
         """
         now = self._reread_zone()
         if now.new:

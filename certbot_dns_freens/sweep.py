@@ -39,9 +39,9 @@ def sweep(
     With `delete`, the records are deleted after a delay of `grace` seconds. The delay lets a
     running validation finish.
 
-    A record with an unusual TTL or name is never deleted, because the user might have added it by
-    hand. The output shows a command that deletes such a record. `credentials` is the credentials
-    file to use in that command.
+    Some records might have been added by hand, for example if their TTL is not the one that the
+    plugin uses. This function keeps those records, and prints a delete command that the user can
+    run. `credentials` is the credentials file to show in that command.
 
     Return False if a zone could not be read.
     """

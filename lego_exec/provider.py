@@ -131,7 +131,7 @@ def _present(settings: Settings, challenges: list[Challenge], earlier_names: lis
 
 
 def _shares_a_name(settings: Settings, challenges: list[Challenge], earlier: list[str]) -> bool:
-    """Return True if a new challenge needs a TXT record name that was already used.
+    """Return True if a new challenge has the same DNS name as an earlier challenge of this order.
 
     `earlier` lists the DNS names of the earlier challenges. CNAME records are followed before the
     names are compared. For example, _acme-challenge.a.example.com and _acme-challenge.b.example.com

@@ -107,11 +107,11 @@ def _check_by_any_name(
 def _ends_at_third_party(chain: tuple[Name, ...], zones: Collection[Name]) -> bool:
     """Return True if a CNAME chain ends at a name that probably belongs to someone else.
 
-    For example, return True if shop.example.com points to shops.example.net.
+    For example, return True if shop.example.com points to a hosting platform at cdn.example.net.
 
-    Some names are assumed to belong to the user. For shop.example.com, these are its parent domains
-    and all subdomains of example.com. Names inside `zones`, the zones of the user's FreeNS account,
-    also belong to the user.
+    The end of the chain counts as the user's own name if it is near the start of the chain in the
+    DNS tree, such as www.example.com for shop.example.com. It also counts as the user's own name if
+    it is inside `zones`, the zones of the user's FreeNS account.
     """
     alias, target = chain[0], chain[-1]
     is_near = target.is_subdomain(alias.parent()) or alias.is_subdomain(target)

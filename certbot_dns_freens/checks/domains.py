@@ -1,6 +1,7 @@
 """Check whether a dns-01 challenge would work for a domain, without changing any DNS record.
 
-The checks find the name and zone of the TXT record with the same code that a real challenge uses.
+These checks share their code with the real challenges, so both choose the same name and zone for
+the TXT record.
 """
 
 from __future__ import annotations
@@ -224,9 +225,9 @@ class Inspector:
 def _check_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
     """Report whether creating the challenge record would stop a host name from resolving.
 
-    Suppose that app.example.com gets its address from the DNS record *.example.com. A wildcard does
-    not match a name that has a subdomain (RFC 4592). So app.example.com would have no address while
-    _acme-challenge.app.example.com exists.
+    Suppose that app.example.com gets its address from the DNS record *.example.com. The challenge
+    record is created below app.example.com. While a record exists below a name, a wildcard does not
+    answer for that name (RFC 4592), so app.example.com would have no address.
     """
     if refusal:
         return Finding("failure", "wildcard", refusal)
@@ -247,7 +248,10 @@ def _check_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
 
 
 def _check_aliases(placement: Placement) -> Finding | None:
-    """Report the CNAME chain of the challenge name, or return None if it has no CNAME."""
+    """Return a check result that shows the CNAME chain of the challenge name.
+
+    Return None if the challenge name has no CNAME record.
+    """
     if len(placement.chain) == 1:
         return None
     path = " -> ".join(map(show, placement.chain))

@@ -62,17 +62,18 @@ def probe(account: Account, dns: DnsClient, placements: Sequence[Placement]) -> 
 
 
 def _harmless_placements(placements: Sequence[Placement]) -> Iterator[Placement]:
-    """Choose a name for each test TXT record, so that the test takes no website offline.
+    """Choose a safe name for each test TXT record.
 
-    A test record normally has the same name as the real challenge record. If a record at that name
-    would break the lookup of another DNS name, a random name in the same zone is used.
+    A test record normally has the same name as the real challenge record, such as
+    _acme-challenge.app.example.com. But a record at that name would stop the wildcard *.example.com
+    from answering for app.example.com (RFC 4592). If app.example.com depends on that wildcard, a
+    random name in the same zone is used for the test.
     """
-    # A record at _acme-challenge.app.example.com stops *.example.com from matching app.example.com.
-    # A relay does not allow random names, so through a relay such a test record is skipped.
     label = f"probe-{secrets.token_hex(4)}"
     for placement in placements:
         if placement.fallback_name or not placement.conflict:
             yield placement
+        # A relay does not allow random names, so through a relay the unsafe record is skipped.
         elif placement.zone.granted is None:
             # No host uses this random label, so no host is affected. `sweep` recognises the name if
             # this process is killed.

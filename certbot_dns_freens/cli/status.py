@@ -160,9 +160,11 @@ def _describe_affected(affected: list[tuple[CertificateDescription, Finding]]) -
 
 
 def _noun_for(descriptions: list[CertificateDescription]) -> str:
-    """Return the words that introduce a list of certificates in a message.
+    """Return the words that follow "This affects the" in a message.
 
-    Examples are "certificate", "certificates served at" and "certificates configured in".
+    The result is "certificate" or "certificates" before a list of certificate names. It is
+    "certificates served at" before a list of servers, and "certificates configured in" before a
+    list of files.
     """
     noun = "certificates" if len(descriptions) > 1 else "certificate"
     if all(each.client == "served" for each in descriptions):

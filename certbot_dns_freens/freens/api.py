@@ -39,8 +39,10 @@ class Account:
     """Reads and changes the zones and records of a FreeNS account.
 
     An instance caches the list of zones and each zone's records, so use a new instance for each
-    operation. `progress` receives progress messages. A failed request is retried for up to
-    `retry_seconds` or the `retry_timeout` setting, whichever is shorter.
+    operation.
+
+    A failed request is retried for as long as the user's settings allow. To give up sooner, pass
+    `retry_seconds` to the constructor. To receive progress messages, pass a function as `progress`.
     """
 
     def __init__(
@@ -67,9 +69,9 @@ class Account:
     def zones(self, names: Iterable[Name] = ()) -> dict[Name, Zone]:
         """Return the zones to work on, keyed by zone name.
 
-        If `names` is not empty, return the zones with those names. If `names` is empty, return all
-        zones of the FreeNS account, or only the zone that the user has configured as
-        `dns_freens_zone`.
+        - If `names` is not empty, return the zones with those names.
+        - If `names` is empty and the user has set `dns_freens_zone`, return only that zone.
+        - In all other cases, return every zone of the FreeNS account.
 
         Raise FreensError if a requested zone is not in the account.
         """

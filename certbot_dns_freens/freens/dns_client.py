@@ -167,10 +167,10 @@ class DnsClient:
         return self._memo.get(("signing", zone_cut.name), ask)
 
     def top_level_domain(self, name: Name) -> Lookup:
-        """Find the name servers of a TLD, such as com for the name app.example.com.
+        """Find the name servers of the top-level domain (TLD) that `name` is in.
 
-        The servers are in `result.zone_cut`. If the TLD does not exist, `result.response` is the
-        NXDOMAIN response.
+        Return a `Lookup` that holds those servers. If the TLD does not exist, the `Lookup` holds
+        the NXDOMAIN response.
         """
         top = name.split(2)[1]
 

@@ -18,13 +18,11 @@ from .names import Endpoint
 class NoAnswer(FreensError):
     """This machine got no usable answer to a DNS query.
 
-    The cause can be the name server or the local network. A higher `certainty` value means that the
-    name server is more likely to be the cause.
-
-    If several servers fail, the error with the lowest `certainty` is reported. This avoids blaming
-    the name servers for a local network problem.
+    The cause can be the name server or the local network.
     """
 
+    # How certain it is that the name server is at fault. If several servers fail, the error with
+    # the lowest value is reported, so that the servers are not blamed for a local network problem.
     certainty = 1
 
 

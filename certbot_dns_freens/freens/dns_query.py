@@ -41,10 +41,10 @@ def responses(
     *,
     recursive: bool = False,
 ) -> Iterator[tuple[Message, Attempt]]:
-    """Send a DNS query repeatedly, and yield each response.
+    """Send a DNS query once for each item of `attempts`, and yield each response.
 
-    Each item of `attempts` gives the transport (UDP or TCP) and the timeout for one try. `kind` is
-    the record type, such as "TXT".
+    Each attempt has a transport (UDP or TCP) and a timeout. `kind` is the record type, such as
+    "TXT".
 
     Truncated responses and network errors are skipped. The caller stops iterating as soon as it has
     a usable response.

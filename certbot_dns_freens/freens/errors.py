@@ -1,4 +1,4 @@
-"""Exception classes and helpers for error messages that are safe to print."""
+"""Exception classes, and helpers that build error messages."""
 
 from __future__ import annotations
 

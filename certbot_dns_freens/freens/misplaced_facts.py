@@ -58,12 +58,10 @@ def collect_misplaced_facts(
 
 
 def _alias_target_zones(account: Account, dns: DnsClient) -> dict[Name, Delegation | None]:
-    """Choose a few zones that could hold the target of an _acme-challenge CNAME record.
+    """Choose a few FreeNS zones to suggest as the target of an `_acme-challenge` CNAME record.
 
-    An error message suggests these zones to the user. Zones that the FreeNS account marks as active
-    come first.
-
-    Return a dict that maps each zone name to its delegation.
+    Return a dict with the result of an NS lookup for each zone, so that the caller can prefer a
+    zone that is already delegated to FreeNS. Zones that FreeNS marks as active come first.
     """
     zones = account.zones()
     names = sorted(zones, key=lambda name: (not zones[name].active, name))[:ALIAS_ZONES_TRIED]

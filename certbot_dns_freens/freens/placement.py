@@ -1,13 +1,14 @@
 """Choose the zone and the name for a challenge's TXT record.
 
-The TXT record for app.example.com is normally named _acme-challenge.app.example.com. It is created
-in the most specific FreeNS zone that contains that name.
+The CA looks up a name such as _acme-challenge.app.example.com. The TXT record is created at one of
+three names:
 
-If that name is a CNAME, the TXT record is created at the end of the CNAME chain.
+- Normally, at that name itself.
+- If that name is a CNAME, at the end of the CNAME chain.
+- In some zones, at the wildcard *.example.com, which also answers the CA's query. The module
+  `freens.wildcards` explains when this is needed.
 
-If a record at that name would break the lookup of app.example.com itself, another name is used.
-This can happen in a zone with a wildcard DNS record. The module `freens.wildcards` explains the
-case.
+The record goes into the most specific FreeNS zone that contains the chosen name.
 """
 
 from __future__ import annotations
@@ -63,8 +64,7 @@ class Placement:
     def name(self) -> Name:
         """Return the name at which the CA will look for the TXT record.
 
-        This is the `_acme-challenge` name. If that name is a CNAME, it is the end of the CNAME
-        chain.
+        This is the `_acme-challenge` name, or its final target if that name is a CNAME.
         """
         return self.chain[-1]
 
@@ -86,9 +86,9 @@ class Placement:
     def has_shared_answer(self) -> bool:
         """Return True if the CA reaches the TXT record by following a wildcard CNAME.
 
-        For example, if *.example.com is a CNAME to web.example.com, the challenges for
-        a.example.com and b.example.com both use the TXT records of web.example.com. The CA may
-        therefore reuse the cached answer from one challenge for the other.
+        If *.example.com is a CNAME to web.example.com, the challenges for a.example.com and
+        b.example.com both end at web.example.com. The CA might cache the TXT records of
+        web.example.com during the first challenge, and still use them during the second.
         """
         return self.conflict is not None and self.conflict.name != self.name
 
@@ -197,9 +197,8 @@ class Placer:
     def _follow_wildcard_cname(self, start: Placement) -> Placement:
         """Move a planned TXT record to the CNAME target, if the planned name is a CNAME record.
 
-        A name that has a CNAME record cannot have a TXT record too. Suppose that `start` plans the
-        TXT record at *.example.com, which is a CNAME to web.example.com. The result then plans the
-        TXT record at web.example.com.
+        This is needed because a name that has a CNAME record cannot have a TXT record too. `start`
+        describes the planned record.
 
         Return `start` unchanged if the planned name is not a CNAME, or if the CNAME's target does
         not exist in the FreeNS account.
@@ -237,8 +236,8 @@ class Placer:
     def _listed_entries(self, name: Name, value: str) -> list[Entry]:
         """Find the TXT records that contain `value`, using only the FreeNS API.
 
-        Look at `name` first, and at any wildcard above it, such as *.example.com. If nothing is
-        found and one of those names is a CNAME, repeat the search at the CNAME's target.
+        The search covers `name` and every wildcard that could match `name`. If nothing is found and
+        one of those names is a CNAME, the search is repeated at the CNAME's target.
         """
         names = [name]
         # The loop appends CNAME targets to `names`, and visits them too.

@@ -43,9 +43,8 @@ SecondsByServer = dict[str, Optional[float]]
 class Target:
     """The expected answer to one DNS query, such as the TXT values of a challenge name.
 
-    A name server is up to date when its answer contains every value in `wanted`. By default, the
-    answer can contain other values too. To forbid some of those values, pass a function as
-    `is_unwanted` that returns True for them.
+    A name server is up to date when its answer contains every value in `wanted`, and no forbidden
+    value. The optional function `is_unwanted` returns True for a forbidden value.
     """
 
     zone: Name
@@ -71,16 +70,14 @@ class Lagging(FreensError):
 class QueryQueue:
     """The DNS queries that one IP address of a name server still has to answer correctly.
 
-    The queue starts with one query for each record. The query for the newest record of each zone is
-    added several times, because the address might be a load balancer with an outdated server behind
-    it.
-
-    Each correct answer removes one query from the queue. If a record appears and then disappears
-    again, the queue is refilled with several queries for every record.
+    Each correct answer removes one query from the queue. Some queries are in the queue several
+    times, because the address might be a load balancer with an outdated server behind it.
     """
 
     def __init__(self, targets: Sequence[Target]) -> None:
         self.targets = targets
+        # Records are published in the order of creation, so a server that has the newest record of
+        # a zone also has the older records. Only the newest record needs repeated queries.
         newest_of_each_zone = list({target.zone: target for target in targets}.values())
         repeats = newest_of_each_zone * (STREAK - 1)
         self.queries = [*targets, *repeats]
@@ -103,6 +100,7 @@ class QueryQueue:
             # Unanswered queries go to the back of the queue, so that they do not block other names.
             self.queries = missed + self.queries[len(asked) :] + unanswered
         else:
+            # A record has appeared and then disappeared again, so there is an outdated server.
             self.queries = list(self.targets) * STREAK
 
 
@@ -181,14 +179,14 @@ class Poll:
     def run(
         self, timeout: float, fixed_wait: float = 0, on_report: Callable[[], None] = lambda: None
     ) -> SecondsByServer:
-        """Poll the name servers until they publish the records.
+        """Poll the name servers until they publish the expected records.
 
-        Return the number of seconds that each server took, or None for a server that did not
-        answer. Raise Lagging if a server still returns outdated records after `timeout` seconds.
+        Return a dict that says how many seconds each server took to publish them. The value is None
+        for a server that did not reply. Raise `Lagging` if a server still returns outdated records
+        after `timeout` seconds.
 
-        If no server answers for a record, the record cannot be checked. This method then waits for
-        a fixed time: `fixed_wait` or `timeout` seconds, whichever is shorter. That time counts from
-        the start of polling.
+        If none of a zone's servers replies, the records cannot be checked. This method then waits
+        for a fixed time, which is `fixed_wait` or `timeout` seconds, whichever is shorter.
 
         `on_report` is called after each "Still waiting" progress message.
         """
@@ -260,7 +258,7 @@ class Poll:
                 self._deadline.sleep(TICK_SECONDS)
 
     def _unfinished_pollers(self) -> list[_Poller]:
-        """Return one poller object for each name server address that does not have the records yet.
+        """Return the polling jobs that are still waiting for their name server to be up to date.
 
         Also send a progress message for each name server that has just become up to date.
         """

@@ -29,8 +29,8 @@ logger = logging.getLogger(__name__)
 def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
     """Check for problems before the challenges' TXT records are created.
 
-    Raise FreensError if DNSSEC validation is certain to fail, or if a TXT record cannot be created
-    without taking a website offline. For less serious problems, log a warning.
+    Raise FreensError if DNSSEC validation is certain to fail, or if a TXT record has a conflict
+    with a wildcard DNS record. For less serious problems, log a warning.
 
     `values` holds the planned TXT records and their values. `ttl` is the configured TTL for them.
     """
@@ -94,10 +94,10 @@ def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
 
 
 def preview_refusals(placements: Iterable[Placement]) -> dict[Placement, Diagnosis]:
-    """Predict which planned TXT records the plugin would refuse to create.
+    """Check the planned TXT records for conflicts with wildcard DNS records, as a dry run.
 
-    This is a dry run of `wildcard_refusals`, for use before the real TXT values are known. Return
-    an error message for each record that would be refused.
+    Dummy TXT values are used, so this works before the CA has sent any challenge. Return an error
+    message for each record that could not be created.
     """
     values = {each: [placeholder_digest(number)] for number, each in enumerate(placements)}
     return wildcard_refusals(values)

@@ -3,10 +3,10 @@
 Two things must happen first. The authoritative name servers must publish the TXT records, and any
 older answer in the CA's DNS cache must expire.
 
-For example, two machines both request a certificate for app.example.com. The CA validates the first
+Suppose that two machines both request a certificate for app.example.com. The CA validates the first
 machine's challenge, and caches the TXT records of _acme-challenge.app.example.com. If the second
-machine asked for validation now, the CA would use the cached answer and reject the challenge. So
-the second machine waits for the TTL to expire if it sees the first machine's TXT value.
+machine asked for validation now, the CA would use the cached answer and reject the challenge. So if
+the second machine finds another TXT value in the zone, it waits for the TTL to expire.
 """
 
 from __future__ import annotations
@@ -60,12 +60,9 @@ class Propagation:
         First the name servers must publish the values. Then any older answer in the CA's DNS cache
         must expire.
 
-        Pass the optional arguments if some of the values might belong to another ACME client:
-
-        - `own_values`: this client's TXT values. The wait for any other value ends if that value is
-          deleted from FreeNS.
-        - `own_counts`: the number of challenges that this client has at each name. If a name has
-          more TXT values than that, the CA might have cached the other client's answer.
+        If the caller has read the values from the zone, some might belong to another ACME client.
+        In that case, pass two more arguments. `own_values` holds the values that are known to be
+        the caller's. `own_counts` is the number of challenges that the caller has at each name.
         """
         seconds = self.wait_for_servers(self._account.settings.propagation_timeout, own_values)
         if own_counts is None:
@@ -145,9 +142,10 @@ class Propagation:
             self._account.deadline.sleep(pause)
 
     def _drop_deleted_values(self, own_values: Collection[str]) -> None:
-        """Read the zones again, and stop waiting for TXT values that FreeNS no longer lists.
+        """Stop waiting for TXT values that another ACME client has deleted from FreeNS.
 
-        The TXT values in `own_values` are still waited for, even if FreeNS does not list them.
+        `own_values` holds the TXT values of this client. The wait for those values always
+        continues.
         """
         # Try once with a short timeout, because the wait must not depend on the API. The next
         # progress report tries again.
@@ -193,7 +191,7 @@ def ca_cache_seconds(ttl: int, limit: float) -> float:
 
 
 def _newest_last(values: Values) -> list[Placement]:
-    """Sort the planned TXT records, so that the records that this run has created come last."""
+    """Sort the challenges' TXT records: first those from earlier runs, then the new ones."""
     # Polling checks the last record of each zone most often. Only a new record can show that a name
     # server is up to date.
     listed_before = []
@@ -216,9 +214,8 @@ def names_shared_with_other_orders(
     Suppose that the current order has one challenge at _acme-challenge.example.com, but two dns-01
     values are found there. The second value must come from another order.
 
-    - `wanted`: the TXT values that were expected on the name servers, from any order.
-    - `seen`: the TXT values that the name servers returned.
-    - `own_counts`: the number of challenges that the current order has at each name.
+    `own_counts` is the number of challenges that the current order has at each name. The values
+    that were found are in `wanted` (from the FreeNS API) and `seen` (from the name servers).
     """
     all_wanted = set().union(*wanted.values())
     found: dict[Name, set[str]] = {}

@@ -2,9 +2,9 @@
 
 A challenge record is a TXT record, normally with a name like _acme-challenge.app.example.com.
 
-In some zones, the plugin stores the record at the wildcard name *.example.com instead. The CA still
-finds the record, because the wildcard answers the query for _acme-challenge.app.example.com. The
-code calls this a "fallback name". The module `freens.wildcards` explains when a fallback name is
+In some zones, the plugin uses a "fallback name" for the record, such as the wildcard *.example.com.
+The CA still finds the record, because the wildcard answers the query for
+_acme-challenge.app.example.com. The module `freens.wildcards` explains when a fallback name is
 needed.
 
 The user might have unrelated TXT records at a fallback name. To recognize its own records there,
@@ -39,10 +39,9 @@ DEFAULT_TTL = 60
 def challenge_ttl(name: Name, setting: int, *, is_fallback_name: bool = False) -> int:
     """Return the TTL for a challenge TXT record at `name`.
 
-    This is normally `setting`, the configured TTL. A fixed TTL of 60 seconds is used if `name` is a
-    wildcard DNS name, or the target of a wildcard CNAME (`is_fallback_name`). The user might have
-    other TXT records at those names, and the fixed TTL helps the clean-up code to recognize the
-    challenge records.
+    This is normally `setting`, the TTL that the user has configured. If the record shares its name
+    with the user's own records, as at *.example.com, the TTL is always 60 seconds. That fixed TTL
+    helps the clean-up code to recognize the challenge record.
     """
     return WILDCARD_TTL if is_fallback_name or name.is_wild() else setting
 
@@ -68,10 +67,10 @@ class Zone:
     subtrees: tuple[Name, ...] = field(default=(), compare=False)
 
     def allows(self, name: Name) -> bool:
-        """Return True if this client is allowed to write records at `name`.
+        """Return True if the configured API key is allowed to write records at `name`.
 
-        FreeNS itself allows every name. A relay, which forwards API requests to FreeNS for its
-        clients, allows each client only certain names.
+        A normal FreeNS API key can write at every name in the zone. A key for a relay server can
+        write only at the names that the relay's administrator has granted.
         """
         if self.granted is None or name in self.granted:
             return True
@@ -140,8 +139,8 @@ class Record(NamedTuple):
     def has_fallback_mark(self) -> bool:
         """Return True if this is a TXT record with a dns-01 value and a TTL of 60 seconds.
 
-        The plugin uses that TTL on purpose for challenge records that do not have an
-        `_acme-challenge` name. The TTL helps to tell those records from the user's own TXT records.
+        The plugin uses that TTL as a marker when a challenge record shares its name with the user's
+        own records.
         """
         return self.type == "TXT" and is_digest(self.content) and self.ttl == WILDCARD_TTL
 
@@ -176,10 +175,10 @@ class ZoneRecords:
     def digests(self, name: Name, *, is_fallback_name: bool = False) -> list[Record]:
         """Return the TXT records at `name` that contain dns-01 values.
 
-        At a wildcard DNS name, or at the target of a wildcard CNAME (`is_fallback_name`), a record
-        must also have a TTL of 60 seconds. The plugin always uses that TTL there, so a record with
-        another TTL belongs to the user.
+        Set `is_fallback_name` if `name` is the target of a wildcard CNAME record.
         """
+        # At a wildcard, and at the target of a wildcard CNAME, the plugin always uses WILDCARD_TTL.
+        # A record there with another TTL belongs to the user.
         records = self.at(name, "TXT")
         if is_fallback_name or name.is_wild():
             return [record for record in records if record.has_fallback_mark]
@@ -192,7 +191,8 @@ class ZoneRecords:
     def leftovers(self, ttl_setting: int) -> list[Record]:
         """Return the challenge records that the `freens-acme sweep` command is allowed to delete.
 
-        These are the challenge records whose TTL is DEFAULT_TTL or `ttl_setting`.
+        A record must have the default TTL or the configured TTL (`ttl_setting`). A record with
+        another TTL was probably created by another program.
         """
         # The result is cached, because `freens-acme check` calls this once for each domain.
         if ttl_setting not in self._leftovers:

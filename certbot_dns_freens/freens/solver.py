@@ -76,11 +76,12 @@ class Solver:
     ) -> dict[str, float | None]:
         """Create the challenges' TXT records, and wait until all name servers publish them.
 
-        Records that already exist are not created again. With `wait=False`, return without waiting.
+        Records that already exist are not created again. On an error or an interruption, the
+        records that this call created are removed before the exception is raised.
 
-        Return the seconds that each name server took, or None for a server that could not be
-        queried. On an error or an interruption, the records that this call created are removed
-        before the exception is raised.
+        Return a dict that says how many seconds each name server took to publish the records. The
+        value is None for a server that could not be queried. With `wait=False`, return an empty
+        dict without waiting.
         """
         names = dict(map(_parse, challenges))
         with self._operation(cancel) as account, self._locks.hold(account.deadline, names):
@@ -109,8 +110,8 @@ class Solver:
         This covers every dns-01 value that is stored in FreeNS at those names, even if another
         process created it.
 
-        Return the seconds that each name server took, or None for a server that could not be
-        queried.
+        Return a dict that says how many seconds each name server took to publish the records. The
+        value is None for a server that could not be queried.
         """
         timeout = self._settings.propagation_timeout
         parsed = [parse_name(name) for name in names] if timeout else []
@@ -137,13 +138,15 @@ class Solver:
             raise errors[0]
 
     def locate(self, name: str) -> str:
-        """Return the DNS name of the TXT record that `present` would create. Change nothing.
+        """Return the DNS name of the TXT record that `present()` would create. Change nothing.
 
-        `name` is a challenge name, such as _acme-challenge.app.example.com. The result is normally
-        `name` itself, or its final target if `name` is a CNAME.
+        `name` is a challenge name, such as _acme-challenge.app.example.com. The result is one of
+        these:
 
-        If a record at `name` would take app.example.com offline, the result is another name that
-        answers the CA's query, such as the wildcard *.example.com.
+        - `name` itself, in most cases.
+        - The end of the CNAME chain, if `name` is a CNAME.
+        - A wildcard that answers queries for `name`, such as *.example.com. This is used if a
+          record at `name` would stop the wildcard from answering for app.example.com (RFC 4592).
         """
         parsed = parse_name(name)
         with self._operation() as account, open_dns(account) as dns:
@@ -154,11 +157,11 @@ class Solver:
         return show(placement.record_name)
 
     def close(self) -> None:
-        """Cancel the operations in progress, stop all threads and close all connections.
+        """Cancel the calls in progress, stop all threads and close all connections.
 
-        TXT records from completed `present` calls are not deleted. To delete them, call `cleanup`.
-        It is safe to call any method after `close`, because the Solver opens new connections when
-        it needs them.
+        This does not delete the TXT records that were created successfully. To delete them, call
+        `cleanup()`. It is safe to call any method after `close()`, because the Solver opens new
+        connections when it needs them.
         """
         with self._operation_ended:
             for deadline in self._operations:
@@ -178,9 +181,9 @@ class Solver:
     def _operation(
         self, cancel: threading.Event | None = None, retry_seconds: float = math.inf
     ) -> Iterator[Account]:
-        """Start an operation, and yield a FreeNS API client for it.
+        """A context manager that yields a FreeNS API client for one call, such as `present()`.
 
-        The operation is cancelled if the `cancel` event is set, or if `close` is called.
+        The client's requests are cancelled if the `cancel` event is set, or if `close()` is called.
         """
         deadline = Deadline(math.inf, cancel)
         with self._operation_ended:

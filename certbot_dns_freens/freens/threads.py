@@ -84,9 +84,10 @@ def run_uninterrupted(deadline: Deadline, action: Callable[..., R], *arguments: 
 
 
 def run_uncancelled(action: Callable[..., R], *arguments: object) -> R:
-    """Run `action` to completion even if a signal arrives, and then raise the signal's exception.
+    """Run `action` to completion, even if the user presses Ctrl-C or another signal arrives.
 
-    Use this for clean-up, which must not be cancelled.
+    Any KeyboardInterrupt is raised only after `action` has returned. Use this for clean-up, which
+    must not be cancelled.
     """
     return run_uninterrupted(Deadline(), action, *arguments)
 

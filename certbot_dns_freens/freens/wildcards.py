@@ -35,8 +35,8 @@ MAX_RECORD_BYTES = MAX_VALUES * (43 + RECORD_OVERHEAD_BYTES)
 class WildcardConflict(NamedTuple):
     """Describes how a new record at `name` would stop other DNS names (`hosts`) from resolving.
 
-    Suppose that app.example.com gets its address from the wildcard record *.example.com. A wildcard
-    does not match a name that has a subdomain (RFC 4592). So creating
+    Suppose that app.example.com gets its address from the wildcard record *.example.com. While a
+    record exists below a name, a wildcard does not answer for that name (RFC 4592). So creating
     _acme-challenge.app.example.com would leave app.example.com without an address.
     """
 
@@ -54,11 +54,10 @@ class WildcardConflict(NamedTuple):
 
     @property
     def copies(self) -> list[Record]:
-        """Return copies of the wildcard's records that would resolve this conflict.
+        """Return the records that the user can add, so that the hosts no longer need the wildcard.
 
         For example, the records of *.example.com are copied to app.example.com and to
-        *.app.example.com. Once the copies are added to the zone, app.example.com and its subdomains
-        no longer depend on *.example.com.
+        *.app.example.com.
         """
         names = [name for host in self.hosts for name in (host, below(host, "*"))]
         return [record._replace(name=name) for name in names for record in self.records]
@@ -69,16 +68,16 @@ def find_wildcard_conflict(
 ) -> WildcardConflict | None:
     """Check whether a new record at `name` would stop other DNS names from resolving.
 
-    Suppose that app.example.com gets its address from the wildcard record *.example.com. A wildcard
-    does not match a name that has a subdomain (RFC 4592). So creating
+    Suppose that app.example.com gets its address from the wildcard record *.example.com. While a
+    record exists below a name, a wildcard does not answer for that name (RFC 4592). So creating
     _acme-challenge.app.example.com would leave app.example.com without an address.
 
-    Return a description of the affected names, or None if there are none. Names that start with `_`
-    or `*` are ignored, because they are not host names.
+    Return a description of the affected host names, or None if there are none.
     """
     if not zone_records.wildcards_above(name):
         return None
     created = names_created_by(zone_records, zone, name)
+    # A name that starts with `_` or `*` is not a host name.
     hosts = [each for each in created if not each[0].startswith((b"_", b"*"))]
     if not hosts:
         return None
@@ -108,15 +107,15 @@ def names_created_by(zone_records: ZoneRecords, zone: Name, name: Name) -> list[
 def choose_wildcard(conflict: WildcardConflict | None, *, allow_hiding: bool) -> Name | None:
     """Return the wildcard DNS name at which to store a challenge's TXT record, or None.
 
-    `conflict` says that a record at the usual `_acme-challenge` name would take a host offline. A
-    TXT record at the wildcard, such as *.example.com, keeps the host online. The CA still finds
-    that record, because the wildcard answers the query for the `_acme-challenge` name.
+    A record at _acme-challenge.app.example.com can stop *.example.com from answering for
+    app.example.com (RFC 4592). `conflict` describes that problem. Storing the TXT record at
+    *.example.com avoids the problem, and the wildcard still answers the CA's query.
 
     Return None, which means "use the usual name", in these cases:
 
     - `conflict` is None, so there is no problem.
-    - The host is already offline, because of an old challenge record.
-    - `allow_hiding` is True: the user accepts that the host is offline during the challenge.
+    - An old challenge record has already caused the problem.
+    - `allow_hiding` is True: the user accepts that app.example.com is offline during the challenge.
     """
     if conflict is None or conflict.is_already_offline or allow_hiding:
         return None
@@ -144,7 +143,8 @@ def wildcard_cname_targets(records_by_zone: Iterable[ZoneRecords]) -> set[Name]:
 def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str]) -> str | None:
     """Return the reason why these TXT values cannot be added at `name`, or None if they can.
 
-    `name` is a wildcard such as *.example.com, or the target of a wildcard CNAME record.
+    For example, the name might already have too many TXT records for one DNS response. This check
+    is for names that also hold the user's own records, such as *.example.com.
     """
     for kind in ("CNAME", "NS"):
         # Only a wildcard is checked, because the target of a CNAME may be a zone apex with NS

@@ -36,7 +36,10 @@ class Journal:
         self._unanswered: set[Entry] = set()
 
     def create_missing(self, values: Values) -> None:
-        """Create the TXT records that do not exist yet, four at a time. Stop at the first error."""
+        """Create the TXT records that do not exist yet, with up to four parallel requests.
+
+        After an error, no more requests are started, and the error is raised.
+        """
         missing: dict[Entry, Placement] = {}
         for placement, own in values.items():
             for entry in placement.missing(own):

@@ -57,10 +57,11 @@ def grant_names(
 ) -> None:
     """Allow a client host of the relay to get certificates for `names`.
 
-    The permission is saved in the relay's hosts file at `path`. There are three modes:
+    The permission is saved in the relay's list of clients, the file at `path`. There are three
+    modes:
 
-    - By default, add a new host to the file and print its secret.
-    - If `add` is true, give an existing host more names, and keep its secret.
+    - By default, create a new host and print its secret.
+    - If `add` is true, add the names to an existing host, and keep its secret.
     - If `replaces` is true, replace both the secret and all names of an existing host.
     """
     placer = Placer(account, dns, for_relay=True)
@@ -113,8 +114,8 @@ def _merged(before: Grant, added: Grant) -> Grant:
 def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
     """Follow CNAME records from an `_acme-challenge` name, and return every name in the chain.
 
-    Raise an error if the chain includes a wildcard name, such as *.example.com. Many domains share
-    the answer of a wildcard, so one TXT record would prove control of all those domains.
+    Raise an error if the chain includes a wildcard name, such as *.example.com. A wildcard answers
+    the queries for many domains, so one TXT record would prove control of all those domains.
     """
     chain = placer.place(name).chain
     for source, target in zip(chain, chain[1:]):
@@ -145,8 +146,9 @@ def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameCh
     If `base` is example.com, the chain starts at _acme-challenge.any-new-name.example.com. Return a
     list with that one chain.
 
-    If FreeNS hosts only some subdomains of `base`, there is nothing to test, so return an empty
-    list. If FreeNS hosts no part of `base`, raise an error.
+    The test is possible only if `base` is in a FreeNS zone. If FreeNS hosts only a zone below
+    `base`, such as dev.example.com, return an empty list. If FreeNS hosts nothing at or below
+    `base`, raise an error, because the client could not use any of those names.
     """
     if account.zone_for(base):
         return [placer.place(challenge_name(below(base, "any-new-name"))).chain]
@@ -239,8 +241,8 @@ def _warn_about_refusals(
     Simulate a challenge for each domain, and log a warning in two cases:
 
     - The relay would refuse the challenge. The user can fix the cause before a renewal fails.
-    - The TXT record would also validate a second domain, through a CNAME record. The relay client
-      could get a certificate for that second domain without permission.
+    - An unrelated domain has a CNAME record that points to the challenge's TXT record. The relay
+      client could get a certificate for that domain without permission.
     """
     zones = account.all_zones() if grant.subtrees else account.zones()
     records_by_zone = account.records_by_zone(zones.values())

@@ -107,8 +107,7 @@ def decide(
     Return the record to write, or raise `Refusal`.
 
     `pending` lists the TXT records that the relay has already accepted, but that the FreeNS API
-    might not show yet. They are needed because some DNS names have a limit on the number of TXT
-    records.
+    might not show yet. The list is used to check that the DNS response will not become too large.
     """
     check_change(grant, Change(True, request.name, request.value))
     name = _granted_target(grant, request, snapshot)

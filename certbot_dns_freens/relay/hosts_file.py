@@ -84,7 +84,8 @@ class HostsFile:
     def current(self) -> Grants:
         """Return the secret and the allowed domain names of every client host.
 
-        Raise `Refusal` if the hosts file is unreadable, or has unexpectedly become empty.
+        Raise `Refusal` if the relay's list of clients is unreadable. Also raise it if the file
+        listed clients before but is now empty, which suggests data loss.
         """
         problem = self.refresh()
         if problem in (UNREADABLE, EMPTY):
@@ -92,7 +93,7 @@ class HostsFile:
         return self.last_read
 
     def refresh(self) -> str | None:
-        """Reload the hosts file if it has changed.
+        """Reload the relay's list of clients (hosts.ini) if that file has changed.
 
         Return an error message if the file has a problem, or None if the file is valid.
         """
@@ -160,7 +161,7 @@ class HostsFileEditor:
     def store(
         self, host: str, grant: Grant | None, before_replace: Callable[[], None] = lambda: None
     ) -> None:
-        """Write a client host's secret and allowed domain names (`grant`) to the hosts file.
+        """Write a client host's secret and allowed domain names (`grant`) to the relay's hosts.ini.
 
         If `grant` is None, remove the host from the file. All comments in the file are kept.
 

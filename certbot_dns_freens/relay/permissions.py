@@ -29,11 +29,11 @@ class Grant:
 
     The main fields are:
 
-    - `chains`: one CNAME chain for each domain that the client is allowed to use. Subdomains are
-      not included. Each chain holds the domain's `_acme-challenge` name, followed by any CNAME
-      targets. An example is (_acme-challenge.app.example.com, acme.example.com).
-    - `subtrees`: the domains that the client is allowed to use, with all of their subdomains. If
-      the user writes `**.example.com`, this field stores example.com.
+    - `chains`: the individual domains that the client is allowed to use. Each domain is stored as
+      its `_acme-challenge` name, followed by any CNAME targets. An example is
+      (_acme-challenge.app.example.com, acme.example.com).
+    - `subtrees`: the domains that the client is allowed to use together with all of their
+      subdomains.
     - `old_secret`: the previous secret, after the user has run the `rotate` command.
     - `overlap_ends`: the Unix time when `old_secret` expires.
     """
@@ -65,11 +65,10 @@ class Grant:
         return any(domain.is_subdomain(base) for base in self.subtrees)
 
     def chains_for(self, name: Name) -> list[CnameChain]:
-        """Return the CNAME chains of this client's domains that start or end at `name`.
+        """Search `self.chains` for the CNAME chains that start or end at `name`.
 
-        An ACME client sends either the `_acme-challenge` name or its final CNAME target, so this
-        method accepts both. For example, the chain (_acme-challenge.app.example.com,
-        acme.example.com) is returned for either of its two names.
+        Both ends are accepted, because some ACME software sends the `_acme-challenge` name to the
+        relay, and other software sends that name's final CNAME target.
         """
         return [chain for chain in self.chains if name in (chain[0], chain[-1])]
 
@@ -120,8 +119,8 @@ class Grants:
     def find_by_secret(self, secret: str) -> Grant | None:
         """Return the permissions of the relay client with this secret, or None if there is none.
 
-        This method also finds a client by its previous secret. The caller must check that such a
-        secret has not expired.
+        After a secret has been rotated, this method finds the client by both the new and the old
+        secret. The caller must check that the old secret has not expired.
         """
         # The lookup uses a hash of the secret, so an attacker learns nothing by measuring its
         # duration.

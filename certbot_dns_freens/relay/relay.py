@@ -123,8 +123,9 @@ class Relay:
     ) -> AccountSnapshot:
         """Fetch the DNS records that the relay needs to authorize a request.
 
-        Normally, only the zones that contain `names` are fetched. If the client is allowed to use
-        all subdomains of some domain, every zone of the account is fetched.
+        The result always covers the zones that contain `names`. If `grant` is for a whole subtree
+        of domains, the other zones of the account are fetched too, because their CNAME records
+        might point into that subtree.
         """
         # A name in another zone, such as _acme-challenge.example.org, might be a CNAME that points
         # to one of those subdomains. By writing a TXT record there, the client could validate
@@ -142,7 +143,7 @@ class Relay:
         """Return the name of the DNS zone that contains `name`.
 
         The relay uses the result to answer the SOA query that an RFC 2136 client sends before an
-        update. Return None if no client of the relay has a domain or a CNAME target in that zone.
+        update. Return None if none of the relay's clients uses that zone.
         """
         name = name.canonicalize()
         grants = self.hosts.current()
@@ -262,13 +263,14 @@ class HostRequest:
     def _follow_cnames(self, name: Name) -> dict[Name, Name]:
         """Look up where the CA will search for the requested TXT record.
 
-        Return a dict that maps an `_acme-challenge` name to the end of its CNAME chain, such as
-        {_acme-challenge.app.example.com: acme.example.com}. The client can give either of those two
-        names as `name`. If several of the client's domains share the target, the dict has an item
-        for each domain.
+        `name` is the DNS name in the client's request. Return a dict that maps each
+        `_acme-challenge` name of that request to the end of its CNAME chain, such as
+        {_acme-challenge.app.example.com: acme.example.com}.
 
         If a chain ends outside the FreeNS account, log a warning and skip that chain.
         """
+        # There can be several names: the client might have sent a CNAME target that several of its
+        # domains share.
         self._refuse_if_disconnected()
         placer = Placer(self._account, self._relay.upstream.dns(), for_relay=True)
         targets = {}
@@ -386,8 +388,8 @@ class HostRequest:
     def _matching_records(self, change: Change) -> list[OwnedRecord]:
         """Return this client's own TXT records that match a delete request (`change`).
 
-        A record matches if it was requested under the name in `change`, or if it is stored at that
-        name's CNAME target. If `change` has a TXT value, the value must match too.
+        A record matches if it has the name in the request, or that name's CNAME target. If the
+        request has a TXT value, the value must match too.
         """
         names = self._names_to_match(change)
         return [

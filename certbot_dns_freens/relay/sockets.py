@@ -73,9 +73,10 @@ class ConnectionTracker:
 
     @contextmanager
     def working(self) -> Iterator[Callable[[], bool]]:
-        """Mark the current thread's connection as busy, so that the idle timeout does not close it.
+        """A context manager that stops the idle timeout while a request is being handled.
 
-        Yield a function that returns True if the client has disconnected.
+        It applies to the current thread's connection, and yields a function that returns True if
+        the client has disconnected.
         """
         with self._lock:
             self._idle_since.pop(threading.current_thread(), None)
@@ -94,7 +95,7 @@ class ConnectionTracker:
                 self._idle_since[thread] = time.monotonic()
 
     def drop_idle(self) -> None:
-        """Close the connections that have been idle for too long.
+        """Close the connections that have not sent a complete request for too long.
 
         A socket timeout is not enough, because every received byte restarts that timeout. A client
         could keep its connection open by sending one byte at a time.

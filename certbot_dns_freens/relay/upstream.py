@@ -122,10 +122,9 @@ class Upstream:
         """Check that the relay can read every zone in the FreeNS account.
 
         Return an error message if a zone cannot be read, or None if all zones can be read.
-
-        A client can have permission for a whole subtree, such as `**.example.com` (all subdomains).
-        To authorize that client, the relay must read all zones.
         """
+        # Before the relay serves a client with a `**.NAME` grant, it searches every zone for CNAME
+        # records that point into that subtree. So one unreadable zone blocks all such clients.
         # Use the same cache as the authorization code, so that this check fails at the same time as
         # the clients' requests.
         account = Account(self.http, Deadline(CHECK_SECONDS), retry_seconds=1)

@@ -117,9 +117,9 @@ def _describe_unmanaged(
 
 
 def _explain_unmanaged(path: Path, certificate: Certificate) -> Diagnosis:
-    """Build a message that says that no lego config file renews the certificate at `path`.
+    """Build the message for a lego certificate that has no config file, and so will not be renewed.
 
-    The message also tells the user how to fix the problem.
+    `path` is the certificate's file. The message also tells the user how to fix the problem.
     """
     problem = "This certificate is not renewed by any lego config file that was checked."
     names = sorted(map(show, certificate.names), key=lambda name: stem_of(name) != path.stem)

@@ -84,9 +84,10 @@ NOT_SERVED = PortResult(frozenset(), [])
 def check_local_ports(
     descriptions: Sequence[CertificateDescription], wildcard_hosts: Iterable[Name]
 ) -> dict[str, PortResult]:
-    """Compare the certificates on disk with the certificates that this host's TLS ports serve.
+    """Compare the certificates on disk with the certificates that this machine's TLS ports serve.
 
-    Return a dictionary that maps each description's `source` path to its result.
+    `descriptions` lists the certificates on disk. Return a dict, keyed by file path, with the ports
+    that serve each certificate and any problems that were found.
 
     The check sends each domain name as SNI, but SNI cannot be a wildcard such as *.example.com.
     `wildcard_hosts` provides real host names to send for the wildcards, such as app.example.com.
@@ -131,12 +132,12 @@ def _check_served_instead(
 ) -> Iterator[Finding]:
     """Report any outdated certificate that this machine serves for the domains of `stored`.
 
-    `stored` is a certificate on disk. `others` holds the served certificates to check. A served
-    certificate is outdated in two cases:
+    `stored` is a certificate on disk. `others` holds the served certificates to check. Two kinds of
+    served certificate are reported:
 
-    1. It is an older version of `stored`. The server was not reloaded after a renewal.
-    2. It is overdue for renewal, and was not found on disk. `serials` holds the serial numbers of
-       the certificates that were found on disk.
+    1. An older version of `stored`, from a server that was not reloaded after a renewal.
+    2. A certificate that is overdue for renewal, and was not found on disk. `serials` holds the
+       serial numbers of the certificates that were found on disk.
     """
     former_serials = {description.previous_serial}
     if others and description.archive:
@@ -249,10 +250,11 @@ def describe_ports(numbers: Collection[int]) -> str:
 def _fetch_with_wildcard_hosts(
     names: Sequence[Name], hosts_by_wildcard: Mapping[Name, list[Name]]
 ) -> dict[Name, list[ServedCertificate]]:
-    """Return the certificates that this host's ports serve for each domain name.
+    """Return the certificates that this machine's TLS ports serve for each domain name.
 
-    For example, suppose that `hosts_by_wildcard` maps *.example.com to app.example.com. The result
-    for *.example.com then also includes the certificates that are served for app.example.com.
+    `hosts_by_wildcard` lists real DNS names to try for each wildcard, such as app.example.com for
+    *.example.com. The certificates that are served for those names are included in the result for
+    the wildcard.
     """
     hosts = {name: found[:MAX_HOSTS_PER_WILDCARD] for name, found in hosts_by_wildcard.items()}
     answers = _fetch_from_local_ports(

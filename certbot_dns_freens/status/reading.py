@@ -54,8 +54,6 @@ class FindingCollector:
         - `may_be_obsolete` lets the report suggest deleting the broken certificate, as an
           alternative to `remedy`.
         - `is_shared` marks the failure as a problem that affects other certificates too.
-
-        The arguments are ignored for a "permission denied" error.
         """
         try:
             yield

@@ -53,9 +53,9 @@ def check_renewals(
     Certificates that have the same FreeNS settings are checked together, to avoid repeated API
     calls.
 
-    `other_ca` is the name to look for in the CAA records, such as "pki.goog", for certificates that
-    are not from Let's Encrypt. If `other_ca` is None, the name is read from the CA's ACME
-    directory.
+    If a certificate is not from Let's Encrypt, the CAA check needs the domain name of its CA, such
+    as "pki.goog". The user can give that name as `other_ca`. By default, the name is read from the
+    CA's ACME directory.
     """
     directories = Memo()
 
@@ -118,14 +118,14 @@ def _has_no_domain_at_freens(description: CertificateDescription, placer: Placer
 
 
 def _downgrade_if_not_urgent(finding: Finding, description: CertificateDescription) -> Finding:
-    """Turn a check result about a temporary outage into a notice, which triggers no alert.
+    """Lower the severity of a temporary problem to "notice", so that the user is not alerted.
 
-    - A warning about an outage always becomes a notice, because it means only that a check could
-      not run.
-    - A failure, such as "the FreeNS API is down", becomes a notice if the next renewal is more than
-      a week away. The outage will probably be over by then.
+    - If the severity is "warning", it is always lowered. Such a warning means only that a check
+      could not run.
+    - If the severity is "failure", it is lowered only if the next renewal is more than a week away.
+      An outage will probably be over by then.
 
-    Return all other results unchanged.
+    A result that is not a temporary problem is returned unchanged.
     """
     certificate = description.certificate
     if not (finding.is_transient and certificate):

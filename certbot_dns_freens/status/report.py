@@ -39,14 +39,12 @@ class Result(NamedTuple):
 
     @property
     def has_own_alert(self) -> bool:
-        """Return True if the report should explain how to ignore this certificate.
+        """Return True if this certificate has a warning or a failure that is specific to it.
 
-        Both of these conditions must be true:
-
-        - The certificate has a warning or a failure that is specific to it.
-        - The certificate is not affected by a general failure, such as a rejected API key. The user
-          should fix a general failure first.
+        The report then tells the user how to turn off the alerts for this certificate.
         """
+        # If there is also a general failure, such as a rejected API key, return False. The user
+        # should fix that failure first.
         alerts = [each for each in self.findings if each.needs_attention]
         shared = [each for each in alerts if isinstance(each, HostFinding) or each.is_transient]
         return len(shared) < len(alerts) and worst(shared) != "failure"

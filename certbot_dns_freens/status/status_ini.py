@@ -44,9 +44,11 @@ class StatusIni:
     ) -> list[CertificateDescription]:
         """Return the certificates that the `ignore` lines of status.ini refer to.
 
-        Each `ignore` value is a certificate's name, a path, or HOST:PORT. If a value matches no
-        certificate, add a notice to `self.findings`. If a value matches several certificates, add a
-        warning, and return none of those certificates.
+        An `ignore` value can be the name that the report shows for a certificate, the path of its
+        configuration file, or the HOST:PORT of a server.
+
+        If a value matches no certificate, add a notice to `self.findings`. If a value matches
+        several certificates, add a warning, and return none of those certificates.
         """
         sources = {each.source for each in descriptions}
         sources_by_label = defaultdict(list)

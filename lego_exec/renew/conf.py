@@ -185,8 +185,8 @@ def default_config_files() -> list[Path]:
 def is_blank(path: Path) -> bool:
     """Return True if the user has not filled in this sample config file yet.
 
-    The file must still contain the exact text DOMAINS="". With DOMAINS="$EMPTY_VARIABLE", the
-    result is False, because that is probably a mistake that `lego-renew` should report.
+    Such a file still contains the exact text DOMAINS="". With DOMAINS="$EMPTY_VARIABLE", the result
+    is False, because that is probably a mistake that `lego-renew` should report.
     """
     with suppress(FreensError):
         text = read_file(path)

@@ -63,8 +63,8 @@ class ConfigIndex:
         """Raise an error if `conf` would overwrite the certificate of another config file.
 
         Two config files conflict if they have the same LEGO_PATH and the same first domain in
-        DOMAINS. Only one of the two passes this check. That is normally the config file that was
-        used to obtain the current certificate.
+        DOMAINS. In a conflict, the config file that was used to obtain the current certificate is
+        normally accepted, and the other config file gets the error.
         """
         candidates = self.by_main_domain[conf.certificates_directory, conf.stem]
         owner = min(candidates, key=_ownership_rank) if len(candidates) > 1 else conf
@@ -93,10 +93,11 @@ class ConfigIndex:
     def find_stems(self, conf: LegoConf, search_terms: Iterable[str]) -> set[str]:
         """Search LEGO_PATH for certificate files that might belong to the config file `conf`.
 
-        Return the file names without extension, such as {"app.example.com"}. The result includes:
+        Return the file names without extension, such as {"app.example.com"}. The result includes
+        every certificate that is known to have been obtained with `conf`.
 
-        - Every certificate that was obtained with `conf`.
-        - Every certificate whose serial number, file name or main domain is in `search_terms`.
+        To find older files too, pass the domains of `conf` and the serial number of its current
+        certificate as `search_terms`.
         """
         index = self._indexes.setdefault(conf.certificates_directory, defaultdict(set))
         if not index:

@@ -10,8 +10,8 @@ For this reason, a renewal is refused only in these cases:
 - It would replace a private key that --reuse-key is meant to keep.
 - It would replace a production certificate with a staging certificate.
 - It would overwrite a certificate that belongs to another config file.
-- The user's reload hook removed the last certificate from LEGO_PATH, for example with `mv`. Without
-  the refusal, every run would order another certificate.
+- It would be repeated on every run, because the user's reload hook moves each new certificate out
+  of LEGO_PATH.
 
 The user can order a certificate anyway with `lego-renew --force`.
 """
@@ -38,7 +38,7 @@ LEGO_5_FLAG = "--deploy-hook"
 
 
 class Need(Enum):
-    """What lego has to do: order a new certificate, renew one, or only ask the CA for advice."""
+    """The task for lego: make a first order, renew, or ask the CA whether to renew early."""
 
     NEW = "order a certificate that is not linked to an earlier certificate"
     RENEWAL = "renew the stored certificate, with the same account at the same CA"
@@ -61,17 +61,22 @@ class Order:
 
     @property
     def starts_from_old_files(self) -> bool:
-        """Return True if lego needs a copy of the current certificate and key for this order."""
+        """Return True if lego has to read the existing certificate and key for this request.
+
+        lego needs them to renew the certificate, or to reuse the private key.
+        """
         return self.keeps_key or self.need is not Need.NEW
 
 
 def decide(
     stored: StoredCertificate, lego_flags: Collection[str], now: float, *, force: bool
 ) -> Order:
-    """Return what to request from lego for this certificate, or raise an error if that is unsafe.
+    """Return what to request from lego for this certificate.
 
-    `lego_flags` holds the flags that the installed lego supports. With `force`, a new certificate
-    is always requested, and the safety checks are skipped.
+    Raise an error if a new certificate could break a website, for example by dropping a domain.
+    With `force`, that check is skipped, and a new certificate is always requested.
+
+    `lego_flags` holds the flags that the installed lego supports.
     """
     conf = stored.conf
     key_type = (conf.flag_value("--key-type") or stored.record.key_type).lower()
@@ -115,13 +120,14 @@ def with_renewal_window(
 
 
 def has_outdated_copies(stored: StoredCertificate, order: Order) -> bool:
-    """Return True if a copy of the certificate has to be updated.
+    """Return True if a copy of the certificate differs from the current certificate.
 
     lego names its files after the first domain in DOMAINS. Suppose that the user changes that
     domain from old.example.com to new.example.com. lego then writes new.example.com.crt, and
     `lego-renew` keeps a copy of that file under the old name, old.example.com.crt.
 
-    Return False if `order` requests a new certificate, which will replace every copy anyway.
+    Return False if the certificate is about to be renewed, because the renewal replaces every copy
+    anyway.
     """
     return order.need is Need.ARI_CHECK and any(
         record.serial != stored.record.serial
@@ -171,10 +177,11 @@ def _need(
     *,
     force: bool,
 ) -> tuple[Need, str]:
-    """Decide what to ask lego for: a new certificate, a renewal, or only an ARI check.
+    """Decide whether lego has to order a certificate now, and explain the decision.
 
-    Return that decision and a message. The message is usually empty. If a changed setting caused
-    the decision, the message describes the change, such as "EMAIL in lego.conf has changed ...".
+    Return a `Need` and a message. If a changed setting requires a new certificate, the message
+    describes the change, such as "EMAIL in lego.conf has changed ...". In all other cases, the
+    message is empty.
     """
     conf = stored.conf
     record = stored.record
@@ -212,10 +219,9 @@ def _is_from_another_ca(stored: StoredCertificate) -> bool:
 
 
 def _keys_to_reuse(stored: StoredCertificate) -> list[Path]:
-    """Return the certificate's private key files, or an empty list if --reuse-key is not set.
+    """Return the paths of the certificate's private key and of any copies of that key.
 
-    There can be several files. If the user has changed the first domain in DOMAINS, both
-    old.example.com.key and new.example.com.key can exist.
+    Return an empty list if --reuse-key is not set.
     """
     if not stored.conf.switch("--reuse-key"):
         return []

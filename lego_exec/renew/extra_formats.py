@@ -7,6 +7,7 @@ so `lego-renew` must be careful about overwriting them. The rules are:
 
 1. --pem and --pfx in the config file turn a format on. --pem=false and --pfx=false turn it off.
 2. Without any --pem flag, an existing .pem file is renewed only if it looks as if lego wrote it.
+   Without any --pfx flag, a .pfx file is never written.
 3. An existing file without a private key is never overwritten. That file might be world-readable,
    and the new content would include the key.
 4. If an existing .pfx file has a password that `lego-renew` does not know, the file is overwritten
@@ -18,7 +19,8 @@ so `lego-renew` must be careful about overwriting them. The rules are:
    or its format is turned off.
 
 Suppose that a hook exports app.example.com.pfx, and that the config file has no --pfx. `lego-renew`
-never writes that file. But if the hook stops updating the file, `lego-renew` reports it.
+never writes that file (rule 2). But if the hook stops updating the file, `lego-renew` reports it
+(rule 7).
 """
 
 from __future__ import annotations
@@ -72,7 +74,7 @@ class ExtraFormatPlan:
 def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -> ExtraFormatPlan:
     """Decide which .pem and .pfx files to write when this certificate is next issued.
 
-    `lego_flags` holds the flags and the .pfx formats that the installed lego supports.
+    `lego_flags` holds the features that the installed lego supports, such as {"--pfx", "SHA256"}.
     """
     conf, recorded = stored.conf, stored.record.asked
     pfx_format = conf.flag_value("--pfx.format") or pfx_format_of(stored.file(".pfx"))
@@ -223,7 +225,7 @@ def _is_broken_symlink(path: Path) -> bool:
 def _why_pfx_cannot_be_written(conf: LegoConf, pfx_format: str, lego_flags: Collection[str]) -> str:
     """Return the reason why lego cannot write a .pfx file, or an empty string if it can.
 
-    `lego_flags` holds the flags and the .pfx formats that the installed lego supports.
+    `lego_flags` holds the features that the installed lego supports, such as {"--pfx", "SHA256"}.
     """
     if pfx_format != DEFAULT_PFX_FORMAT and pfx_format not in lego_flags:
         return (

@@ -96,8 +96,9 @@ def read_flags(environ: Mapping[str, str]) -> list[Flag]:
 def without_flags(environ: Mapping[str, str]) -> dict[str, str]:
     """Return a copy of the environment without the variables that set lego flags.
 
-    For example, LEGO_PFX is removed, because `lego-renew` passes --pfx on lego's command line.
-    Empty LEGO_* variables are removed too.
+    `lego-renew` reads variables such as LEGO_PFX itself, and decides which flags to give to lego.
+    If lego also saw the variables, they could override that decision. Empty LEGO_* variables are
+    removed too.
     """
     empty = [name for name in environ if name.startswith("LEGO_") and not environ[name]]
     return {name: environ[name] for name in environ.keys() - {*VARIABLES.values(), *empty}}

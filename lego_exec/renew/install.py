@@ -157,11 +157,10 @@ def commit(stored: StoredCertificate, order: Order, certificate: Certificate) ->
 
 
 def commit_copies(stored: StoredCertificate, order: Order) -> None:
-    """Queue the current certificate for installation again, without contacting the CA.
+    """Prepare to install the existing certificate again, without contacting the CA.
 
-    This is needed when the certificate is stored under two file names, such as new.example.com.crt
-    and old.example.com.crt, and one of the files is out of date. The next call of the `install`
-    function writes both files.
+    `lego-renew` sometimes keeps copies of a certificate under older file names, because a server
+    might still read them. Call this function and then `install()` to update those copies.
     """
     prepare_work_directory(stored, order)
     for path in (each for each in order.extra_formats.written if each.stem == stored.stem):
@@ -230,13 +229,13 @@ def install(directory: Path) -> None:
 
 
 def _can_replace(path: Path) -> bool:
-    """Return True if a .pem or .pfx file can be replaced.
+    """Test whether a .pem or .pfx file can be replaced. There are three possible results:
 
-    If it cannot, log a warning and return False. The caller can still install the .crt and .key
-    files.
-
-    For a temporary problem, such as a full disk, raise the `OSError`. The next run of `lego-renew`
-    will repeat the installation.
+    - If the file can be replaced, return True.
+    - If there is a permanent problem, log a warning and return False. The caller can still install
+      the .crt and .key files.
+    - If there is a temporary problem, such as a full disk, raise the `OSError`. The next run of
+      `lego-renew` will repeat the installation.
     """
     # Do a trial write that leaves the content unchanged.
     try:

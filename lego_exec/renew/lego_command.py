@@ -112,12 +112,10 @@ class Lego:
         return run_lego(conf, self._command(order, work, flags), environ, work)
 
     def _may_register(self, order: Order) -> bool:
-        """Return True if lego 4 might have to register a new ACME account for this order.
+        """Return True if lego might have to register a new ACME account during this run.
 
-        The result is False in these cases:
-
-        - The order uses the command `lego renew`, which never registers an account.
-        - An account already exists at the configured CA.
+        The result is False if lego is renewing an existing certificate, or if an account already
+        exists at the configured CA.
         """
         conf = self._conf
         # `conf.ca` is empty if the user's wrapper script around lego might choose the CA. An
@@ -150,7 +148,7 @@ class Lego:
         return [conf.lego, *shared, action, *after]
 
     def _extra_flags(self, order: Order) -> list[Flag]:
-        """Return the user's flags to pass to lego, plus the flags that this order needs."""
+        """Return the user's flags for lego, plus the flags that the certificate request needs."""
         conf = self._conf
         unused = [*MANAGED_FLAGS, *(name for name in OPTIONAL if name not in self.flags)]
         flags = [flag for flag in conf.flags if flag.name not in unused]

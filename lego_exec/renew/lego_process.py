@@ -76,9 +76,9 @@ class LegoResult:
 
     @property
     def may_order_again(self) -> bool:
-        """Return True if lego failed, and it is safe to try a second order immediately.
+        """Return True if lego failed, and it is safe to request the certificate again immediately.
 
-        That is safe only after a quick failure of one of these kinds:
+        That is safe only if lego failed within 50 seconds, and in one of these ways:
 
         - lego stopped before it sent the order.
         - The CA rejected the order, for a reason other than a rate limit.
@@ -173,8 +173,7 @@ def _read_output(lego: subprocess.Popen[bytes], log: Path, extra_seconds: float)
 def _stall_limit(log: Path) -> float:
     """Return how many seconds lego can run without progress before it is killed.
 
-    The limit is longer once the challenges have started, because a CA can be slow to validate them.
-    They have started if the file `log` exists.
+    The limit is longer after the first challenge, because a CA can be slow to validate challenges.
     """
     # The `lego-freens` script creates the file `log` at the first challenge.
     return VALIDATION_STALL_SECONDS if log.exists() else STALL_SECONDS

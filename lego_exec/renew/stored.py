@@ -99,9 +99,10 @@ class StoredCertificate:
         return self.conf.file(self.stem, extension)
 
     def save_records(self, **changes: Any) -> None:
-        """Write the JSON files that describe this certificate's issuance and reload status.
+        """Save the details of this certificate's issuance to JSON files in LEGO_PATH.
 
-        `changes` gives new values for fields in those files, such as `is_reloaded=True`.
+        `changes` gives new values for fields in those files. For example, `is_reloaded=True` notes
+        that the reload hook has succeeded.
         """
         # Stems that differ only in letter case share one record file. The order is reversed so that
         # the first stem's record is the one that is written.
@@ -113,7 +114,7 @@ class StoredCertificate:
 
 
 class _StoredFiles:
-    """Holds the certificate from one .crt file, and the record of how it was issued."""
+    """Holds the certificate from one .crt file, and the details of how it was issued."""
 
     def __init__(self, conf: LegoConf, stem: str) -> None:
         self.stem = stem
@@ -154,8 +155,8 @@ def read_stored(conf: LegoConf, config_index: ConfigIndex) -> StoredCertificate:
 def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]:
     """Load the certificates in LEGO_PATH that belong to this config file.
 
-    The certificate that is named after the first domain in DOMAINS comes first. It is followed by
-    any that are still named after a previous first domain, such as old.example.com.crt.
+    The list starts with the certificate that has the current file name. Any further items have
+    older file names, from before the user changed DOMAINS.
 
     If there is no certificate yet, the list has one empty placeholder.
     """
@@ -186,7 +187,7 @@ def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]
 def _is_under_earlier_main_domain(
     conf: LegoConf, other: _StoredFiles, current: _StoredFiles
 ) -> bool:
-    """Return True if `other` is a certificate for this config file, under an old file name.
+    """Return True if `other` is an earlier certificate that was obtained with this config file.
 
     lego names its files after the "main domain", which is the first domain in DOMAINS. Suppose that
     the user changes that domain from old.example.com to new.example.com. `current` is now
@@ -246,8 +247,8 @@ def _completed_record(conf: LegoConf, files: _StoredFiles) -> IssuanceRecord:
 def _can_take_over(conf: LegoConf, path: Path) -> bool:
     """Return True if `lego-renew` can start maintaining an existing .pem or .pfx file.
 
-    The file must exist. A .pfx file must also open with lego's default password, unless the config
-    file sets --pfx.pass.
+    The result is False if the file is missing, or if it is a .pfx file and the user still has to
+    configure its password.
     """
     return os.path.exists(path) and not has_unknown_password(conf, path)
 
@@ -259,8 +260,8 @@ def target_of(path: Path, stems: Collection[str]) -> Path:
     belongs to another certbot or lego certificate, the result is the symlink itself, so that the
     other certificate is not overwritten.
 
-    `stems` identifies the certificate being installed. It lists that certificate's file names
-    without extension, such as ["app.example.com"].
+    `stems` lists the file names that belong to the new certificate, without extension, such as
+    ["app.example.com"].
     """
     directory = real_path(path.parent)
     targets = (directory / path.readlink(), real_path(path)) if path.is_symlink() else ()

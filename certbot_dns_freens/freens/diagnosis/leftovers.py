@@ -63,8 +63,8 @@ def check_too_many_values(
 ) -> Finding | None:
     """Warn if one name has so many TXT records that a CA might reject the DNS response.
 
-    `existing` holds the dns-01 TXT records at that name. The other parameters are used only to
-    suggest commands that delete the records, as in `check_leftovers`.
+    `existing` holds the dns-01 TXT records at that name. The warning suggests commands that delete
+    them. Return None if the number of records is acceptable.
     """
     if len(existing) < MANY_VALUES:
         return None

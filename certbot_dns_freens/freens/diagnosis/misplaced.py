@@ -86,9 +86,10 @@ def explain_undelegated(
 
     The usual fix is to change the zone's NS records.
 
-    That fix is risky for a whole domain, such as example.com, that another DNS provider serves. The
-    domain's website and mail could stop working. For such a domain, the message first suggests the
-    safer fix in `alias`: a CNAME record that sends only the `_acme-challenge` queries to FreeNS.
+    That fix is risky if the zone is a second-level domain, such as example.com, that another DNS
+    provider serves. The domain's website and mail could stop working. For such a zone, the message
+    first suggests the safer fix in `alias`: a CNAME record that sends only the `_acme-challenge`
+    queries to FreeNS.
     """
     lookup = zone_delegation.lookup
     zone_cut = lookup.zone_cut
@@ -177,14 +178,12 @@ def extend_chain(chain: Sequence[Name], target: Name) -> tuple[Name, ...]:
 
 
 def cname_lookup_failed(lookup: Lookup, account: str, cause: FreensError) -> Unanswered:
-    """Build the error for a failed CNAME lookup of an `_acme-challenge` name.
+    """Build the error for an `_acme-challenge` name whose CNAME record could not be looked up.
 
-    The name is outside the user's FreeNS zones. So the challenge can work only if the name is a
-    CNAME that points into one of those zones.
+    Two attempts have failed. `lookup` is the result of the first attempt, an iterative lookup.
+    `cause` is the error from the second attempt, which used the local resolver.
 
-    - `lookup`: the first attempt to find that CNAME, an iterative lookup.
-    - `account`: a phrase for the error text, such as "your FreeNS account".
-    - `cause`: the error from the second attempt, which used the local resolver.
+    `account` is a phrase for the error text, such as "your FreeNS account".
     """
     found = explain_failed_lookup(lookup, "record", "").diagnosis
     return Unanswered(
@@ -284,9 +283,10 @@ def _suggest_alias(facts: MisplacedName) -> Diagnosis:
 
 
 def _explain_unregistered_domain(lookup: Lookup) -> Diagnosis | None:
-    """Return a message that says that the domain is not registered, or None if it might be.
+    """Return an error message if a DNS lookup shows that the domain is not registered.
 
-    A domain counts as not registered if the root or TLD name servers answered NXDOMAIN.
+    This is the case if the root or TLD name servers answered NXDOMAIN. For any other lookup result,
+    return None.
     """
     if not (lookup.is_nxdomain and is_registry(lookup.zone_cut.name)):
         return None

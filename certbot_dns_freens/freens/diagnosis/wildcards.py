@@ -1,8 +1,9 @@
 """Messages about challenge records that would take a website offline.
 
-Suppose that app.example.com gets its address from the wildcard DNS record *.example.com. A wildcard
-does not match a name that has a subdomain (RFC 4592). So app.example.com has no address while
-_acme-challenge.app.example.com exists.
+Suppose that app.example.com gets its address from the wildcard DNS record *.example.com. The
+challenge record, _acme-challenge.app.example.com, is created below app.example.com. While a record
+exists below a name, a wildcard does not answer for that name (RFC 4592). So app.example.com has no
+address during the challenge.
 """
 
 from __future__ import annotations
@@ -20,14 +21,10 @@ from .leftovers import sweep_command
 
 
 def explain_wildcard_refusal(conflict: WildcardConflict, reason: str) -> Diagnosis:
-    """Build the error for a challenge record that cannot be created safely.
+    """Build the error for a challenge record that conflicts with a wildcard DNS record.
 
-    The message has three parts:
-
-    1. The record would stop a host name from matching a wildcard DNS record, so that host would go
-       offline. `conflict` holds the names.
-    2. There is no safe place for the record. `reason` says why.
-    3. The user's options.
+    `conflict` says which host name would stop resolving if the record were created. `reason` says
+    why the plugin cannot avoid that outage. The message ends with advice for the user.
     """
     problem = (
         f"{_describe_outage(conflict, 'would stop')} The TXT record cannot be created at the "
@@ -39,8 +36,10 @@ def explain_wildcard_refusal(conflict: WildcardConflict, reason: str) -> Diagnos
 def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str = "") -> Diagnosis:
     """Add advice to an error about a challenge record that conflicts with a wildcard DNS record.
 
-    `problem` is the error text. The advice lists the user's three options, such as requesting a
-    wildcard certificate. `lead` is optional text to print before those options.
+    The advice lists three options: give the affected host name its own DNS records, request a
+    wildcard certificate, or accept a short outage.
+
+    `problem` is the error text. `lead` is optional text to print before the options.
     """
     host = show(conflict.hosts[-1])
     remedy = (

@@ -113,10 +113,11 @@ def recreate_renewal_file_commands(layout: Layout, cert: Path, certbot: Certbot)
 
 
 def recreate_symlinks_commands(links: Mapping[str, Path], archive: Path) -> list[str]:
-    """Return shell commands that recreate a certificate's symlinks in `live/`.
+    """Return shell commands that repair a certificate's files in `live/`.
 
-    The commands copy each file into `archive`, and replace the original with a symlink to the copy.
-    The copy gets the next version number. For example, `live/site/cert.pem` becomes a symlink to
+    These files must be symlinks into the directory `archive`, but have become regular files or
+    point elsewhere. The commands copy each file into `archive` with the next version number, and
+    replace the original with a symlink. For example, `live/site/cert.pem` becomes a symlink to
     `archive/site/cert2.pem`.
 
     `links` maps each kind of file, such as "privkey", to its path in `live/`.

@@ -1,12 +1,12 @@
 """Find the files that belong to each certificate in certbot's configuration directory.
 
-Normally, the certificate NAME consists of `renewal/NAME.conf`, `live/NAME/` and `archive/NAME/`.
-But users rename these paths or replace them with symlinks, so the names cannot be trusted. For
-example, after `mv live/site-0001 live/site`, the symlinks in `live/site/` still point into
-`archive/site-0001/`. Deleting `archive/site-0001/` would break the site.
+Normally, a certificate called "site" consists of `renewal/site.conf`, `live/site/` and
+`archive/site/`. But users rename these paths or replace them with symlinks, so the names cannot be
+trusted. For example, after `mv live/site-0001 live/site`, the symlinks in `live/site/` still point
+into `archive/site-0001/`. Deleting `archive/site-0001/` would break the site.
 
-This module therefore identifies a certificate by a real path. It starts at the certificate's file,
-such as `live/site/cert.pem`, and follows all symlinks.
+This module therefore identifies a certificate by resolving all symlinks in the path of its file,
+such as `live/site/cert.pem`.
 """
 
 from __future__ import annotations

@@ -111,10 +111,10 @@ class Lineage:
         return host_finding(finding) if name in self.overrides else finding
 
     def describe_option(self, name: str) -> str:
-        """Return text such as "The option dry-run in /etc/letsencrypt/cli.ini".
+        """Return a phrase that names a certbot option and the file that sets it, for a message.
 
-        The spelling depends on the file that sets the option: "dry-run" in cli.ini, but "dry_run"
-        in a renewal configuration file.
+        An example is "The option dry-run in /etc/letsencrypt/cli.ini". The option is spelled as in
+        that file, with hyphens or with underscores.
         """
         spelled = name.replace("_", "-") if name in self.overrides else name
         return f"The option {spelled} in {self.source(name)}"

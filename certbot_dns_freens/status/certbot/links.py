@@ -35,10 +35,10 @@ def check_files(lineage: Lineage, certificate: Certificate) -> None:
 
 
 def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
-    """Check that a certificate's files in `live/` are symlinks, and yield a failure if not.
+    """Check that a certificate's files in `live/` are symlinks into its archive directory.
 
-    Each symlink must point to a file in `archive/NAME/`. When certbot renews the certificate, it
-    saves the new files in that directory and updates the symlinks.
+    certbot can renew a certificate correctly only if they are. If they are not, yield a finding
+    that explains how to repair the files.
     """
     links = {kind: lineage.file(kind) for kind in KINDS}
     cert, archive = links["cert"], lineage.archive

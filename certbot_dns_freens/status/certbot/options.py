@@ -29,12 +29,10 @@ def with_renewal_window(
 ) -> Certificate:
     """Work out how long before expiry certbot will renew a certificate.
 
-    Return a copy of `certificate` with that duration in its `window` attribute. The duration is the
-    first of these values that applies:
-
-    1. The value of renew_before_expiry in the renewal configuration file.
-    2. 30 days, if certbot 3 or older wrote that file.
-    3. The default, which depends on the certificate's lifetime.
+    Return a copy of `certificate` with that duration in its `window` attribute. The duration
+    normally comes from renew_before_expiry in the renewal configuration file. If that option is not
+    set, certbot's default is used: 30 days before certbot 4, and normally a third of the
+    certificate's lifetime since certbot 4.
 
     If renew_before_expiry is invalid or too long, add a warning to `collector`.
     """
@@ -61,7 +59,7 @@ def with_renewal_window(
 
 
 def check_options(lineage: Lineage, certificate: Certificate) -> Iterator[Finding]:
-    """Yield a failure for each certbot option that would stop a renewal through FreeNS."""
+    """Report each certbot option that would stop a renewal through FreeNS."""
     if seconds := lineage.option("dns_freens_propagation_seconds"):
         where = lineage.describe_option("dns_freens_propagation_seconds")
         try:
