@@ -170,7 +170,8 @@ def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
     a.b.example.com. As soon as a record exists below b.example.com, the wildcard stops answering
     for b.example.com. So the result holds the wildcard's address records, renamed to b.example.com.
 
-    `kind` is the record type that the user is setting, "A" or "AAAA".
+    `kind` is the record type that the user is setting, "A" or "AAAA". That type is not copied to
+    the name that the user is setting.
     """
     if aliases := [record for record in conflict.records if record.type == "CNAME"]:
         # A wildcard CNAME has no addresses to copy. The change is safe only if each affected host
@@ -239,7 +240,7 @@ def _unroutable_kind(text: str) -> str:
 
 
 def _lost_records(plan: Plan, conflict: WildcardConflict) -> list[Record]:
-    """Return the wildcard's records that a DNS name will lose because of this address change.
+    """Return the wildcard records that stop applying to a DNS name once it has its own address.
 
     Suppose that b.example.com has no records, so it gets the MX record of *.example.com. If the
     user gives b.example.com an address, the wildcard stops matching that name. The result then
@@ -288,7 +289,7 @@ def summary(plan: Plan, options: Sequence[str]) -> Iterator[str]:
 
 
 def _copied_addresses_note(plan: Plan, name: Name, options: Sequence[str]) -> str:
-    """Return a note that tells the user that a wildcard's addresses were copied to `name`.
+    """Return a note for the user: `name` now has address records, copied from a wildcard.
 
     The note explains that later changes to the wildcard record will not apply to `name`. It can
     also suggest a `freens-acme set` command for `name`. The command-line options in `options` are
@@ -436,8 +437,8 @@ class AddressChange:
     def _restore_new_records(self) -> None:
         """Check that the requested address records still exist, and recreate any that are missing.
 
-        Another API client might have deleted them, if two machines change the same name at the same
-        time. If the other client has also added a different address, raise FreensError.
+        Another machine that is updating the same name might have deleted these records. If that
+        machine has also added a different address, raise FreensError.
         """
         now = self._reread_zone()
         if now.new:

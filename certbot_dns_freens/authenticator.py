@@ -34,7 +34,9 @@ logger = logging.getLogger(__name__)
 
 
 class _OutageWarningsAsErrors(logging.Handler):
-    """A log handler that turns a warning into an error if a DNS name will stop resolving.
+    """A log handler that raises the level of some messages from WARNING to ERROR.
+
+    It applies to the messages that say that a DNS name will stop resolving.
 
     A cron job usually runs `certbot --quiet`, which hides warnings but prints errors. At the ERROR
     level the message is printed, and cron mails it to the user.

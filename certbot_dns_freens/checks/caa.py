@@ -74,10 +74,9 @@ def inspect(
 def _check_by_any_name(
     owner: Name, records: list[Any], ca_names: CaNames, domain: Name, account: str | None
 ) -> Finding:
-    """Check whether the CAA records allow a CA under any of its names.
+    """Check whether the CAA records allow at least one of the CA's issuer domain names.
 
-    A CA can have several issuer domain names, such as sectigo.com and comodoca.com. It is enough
-    that the records allow one of them, so the best result is returned.
+    A CA can have several issuer domain names, such as sectigo.com and comodoca.com.
 
     `owner` is the DNS name where the records were found. `domain` is the name to be certified.
     """
@@ -109,9 +108,8 @@ def _ends_at_third_party(chain: tuple[Name, ...], zones: Collection[Name]) -> bo
 
     For example, return True if shop.example.com points to a hosting platform at cdn.example.net.
 
-    The end of the chain counts as the user's own name if it is near the start of the chain in the
-    DNS tree, such as www.example.com for shop.example.com. It also counts as the user's own name if
-    it is inside `zones`, the zones of the user's FreeNS account.
+    In that example, a last name under example.com would count as the user's own. So would any name
+    inside `zones`, the zones of the user's FreeNS account.
     """
     alias, target = chain[0], chain[-1]
     is_near = target.is_subdomain(alias.parent()) or alias.is_subdomain(target)

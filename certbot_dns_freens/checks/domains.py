@@ -225,9 +225,10 @@ class Inspector:
 def _check_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
     """Report whether creating the challenge record would stop a host name from resolving.
 
-    Suppose that app.example.com gets its address from the DNS record *.example.com. The challenge
-    record is created below app.example.com. While a record exists below a name, a wildcard does not
-    answer for that name (RFC 4592), so app.example.com would have no address.
+    Suppose that app.example.com gets its address from the DNS record *.example.com. If any
+    subdomain of app.example.com has a record, the wildcard no longer applies to app.example.com
+    (RFC 4592). So creating _acme-challenge.app.example.com would leave app.example.com without an
+    address.
     """
     if refusal:
         return Finding("failure", "wildcard", refusal)

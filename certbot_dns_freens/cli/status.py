@@ -119,8 +119,9 @@ def _print_alternatives(checklist: Checklist, report: Report) -> None:
 def _where_seen(result: Result) -> str:
     """Return the end of a certificate's summary line, such as "; it is served on port 443".
 
-    The text lists the ports of this machine that serve the certificate. For a certificate from the
-    --served option, return "", because its summary line already shows the host and port.
+    The text lists the ports of this machine that serve the certificate. Return "" if the
+    certificate was fetched from a server that the user named with --served, because its summary
+    line already shows the host and port.
     """
     if result.description.client == "served":
         return ""
@@ -160,11 +161,13 @@ def _describe_affected(affected: list[tuple[CertificateDescription, Finding]]) -
 
 
 def _noun_for(descriptions: list[CertificateDescription]) -> str:
-    """Return the words that follow "This affects the" in a message.
+    """Return the words that introduce a list of certificates in a message.
 
-    The result is "certificate" or "certificates" before a list of certificate names. It is
-    "certificates served at" before a list of servers, and "certificates configured in" before a
-    list of files.
+    The words depend on how the certificates are identified:
+
+    - By name: "certificates" (shop, mail).
+    - By server: "certificates served at" (example.com:443).
+    - By file: "certificates configured in" (lego.conf).
     """
     noun = "certificates" if len(descriptions) > 1 else "certificate"
     if all(each.client == "served" for each in descriptions):

@@ -108,11 +108,11 @@ class Account:
         return None
 
     def describe(self) -> str:
-        """Return text about the account, to complete an error message.
+        """Return the end of an error message, which names the FreeNS account and lists its zones.
 
-        For example, the caller writes "example.org is not in any zone of ". This method returns
-        "your FreeNS account. The account has only this zone: example.com". The caller adds the
-        final period.
+        The text has no final period. Use it like this:
+
+            f"example.org is not in any zone of {account.describe()}."
         """
         if self.settings.zone:
             option = self.settings.option("zone")

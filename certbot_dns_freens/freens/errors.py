@@ -98,7 +98,7 @@ class Cancelled(FreensError):
 
 
 class ApiError(FreensError):
-    """An API request failed. `status` is the API's HTTP status, or None if the API gave none."""
+    """An API request failed. `status` is the HTTP status code, or None if no response came."""
 
     def __init__(self, problem: str, remedy: str, status: int | None = None) -> None:
         super().__init__(problem, remedy)

@@ -31,7 +31,8 @@ def collect_misplaced_facts(
 ) -> MisplacedName:
     """Collect the details for a `Misplaced` error message.
 
-    That error means that the CA would look for the TXT record outside the FreeNS account.
+    That error means that the CA would look for the TXT record in a zone that does not belong to the
+    user's FreeNS account.
 
     - `chain`: the challenge name, followed by the target of each CNAME record.
     - `lookups`: the DNS lookups that were made to follow those CNAME records.
@@ -71,9 +72,9 @@ def _alias_target_zones(account: Account, dns: DnsClient) -> dict[Name, Delegati
 def _wildcard_host_records(dns: DnsClient, lookup: Lookup) -> list[str]:
     """Return the records that the user must add before adding an _acme-challenge CNAME.
 
-    Suppose that example.com is not hosted at FreeNS, and that app.example.com resolves only through
-    the wildcard record *.example.com. Adding _acme-challenge.app.example.com would stop
-    app.example.com from resolving (RFC 4592).
+    Suppose that example.com is not hosted at FreeNS, so the user needs a CNAME record from
+    _acme-challenge.app.example.com to a FreeNS zone. If app.example.com resolves only through
+    *.example.com, that new CNAME record would stop app.example.com from resolving (RFC 4592).
 
     To prevent this, the user must copy the wildcard's records to app.example.com and
     *.app.example.com. The result lists those copies as zone file lines.

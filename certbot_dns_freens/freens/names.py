@@ -98,7 +98,7 @@ def parse_domain(text: str) -> Name:
     """Parse a domain name, such as example.com or *.example.com.
 
     The name is meant for a certificate, or for an A or AAAA record. Raise FreensError if the name
-    is invalid, or too long to add `_acme-challenge.` in front.
+    is invalid, or if it would be too long with the `_acme-challenge` label added.
     """
     domain = parse_name_or_wildcard(text.strip())
     base = base_of(domain)
@@ -141,7 +141,7 @@ def digest_of(key_authorization: str) -> str:
 
 
 def below(name: Name, label: str) -> Name:
-    """Return the subdomain `label`.`name`."""
+    """Return `name` with `label` added in front: "www" and example.com give www.example.com."""
     return Name((label.encode(), *name.labels))
 
 

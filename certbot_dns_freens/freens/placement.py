@@ -87,13 +87,14 @@ class Placement:
         """Return True if the CA reaches the TXT record by following a wildcard CNAME.
 
         If *.example.com is a CNAME to web.example.com, the challenges for a.example.com and
-        b.example.com both end at web.example.com. The CA might cache the TXT records of
-        web.example.com during the first challenge, and still use them during the second.
+        b.example.com both end at web.example.com. The CA might cache the TXT answer for
+        web.example.com while it validates a.example.com. The CA would then not see the new TXT
+        record for b.example.com.
         """
         return self.conflict is not None and self.conflict.name != self.name
 
     def digests(self, zone_records: ZoneRecords) -> list[Record]:
-        """Return the existing dns-01 TXT records that are named `self.record_name`."""
+        """Return the TXT records at `self.record_name` whose value looks like a dns-01 digest."""
         return zone_records.digests(self.record_name, is_fallback_name=bool(self.fallback_name))
 
     def values(self, zone_records: ZoneRecords) -> set[str]:
@@ -134,7 +135,7 @@ class Placer:
         self._for_relay = for_relay
 
     def place_all(self, names: Sequence[Name]) -> dict[Name, Placement | FreensError]:
-        """Return the TXT record's location, or an error, for each challenge name."""
+        """For each challenge name, return where its TXT record should be created, or an error."""
         if names:
             self._prefetch(names[0])
         return run_each(self._account.deadline, self.place, names, PARALLEL_NAMES, ApiError)
@@ -195,13 +196,13 @@ class Placer:
         )
 
     def _follow_wildcard_cname(self, start: Placement) -> Placement:
-        """Move a planned TXT record to the CNAME target, if the planned name is a CNAME record.
+        """If a TXT record is planned at a wildcard CNAME, plan it at the CNAME's target instead.
 
-        This is needed because a name that has a CNAME record cannot have a TXT record too. `start`
-        describes the planned record.
+        A name that has a CNAME record cannot have a TXT record too. `start` is the original plan,
+        and the result is the new plan.
 
-        Return `start` unchanged if the planned name is not a CNAME, or if the CNAME's target does
-        not exist in the FreeNS account.
+        Return `start` unchanged if the planned name has no CNAME record, or if the CNAME's target
+        does not exist in the FreeNS account.
         """
         # If the target does not exist, the `preflight` function reports the error later.
         end = start

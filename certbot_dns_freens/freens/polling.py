@@ -43,8 +43,8 @@ SecondsByServer = dict[str, Optional[float]]
 class Target:
     """The expected answer to one DNS query, such as the TXT values of a challenge name.
 
-    A name server is up to date when its answer contains every value in `wanted`, and no forbidden
-    value. The optional function `is_unwanted` returns True for a forbidden value.
+    A name server is up to date when its answer contains every value in `wanted`. If the function
+    `is_unwanted` is given, it must also return False for every other value in the answer.
     """
 
     zone: Name
@@ -70,8 +70,9 @@ class Lagging(FreensError):
 class QueryQueue:
     """The DNS queries that one IP address of a name server still has to answer correctly.
 
-    Each correct answer removes one query from the queue. Some queries are in the queue several
-    times, because the address might be a load balancer with an outdated server behind it.
+    Each correct answer removes one query from the queue. The address might be a load balancer for
+    several servers, and one of those servers might not have the new record yet. Some queries are
+    therefore repeated, to have a better chance of reaching each server.
     """
 
     def __init__(self, targets: Sequence[Target]) -> None:
@@ -84,7 +85,7 @@ class QueryQueue:
         self._shown: set[Target] = set()
 
     def record(self, answers: Sequence[bool | None]) -> None:
-        """Update the queue after a batch of queries.
+        """Remove the queries that got the expected answer. Keep the others, to send them again.
 
         `answers` holds one result for each query that was sent, in queue order:
 

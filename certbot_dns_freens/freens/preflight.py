@@ -97,7 +97,7 @@ def preview_refusals(placements: Iterable[Placement]) -> dict[Placement, Diagnos
     """Check the planned TXT records for conflicts with wildcard DNS records, as a dry run.
 
     Dummy TXT values are used, so this works before the CA has sent any challenge. Return an error
-    message for each record that could not be created.
+    message for each record that a real run would refuse to create.
     """
     values = {each: [placeholder_digest(number)] for number, each in enumerate(placements)}
     return wildcard_refusals(values)

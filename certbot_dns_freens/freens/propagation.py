@@ -60,9 +60,9 @@ class Propagation:
         First the name servers must publish the values. Then any older answer in the CA's DNS cache
         must expire.
 
-        If the caller has read the values from the zone, some might belong to another ACME client.
-        In that case, pass two more arguments. `own_values` holds the values that are known to be
-        the caller's. `own_counts` is the number of challenges that the caller has at each name.
+        The two optional arguments are for a caller that waits for every TXT value at a name,
+        including the values of other ACME clients. `own_values` holds the caller's own values, and
+        `own_counts` is the number of its challenges at each name.
         """
         seconds = self.wait_for_servers(self._account.settings.propagation_timeout, own_values)
         if own_counts is None:
@@ -79,7 +79,8 @@ class Propagation:
 
         Some of the TXT values might belong to another ACME client, which can delete them at any
         time. To avoid waiting for a deleted value, pass this client's TXT values as `own_values`.
-        Any other value is then skipped once it has been deleted from FreeNS.
+        If a value is not in `own_values` and has been deleted from FreeNS, this method stops
+        waiting for that value.
         """
         targets = list(self._targets.values())
         if not (targets and timeout):
@@ -101,9 +102,9 @@ class Propagation:
     def _wait_for_ca_cache(self, own_counts: Counter[Name]) -> None:
         """Sleep until older TXT answers have expired from the CA's DNS cache.
 
-        The CA might have cached an answer while validating another certificate order. `own_counts`
-        says how many TXT values the current order needs at each record name. If a name has more
-        dns-01 values than that, another order is using the name.
+        This is needed if another certificate order uses the same DNS name, because the CA might
+        have cached the answer for that order. To detect another order, the number of dns-01 values
+        at each name is compared with `own_counts`, the number that the current order needs.
 
         Also sleep until the total wait is at least as long as the `min_wait` setting.
         """
@@ -142,10 +143,10 @@ class Propagation:
             self._account.deadline.sleep(pause)
 
     def _drop_deleted_values(self, own_values: Collection[str]) -> None:
-        """Stop waiting for TXT values that another ACME client has deleted from FreeNS.
+        """Stop waiting for any TXT value that has been deleted from FreeNS in the meantime.
 
-        `own_values` holds the TXT values of this client. The wait for those values always
-        continues.
+        This applies only to the values of other ACME clients. `own_values` lists this client's
+        values.
         """
         # Try once with a short timeout, because the wait must not depend on the API. The next
         # progress report tries again.
@@ -191,7 +192,7 @@ def ca_cache_seconds(ttl: int, limit: float) -> float:
 
 
 def _newest_last(values: Values) -> list[Placement]:
-    """Sort the challenges' TXT records: first those from earlier runs, then the new ones."""
+    """Sort the challenges, so that the newly created TXT records come last."""
     # Polling checks the last record of each zone most often. Only a new record can show that a name
     # server is up to date.
     listed_before = []
@@ -214,8 +215,9 @@ def names_shared_with_other_orders(
     Suppose that the current order has one challenge at _acme-challenge.example.com, but two dns-01
     values are found there. The second value must come from another order.
 
-    `own_counts` is the number of challenges that the current order has at each name. The values
-    that were found are in `wanted` (from the FreeNS API) and `seen` (from the name servers).
+    `own_counts` is the number of challenges that the current order has at each name. `wanted` holds
+    the TXT values that FreeNS lists at each name, and `seen` holds the TXT values that the name
+    servers have returned.
     """
     all_wanted = set().union(*wanted.values())
     found: dict[Name, set[str]] = {}

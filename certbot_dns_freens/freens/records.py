@@ -39,9 +39,9 @@ DEFAULT_TTL = 60
 def challenge_ttl(name: Name, setting: int, *, is_fallback_name: bool = False) -> int:
     """Return the TTL for a challenge TXT record at `name`.
 
-    This is normally `setting`, the TTL that the user has configured. If the record shares its name
-    with the user's own records, as at *.example.com, the TTL is always 60 seconds. That fixed TTL
-    helps the clean-up code to recognize the challenge record.
+    This is normally `setting`, the TTL that the user has configured. But the TTL is always 60
+    seconds if `name` is a "fallback name": a name that also holds the user's own records, such as
+    *.example.com. That fixed TTL helps the clean-up code to recognize the challenge record.
     """
     return WILDCARD_TTL if is_fallback_name or name.is_wild() else setting
 
@@ -139,8 +139,9 @@ class Record(NamedTuple):
     def has_fallback_mark(self) -> bool:
         """Return True if this is a TXT record with a dns-01 value and a TTL of 60 seconds.
 
-        The plugin uses that TTL as a marker when a challenge record shares its name with the user's
-        own records.
+        Sometimes the plugin must create a challenge record at a DNS name that the user also uses,
+        such as *.example.com. The plugin gives that record a TTL of 60 seconds, so that the
+        clean-up code can distinguish it from the user's records.
         """
         return self.type == "TXT" and is_digest(self.content) and self.ttl == WILDCARD_TTL
 
@@ -175,7 +176,8 @@ class ZoneRecords:
     def digests(self, name: Name, *, is_fallback_name: bool = False) -> list[Record]:
         """Return the TXT records at `name` that contain dns-01 values.
 
-        Set `is_fallback_name` if `name` is the target of a wildcard CNAME record.
+        Pass `is_fallback_name=True` if a wildcard CNAME record points to `name`. The result is then
+        limited to records with a TTL of 60 seconds, which the plugin always uses at such a name.
         """
         # At a wildcard, and at the target of a wildcard CNAME, the plugin always uses WILDCARD_TTL.
         # A record there with another TTL belongs to the user.
@@ -191,8 +193,8 @@ class ZoneRecords:
     def leftovers(self, ttl_setting: int) -> list[Record]:
         """Return the challenge records that the `freens-acme sweep` command is allowed to delete.
 
-        A record must have the default TTL or the configured TTL (`ttl_setting`). A record with
-        another TTL was probably created by another program.
+        The result includes only records with a TTL that this plugin uses: 60 seconds, or the
+        configured `ttl_setting`. A record with another TTL was probably created by another program.
         """
         # The result is cached, because `freens-acme check` calls this once for each domain.
         if ttl_setting not in self._leftovers:

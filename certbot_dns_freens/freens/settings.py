@@ -351,8 +351,8 @@ def _short_name(written: str, where: str) -> str:
 def file_value(value: str, where: str) -> str:
     """Remove the quotes around a value from an INI file.
 
-    Raise FreensError if the value is not fully quoted but contains a quote or "#". `where` is the
-    file and line for the error message.
+    A value can contain a quote character or "#" only if the whole value is inside quotes. Raise
+    FreensError if it breaks this rule. `where` is the file and line for the error message.
     """
     if quoted := re.fullmatch(r"""(["'])(.*?)\1([#;].*)?""", value):
         return quoted[2].strip()

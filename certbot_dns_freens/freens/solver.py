@@ -44,9 +44,9 @@ class Solver:
             ...  # Ask the CA to validate the challenges.
             solver.cleanup(challenges)
 
-    `progress` is called with each progress message, possibly from another thread. Warnings go to
-    the `certbot_dns_freens` logger. To cancel a method call, set the `cancel` event that you passed
-    to it. The method then raises FreensError.
+    If you pass a `progress` callback to the constructor, it is called with each progress message,
+    possibly from another thread. Warnings go to the `certbot_dns_freens` logger. To cancel a method
+    call, set the `cancel` event that you passed to it. The method then raises FreensError.
     """
 
     def __init__(
@@ -181,9 +181,10 @@ class Solver:
     def _operation(
         self, cancel: threading.Event | None = None, retry_seconds: float = math.inf
     ) -> Iterator[Account]:
-        """A context manager that yields a FreeNS API client for one call, such as `present()`.
+        """A context manager that yields a FreeNS API client for one `Solver` method call.
 
-        The client's requests are cancelled if the `cancel` event is set, or if `close()` is called.
+        The client's requests are cancelled if the `cancel` event is set, or if `Solver.close()` is
+        called.
         """
         deadline = Deadline(math.inf, cancel)
         with self._operation_ended:
@@ -250,7 +251,7 @@ class Solver:
 def _plan(
     account: Account, dns: DnsClient, names: Mapping[Challenge, Name]
 ) -> dict[Challenge, Placement]:
-    """Choose the zone and record name for each challenge. Raise the first error, if any."""
+    """Choose the zone and record name for each challenge. Raise FreensError if that fails."""
     by_name = results(Placer(account, dns).place_all(list(names.values())))
     return {challenge: by_name[name] for challenge, name in names.items()}
 
@@ -267,8 +268,8 @@ def _find(
 ) -> tuple[list[Entry], dict[str, FreensError]]:
     """Look up the TXT records of these challenges in FreeNS.
 
-    Return the records that were found, and a dict of errors for the lookups that failed. The dict's
-    keys are zone file lines, such as `_acme-challenge.example.com. TXT "value"`.
+    Return the records that were found, and a dict of errors for the lookups that failed. Each key
+    of the dict is a record written as text, such as `_acme-challenge.example.com. TXT "value"`.
     """
     with open_dns(account) as dns:
         placer = Placer(account, dns)

@@ -35,9 +35,10 @@ MAX_RECORD_BYTES = MAX_VALUES * (43 + RECORD_OVERHEAD_BYTES)
 class WildcardConflict(NamedTuple):
     """Describes how a new record at `name` would stop other DNS names (`hosts`) from resolving.
 
-    Suppose that app.example.com gets its address from the wildcard record *.example.com. While a
-    record exists below a name, a wildcard does not answer for that name (RFC 4592). So creating
-    _acme-challenge.app.example.com would leave app.example.com without an address.
+    Suppose that app.example.com gets its address from the wildcard record *.example.com. If any
+    subdomain of app.example.com has a record, the wildcard no longer applies to app.example.com
+    (RFC 4592). So creating _acme-challenge.app.example.com would leave app.example.com without an
+    address.
     """
 
     name: Name
@@ -54,9 +55,10 @@ class WildcardConflict(NamedTuple):
 
     @property
     def copies(self) -> list[Record]:
-        """Return the records that the user can add, so that the hosts no longer need the wildcard.
+        """Return copies of the wildcard's records, which the user can add to keep a host online.
 
-        For example, the records of *.example.com are copied to app.example.com and to
+        A challenge record below app.example.com stops *.example.com from answering for
+        app.example.com and its subdomains. So the copies are named app.example.com and
         *.app.example.com.
         """
         names = [name for host in self.hosts for name in (host, below(host, "*"))]
@@ -68,9 +70,10 @@ def find_wildcard_conflict(
 ) -> WildcardConflict | None:
     """Check whether a new record at `name` would stop other DNS names from resolving.
 
-    Suppose that app.example.com gets its address from the wildcard record *.example.com. While a
-    record exists below a name, a wildcard does not answer for that name (RFC 4592). So creating
-    _acme-challenge.app.example.com would leave app.example.com without an address.
+    Suppose that app.example.com gets its address from the wildcard record *.example.com. If any
+    subdomain of app.example.com has a record, the wildcard no longer applies to app.example.com
+    (RFC 4592). So creating _acme-challenge.app.example.com would leave app.example.com without an
+    address.
 
     Return a description of the affected host names, or None if there are none.
     """
@@ -114,7 +117,8 @@ def choose_wildcard(conflict: WildcardConflict | None, *, allow_hiding: bool) ->
     Return None, which means "use the usual name", in these cases:
 
     - `conflict` is None, so there is no problem.
-    - An old challenge record has already caused the problem.
+    - An old challenge record already stops the wildcard from answering, so the CA would not find a
+      TXT record at *.example.com.
     - `allow_hiding` is True: the user accepts that app.example.com is offline during the challenge.
     """
     if conflict is None or conflict.is_already_offline or allow_hiding:
@@ -144,7 +148,7 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
     """Return the reason why these TXT values cannot be added at `name`, or None if they can.
 
     For example, the name might already have too many TXT records for one DNS response. This check
-    is for names that also hold the user's own records, such as *.example.com.
+    is used when a challenge has to share a DNS name with the user's other records.
     """
     for kind in ("CNAME", "NS"):
         # Only a wildcard is checked, because the target of a CNAME may be a zone apex with NS

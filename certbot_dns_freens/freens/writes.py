@@ -132,8 +132,8 @@ def remove_entries(
 
     If a record is not found in FreeNS, the record is normally ignored. Two arguments change that:
 
-    - `stored` lists the records that FreeNS confirmed earlier. If one of these is not found, a
-      warning is logged.
+    - `stored` lists the records that FreeNS reported as successfully created. If one of these is
+      not found, a warning is logged.
     - `unanswered` lists the records whose creation request got no response. If one of these is not
       found, an error is returned, because FreeNS might still create the record.
     """

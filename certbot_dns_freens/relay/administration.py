@@ -148,7 +148,8 @@ def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameCh
 
     The test is possible only if `base` is in a FreeNS zone. If FreeNS hosts only a zone below
     `base`, such as dev.example.com, return an empty list. If FreeNS hosts nothing at or below
-    `base`, raise an error, because the client could not use any of those names.
+    `base`, raise an error, because a relay client would not be able to validate `base` or any of
+    its subdomains.
     """
     if account.zone_for(base):
         return [placer.place(challenge_name(below(base, "any-new-name"))).chain]
@@ -241,8 +242,8 @@ def _warn_about_refusals(
     Simulate a challenge for each domain, and log a warning in two cases:
 
     - The relay would refuse the challenge. The user can fix the cause before a renewal fails.
-    - An unrelated domain has a CNAME record that points to the challenge's TXT record. The relay
-      client could get a certificate for that domain without permission.
+    - The `_acme-challenge` name of another domain is a CNAME to the same TXT record. The relay
+      client could then also get a certificate for the other domain, which it was not granted.
     """
     zones = account.all_zones() if grant.subtrees else account.zones()
     records_by_zone = account.records_by_zone(zones.values())

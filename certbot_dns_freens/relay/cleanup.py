@@ -1,4 +1,4 @@
-"""Delete the TXT records of the relay's clients when they expire or are no longer allowed."""
+"""Delete a relay client's TXT record when it expires, or when the client loses its permission."""
 
 from __future__ import annotations
 

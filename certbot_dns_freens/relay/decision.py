@@ -170,11 +170,12 @@ def challenge_names(grant: Grant, name: Name) -> list[Name]:
 
 
 def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> set[Name]:
-    """Find the CNAME targets where a TXT record would validate a domain outside `grant`.
+    """Return the CNAME targets of the domains that a relay client is not allowed to use.
 
-    Suppose that shop.example.com is not in `grant`, and that _acme-challenge.shop.example.com is a
-    CNAME that points to acme.example.com. The result then includes acme.example.com, because a TXT
-    record there would validate shop.example.com.
+    `grant` lists the domains that the client is allowed to use. Suppose that shop.example.com is
+    not one of them, and that _acme-challenge.shop.example.com is a CNAME that points to
+    acme.example.com. The result then includes acme.example.com, because a TXT record there would
+    validate shop.example.com.
 
     The search also follows wildcard CNAME records and longer CNAME chains.
     """
@@ -213,7 +214,7 @@ def visible_records(
     - The TXT records that the client created.
     - The CNAME and NS records that affect the client's domains.
     - Any wildcard DNS record that would cause the relay to refuse the client's challenges. The
-      client uses that record to explain the problem to its user.
+      client needs that record to tell its user why a challenge was refused.
     """
     zone_records = snapshot.zone_records(zone)
     shown = []

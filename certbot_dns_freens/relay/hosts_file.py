@@ -55,16 +55,16 @@ INVALID = "The relay's hosts file is invalid. See the relay's log for details."
 
 
 class InvalidHostsFile(FreensError):
-    """The relay's hosts file is readable, but its content is invalid."""
+    """The relay's list of clients (hosts.ini) is readable, but its content is invalid."""
 
 
 class HostsFile:
-    """The list of the relay's clients, reloaded whenever the hosts file changes.
+    """The list of the relay's clients, reloaded whenever the file hosts.ini changes.
 
     The list gives a secret and the allowed domain names for each client.
 
-    While the file has errors, the relay keeps using the last valid version. The user can still
-    revoke a client during that time, by deleting the client's secret from the file.
+    While the file has errors, the relay keeps using the last valid version, but rejects any client
+    whose secret is no longer in the file.
     """
 
     def __init__(self, path: Path, *, had_hosts: bool) -> None:
@@ -84,8 +84,8 @@ class HostsFile:
     def current(self) -> Grants:
         """Return the secret and the allowed domain names of every client host.
 
-        Raise `Refusal` if the relay's list of clients is unreadable. Also raise it if the file
-        listed clients before but is now empty, which suggests data loss.
+        Raise `Refusal` if hosts.ini cannot be read. Also raise it if that file is empty now but had
+        clients earlier, because data might have been lost.
         """
         problem = self.refresh()
         if problem in (UNREADABLE, EMPTY):
@@ -141,7 +141,7 @@ class HostsFile:
 
 
 class HostsFileEditor:
-    """Edits one client host's section of the relay's hosts file.
+    """Edits one client host's section of the relay's hosts.ini.
 
     Create an editor with `editing()`, which holds a lock to prevent concurrent edits.
     """
@@ -212,7 +212,7 @@ def read_text(path: Path) -> str:
 
 
 def parse_grants(text: str, path: Path) -> dict[str, Grant]:
-    """Parse the text of the relay's hosts file.
+    """Parse the text of the relay's list of clients, hosts.ini.
 
     Return a mapping from each client host's name to its secret and allowed domain names, in the
     order of the file.

@@ -29,9 +29,8 @@ class Grant:
 
     The main fields are:
 
-    - `chains`: the individual domains that the client is allowed to use. Each domain is stored as
-      its `_acme-challenge` name, followed by any CNAME targets. An example is
-      (_acme-challenge.app.example.com, acme.example.com).
+    - `chains`: one tuple for each single domain that the client is allowed to use. The tuple holds
+      the domain's `_acme-challenge` name, and then any CNAME targets of that name.
     - `subtrees`: the domains that the client is allowed to use together with all of their
       subdomains.
     - `old_secret`: the previous secret, after the user has run the `rotate` command.
@@ -47,7 +46,10 @@ class Grant:
 
     @property
     def secrets(self) -> list[str]:
-        """Return the current secret, and the previous secret if it has not expired yet."""
+        """Return the client's valid secrets.
+
+        The current secret is always included. The previous secret is included until it expires.
+        """
         if self.old_secret and time.time() < self.overlap_ends:
             return [self.secret, self.old_secret]
         return [self.secret]
@@ -56,7 +58,8 @@ class Grant:
     def names(self) -> list[str]:
         """Return the allowed domain names as text, such as ["example.org", "**.example.com"].
 
-        This is the format of the relay's hosts file.
+        The prefix `**.` means that all subdomains are allowed too. This is the format of the
+        relay's hosts.ini.
         """
         return [*map(describe, self.chains), *(SUBTREE + show(base) for base in self.subtrees)]
 
@@ -119,8 +122,8 @@ class Grants:
     def find_by_secret(self, secret: str) -> Grant | None:
         """Return the permissions of the relay client with this secret, or None if there is none.
 
-        After a secret has been rotated, this method finds the client by both the new and the old
-        secret. The caller must check that the old secret has not expired.
+        After a secret has been rotated, either the new secret or the old secret finds the client.
+        The caller must check that the old secret has not expired.
         """
         # The lookup uses a hash of the secret, so an attacker learns nothing by measuring its
         # duration.
@@ -133,7 +136,7 @@ class Grants:
 
     @cached_property
     def names_and_parents(self) -> set[Name]:
-        """Return every name that the relay's clients use for challenges, plus its parent domains.
+        """Return the challenge names of all relay clients, and the parent domains of those names.
 
         For example, if a client is allowed to use example.com, the result includes
         _acme-challenge.example.com, example.com and com. CNAME targets and their parent domains are

@@ -123,9 +123,11 @@ class Relay:
     ) -> AccountSnapshot:
         """Fetch the DNS records that the relay needs to authorize a request.
 
-        The result always covers the zones that contain `names`. If `grant` is for a whole subtree
-        of domains, the other zones of the account are fetched too, because their CNAME records
-        might point into that subtree.
+        The result always covers the zones that contain `names`.
+
+        `grant` lists the domains that the client is allowed to use. If it includes a domain with
+        all its subdomains, the account's other zones are fetched too, because their CNAME records
+        might point to one of those names.
         """
         # A name in another zone, such as _acme-challenge.example.org, might be a CNAME that points
         # to one of those subdomains. By writing a TXT record there, the client could validate
@@ -263,14 +265,12 @@ class HostRequest:
     def _follow_cnames(self, name: Name) -> dict[Name, Name]:
         """Look up where the CA will search for the requested TXT record.
 
-        `name` is the DNS name in the client's request. Return a dict that maps each
-        `_acme-challenge` name of that request to the end of its CNAME chain, such as
-        {_acme-challenge.app.example.com: acme.example.com}.
+        `name` is the DNS name in the client's request. It can be a CNAME target that several
+        `_acme-challenge` names point to. Return a dict that maps each `_acme-challenge` name to the
+        end of its CNAME chain, such as {_acme-challenge.app.example.com: acme.example.com}.
 
         If a chain ends outside the FreeNS account, log a warning and skip that chain.
         """
-        # There can be several names: the client might have sent a CNAME target that several of its
-        # domains share.
         self._refuse_if_disconnected()
         placer = Placer(self._account, self._relay.upstream.dns(), for_relay=True)
         targets = {}

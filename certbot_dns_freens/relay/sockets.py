@@ -73,10 +73,9 @@ class ConnectionTracker:
 
     @contextmanager
     def working(self) -> Iterator[Callable[[], bool]]:
-        """A context manager that stops the idle timeout while a request is being handled.
+        """A context manager that pauses the connection's idle timeout while a request is handled.
 
-        It applies to the current thread's connection, and yields a function that returns True if
-        the client has disconnected.
+        It yields a function. Call that function to find out whether the client has disconnected.
         """
         with self._lock:
             self._idle_since.pop(threading.current_thread(), None)
@@ -95,7 +94,7 @@ class ConnectionTracker:
                 self._idle_since[thread] = time.monotonic()
 
     def drop_idle(self) -> None:
-        """Close the connections that have not sent a complete request for too long.
+        """Close each connection that is taking too long to send a complete request.
 
         A socket timeout is not enough, because every received byte restarts that timeout. A client
         could keep its connection open by sending one byte at a time.

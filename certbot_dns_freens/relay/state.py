@@ -72,7 +72,7 @@ class Activity:
 class State:
     """The in-memory copy of the relay's state file, which all request threads share.
 
-    If several threads call `save` at the same time, one write can store all of their changes.
+    Call `save()` to write the changes to disk.
     """
 
     def __init__(self, path: Path) -> None:

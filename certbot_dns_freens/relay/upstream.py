@@ -36,8 +36,8 @@ class CoalescingClient(HttpClient):
 
     When a hundred relay clients renew at the same time, FreeNS receives only a few requests.
 
-    Merging never returns old data: each caller gets a response that was requested after its own
-    call began. Only the list of zones can be older, because it is cached for 30 seconds.
+    A thread shares only a request that is sent after the thread has started waiting, so the data is
+    always fresh. The list of zones is different: it is cached for 30 seconds.
     """
 
     def __init__(self, settings: Settings) -> None:

@@ -1,4 +1,4 @@
-"""The checks behind `freens-acme status`. Start at `report.py`.
+"""The checks behind `freens-acme status`. The entry point is in `report.py`.
 
 The command works in two stages:
 

@@ -14,11 +14,11 @@ from ..freens.errors import Diagnosis
 
 
 class HostFinding(Finding):
-    """A problem with something that several certificates share, such as the API key or cli.ini.
+    """A problem that affects several certificates, such as a bad API key or an error in cli.ini.
 
-    When a problem affects only one certificate, the `status` command suggests adding that
-    certificate to the ignore list. The command never suggests this for a `HostFinding`, because the
-    other certificates would still have the problem.
+    For other problems, the `status` command tells the user how to exclude the affected certificate
+    from its checks. It does not do so for this kind of problem, because the other certificates
+    would still have the problem.
     """
 
 
@@ -28,7 +28,7 @@ def host_finding(finding: Finding) -> HostFinding:
 
 @dataclass(frozen=True)
 class RenewalSettings:
-    """The settings that certbot or lego will use for the next renewal through FreeNS."""
+    """The CA, ACME account and FreeNS credentials for a certificate's next renewal."""
 
     server: str = ""  # the ACME directory URL, or empty if it is unknown
     # The URL of the ACME account. Empty if the client will register a new account, and None if

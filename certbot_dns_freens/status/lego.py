@@ -55,9 +55,8 @@ def read_lego_certificates(
 
     The list starts with one description for each lego config file in `config_paths`.
 
-    The rest of the list describes the certificates that none of those config files renews. To find
-    them, search lego's data directories: the LEGO_PATH that is set in each config file, and
-    `other_directories`.
+    The rest of the list describes the certificates that have no config file in `config_paths`. This
+    function finds them in each config file's LEGO_PATH and in `other_directories`.
     """
     collectors = {path: FindingCollector() for path in distinct_files(config_paths)}
     confs = {}
@@ -85,9 +84,9 @@ def read_lego_certificates(
 def default_lego_directories() -> list[Path]:
     """Return the directories in which lego normally stores its certificates on this host.
 
-    These are the default data directory, and each LEGO_PATH that is set in a config file in
-    /etc/freens. A LEGO_PATH is included even if the file's other settings are missing or invalid,
-    because a server might still use the certificates in that directory.
+    These are /var/lib/lego, and each LEGO_PATH that is set in a config file in /etc/freens. A
+    LEGO_PATH is included even if the file's other settings are missing or invalid, because a server
+    might still use the certificates in that directory.
     """
     directories = [DEFAULT_LEGO_PATH]
     for path in sorted(DEFAULT_CONFIG_FILE.parent.glob(CONFIG_FILE_PATTERN)):

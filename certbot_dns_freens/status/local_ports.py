@@ -86,8 +86,9 @@ def check_local_ports(
 ) -> dict[str, PortResult]:
     """Compare the certificates on disk with the certificates that this machine's TLS ports serve.
 
-    `descriptions` lists the certificates on disk. Return a dict, keyed by file path, with the ports
-    that serve each certificate and any problems that were found.
+    `descriptions` lists the certificates on disk. Return a dict. Each key is the path of a
+    certificate's file. Each value holds the ports that serve that certificate, and a list of
+    problems.
 
     The check sends each domain name as SNI, but SNI cannot be a wildcard such as *.example.com.
     `wildcard_hosts` provides real host names to send for the wildcards, such as app.example.com.
@@ -130,14 +131,14 @@ def _check_served_instead(
     others: list[ServedCertificate],
     serials: Collection[str],
 ) -> Iterator[Finding]:
-    """Report any outdated certificate that this machine serves for the domains of `stored`.
+    """Report any outdated certificate that this machine serves in place of a certificate on disk.
 
-    `stored` is a certificate on disk. `others` holds the served certificates to check. Two kinds of
-    served certificate are reported:
+    - `stored`: the certificate on disk.
+    - `others`: the certificates that the local TLS ports serve for the same domains.
+    - `serials`: the serial numbers of all certificates on disk.
 
-    1. An older version of `stored`, from a server that was not reloaded after a renewal.
-    2. A certificate that is overdue for renewal, and was not found on disk. `serials` holds the
-       serial numbers of the certificates that were found on disk.
+    A served certificate is reported if it is an older version of `stored`. It is also reported if
+    it is overdue for renewal and its serial number is not in `serials`.
     """
     former_serials = {description.previous_serial}
     if others and description.archive:
@@ -252,9 +253,9 @@ def _fetch_with_wildcard_hosts(
 ) -> dict[Name, list[ServedCertificate]]:
     """Return the certificates that this machine's TLS ports serve for each domain name.
 
-    `hosts_by_wildcard` lists real DNS names to try for each wildcard, such as app.example.com for
-    *.example.com. The certificates that are served for those names are included in the result for
-    the wildcard.
+    A TLS client cannot ask for a wildcard name. So `hosts_by_wildcard` gives host names to ask for,
+    such as app.example.com for *.example.com. The result lists their certificates under
+    *.example.com.
     """
     hosts = {name: found[:MAX_HOSTS_PER_WILDCARD] for name, found in hosts_by_wildcard.items()}
     answers = _fetch_from_local_ports(
@@ -277,7 +278,7 @@ def _fetch_from_local_ports(names: Iterable[Name]) -> dict[Name, list[ServedCert
 
     - For a wildcard such as *.example.com, send the made-up name freens-status.example.com.
     - If the server's certificate is not valid for the name, ignore the certificate.
-    - If a port is closed or does not answer, skip that port for the remaining names.
+    - If a port is closed or does not answer, do not try that port again with the other names.
     """
     loopback = [Endpoint(host, port) for port in LOCAL_TLS_PORTS for host in ("127.0.0.1", "::1")]
     is_alive = dict.fromkeys([*loopback, *_listeners_on_specific_addresses()], True)
@@ -302,7 +303,9 @@ def _fetch_from_local_ports(names: Iterable[Name]) -> dict[Name, list[ServedCert
 
 
 def _listeners_on_specific_addresses() -> Iterator[Endpoint]:
-    """Yield the web and mail endpoints that listen on one IP address, such as 192.0.2.1:443.
+    """Yield the address and port of each local web or mail server that has a specific address.
+
+    An example is 192.0.2.1:443.
 
     Skip servers that listen on a loopback address, on 0.0.0.0 or on ::. The caller already reaches
     those servers through 127.0.0.1 and ::1.

@@ -48,7 +48,10 @@ class RenewalResults(NamedTuple):
 def check_renewals(
     descriptions: Sequence[CertificateDescription], other_ca: str | None
 ) -> RenewalResults:
-    """Check each certificate's expiry date, FreeNS API key, DNS set-up and CAA records.
+    """Check that each certificate is renewed on time, and that its next renewal can succeed.
+
+    The checks cover the expiry date, the FreeNS API key, and the DNS and CAA records of the
+    domains.
 
     Certificates that have the same FreeNS settings are checked together, to avoid repeated API
     calls.
@@ -118,14 +121,12 @@ def _has_no_domain_at_freens(description: CertificateDescription, placer: Placer
 
 
 def _downgrade_if_not_urgent(finding: Finding, description: CertificateDescription) -> Finding:
-    """Lower the severity of a temporary problem to "notice", so that the user is not alerted.
+    """If `finding` is a temporary problem that is not urgent, lower its severity to "notice".
 
-    - If the severity is "warning", it is always lowered. Such a warning means only that a check
-      could not run.
-    - If the severity is "failure", it is lowered only if the next renewal is more than a week away.
-      An outage will probably be over by then.
+    A notice does not alert the user. All other findings are returned unchanged.
 
-    A result that is not a temporary problem is returned unchanged.
+    A temporary warning is never urgent, because it means only that a check could not run. A
+    temporary failure is urgent if the next renewal is within a week.
     """
     certificate = description.certificate
     if not (finding.is_transient and certificate):

@@ -33,15 +33,18 @@ class Result(NamedTuple):
     def delete_commands(self) -> tuple[str, ...]:
         """Return shell commands that delete the certificate, if it seems to be no longer needed.
 
-        The result is always empty if one of this host's ports serves the certificate.
+        Return no commands if a TLS server on this machine still uses the certificate.
         """
         return self.description.delete_commands if self.may_be_obsolete and not self.ports else ()
 
     @property
     def has_own_alert(self) -> bool:
-        """Return True if this certificate has a warning or a failure that is specific to it.
+        """Return True if a warning or failure is about this certificate only.
 
-        The report then tells the user how to turn off the alerts for this certificate.
+        A problem that several certificates share, such as a rejected API key, does not count.
+
+        If the result is True, the report tells the user how to turn off the alerts for this
+        certificate.
         """
         # If there is also a general failure, such as a rejected API key, return False. The user
         # should fix that failure first.

@@ -1,4 +1,4 @@
-"""Find the host names that a wildcard certificate covers.
+"""Find real host names to send as SNI, so that a server returns its wildcard certificate.
 
 A server chooses its certificate by the name that the client sends as SNI. For example, a proxy
 might use its *.example.com certificate only for app.example.com and git.example.com. To fetch that

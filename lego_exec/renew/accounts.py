@@ -85,13 +85,13 @@ def prepare_accounts(conf: LegoConf) -> None:
 
 
 def move_unregistered_account(conf: LegoConf, output: str) -> bool:
-    """Move an unregistered ACME account out of the way, so that lego can register a new account.
+    """Move an unregistered ACME account to another directory, so that lego can register a new one.
 
     lego 5 saves an account to disk before registering it with the CA. If the registration fails,
     lego 5 does not try again. Every later run then fails with the error accountDoesNotExist.
 
-    `output` is the text that lego printed. If that text contains the error, move the account to
-    LEGO_PATH/unregistered-*. Return True if an account was moved.
+    `output` is the text that lego printed. If that text contains accountDoesNotExist, move the
+    account to LEGO_PATH/unregistered-*. Return True if an account was moved.
     """
     if "accountDoesNotExist" not in output:
         return False

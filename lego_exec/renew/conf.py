@@ -185,8 +185,9 @@ def default_config_files() -> list[Path]:
 def is_blank(path: Path) -> bool:
     """Return True if the user has not filled in this sample config file yet.
 
-    Such a file still contains the exact text DOMAINS="". With DOMAINS="$EMPTY_VARIABLE", the result
-    is False, because that is probably a mistake that `lego-renew` should report.
+    The file counts as blank only if it contains the exact text DOMAINS="". A file with
+    DOMAINS="$EMPTY_VARIABLE" is not blank. The empty variable is probably a mistake, which
+    `lego-renew` should report.
     """
     with suppress(FreensError):
         text = read_file(path)

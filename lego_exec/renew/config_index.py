@@ -7,9 +7,9 @@ certificate. This often happens with a backup:
     lego.conf       DOMAINS="app.example.com www.example.com"
     lego-old.conf   DOMAINS="app.example.com"
 
-Both config files would write app.example.com.crt. `lego-renew` runs only the config file that was
-used to obtain the current certificate, and reports the other config file. If neither config file
-was used, `_ownership_rank` decides which one runs.
+Both config files would write app.example.com.crt. `lego-renew` uses only the config file that the
+current certificate came from, and prints an error for the other one. If the certificate came from
+neither file, `_ownership_rank` chooses one.
 
 The user might give only one config file on the command line. To notice a conflict in that case too,
 `ConfigIndex` also reads the lego*.conf files in the same directory and in /etc/freens.
@@ -94,9 +94,8 @@ class ConfigIndex:
         """Search LEGO_PATH for certificate files that might belong to the config file `conf`.
 
         Return the file names without extension, such as {"app.example.com"}. The result includes
-        every certificate that is known to have been obtained with `conf`.
-
-        To find older files too, pass the domains of `conf` and the serial number of its current
+        every certificate that `lego-renew` has recorded for `conf`. To also find certificates that
+        were not recorded, pass the domains of `conf` and the serial number of its current
         certificate as `search_terms`.
         """
         index = self._indexes.setdefault(conf.certificates_directory, defaultdict(set))

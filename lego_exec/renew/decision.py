@@ -6,12 +6,12 @@
 A refusal is serious: it is repeated on every run, and the certificate expires unless the user acts.
 For this reason, a renewal is refused only in these cases:
 
-- It would remove a domain from a certificate that was not obtained with this config file.
-- It would replace a private key that --reuse-key is meant to keep.
-- It would replace a production certificate with a staging certificate.
-- It would overwrite a certificate that belongs to another config file.
-- It would be repeated on every run, because the user's reload hook moves each new certificate out
-  of LEGO_PATH.
+- The renewal would remove a domain from a certificate that was not obtained with this config file.
+- The renewal would replace a private key that --reuse-key is meant to keep.
+- The renewal would replace a production certificate with a staging certificate.
+- The renewal would overwrite a certificate that belongs to another config file.
+- The user's reload hook moves each new certificate out of LEGO_PATH, so every run would order
+  another certificate.
 
 The user can order a certificate anyway with `lego-renew --force`.
 """
@@ -38,7 +38,7 @@ LEGO_5_FLAG = "--deploy-hook"
 
 
 class Need(Enum):
-    """The task for lego: make a first order, renew, or ask the CA whether to renew early."""
+    """What lego must do: get a new certificate, renew the existing one, or check ARI (RFC 9773)."""
 
     NEW = "order a certificate that is not linked to an earlier certificate"
     RENEWAL = "renew the stored certificate, with the same account at the same CA"
@@ -71,7 +71,7 @@ class Order:
 def decide(
     stored: StoredCertificate, lego_flags: Collection[str], now: float, *, force: bool
 ) -> Order:
-    """Return what to request from lego for this certificate.
+    """Decide whether a new certificate is needed, and return an `Order` that says how to run lego.
 
     Raise an error if a new certificate could break a website, for example by dropping a domain.
     With `force`, that check is skipped, and a new certificate is always requested.
@@ -138,7 +138,7 @@ def has_outdated_copies(stored: StoredCertificate, order: Order) -> bool:
 
 
 def staging_replacement_error(conf: LegoConf) -> FreensError:
-    """Return the error for refusing to replace a production certificate with a staging one."""
+    """Return the error to raise if a staging certificate would replace a production certificate."""
     problem = (
         "A staging certificate, which browsers do not trust, would replace the production "
         f"certificate for {conf.domains[0]}. lego-renew keeps the production certificate."
@@ -165,7 +165,10 @@ def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
 
 
 def _refusal(conf: LegoConf, problem: str, remedy: str) -> FreensError:
-    """Return an error whose advice ends with the command `lego-renew --force CONFIG`."""
+    """Return an error that explains why `lego-renew` will not order a certificate.
+
+    The message gives `problem`, then `remedy`, and then the command `lego-renew --force CONFIG`.
+    """
     return FreensError(problem, f"{remedy}, run:", commands=[conf.force_command])
 
 

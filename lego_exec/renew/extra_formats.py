@@ -6,15 +6,15 @@ are the "extra formats". Users also create or change such files themselves, ofte
 so `lego-renew` must be careful about overwriting them. The rules are:
 
 1. --pem and --pfx in the config file turn a format on. --pem=false and --pfx=false turn it off.
-2. Without any --pem flag, an existing .pem file is renewed only if it looks as if lego wrote it.
-   Without any --pfx flag, a .pfx file is never written.
+2. If the config file does not mention --pem, an existing .pem file is updated only if it seems to
+   be written by lego. If the config file does not mention --pfx, no .pfx file is written.
 3. An existing file without a private key is never overwritten. That file might be world-readable,
    and the new content would include the key.
 4. If an existing .pfx file has a password that `lego-renew` does not know, the file is overwritten
    only after the user has set --pfx.pass.
 5. A problem with one of these files never stops a renewal.
-6. When the user turns a format on or changes its settings, one new certificate is ordered. These
-   files never cause an order for any other reason.
+6. `lego-renew` orders a new certificate once when the user turns a format on or changes its
+   settings. It does not order one just because a .pem or .pfx file is missing or outdated.
 7. A file that holds an older certificate is reported on every run, until it is updated or deleted,
    or its format is turned off.
 
@@ -74,7 +74,7 @@ class ExtraFormatPlan:
 def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -> ExtraFormatPlan:
     """Decide which .pem and .pfx files to write when this certificate is next issued.
 
-    `lego_flags` holds the features that the installed lego supports, such as {"--pfx", "SHA256"}.
+    `lego_flags` holds the flags that the installed lego supports.
     """
     conf, recorded = stored.conf, stored.record.asked
     pfx_format = conf.flag_value("--pfx.format") or pfx_format_of(stored.file(".pfx"))
@@ -147,26 +147,24 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
             yield Diagnosis(problem, remedy)
 
 
-def holds_certificate(path: Path, present: Certificate, password: str) -> bool | None:
-    """Check whether a .pem or .pfx file is up to date.
+def holds_certificate(path: Path, current: Certificate, password: str) -> bool | None:
+    """Check whether a .pem or .pfx file contains the same certificate as the .crt file.
 
-    `present` is the current certificate, from the .crt file. The result is:
-
-    - True if the file at `path` contains that certificate.
-    - False if the file contains an older certificate.
-    - None if the file is missing, has no certificate, or has a newer certificate.
+    `current` is the certificate in the .crt file. Return True if the file at `path` has the same
+    certificate, and False if it has an older one. Return None in all other cases, for example if
+    the file is missing.
 
     If `password` does not open a .pfx file, the result is a guess. The file counts as up to date if
     it was modified after the current certificate became valid.
     """
     held = try_read_certificate(path) if path.suffix == ".pem" else open_pfx(path, password)
-    if held and held.serial == present.serial:
+    if held and held.serial == current.serial:
         return True
     if held:
-        return False if held.begins <= present.begins else None
+        return False if held.begins <= current.begins else None
     # The file has another password, or a format that the cryptography library cannot read.
     if path.suffix == ".pfx" and read_bytes_or_empty(path):
-        return path.stat().st_mtime >= present.begins
+        return path.stat().st_mtime >= current.begins
     return None
 
 
@@ -185,8 +183,8 @@ def _each_file(stored: StoredCertificate) -> list[tuple[str, Path]]:
 def _is_wanted(stored: StoredCertificate, name: str, path: Path) -> bool:
     """Return True if the user wants this .pem or .pfx file to be written at each renewal.
 
-    `name` is the format, "pem" or "pfx". Normally the --pem or --pfx flag in the config file
-    decides. If that flag is not set:
+    `name` is the format, "pem" or "pfx". If the config file turns --pem or --pfx on or off, that
+    setting is used. If the config file does not mention the flag:
 
     - A .pem file is wanted if lego has written one for this certificate before.
     - A .pfx file is not wanted.
@@ -225,7 +223,8 @@ def _is_broken_symlink(path: Path) -> bool:
 def _why_pfx_cannot_be_written(conf: LegoConf, pfx_format: str, lego_flags: Collection[str]) -> str:
     """Return the reason why lego cannot write a .pfx file, or an empty string if it can.
 
-    `lego_flags` holds the features that the installed lego supports, such as {"--pfx", "SHA256"}.
+    `pfx_format` is the encryption format that is needed, such as "SHA256". `lego_flags` lists what
+    the installed lego supports.
     """
     if pfx_format != DEFAULT_PFX_FORMAT and pfx_format not in lego_flags:
         return (
@@ -244,8 +243,8 @@ def _why_pfx_cannot_be_written(conf: LegoConf, pfx_format: str, lego_flags: Coll
 def _needs_password(stored: StoredCertificate, path: Path) -> bool:
     """Return True if the user must configure a password before this .pfx file can be renewed.
 
-    Without --pfx.pass, lego encrypts the new file with its default password. That would break a
-    service that opens the existing file with the user's own password.
+    Without --pfx.pass, lego encrypts the new file with its default password. If the existing file
+    has a custom password, a service that uses that password could not open the new file.
     """
     record = stored.records.get(path.stem)
     with_default = [pfx_digest(DEFAULT_PFX_PASSWORD, each) for each in (None, *PFX_FORMATS)]
@@ -266,7 +265,7 @@ def _missing_password(path: Path) -> Diagnosis:
 
 
 def _was_deleted(stored: StoredCertificate, name: str, path: Path) -> bool:
-    """Return True if a .pem or .pfx file that the user asked for earlier is now missing.
+    """Return True if an earlier run wrote this .pem or .pfx file, but the file no longer exists.
 
     `name` is the format, "pem" or "pfx". If a reload hook is configured, the result is always
     False, because the hook might move the file on purpose.

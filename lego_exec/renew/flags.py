@@ -62,9 +62,10 @@ class Flag(NamedTuple):
 
 
 def spelling(name: str, known: Collection[str]) -> str | None:
-    """Return the name that the installed lego uses for a flag, or None if unsupported.
+    """Return the installed lego's name for the flag `name`, or None if it has no such flag.
 
-    `known` holds the flags that the installed lego supports.
+    Some flags have different names in lego 4 and lego 5. `known` holds the flags that the installed
+    lego supports.
     """
     names = next((row for row in SPELLINGS if name in row), (name,))
     return next((each for each in names if each in known), None)

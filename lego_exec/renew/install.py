@@ -157,10 +157,10 @@ def commit(stored: StoredCertificate, order: Order, certificate: Certificate) ->
 
 
 def commit_copies(stored: StoredCertificate, order: Order) -> None:
-    """Prepare to install the existing certificate again, without contacting the CA.
+    """Put the current certificate's files where `install()` expects new files.
 
-    `lego-renew` sometimes keeps copies of a certificate under older file names, because a server
-    might still read them. Call this function and then `install()` to update those copies.
+    This is used to update a copy of the certificate without contacting the CA. For example, after
+    the user has changed DOMAINS, old.example.com.crt is kept as a copy of new.example.com.crt.
     """
     prepare_work_directory(stored, order)
     for path in (each for each in order.extra_formats.written if each.stem == stored.stem):

@@ -36,7 +36,7 @@ SECRETS = ("--hmac", "--pfx.pass")
 
 
 class Lego:
-    """The lego program that a config file uses.
+    """The lego executable that `lego-renew` runs for one certificate.
 
     The version and features of lego are detected from the flags in its --help output, because some
     builds report their version only as `dev`.
@@ -81,9 +81,9 @@ class Lego:
         return [name for name in passed if not spelling(name, self.flags)]
 
     def can_check_ari(self, certificate: Certificate) -> bool:
-        """Return True if lego can run an ARI check for this certificate.
+        """Return True if lego can use ARI (ACME Renewal Information) for this certificate.
 
-        In an ARI check, lego asks the CA whether to renew early, and renews only if the CA says so.
+        With ARI, lego renews the certificate early only if the CA recommends an early renewal.
         """
         if self._is_version_5:
             return True

@@ -2,8 +2,8 @@
 
 Since version 4.21, lego sleeps for as long as the CA's `Retry-After` header says. After a rate
 limit, this sleep can last for days, and would delay the renewal of all other certificates. To
-prevent that delay, lego is killed when it has made no progress for too long. lego is making
-progress while it prints anything other than a retry message, and while it runs the `lego-freens`
+prevent that delay, lego is killed when it has made no progress for too long. Either of these counts
+as progress: lego prints something that is not a retry message, or lego is running the `lego-freens`
 script.
 """
 
@@ -152,8 +152,8 @@ def run_lego(conf: LegoConf, command: list[str], environ: dict[str, str], work: 
 def _read_output(lego: subprocess.Popen[bytes], log: Path, extra_seconds: float) -> Iterator[bytes]:
     """Yield lego's output as it arrives. Raise `TimeoutError` if lego is stuck for too long.
 
-    lego counts as stuck while it prints nothing except retry messages. The time that lego spends
-    waiting for its DNS script does not count. `extra_seconds` is added to the normal time limit.
+    lego is stuck if it prints nothing, or only retry messages. The timer does not run while lego
+    waits for its DNS script. `extra_seconds` is added to the normal time limit.
     """
     assert lego.stdout
     last_progress = time.monotonic()

@@ -111,11 +111,12 @@ def _reload(stored: StoredCertificate, config_index: ConfigIndex) -> None:
 
 
 def _obtain(stored: StoredCertificate, lego: Lego, order: Order, *, force: bool) -> int:
-    """Run lego, verify any new certificate, and mark the certificate as ready to install.
+    """Run lego. If lego obtains a new certificate, verify it and mark it as ready to install.
 
     Return 0 on success, and lego's exit status if lego failed.
 
-    A staging certificate can replace a production certificate only if `force` is True.
+    A test certificate from a staging CA can replace a production certificate only if `force` is
+    True.
     """
     conf = stored.conf
     lego.check_script()

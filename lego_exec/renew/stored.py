@@ -155,10 +155,10 @@ def read_stored(conf: LegoConf, config_index: ConfigIndex) -> StoredCertificate:
 def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]:
     """Load the certificates in LEGO_PATH that belong to this config file.
 
-    The list starts with the certificate that has the current file name. Any further items have
-    older file names, from before the user changed DOMAINS.
+    A certificate's file name comes from the DOMAINS setting. The first item in the list is the
+    certificate for the current DOMAINS. Any other items were saved before the user changed DOMAINS.
 
-    If there is no certificate yet, the list has one empty placeholder.
+    If there is no certificate yet, the list has one item that holds no certificate.
     """
     current = _StoredFiles(conf, conf.stem)
     serial = current.certificate.serial if current.certificate else ""
@@ -187,7 +187,7 @@ def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]
 def _is_under_earlier_main_domain(
     conf: LegoConf, other: _StoredFiles, current: _StoredFiles
 ) -> bool:
-    """Return True if `other` is an earlier certificate that was obtained with this config file.
+    """Return True if `other` is this config file's certificate from before DOMAINS was changed.
 
     lego names its files after the "main domain", which is the first domain in DOMAINS. Suppose that
     the user changes that domain from old.example.com to new.example.com. `current` is now
@@ -245,10 +245,10 @@ def _completed_record(conf: LegoConf, files: _StoredFiles) -> IssuanceRecord:
 
 
 def _can_take_over(conf: LegoConf, path: Path) -> bool:
-    """Return True if `lego-renew` can start maintaining an existing .pem or .pfx file.
+    """Return True if `lego-renew` can update an existing .pem or .pfx file at future renewals.
 
-    The result is False if the file is missing, or if it is a .pfx file and the user still has to
-    configure its password.
+    Return False if the file is missing, or if it is a .pfx file that needs a password that is not
+    in the config file.
     """
     return os.path.exists(path) and not has_unknown_password(conf, path)
 
@@ -260,8 +260,8 @@ def target_of(path: Path, stems: Collection[str]) -> Path:
     belongs to another certbot or lego certificate, the result is the symlink itself, so that the
     other certificate is not overwritten.
 
-    `stems` lists the file names that belong to the new certificate, without extension, such as
-    ["app.example.com"].
+    `stems` is used to recognize the certificate's own files. It lists their names without
+    extension, such as ["app.example.com"].
     """
     directory = real_path(path.parent)
     targets = (directory / path.readlink(), real_path(path)) if path.is_symlink() else ()

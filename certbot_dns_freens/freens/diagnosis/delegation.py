@@ -54,14 +54,14 @@ def delegation_records(zone: Name) -> list[str]:
 
 
 def explain_failed_lookup(lookup: Lookup, step: str, consequence: str) -> Finding:
-    """Return a warning or a failure for an iterative DNS lookup that got no answer.
+    """Return a check result that explains why an iterative DNS lookup got no answer.
 
-    - If this machine cannot reach any name server directly, return a warning. The problem is in the
-      local network, so it does not affect the CA.
-    - If other name servers answer, but the servers of one zone do not, return a failure.
+    - If this machine cannot reach any name server directly, the result is a warning. The problem is
+      in the local network, so it does not affect the CA.
+    - If other name servers answer, but the servers of one zone do not, the result is a failure.
 
-    `step` is the name of the check in the report, such as "caa". `consequence` is a sentence to add
-    to the warning, such as "Certificates can still be issued".
+    `step` is the name of the check in the report, such as "caa". `consequence` is a sentence, such
+    as "Certificates can still be issued". It is added only to a warning.
     """
     zone_cut = lookup.zone_cut
     if lookup.port_53_blocked:

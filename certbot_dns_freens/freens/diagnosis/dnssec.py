@@ -24,8 +24,8 @@ DIGESTS = {1: "sha1", 2: "sha256", 4: "sha384"}
 def check_zone_signature(dnssec_records: DnssecRecords) -> Finding | None:
     """Check that a zone has an unexpired signature from a key that matches its DS records.
 
-    Return None if the parent zone has no DS record with a supported digest type. Resolvers treat
-    such a zone as unsigned.
+    Return the result of the check. Return None if the parent zone has no DS record with a supported
+    digest type. Resolvers treat such a zone as unsigned.
     """
     zone_cut = dnssec_records.zone_cut
     keys = dnssec_records.keys
@@ -64,13 +64,14 @@ def check_zone_signature(dnssec_records: DnssecRecords) -> Finding | None:
 
 
 def has_chain_of_trust(dnssec_records: DnssecRecords, others: Sequence[DnssecRecords]) -> bool:
-    """Return True if the DNSSEC chain of trust is complete above a zone.
+    """Return True if every parent zone of a zone has a DS record.
 
     For example, for the zone a.b.example.com, the parent zones b.example.com and example.com must
     each have a DS record. If either has none, resolvers do not validate a.b.example.com. The TLD
     and the root are not checked.
 
-    `dnssec_records` belongs to the zone itself. `others` contains the records of the parent zones.
+    `dnssec_records` contains the DNSSEC records of the zone, and `others` contains those of its
+    parent zones.
     """
     signed = {other.zone_cut.name for other in others if other.ds}
     zone_cut = dnssec_records.zone_cut.parent

@@ -46,7 +46,7 @@ def warning(
 def notice(
     step: str, problem: str, remedy: str = "", records: Lines = (), commands: Lines = ()
 ) -> Finding:
-    """Return a low-priority warning, which appears in the report but is not mailed to the user."""
+    """Return a low-priority warning, which `freens-acme status --quiet` does not print."""
     return warning(step, problem, remedy, records, commands)._replace(can_wait=True)
 
 

@@ -4,8 +4,9 @@ An interrupted run can leave its TXT record behind. The command `freens-acme swe
 a record by its name, such as _acme-challenge.app.example.com.
 
 If that name is a CNAME, the TXT record is at the CNAME target, such as proof.example.com. The
-`sweep` command ignores TXT records there, because the user might have added them. This module
-suggests a separate delete command for each of those records, and the user decides which to run.
+`sweep` command does not delete TXT records at a CNAME target, because the user might have created
+them by hand for another purpose. This module suggests a separate delete command for each of those
+records, and the user decides which to run.
 """
 
 from __future__ import annotations
@@ -31,14 +32,15 @@ def check_leftovers(
     is_fallback_name: bool,
     credentials: str | None = None,
 ) -> Finding:
-    """Warn if a zone contains challenge records from earlier runs.
+    """Return a warning if a zone contains challenge records from earlier runs.
 
     The warning suggests commands that delete the records.
 
     - `zone_records`: the records of the zone.
-    - `existing`: the dns-01 TXT records that are already at the name that the next challenge uses.
-    - `is_fallback_name`: True if that name is a wildcard DNS name, or the target of a wildcard
-      CNAME.
+    - `existing`: the dns-01 TXT records that already exist where the next TXT record will be
+      created.
+    - `is_fallback_name`: True if the next record will be created at a wildcard name, or at the
+      CNAME target of a wildcard. This changes which commands are suggested.
     - `ttl`: the configured TTL of challenge records.
     - `credentials`: the path of the credentials file, to show in the commands.
     """
@@ -61,7 +63,7 @@ def check_leftovers(
 def check_too_many_values(
     existing: Sequence[Record], ttl: int, *, is_fallback_name: bool, credentials: str | None = None
 ) -> Finding | None:
-    """Warn if one name has so many TXT records that a CA might reject the DNS response.
+    """Return a warning if one name has so many TXT records that a CA might reject them.
 
     `existing` holds the dns-01 TXT records at that name. The warning suggests commands that delete
     them. Return None if the number of records is acceptable.

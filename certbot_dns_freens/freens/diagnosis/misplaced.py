@@ -33,7 +33,8 @@ MAX_ALIASES = 10
 class MisplacedName(NamedTuple):
     """The DNS data that is needed to explain a `Misplaced` error and suggest a fix.
 
-    That error means that the CA would look for the TXT record outside the FreeNS account.
+    That error means that the CA would look for the TXT record in a zone that does not belong to the
+    user's FreeNS account.
     """
 
     # The challenge name, followed by the target of each CNAME record.
@@ -57,7 +58,7 @@ class MisplacedName(NamedTuple):
 
 
 def explain_misplaced(facts: MisplacedName) -> Misplaced:
-    """Build the error for a challenge name that leads outside the user's FreeNS zones.
+    """Build the error for an `_acme-challenge` name that the user's FreeNS zones do not serve.
 
     The error says why the CA would not find the TXT record at FreeNS, and how to fix that.
     """
@@ -86,10 +87,10 @@ def explain_undelegated(
 
     The usual fix is to change the zone's NS records.
 
-    That fix is risky if the zone is a second-level domain, such as example.com, that another DNS
-    provider serves. The domain's website and mail could stop working. For such a zone, the message
-    first suggests the safer fix in `alias`: a CNAME record that sends only the `_acme-challenge`
-    queries to FreeNS.
+    That fix is risky if another DNS provider currently serves the zone and the zone is a
+    second-level domain, such as example.com. The domain's website and mail could stop working. For
+    such a zone, the message first suggests a safer fix: a CNAME record that sends only the
+    `_acme-challenge` queries to FreeNS. The `alias` argument describes that fix.
     """
     lookup = zone_delegation.lookup
     zone_cut = lookup.zone_cut

@@ -1,9 +1,8 @@
 """Messages about challenge records that would take a website offline.
 
-Suppose that app.example.com gets its address from the wildcard DNS record *.example.com. The
-challenge record, _acme-challenge.app.example.com, is created below app.example.com. While a record
-exists below a name, a wildcard does not answer for that name (RFC 4592). So app.example.com has no
-address during the challenge.
+Suppose that app.example.com gets its address from the wildcard DNS record *.example.com. If any
+subdomain of app.example.com has a record, the wildcard no longer applies to app.example.com (RFC
+4592). So creating _acme-challenge.app.example.com would leave app.example.com without an address.
 """
 
 from __future__ import annotations
@@ -21,10 +20,10 @@ from .leftovers import sweep_command
 
 
 def explain_wildcard_refusal(conflict: WildcardConflict, reason: str) -> Diagnosis:
-    """Build the error for a challenge record that conflicts with a wildcard DNS record.
+    """Build the error for a challenge record that would stop a wildcard from answering for a host.
 
-    `conflict` says which host name would stop resolving if the record were created. `reason` says
-    why the plugin cannot avoid that outage. The message ends with advice for the user.
+    For example, once _acme-challenge.app.example.com exists, *.example.com no longer answers for
+    app.example.com. `conflict` names that host. `reason` says why the plugin cannot prevent this.
     """
     problem = (
         f"{_describe_outage(conflict, 'would stop')} The TXT record cannot be created at the "
@@ -52,10 +51,10 @@ def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str
 
 
 def explain_wildcard_outage(conflict: WildcardConflict, zone: Name) -> Diagnosis:
-    """Return a warning that a challenge record takes a host name offline.
+    """Return a warning that a challenge record stops a host name from resolving.
 
-    This can happen to a host name that gets its address from a wildcard DNS record. The advice in
-    the warning depends on the case:
+    For example, once _acme-challenge.app.example.com exists, *.example.com no longer answers for
+    app.example.com. The advice in the warning depends on the case:
 
     - If an old challenge record has already taken the host offline, give the command that deletes
       the old record.

@@ -76,7 +76,7 @@ def _renew_from(lineage: Lineage, server: str) -> str:
 
 
 def recreate_renewal_file_commands(layout: Layout, cert: Path, certbot: Certbot) -> list[str]:
-    """Return shell commands that write a new renewal configuration file, and then run a renewal.
+    """Return shell commands that recreate a renewal configuration file and renew the certificate.
 
     `cert` is the path of `live/NAME/cert.pem` or `live/NAME/fullchain.pem`. Return an empty list in
     these cases:
@@ -115,9 +115,10 @@ def recreate_renewal_file_commands(layout: Layout, cert: Path, certbot: Certbot)
 def recreate_symlinks_commands(links: Mapping[str, Path], archive: Path) -> list[str]:
     """Return shell commands that repair a certificate's files in `live/`.
 
-    These files must be symlinks into the directory `archive`, but have become regular files or
-    point elsewhere. The commands copy each file into `archive` with the next version number, and
-    replace the original with a symlink. For example, `live/site/cert.pem` becomes a symlink to
+    certbot expects these files to be symlinks into the directory `archive`. Use this function if
+    they are regular files, or symlinks that point somewhere else.
+     The commands copy each file into `archive` with the next version number, and replace the
+    original with a symlink. For example, `live/site/cert.pem` becomes a symlink to
     `archive/site/cert2.pem`.
 
     `links` maps each kind of file, such as "privkey", to its path in `live/`.

@@ -5,8 +5,8 @@ Normally, a certificate called "site" consists of `renewal/site.conf`, `live/sit
 trusted. For example, after `mv live/site-0001 live/site`, the symlinks in `live/site/` still point
 into `archive/site-0001/`. Deleting `archive/site-0001/` would break the site.
 
-This module therefore identifies a certificate by resolving all symlinks in the path of its file,
-such as `live/site/cert.pem`.
+This module therefore follows the symlinks from a file such as `live/site/cert.pem`, and uses the
+resulting path to identify the certificate.
 """
 
 from __future__ import annotations
@@ -65,10 +65,9 @@ class Layout:
         return [path for path in paths if os.path.lexists(path)]
 
     def _if_inside(self, kind: str, directory: Path) -> Path | None:
-        """Return `directory` if it is directly inside certbot's `live/` or `archive/`.
+        """Return `directory` if its parent is the certbot directory `kind`, or else None.
 
-        `kind` says which of the two to test: "live" or "archive". Return None if `directory` is
-        anywhere else.
+        `kind` is "live" or "archive".
 
         A renewal configuration file can refer to any directory, even /etc. This check prevents the
         `status` command from telling the user to delete an unrelated directory.

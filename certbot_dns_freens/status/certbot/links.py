@@ -37,8 +37,8 @@ def check_files(lineage: Lineage, certificate: Certificate) -> None:
 def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
     """Check that a certificate's files in `live/` are symlinks into its archive directory.
 
-    certbot can renew a certificate correctly only if they are. If they are not, yield a finding
-    that explains how to repair the files.
+    certbot needs these symlinks to renew the certificate. If a symlink is missing or wrong, yield a
+    finding that explains how to repair it.
     """
     links = {kind: lineage.file(kind) for kind in KINDS}
     cert, archive = links["cert"], lineage.archive

@@ -1,4 +1,4 @@
-"""Check for certbot options that would break or change a renewal."""
+"""Check for certbot options that would make a renewal fail or have an unexpected result."""
 
 from __future__ import annotations
 
@@ -29,10 +29,9 @@ def with_renewal_window(
 ) -> Certificate:
     """Work out how long before expiry certbot will renew a certificate.
 
-    Return a copy of `certificate` with that duration in its `window` attribute. The duration
-    normally comes from renew_before_expiry in the renewal configuration file. If that option is not
-    set, certbot's default is used: 30 days before certbot 4, and normally a third of the
-    certificate's lifetime since certbot 4.
+    Return a copy of `certificate` with that duration in its `window` attribute. The duration comes
+    from the option renew_before_expiry in the renewal configuration file. If that option is not
+    set, certbot's default is used.
 
     If renew_before_expiry is invalid or too long, add a warning to `collector`.
     """

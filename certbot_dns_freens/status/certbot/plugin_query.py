@@ -29,7 +29,7 @@ BUILT_IN = frozenset({"manual", "null", "standalone", "webroot"})
 
 @dataclass(frozen=True)
 class Certbot:
-    """The host's certbot program, and the result of running `certbot plugins`."""
+    """Holds the path of the certbot executable on this machine, and the list of its plugins."""
 
     program: str
     plugins: frozenset[str] | None = None  # None if certbot did not list its plugins
