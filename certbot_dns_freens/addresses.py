@@ -45,7 +45,7 @@ from .freens.writes import delete_records
 
 logger = logging.getLogger(__name__)
 
-RUN_AGAIN = "Run the same command again to finish the change."
+RUN_AGAIN = "The change is incomplete. To finish it, run the same command again."
 LOCK_TIMEOUT_SECONDS = 900
 
 
@@ -70,6 +70,10 @@ class Plan:
     @property
     def addresses(self) -> set[str]:
         return {entry.content for entry in self.wanted}
+
+    @property
+    def ip_version(self) -> str:
+        return "IPv4" if self.kind == "A" else "IPv6"
 
     @property
     def present(self) -> list[Record]:
@@ -153,8 +157,8 @@ def make_plan(
         )
     if delegation := zone_records.delegation(name):
         raise FreensError(
-            f"{show(name)} is delegated to other name servers by the record "
-            f"`{delegation[0].entry}`.",
+            f"Cannot change the addresses of {show(name)} in FreeNS, because the record "
+            f"`{delegation[0].entry}` delegates that name to other name servers.",
             "Change the addresses at the DNS provider that hosts the delegated zone.",
         )
     wanted = [Entry(zone, name, kind, address) for address in dict.fromkeys(addresses)]
@@ -179,8 +183,9 @@ def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
         for host in conflict.hosts:
             if host != conflict.name or kind != "A":
                 raise FreensError(
-                    f"After this change, {show(host)} would lose the addresses that it now gets "
-                    f"from the wildcard record `{aliases[0].entry}`.",
+                    "Nothing was changed. The new record would stop the wildcard "
+                    f"`{aliases[0].entry}` from applying to {show(host)}, so that name would lose "
+                    "its addresses.",
                     f"First give {show(host)} an IPv4 address of its own, with "
                     f"`freens-acme set {show(host)} A ADDRESS`.",
                 )
@@ -203,14 +208,14 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
             f"After this change, the wildcard {show(plan.conflict.wildcard)} will no longer answer "
             f"for {show(plan.conflict.hosts[0])} or for the names below it."
         )
-        remedy = "If those names still need the wildcard's records, add these copies:"
+        remedy = "If those names still need the wildcard's records, copy the records as follows:"
         yield str(with_records(problem, remedy, lost))
     if plan.old and not plan.wanted and not plan.wildcard_addresses():
         hosts = show(plan.name)
         if plan.name.is_wild():
-            hosts = f"Names below {show(base_of(plan.name))} that have no records of their own"
-        version = "IPv4" if plan.kind == "A" else "IPv6"
-        yield f"{hosts} will stop resolving{f' over {version}' if plan.other_type else ''}."
+            hosts = f"the names that depend on the wildcard {show(plan.name)}"
+        effect = f"have no {plan.ip_version} address" if plan.other_type else "stop resolving"
+        yield f"After this change, {hosts} will {effect}."
     for entry in plan.wanted:
         if kind := _unroutable_kind(entry.content):
             yield f"{entry.content} is {kind} address, so clients on other networks cannot use it."
@@ -299,17 +304,18 @@ def _copied_addresses_note(plan: Plan, name: Name, options: Sequence[str]) -> st
     host = show(name)
     listed = ", ".join(f"{record.type} {record.content}" for record in copies)
     note = (
-        f"Note: {host} now has its own copy of the wildcard's address records ({listed}). "
-        f"Later changes to the wildcard will not apply to {host}."
+        f"Note: The wildcard no longer applies to {host}, so the wildcard's addresses were copied "
+        f"to that name ({listed}). Later changes to the wildcard will not affect {host}."
     )
     same_type = {record.content for record in copies if record.type == plan.kind}
     if name == plan.name or same_type == plan.addresses:
         return note
-    other_types = [record.type for record in copies if record.type != plan.kind]
-    caveat = f" The command below does not change {other_types[0]} records." if other_types else ""
     addresses = [entry.content for entry in plan.wanted]
     command = shlex.join(["freens-acme", "set", host, plan.kind, *addresses, *options])
-    return f"{note}{caveat} To point {host} to the new address too, run:\n  {command}"
+    other_types = [record.type for record in copies if record.type != plan.kind]
+    caveat = f" (its {other_types[0]} records will stay the same)" if other_types else ""
+    offer = f"To also point {host} to {', '.join(addresses)}{caveat}, run:"
+    return f"{note} {offer}\n  {command}"
 
 
 def _other_records_with_old_address(plan: Plan) -> list[Record]:
@@ -387,7 +393,7 @@ class AddressChange:
             raise FreensError.of(self._unfinished(found.sentences, found.records)) from None
         except KeyboardInterrupt:
             logger.error(
-                "%s", self._unfinished(f"The change to {show(self._plan.name)} may be unfinished.")
+                "%s", self._unfinished(f"The change to {show(self._plan.name)} was interrupted.")
             )
             raise
 
@@ -403,8 +409,8 @@ class AddressChange:
         if not self._plan.wildcard_copies:
             return Diagnosis(problem, RUN_AGAIN, records)
         remedy = (
-            f"{RUN_AGAIN} Then run these commands, so that the names keep the addresses that they "
-            "had from the wildcard record:"
+            f"{RUN_AGAIN} The change also stops a wildcard record from applying to some names. So "
+            "afterwards, give those names the wildcard's addresses with:"
         )
         return with_records(" ".join([problem, *records]), remedy, self._plan.wildcard_copies)
 
@@ -453,8 +459,11 @@ class AddressChange:
             except FreensError as error:
                 if now.present:
                     raise
-                alarm = f"{show(now.name)} NOW HAS NO {now.kind} ADDRESS."
-                problem = f"{alarm} Adding the address again failed. {error.diagnosis.problem}"
+                alarm = f"{show(now.name)} NOW HAS NO {now.ip_version} ADDRESS."
+                problem = (
+                    f"{alarm} Another API client removed the address, and this command could not "
+                    f"add it back. {error.diagnosis.problem}"
+                )
                 raise FreensError(problem, error.diagnosis.remedy) from None
         if now.old:
             raise self._conflict_error(f"added {now.old[0].content}", now)
@@ -464,12 +473,14 @@ class AddressChange:
 
     def _conflict_error(self, change: str, now: Plan) -> FreensError:
         addresses = ", ".join(record.content for record in now.present)
-        state = f"now points to {addresses}" if addresses else f"NOW HAS NO {now.kind} ADDRESS"
+        state = (
+            f"now points to {addresses}" if addresses else f"NOW HAS NO {now.ip_version} ADDRESS"
+        )
         name = show(now.name)
         return FreensError(
             f"Another API client is also changing {name}, and has {change}. The name {state}.",
-            "This command has stopped removing records. Make sure that only one machine changes "
-            "this name at a time.",
+            "This command has stopped, and will remove no more records. Make sure that only one "
+            "machine changes this name at a time.",
         )
 
     def _create(self, entries: list[Entry]) -> None:
@@ -524,5 +535,6 @@ class AddressChange:
             raise FreensError(
                 f"Cannot confirm the change to {show(plan.name)}, because none of the zone's name "
                 "servers could be queried from this machine.",
-                "To skip this check, set FREENS_PROPAGATION_TIMEOUT=0.",
+                "Fix the access to those servers, or set FREENS_PROPAGATION_TIMEOUT=0 to skip "
+                "this check.",
             )

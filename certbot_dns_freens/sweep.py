@@ -50,9 +50,10 @@ def sweep(
     ambiguous = _records_at_wildcard_cname_targets(account, records)
     for record in ambiguous:
         report(
-            f"Kept {record.entry}: the record may be a token that you added. It may also be a "
-            "leftover challenge, because a wildcard CNAME points to its name. If you do not need "
-            f"the record, delete it with:\n  {removal_command(record, credentials)}"
+            f"Kept {record.entry}: you might have added this record yourself, for example to "
+            "verify the domain for another service. It could also be a leftover challenge "
+            "record. If you do not need the record, delete it with:\n  "
+            f"{removal_command(record, credentials)}"
         )
     deletable = []
     for record in challenges:
@@ -65,16 +66,17 @@ def sweep(
                 f"\n  {removal_command(record, credentials)}"
             )
     if not deletable:
-        which = " that can be deleted automatically" if challenges or ambiguous else ""
+        which = " that are safe to delete automatically" if challenges or ambiguous else ""
         where = "" if is_complete else " in the zones that could be read"
-        report(f"No challenge records{which} were found{where}.")
+        report(f"Found no challenge records{which}{where}.")
         return is_complete
     report("\n".join(str(record.entry) for record in deletable))
     found = f"Found {counted(len(deletable), 'challenge record')}."
     if not delete:
         report(f"{found} To delete leftover records, run this command again with --delete.")
         return is_complete
-    report(f"{found} Waiting {grace} s before deleting, in case a validation is in progress.")
+    waiting = f" Waiting {grace} s before deleting, in case a validation is in progress."
+    report(found + waiting if grace else found)
     account.deadline.sleep(grace)
 
     after, is_relisted = list_records(

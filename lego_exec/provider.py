@@ -122,10 +122,10 @@ def _present(settings: Settings, challenges: list[Challenge], earlier_names: lis
             raise
         found = error.diagnosis
         raise FreensError(
-            f"{found.problem} lego got this name by following a CNAME record, which may be a "
-            "wildcard record that is not meant for challenges.",
-            "Set LEGO_DISABLE_CNAME_SUPPORT=true to stop lego from following CNAME records. "
-            f"If the challenge should use this CNAME, do this instead: {found.remedy}",
+            f"{found.problem} lego got this name by following a CNAME record.",
+            "If you did not create that record for challenges (it might be a wildcard), set "
+            "LEGO_DISABLE_CNAME_SUPPORT=true. If you did, fix the problem as follows. "
+            f"{found.remedy}",
             found.records,
         ) from None
 

@@ -23,7 +23,7 @@ from ..freens.diagnosis.delegation import (
 from ..freens.diagnosis.dnssec import check_zone_signature
 from ..freens.diagnosis.findings import Finding, failure, from_error, mark_transient, ok, warning
 from ..freens.diagnosis.leftovers import check_leftovers, check_too_many_values
-from ..freens.diagnosis.wildcards import explain_wildcard_outage
+from ..freens.diagnosis.wildcards import describe_avoided_outage, explain_wildcard_outage
 from ..freens.dns_client import DnsClient
 from ..freens.dns_facts import (
     Intercepted,
@@ -163,7 +163,10 @@ class Inspector:
         if zone_delegation:
             findings.append(check_delegation(zone_delegation))
         else:
-            reason = "The delegation was not checked, because dns_freens_nameservers is set."
+            reason = (
+                "The delegation was not checked, because the name servers in the setting "
+                "dns_freens_nameservers are used instead of the NS records."
+            )
             findings.append(ok("delegation", reason))
         if not (zone_delegation and zone_delegation.lookup.error):
             findings += self._by_zone.get(zone, lambda: self._check_servers(placement))
@@ -232,10 +235,10 @@ def _check_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
     """
     if refusal:
         return Finding("failure", "wildcard", refusal)
-    if placement.fallback_name:
+    if placement.fallback_name and placement.conflict:
         text = (
-            f"The TXT record will be created at {show(placement.fallback_name)}. This way, names "
-            "that depend on the wildcard record will still resolve."
+            f"The TXT record will be created at {show(placement.fallback_name)}. "
+            f"{describe_avoided_outage(placement.conflict)}"
         )
         return ok("wildcard", text)
     if placement.conflict:
@@ -274,7 +277,8 @@ def _explain_server_error(
             "server",
             f"{show(zone_cut.name)} is also delegated to the name server {server}, "
             "which does not exist.",
-            f"{where_to_change(zone_cut)}, leave only these NS records:",
+            f"{where_to_change(zone_cut)}, remove the other NS records of {show(zone_cut.name)}, "
+            "so that only these remain:",
             delegation_records(zone_cut.name),
         )
     if isinstance(error, NotAuthoritative):

@@ -37,7 +37,7 @@ examples:
   freens-acme status --served example.com:587
       Check the certificate that a server presents on port 587.
   freens-acme sweep --delete
-      Delete challenge records that interrupted runs left behind.
+      Delete leftover challenge records.
   freens-acme set www.example.com A 192.0.2.1
       Change the address of a name without downtime.
 
@@ -175,8 +175,9 @@ def _certificate_commands(add: AddCommand) -> None:
 def _record_commands(add: AddCommand) -> None:
     sweep = add(
         "sweep",
-        "list or delete challenge records that interrupted runs left behind",
-        "Without --delete, this only lists the records.",
+        "list or delete leftover challenge records",
+        "Such records remain if a certificate request is interrupted. Without --delete, this "
+        "command only lists the records.",
         module="records",
     )
     records = add(
@@ -184,12 +185,14 @@ def _record_commands(add: AddCommand) -> None:
         "list the DNS records in your FreeNS account",
         "The table shows the name, TTL, type and content of each record.",
     )
-    text = "a zone to read (default: all zones in the account)"
+    text = "a DNS zone to look in (default: all zones in the account)"
     for each in (sweep, records):
         each.add_argument("zones", metavar="ZONE", nargs="*", type=_name, help=text)
     text = "wait for the grace period, then delete the challenge records that still exist"
     sweep.add_argument("--delete", action="store_true", help=text)
-    text = "how long --delete waits, so that validations in progress can finish"
+    text = (
+        "with --delete, wait this long before deleting, so that validations in progress can finish"
+    )
     _option(sweep, "--grace SECONDS", _seconds(0), text, default=600)
     records.add_argument("--json", action="store_true", help="print the records as JSON")
 
@@ -214,7 +217,7 @@ def _record_commands(add: AddCommand) -> None:
         text = "show what would change, but do not change anything"
         each.add_argument("--dry-run", action="store_true", help=text)
     unsetting.set_defaults(addresses=[], ttl=None)
-    text = "an IP address for the name; list every address of this type that the name should have"
+    text = "one or more IP addresses, which replace the name's existing A or AAAA records"
     setting.add_argument("addresses", metavar="ADDRESS", nargs="+", help=text)
     text = "the TTL of new records, in seconds (default: the dns_freens_ttl setting, or 60)"
     _option(setting, "--ttl N", _seconds(60), text)
@@ -261,9 +264,12 @@ def _relay_commands(add: AddCommand) -> None:
     )
     grant.add_argument("names", metavar="NAME", nargs="+", help=text)
     modes = grant.add_mutually_exclusive_group()
-    text = "add the names to an existing host, and keep its secret and its other names"
+    text = "add the domains to an existing host, and keep its secret and its other domains"
     modes.add_argument("--add", action="store_true", help=text)
-    text = "replace all the names of an existing host, and replace its secret immediately"
+    text = (
+        "give an existing host a new list of domains and a new secret; the old secret stops "
+        "working immediately"
+    )
     modes.add_argument("--replace", action="store_true", help=text)
     text = "a domain name to remove from the host's grant (default: remove the host completely)"
     revoke.add_argument("names", metavar="NAME", nargs="*", help=text)

@@ -26,6 +26,7 @@ from .output import Checklist, Sample, as_json, gauge
 
 NAMES_LISTED = 20
 NOT_SEEN = "was not seen on this host's web and mail ports"
+MAY_BE_NORMAL = "This is normal if it is used elsewhere."
 
 
 def run(args: Namespace) -> int:
@@ -61,11 +62,11 @@ def _print_summary(report: Report, *, quiet: bool) -> None:
             if certificate and not any(each.needs_attention for each in result.findings):
                 # A certificate with a notice was not checked completely, so it is not "ok".
                 mark = "ok" if worst(result.findings) == "ok" else "-"
-                dates = (
-                    f"the certificate expires on {day(certificate.expires)} and is due for "
-                    f"renewal from {day(certificate.due)}"
+                checklist.line(
+                    mark,
+                    f"{_title(result.description)} expires on {day(certificate.expires)} (renewal "
+                    f"is due on {day(certificate.due)}).{_where_seen(result)}",
                 )
-                checklist.line(mark, f"{_label(result.description)}: {dates}{_where_seen(result)}")
         _print_unchecked(checklist, report)
     causes: dict[tuple[str, str, str], list[tuple[CertificateDescription, Finding]]] = {}
     for result in report.checked:
@@ -117,7 +118,7 @@ def _print_alternatives(checklist: Checklist, report: Report) -> None:
 
 
 def _where_seen(result: Result) -> str:
-    """Return the end of a certificate's summary line, such as "; it is served on port 443".
+    """Return the end of a certificate's summary line, such as " It is served on port 443."
 
     The text lists the ports of this machine that serve the certificate. Return "" if the
     certificate was fetched from a server that the user named with --served, because its summary
@@ -126,8 +127,8 @@ def _where_seen(result: Result) -> str:
     if result.description.client == "served":
         return ""
     if result.ports:
-        return f"; it is served on {describe_ports(result.ports)}"
-    return f"; it {NOT_SEEN}"
+        return f" It is served on {describe_ports(result.ports)}."
+    return f" It {NOT_SEEN}."
 
 
 def _merge_findings(findings: list[Finding]) -> Finding:
@@ -154,9 +155,10 @@ def _describe_affected(affected: list[tuple[CertificateDescription, Finding]]) -
     scope = f"This affects the {_noun_for(descriptions)} {names}."
     expiries = [day(_expiry(each)) for each in descriptions if each.certificate]
     if expiries and expiries[0] not in affected[0][1].diagnosis.problem:
-        kind = "served" if descriptions[0].client == "served" else "stored"
-        subject = "The earliest" if len(descriptions) > 1 else f"The {kind} certificate's"
-        scope += f" {subject} expiry date is {expiries[0]}."
+        subject = "The earliest" if len(descriptions) > 1 else "Its"
+        # The problem may be about an older version that a server still uses.
+        is_stored = affected[0][1].step == "served" and descriptions[0].client != "served"
+        scope += f" {subject} expiry date{' on disk' if is_stored else ''} is {expiries[0]}."
     return scope
 
 
@@ -197,7 +199,7 @@ def _print_every_step(report: Report) -> None:
         for finding in result.findings:
             checklist.add(finding)
         if description.certificate and description.client != "served" and not result.ports:
-            checklist.line("-", f"{'served':12}the certificate {NOT_SEEN}")
+            checklist.line("-", f"{'served':12}The certificate {NOT_SEEN}. {MAY_BE_NORMAL}")
     _print_alternatives(checklist, report)
     checklist.total(report.findings)
 
@@ -213,21 +215,29 @@ def _print_unchecked(checklist: Checklist, report: Report) -> None:
         certificate = description.certificate
         expiry = ""
         if certificate:
-            expiry = f"; the certificate's expiry date is {day(certificate.expires)}"
-        checklist.line("-", f"{_label(description)}: {reason}{expiry}{ending}")
+            expiry = f" Its expiry date is {day(certificate.expires)}."
+        checklist.line("-", f"{_title(description)} {reason}.{expiry}{ending}")
 
     for result in report.unchecked:
         description = result.description
         if description.is_managed:
             reason = (
-                "not checked, because certbot renews this certificate with the "
-                f"{description.other_authenticator} authenticator instead of FreeNS"
+                f"is renewed by certbot with the {description.other_authenticator} authenticator "
+                "instead of FreeNS, so its renewal was not checked"
             )
         else:
-            reason = f"no known certbot or lego configuration renews {description.source}"
+            reason = (
+                f"({description.source}) has no known certbot or lego configuration to renew it"
+            )
         line(description, reason, _where_seen(result))
     for description in report.ignored:
-        line(description, "ignored")
+        line(description, f"is on the ignore list in {STATUS_INI.name}, so it was not checked")
+
+
+def _title(description: CertificateDescription) -> str:
+    if description.client == "served":
+        return f"The certificate at {description.source}"
+    return f'Certificate "{description.name}"'
 
 
 def _label(description: CertificateDescription) -> str:
@@ -289,8 +299,16 @@ def _metrics(report: Report) -> Iterator[str]:
     )
     yield gauge("status_timestamp_seconds", "Unix time of the last run.", [({}, time.time())])
     yield gauge("findings", "Number of problems found, by step and severity.", kinds)
-    yield gauge("certificate_failures", "Number of failures for the certificate.", failures)
-    yield gauge("certificate_warnings", "Number of warnings for the certificate.", warnings)
+    yield gauge(
+        "certificate_failures",
+        "Number of checks that currently fail for the certificate.",
+        failures,
+    )
+    yield gauge(
+        "certificate_warnings",
+        "Number of checks that currently give a warning for the certificate.",
+        warnings,
+    )
     yield gauge(
         "certificate_expiry_timestamp_seconds",
         "Unix time at which the certificate expires.",

@@ -116,7 +116,10 @@ class Account:
         """
         if self.settings.zone:
             option = self.settings.option("zone")
-            return f"your FreeNS account (limited to {show(self.settings.zone)} by {option})"
+            return (
+                f"your FreeNS account that was searched. Only the zone {show(self.settings.zone)} "
+                f"was searched, because of {option}"
+            )
         return f"your FreeNS account. {_describe_zones(self.zones())}"
 
     def zone_records(self, zone: Zone) -> ZoneRecords:
@@ -246,7 +249,9 @@ class Account:
         """
         found = error.diagnosis
         if seconds_left <= 0:
-            problem = f"{found.problem} Gave up after {self._retry_seconds} s of retries."
+            problem = found.problem
+            if self._retry_seconds:
+                problem += f" The time limit for retries ({self._retry_seconds} s) has passed."
             raise RetriesExhausted(problem, found.remedy, error.status)
         if error.retry_after > min(seconds_left + 1, MAX_RETRY_AFTER_SECONDS):
             limit = min(self._retry_seconds, MAX_RETRY_AFTER_SECONDS)

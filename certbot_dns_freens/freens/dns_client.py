@@ -266,9 +266,7 @@ class DnsClient:
                 error = Intercepted(f"a DNS cache intercepted the query to {endpoint}")
             else:
                 code = dns.rcode.to_text(response.rcode())
-                error = NotAuthoritative(
-                    f"the answer from {endpoint} is not authoritative ({code})"
-                )
+                error = NotAuthoritative(f"{endpoint} gave a non-authoritative {code} answer")
         raise error
 
     def _first_answer(self, ask: Callable[[T], R], candidates: Sequence[T]) -> R:
@@ -371,7 +369,9 @@ class DnsClient:
             if child is None:
                 return lookup
             zone_cut = self._zone_cuts[child.name] = child
-        error = NotAuthoritative(f"the lookup needs more than {MAX_REFERRALS} referrals")
+        error = NotAuthoritative(
+            f"the lookup was stopped at the limit of {MAX_REFERRALS} referrals"
+        )
         return Lookup(name, zone_cut, error=error)
 
     def _ask_zone(self, zone_cut: ZoneCut, name: Name, kind: str, find: FindAddresses) -> Lookup:

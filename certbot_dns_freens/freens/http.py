@@ -267,7 +267,7 @@ def check_response(method: str, path: str, response: Response, settings: Setting
         text = str(json.loads(content[:MAX_ERROR_BYTES])["error"])
     detail = f"HTTP {status}: {_quote(text, settings)}" if text else f"HTTP {status}"
     # Keep the full stop right after the detail. FOR_THE_RELAYS_OWNER is matched with that stop.
-    problem = f"The FreeNS API answered {call} with {detail}."
+    problem = f"{_server_name(settings)} answered {call} with {detail}."
     if status < 400:
         raise ApiError(problem, f"Redirects are not followed. {CHECK_URL}", status)
     is_outage = status >= 500 or status == 408
@@ -289,11 +289,21 @@ def check_response(method: str, path: str, response: Response, settings: Setting
     )
 
 
+def _server_name(settings: Settings) -> str:
+    # Another URL is usually a relay, whose own errors must not be attributed to FreeNS.
+    if settings.api_url == Settings.api_url:
+        return "The FreeNS API"
+    return f"The API at {settings.api_url}"
+
+
 def key_remedy(settings: Settings) -> str:
     """Return the advice for a rejected API key. The advice says where the key is configured."""
     remedy = "Check that the configured API key matches the key in your FreeNS account."
     if settings.api_url != Settings.api_url:
-        remedy += " If you use a relay, the API key must be this host's secret for the relay."
+        remedy = (
+            "Check the configured API key. With a relay, the API key must be the secret that the "
+            "relay created for this host."
+        )
     source = settings.key_source.removeprefix("The content of ")
     remedy += f" The API key was read from {source}."
     if re.fullmatch(r"[.~]*/[\w./-]+", settings.api_key):
@@ -317,7 +327,11 @@ def _connection_error(error: BaseException, settings: Settings) -> ApiError:
         )
     # The text of a ValueError may include the proxy URL with its password, so do not show it.
     if isinstance(error, ValueError):
-        return ApiError(f"Cannot reach {settings.api_url}: {type(error).__name__}.", check_settings)
+        problem = (
+            f"Cannot reach {settings.api_url}, because a connection setting is invalid "
+            f"({type(error).__name__})."
+        )
+        return ApiError(problem, check_settings)
     if not isinstance(error, requests.RequestException):
         return ApiError(problem, check_settings)
     return Transient(problem, "Check the network and your proxy settings, or try again later.")

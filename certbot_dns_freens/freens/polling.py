@@ -298,7 +298,7 @@ def _warn_about_silent_servers(pollers: list[_Poller], consequence: str) -> None
     reasons = {poller.server: poller.error or "no answer" for poller in pollers}
     if reasons:
         servers = ", ".join(f"{server} ({reason})" for server, reason in reasons.items())
-        logger.warning("No authoritative answer from %s. %s", servers, consequence)
+        logger.warning("Could not check the records on %s. %s", servers, consequence)
 
 
 def _text(item: Any, kind: str) -> str:

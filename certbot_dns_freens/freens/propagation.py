@@ -120,16 +120,18 @@ class Propagation:
                 f"A TXT value from another certificate request was found at {show(shared[0])}, "
                 "and the CA may have cached it. Waiting {} more for the CA's DNS cache to expire",
             )
-        elif any(each.has_shared_answer for each in self._targets):
+        elif names := [each.record_name for each in self._targets if each.has_shared_answer]:
             # An order for another host under the same wildcard CNAME may have just finished and
             # removed its records. That cannot be detected, so always wait.
             self._wait_until(
                 ca_cache_seconds(WILDCARD_TTL, settings.propagation_timeout),
-                "Waiting {} more, because the CA may have cached older TXT records "
-                "at the target of the wildcard CNAME record",
+                f"The TXT record is at {show(names[0])}, and the CA may have cached older TXT "
+                "records of that name. Waiting {} more for the CA's DNS cache to expire",
             )
         min_wait = settings.min_wait
-        self._wait_until(min_wait, f"Waiting {{}} more, to reach the minimum wait of {min_wait} s")
+        self._wait_until(
+            min_wait, f"Waiting {{}} more for DNS propagation (the minimum wait is {min_wait} s)"
+        )
 
     def _wait_until(self, seconds: float, message: str) -> None:
         """Sleep until `seconds` have passed since this object was created.

@@ -358,7 +358,7 @@ def file_value(value: str, where: str) -> str:
         return quoted[2].strip()
     if re.search("[\"'#]", value):
         raise FreensError(
-            f"{where}: the value has a stray quote or #.",
+            f"{where}: the value has an unexpected quote or #.",
             "If the value contains a quote or #, put the whole value in quotes. "
             "If # starts a comment, put a space before the #.",
         )

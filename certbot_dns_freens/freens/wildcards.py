@@ -154,7 +154,7 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
         # Only a wildcard is checked, because the target of a CNAME may be a zone apex with NS
         # records.
         if name.is_wild() and zone_records.at(name, kind):
-            return f"TXT records are not allowed next to the {kind} record at {show(name)}"
+            return f"{show(name)} has a record of type {kind}, so it cannot have TXT records"
     # At these names, cleanup and `sweep` can tell a challenge from the user's own TXT records only
     # by the format of the value.
     if not all(map(is_digest, values)):
@@ -166,7 +166,8 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
     size = sum(len(text.encode()) + RECORD_OVERHEAD_BYTES for text in texts)
     if len(texts) > MAX_VALUES or size > MAX_RECORD_BYTES:
         return (
-            f"{show(name)} would have {len(texts)} TXT values ({size:,} bytes), which is over the "
-            f"limit of {MAX_VALUES} values or {MAX_RECORD_BYTES:,} bytes"
+            f"the record would be stored at {show(name)}, which would then have {len(texts)} TXT "
+            f"values ({size:,} bytes), and this tool allows at most {MAX_VALUES} values or "
+            f"{MAX_RECORD_BYTES:,} bytes"
         )
     return None

@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 from .api import Account
 from .deadline import Deadline
-from .diagnosis.wildcards import explain_wildcard_failure
+from .diagnosis.wildcards import describe_avoided_outage, explain_wildcard_failure
 from .errors import ApiError, FreensError, RetriesExhausted, counted
 from .http import MAX_CONNECTIONS
 from .names import show
@@ -69,14 +69,16 @@ class Journal:
 
     def _announce(self, missing: Mapping[Entry, Placement]) -> None:
         progress = self._account.progress
-        fallback_names = Counter(
-            entry.name for entry, each in missing.items() if each.fallback_name
-        )
-        for name, count in fallback_names.items():
+        counts = Counter(entry.name for entry in missing)
+        conflicts = {
+            entry.name: each.conflict
+            for entry, each in missing.items()
+            if each.fallback_name and each.conflict
+        }
+        for name, conflict in conflicts.items():
             progress(
-                f"The name {show(name)} will be used for {counted(count, 'TXT record')}. With a "
-                "TXT record at the usual _acme-challenge name, a name that depends on a wildcard "
-                "record would stop resolving"
+                f"Using the name {show(name)} for {counted(counts[name], 'TXT record')}. "
+                f"{describe_avoided_outage(conflict)}"
             )
         if missing:
             zones = ", ".join(dict.fromkeys(show(entry.zone.name) for entry in missing))
@@ -94,7 +96,11 @@ class Journal:
                 placement.fallback_name and placement.conflict and error.status in REFUSAL_STATUSES
             ):
                 raise
-            problem = f"Cannot add a TXT record at {show(entry.name)}. {error.diagnosis.problem}"
+            problem = (
+                f"{describe_avoided_outage(placement.conflict)} To avoid that, the TXT record has "
+                f"to be added at {show(entry.name)}, but adding it failed. "
+                f"{error.diagnosis.problem}"
+            )
             raise FreensError.of(explain_wildcard_failure(placement.conflict, problem)) from None
         self._stored.add(entry)
         self._unanswered.discard(entry)
@@ -149,8 +155,8 @@ def remove_entries(
             records += copies
         elif entry in unanswered:
             left[entry] = FreensError(
-                "FreeNS did not answer a request to create a TXT record, "
-                "so the record may still be created later."
+                "Earlier, FreeNS did not answer a request to create a TXT record, and FreeNS "
+                "might still create that record after this clean-up."
             )
         elif entry in stored:
             logger.warning(

@@ -121,9 +121,10 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
     for source, target in zip(chain, chain[1:]):
         if target.is_wild():
             raise FreensError(
-                f"Cannot grant {show(name.parent())}: the CNAME record at {show(source)} points "
-                f"to the wildcard {show(target)}. A host that could write TXT records at the "
-                "wildcard could get a certificate for every name that the wildcard matches.",
+                f"Cannot grant the domain {show(name.parent())} to a host: the CNAME record at "
+                f"{show(source)} points to the wildcard {show(target)}. A host that could write "
+                "TXT records at the wildcard could get a certificate for every name that the "
+                "wildcard matches.",
                 "Point the CNAME record at a name that is not a wildcard and that no other "
                 "domain uses.",
             )
@@ -131,9 +132,10 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
         parse_name(show(target))
         if dns.is_wildcard_cname(source, target):
             raise FreensError(
-                f"Cannot grant {show(name.parent())}: {show(source)} points to {show(target)} "
-                "only through a wildcard CNAME record. A host that could write TXT records at "
-                f"{show(target)} could get a certificate for every name that the wildcard matches.",
+                f"Cannot grant the domain {show(name.parent())} to a host: {show(source)} has no "
+                "CNAME record of its own, so a wildcard CNAME record applies, which points to "
+                f"{show(target)}. A host that could write TXT records at {show(target)} could get "
+                "a certificate for every name that the wildcard matches.",
                 f"Add a CNAME record at {show(source)} itself, and point it at a name that no "
                 "other domain uses.",
             )
@@ -155,9 +157,9 @@ def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameCh
         return [placer.place(challenge_name(below(base, "any-new-name"))).chain]
     if not any(zone.is_subdomain(base) for zone in account.zones()):
         raise FreensError(
-            f"Cannot grant {SUBTREE}{show(base)}: {show(base)} is not in any zone of "
-            f"{account.describe()}.",
-            f"A {SUBTREE}NAME grant works only for names that FreeNS hosts. If a domain is hosted "
+            f"Cannot grant {SUBTREE}{show(base)} (the domain and all its subdomains), because "
+            f"{show(base)} is not in any zone of {account.describe()}.",
+            f"The prefix {SUBTREE} works only for domains that FreeNS hosts. If a domain is hosted "
             "elsewhere and its _acme-challenge CNAME record points to FreeNS, grant that domain "
             f"without the {SUBTREE} prefix.",
         )
@@ -172,8 +174,8 @@ def _report_replacement(before: Grant, grant: Grant) -> None:
     lost += [SUBTREE + show(base) for base in before.subtrees if not grant.covers(base)]
     if lost:
         logger.warning(
-            "Host %s can no longer get certificates for %s. To grant names to a host without "
-            "removing its other names or changing its secret, use --add instead of --replace.",
+            "Because of --replace, host %s can no longer get certificates for %s. To grant those "
+            "names again, use --add, which keeps the host's other names and its secret.",
             grant.host,
             ", ".join(lost),
         )
@@ -220,8 +222,8 @@ def _warn_about_overlaps(grant: Grant, other: Grant) -> None:
         if inside:
             names = ", ".join(inside)
             logger.warning(
-                f"Host {outer.host} has a subtree grant that includes names that are also granted "
-                f"to host {inner.host}: {names}."
+                f"Hosts {outer.host} and {inner.host} can both get certificates for {names}, "
+                f"because host {outer.host} is granted a domain together with all its subdomains."
             )
         # dns-01 validates example.com and *.example.com with the same TXT record.
         bases = {chain[0].parent() for chain in outer.chains}
@@ -262,8 +264,9 @@ def _warn_about_refusals(
         else:
             if chain[-1] in shared:
                 logger.warning(
-                    f"Host {grant.host} can also get certificates for a domain that you did not "
-                    f"grant to it, because that domain's CNAME record points to {show(chain[-1])}."
+                    f"Host {grant.host} can also get certificates for another domain, which you "
+                    "did not grant to it. The other domain has a CNAME record that points to "
+                    f"{show(chain[-1])}, where host {grant.host} can write TXT records."
                 )
 
 
@@ -304,9 +307,9 @@ def revoke(path: Path, host: str, names: Names) -> None:
             grant = _without(before, names) if any(names) else None
             edit.store(host, grant)
     except InvalidHostsFile as error:
-        consequence = f"Nothing was revoked, so the secret for host {host} is still valid."
         raise FreensError(
-            f"{error.diagnosis.sentences} {consequence}",
+            f"Nothing was revoked, so the secret for host {host} is still valid. "
+            f"{error.diagnosis.sentences}",
             f"To revoke the secret now, delete the [{host}] section from the file in an editor. A "
             "running relay applies that change even if the rest of the file is invalid.",
         ) from None
@@ -328,11 +331,16 @@ def _without(grant: Grant, names: Names) -> Grant:
     unknown = [show(source.parent()) for source in sources if source not in held]
     unknown += [SUBTREE + show(base) for base in names.subtrees if base not in grant.subtrees]
     if unknown:
+        remedy = f"The host's granted names are: {', '.join(grant.names) or 'none'}."
+        if grant.subtrees:
+            remedy += (
+                f" An entry that starts with {SUBTREE} includes all subdomains. You can revoke "
+                "that whole entry, but not just one of its subdomains."
+            )
         raise FreensError(
-            f"{unknown[0]} is not listed in the grant of host {grant.host}, so nothing was "
-            "revoked.",
-            f"The host's granted names are: {', '.join(grant.names) or 'none'}. You can revoke a "
-            f"whole {SUBTREE}NAME entry, but not a single subdomain that it includes.",
+            f"Nothing was revoked, because {unknown[0]} is not one of the names granted to host "
+            f"{grant.host}.",
+            remedy,
         )
     chains = tuple(chain for chain in grant.chains if chain[0] not in sources)
     subtrees = tuple(base for base in grant.subtrees if base not in names.subtrees)

@@ -41,12 +41,12 @@ from .state import OwnedRecord
 # A host prints only the first 200 characters of the reason for a refusal, so keep reasons short.
 NOT_GRANTED = "The requested name is not granted to this host."
 GRANT_THE_NAME = (
-    "To allow the request, run `freens-acme grant HOST NAME --add` on the relay's server."
+    "To allow the request, run `freens-acme grant <host> <domain> --add` on the relay's server."
 )
 MOVED = (
     "The CNAME record or the delegation of the requested name has changed since the name was "
-    "granted. If the change is intended, run `freens-acme grant HOST NAME --add` on the relay's "
-    "server."
+    "granted. If the change is intended, run `freens-acme grant <host> <domain> --add` on the "
+    "relay's server."
 )
 
 
@@ -278,14 +278,14 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
         raise forbidden(reason, request.name)
     if not grant.may_write(target):
         reason = (
-            "The requested name has a CNAME record that points outside this host's grant. "
+            "The requested name is a CNAME, and this host may not write TXT records at its target. "
             f"{GRANT_THE_NAME}"
         )
         raise forbidden(reason, request.name, f"The name points to {show(target)}.")
     if target in foreign_alias_targets(grant, snapshot):
         reason = (
-            "Because of a CNAME record, the TXT record would also validate a domain outside this "
-            f"host's grant. {GRANT_THE_NAME}"
+            "Through a CNAME, the TXT record would also validate a domain that is not granted to "
+            f"this host. {GRANT_THE_NAME}"
         )
         raise forbidden(reason, request.name)
     return target
@@ -305,14 +305,14 @@ def _wildcard_refusal_reason(
     # CNAME record such as `_acme-challenge.example.org CNAME x.example.com`.
     base = wildcard.parent()
     if not grant.covers(base):
-        return "a TXT record at the wildcard would also validate domains outside this host's grant"
+        return "this host could then get certificates for domains that are not granted to it"
     zone_records = snapshot.zone_records(zone)
     for target in foreign_alias_targets(grant, snapshot):
         if target.is_subdomain(base):
             missing = names_created_by(zone_records, zone.name, target)
             if target == wildcard or (missing and missing[0].parent() == base):
                 return (
-                    "a TXT record at the wildcard would also validate a domain outside this "
-                    f"host's grant, whose CNAME record points to {show(target)}"
+                    f"another domain has a CNAME record that points to {show(target)}, so this "
+                    "host could get a certificate for that domain without permission"
                 )
     return why_unusable(zone_records, wildcard, values)

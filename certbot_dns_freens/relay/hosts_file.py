@@ -49,9 +49,11 @@ HEADER = "# Hosts that may use the relay, managed by `freens-acme grant`. Keep t
 SECTION_START = re.compile(r"^(?=\[.+\])", re.MULTILINE)
 COMMENT = re.compile(r"[#;](?<!\S[#;]).*")
 SETTINGS = [{"secret", "names"}, {"secret", "names", "old_secret", "old_secret_until"}]
-UNREADABLE = "The relay cannot read its hosts file."
-EMPTY = "The relay's hosts file is empty, although it listed hosts before."
-INVALID = "The relay's hosts file is invalid. See the relay's log for details."
+UNREADABLE = "The relay cannot read its hosts file (the list of its clients)."
+EMPTY = "The relay's hosts file (the list of its clients) is empty, but was not empty before."
+INVALID = (
+    "The relay's hosts file (the list of its clients) is invalid. See the relay's log for details."
+)
 
 
 class InvalidHostsFile(FreensError):
@@ -125,8 +127,8 @@ class HostsFile:
             grants = Grants(parse_grants(text, self.path))
         except InvalidHostsFile as error:
             logger.error(
-                "%s Until you fix the file, the relay uses the last valid version, and accepts "
-                "only the secrets that are still in the file.",
+                "%s Until you fix the file, the relay keeps using the last valid version. "
+                "However, the relay rejects any secret that you have deleted from the file.",
                 error,
             )
             self.last_read = Grants(_grants_still_in(text, self.last_read))
@@ -228,8 +230,10 @@ def parse_grants(text: str, path: Path) -> dict[str, Grant]:
         fault = "has invalid syntax" if is_parsing else "repeats an earlier section or setting"
         remedy = (
             "Each host needs one `[HOST]` line, followed by one `secret = ` line and one "
-            f"`names = ` line. {SAVE_AS_UTF8}"
+            "`names = ` line."
         )
+        if is_parsing:
+            remedy += f" {SAVE_AS_UTF8}"
         raise InvalidHostsFile(f"Line {line} of {path} {fault}.", remedy) from None
     grants: dict[str, Grant] = {}
     secrets: set[str] = set()
@@ -247,7 +251,7 @@ def parse_grants(text: str, path: Path) -> dict[str, Grant]:
         own_secrets = {grant.secret, grant.old_secret} - {""}
         if not secrets.isdisjoint(own_secrets):
             raise InvalidHostsFile(
-                f"Host {host} in {path} has the same secret as an earlier host.",
+                f"Host {host} in {path} has the same secret as another host in that file.",
                 f"Delete the [{host}] section, and create the host again with `freens-acme grant`.",
             )
         secrets |= own_secrets

@@ -45,7 +45,7 @@ def _read_endpoint(fetcher: CertificateFetcher, at: Endpoint) -> CertificateDesc
             trust_error = error
             served = fetcher.fetch(at, at.host)
     except FreensError as error:
-        problem = f"Cannot get a certificate from {source}: {error}."
+        problem = f"Cannot check which certificate {source} serves: {error}."
         finding = failure(
             "served", problem, "Check that the service is running, and that this host can reach it."
         )
@@ -69,7 +69,9 @@ def _check_endpoint(
         )
         yield failure("served", problem, remedy)
     if now < served.begins:
-        problem = f"The served certificate is valid only from {minute(served.begins)}."
+        problem = (
+            f"The served certificate is not valid yet. It becomes valid on {minute(served.begins)}."
+        )
         yield failure("served", problem, "Check that this host's clock is correct.")
     elif now >= served.overdue:
         problem = f"Renewal is overdue: the served certificate {describe_expiry(served)}."
@@ -82,8 +84,8 @@ def _check_endpoint(
         yield ok("served", f"the served certificate {describe_expiry(served)}")
     if trust_error and served.begins <= now < served.expires:
         problem = (
-            "This host does not trust the served certificate, which was issued by "
-            f"{served.issuer}: {trust_error}."
+            f"This host does not trust the served certificate (issuer: {served.issuer}). The "
+            f"verification error is: {trust_error}."
         )
         remedy = (
             "Configure the server to send the full certificate chain, and check that the "

@@ -120,7 +120,10 @@ def _explain_unmanaged(path: Path, certificate: Certificate) -> Diagnosis:
 
     `path` is the certificate's file. The message also tells the user how to fix the problem.
     """
-    problem = "This certificate is not renewed by any lego config file that was checked."
+    problem = (
+        "lego-renew will not renew this certificate, because none of the checked config files "
+        "lists it."
+    )
     names = sorted(map(show, certificate.names), key=lambda name: stem_of(name) != path.stem)
     if path.stem not in map(stem_of, names):  # A new config file would write to other paths.
         remedy = (
@@ -131,8 +134,8 @@ def _explain_unmanaged(path: Path, certificate: Certificate) -> Diagnosis:
     directory = shlex.quote(str(path.parents[1]))
     settings = f'LEGO_PATH={directory} and DOMAINS="{" ".join(names)}"'
     remedy = (
-        "To keep renewing this certificate, create a config file /etc/freens/lego-NAME.conf with "
-        f"{settings}."
+        "To renew this certificate automatically, create a config file "
+        f"/etc/freens/lego-NAME.conf with {settings}."
     )
     return Diagnosis(problem, remedy)
 
@@ -289,8 +292,8 @@ def _check_next_run(
         )
     if has_outdated_copies(stored, order):
         problem = (
-            "This certificate is also stored under the file names of an earlier main domain, and "
-            "that copy is out of date."
+            "An outdated copy of this certificate is stored under an old file name, from before "
+            "DOMAINS was changed."
         )
         collector.add(
             warning("renewal", problem, "To update the copy, run:", commands=renew_commands)

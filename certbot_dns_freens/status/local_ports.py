@@ -151,12 +151,16 @@ def _check_served_instead(
         elif served.serial not in serials and not _is_fresh(served):
             overdue.append(answer)
     if older:
-        problem = _describe(older, "still serves an older certificate")
+        problem = _describe(older, "still serves an older certificate for {}")
         oldest = replace(min(older, key=_expiry).certificate, window=stored.window)
         make_finding = failure if time.time() >= oldest.overdue else warning
         yield make_finding("served", problem, RELOAD_ADVICE)
     if overdue:
-        yield failure("served", _describe(overdue, "serves an overdue certificate"), SWITCH_ADVICE)
+        yield failure(
+            "served",
+            _describe(overdue, "serves a certificate for {} that should already have been renewed"),
+            SWITCH_ADVICE,
+        )
 
 
 def _check_unmanaged(
@@ -190,7 +194,12 @@ def _check_unmanaged(
     problem = f"The certificate in {subject} {state}. {found.problem}"
     if ports:
         problem += f" This host serves the certificate on {describe_ports(ports)}."
-        yield failure("expiry", problem, f"{SWITCH_ADVICE} {found.remedy}", commands=found.commands)
+        remedy = (
+            "Find the service that serves this certificate. Either configure that service to use "
+            "another certificate, or renew this certificate. Then reload the service. "
+            f"{found.remedy}"
+        )
+        yield failure("expiry", problem, remedy, commands=found.commands)
     elif not (has_expired or is_replaced):
         yield warning("expiry", problem, found.remedy, commands=found.commands)
 
@@ -206,11 +215,11 @@ def _check_host_limit(
         count = len(hosts_by_wildcard.get(name, ()))
         if count > MAX_HOSTS_PER_WILDCARD:
             problem = (
-                f"The wildcard {show(name)} covers {count} names in the zone's records. Only the "
-                f"first {MAX_HOSTS_PER_WILDCARD} names were checked on this host's web and mail "
-                "ports."
+                f"The certificate for {show(name)} covers {count} names in the DNS zone. Only the "
+                f"first {MAX_HOSTS_PER_WILDCARD} names were checked to see which certificate this "
+                "host serves for them."
             )
-            remedy = f"To check another name, add `served = HOST` to {STATUS_INI}."
+            remedy = f"To check another name, add `served = NAME` to {STATUS_INI}."
             yield notice("served", problem, remedy)
 
 
@@ -233,10 +242,11 @@ def _is_fresh(served: Certificate) -> bool:
     return time.time() < with_typical_renewal_window(served).overdue
 
 
-def _describe(answers: list[ServedCertificate], verb_phrase: str) -> str:
+def _describe(answers: list[ServedCertificate], template: str) -> str:
     name, _, oldest = min(answers, key=_expiry)
     ports = describe_ports({answer.port for answer in answers})
-    return f"On {ports}, this host {verb_phrase} for {show(name)}, which {describe_expiry(oldest)}."
+    action = template.format(show(name))
+    return f"On {ports}, this host {action}. That certificate {describe_expiry(oldest)}."
 
 
 def _expiry(answer: ServedCertificate) -> float:

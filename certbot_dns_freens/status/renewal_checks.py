@@ -137,8 +137,8 @@ def _downgrade_if_not_urgent(finding: Finding, description: CertificateDescripti
         if time.time() >= certificate.due - URGENT_BEFORE_DUE:
             return finding
         remedy += (
-            " This problem might be temporary, so it raises no alert yet. If it continues, alerts "
-            "will start one week before the certificate is due for renewal."
+            " This problem might be temporary, so it is only a warning for now. If it continues, "
+            "it becomes a failure one week before the certificate is due for renewal."
         )
     return notice(finding.step, found.problem, remedy, found.records, found.commands)
 

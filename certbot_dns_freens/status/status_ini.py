@@ -65,7 +65,7 @@ class StatusIni:
                 elif matches:
                     self.findings.append(_ambiguous_entry(where, name, matches))
                 else:
-                    problem = f"{where}: the ignore entry {name} matches no certificate."
+                    problem = f'{where}: the ignore entry "{name}" matches no certificate.'
                     remedy = "Correct or remove the entry."
                     self.findings.append(notice("settings", problem, remedy))
         return [each for each in descriptions if each.source in ignored]
@@ -82,7 +82,7 @@ def ignore_line(source: str) -> str:
 
 def _ambiguous_entry(where: str, name: str, sources: list[str]) -> Finding:
     problem = (
-        f"{where}: the ignore entry {name} matches {len(sources)} certificates, so none of them "
+        f'{where}: the ignore entry "{name}" matches {len(sources)} certificates, so none of them '
         "is ignored."
     )
     remedy = "Replace that entry with the line for the certificate that you want to ignore:"
@@ -109,8 +109,8 @@ def read_status_ini() -> StatusIni:
 
 def _apply_setting(ini: StatusIni, name: str, value: str, where: str) -> None:
     if '"' in value or value.count("'") > 1:
-        problem = f"{where}: the list has stray quotes."
-        raise FreensError(problem, "Remove the quotes around the items of the list.")
+        problem = f"{where}: the value has quotation marks in the wrong place."
+        raise FreensError(problem, "Remove the quotation marks around the items in the value.")
     if name == "ignore":
         ini.ignore |= {entry.strip(): where for entry in value.split(",")}
     elif name == "served":

@@ -73,7 +73,8 @@ class ConfigIndex:
                 f"The config file {conf.path} has the same main domain ({conf.domains[0]}) and the "
                 f"same LEGO_PATH as {owner.path}, so both would write the same certificate files. "
                 f"lego-renew skips {conf.path}.",
-                "Rename the config file that you do not need. For example:",
+                "Disable the config file that you do not need, by renaming it so that its name "
+                "does not end in .conf. For example:",
                 commands=[shlex.join(["mv", "-n", str(conf.path), f"{conf.path}.skipped"])],
             )
 

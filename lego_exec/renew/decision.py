@@ -90,8 +90,8 @@ def decide(
         _check_safe_to_replace(stored)
         if obstacle:
             problem = (
-                f"lego-renew will not order a new certificate: --reuse-key is set in {conf.path}, "
-                f"but lego cannot keep the private key {keys[0]}, because {obstacle}."
+                f"No certificate was ordered. {conf.path} sets --reuse-key, but lego cannot reuse "
+                f"the private key {keys[0]}: {obstacle}."
             )
             raise _refusal(conf, problem, "To get a certificate with a new key")
     return Order(need, change, key_type, bool(keys) and not obstacle, extra_formats)
@@ -154,8 +154,8 @@ def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
     """Return the error for a reload hook that has moved or changed the certificate or its key."""
     problem = (
         f"RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} or its private "
-        "key. To avoid ordering a certificate on every run, lego-renew will not replace these "
-        "files until renewal is due."
+        "key. lego-renew will not replace these files until renewal is due. If it did, the hook "
+        "would move or change them again, and every run would order a new certificate."
     )
     remedy = (
         f"Change RELOAD_HOOK in {stored.conf.path} so that it copies the files and leaves the "
@@ -250,9 +250,15 @@ def _why_key_cannot_be_reused(
     if key_type != stored.record.key_type:
         return "--key-type asks for a different type of key"
     if LEGO_5_FLAG not in lego_flags and not account_directories(stored.conf):
-        return "lego 4 always creates a new key when it has to register an ACME account"
+        return (
+            "lego 4 must first register an ACME account, and it then also replaces the "
+            "certificate's key"
+        )
     if (dropped := _dropped_names(stored)) and "--force-cert-domains" not in lego_flags:
-        return f"this version of lego cannot both reuse the key and remove the domain {dropped[0]}"
+        return (
+            f"the domain {dropped[0]} has to be removed, and this version of lego needs a new key "
+            "for that"
+        )
     return None
 
 

@@ -87,9 +87,9 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
             continue
         if os.path.exists(path) and not has_key(path):
             plan.obstacles[path] = (
-                f"{path} is not renewed, because it has no private key now. Renewal would add the "
-                "private key to the file, which other users may be able to read. "
-                "Move or delete the file."
+                f"{path} is not updated, because it contains no private key. An update would add "
+                "the key, and other users might be able to read it. To allow updates, move or "
+                "delete the file."
             )
         elif name == "pfx" and pfx_obstacle:
             plan.obstacles[path] = f"{path} cannot be written, because {pfx_obstacle}"
@@ -124,21 +124,25 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
             problem = plan.obstacles[path]
         elif is_up_to_date is False:
             problem = (
-                f"{path} holds an older certificate than {stored.file('.crt').name}. "
-                f"If you create the .{name} file yourself, update it in RELOAD_HOOK. "
-                "If nothing uses the file, delete it."
+                f"{path} holds an older certificate than {stored.file('.crt').name}. If you "
+                f"create the .{name} file yourself, add the command that creates it to "
+                "RELOAD_HOOK. If nothing uses the file, delete it."
             )
         elif was_delivered and _was_deleted(stored, name, path):
             problem = (
                 f"{path} is missing, although LEGO_FLAGS has --{name}. "
-                "If a script moves the file on purpose, run that script as RELOAD_HOOK."
+                "If a script moves the file on purpose, set RELOAD_HOOK to that script."
             )
         else:
             continue
-        ignore = f"Or, to make lego-renew ignore .{name} files, put --{name}=false in LEGO_FLAGS."
+        ignore = (
+            f"If you do not need lego-renew to manage .{name} files, put --{name}=false in "
+            "LEGO_FLAGS."
+        )
         if name in conf.extra_formats:
             remedy = (
-                f"The command below renews the certificate and writes a new .{name} file. {ignore}"
+                f"{ignore} When the .{name} file can be written, you can renew the certificate "
+                "and write a new file with:"
             )
             yield Diagnosis(problem, remedy, (), [conf.force_command])
         else:
@@ -230,7 +234,7 @@ def _why_pfx_cannot_be_written(conf: LegoConf, pfx_format: str, lego_flags: Coll
         return (
             f"it needs the format {pfx_format}, which the installed lego does not support. "
             f"Install a newer lego, or put --pfx.format {DEFAULT_PFX_FORMAT} in LEGO_FLAGS. "
-            "RELOAD_HOOK can then convert each new file to another format."
+            "If you need another format, convert the file with your own script in RELOAD_HOOK."
         )
     if any(ord(character) > 0xFFFF for character in conf.pfx_password):
         return (
@@ -259,8 +263,8 @@ def _missing_password(path: Path) -> Diagnosis:
     return Diagnosis(
         f"{path} will not be renewed, because no password is configured for it, and it does not "
         f'open with lego\'s default password, "{DEFAULT_PFX_PASSWORD}".',
-        "Add --pfx.pass PASSWORD to LEGO_FLAGS. If RELOAD_HOOK re-encrypts the file, give the "
-        "password that the hook uses to open the file.",
+        "Add --pfx.pass PASSWORD to LEGO_FLAGS. If RELOAD_HOOK changes the file's password, use "
+        "the original password, not the new one.",
     )
 
 

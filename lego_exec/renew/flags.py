@@ -86,10 +86,14 @@ def read_flags(environ: Mapping[str, str]) -> list[Flag]:
         problem = f"LEGO_FLAGS must not contain {name}, because lego-renew controls this option."
         if name not in written:
             problem = f"{VARIABLES[name]} must not be set, because lego-renew controls this option."
-        remedy = (
-            "Remove it. Use the settings EMAIL, DOMAINS, LEGO_PATH, LEGO_SERVER and RELOAD_HOOK "
-            "instead, or run lego-renew --force to force a renewal."
-        )
+        if name.endswith("-hook"):
+            remedy = "Remove it. To run a command after each renewal, set RELOAD_HOOK."
+        elif name.endswith("renew-force"):
+            remedy = "Remove it. To force a renewal, run lego-renew --force."
+        else:
+            remedy = (
+                "Remove it. Use the settings EMAIL, DOMAINS, LEGO_PATH and LEGO_SERVER instead."
+            )
         raise FreensError(problem, remedy)
     return flags
 

@@ -110,12 +110,15 @@ def verify(stored: StoredCertificate, order: Order) -> Certificate | None:
         return None
     load_key_pair(chain, key)
     if missing := [name for name in stored.conf.names if name not in certificate.names]:
-        raise FreensError(f"The certificate does not cover the domain {show(missing[0])}.")
+        raise FreensError(f"The new certificate does not cover the domain {show(missing[0])}.")
     if certificate.expires < time.time():
-        raise FreensError("The certificate has already expired.", "Check this host's clock.")
+        raise FreensError(
+            "According to this host's clock, the new certificate has already expired.",
+            "Check that the clock is correct.",
+        )
     if order.key_type not in ("", certificate.key_type):
         raise FreensError(
-            f"The certificate does not have the requested key type, {order.key_type}."
+            f"The new certificate does not have the requested key type, {order.key_type}."
         )
     if order.keeps_key:
         load_key_pair(chain, stored.file(".key"))

@@ -143,7 +143,9 @@ def _obtain(stored: StoredCertificate, lego: Lego, order: Order, *, force: bool)
     try:
         certificate = install.verify(stored, order)
     except FreensError as error:
-        raise FreensError(f"lego's new certificate was not installed. {error}") from None
+        raise FreensError(
+            f"lego obtained a new certificate, but lego-renew did not install it. {error}"
+        ) from None
     if certificate is None:
         if only_checked_ari:
             return 0

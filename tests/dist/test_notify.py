@@ -153,7 +153,7 @@ def test_each_failure_sends_one_mail_with_only_that_runs_output(lab, boot, sched
         machine.write("etc/systemd/system/certbot-freens.service.d/short.conf", limits)
         machine.shell("systemctl daemon-reload")
         [mail] = machine.run_job("certbot-freens", 1)
-        assert "certbot-freens.service failed with the systemd result 'timeout'" in mail
+        assert "certbot-freens.service failed. systemd gives the reason as 'timeout'" in mail
 
 
 def test_notify_examples_send_text_unchanged_and_keep_tokens_off_command_line(boot, posts):

@@ -34,7 +34,7 @@ def test_adding_and_revoking_names_keeps_the_secret_and_comments(lab, relay):
     run.ends(0)
     assert relay.change("httpreq", "web1", True, NAME, VALUE)
     assert relay.change("httpreq", "web1", True, SHOP, OTHER)
-    relay.command("revoke", "web1", f"shop.{ZONE}", "no.example.com").ends(1, "nothing was revoked")
+    relay.command("revoke", "web1", f"shop.{ZONE}", "no.example.com").ends(1, "Nothing was revoked")
     relay.command("revoke", "web1", f"*.SHOP.{ZONE}.").ends(0, f"now granted to host web1: {ZONE}.")
     assert not relay.change("httpreq", "web1", True, SHOP, VALUE)
     wait_until(lambda: lab.account.txt() == [STORED], "the removal of the revoked name's record")
@@ -122,7 +122,7 @@ def test_grants_shows_each_hosts_activity_after_a_restart(host, relay):
     assert web1["last_challenge"].startswith("20")
     assert web1["last_refusal"]["reason"] == (
         f"{SHOP}: The requested name is not granted to this host. To allow the request, run "
-        "`freens-acme grant HOST NAME --add` on the relay's server."
+        "`freens-acme grant <host> <domain> --add` on the relay's server."
     )
     assert [(each["name"], each["value"]) for each in web1["records"]] == [(NAME, VALUE)]
     relay.command("grants").ends(0, "live records 1", f'{NAME}. TXT "{VALUE}"')

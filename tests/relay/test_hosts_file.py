@@ -118,7 +118,7 @@ def test_target_of_a_wildcard_cname_is_neither_granted_nor_writable(lab, stopped
     lab.account.add(ZONE, f"* CNAME www.{ZONE}")
     lab.publish()
     stopped_relay.command("grant", "web1", "shop.example.com").ends(
-        1, "only through a wildcard CNAME record"
+        1, "so a wildcard CNAME record applies"
     )
     assert f"at {NAME}," in stopped_relay.grant("web1", ZONE)
     reply = stopped_relay.start().httpreq(

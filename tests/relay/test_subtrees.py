@@ -84,7 +84,8 @@ def test_allow_hiding_applies_only_when_it_is_set_on_the_relay(lab, host, stoppe
     stopped_relay.stop()
     stopped_relay.start(FREENS_API_KEY=KEY, FREENS_CREDENTIALS="", **allowed)
     host.present(at(f"app.{ZONE}"), VALUE).ends(0)
-    assert f"web1: A TXT record at {at('app')}.{ZONE} will stop" in stopped_relay.process.output
+    assert f"web1: app.{ZONE} resolves only through the wildcard" in stopped_relay.process.output
+    assert f"A TXT record at {at('app')}.{ZONE} will stop" in stopped_relay.process.output
 
 
 def test_relay_writes_nowhere_else_when_freens_refuses_the_wildcard_record(lab, relay):
@@ -170,7 +171,7 @@ def test_record_listing_omits_the_address_records_in_a_subtree(lab, relay):
 
 def test_grant_and_revoke_explain_overlaps_and_invalid_subtrees(lab, relay):
     overlap = (
-        "Host {} has a subtree grant that includes names that are also granted to host {}: {}."
+        "Hosts {0} and {1} can both get certificates for {2}, because host {0} is granted a domain"
     )
     assert overlap.format("web1", "web2", PR) in relay.grant("web2", PR)
     output = relay.grant("all", f"**.{ZONE}")
@@ -179,7 +180,7 @@ def test_grant_and_revoke_explain_overlaps_and_invalid_subtrees(lab, relay):
     assert f"grant '**.{ZONE}'" in relay.grant("web3", f"*.{ZONE}")
     relay.command("grant", "web4", "**.example.net").ends(1, "is not in any zone")
     relay.command("grant", "web4", f"**.*.{ZONE}").ends(2, "is not a domain name")
-    relay.command("revoke", "web1", PR).ends(1, "can revoke a whole **.NAME entry")
+    relay.command("revoke", "web1", PR).ends(1, "can revoke that whole entry")
 
 
 def test_subtree_of_a_parent_domain_includes_the_zone(lab, host, relay):

@@ -54,8 +54,8 @@ def test_status_ini_syntax_variants_give_the_same_settings(read, content):
         ("secret", "not a `name = value` line"),
         ("served = https://secret.example.com/", "must be a comma-separated list"),
         ("served = secret.example.com:0", "must be a comma-separated list"),
-        ('ignore = "secret", "other"', "stray quotes"),
-        ("ignore = secret#why", "stray quote or #"),
+        ('ignore = "secret", "other"', "quotation marks in the wrong place"),
+        ("ignore = secret#why", "unexpected quote or #"),
     ],
 )
 def test_invalid_line_is_reported_with_its_number_and_other_lines_apply(read, line, cause):

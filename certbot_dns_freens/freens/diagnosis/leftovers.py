@@ -105,16 +105,16 @@ def _removal_advice(
     commands = []
     if kept := [each for each in for_sweep if not each.is_sweepable_challenge(ttl)]:
         sentences.append(
-            f"You may have added some of the records at {show(kept[0].name)} yourself. For each "
-            "such record, `sweep` only prints a delete command that you can run."
+            f"If a record at {show(kept[0].name)} might be your own, `sweep` keeps the record, "
+            "and prints a separate command to delete it."
         )
     if for_sweep:
         commands.append(sweep_command(for_sweep[0].zone.name, credentials))
     if at_alias_target:
         sentences.append(
-            "You may have added the TXT records at the alias target "
-            f"{show(at_alias_target[0].name)} yourself, so each one has its own command below. "
-            "Skip the command for any record that you still need."
+            f"The TXT records at {show(at_alias_target[0].name)} might be records that you added "
+            "yourself. There is one command for each of them, so skip the command for any record "
+            "that you still need."
         )
         commands += dict.fromkeys(removal_command(each, credentials) for each in at_alias_target)
     sentences.append(

@@ -101,17 +101,17 @@ def explain_undelegated(
         return unregistered
     replace_ns = f"{where_to_change(zone_cut)}, replace the NS records of {name} with:"
     if zone_cut.name == zone.name and isinstance(lookup.error, NoAddress):
-        problem = f"{name} is delegated to {servers}, not to FreeNS, and no such servers exist."
+        problem = f"{name} is delegated to name servers that do not exist: {servers}."
         return Diagnosis(problem, replace_ns, records)
     if zone_cut.name == zone.name and zone_delegation.foreign == zone_cut.servers:
         problem = f"{name} is delegated to {servers}, not to FreeNS."
         if alias and is_registry(zone_cut.parent_name) and not lookup.error:
-            move = (
-                "To move the whole domain instead, first copy all its records to FreeNS. Otherwise "
-                "its website and mail will stop working. Then set the name servers to "
-                f"{names_of(FREENS_SERVERS)} at the registrar."
+            remedy = (
+                "There are two fixes. The safest fix is a CNAME record. The other fix is to move "
+                "the whole domain: first copy all its records to FreeNS, so that its website and "
+                f"mail keep working, and then set the name servers to {names_of(FREENS_SERVERS)} "
+                f"at the registrar. For the CNAME record, do the following. {alias.remedy}"
             )
-            remedy = f"The safest fix is a CNAME record. {alias.remedy[:-1]}. {move}"
             return Diagnosis(problem, remedy, alias.records)
         return Diagnosis(
             problem, f"First copy the records of {name} to FreeNS. {replace_ns}", records
@@ -132,8 +132,8 @@ def explain_undelegated(
     delete_copy = ""
     if lookup.found("SOA"):
         delete_copy = (
-            f" The DNS provider of {show(zone_cut.name)} also has a zone named {name}, "
-            "so delete the zone there."
+            f" The DNS provider of {show(zone_cut.name)} also has a separate zone named {name}. "
+            f"Delete the zone {name} at that provider."
         )
     return Diagnosis(
         f"The zone {name} is in your FreeNS account, but is not delegated to FreeNS.",
@@ -152,8 +152,8 @@ def not_granted(chain: Sequence[Name]) -> Misplaced:
     subject = " -> ".join(map(show, chain))
     return Misplaced(
         f"The relay does not let this host write TXT records at {subject}.",
-        "If the domain is new, or its CNAME record has changed, run `freens-acme grant` again on "
-        "the relay. Use --add, so that this host keeps its current secret.",
+        "If the domain is new, or its CNAME record has changed, run `freens-acme grant <host> "
+        "<domain> --add` on the relay's server.",
     )
 
 
@@ -188,8 +188,8 @@ def cname_lookup_failed(lookup: Lookup, account: str, cause: FreensError) -> Una
     """
     found = explain_failed_lookup(lookup, "record", "").diagnosis
     return Unanswered(
-        f"{show(lookup.name)} is not in any zone of {account}. The challenge name may be an "
-        f"alias, but its CNAME cannot be looked up: {cause}. {found.problem}",
+        f"Cannot look up the CNAME record of {show(lookup.name)}: {cause}. That name needs a "
+        f"CNAME record, because it is not in any zone of {account}. {found.problem}",
         found.remedy,
     )
 
@@ -206,9 +206,8 @@ def _explain_delegated_subzone(facts: MisplacedName) -> Diagnosis:
         record_line(r.name, r.type, r.content) for r in facts.subzone_ns_records[:4]
     )
     problem = (
-        f"{show(name)} is in the subzone {show(ns_record.name)}, which is delegated away from your "
-        f"FreeNS account. The zone {show(ns_record.zone.name)} contains this delegation: "
-        f"`{records}`."
+        f"{show(name)} is not served by your FreeNS account, because the zone "
+        f"{show(ns_record.zone.name)} delegates it to other name servers with `{records}`."
     )
     if facts.lookup.error and not facts.lookup.port_53_blocked:
         problem += f" The delegation does not work: {facts.lookup.error}."
@@ -249,9 +248,7 @@ def _suggest_alias(facts: MisplacedName) -> Diagnosis:
         action = "add the CNAME record below"
     else:
         action = "replace the existing CNAME record with the one below"
-    steps = (
-        f"At the DNS provider of {domain}, {action}, so that the CA finds the challenge at FreeNS"
-    )
+    steps = []
     records = []
     zones = facts.alias_target_zones
     ready = [
@@ -269,18 +266,26 @@ def _suggest_alias(facts: MisplacedName) -> Diagnosis:
     ]
     candidates = ready or unused
     target_zone = candidates[0] if candidates else below(source.parent(), "acme")
-    if not ready:
-        steps = f"Delegate {show(target_zone)} to FreeNS with the NS records below. {steps}"
-        if not unused:
-            steps = f"Add the zone {show(target_zone)} to your FreeNS account. {steps}"
-        records = delegation_records(target_zone)
-    records.append(f"{source} CNAME {CHALLENGE_LABEL}.{domain}.{target_zone}")
     if facts.host_records:
-        steps += (
-            f". Add the other records first, because {domain} depends on a wildcard record, and "
-            "the new CNAME record alone would stop it from resolving"
+        steps.append(
+            f"Give {domain} its own records, as shown below. It now resolves through a wildcard, "
+            "and that will stop working when you add the CNAME record."
         )
-    return Diagnosis("", f"{steps}:", [*facts.host_records, *records])
+    if not (ready or unused):
+        steps.append(f"Add the zone {show(target_zone)} to your FreeNS account.")
+    if not ready:
+        steps.append(
+            f"Delegate {show(target_zone)} to FreeNS, by adding the NS records below to its "
+            "parent zone."
+        )
+        records = delegation_records(target_zone)
+    steps.append(
+        f"At the DNS provider of {domain}, {action}, so that the CA finds the challenge at FreeNS:"
+    )
+    records.append(f"{source} CNAME {CHALLENGE_LABEL}.{domain}.{target_zone}")
+    if len(steps) > 1:
+        steps = [f"({number}) {step}" for number, step in enumerate(steps, start=1)]
+    return Diagnosis("", " ".join(steps), [*facts.host_records, *records])
 
 
 def _explain_unregistered_domain(lookup: Lookup) -> Diagnosis | None:
@@ -308,8 +313,8 @@ def _explain_zone_not_served(lookup: Lookup) -> Diagnosis:
     zone_cut = lookup.zone_cut
     zone = show(zone_cut.name)
     return Diagnosis(
-        f"The name servers of {zone} ({names_of(zone_cut.servers[:4])}) do not serve that zone: "
-        f"{lookup.error}.",
+        f"Cannot get an answer for the zone {zone} from its name servers "
+        f"({names_of(zone_cut.servers[:4])}): {lookup.error}.",
         f"Check that the zone exists at its DNS provider. {where_to_change(zone_cut)}, "
         f"check the NS records of {zone}.",
     )

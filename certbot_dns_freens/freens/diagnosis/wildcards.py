@@ -26,8 +26,8 @@ def explain_wildcard_refusal(conflict: WildcardConflict, reason: str) -> Diagnos
     app.example.com. `conflict` names that host. `reason` says why the plugin cannot prevent this.
     """
     problem = (
-        f"{_describe_outage(conflict, 'would stop')} The TXT record cannot be created at the "
-        f"wildcard instead, because {reason}."
+        f"{_describe_outage(conflict, 'would stop')} The usual workaround is to put the TXT "
+        f"record at {show(conflict.wildcard)} itself, but that is not possible here: {reason}."
     )
     return explain_wildcard_failure(conflict, problem)
 
@@ -42,10 +42,10 @@ def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str
     """
     host = show(conflict.hosts[-1])
     remedy = (
-        f"{lead}You have three options. (1) Request a wildcard certificate for "
-        f"{show(conflict.wildcard)}, if that covers your domain. (2) Set "
-        f"`dns_freens_allow_hiding = yes`, and accept that {host} stops resolving for up to an "
-        f"hour at each renewal. (3) Give {host} its own DNS records:"
+        f"{lead}Choose one of three fixes. (1) If a wildcard certificate for "
+        f"{show(conflict.wildcard)} would cover your domain, request that certificate instead. "
+        f"(2) Set `dns_freens_allow_hiding = yes`, and accept that {host} stops resolving for up "
+        f"to an hour at each renewal. (3) Give {host} its own DNS records:"
     )
     return with_records(problem, remedy, conflict.copies)
 
@@ -63,11 +63,11 @@ def explain_wildcard_outage(conflict: WildcardConflict, zone: Name) -> Diagnosis
     """
     if conflict.is_already_offline:
         return Diagnosis(
-            f"{show(conflict.hosts[0])} is offline now, because a challenge record was left behind "
-            f"under that name. While the record exists, the wildcard {show(conflict.wildcard)} "
-            "does not apply to the name.",
-            "`sweep --delete` waits ten minutes before it deletes anything, in case a validation "
-            "is in progress. To delete the challenge record, run:",
+            f"{show(conflict.hosts[0])} no longer resolves, because a challenge record was left "
+            f"behind under that name. That record stops the wildcard {show(conflict.wildcard)} "
+            f"from applying to {show(conflict.hosts[0])}.",
+            "Delete the challenge record with the command below. The command first waits ten "
+            "minutes, in case a validation is in progress:",
             commands=[sweep_command(zone)],
         )
     problem = f"{_describe_outage(conflict, 'will stop')} The outage can last up to an hour."
@@ -90,14 +90,23 @@ def with_records(problem: str, remedy: str, records: Iterable[Record]) -> Diagno
         if record.type in ADDRESS_TYPES and is_address(record.content):
             addresses.setdefault((show(record.name), record.type), []).append(record.content)
         else:
-            comments.append(f"# and add in FreeNS: {line}")
+            comments.append(f"# Also add this record by hand in FreeNS: {line}")
     commands = [shlex.join(["freens-acme", "set", *key, *each]) for key, each in addresses.items()]
     return Diagnosis(problem, remedy, lines, commands + comments if commands else ())
 
 
-def _describe_outage(conflict: WildcardConflict, verb: str) -> str:
+def describe_avoided_outage(conflict: WildcardConflict) -> str:
+    """Return a sentence that says why a TXT record does not get its usual name."""
     return (
-        f"A TXT record at {show(conflict.name)} {verb} {show(conflict.hosts[0])} and its "
-        f"subdomains from resolving, because the wildcard {show(conflict.wildcard)} does not apply "
-        "to a name that has records under it."
+        f"A record at the usual name, {show(conflict.name)}, would stop {show(conflict.hosts[0])} "
+        f"from resolving through the wildcard {show(conflict.wildcard)}."
+    )
+
+
+def _describe_outage(conflict: WildcardConflict, verb: str) -> str:
+    host = show(conflict.hosts[0])
+    return (
+        f"{host} resolves only through the wildcard {show(conflict.wildcard)}. A TXT record at "
+        f"{show(conflict.name)} {verb} {host} and its subdomains from resolving, because a "
+        "wildcard does not apply to a name that has records under it."
     )

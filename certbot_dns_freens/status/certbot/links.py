@@ -51,9 +51,9 @@ def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
     )
     if bad_links[0].is_symlink():
         problem = (
-            f"The symlinks in {bad_links[0].parent} point outside the certificate's archive "
-            f"directory, {archive}. As a result, certbot requests a new certificate on every run, "
-            "but never updates the symlinks."
+            f"The symlinks in {bad_links[0].parent} do not point into {archive}, which is the "
+            "certificate's archive directory. As a result, certbot requests a new certificate on "
+            "every run, but never updates the symlinks."
         )
     if layout.is_archive_of_another_certificate(archive, cert):
         remedy = (

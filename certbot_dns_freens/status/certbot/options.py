@@ -83,10 +83,8 @@ def check_options(lineage: Lineage, certificate: Certificate) -> Iterator[Findin
             f"With the options in {lineage.source('pref_challs')}, certbot might choose a "
             "challenge type other than dns-01. Only dns-01 works through FreeNS."
         )
-        remedy = (
-            "Set the preferred challenges to dns-01. The option is called pref_challs in a "
-            "renewal configuration file, and preferred-challenges in cli.ini."
-        )
+        option = "preferred-challenges" if "pref_challs" in lineage.overrides else "pref_challs"
+        remedy = f"In that file, set the option {option} to dns-01."
         yield lineage.mark_if_shared("pref_challs", failure("renewal", problem, remedy))
 
 
@@ -99,7 +97,7 @@ def check_server(lineage: Lineage) -> Iterator[Finding]:
         f"The file {lineage.source('server')} changes the CA for renewals from {stored} to "
         f"{lineage.server}."
     )
-    remedy = "Remove the option that selects the CA (server, staging or test-cert) from that file."
+    remedy = "In that file, remove the option that selects the CA (server, staging or test-cert)."
     if is_staging_server(lineage.server) and not is_staging_server(stored):
         yield host_finding(failure("renewal", problem, remedy))
     else:
@@ -141,6 +139,7 @@ def check_common_options(lineage: Lineage, certificate: Certificate) -> Iterator
             "requests a different key type, but reuse-key tells certbot to keep the current key. "
             "certbot refuses to renew the certificate while these options conflict"
         )
+        remedy = "To keep the current key, remove key-type from that file."
         yield lineage.mark_if_shared(
             "key_type",
             failure("renewal", f"{lineage.describe_option('key_type')} {effect}.", remedy),

@@ -40,8 +40,8 @@ def check_plugins(lineage: Lineage, certbot: Certbot) -> Iterator[Finding]:
         yield warning("renewal", problem, remedy, commands=commands)
     elif certbot.has_plugin(installer) is False:
         problem = (
-            f"The certificate's installer plugin, {installer}, is not installed, so certbot will "
-            "not reload the server after a renewal."
+            f'This certificate uses the installer plugin "{installer}", which is not installed, '
+            "so certbot will not reload the server after a renewal."
         )
         remedy = (
             "Install the plugin for certbot, or correct the installer option in "

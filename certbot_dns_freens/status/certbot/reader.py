@@ -174,8 +174,8 @@ def _describe_unmanaged(
             "certbot will not renew this certificate, because it has no renewal configuration file."
         )
         remedy = (
-            "To keep renewing this certificate, restore its renewal configuration file from a "
-            "backup."
+            "To renew this certificate automatically, restore its renewal configuration file "
+            "from a backup."
         )
         yield CertificateDescription(
             "certbot",
@@ -247,12 +247,13 @@ def _read_renewal_settings(
     environ: dict[str, str] = {}
     if certificate.is_staging or is_staging_server(lineage.stored_server):
         _add_staging_warning(lineage, collector)
-    remedy = (
-        "Restore certbot's accounts directory from a backup, or renew the certificate with a new "
-        "ACME account."
-    )
     # If cli.ini selects another CA, that may be the only reason why the account is missing.
     ca_is_overridden = lineage.server != lineage.stored_server
+    remedy = "Restore certbot's accounts directory from a backup."
+    if ca_is_overridden:
+        remedy += " Or renew the certificate with a new ACME account."
+    else:
+        remedy += " Or, to renew the certificate with a new ACME account, run:"
     with collector.catch_errors(remedy, new_account_commands(lineage), is_shared=ca_is_overridden):
         account = account_url(lineage)
     collector.add(*check_options(lineage, certificate))
@@ -277,8 +278,8 @@ def _add_staging_warning(lineage: Lineage, collector: FindingCollector) -> None:
         remedy, commands = "To switch to the production CA, see docs/another-ca.md.", []
     if "server" in lineage.overrides and is_staging_server(lineage.server):
         remedy = (
-            "First remove the option that selects the staging CA from "
-            f"{lineage.source('server')}. {remedy}"
+            f"First edit {lineage.source('server')}, and remove the option that selects the "
+            f"staging CA. {remedy}"
         )
     collector.add_staging_warning(remedy, commands)
 
@@ -297,5 +298,5 @@ def _check_authenticator_override(lineage: Lineage) -> list[Finding]:
         f"The file {lineage.source(name)} makes certbot use the {lineage.authenticator} "
         "authenticator instead of FreeNS."
     )
-    remedy = "Remove the option that selects the authenticator or its hook from that file."
+    remedy = "In that file, remove the option that sets the authenticator or the manual auth hook."
     return [host_finding(failure("renewal", problem, remedy))]

@@ -15,7 +15,7 @@ from ...lab.world import ZONE
 from ..common import VALUE
 
 STAR, OLD, NEW = f"*.{ZONE}", ["192.0.2.1", "192.0.2.2"], ["198.51.100.1", "198.51.100.2"]
-HAS_COPY = "now has its own copy of the wildcard's address records"
+HAS_COPY = "so the wildcard's addresses were copied to that name"
 
 
 @pytest.fixture
@@ -115,7 +115,7 @@ def test_set_keeps_old_address_when_new_address_is_not_confirmed(lab, host, star
     if ending == "another client":
         lab.api.fail("GET", 200, body={"records": []})
         lab.account.catch_up()
-    output = run.ends(1, "Run the same command again")
+    output = run.ends(1, "To finish it, run the same command again")
     if ending == "timeout":
         assert "timeout with the environment variable FREENS_PROPAGATION_TIMEOUT" in output
     assert writes(lab) == ["POST"]
@@ -131,7 +131,7 @@ def test_set_keeps_old_address_when_new_address_is_not_confirmed(lab, host, star
         ([STAR, "A", NEW[0], "--ttl=59"], 2, "60 to 86400"),
         (["www.example.com", "A", NEW[0]], 1, "is not in any zone of your FreeNS account"),
         ([f"shop.{ZONE}", "A", NEW[0]], 1, "has a CNAME"),
-        ([f"x.sub.{ZONE}", "A", NEW[0]], 1, "is delegated to other name servers"),
+        ([f"x.sub.{ZONE}", "A", NEW[0]], 1, "delegates that name to other name servers"),
     ],
 )
 def test_set_rejects_invalid_request_without_changing_records(lab, host, arguments, status, cause):
@@ -163,7 +163,7 @@ def test_set_copies_wildcard_addresses_of_other_type_to_new_name(host, star, kin
     name = f"a.b.{ZONE}"
     other = "A" if kind == "AAAA" else "AAAA"
     acme(host, "set", name, kind, address).ends(
-        0, f"{name} {HAS_COPY} ({other} {kept[0]}", f"'*.{name}'"
+        0, f"{name}, {HAS_COPY} ({other} {kept[0]}", f"'*.{name}'"
     )
     assert (served_addresses(name, kind), served_addresses(name, other)) == ([address], kept)
     assert (served_addresses(f"b.{ZONE}"), served_addresses(f"b.{ZONE}", "AAAA")) == (
@@ -201,12 +201,12 @@ def test_set_prints_command_that_points_parent_name_to_new_address(lab, host, na
     lab.account.add(ZONE, f"* A {OLD[0]}")
     lab.publish()
     parents = [f"{parent}.{ZONE}" for parent in parents]
-    output = acme(host, "set", f"{name}.{ZONE}", "A", *NEW).ends(0, f"{parents[0]} {HAS_COPY} (A")
+    output = acme(host, "set", f"{name}.{ZONE}", "A", *NEW).ends(0, f"{parents[0]}, {HAS_COPY} (A")
     assert [served_addresses(parent) for parent in parents] == [OLD[:1]] * len(parents)
     assert suggested_commands(output) == [
         f"freens-acme set {parent} A {NEW[0]} {NEW[1]}" for parent in parents
     ]
-    assert "The command below does not change" not in output
+    assert "will stay the same" not in output
     paste(host, output.partition("Note: ")[2])
     assert [served_addresses(parent) for parent in parents] == [NEW] * len(parents)
     assert (served_addresses(f"app.{parents[-1]}"), served_addresses(f"other.{ZONE}")) == (
@@ -218,7 +218,7 @@ def test_set_prints_command_that_points_parent_name_to_new_address(lab, host, na
 def test_command_for_parent_name_repeats_options_and_mentions_other_type(lab, host, star):
     credentials = host.write_secret("second account.ini", host.credentials.read_text())
     arguments = ["set", f"*.b.{ZONE}", "A", NEW[0], "--ttl=300", "--credentials", credentials]
-    output = acme(host, *arguments).ends(0, "The command below does not change AAAA records")
+    output = acme(host, *arguments).ends(0, "its AAAA records will stay the same")
     [command] = suggested_commands(output)
     env = {"PATH": str(BIN), "FREENS_CREDENTIALS": "/dev/null"}
     host.start("/bin/sh", "-ec", command, env=env).ends(0, "with a TTL of 300 s")
@@ -233,7 +233,7 @@ def test_command_for_parent_name_repeats_options_and_mentions_other_type(lab, ho
 )
 def test_set_suggests_no_command_when_name_already_has_new_address(host, star, name, addresses):
     output = acme(host, "set", f"{name}.{ZONE}", "A", *addresses).ends(
-        0, f"Note: b.{ZONE} {HAS_COPY}"
+        0, f"no longer applies to b.{ZONE}, {HAS_COPY}"
     )
     assert suggested_commands(output) == []
 
@@ -248,7 +248,7 @@ def test_set_does_not_add_aaaa_record_when_copying_a_record_fails(lab, host, sta
 def test_commands_printed_after_set_fails_halfway_restore_every_address(lab, host, star, creates):
     name = f"a.b.{ZONE}"
     lab.api.fail("POST", 400, after=2 + creates)
-    output = acme(host, "set", name, "A", *NEW).ends(1, "Run the same command again")
+    output = acme(host, "set", name, "A", *NEW).ends(1, "To finish it, run the same command again")
     assert len(lab.api.calls("POST")) == creates + 1
     lab.api.faults.clear()
     acme(host, "set", name, "A", *NEW).ends(0)
@@ -269,10 +269,10 @@ def test_set_refuses_aaaa_under_wildcard_cname_until_name_has_ipv4_address(lab, 
 
 
 def test_unset_warns_about_hosts_that_will_stop_resolving(lab, host, star):
-    below = f"Names below {ZONE} that have no records of their own will stop resolving"
-    acme(host, "unset", STAR, "AAAA").ends(0, f"{below} over IPv6.")
-    acme(host, "unset", STAR, "A", "--dry-run").ends(0, f"{below}.")
-    assert "stop resolving" not in acme(host, "unset", f"www.{ZONE}", "A").ends(0)
+    below = f"the names that depend on the wildcard {STAR} will"
+    acme(host, "unset", STAR, "AAAA").ends(0, f"{below} have no IPv6 address.")
+    acme(host, "unset", STAR, "A", "--dry-run").ends(0, f"{below} stop resolving.")
+    assert "After this change" not in acme(host, "unset", f"www.{ZONE}", "A").ends(0)
 
 
 def test_set_commands_in_wildcard_error_are_safe_to_paste_and_fix_the_error(lab, host, star):
@@ -345,7 +345,7 @@ def test_set_adds_address_again_when_another_client_deletes_it(lab, host, star, 
         lab.api.fail("POST", 400)
     run = acme(host, "set", STAR, "A", OLD[0], FREENS_PROPAGATION_TIMEOUT=10)
     output = run.ends(int(is_refused), f"Another API client has just removed {OLD[0]}")
-    assert (f"{STAR} NOW HAS NO A ADDRESS" in output) == is_refused
+    assert (f"{STAR} NOW HAS NO IPv4 ADDRESS" in output) == is_refused
     assert stored(lab) == ([] if is_refused else OLD[:1])
 
 

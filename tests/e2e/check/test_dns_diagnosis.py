@@ -55,7 +55,11 @@ def behind_an_alias(lab, case):
 
 def nonexistent_servers(lab):
     lab.delegate(ZONE, NONEXISTENT_SERVERS)
-    phrases = ["ns1.freens.ru, ns2.freens.ru", "no such servers exist", "In the zone example.com"]
+    phrases = [
+        "ns1.freens.ru, ns2.freens.ru",
+        "name servers that do not exist",
+        "In the zone example.com",
+    ]
     return Case(phrases, replace_in(lab.registrar["example.com."]))
 
 
@@ -135,7 +139,9 @@ def domain_at_another_provider_and_no_other_zone(lab):
         case.fix(records)
 
     return case._replace(
-        phrases=["Add the zone acme.example.com to your FreeNS account. Delegate acme.example.com"],
+        phrases=[
+            "Add the zone acme.example.com to your FreeNS account. (2) Delegate acme.example.com"
+        ],
         fix=fix,
     )
 
@@ -158,7 +164,7 @@ def parents_provider_also_serves_the_zone(lab):
         del lab.registrar[f"{ZONE}."]
         lab.registrar["example.com."] += records
 
-    return Case([f"also has a zone named {ZONE}, so delete the zone there"], fix)
+    return Case([f"a separate zone named {ZONE}. Delete the zone {ZONE} at that provider"], fix)
 
 
 def working_subzone_elsewhere(lab):
@@ -169,12 +175,14 @@ def working_subzone_elsewhere(lab):
     def fix(records):
         lab.old_provider.serve({f"sub.{ZONE}.": elsewhere + records})
 
-    return Case(["delegated away", "add the CNAME record below"], fix, f"sub.{ZONE}")
+    return Case(
+        ["delegates it to other name servers", "add the CNAME record below"], fix, f"sub.{ZONE}"
+    )
 
 
 def ds_record_of_an_unsigned_zone(lab):
     lab.registrar["example.com."] += [f"dev {STALE_DS}"]
-    phrases = [f"{ZONE}. {STALE_DS}", "SERVFAIL", "In the zone example.com, delete that DS record"]
+    phrases = [f"{ZONE}. {STALE_DS}", "SERVFAIL", "In the zone example.com, delete the DS records"]
     # The parent zone has no DS record, so resolvers may treat this zone as unsigned.
     return Case(phrases, lambda _: lab.registrar["example.com."].pop(), issuance_continues=True)
 

@@ -48,7 +48,7 @@ def test_failing_deletes_share_one_retry_timeout_and_are_all_reported(lab, statu
     with solver(FREENS_RETRY_TIMEOUT="2") as freens:
         freens.present(many(40))
         lab.api.fail("DELETE", status)
-        with pytest.raises(FreensError, match="Gave up after 2 s") as caught:
+        with pytest.raises(FreensError, match=r"time limit for retries \(2 s\)") as caught:
             freens.cleanup(many(40))
     assert all(f'{name}. TXT "{value}"' in str(caught.value) for name, value in many(40))
     assert len(lab.api.calls("DELETE")) < 40
@@ -96,7 +96,9 @@ def test_record_that_may_be_created_after_the_rollback_is_reported(lab, host, en
     if ending == "signal":
         wait_until(lambda: lab.api.calls("POST"), "the create request")
         run.terminate()
-    assert "Nothing to remove" not in run.ends(1, "may still be created later", REMAINING_RECORD)
+    assert "Nothing to remove" not in run.ends(
+        1, "might still create that record", REMAINING_RECORD
+    )
     wait_until(lambda: lab.account.txt() == [STORED], "the late record")
 
 

@@ -120,7 +120,7 @@ def test_failed_cname_lookup_is_not_reported_as_a_missing_cname(lab, host):
     lab.registrar["example.com."] += [f"_acme-challenge CNAME _acme-challenge.main.{ZONE}."]
     lab.publish()
     run = host.present("_acme-challenge.example.com", VALUE, FREENS_RESOLVERS=network.SPARE)
-    assert "add the CNAME record" not in run.ends(1, "its CNAME cannot be looked up")
+    assert "add the CNAME record" not in run.ends(1, "Cannot look up the CNAME record")
     assert lab.api.calls("POST") == []
 
 
@@ -200,7 +200,7 @@ def test_silent_server_is_skipped_after_ten_seconds(lab, host, down):
     lab.servers[down].stop()
     lab.account.lag[down] = NEVER
     host.present(NAME, VALUE).ends(
-        0, f"No authoritative answer from {down}.freens.ru", "Continuing, because"
+        0, f"Could not check the records on {down}.freens.ru", "Continuing, because"
     )
     assert time.monotonic() - lab.api.calls("POST")[0].time >= 10
 
@@ -223,7 +223,7 @@ def test_non_authoritative_answer_does_not_confirm_the_record(lab, host):
 
     lab.network.respond(network.SPARE, answer_without_authority)
     env = {"FREENS_NAMESERVERS": network.SPARE, "FREENS_PROPAGATION_TIMEOUT": 2}
-    assert "is ready" not in host.present(NAME, VALUE, **env).ends(0, "is not authoritative")
+    assert "is ready" not in host.present(NAME, VALUE, **env).ends(0, "gave a non-authoritative")
 
 
 @pytest.mark.on_old_libraries
@@ -323,5 +323,5 @@ def test_min_wait_applies_whether_or_not_servers_can_be_queried(lab, host, close
     if closed:
         lab.network.drop(NOT_THE_RESOLVER)
     run = host.present(NAME, VALUE, FREENS_MIN_WAIT=4, FREENS_PROPAGATION_TIMEOUT=2)
-    run.ends(0, "the minimum wait of 4 s")
+    run.ends(0, "the minimum wait is 4 s")
     assert time.monotonic() - lab.api.calls("POST")[0].time >= 4

@@ -160,7 +160,7 @@ def test_a_subzone_delegated_out_of_the_account_is_assert_refused(lab, host, ser
         lab,
         host,
         f"_acme-challenge.sub.{ZONE}",
-        f"is in the subzone sub.{ZONE}, which is delegated away",
+        f"delegates it to other name servers with `sub.{ZONE}. NS",
     )
 
 
@@ -190,7 +190,7 @@ def test_timeout_reports_the_other_providers_server_in_a_mixed_delegation(lab, h
     lab.move_to_old_provider(ZONE, also=FREENS)
     lab.publish()
     run = host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=2)
-    run.ends(1, "missing on old.example.net.", "leave only these NS records")
+    run.ends(1, "missing on old.example.net.", "so that only these remain")
     assert lab.account.txt() == []
 
 
@@ -206,7 +206,13 @@ def test_the_zone_setting_confines_writes_to_that_zone(lab, host):
     lab.account.add_zone("other.example.com")
     lab.delegate("other.example.com")
     lab.publish()
-    assert_refused(lab, host, NAME, "limited to other.example.com", FREENS_ZONE="other.example.com")
+    assert_refused(
+        lab,
+        host,
+        NAME,
+        "Only the zone other.example.com was searched",
+        FREENS_ZONE="other.example.com",
+    )
     assert_refused(
         lab, host, NAME, "not in your FreeNS account", "FREENS_ZONE", FREENS_ZONE="none.example.com"
     )

@@ -184,7 +184,9 @@ def test_hosts_keep_resolving_during_api_and_dns_faults(lab, fault):
 def test_every_client_fails_when_the_wildcard_is_a_cname_out_of_the_account(lab, host, client):
     make_the_wildcard_a_cname(lab)
     run = getattr(host, client)(APP if client == "lego" else [APP])
-    run.ends(1, f"would stop {APP}", f"*.{ZONE}, if that", SETTING, f"{APP}. CNAME lb.example.net.")
+    run.ends(
+        1, f"would stop {APP}", f"*.{ZONE} would cover", SETTING, f"{APP}. CNAME lb.example.net."
+    )
     assert lab.api.calls("POST") == []
 
 
@@ -246,7 +248,7 @@ def test_servers_that_cache_whole_answers_only_delay_the_next_certificate(lab, h
 def test_leftover_that_takes_a_host_offline_is_reported_and_sweep_fixes_it(lab, host):
     lab.account.add(ZONE, f"_acme-challenge.x.app TXT {OTHER}")
     lab.publish()
-    phrases = [f"{APP} is offline now", f"freens-acme sweep --delete {ZONE}"]
+    phrases = [f"{APP} no longer resolves", f"freens-acme sweep --delete {ZONE}"]
     host.issue([APP], "-q").ends(0, *phrases)
     host.command("freens-acme", "status", "-q", "--certbot-dir=etc").ends(0, *phrases)
     host.command("freens-acme", "sweep", "--delete", ZONE, "--grace=0").ends(0)

@@ -82,12 +82,12 @@ def test_reuse_key_keeps_key_or_refuses_to_order(lab, host):
     assert pki.names_in(file(host, ".crt")) == {ZONE, WWW}
 
     configure(host, f"{WWW} {ZONE}", f"{reuse} LEGO_KEY_TYPE=rsa2048")
-    run(lab, host).ends(1, "cannot keep the private key", "--force")
+    run(lab, host).ends(1, "cannot reuse the private key", "--force")
     configure(host, f"{WWW} {ZONE}", f"{reuse} EMAIL=other@example.com")
     if is_lego_5():  # lego 5 can register a new account during a renewal.
         assert run(lab, host).ends(0) == ""
     else:
-        run(lab, host).ends(1, "cannot keep the private key", "--force")
+        run(lab, host).ends(1, "cannot reuse the private key", "--force")
     assert lab.ca.orders() == 2 + is_lego_5()
     assert file(host, ".key").read_bytes() == key
 
@@ -96,8 +96,10 @@ def test_reuse_key_keeps_key_or_refuses_to_order(lab, host):
         run(lab, host).ends(0)
         assert file(host, ".key").read_bytes() == key
     else:
-        status(host, "-q").ends(1, f"cannot both reuse the key and remove the domain {WWW}")
-        run(lab, host).ends(1, f"cannot both reuse the key and remove the domain {WWW}")
+        status(host, "-q").ends(
+            1, f"{WWW} has to be removed, and this version of lego needs a new key"
+        )
+        run(lab, host).ends(1, f"{WWW} has to be removed, and this version of lego needs a new key")
         assert file(host, ".key").read_bytes() == key
         run(lab, host, "--force").ends(0)
     assert pki.names_in(file(host, ".crt")) == {ZONE}

@@ -162,7 +162,7 @@ def test_invalid_files_from_lego_are_not_installed(host, sets, damage, cause):
 @pytest.mark.parametrize(
     ("flags", "days_left", "cause"),
     [
-        ("", -1, "The certificate has already expired"),
+        ("", -1, "the new certificate has already expired"),
         ("--key-type rsa2048", 5, "does not have the requested key type, rsa2048"),
     ],
 )

@@ -79,7 +79,7 @@ CERTBOT_DAMAGE = {
         both(option("reuse_key = True"), cli_ini("key-type = ecdsa")),
         "The option key-type in",
     ),
-    "symlinks to another archive": (point_symlinks_at_other_archive, "point outside"),
+    "symlinks to another archive": (point_symlinks_at_other_archive, "do not point into"),
     "plugin gone": (use_cloudflare, "cannot load the plugin dns-cloudflare"),
     "cli.ini, overrides a bad path": (
         both(
@@ -157,7 +157,7 @@ def test_status_fails_exactly_when_certbot_hooks_cannot_renew(lab, host, kind):
     [
         (option("renew_hook = /none --now"), 0, "deploy hook /none was not found"),
         (option("post_hook = no-such-program"), 0, "post hook no-such-program was not found"),
-        (option("installer = gone"), 0, "installer plugin, gone, is not installed"),
+        (option("installer = gone"), 0, 'plugin "gone", which is not installed'),
         (option("autorenew = FALSE"), 0, "autorenew option is off"),
         (
             edit(r"\A", "renew_before_expiry = soon\n"),

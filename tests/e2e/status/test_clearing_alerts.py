@@ -68,7 +68,7 @@ def misconfigured_certbot_certificates(host):
         "manual_auth_hook in": {"options": f"{by_hook}/none certbot-hook auth"},
         "Cannot interpret the value": {"top": "renew_before_expiry = soon"},
         "on every run": {"top": "renew_before_expiry = 1 year"},
-        "point outside": {"top": "archive_dir = /none"},
+        "do not point into": {"top": "archive_dir = /none"},
         "has a syntax error": {"top": "["},
         "Other users can read": {"options": with_key(open_file)},
         "rejected the API key": {"options": with_key(wrong_key)},
@@ -92,7 +92,7 @@ def misconfigured_lego_certificates(host):
         "default renewal window": "LEGO_FLAGS=--days=90",
         "key type differs": "LEGO_KEY_TYPE=rsa2048",
         "would replace the production certificate": "LEGO_SERVER=https://staging.example.net/dir",
-        "has no private key": "LEGO_PEM=true",
+        "contains no private key": "LEGO_PEM=true",
     }
     for number, line in enumerate(faults.values()):
         store_lego_certificate(host, f"l{number}.{ZONE}", 80, False)
@@ -158,7 +158,7 @@ def damaged_lego_certificates(host):
         "open": "Other users can read",
         "staple": "refuses to issue",
         "reload": "has not succeeded since",
-        "copy": "file names of an earlier main domain",
+        "copy": "under an old file name",
         "ready": "has not finished installing",
         "keyless": "The private key of the ACME account",
         "account": "account.json is damaged",
@@ -231,7 +231,7 @@ def badly_served_certificates(host, nginx):
     served["unmanaged"] = store_certbot_certificate(host, f"unmanaged.{ZONE}", -1, False)
     sites = [("127.0.0.1:443", f"{name}.{ZONE}", *files) for name, files in served.items()]
     endpoints = {"not for 127": (90, 80), "does not trust": (90, 80)}
-    endpoints |= {"valid only from": (90, 91), "Renewal is overdue": (90, 10)}
+    endpoints |= {"not valid yet": (90, 91), "Renewal is overdue": (90, 10)}
     phrases = {"127.0.0.1": "refused"}
     for number, (phrase, days) in enumerate(endpoints.items(), start=1):
         address = f"127.0.8.{number}"
@@ -243,10 +243,10 @@ def badly_served_certificates(host, nginx):
     write_status_ini(host, "".join(f"served = {address}:8443\n" for address in phrases))
     store_certbot_certificate(host, f"old.{ZONE}", 89, True)
     store_lego_certificate(host, f"left.{ZONE}", 10, False)
-    phrases |= {f"old.{ZONE}": "an older", f"proxy.{ZONE}": "an overdue"}
+    phrases |= {f"old.{ZONE}": "an older", f"proxy.{ZONE}": "should already have been renewed"}
     return phrases | {
         f"unmanaged.{ZONE}": "has expired. certbot will not renew",
-        f"left.{ZONE}": "not renewed by any lego config file",
+        f"left.{ZONE}": "none of the checked config files lists it",
     }
 
 

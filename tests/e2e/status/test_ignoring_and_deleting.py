@@ -54,7 +54,9 @@ def test_suggested_ignore_line_works_for_unusual_certificate_names(host, name):
     add(host, name, days=(90, 10))
     [line] = ignore_lines(daily_check(host, "-q").ends(1))
     write_status_ini(host, f"{line}\n")
-    daily_check(host).ends(0, f"{name}: ignored", "ok site:", "0 failures, 0 warnings")
+    daily_check(host).ends(
+        0, f'"{name}" is on the ignore list', 'ok Certificate "site"', "0 failures, 0 warnings"
+    )
 
 
 @pytest.mark.parametrize("days_left", [80, 10])

@@ -89,7 +89,7 @@ def served(host, *endpoints, **env):
         ([SITE], (398, 40), True, "ok", "expires"),
         ([SITE], (90, 20), True, "failure", "overdue"),
         ([SITE], (90, -1), True, "failure", "expired on"),
-        ([SITE], (90, 91), True, "failure", "valid only from"),
+        ([SITE], (90, 91), True, "failure", "not valid yet"),
         (["*.net", "example.net"], (90, 40), True, "failure", f"not for {SITE}"),
         (["a b", "x\x1b[2J\nok"], (90, 40), True, "failure", "no domain name"),
         ([SITE], (90, 40), False, "warning", "does not trust"),

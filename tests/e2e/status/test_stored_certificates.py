@@ -28,8 +28,8 @@ def test_status_passes_on_healthy_host_and_writes_nothing(lab, host):
     add(host, "other", ["example.org"], (90, 50), "authenticator = webroot")
     status(host).ends(
         0,
-        "other: not checked, because certbot renews this certificate "
-        "with the webroot authenticator",
+        'Certificate "other" is renewed by certbot with the webroot authenticator '
+        "instead of FreeNS, so its renewal was not checked",
         "2 certificates: 0 failures",
     )
     status(host, "--all").ends(
@@ -62,7 +62,7 @@ def new_caa_record(lab):
 
 def new_ds_record(lab):
     lab.registrar["example.com."] += [f"dev DS 1 13 2 {'ab' * 32}"]
-    return ["delete that DS record"]
+    return ["delete the DS records"]
 
 
 @pytest.mark.smoke
@@ -227,7 +227,7 @@ def test_outage_alerts_from_a_week_before_renewal_only_if_it_stops_the_renewal(
         status(host, *flags, **quick) for flags in (["-q"], [], ["--prometheus"])
     )
     assert quiet.ends(0) == ""
-    assert ("raises no alert yet" in " ".join(whole.ends(0, phrase).split())) == stops_renewal
+    assert ("only a warning for now" in " ".join(whole.ends(0, phrase).split())) == stops_renewal
     assert '"can_wait": true' in status(host, "--json", **quick).ends(0)
     assert set(re.findall(r'severity="(\w+)"', metrics.ends(0))) == {"notice"}
     add(host, days=(90, 36))

@@ -53,7 +53,11 @@ DAMAGE = {
     ),
     "account lost": (remove("etc/accounts"), 1, "ACME account is missing from"),
     "account damaged": (write("etc/accounts/*/*/*/regr.json", "{"), 1, "regr.json is damaged"),
-    "symlinks to another archive": (point_symlinks_at_other_archive, 1, "live/lab point outside"),
+    "symlinks to another archive": (
+        point_symlinks_at_other_archive,
+        1,
+        "live/lab do not point into",
+    ),
     "plain files": (replace_symlinks_with_files, 1, "is a regular file"),
     "plugin gone": (use_cloudflare, 1, "cannot load the plugin dns-cloudflare"),
     "snap": (both(), 1, "cannot load the plugin dns-freens"),
@@ -122,7 +126,7 @@ def test_delete_command_keeps_archive_that_another_certificate_uses(host):
     shutil.rmtree(host.directory / "etc/live/site")
     (host.directory / "etc/live/site-0001").rename(host.directory / "etc/live/site")
     served = (host.directory / "etc/live/site/privkey.pem").read_bytes()
-    output = status(host, "-q").ends(1, "point outside", "site-0001/cert.pem: No such file")
+    output = status(host, "-q").ends(1, "do not point into", "site-0001/cert.pem: No such file")
     follow(host, output, deleting=True)
     follow(host, output)
     assert (host.directory / "etc/live/site/privkey.pem").read_bytes() == served
@@ -143,7 +147,7 @@ def test_status_warns_about_unmanaged_certificate_from_overdue_until_expiry(
     listed = (
         'affects the certificate "restored".'
         if is_reported
-        else "restored: no known certbot or lego configuration renews"
+        else 'Certificate "restored" (etc/live/restored/cert.pem) has no known certbot or lego'
     )
     status(host).ends(0, listed, "2 certificates")
 

@@ -85,7 +85,7 @@ CERTBOT_ROWS = {
     "renewal file empty": (in_host_directory(write(CONF, "")), "has no authenticator option"),
     "symlinks to another archive": (
         in_host_directory(point_symlinks_at_other_archive),
-        "point outside",
+        "do not point into",
     ),
     "snap": (lambda lab, host: install_certbot(host, is_snap=True), "cannot load the plugin"),
     "plugin gone": (in_host_directory(use_cloudflare), "cannot load the plugin dns-cloudflare"),

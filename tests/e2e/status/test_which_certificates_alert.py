@@ -147,7 +147,10 @@ def test_ignored_certificate_is_not_shown_as_ok_and_has_no_metrics(lab, host):
     write_status_ini(host, "ignore = site, old site, typo\n")
     assert daily_check(host, "-q").ends(0) == ""
     output = daily_check(host).ends(
-        0, "- site: ignored", "- old site: ignored", "typo matches no certificate"
+        0,
+        '- Certificate "site" is on the ignore list',
+        '- Certificate "old site" is on the ignore list',
+        '"typo" matches no certificate',
     )
     assert "ok " not in output
     assert 'certificate="' not in daily_check(host, "--prometheus").ends(0)

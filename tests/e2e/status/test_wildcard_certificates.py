@@ -44,7 +44,7 @@ def test_status_fails_until_proxy_with_old_wildcard_is_reloaded(lab, host, nginx
     status(host, "-q").ends(1, f"older certificate for app.{ZONE}", "port 443", "1 failure")
     proxy.send_signal(signal.SIGHUP)
     proxy.await_output("exited with code 0")
-    status(host).ends(0, "; it is served on port 443", "0 failures, 0 warnings")
+    status(host).ends(0, "It is served on port 443", "0 failures, 0 warnings")
 
 
 @pytest.mark.parametrize("record", ["app AAAA 2001:db8::1", f"app CNAME www.{ZONE}", "own zone"])
@@ -62,7 +62,7 @@ def test_status_fails_when_proxy_serves_expired_copy_of_legos_wildcard(
         (HTTPS, f"app.{ZONE}", *store_unknown_certificate(host, [f"*.{ZONE}"], (90, -1))),
     )
     run = host.command("freens-acme", "status", "-q", "--lego-conf=lego.conf")
-    run.ends(1, f"overdue certificate for app.{ZONE}", "1 failure")
+    run.ends(1, f"for app.{ZONE} that should already have been renewed", "1 failure")
 
 
 def test_status_is_quiet_when_covered_hosts_have_other_valid_certificates(

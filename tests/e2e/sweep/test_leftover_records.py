@@ -45,7 +45,7 @@ def test_sweep_keeps_records_that_were_created_during_the_grace_period(lab, host
 
 
 def test_sweep_does_not_wait_when_there_are_no_leftovers(host):
-    assert sweep(host, "--delete").ends(0) == "No challenge records were found.\n"
+    assert sweep(host, "--delete").ends(0) == "Found no challenge records.\n"
 
 
 def test_sweep_changes_only_the_zones_on_the_command_line(lab, host):
@@ -84,7 +84,7 @@ def test_sweep_keeps_a_record_whose_ttl_is_not_the_default_or_the_setting(lab, h
     for name, ttl in [("_acme-challenge.cdn", 3600), ("_acme-challenge", 120)]:
         lab.account.create(lab.account.zones[ZONE], name=name, type="TXT", content=VALUE, ttl=ttl)
     sweep(host, "--delete", "--grace=0").ends(
-        0, f"Kept {NAME}.", "No challenge records that can be deleted automatically"
+        0, f"Kept {NAME}.", "Found no challenge records that are safe to delete automatically"
     )
     run = host.command("freens-acme", "sweep", "--delete", "--grace=0", env={"FREENS_TTL": 120})
     run.ends(0, f"Kept _acme-challenge.cdn.{ZONE}.", f"Deleted {NAME}.")
