@@ -117,7 +117,7 @@ class Plan:
         return duplicates
 
     def wildcard_addresses(self) -> set[str]:
-        """Return the IP addresses that `self.name` will get from a wildcard after `unset` has run.
+        """Return the addresses that a wildcard will give `self.name` once its records are deleted.
 
         Suppose that the user deletes the only record of app.example.com. That name then resolves
         through *.example.com, so the result holds the addresses of *.example.com. If no wildcard
@@ -174,8 +174,8 @@ def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
     a.b.example.com. As soon as a record exists below b.example.com, the wildcard stops answering
     for b.example.com. So the result holds the wildcard's address records, renamed to b.example.com.
 
-    `kind` is the record type that the user is setting, "A" or "AAAA". That type is not copied to
-    the name that the user is setting.
+    The user's new name, a.b.example.com, also gets copies, but not of the record type `kind` ("A"
+    or "AAAA"), because the user supplies those addresses.
     """
     if aliases := [record for record in conflict.records if record.type == "CNAME"]:
         # A wildcard CNAME has no addresses to copy. The change is safe only if each affected host
@@ -294,7 +294,7 @@ def summary(plan: Plan, options: Sequence[str]) -> Iterator[str]:
 
 
 def _copied_addresses_note(plan: Plan, name: Name, options: Sequence[str]) -> str:
-    """Return a note for the user: `name` now has address records, copied from a wildcard.
+    """Return a note that says that a wildcard's address records were copied to `name`.
 
     The note explains that later changes to the wildcard record will not apply to `name`. It can
     also suggest a `freens-acme set` command for `name`. The command-line options in `options` are
@@ -441,7 +441,7 @@ class AddressChange:
             )
 
     def _restore_new_records(self) -> None:
-        """Check that the requested address records still exist, and recreate any that are missing.
+        """Check that the newly created address records still exist, and recreate any missing ones.
 
         Another machine that is updating the same name might have deleted these records. If that
         machine has also added a different address, raise FreensError.

@@ -80,8 +80,9 @@ def clean_up(solver: Solver, challenges: Iterable[Challenge]) -> None:
 def _stop_when_client_dies() -> None:
     """Start a thread that stops this process if certbot or lego is killed.
 
-    certbot or lego reads the output of this process through a pipe. When that pipe closes, the
-    thread sends SIGTERM to this process. The process then removes the TXT records that it added.
+    The calling program (certbot or lego) reads the output of this process through a pipe. When that
+    pipe closes, the thread sends SIGTERM to this process. The process then removes the TXT records
+    that it added.
     """
     output = select.poll()
     # Watch a duplicate, because `console.report` replaces descriptor 1 after a failed write.

@@ -74,9 +74,10 @@ def inspect(
 def _check_by_any_name(
     owner: Name, records: list[Any], ca_names: CaNames, domain: Name, account: str | None
 ) -> Finding:
-    """Check whether the CAA records allow at least one of the CA's issuer domain names.
+    """Check whether the CAA records allow a CA to issue a certificate for `domain`.
 
-    A CA can have several issuer domain names, such as sectigo.com and comodoca.com.
+    A CA can have several issuer domain names, such as sectigo.com and comodoca.com. It is enough
+    that the records list one of those names.
 
     `owner` is the DNS name where the records were found. `domain` is the name to be certified.
     """
@@ -108,8 +109,8 @@ def _ends_at_third_party(chain: tuple[Name, ...], zones: Collection[Name]) -> bo
 
     For example, return True if shop.example.com points to a hosting platform at cdn.example.net.
 
-    In that example, a last name under example.com would count as the user's own. So would any name
-    inside `zones`, the zones of the user's FreeNS account.
+    Return False if the chain ends inside the domain where it started (here, example.com), or inside
+    one of `zones`, the zones of the user's FreeNS account.
     """
     alias, target = chain[0], chain[-1]
     is_near = target.is_subdomain(alias.parent()) or alias.is_subdomain(target)
@@ -244,7 +245,11 @@ def _parameters(value: str) -> list[tuple[str, str]]:
 
 
 def _methods(value: str) -> list[str]:
-    """Return the validation methods that a CAA value lists, or ["dns-01"] if it has no list."""
+    """Return the methods in the `validationmethods` parameter of a CAA value.
+
+    Without that parameter, all methods are allowed. The result is then ["dns-01"], the only method
+    that this plugin uses.
+    """
     lists = [text for tag, text in _parameters(value) if tag == "validationmethods"]
     return [method.strip() for method in ",".join(lists or ["dns-01"]).split(",")]
 

@@ -165,11 +165,8 @@ def _describe_affected(affected: list[tuple[CertificateDescription, Finding]]) -
 def _noun_for(descriptions: list[CertificateDescription]) -> str:
     """Return the words that introduce a list of certificates in a message.
 
-    The words depend on how the certificates are identified:
-
-    - By name: "certificates" (shop, mail).
-    - By server: "certificates served at" (example.com:443).
-    - By file: "certificates configured in" (lego.conf).
+    Return "certificates" if the list shows certificate names, "certificates served at" if it shows
+    servers, or "certificates configured in" if it shows files.
     """
     noun = "certificates" if len(descriptions) > 1 else "certificate"
     if all(each.client == "served" for each in descriptions):

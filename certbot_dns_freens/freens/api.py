@@ -108,7 +108,7 @@ class Account:
         return None
 
     def describe(self) -> str:
-        """Return the end of an error message, which names the FreeNS account and lists its zones.
+        """Return a phrase that names the FreeNS account and lists its zones, for an error message.
 
         The text has no final period. Use it like this:
 

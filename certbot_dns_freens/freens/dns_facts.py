@@ -131,9 +131,8 @@ class Lookup(NamedTuple):
     def port_53_blocked(self) -> bool:
         """Return True if the lookup failed because this machine cannot query name servers directly.
 
-        There are two signs of this problem: a root or TLD server does not answer, or a caching
-        resolver intercepts the query. The problem is in the local network, so the CA's own
-        lookups can still work.
+        This is assumed if a root or TLD server does not answer, or if a caching resolver intercepts
+        the query. The problem is in the local network, so the CA's own lookups can still work.
         """
         # The root and TLD servers are assumed to be always up.
         return bool(
@@ -152,8 +151,8 @@ class Lookup(NamedTuple):
 class Delegation(NamedTuple):
     """The delegation of a zone, as seen in the public DNS.
 
-    `lookup` is the iterative lookup of the zone's SOA record. `foreign` lists any of the zone's
-    name servers that are not FreeNS servers.
+    `lookup` is the iterative lookup of the zone's SOA record. `foreign` lists the zone's name
+    servers that do not belong to FreeNS, and can be empty.
     """
 
     lookup: Lookup

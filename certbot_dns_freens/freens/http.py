@@ -215,9 +215,9 @@ class HttpClient:
     ) -> Response:
         """Send a request and return the response, whatever its HTTP status.
 
-        The first attempt uses a short connect timeout, to skip an unreachable IP address quickly.
-        If a slow proxy or TLS handshake needs more time, a second attempt uses the full timeout
-        (`use_full_timeout=True`).
+        By default, use a short connect timeout, to skip an unreachable IP address quickly. If that
+        is too short for a slow proxy or TLS handshake, this method calls itself again with
+        `use_full_timeout=True`.
         """
         seconds = self._timeout(deadline)
         connect_seconds = seconds if use_full_timeout else min(CONNECT_SECONDS, seconds / 2)

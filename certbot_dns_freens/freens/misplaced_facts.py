@@ -76,8 +76,9 @@ def _wildcard_host_records(dns: DnsClient, lookup: Lookup) -> list[str]:
     _acme-challenge.app.example.com to a FreeNS zone. If app.example.com resolves only through
     *.example.com, that new CNAME record would stop app.example.com from resolving (RFC 4592).
 
-    To prevent this, the user must copy the wildcard's records to app.example.com and
-    *.app.example.com. The result lists those copies as zone file lines.
+    The subdomains of app.example.com would stop resolving too. To prevent this, the user must copy
+    the wildcard's records to both app.example.com and *.app.example.com. The result lists those
+    copies as zone file lines.
     """
     if lookup.response is None or lookup.is_nxdomain:
         return []

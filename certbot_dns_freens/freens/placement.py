@@ -171,9 +171,9 @@ class Placer:
     def find(self, name: Name, value: str) -> list[Entry]:
         """Find a challenge's existing TXT records in the FreeNS account.
 
-        Search for records with this `name` and `value`. If there are none, `name` might be a CNAME
-        at another DNS provider. In that case, follow the CNAME in the public DNS, and repeat the
-        search with the CNAME's target.
+        Search for records with this `name` and `value`. If there are none, another DNS provider
+        might host `name`, as a CNAME that points to a FreeNS zone. In that case, follow the CNAME
+        in the public DNS, and repeat the search with the CNAME's target.
         """
         entries = self._listed_entries(name, value)
         if not entries:
@@ -196,7 +196,9 @@ class Placer:
         )
 
     def _follow_wildcard_cname(self, start: Placement) -> Placement:
-        """If a TXT record is planned at a wildcard CNAME, plan it at the CNAME's target instead.
+        """Plan a TXT record at a CNAME target instead of at a wildcard name.
+
+        This is needed if the wildcard, such as *.example.com, has a CNAME record.
 
         A name that has a CNAME record cannot have a TXT record too. `start` is the original plan,
         and the result is the new plan.
@@ -260,7 +262,7 @@ class Placer:
         return []
 
     def _follow(self, chain: tuple[Name, ...]) -> CnameChain:
-        """Follow CNAME records, starting at the last name in `chain`.
+        """Follow CNAME records, starting at the end of `chain`.
 
         The result holds the names of `chain`, and then each CNAME target that was found.
         """

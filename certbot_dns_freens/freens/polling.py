@@ -43,8 +43,9 @@ SecondsByServer = dict[str, Optional[float]]
 class Target:
     """The expected answer to one DNS query, such as the TXT values of a challenge name.
 
-    A name server is up to date when its answer contains every value in `wanted`. If the function
-    `is_unwanted` is given, it must also return False for every other value in the answer.
+    A name server is up to date when its answer contains every value in `wanted`. To also wait until
+    some old values have disappeared, pass `is_unwanted`, a function that returns True for an old
+    value.
     """
 
     zone: Name

@@ -32,7 +32,8 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
     Raise FreensError if DNSSEC validation is certain to fail, or if a TXT record has a conflict
     with a wildcard DNS record. For less serious problems, log a warning.
 
-    `values` holds the planned TXT records and their values. `ttl` is the configured TTL for them.
+    `values` maps the location of each planned record to its TXT values. `ttl` is the configured TTL
+    for the records.
     """
     for refusal in wildcard_refusals(values).values():
         raise FreensError.of(refusal)
@@ -61,14 +62,14 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
 
 
 def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
-    """Check the TXT records that are planned at a wildcard DNS name, such as *.example.com.
+    """Return an error message for each TXT record that cannot be created at a wildcard DNS name.
 
-    The plugin sometimes stores a challenge there, because the wildcard also answers the CA's query
-    for _acme-challenge.app.example.com. That is not always possible. For example, the wildcard
-    might already have too many TXT values for one DNS response.
+    The plugin sometimes stores a challenge at a name such as *.example.com, because that wildcard
+    also answers the CA's query for _acme-challenge.app.example.com. Storing the challenge there is
+    not always possible. For example, the wildcard might already have too many TXT values for one
+    DNS response.
 
-    `values` holds the planned TXT records and their values. Return an error message for each record
-    that cannot be created.
+    `values` maps the location of each planned record to its TXT values.
     """
     totals: dict[Name, set[str]] = {}
     for placement, own in values.items():

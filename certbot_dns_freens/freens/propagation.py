@@ -60,9 +60,9 @@ class Propagation:
         First the name servers must publish the values. Then any older answer in the CA's DNS cache
         must expire.
 
-        The two optional arguments are for a caller that waits for every TXT value at a name,
-        including the values of other ACME clients. `own_values` holds the caller's own values, and
-        `own_counts` is the number of its challenges at each name.
+        If those values include the values of other ACME clients, also pass `own_values` (the
+        caller's values) and `own_counts` (the caller's number of challenges at each name). These
+        arguments are used to detect other certificate orders at the same name.
         """
         seconds = self.wait_for_servers(self._account.settings.propagation_timeout, own_values)
         if own_counts is None:
@@ -103,8 +103,10 @@ class Propagation:
         """Sleep until older TXT answers have expired from the CA's DNS cache.
 
         This is needed if another certificate order uses the same DNS name, because the CA might
-        have cached the answer for that order. To detect another order, the number of dns-01 values
-        at each name is compared with `own_counts`, the number that the current order needs.
+        have cached the answer for that order.
+
+        `own_counts` says how many dns-01 values the current order needs at each name. If a name has
+        more values than that, another order is using the name.
 
         Also sleep until the total wait is at least as long as the `min_wait` setting.
         """
@@ -145,10 +147,9 @@ class Propagation:
             self._account.deadline.sleep(pause)
 
     def _drop_deleted_values(self, own_values: Collection[str]) -> None:
-        """Stop waiting for any TXT value that has been deleted from FreeNS in the meantime.
+        """Stop waiting for other ACME clients' TXT values, if they have been deleted from FreeNS.
 
-        This applies only to the values of other ACME clients. `own_values` lists this client's
-        values.
+        Keep waiting for this client's values, which are listed in `own_values`.
         """
         # Try once with a short timeout, because the wait must not depend on the API. The next
         # progress report tries again.
@@ -218,8 +219,8 @@ def names_shared_with_other_orders(
     values are found there. The second value must come from another order.
 
     `own_counts` is the number of challenges that the current order has at each name. `wanted` holds
-    the TXT values that FreeNS lists at each name, and `seen` holds the TXT values that the name
-    servers have returned.
+    the TXT values that this process waited for, and `seen` holds all the values that its DNS
+    queries returned.
     """
     all_wanted = set().union(*wanted.values())
     found: dict[Name, set[str]] = {}

@@ -39,9 +39,11 @@ DEFAULT_TTL = 60
 def challenge_ttl(name: Name, setting: int, *, is_fallback_name: bool = False) -> int:
     """Return the TTL for a challenge TXT record at `name`.
 
-    This is normally `setting`, the TTL that the user has configured. But the TTL is always 60
-    seconds if `name` is a "fallback name": a name that also holds the user's own records, such as
-    *.example.com. That fixed TTL helps the clean-up code to recognize the challenge record.
+    This is normally `setting`, the TTL that the user has configured.
+
+    When the plugin cannot use the usual `_acme-challenge` name, it uses a "fallback name", such as
+    *.example.com. The user's own records are at that name too, so the TTL there is always 60
+    seconds. That fixed TTL helps the clean-up code to recognize the challenge record.
     """
     return WILDCARD_TTL if is_fallback_name or name.is_wild() else setting
 
@@ -139,9 +141,9 @@ class Record(NamedTuple):
     def has_fallback_mark(self) -> bool:
         """Return True if this is a TXT record with a dns-01 value and a TTL of 60 seconds.
 
-        Sometimes the plugin must create a challenge record at a DNS name that the user also uses,
-        such as *.example.com. The plugin gives that record a TTL of 60 seconds, so that the
-        clean-up code can distinguish it from the user's records.
+        As a fallback, the plugin sometimes creates a challenge record at a name that also holds the
+        user's own records, such as *.example.com. It marks that record with a TTL of 60 seconds, so
+        that the clean-up code can recognize the record.
         """
         return self.type == "TXT" and is_digest(self.content) and self.ttl == WILDCARD_TTL
 
@@ -176,8 +178,9 @@ class ZoneRecords:
     def digests(self, name: Name, *, is_fallback_name: bool = False) -> list[Record]:
         """Return the TXT records at `name` that contain dns-01 values.
 
-        Pass `is_fallback_name=True` if a wildcard CNAME record points to `name`. The result is then
-        limited to records with a TTL of 60 seconds, which the plugin always uses at such a name.
+        Pass `is_fallback_name=True` if `name` is the target of a wildcard CNAME. The user might
+        have their own TXT records there, so only records with the plugin's fixed TTL of 60 seconds
+        are returned.
         """
         # At a wildcard, and at the target of a wildcard CNAME, the plugin always uses WILDCARD_TTL.
         # A record there with another TTL belongs to the user.

@@ -145,8 +145,9 @@ class Solver:
 
         - `name` itself, in most cases.
         - The end of the CNAME chain, if `name` is a CNAME.
-        - A wildcard that answers queries for `name`, such as *.example.com. This is used if a
-          record at `name` would stop the wildcard from answering for app.example.com (RFC 4592).
+        - The wildcard name *.example.com, if app.example.com resolves only through that wildcard. A
+          record at `name` would stop app.example.com from resolving (RFC 4592), and the wildcard
+          also answers the CA's query for `name`.
         """
         parsed = parse_name(name)
         with self._operation() as account, open_dns(account) as dns:

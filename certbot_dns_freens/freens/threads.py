@@ -33,10 +33,10 @@ def submit(pool: ThreadPoolExecutor, action: Callable[..., R], *arguments: objec
 
 
 def run_uninterrupted(deadline: Deadline, action: Callable[..., R], *arguments: object) -> R:
-    """Call `action(*arguments)` and return its result, without letting a signal interrupt it.
+    """Call `action(*arguments)` and return its result. Delay any KeyboardInterrupt until then.
 
-    Signals interrupt only the main thread, so a call from the main thread runs `action` in a new
-    thread. If a signal such as Ctrl-C arrives, this function:
+    Python handles signals only in the main thread. So when this function is called there, it runs
+    `action` in a new thread. If a signal such as Ctrl-C arrives, this function:
 
     1. Cancels `deadline`, to ask `action` to stop.
     2. Waits for `action` to return.
@@ -165,7 +165,10 @@ class Memo:
 
 
 def memoized(function: Callable[..., R]) -> Callable[..., R]:
-    """Cache a function's results. Unlike `functools.cache`, also cache a FreensError it raises."""
+    """Cache a function's results, like `functools.cache`, and cache its errors too.
+
+    If the function raises FreensError, later calls with the same arguments raise that error again.
+    """
     memo = Memo()
     return lambda *arguments: memo.get(arguments, lambda: function(*arguments))
 

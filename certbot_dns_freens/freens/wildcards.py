@@ -110,9 +110,10 @@ def names_created_by(zone_records: ZoneRecords, zone: Name, name: Name) -> list[
 def choose_wildcard(conflict: WildcardConflict | None, *, allow_hiding: bool) -> Name | None:
     """Return the wildcard DNS name at which to store a challenge's TXT record, or None.
 
-    A record at _acme-challenge.app.example.com can stop *.example.com from answering for
-    app.example.com (RFC 4592). `conflict` describes that problem. Storing the TXT record at
-    *.example.com avoids the problem, and the wildcard still answers the CA's query.
+    Creating _acme-challenge.app.example.com makes the name app.example.com exist, so *.example.com
+    no longer matches that name, and the site goes offline (RFC 4592). `conflict` describes this
+    problem. To avoid it, the TXT record is stored at *.example.com, which also matches the CA's
+    query for _acme-challenge.app.example.com.
 
     Return None, which means "use the usual name", in these cases:
 
@@ -148,7 +149,8 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
     """Return the reason why these TXT values cannot be added at `name`, or None if they can.
 
     For example, the name might already have too many TXT records for one DNS response. This check
-    is used when a challenge has to share a DNS name with the user's other records.
+    is used when the challenge record must be added at a name where the user already has other
+    records, such as a wildcard name.
     """
     for kind in ("CNAME", "NS"):
         # Only a wildcard is checked, because the target of a CNAME may be a zone apex with NS

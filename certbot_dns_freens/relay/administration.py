@@ -143,15 +143,14 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
 
 
 def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameChain]:
-    """Look up the CNAME chain for a made-up subdomain of `base`, as a test of the DNS set-up.
+    """Find where the challenge record for a made-up subdomain of `base` would be created.
 
-    If `base` is example.com, the chain starts at _acme-challenge.any-new-name.example.com. Return a
-    list with that one chain.
+    Return a list with one CNAME chain. If `base` is example.com, the chain starts at
+    _acme-challenge.any-new-name.example.com.
 
-    The test is possible only if `base` is in a FreeNS zone. If FreeNS hosts only a zone below
-    `base`, such as dev.example.com, return an empty list. If FreeNS hosts nothing at or below
-    `base`, raise an error, because a relay client would not be able to validate `base` or any of
-    its subdomains.
+    This is possible only if `base` is in a FreeNS zone. If FreeNS hosts only a zone below `base`,
+    such as dev.example.com, return an empty list. If FreeNS hosts nothing at or below `base`, raise
+    an error, because the relay could not create challenge records for those names.
     """
     if account.zone_for(base):
         return [placer.place(challenge_name(below(base, "any-new-name"))).chain]
@@ -244,8 +243,8 @@ def _warn_about_refusals(
     Simulate a challenge for each domain, and log a warning in two cases:
 
     - The relay would refuse the challenge. The user can fix the cause before a renewal fails.
-    - The `_acme-challenge` name of another domain is a CNAME to the same TXT record. The relay
-      client could then also get a certificate for the other domain, which it was not granted.
+    - Another domain's `_acme-challenge` name is a CNAME to the added domain's challenge record. The
+      relay client could then get a certificate for that other domain without permission.
     """
     zones = account.all_zones() if grant.subtrees else account.zones()
     records_by_zone = account.records_by_zone(zones.values())

@@ -170,10 +170,10 @@ def challenge_names(grant: Grant, name: Name) -> list[Name]:
 
 
 def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> set[Name]:
-    """Return the CNAME targets of the domains that a relay client is not allowed to use.
+    """Return the CNAME targets where a TXT record would validate a domain outside `grant`.
 
-    `grant` lists the domains that the client is allowed to use. Suppose that shop.example.com is
-    not one of them, and that _acme-challenge.shop.example.com is a CNAME that points to
+    `grant` lists the domains that a relay client is allowed to use. Suppose that shop.example.com
+    is not one of them, and that _acme-challenge.shop.example.com is a CNAME that points to
     acme.example.com. The result then includes acme.example.com, because a TXT record there would
     validate shop.example.com.
 
@@ -213,8 +213,9 @@ def visible_records(
 
     - The TXT records that the client created.
     - The CNAME and NS records that affect the client's domains.
-    - Any wildcard DNS record that would cause the relay to refuse the client's challenges. The
-      client needs that record to tell its user why a challenge was refused.
+    - Any wildcard DNS record that would stop applying to a host name if the client's challenge
+      record were created. If the relay refuses the challenge for that reason, the client needs the
+      wildcard record to explain why.
     """
     zone_records = snapshot.zone_records(zone)
     shown = []
@@ -258,8 +259,8 @@ def visible_records(
 def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -> Name:
     """Return the name where the CA will find the requested TXT record.
 
-    This is normally the name in the request. If that name is a CNAME, return the last name in the
-    CNAME chain. Raise `Refusal` if the client is not allowed to write a TXT record there.
+    This is normally the name in the request. If that name is a CNAME, return the final target of
+    the CNAME chain. Raise `Refusal` if the client is not allowed to write a TXT record there.
     """
     for chain in grant.chains_for(request.name):
         if request.resolved_names.get(chain[0]) == chain[-1]:

@@ -1,7 +1,7 @@
-"""Read, reload and edit the hosts file, which lists the machines that can use the relay.
+"""Read, reload and edit hosts.ini, the "hosts file", which lists the relay's clients.
 
-The file has one section for each machine, with its secret and the domain names that it is allowed
-to get certificates for:
+The file has one section for each client machine, with its secret and the domain names that it is
+allowed to get certificates for:
 
     [web1]
     secret = 44 characters of base64
@@ -65,8 +65,8 @@ class HostsFile:
 
     The list gives a secret and the allowed domain names for each client.
 
-    While the file has errors, the relay keeps using the last valid version, but rejects any client
-    whose secret is no longer in the file.
+    If a new version of the file has errors, the relay keeps using the last valid list. However, a
+    client is rejected if its secret does not appear in the new, invalid file.
     """
 
     def __init__(self, path: Path, *, had_hosts: bool) -> None:

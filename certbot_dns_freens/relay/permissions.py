@@ -29,10 +29,9 @@ class Grant:
 
     The main fields are:
 
-    - `chains`: one tuple for each single domain that the client is allowed to use. The tuple holds
+    - `chains`: one tuple for each domain that was granted without its subdomains. The tuple holds
       the domain's `_acme-challenge` name, and then any CNAME targets of that name.
-    - `subtrees`: the domains that the client is allowed to use together with all of their
-      subdomains.
+    - `subtrees`: the domains that were granted with all of their subdomains.
     - `old_secret`: the previous secret, after the user has run the `rotate` command.
     - `overlap_ends`: the Unix time when `old_secret` expires.
     """
@@ -122,7 +121,7 @@ class Grants:
     def find_by_secret(self, secret: str) -> Grant | None:
         """Return the permissions of the relay client with this secret, or None if there is none.
 
-        After a secret has been rotated, either the new secret or the old secret finds the client.
+        After a secret has been rotated, this method accepts the old secret as well as the new one.
         The caller must check that the old secret has not expired.
         """
         # The lookup uses a hash of the secret, so an attacker learns nothing by measuring its
@@ -147,7 +146,10 @@ class Grants:
 
 
 def short_hash(secret: str) -> str:
-    """Return a short hash that identifies a secret, but is too short to help anyone guess it."""
+    """Return a short hash to use as an ID for a secret.
+
+    The hash is too short to help an attacker guess the secret.
+    """
     return _fingerprint(secret)[:4].hex()
 
 

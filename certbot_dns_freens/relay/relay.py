@@ -125,9 +125,9 @@ class Relay:
 
         The result always covers the zones that contain `names`.
 
-        `grant` lists the domains that the client is allowed to use. If it includes a domain with
-        all its subdomains, the account's other zones are fetched too, because their CNAME records
-        might point to one of those names.
+        `grant` lists the domains that the client is allowed to use. If it allows a domain and all
+        its subdomains, every other zone of the FreeNS account is fetched too, because a CNAME in
+        one of those zones might point to an allowed subdomain.
         """
         # A name in another zone, such as _acme-challenge.example.org, might be a CNAME that points
         # to one of those subdomains. By writing a TXT record there, the client could validate
@@ -265,9 +265,9 @@ class HostRequest:
     def _follow_cnames(self, name: Name) -> dict[Name, Name]:
         """Look up where the CA will search for the requested TXT record.
 
-        `name` is the DNS name in the client's request. It can be a CNAME target that several
-        `_acme-challenge` names point to. Return a dict that maps each `_acme-challenge` name to the
-        end of its CNAME chain, such as {_acme-challenge.app.example.com: acme.example.com}.
+        First find the client's `_acme-challenge` names that the request is for: either `name`
+        itself, or the names that point to `name` with a CNAME. Return a dict that maps each of them
+        to the end of its CNAME chain, such as {_acme-challenge.app.example.com: acme.example.com}.
 
         If a chain ends outside the FreeNS account, log a warning and skip that chain.
         """

@@ -36,8 +36,9 @@ class CoalescingClient(HttpClient):
 
     When a hundred relay clients renew at the same time, FreeNS receives only a few requests.
 
-    A thread shares only a request that is sent after the thread has started waiting, so the data is
-    always fresh. The list of zones is different: it is cached for 30 seconds.
+    A thread never reuses a request that is already in progress. It waits for the next request and
+    shares that response with the other waiting threads, so the data is always fresh. The list of
+    zones is different: it is cached for 30 seconds.
     """
 
     def __init__(self, settings: Settings) -> None:

@@ -62,8 +62,9 @@ class LimitedConnection:
     def start_step(self, seconds: float) -> None:
         """Start a timer for the next protocol step, such as the TLS handshake.
 
-        After `seconds`, any read raises `TimeoutError`. Calling this method again restarts the
-        timer. The limit on the connection's total time still applies.
+        The timer runs for the given number of seconds. When it has expired, every read raises
+        `TimeoutError`. Calling this method again restarts the timer. The limit on the connection's
+        total time still applies.
         """
         self._step_end = min(self._end, time.monotonic() + seconds)
 

@@ -16,9 +16,8 @@ from ..freens.errors import Diagnosis
 class HostFinding(Finding):
     """A problem that affects several certificates, such as a bad API key or an error in cli.ini.
 
-    For other problems, the `status` command tells the user how to exclude the affected certificate
-    from its checks. It does not do so for this kind of problem, because the other certificates
-    would still have the problem.
+    The `status` command does not suggest ignoring a certificate for this kind of problem, because
+    the other certificates would still have the problem.
     """
 
 

@@ -68,7 +68,7 @@ class ServedCertificate(NamedTuple):
 
 
 class PortResult(NamedTuple):
-    """Holds the result of looking for one certbot or lego certificate on this host's ports.
+    """The result of checking which ports of this machine serve a given certificate.
 
     `ports` are the ports that serve the certificate. `findings` include problems such as "port 443
     still serves an older certificate".
@@ -137,8 +137,8 @@ def _check_served_instead(
     - `others`: the certificates that the local TLS ports serve for the same domains.
     - `serials`: the serial numbers of all certificates on disk.
 
-    A served certificate is reported if it is an older version of `stored`. It is also reported if
-    it is overdue for renewal and its serial number is not in `serials`.
+    A served certificate is reported if `stored` is a renewal of it. It is also reported if it is
+    overdue for renewal and matches no certificate on disk.
     """
     former_serials = {description.previous_serial}
     if others and description.archive:
@@ -226,7 +226,7 @@ def _check_host_limit(
 def _fresh_names(answers: Iterable[ServedCertificate]) -> set[Name]:
     """Return the domain names for which this host serves an up-to-date certificate.
 
-    A certificate is up to date if it is not overdue for renewal.
+    A 90-day certificate counts as up to date until about three weeks before it expires.
     """
     names = set()
     for answer in answers:
@@ -263,9 +263,9 @@ def _fetch_with_wildcard_hosts(
 ) -> dict[Name, list[ServedCertificate]]:
     """Return the certificates that this machine's TLS ports serve for each domain name.
 
-    A TLS client cannot ask for a wildcard name. So `hosts_by_wildcard` gives host names to ask for,
-    such as app.example.com for *.example.com. The result lists their certificates under
-    *.example.com.
+    SNI cannot be a wildcard, so `hosts_by_wildcard` maps each wildcard (*.example.com) to real host
+    names to send instead (app.example.com). In the result, the certificates that are served for
+    those names are listed under the wildcard.
     """
     hosts = {name: found[:MAX_HOSTS_PER_WILDCARD] for name, found in hosts_by_wildcard.items()}
     answers = _fetch_from_local_ports(
@@ -287,7 +287,7 @@ def _fetch_from_local_ports(names: Iterable[Name]) -> dict[Name, list[ServedCert
     Connect to each port, and send the name as SNI. There are three special cases:
 
     - For a wildcard such as *.example.com, send the made-up name freens-status.example.com.
-    - If the server's certificate is not valid for the name, ignore the certificate.
+    - If the server's certificate is not valid for the name, leave it out of the result.
     - If a port is closed or does not answer, do not try that port again with the other names.
     """
     loopback = [Endpoint(host, port) for port in LOCAL_TLS_PORTS for host in ("127.0.0.1", "::1")]
@@ -313,12 +313,11 @@ def _fetch_from_local_ports(names: Iterable[Name]) -> dict[Name, list[ServedCert
 
 
 def _listeners_on_specific_addresses() -> Iterator[Endpoint]:
-    """Yield the address and port of each local web or mail server that has a specific address.
+    """Yield the local web and mail servers that are bound to a single non-loopback IP address.
 
-    An example is 192.0.2.1:443.
-
-    Skip servers that listen on a loopback address, on 0.0.0.0 or on ::. The caller already reaches
-    those servers through 127.0.0.1 and ::1.
+    Each result is an address and a port, such as 192.0.2.1:443. Servers that listen on a loopback
+    address, on 0.0.0.0 or on :: are skipped, because the caller already reaches them through
+    127.0.0.1 and ::1.
     """
     for table in ("tcp", "tcp6"):
         with suppress(OSError):

@@ -49,10 +49,11 @@ class FindingCollector:
         This context manager catches `FreensError` and `OSError`. The optional arguments change how
         a `FreensError` is reported:
 
-        - `remedy` replaces the advice in the error.
+        - `remedy` tells the user how to fix the problem. It is shown instead of the fix that the
+          error suggests.
         - `commands` are shell commands to show after `remedy`.
-        - `may_be_obsolete` lets the report suggest deleting the broken certificate, as an
-          alternative to `remedy`.
+        - `may_be_obsolete` means that the certificate might no longer be needed. The report then
+          also explains how to delete it.
         - `is_shared` marks the failure as a problem that affects other certificates too.
         """
         try:

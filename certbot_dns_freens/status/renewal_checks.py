@@ -183,10 +183,10 @@ def _check_account(
     members: Mapping[CertificateDescription, Settings],
     get_ca_names: Callable[[CertificateDescription, Deadline], list[str]],
 ) -> dict[CertificateDescription, list[Finding]]:
-    """Check a FreeNS account's API key, and the domains of each certificate that uses the key.
+    """Check one FreeNS account: its API key, and the domains of the certificates that use it.
 
-    `members` maps each of those certificates to its FreeNS settings. `get_ca_names` returns the
-    domain names that identify a certificate's CA in CAA records.
+    `members` maps each of those certificates to its FreeNS settings. `get_ca_names` is a function
+    that returns the CAA issuer names of a certificate's CA, such as ["letsencrypt.org"].
     """
     try:
         account.zones()

@@ -39,12 +39,9 @@ class Result(NamedTuple):
 
     @property
     def has_own_alert(self) -> bool:
-        """Return True if a warning or failure is about this certificate only.
+        """Return True if this certificate has a problem that no other certificate shares.
 
-        A problem that several certificates share, such as a rejected API key, does not count.
-
-        If the result is True, the report tells the user how to turn off the alerts for this
-        certificate.
+        In that case, the report tells the user how to turn off this certificate's alerts.
         """
         # If there is also a general failure, such as a rejected API key, return False. The user
         # should fix that failure first.

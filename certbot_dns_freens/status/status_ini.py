@@ -44,8 +44,8 @@ class StatusIni:
     ) -> list[CertificateDescription]:
         """Return the certificates that the `ignore` lines of status.ini refer to.
 
-        An `ignore` value can be the name that the report shows for a certificate, the path of the
-        certificate's configuration file, or the HOST:PORT of a server.
+        An `ignore` value can be a certificate's name as shown in the status report, the path of its
+        configuration file, or the HOST:PORT of a server.
 
         If a value matches no certificate, add a notice to `self.findings`. If a value matches
         several certificates, add a warning, and leave those certificates out of the result.

@@ -8,8 +8,8 @@ certificate. This often happens with a backup:
     lego-old.conf   DOMAINS="app.example.com"
 
 Both config files would write app.example.com.crt. `lego-renew` uses only the config file that the
-current certificate came from, and prints an error for the other one. If the certificate came from
-neither file, `_ownership_rank` chooses one.
+current certificate was obtained with, and prints an error for the other one. If the certificate was
+obtained with neither file, `_ownership_rank` chooses one.
 
 The user might give only one config file on the command line. To notice a conflict in that case too,
 `ConfigIndex` also reads the lego*.conf files in the same directory and in /etc/freens.
@@ -94,10 +94,9 @@ class ConfigIndex:
     def find_stems(self, conf: LegoConf, search_terms: Iterable[str]) -> set[str]:
         """Search LEGO_PATH for certificate files that might belong to the config file `conf`.
 
-        Return the file names without extension, such as {"app.example.com"}. The result includes
-        every certificate that `lego-renew` has recorded for `conf`. To also find certificates that
-        were not recorded, pass the domains of `conf` and the serial number of its current
-        certificate as `search_terms`.
+        Return the file names without extension, such as {"app.example.com"}. The result always
+        includes the certificates that `lego-renew` obtained with `conf`. To find other certificates
+        too, pass domain names or serial numbers as `search_terms`.
         """
         index = self._indexes.setdefault(conf.certificates_directory, defaultdict(set))
         if not index:

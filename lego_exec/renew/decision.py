@@ -120,7 +120,7 @@ def with_renewal_window(
 
 
 def has_outdated_copies(stored: StoredCertificate, order: Order) -> bool:
-    """Return True if a copy of the certificate differs from the current certificate.
+    """Return True if the certificate is also stored under an old file name, and that file is stale.
 
     lego names its files after the first domain in DOMAINS. Suppose that the user changes that
     domain from old.example.com to new.example.com. lego then writes new.example.com.crt, and
@@ -151,7 +151,7 @@ def staging_replacement_error(conf: LegoConf) -> FreensError:
 
 
 def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
-    """Return the error for a reload hook that has moved or changed the certificate or its key."""
+    """Build the error that says that RELOAD_HOOK moved or changed the certificate's files."""
     problem = (
         f"RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} or its private "
         "key. lego-renew will not replace these files until renewal is due. If it did, the hook "

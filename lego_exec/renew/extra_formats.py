@@ -13,8 +13,8 @@ so `lego-renew` must be careful about overwriting them. The rules are:
 4. If an existing .pfx file has a password that `lego-renew` does not know, the file is overwritten
    only after the user has set --pfx.pass.
 5. A problem with one of these files never stops a renewal.
-6. `lego-renew` orders a new certificate once when the user turns a format on or changes its
-   settings. It does not order one just because a .pem or .pfx file is missing or outdated.
+6. When the user turns a format on or changes its settings, `lego-renew` orders one new certificate.
+   It does not order one just because a .pem or .pfx file is missing or outdated.
 7. A file that holds an older certificate is reported on every run, until it is updated or deleted,
    or its format is turned off.
 
@@ -72,7 +72,7 @@ class ExtraFormatPlan:
 
 
 def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -> ExtraFormatPlan:
-    """Decide which .pem and .pfx files to write when this certificate is next issued.
+    """Decide which .pem and .pfx files to write at the next renewal of this certificate.
 
     `lego_flags` holds the flags that the installed lego supports.
     """
@@ -158,8 +158,8 @@ def holds_certificate(path: Path, current: Certificate, password: str) -> bool |
     certificate, and False if it has an older one. Return None in all other cases, for example if
     the file is missing.
 
-    If `password` does not open a .pfx file, the result is a guess. The file counts as up to date if
-    it was modified after the current certificate became valid.
+    If `password` does not open a .pfx file, guess from the file's modification time. Return True if
+    the file was modified after `current` became valid, and False if it was not.
     """
     held = try_read_certificate(path) if path.suffix == ".pem" else open_pfx(path, password)
     if held and held.serial == current.serial:
@@ -180,7 +180,7 @@ def has_key(path: Path) -> bool:
 
 
 def _each_file(stored: StoredCertificate) -> list[tuple[str, Path]]:
-    """Return (format, path) for every .pem and .pfx file that the certificate could have."""
+    """Return (format, path) for each possible location of the certificate's .pem and .pfx files."""
     return [(name, stored.conf.file(stem, f".{name}")) for name in FORMATS for stem in stored.stems]
 
 
@@ -245,10 +245,10 @@ def _why_pfx_cannot_be_written(conf: LegoConf, pfx_format: str, lego_flags: Coll
 
 
 def _needs_password(stored: StoredCertificate, path: Path) -> bool:
-    """Return True if the user must configure a password before this .pfx file can be renewed.
+    """Return True if an existing .pfx file has a custom password, but --pfx.pass is not set.
 
-    Without --pfx.pass, lego encrypts the new file with its default password. If the existing file
-    has a custom password, a service that uses that password could not open the new file.
+    lego would encrypt the renewed file with its default password, so a service that uses the custom
+    password could not open the file.
     """
     record = stored.records.get(path.stem)
     with_default = [pfx_digest(DEFAULT_PFX_PASSWORD, each) for each in (None, *PFX_FORMATS)]

@@ -62,7 +62,7 @@ class Flag(NamedTuple):
 
 
 def spelling(name: str, known: Collection[str]) -> str | None:
-    """Return the installed lego's name for the flag `name`, or None if it has no such flag.
+    """Translate a flag for the installed version of lego. Return None if the flag is unsupported.
 
     Some flags have different names in lego 4 and lego 5. `known` holds the flags that the installed
     lego supports.

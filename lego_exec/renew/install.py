@@ -160,10 +160,10 @@ def commit(stored: StoredCertificate, order: Order, certificate: Certificate) ->
 
 
 def commit_copies(stored: StoredCertificate, order: Order) -> None:
-    """Put the current certificate's files where `install()` expects new files.
+    """Prepare copies of the current certificate's files for `install()`, without contacting the CA.
 
-    This is used to update a copy of the certificate without contacting the CA. For example, after
-    the user has changed DOMAINS, old.example.com.crt is kept as a copy of new.example.com.crt.
+    For example, if the user has changed DOMAINS from old.example.com to new.example.com, the file
+    old.example.com.crt must get the same contents as new.example.com.crt.
     """
     prepare_work_directory(stored, order)
     for path in (each for each in order.extra_formats.written if each.stem == stored.stem):
@@ -235,8 +235,8 @@ def _can_replace(path: Path) -> bool:
     """Test whether a .pem or .pfx file can be replaced. There are three possible results:
 
     - If the file can be replaced, return True.
-    - If there is a permanent problem, log a warning and return False. The caller can still install
-      the .crt and .key files.
+    - If a retry would not help, as with a permission error, log a warning and return False. The
+      caller can still install the .crt and .key files.
     - If there is a temporary problem, such as a full disk, raise the `OSError`. The next run of
       `lego-renew` will repeat the installation.
     """
@@ -256,7 +256,7 @@ def _can_replace(path: Path) -> bool:
 
 
 def _check_ready(ready: Path, contents: Mapping[str, list[str]], record: IssuanceRecord) -> None:
-    """Raise an error if a file of a new, not yet installed certificate is missing or damaged.
+    """Check a new certificate's files before installing them. Raise an error if one is unusable.
 
     `ready` is the directory that holds the files. `contents` lists the expected files, and `record`
     says how the certificate was issued.

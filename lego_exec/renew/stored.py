@@ -16,9 +16,9 @@ lego now writes www.example.com.crt. But the web server might still read app.exa
 the certificate in that file would expire unnoticed. So `lego-renew` writes each new certificate to
 both files.
 
-In two cases, `lego-renew` leaves app.example.com.crt unchanged:
+`lego-renew` does not overwrite app.example.com.crt in these two cases:
 
-1. A second config file now has app.example.com as its main domain.
+1. app.example.com is the main domain of another config file.
 2. app.example.com.crt also covers a domain that was never in DOMAINS, for example because the user
    ran lego by hand. Overwriting the certificate would lose that domain.
 
@@ -99,7 +99,7 @@ class StoredCertificate:
         return self.conf.file(self.stem, extension)
 
     def save_records(self, **changes: Any) -> None:
-        """Save the details of this certificate's issuance to JSON files in LEGO_PATH.
+        """Save metadata about how this certificate was issued, in JSON files in LEGO_PATH.
 
         `changes` gives new values for fields in those files. For example, `is_reloaded=True` notes
         that the reload hook has succeeded.
@@ -155,10 +155,11 @@ def read_stored(conf: LegoConf, config_index: ConfigIndex) -> StoredCertificate:
 def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]:
     """Load the certificates in LEGO_PATH that belong to this config file.
 
-    A certificate's file name comes from the DOMAINS setting. The first item in the list is the
-    certificate for the current DOMAINS. Any other items were saved before the user changed DOMAINS.
+    A certificate's file name comes from the DOMAINS setting. The returned list starts with the
+    certificate for the current DOMAINS. It continues with any certificates for earlier values of
+    DOMAINS.
 
-    If there is no certificate yet, the list has one item that holds no certificate.
+    If there is no certificate yet, the list has one placeholder item.
     """
     current = _StoredFiles(conf, conf.stem)
     serial = current.certificate.serial if current.certificate else ""
@@ -187,7 +188,7 @@ def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]
 def _is_under_earlier_main_domain(
     conf: LegoConf, other: _StoredFiles, current: _StoredFiles
 ) -> bool:
-    """Return True if `other` is this config file's certificate from before DOMAINS was changed.
+    """Return True if `conf` used the certificate `other` earlier, with a different first domain.
 
     lego names its files after the "main domain", which is the first domain in DOMAINS. Suppose that
     the user changes that domain from old.example.com to new.example.com. `current` is now

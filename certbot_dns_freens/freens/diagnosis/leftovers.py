@@ -3,10 +3,10 @@
 An interrupted run can leave its TXT record behind. The command `freens-acme sweep` recognises such
 a record by its name, such as _acme-challenge.app.example.com.
 
-If that name is a CNAME, the TXT record is at the CNAME target, such as proof.example.com. The
-`sweep` command does not delete TXT records at a CNAME target, because the user might have created
-them by hand for another purpose. This module suggests a separate delete command for each of those
-records, and the user decides which to run.
+But if the `_acme-challenge` name is a CNAME, the TXT record is at the target, such as
+proof.example.com. `sweep` cannot tell whether a record there is a leftover or belongs to the user,
+so `sweep` does not delete the record. This module suggests a separate delete command for each of
+those records, and the user decides which to run.
 """
 
 from __future__ import annotations
@@ -37,10 +37,10 @@ def check_leftovers(
     The warning suggests commands that delete the records.
 
     - `zone_records`: the records of the zone.
-    - `existing`: the dns-01 TXT records that already exist where the next TXT record will be
-      created.
-    - `is_fallback_name`: True if the next record will be created at a wildcard name, or at the
-      CNAME target of a wildcard. This changes which commands are suggested.
+    - `existing`: the dns-01 TXT records that are already at the DNS name that the next challenge
+      will use.
+    - `is_fallback_name`: True if that name is not the usual `_acme-challenge` name, but a wildcard
+      such as *.example.com or a wildcard's CNAME target.
     - `ttl`: the configured TTL of challenge records.
     - `credentials`: the path of the credentials file, to show in the commands.
     """

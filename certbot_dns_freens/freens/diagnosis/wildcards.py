@@ -20,7 +20,7 @@ from .leftovers import sweep_command
 
 
 def explain_wildcard_refusal(conflict: WildcardConflict, reason: str) -> Diagnosis:
-    """Build the error for a challenge record that would stop a wildcard from answering for a host.
+    """Build the error that says that a challenge record would stop a host name from resolving.
 
     For example, once _acme-challenge.app.example.com exists, *.example.com no longer answers for
     app.example.com. `conflict` names that host. `reason` says why the plugin cannot prevent this.
@@ -51,7 +51,7 @@ def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str
 
 
 def explain_wildcard_outage(conflict: WildcardConflict, zone: Name) -> Diagnosis:
-    """Return a warning that a challenge record stops a host name from resolving.
+    """Return a warning about a host name that is offline, or will be, because of a challenge.
 
     For example, once _acme-challenge.app.example.com exists, *.example.com no longer answers for
     app.example.com. The advice in the warning depends on the case:
@@ -96,7 +96,11 @@ def with_records(problem: str, remedy: str, records: Iterable[Record]) -> Diagno
 
 
 def describe_avoided_outage(conflict: WildcardConflict) -> str:
-    """Return a sentence that says why a TXT record does not get its usual name."""
+    """Return a sentence that explains why a TXT record is not created at `_acme-challenge`.
+
+    The reason is that a record there would stop a wildcard DNS record from answering for the
+    domain.
+    """
     return (
         f"A record at the usual name, {show(conflict.name)}, would stop {show(conflict.hosts[0])} "
         f"from resolving through the wildcard {show(conflict.wildcard)}."

@@ -5,8 +5,8 @@ Normally, a certificate called "site" consists of `renewal/site.conf`, `live/sit
 trusted. For example, after `mv live/site-0001 live/site`, the symlinks in `live/site/` still point
 into `archive/site-0001/`. Deleting `archive/site-0001/` would break the site.
 
-This module therefore follows the symlinks from a file such as `live/site/cert.pem`, and uses the
-resulting path to identify the certificate.
+This module therefore resolves a symlink such as `live/site/cert.pem`, and identifies the
+certificate by the file that the symlink points to.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class Layout:
         return self.renewal_files.get(real_path(cert), [])
 
     def is_archive_of_another_certificate(self, archive: Path, cert: Path) -> bool:
-        """Return True if `archive` is the archive directory of a certificate other than `cert`.
+        """Return True if the directory `archive` belongs to another certificate, not to `cert`.
 
         In that case, new files for `cert` must not be written to `archive`, because certbot would
         treat them as a new version of the other certificate.
@@ -65,9 +65,10 @@ class Layout:
         return [path for path in paths if os.path.lexists(path)]
 
     def _if_inside(self, kind: str, directory: Path) -> Path | None:
-        """Return `directory` if its parent is the certbot directory `kind`, or else None.
+        """Return `directory` if it is directly inside certbot's `live/` or `archive/`.
 
-        `kind` is "live" or "archive".
+        `kind` selects which of the two is meant: "live" or "archive". Return None if `directory` is
+        anywhere else.
 
         A renewal configuration file can refer to any directory, even /etc. This check prevents the
         `status` command from telling the user to delete an unrelated directory.
@@ -89,7 +90,10 @@ class Layout:
 
 
 def is_symlink_into(link: Path, directory: Path) -> bool:
-    """Return True if `link` is a symlink that points directly to a file in `directory`."""
+    """Return True if `link` is a symlink whose target is in `directory`.
+
+    Only the first symlink is followed.
+    """
     try:
         return (link.parent / link.readlink()).parent.samefile(directory)
     except OSError:

@@ -106,8 +106,7 @@ def _one_lineage_per_certificate(
     """Yield one renewal configuration file (a `Lineage`) for each certificate.
 
     Several files can refer to the same certificate, such as site.conf and its backup site-old.conf.
-    In that case, yield the file whose settings are most likely to work when certbot renews the
-    certificate.
+    In that case, yield the file that gives certbot the best chance of renewing the certificate.
     """
 
     def rank(lineage: Lineage) -> tuple[bool, bool, bool, bool]:
