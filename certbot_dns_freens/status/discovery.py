@@ -88,7 +88,7 @@ def check_anything_to_monitor(descriptions: list[CertificateDescription]) -> Ite
     if descriptions:
         first = "To renew an existing certificate through FreeNS, see docs/moving-in.md."
     remedy = (
-        f"{first} To monitor a certificate that another ACME client renews, add `served = HOST` "
+        f"{first} To monitor a certificate that another ACME client renews, add `served = NAME` "
         f"to {STATUS_INI}. To turn off this daily check, see docs/monitoring.md#remove-a-site."
     )
     yield failure("search", problem, remedy)

@@ -42,8 +42,8 @@ def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str
     """
     host = show(conflict.hosts[-1])
     remedy = (
-        f"{lead}Choose one of three fixes. (1) If a wildcard certificate for "
-        f"{show(conflict.wildcard)} would cover your domain, request that certificate instead. "
+        f"{lead}Choose one of three fixes. (1) If a certificate for "
+        f"{show(conflict.wildcard)} would cover your domain, request that instead. "
         f"(2) Set `dns_freens_allow_hiding = yes`, and accept that {host} stops resolving for up "
         f"to an hour at each renewal. (3) Give {host} its own DNS records:"
     )

@@ -69,7 +69,11 @@ def nonexistent_servers_behind_an_alias(lab):
 
 def nonexistent_servers_for_the_parent_zone(lab):
     lab.delegate("example.com", NONEXISTENT_SERVERS)
-    phrases = ["servers of example.com", "has no address", "At the registrar of example.com"]
+    phrases = [
+        "zone example.com from its name servers",
+        "has no address",
+        "At the registrar of example.com",
+    ]
     return Case(phrases, lambda _: lab.delegate("example.com", ["ns.example.net."]))
 
 
@@ -109,7 +113,10 @@ def alias_into_an_unregistered_domain(lab):
 def alias_into_a_deleted_zone(lab):
     lab.delegate("gone.example.com")
     lab.registrar["example.com."] += ["_acme-challenge.example.com. CNAME x.gone.example.com."]
-    phrases = ["example.com is an alias (CNAME) of x.gone.example.com", "do not serve that zone"]
+    phrases = [
+        "example.com is an alias (CNAME) of x.gone.example.com",
+        "Cannot get an answer for the zone gone.example.com",
+    ]
     return Case(phrases, replace_in(lab.registrar["example.com."]), "example.com")
 
 

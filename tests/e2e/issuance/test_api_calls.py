@@ -77,12 +77,13 @@ def test_cleanup_succeeds_when_delete_response_is_lost(lab, host):
 @pytest.mark.slow
 def test_retries_back_off_and_stop_at_the_retry_timeout(lab, host):
     lab.api.fail("POST", 500)
-    run = host.present(NAME, VALUE, FREENS_RETRY_TIMEOUT=8)
-    run.ends(1, "HTTP 500: injected fault", "time limit for retries (8 s)")
+    run = host.present(NAME, VALUE, FREENS_RETRY_TIMEOUT=12)
+    run.ends(1, "HTTP 500: injected fault", "time limit for retries (12 s)")
     times = [request.time for request in lab.api.calls("POST")]
     pauses = [later - earlier for earlier, later in zip(times, times[1:])]
     assert 2 <= len(pauses) <= 6
-    assert all(pause >= least for pause, least in zip(pauses, [0.4, 0.8, 1.6, 3.2]))
+    # The last pause is cut short by the retry timeout.
+    assert all(pause >= least for pause, least in zip(pauses[:-1], [0.4, 0.8, 1.6, 3.2]))
 
 
 @pytest.mark.parametrize("as_date", [False, True])

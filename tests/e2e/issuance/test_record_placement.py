@@ -103,14 +103,14 @@ def test_a_cname_loop_is_an_error(lab, host):
     assert_refused(lab, host, NAME, f"CNAME loop: {NAME} -> hop.example.net -> {NAME}")
 
 
-def test_ten_aliases_work_and_eleven_are_assert_refused(lab, host):
+def test_ten_aliases_work_and_eleven_are_refused(lab, host):
     lab.account.add(ZONE, *(f"c{hop} CNAME c{hop + 1}.{ZONE}" for hop in range(11)))
     lab.publish()
     assert_refused(lab, host, f"c0.{ZONE}", "more than 10 CNAME records")
     present_and_clean_up(lab, host, f"c1.{ZONE}", f"{ZONE}: c11")
 
 
-def test_endless_referrals_are_assert_refused(lab, host):
+def test_endless_referrals_are_refused(lab, host):
     name = "_acme-challenge." + "x." * 30 + "deep.example.com."
     depth = iter(range(5, 99))
 
@@ -129,7 +129,7 @@ def test_endless_referrals_are_assert_refused(lab, host):
     lab.registrar["example.net."] += [f"far A {network.SPARE}"]
     lab.delegate("deep.example.com", ["far.example.net."])
     lab.publish()
-    assert_refused(lab, host, name, "more than 16 referrals")
+    assert_refused(lab, host, name, "the limit of 16 referrals")
 
 
 # A registrar produces the second name if the user forgets the final dot of a.freens.ru.
@@ -150,7 +150,7 @@ def test_missing_delegation_is_reported_although_a_wildcard_cname_matches(lab, h
 
 
 @pytest.mark.parametrize("server", ["old.example.net.", "a.freens.ru."])
-def test_a_subzone_delegated_out_of_the_account_is_assert_refused(lab, host, server):
+def test_a_subzone_delegated_out_of_the_account_is_refused(lab, host, server):
     lab.account.add(ZONE, f"sub NS {server}")
     lab.old_provider.serve({f"sub.{ZONE}.": []})
     if server in FREENS:
@@ -164,7 +164,7 @@ def test_a_subzone_delegated_out_of_the_account_is_assert_refused(lab, host, ser
     )
 
 
-def test_a_zone_that_freens_does_not_serve_is_assert_refused(lab, host):
+def test_a_zone_that_freens_does_not_serve_is_refused(lab, host):
     lab.account.add_zone(ZONE, served=False, active=False)
     lab.publish()
     assert_refused(lab, host, NAME, "do not serve that zone", "REFUSED", "is_active")

@@ -141,7 +141,7 @@ def test_users_records_at_the_target_are_kept_and_count_towards_the_size_limit(l
     point_wildcard(lab, ZONE, f"unrelated TXT {VALUE}")
     lab.account.create(lab.account.zones[ZONE], name="@", type="TXT", content=OTHER, ttl=3600)
     lab.time_passes()
-    host.command("freens-acme", "sweep").ends(0, "No challenge records")
+    host.command("freens-acme", "sweep").ends(0, "Found no challenge records")
     lab.account.add(ZONE, *(f"@ TXT {value}" for value in digests(62)))
     host.present(AT_WWW, VALUE).ends(1, f"{ZONE}, which would then have 65 TXT values")
     assert lab.api.calls("POST") == []

@@ -41,7 +41,7 @@ def test_ambiguous_ignore_entry_ignores_nothing_and_lists_the_paths(host):
     old_chain, _ = store_lego_certificate(host, APP, -1, False)
     store_certbot_certificate(host, APP, -1, True)
     write_status_ini(host, f"ignore = {APP}\n")
-    output = daily_check(host, "-q").ends(1, f"{APP} matches 2 certificates", "has expired")
+    output = daily_check(host, "-q").ends(1, f'"{APP}" matches 2 certificates', "has expired")
     lines = [f"ignore = {host.directory}/etc/renewal/{APP}.conf", f"ignore = {old_chain}"]
     assert ignore_lines(output)[:2] == lines
     write_status_ini(host, "\n".join(lines))

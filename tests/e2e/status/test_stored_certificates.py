@@ -326,8 +326,8 @@ def test_summary_has_one_line_per_certificate_and_groups_a_shared_problem(lab, h
     for number in range(6):
         add(host, f"n{number}", [f"n{number}.{ZONE}"], (90, 80 - number))
     lines = status(host).ends(0, "6 certificates: 0 failures").splitlines()
-    assert [line[:11] for line in lines[:6]] + lines[6:7] == [
-        *(f"ok      n{n}:" for n in range(6)),
+    assert [line.partition(" expires on")[0] for line in lines[:7]] == [
+        *(f'ok      Certificate "n{n}"' for n in range(6)),
         "",
     ]
     lab.api.key = "another"
@@ -386,7 +386,8 @@ def test_status_runs_when_certbot_cannot_be_imported(host):
 def test_summary_total_counts_certificates_that_do_not_use_freens(host):
     for name in ("a", "b"):
         add(host, name, options="authenticator = webroot")
-    status(host).ends(1, "a: not checked", "b: not checked", "2 certificates: 1 failure")
+    listed = [f'- Certificate "{name}" is renewed by certbot with the webroot' for name in "ab"]
+    status(host).ends(1, *listed, "renewal was not checked", "2 certificates: 1 failure")
 
 
 def test_status_fails_for_expired_ip_address_certificate(host):

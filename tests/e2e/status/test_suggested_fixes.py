@@ -230,7 +230,7 @@ def test_two_renewal_files_for_one_live_directory_count_as_one_certificate(lab, 
     shutil.copytree(host.directory / "etc/archive/lab", host.directory / "etc/archive/site")
     (host.directory / "etc/renewal/site.conf").write_text(re.sub(r"/lab\b", "/site", text))
     (host.directory / "etc/live/site").symlink_to("lab")
-    status(host).ends(0, "ok lab:", "1 certificate: 0 failures, 0 warnings")
+    status(host).ends(0, 'ok Certificate "lab"', "1 certificate: 0 failures, 0 warnings")
     host.certbot("renew", "-q", "--no-random-sleep-on-renew").ends(0)
     assert (host.directory / "etc/live/site/cert.pem").read_bytes() != aged
 

@@ -100,8 +100,8 @@ def test_summary_says_not_seen_when_served_names_cannot_be_discovered(
     store_wildcard(host, 89)
     add(host, "other", ["example.org"], options="authenticator = webroot")
     lines = daily_check(host).ends(0).splitlines()
-    assert [line.endswith(f"; it was {NOT_SEEN}") for line in lines[:2]] == [True, True]
-    daily_check(host, "--all").ends(0, f"- served the certificate was {NOT_SEEN}")
+    assert [line.endswith(f" It was {NOT_SEEN}.") for line in lines[:2]] == [True, True]
+    daily_check(host, "--all").ends(0, f"- served The certificate was {NOT_SEEN}")
     assert daily_check(host, "-q").ends(0) == ""
     write_status_ini(host, f"served = app.{ZONE}\n")
     daily_check(host, "-q").ends(1, "overdue", f"app.{ZONE}:443")
