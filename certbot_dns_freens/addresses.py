@@ -183,9 +183,9 @@ def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
         for host in conflict.hosts:
             if host != conflict.name or kind != "A":
                 raise FreensError(
-                    "Nothing was changed. The new record would stop the wildcard "
-                    f"`{aliases[0].entry}` from applying to {show(host)}, so that name would lose "
-                    "its addresses.",
+                    f"Nothing was changed. A record at {show(conflict.name)} would stop the "
+                    f"wildcard `{aliases[0].entry}` from applying to {show(host)}, so that name "
+                    "would lose its addresses.",
                     f"First give {show(host)} an IPv4 address of its own, with "
                     f"`freens-acme set {show(host)} A ADDRESS`.",
                 )
@@ -208,7 +208,7 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
             f"After this change, the wildcard {show(plan.conflict.wildcard)} will no longer answer "
             f"for {show(plan.conflict.hosts[0])} or for the names below it."
         )
-        remedy = "If those names still need the wildcard's records, copy the records as follows:"
+        remedy = "To keep the records that those names would lose, add them as follows:"
         yield str(with_records(problem, remedy, lost))
     if plan.old and not plan.wanted and not plan.wildcard_addresses():
         hosts = show(plan.name)
@@ -272,8 +272,9 @@ def summary(plan: Plan, options: Sequence[str]) -> Iterator[str]:
         yield f"Nothing to change: {show(plan.name)} {state}."
     if not (plan.new or plan.old):
         return
-    for name in dict.fromkeys(record.name for record in plan.wildcard_copies):
-        yield _copied_addresses_note(plan, name, options)
+    if plan.conflict:
+        for name in dict.fromkeys(record.name for record in plan.wildcard_copies):
+            yield _copied_addresses_note(plan, plan.conflict.wildcard, name, options)
     if untouched := plan.other_type:
         addresses = ", ".join(record.content for record in untouched)
         kind = untouched[0].type
@@ -293,7 +294,7 @@ def summary(plan: Plan, options: Sequence[str]) -> Iterator[str]:
         )
 
 
-def _copied_addresses_note(plan: Plan, name: Name, options: Sequence[str]) -> str:
+def _copied_addresses_note(plan: Plan, wildcard: Name, name: Name, options: Sequence[str]) -> str:
     """Return a note that says that a wildcard's address records were copied to `name`.
 
     The note explains that later changes to the wildcard record will not apply to `name`. It can
@@ -304,8 +305,9 @@ def _copied_addresses_note(plan: Plan, name: Name, options: Sequence[str]) -> st
     host = show(name)
     listed = ", ".join(f"{record.type} {record.content}" for record in copies)
     note = (
-        f"Note: The wildcard no longer applies to {host}, so the wildcard's addresses were copied "
-        f"to that name ({listed}). Later changes to the wildcard will not affect {host}."
+        f"Note: The new record stops the wildcard {show(wildcard)} from applying to {host}, so "
+        f"the wildcard's addresses were copied to that name ({listed}). Later changes to the "
+        f"wildcard will not affect {host}."
     )
     same_type = {record.content for record in copies if record.type == plan.kind}
     if name == plan.name or same_type == plan.addresses:
@@ -409,8 +411,8 @@ class AddressChange:
         if not self._plan.wildcard_copies:
             return Diagnosis(problem, RUN_AGAIN, records)
         remedy = (
-            f"{RUN_AGAIN} The change also stops a wildcard record from applying to some names. So "
-            "afterwards, give those names the wildcard's addresses with:"
+            f"{RUN_AGAIN} After that, the names in the commands below will no longer get their "
+            "addresses from a wildcard record. To keep those addresses, run:"
         )
         return with_records(" ".join([problem, *records]), remedy, self._plan.wildcard_copies)
 
@@ -479,8 +481,8 @@ class AddressChange:
         name = show(now.name)
         return FreensError(
             f"Another API client is also changing {name}, and has {change}. The name {state}.",
-            "This command has stopped, and will remove no more records. Make sure that only one "
-            "machine changes this name at a time.",
+            "This command has stopped without removing any more of the old addresses. Make sure "
+            "that only one machine changes this name at a time.",
         )
 
     def _create(self, entries: list[Entry]) -> None:

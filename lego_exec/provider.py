@@ -122,7 +122,8 @@ def _present(settings: Settings, challenges: list[Challenge], earlier_names: lis
             raise
         found = error.diagnosis
         raise FreensError(
-            f"{found.problem} lego got this name by following a CNAME record.",
+            f"{found.problem} lego reached this name by following a CNAME record from the "
+            "_acme-challenge name.",
             "If you did not create that record for challenges (it might be a wildcard), set "
             "LEGO_DISABLE_CNAME_SUPPORT=true. If you did, fix the problem as follows. "
             f"{found.remedy}",

@@ -212,7 +212,7 @@ def check_records(
         return warning(
             "caa", problem, "Check that the accounturi parameter is the URL of your ACME account."
         )
-    return ok("caa", f"{policy} allows {ca}.")
+    return ok("caa", f"{policy} allows the CA {ca} to issue certificates.")
 
 
 def _explain_no_answer(lookup: Lookup) -> Finding:
@@ -264,7 +264,7 @@ def _syntax_error(value: str, ca: str) -> str:
     if "" in parts:
         return "a semicolon has no parameter after it"
     if not all("=" in part for part in parts):
-        return "a parameter has no equals sign"
+        return "one of its parameters has no equals sign"
     tags = [tag for tag, _ in _parameters(value)]
     if not all(re.fullmatch("[a-z0-9]*", tag) for tag in tags):
         return "a parameter's name may contain only letters and digits"

@@ -264,7 +264,9 @@ def _check_aliases(placement: Placement) -> Finding | None:
             placement.zone_delegation and lookup is placement.zone_delegation.lookup
         )
         if lookup.error and not is_delegation_lookup:
-            return explain_failed_lookup(lookup, "alias", f"The CNAME chain appears to be {path}.")
+            return explain_failed_lookup(
+                lookup, "alias", f"As a result, the CNAME chain {path} could not be confirmed."
+            )
     return ok("alias", f"The CA will follow the CNAME chain {path}.")
 
 

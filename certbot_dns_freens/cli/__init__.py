@@ -188,7 +188,7 @@ def _record_commands(add: AddCommand) -> None:
     text = "a DNS zone to look in (default: all zones in the account)"
     for each in (sweep, records):
         each.add_argument("zones", metavar="ZONE", nargs="*", type=_name, help=text)
-    text = "wait for the grace period, then delete the challenge records that still exist"
+    text = "delete the leftover challenge records, after the delay that --grace sets"
     sweep.add_argument("--delete", action="store_true", help=text)
     text = (
         "with --delete, wait this long before deleting, so that validations in progress can finish"

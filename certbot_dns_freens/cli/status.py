@@ -25,8 +25,7 @@ from ..times import day, timestamp
 from .output import Checklist, Sample, as_json, gauge
 
 NAMES_LISTED = 20
-NOT_SEEN = "was not seen on this host's web and mail ports"
-MAY_BE_NORMAL = "This is normal if it is used elsewhere."
+NOT_SEEN = "was not seen on this host's web and mail ports (normal if it is used elsewhere)"
 
 
 def run(args: Namespace) -> int:
@@ -196,7 +195,7 @@ def _print_every_step(report: Report) -> None:
         for finding in result.findings:
             checklist.add(finding)
         if description.certificate and description.client != "served" and not result.ports:
-            checklist.line("-", f"{'served':12}The certificate {NOT_SEEN}. {MAY_BE_NORMAL}")
+            checklist.line("-", f"{'served':12}The certificate {NOT_SEEN}.")
     _print_alternatives(checklist, report)
     checklist.total(report.findings)
 

@@ -216,9 +216,9 @@ class Account:
     def _retry(self, attempt: Callable[[], T]) -> T:
         """Call `attempt` until it succeeds or the retry timeout expires, and return its result.
 
-        Only temporary errors are retried. The timeout restarts whenever any other request of this
-        Account succeeds. As a result, an operation with many requests does not time out just
-        because the API has a rate limit.
+        Only temporary errors are retried. Several requests can run in parallel. Under a rate limit,
+        one of them might keep failing while the others succeed. So the timeout restarts whenever
+        any of those requests succeeds.
         """
         started = time.monotonic()
         backoff = FIRST_BACKOFF_SECONDS

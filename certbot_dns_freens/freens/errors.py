@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 MAX_LINE_CHARACTERS = 1000
-# A relay appends this sentence to an error that retrying will not fix. Hosts search for the exact
-# text, and may run another release than the relay, so do not change it.
+# A relay appends this sentence to an error that retrying will not fix.
+NEEDS_RELAY_ADMIN = "The relay's administrator must fix this."
+# The relay sends that sentence to its hosts in the following form. Hosts search for the exact text,
+# and may run another release than the relay, so do not change it.
 FOR_THE_RELAYS_OWNER = "The relay's owner has to mend this."
 RUN_AS_ROOT = "Run the command as root, or as another user who has read permission."
 

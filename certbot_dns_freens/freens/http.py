@@ -22,7 +22,15 @@ from urllib3.util import Retry
 
 from .. import __version__
 from .deadline import TICK_SECONDS, Deadline
-from .errors import ApiError, KeyRejected, RateLimited, Transient, WebPage
+from .errors import (
+    FOR_THE_RELAYS_OWNER,
+    NEEDS_RELAY_ADMIN,
+    ApiError,
+    KeyRejected,
+    RateLimited,
+    Transient,
+    WebPage,
+)
 from .settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -265,15 +273,17 @@ def check_response(method: str, path: str, response: Response, settings: Setting
     text = ""
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         text = str(json.loads(content[:MAX_ERROR_BYTES])["error"])
+    text = text.replace(FOR_THE_RELAYS_OWNER, NEEDS_RELAY_ADMIN)
     detail = f"HTTP {status}: {_quote(text, settings)}" if text else f"HTTP {status}"
-    # Keep the full stop right after the detail. FOR_THE_RELAYS_OWNER is matched with that stop.
+    # Keep the full stop right after the detail. NEEDS_RELAY_ADMIN is matched with that stop.
     problem = f"{_server_name(settings)} answered {call} with {detail}."
     if status < 400:
         raise ApiError(problem, f"Redirects are not followed. {CHECK_URL}", status)
     is_outage = status >= 500 or status == 408
     is_limited = status in (420, 429) or "Retry-After" in headers or RATE_LIMIT_PATTERN.search(text)
     if is_outage or is_limited:
-        error = (Transient if is_outage else RateLimited)(problem, "Try again later.", status)
+        remedy = "" if NEEDS_RELAY_ADMIN in text else "Try again later."
+        error = (Transient if is_outage else RateLimited)(problem, remedy, status)
         with suppress(InvalidHeader, ValueError, OverflowError):
             error.retry_after = Retry().parse_retry_after(headers.get("Retry-After", "0"))
         raise error
@@ -284,6 +294,8 @@ def check_response(method: str, path: str, response: Response, settings: Setting
         raise KeyRejected(problem, key_remedy(settings), status)
     if status == 401 or (status == 403 and method == "GET"):
         raise KeyRejected(f"FreeNS rejected the API key ({detail}).", key_remedy(settings), status)
+    if status == 403 and text and settings.api_url != Settings.api_url:
+        raise ApiError(problem, "", status)  # A relay's refusal already says what to do.
     raise ApiError(
         problem, "Check the zone in your FreeNS account and the dns_freens_api_url setting.", status
     )
@@ -301,8 +313,8 @@ def key_remedy(settings: Settings) -> str:
     remedy = "Check that the configured API key matches the key in your FreeNS account."
     if settings.api_url != Settings.api_url:
         remedy = (
-            "Check the configured API key. With a relay, the API key must be the secret that the "
-            "relay created for this host."
+            "If this host uses a relay, set the API key to the secret that the relay created for "
+            "this host. If not, check the API key."
         )
     source = settings.key_source.removeprefix("The content of ")
     remedy += f" The API key was read from {source}."

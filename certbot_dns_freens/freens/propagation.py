@@ -127,8 +127,8 @@ class Propagation:
             # removed its records. That cannot be detected, so always wait.
             self._wait_until(
                 ca_cache_seconds(WILDCARD_TTL, settings.propagation_timeout),
-                f"The TXT record is at {show(names[0])}, and the CA may have cached older TXT "
-                "records of that name. Waiting {} more for the CA's DNS cache to expire",
+                "Waiting {} more, because the CA may have cached the old TXT records of "
+                f"{show(names[0])}",
             )
         min_wait = settings.min_wait
         self._wait_until(

@@ -161,15 +161,14 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
     # by the format of the value.
     if not all(map(is_digest, values)):
         return (
-            f"only dns-01 values (43 base64url characters) are allowed at {show(name)}, and this "
-            "TXT value has another format"
+            f"it adds only dns-01 values (43 base64url characters) to {show(name)}, and the given "
+            "TXT value is not one"
         )
     texts = {record.content for record in zone_records.at(name, "TXT")}.union(values)
     size = sum(len(text.encode()) + RECORD_OVERHEAD_BYTES for text in texts)
     if len(texts) > MAX_VALUES or size > MAX_RECORD_BYTES:
         return (
-            f"the record would be stored at {show(name)}, which would then have {len(texts)} TXT "
-            f"values ({size:,} bytes), and this tool allows at most {MAX_VALUES} values or "
-            f"{MAX_RECORD_BYTES:,} bytes"
+            f"{show(name)} would then have {len(texts)} TXT values ({size:,} bytes), and this "
+            f"tool allows at most {MAX_VALUES} values or {MAX_RECORD_BYTES:,} bytes"
         )
     return None

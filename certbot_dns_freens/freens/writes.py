@@ -97,9 +97,8 @@ class Journal:
             ):
                 raise
             problem = (
-                f"{describe_avoided_outage(placement.conflict)} To avoid that, the TXT record has "
-                f"to be added at {show(entry.name)}, but adding it failed. "
-                f"{error.diagnosis.problem}"
+                f"Cannot add a TXT record at {show(entry.name)}. {error.diagnosis.problem} "
+                f"{describe_avoided_outage(placement.conflict)}"
             )
             raise FreensError.of(explain_wildcard_failure(placement.conflict, problem)) from None
         self._stored.add(entry)

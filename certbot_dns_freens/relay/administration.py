@@ -6,6 +6,7 @@ names that it is allowed to get certificates for.
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from dataclasses import replace
@@ -71,7 +72,11 @@ def grant_names(
     granted = Grant(host, new_secret(), chains, tuple(dict.fromkeys(names.subtrees)))
     with editing(path) as edit:
         if add:
-            before = edit.existing(host, "To create the host, run the same command without --add.")
+            before = edit.existing(
+                host,
+                "--add only adds domains to an existing host. To create the host, run the same "
+                "command without --add.",
+            )
             grant = _merged(before, granted)
             edit.store(host, grant)
         elif host in edit.grants and not replaces:
@@ -173,8 +178,9 @@ def _report_replacement(before: Grant, grant: Grant) -> None:
     lost += [SUBTREE + show(base) for base in before.subtrees if not grant.covers(base)]
     if lost:
         logger.warning(
-            "Because of --replace, host %s can no longer get certificates for %s. To grant those "
-            "names again, use --add, which keeps the host's other names and its secret.",
+            "Because of --replace, host %s can no longer get certificates for %s. To undo this, "
+            "run `freens-acme grant` with --add, which keeps the host's other names and its "
+            "secret.",
             grant.host,
             ", ".join(lost),
         )
@@ -207,8 +213,8 @@ def _warn_about_overlaps(grant: Grant, other: Grant) -> None:
         for other_chain in other.chains:
             if other_chain[-1] == chain[-1] and other_chain[0] != chain[0]:
                 logger.warning(
-                    "Hosts %s and %s both write TXT records at %s, so each host can get "
-                    "certificates for both %s and %s.",
+                    "Hosts %s and %s both write TXT records at %s, which is the challenge name "
+                    "of two domains. So each host can get certificates for both %s and %s.",
                     grant.host,
                     other.host,
                     show(chain[-1]),
@@ -220,9 +226,12 @@ def _warn_about_overlaps(grant: Grant, other: Grant) -> None:
         inside += [SUBTREE + show(base) for base in inner.subtrees if outer.covers(base)]
         if inside:
             names = ", ".join(inside)
+            used = [*itertools.chain(*inner.chains), *inner.subtrees]
+            base = next(each for each in outer.subtrees if any(n.is_subdomain(each) for n in used))
             logger.warning(
                 f"Hosts {outer.host} and {inner.host} can both get certificates for {names}, "
-                f"because host {outer.host} is granted a domain together with all its subdomains."
+                f"because the grant of host {outer.host} covers {show(base)} and all its "
+                "subdomains."
             )
         # dns-01 validates example.com and *.example.com with the same TXT record.
         bases = {chain[0].parent() for chain in outer.chains}

@@ -44,9 +44,8 @@ GRANT_THE_NAME = (
     "To allow the request, run `freens-acme grant <host> <domain> --add` on the relay's server."
 )
 MOVED = (
-    "The CNAME record or the delegation of the requested name has changed since the name was "
-    "granted. If the change is intended, run `freens-acme grant <host> <domain> --add` on the "
-    "relay's server."
+    "The CNAME or NS records of the requested name have changed since the name was granted. To "
+    "accept the change, run `freens-acme grant <host> <domain> --add` on the relay's server."
 )
 
 

@@ -35,7 +35,7 @@ from pathlib import Path
 from typing import Callable
 
 from ..files import replace_file, stamp
-from ..freens.errors import FOR_THE_RELAYS_OWNER, FreensError, counted, os_errors
+from ..freens.errors import NEEDS_RELAY_ADMIN, FreensError, counted, os_errors
 from ..freens.names import challenge_name, parse_domain, parse_name
 from ..freens.settings import SAVE_AS_UTF8, permissions_warning, read_file
 from ..times import timestamp
@@ -50,7 +50,7 @@ SECTION_START = re.compile(r"^(?=\[.+\])", re.MULTILINE)
 COMMENT = re.compile(r"[#;](?<!\S[#;]).*")
 SETTINGS = [{"secret", "names"}, {"secret", "names", "old_secret", "old_secret_until"}]
 UNREADABLE = "The relay cannot read its hosts file (the list of its clients)."
-EMPTY = "The relay's hosts file (the list of its clients) is empty, but was not empty before."
+EMPTY = "The relay's hosts file (the list of its clients) is empty now."
 INVALID = (
     "The relay's hosts file (the list of its clients) is invalid. See the relay's log for details."
 )
@@ -91,7 +91,7 @@ class HostsFile:
         """
         problem = self.refresh()
         if problem in (UNREADABLE, EMPTY):
-            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"{problem} {FOR_THE_RELAYS_OWNER}")
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"{problem} {NEEDS_RELAY_ADMIN}")
         return self.last_read
 
     def refresh(self) -> str | None:
@@ -127,8 +127,8 @@ class HostsFile:
             grants = Grants(parse_grants(text, self.path))
         except InvalidHostsFile as error:
             logger.error(
-                "%s Until you fix the file, the relay keeps using the last valid version. "
-                "However, the relay rejects any secret that you have deleted from the file.",
+                "%s Until you fix the file, the relay uses the last valid version, with one "
+                "exception: a secret that you delete from the file stops working.",
                 error,
             )
             self.last_read = Grants(_grants_still_in(text, self.last_read))

@@ -22,7 +22,7 @@ from ..freens.api import Account
 from ..freens.deadline import Deadline
 from ..freens.diagnosis.wildcards import explain_wildcard_outage
 from ..freens.errors import (
-    FOR_THE_RELAYS_OWNER,
+    NEEDS_RELAY_ADMIN,
     ApiError,
     FreensError,
     KeyRejected,
@@ -196,7 +196,7 @@ class Relay:
                 cause = "FreeNS rejected the relay's API key"
             reason = f"{cause}. See the relay's log for details."
             if isinstance(error, ApiError) and not isinstance(error, RetriesExhausted):
-                reason += f" {FOR_THE_RELAYS_OWNER}"
+                reason += f" {NEEDS_RELAY_ADMIN}"
             raise Refusal(HTTPStatus.BAD_GATEWAY, reason, detail=error) from None
         finally:
             with self._changed:
@@ -312,7 +312,7 @@ class HostRequest:
         # Save the owner before creating the record, in case the relay is killed in between.
         if not state.save():
             state.forget(owned)
-            reason = f"{UNWRITABLE} {FOR_THE_RELAYS_OWNER}"
+            reason = f"{UNWRITABLE} {NEEDS_RELAY_ADMIN}"
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, reason, detail=state.error)
         if conflict:
             logger.warning(

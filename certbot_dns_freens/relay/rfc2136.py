@@ -206,7 +206,8 @@ class Exchange:
             if not change.name.is_subdomain(zones[0].name):
                 raise Refusal(
                     HTTPStatus.CONFLICT,
-                    "The record name is outside the zone that the DNS update specifies.",
+                    "The record name is not inside the zone that is given in the DNS update. "
+                    "Check the zone setting of the client.",
                     change.name,
                 )
         with self._relay.serve(caller) as request:

@@ -19,7 +19,7 @@ from typing import Any, Callable
 from cheroot import server, wsgi
 
 from ..files import stamp
-from ..freens.errors import FreensError
+from ..freens.errors import FOR_THE_RELAYS_OWNER, NEEDS_RELAY_ADMIN, FreensError
 from ..freens.http import RELAY_REALM
 from ..freens.names import (
     Endpoint,
@@ -148,7 +148,8 @@ class HttpServer(wsgi.Server):
                 return HTTPStatus.OK, answer(request, environ["REQUEST_METHOD"], path, body)
         except Exception as error:  # noqa: BLE001 (a traceback could leak a secret)
             refusal = self._relay.refuse(error, host, peer)
-            return refusal.status, {"error": refusal.reason}
+            reason = refusal.reason.replace(NEEDS_RELAY_ADMIN, FOR_THE_RELAYS_OWNER)
+            return refusal.status, {"error": reason}
 
 
 def _answer_httpreq(request: HostRequest, method: str, path: str, body: Json) -> Json:

@@ -17,7 +17,7 @@ from .time_limit import call_with_time_limit
 DIRECTORY_SECONDS = 10
 MAX_DIRECTORY_BYTES = 64 * 1024
 CHECK_MANUALLY = (
-    "Check the CAA records yourself, or pass the CA's domain name to `freens-acme status` with "
+    "Check the CAA records yourself, or pass the CA's CAA identifier to `freens-acme status` with "
     "--ca."
 )
 
@@ -41,7 +41,8 @@ def fetch_ca_names(directory: str, deadline: Deadline) -> list[str]:
     if response is None or response.status >= 400:
         raise Unanswered(
             "the CA's ACME directory did not answer",
-            f"Check the ACME directory URL in the certificate's configuration. {CHECK_MANUALLY}",
+            "The ACME directory URL in the certificate's configuration might be wrong, or the CA "
+            f"might be down. {CHECK_MANUALLY}",
         )
     try:
         listed = json.loads(response.content)["meta"]["caaIdentities"]
@@ -51,8 +52,8 @@ def fetch_ca_names(directory: str, deadline: Deadline) -> list[str]:
         pass
     host = urlsplit(directory).hostname
     raise FreensError(
-        f"the ACME directory at {host} does not list the domain names that identify the CA in CAA "
-        "records",
+        f"the CA at {host} does not publish its CAA identifier (caaIdentities) in its ACME "
+        "directory",
         CHECK_MANUALLY,
     )
 

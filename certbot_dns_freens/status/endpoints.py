@@ -63,7 +63,7 @@ def _check_endpoint(
         names = ", ".join(map(show, served.names[:3]))
         problem = f"The served certificate is for {names}, not for {host}."
         if not names:
-            problem = f"The served certificate has no domain name, and is not valid for {host}."
+            problem = f"The served certificate lists no DNS names, so it is not valid for {host}."
         remedy = (
             "Configure the server to use a certificate that is valid for this host name or address."
         )

@@ -121,8 +121,7 @@ def _explain_unmanaged(path: Path, certificate: Certificate) -> Diagnosis:
     `path` is the certificate's file. The message also tells the user how to fix the problem.
     """
     problem = (
-        "lego-renew will not renew this certificate, because none of the checked config files "
-        "lists it."
+        "lego-renew will not renew this certificate, because no lego config file was found for it."
     )
     names = sorted(map(show, certificate.names), key=lambda name: stem_of(name) != path.stem)
     if path.stem not in map(stem_of, names):  # A new config file would write to other paths.

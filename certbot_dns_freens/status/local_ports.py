@@ -215,9 +215,8 @@ def _check_host_limit(
         count = len(hosts_by_wildcard.get(name, ()))
         if count > MAX_HOSTS_PER_WILDCARD:
             problem = (
-                f"The certificate for {show(name)} covers {count} names in the DNS zone. Only the "
-                f"first {MAX_HOSTS_PER_WILDCARD} names were checked to see which certificate this "
-                "host serves for them."
+                f"{count} names in the DNS zone match {show(name)}. The served certificate was "
+                f"checked for only the first {MAX_HOSTS_PER_WILDCARD} names."
             )
             remedy = f"To check another name, add `served = NAME` to {STATUS_INI}."
             yield notice("served", problem, remedy)

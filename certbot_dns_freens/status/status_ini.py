@@ -110,7 +110,7 @@ def read_status_ini() -> StatusIni:
 def _apply_setting(ini: StatusIni, name: str, value: str, where: str) -> None:
     if '"' in value or value.count("'") > 1:
         problem = f"{where}: the value has quotation marks in the wrong place."
-        raise FreensError(problem, "Remove the quotation marks around the items in the value.")
+        raise FreensError(problem, f"Write the value without quotation marks, like `{EXAMPLE}`.")
     if name == "ignore":
         ini.ignore |= {entry.strip(): where for entry in value.split(",")}
     elif name == "served":

@@ -154,8 +154,8 @@ def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
     """Build the error that says that RELOAD_HOOK moved or changed the certificate's files."""
     problem = (
         f"RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} or its private "
-        "key. lego-renew will not replace these files until renewal is due. If it did, the hook "
-        "would move or change them again, and every run would order a new certificate."
+        "key. If the hook does this after each renewal, every run could order a new certificate. "
+        "To prevent that, lego-renew will not replace these files until renewal is due."
     )
     remedy = (
         f"Change RELOAD_HOOK in {stored.conf.path} so that it copies the files and leaves the "
@@ -251,13 +251,13 @@ def _why_key_cannot_be_reused(
         return "--key-type asks for a different type of key"
     if LEGO_5_FLAG not in lego_flags and not account_directories(stored.conf):
         return (
-            "lego 4 must first register an ACME account, and it then also replaces the "
-            "certificate's key"
+            "there is no ACME account yet, and lego 4 always creates a new certificate key when "
+            "it registers an account"
         )
     if (dropped := _dropped_names(stored)) and "--force-cert-domains" not in lego_flags:
         return (
-            f"the domain {dropped[0]} has to be removed, and this version of lego needs a new key "
-            "for that"
+            f"{dropped[0]} is no longer in DOMAINS, and this version of lego cannot drop a domain "
+            "and keep the key"
         )
     return None
 
@@ -277,9 +277,9 @@ def _check_safe_to_replace(stored: StoredCertificate) -> None:
         raise staging_replacement_error(conf)
     if stored.conflicting_config:
         problem = (
-            f"lego-renew will not renew {stored.file('.crt')}, because the "
-            f"certificate belongs to {stored.conflicting_config}, another config file with the "
-            "same main domain."
+            f"lego-renew will not renew {stored.file('.crt')}, because the certificate belongs to "
+            f"another config file, {stored.conflicting_config}. Both config files have the same "
+            "first domain in DOMAINS."
         )
         remedy = (
             f"If you no longer use {stored.conflicting_config}, delete that config file. Or, to "

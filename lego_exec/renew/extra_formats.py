@@ -6,8 +6,9 @@ are the "extra formats". Users also create or change such files themselves, ofte
 so `lego-renew` must be careful about overwriting them. The rules are:
 
 1. --pem and --pfx in the config file turn a format on. --pem=false and --pfx=false turn it off.
-2. If the config file does not mention --pem, an existing .pem file is updated only if it seems to
-   be written by lego. If the config file does not mention --pfx, no .pfx file is written.
+2. If the config file does not mention --pem, an existing .pem file is updated only if it holds the
+   current chain and key, as lego writes them. If the config file does not mention --pfx, no .pfx
+   file is written.
 3. An existing file without a private key is never overwritten. That file might be world-readable,
    and the new content would include the key.
 4. If an existing .pfx file has a password that `lego-renew` does not know, the file is overwritten
@@ -16,7 +17,7 @@ so `lego-renew` must be careful about overwriting them. The rules are:
 6. When the user turns a format on or changes its settings, `lego-renew` orders one new certificate.
    It does not order one just because a .pem or .pfx file is missing or outdated.
 7. A file that holds an older certificate is reported on every run, until it is updated or deleted,
-   or its format is turned off.
+   or the user sets --pem=false or --pfx=false.
 
 Suppose that a hook exports app.example.com.pfx, and that the config file has no --pfx. `lego-renew`
 never writes that file (rule 2). But if the hook stops updating the file, `lego-renew` reports it
@@ -87,9 +88,9 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
             continue
         if os.path.exists(path) and not has_key(path):
             plan.obstacles[path] = (
-                f"{path} is not updated, because it contains no private key. An update would add "
-                "the key, and other users might be able to read it. To allow updates, move or "
-                "delete the file."
+                f"{path} was not overwritten, because it contains no private key and might be "
+                "readable by other users. The new version would contain the private key. To "
+                "allow the new version, move or delete the file."
             )
         elif name == "pfx" and pfx_obstacle:
             plan.obstacles[path] = f"{path} cannot be written, because {pfx_obstacle}"
@@ -130,24 +131,21 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
             )
         elif was_delivered and _was_deleted(stored, name, path):
             problem = (
-                f"{path} is missing, although LEGO_FLAGS has --{name}. "
-                "If a script moves the file on purpose, set RELOAD_HOOK to that script."
+                f"{path} is missing, although LEGO_FLAGS has --{name}. If a script moves the file "
+                "on purpose, set RELOAD_HOOK to that script, so that the file is not reported as "
+                "missing."
             )
         else:
             continue
-        ignore = (
-            f"If you do not need lego-renew to manage .{name} files, put --{name}=false in "
-            "LEGO_FLAGS."
-        )
+        ignore = f"To make lego-renew ignore .{name} files, put --{name}=false in LEGO_FLAGS."
         if name in conf.extra_formats:
-            remedy = (
-                f"{ignore} When the .{name} file can be written, you can renew the certificate "
-                "and write a new file with:"
-            )
+            is_blocked = _is_broken_symlink(path) or path in plan.obstacles
+            when = "Or, after you have fixed the problem," if is_blocked else "Or"
+            remedy = f"{ignore} {when} renew the certificate and write a new .{name} file with:"
             yield Diagnosis(problem, remedy, (), [conf.force_command])
         else:
             flags = "--pfx and --pfx.pass PASSWORD" if name == "pfx" else "--pem"
-            remedy = f"To make lego-renew write the file, add {flags} to LEGO_FLAGS. {ignore}"
+            remedy = f"To make lego-renew update the file, add {flags} to LEGO_FLAGS. {ignore}"
             yield Diagnosis(problem, remedy)
 
 
@@ -263,8 +261,8 @@ def _missing_password(path: Path) -> Diagnosis:
     return Diagnosis(
         f"{path} will not be renewed, because no password is configured for it, and it does not "
         f'open with lego\'s default password, "{DEFAULT_PFX_PASSWORD}".',
-        "Add --pfx.pass PASSWORD to LEGO_FLAGS. If RELOAD_HOOK changes the file's password, use "
-        "the original password, not the new one.",
+        "Add --pfx.pass PASSWORD to LEGO_FLAGS. If RELOAD_HOOK changes the file's password, give "
+        "the password that the file has before the hook runs.",
     )
 
 

@@ -125,8 +125,8 @@ def verify(stored: StoredCertificate, order: Order) -> Certificate | None:
     for path in (work_file(stored, f".{name}") for name in order.extra_formats.formats):
         if not (has_key(path) and holds_certificate(path, certificate, stored.conf.pfx_password)):
             logger.warning(
-                "%s: lego did not create a valid %s file. The new certificate is installed "
-                "without that file.",
+                "%s: lego did not create a valid %s file. Only the separate .crt and .key files "
+                "are installed.",
                 stored.conf.path,
                 path.suffix,
             )
@@ -264,7 +264,10 @@ def _check_ready(ready: Path, contents: Mapping[str, list[str]], record: Issuanc
     stems = contents.get("stems")
     try:
         if not (stems and record.serial):
-            raise FreensError(f"The file stems.json or note.json in {ready} is missing or damaged.")
+            raise FreensError(
+                "One of the internal files stems.json and note.json in that directory is missing "
+                "or damaged."
+            )
         directory = ready / "certificates"
         load_key_pair(directory / f"{stems[0]}.crt", directory / f"{stems[0]}.key")
         for name in contents.get("files", [f"{stems[0]}.{each}" for each in record.asked]):
@@ -272,7 +275,8 @@ def _check_ready(ready: Path, contents: Mapping[str, list[str]], record: Issuanc
     except FreensError as error:
         raise FreensError(
             f"The new certificate in {ready} cannot be installed. {error}",
-            f"Move the directory {ready} to another place, then run lego-renew again.",
+            f"To discard that certificate, rename the directory {ready}, then run lego-renew "
+            "again.",
         ) from None
 
 

@@ -152,9 +152,9 @@ def run_lego(conf: LegoConf, command: list[str], environ: dict[str, str], work: 
 def _read_output(lego: subprocess.Popen[bytes], log: Path, extra_seconds: float) -> Iterator[bytes]:
     """Yield lego's output as it arrives. Raise `TimeoutError` if lego is stuck for too long.
 
-    lego counts as stuck while its output is empty or contains only messages about retries. Time
-    spent in lego's DNS script does not count towards the time limit. `extra_seconds` is added to
-    the normal time limit.
+    lego is stuck while it prints nothing new, except for messages about retries. It is not stuck
+    while it waits for its DNS script. `extra_seconds` allows lego to be stuck for longer than
+    usual.
     """
     assert lego.stdout
     last_progress = time.monotonic()

@@ -171,12 +171,13 @@ def test_record_listing_omits_the_address_records_in_a_subtree(lab, relay):
 
 def test_grant_and_revoke_explain_overlaps_and_invalid_subtrees(lab, relay):
     overlap = (
-        "Hosts {0} and {1} can both get certificates for {2}, because host {0} is granted a domain"
+        "Hosts {0} and {1} can both get certificates for {2}, because the grant of host "
+        "{0} covers {3} and"
     )
-    assert overlap.format("web1", "web2", PR) in relay.grant("web2", PR)
+    assert overlap.format("web1", "web2", PR, PREVIEW) in relay.grant("web2", PR)
     output = relay.grant("all", f"**.{ZONE}")
-    assert overlap.format("all", "web1", f"**.{PREVIEW}") in output
-    assert overlap.format("all", "web2", PR) in output
+    assert overlap.format("all", "web1", f"**.{PREVIEW}", ZONE) in output
+    assert overlap.format("all", "web2", PR, ZONE) in output
     assert f"grant '**.{ZONE}'" in relay.grant("web3", f"*.{ZONE}")
     relay.command("grant", "web4", "**.example.net").ends(1, "is not in any zone")
     relay.command("grant", "web4", f"**.*.{ZONE}").ends(2, "is not a domain name")

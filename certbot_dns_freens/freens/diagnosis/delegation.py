@@ -92,8 +92,9 @@ def check_delegation(zone_delegation: Delegation) -> Finding:
     zone_cut = zone_delegation.lookup.zone_cut
     if zone_delegation.lookup.error:
         consequence = (
-            "Certificates can still be issued. If the FreeNS name servers cannot be queried "
-            "either, issuance waits for a fixed time instead of checking the TXT records."
+            "Certificates can still be issued. If this host also cannot reach the FreeNS name "
+            "servers, it cannot check that the TXT records are published, and waits for a fixed "
+            "time instead."
         )
         return explain_failed_lookup(zone_delegation.lookup, "delegation", consequence)
     if zone_delegation.foreign:

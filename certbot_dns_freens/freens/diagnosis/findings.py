@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from ..errors import FOR_THE_RELAYS_OWNER, Diagnosis, FreensError, RetriesExhausted, Unanswered
+from ..errors import NEEDS_RELAY_ADMIN, Diagnosis, FreensError, RetriesExhausted, Unanswered
 
 Status = Literal["ok", "warning", "failure"]
 Lines = Iterable[str]
@@ -62,9 +62,9 @@ def from_error(step: str, error: FreensError) -> Finding:
     If the error means that a server did not answer, the failure is marked as temporary.
     """
     # A relay answers with HTTP 502 or 503 both for an outage and for a fault in its own set-up. It
-    # adds FOR_THE_RELAYS_OWNER to the second kind, which will not go away by itself.
+    # adds NEEDS_RELAY_ADMIN to the second kind, which will not go away by itself.
     is_unanswered = isinstance(error, (RetriesExhausted, Unanswered))
-    is_transient = is_unanswered and FOR_THE_RELAYS_OWNER not in error.diagnosis.problem
+    is_transient = is_unanswered and NEEDS_RELAY_ADMIN not in error.diagnosis.problem
     return Finding("failure", step, error.diagnosis, is_transient=is_transient)
 
 

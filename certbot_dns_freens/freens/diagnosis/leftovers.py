@@ -105,16 +105,15 @@ def _removal_advice(
     commands = []
     if kept := [each for each in for_sweep if not each.is_sweepable_challenge(ttl)]:
         sentences.append(
-            f"If a record at {show(kept[0].name)} might be your own, `sweep` keeps the record, "
-            "and prints a separate command to delete it."
+            f"`sweep` does not delete a record at {show(kept[0].name)} that you might have added "
+            "yourself. Instead, it prints a separate command to delete that record."
         )
     if for_sweep:
         commands.append(sweep_command(for_sweep[0].zone.name, credentials))
     if at_alias_target:
         sentences.append(
-            f"The TXT records at {show(at_alias_target[0].name)} might be records that you added "
-            "yourself. There is one command for each of them, so skip the command for any record "
-            "that you still need."
+            f"Each TXT record at {show(at_alias_target[0].name)} has its own command below. Skip "
+            "the command for any record that you added yourself and still need."
         )
         commands += dict.fromkeys(removal_command(each, credentials) for each in at_alias_target)
     sentences.append(

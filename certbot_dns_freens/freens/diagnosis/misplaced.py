@@ -76,7 +76,7 @@ def explain_misplaced(facts: MisplacedName) -> Misplaced:
     problem = found.problem
     if len(facts.chain) > 1:
         first, last = show(facts.chain[0]), show(facts.chain[-1])
-        problem = f"{first} is an alias (CNAME) of {last}. That target cannot be used: {problem}"
+        problem = f"{first} is an alias (CNAME) of {last}. That target cannot be used. {problem}"
     return error_class(problem, found.remedy, found.records)
 
 
@@ -89,7 +89,7 @@ def explain_undelegated(
 
     That fix is risky if another DNS provider currently serves the zone and the zone is a
     second-level domain, such as example.com. The domain's website and mail could stop working. For
-    such a zone, the message first suggests a safer fix: a CNAME record that sends only the
+    such a zone, the message also suggests a safer fix: a CNAME record that sends only the
     `_acme-challenge` queries to FreeNS. The `alias` argument describes that fix.
     """
     lookup = zone_delegation.lookup
@@ -107,10 +107,10 @@ def explain_undelegated(
         problem = f"{name} is delegated to {servers}, not to FreeNS."
         if alias and is_registry(zone_cut.parent_name) and not lookup.error:
             remedy = (
-                "There are two fixes. The safest fix is a CNAME record. The other fix is to move "
-                "the whole domain: first copy all its records to FreeNS, so that its website and "
-                f"mail keep working, and then set the name servers to {names_of(FREENS_SERVERS)} "
-                f"at the registrar. For the CNAME record, do the following. {alias.remedy}"
+                "You could move the whole domain to FreeNS: first copy all its records, so that "
+                "its website and mail keep working, and then set the name servers to "
+                f"{names_of(FREENS_SERVERS)} at the registrar. But the safest fix is to move only "
+                f"the challenges, with a CNAME record. {alias.remedy}"
             )
             return Diagnosis(problem, remedy, alias.records)
         return Diagnosis(
@@ -132,8 +132,8 @@ def explain_undelegated(
     delete_copy = ""
     if lookup.found("SOA"):
         delete_copy = (
-            f" The DNS provider of {show(zone_cut.name)} also has a separate zone named {name}. "
-            f"Delete the zone {name} at that provider."
+            f" Next, at the DNS provider of {show(zone_cut.name)}, delete the separate zone "
+            f"{name} that still exists there."
         )
     return Diagnosis(
         f"The zone {name} is in your FreeNS account, but is not delegated to FreeNS.",
@@ -188,8 +188,8 @@ def cname_lookup_failed(lookup: Lookup, account: str, cause: FreensError) -> Una
     """
     found = explain_failed_lookup(lookup, "record", "").diagnosis
     return Unanswered(
-        f"Cannot look up the CNAME record of {show(lookup.name)}: {cause}. That name needs a "
-        f"CNAME record, because it is not in any zone of {account}. {found.problem}",
+        f"Cannot look up the CNAME record of {show(lookup.name)}: {cause}. {found.problem} The "
+        f"lookup is needed because the name is not in any zone of {account}.",
         found.remedy,
     )
 
@@ -207,7 +207,8 @@ def _explain_delegated_subzone(facts: MisplacedName) -> Diagnosis:
     )
     problem = (
         f"{show(name)} is not served by your FreeNS account, because the zone "
-        f"{show(ns_record.zone.name)} delegates it to other name servers with `{records}`."
+        f"{show(ns_record.zone.name)} delegates it to other name servers. The delegation is "
+        f"`{records}`."
     )
     if facts.lookup.error and not facts.lookup.port_53_blocked:
         problem += f" The delegation does not work: {facts.lookup.error}."
@@ -268,8 +269,9 @@ def _suggest_alias(facts: MisplacedName) -> Diagnosis:
     target_zone = candidates[0] if candidates else below(source.parent(), "acme")
     if facts.host_records:
         steps.append(
-            f"Give {domain} its own records, as shown below. It now resolves through a wildcard, "
-            "and that will stop working when you add the CNAME record."
+            f"Add the first records below, which give {domain} its own addresses. Without them, "
+            "it would stop resolving when you add the CNAME record, because it depends on a "
+            "wildcard."
         )
     if not (ready or unused):
         steps.append(f"Add the zone {show(target_zone)} to your FreeNS account.")
@@ -303,7 +305,7 @@ def _explain_unregistered_domain(lookup: Lookup) -> Diagnosis | None:
         )
     domain = [name for name in ancestors(lookup.name) if not is_registry(name)] or [lookup.name]
     return Diagnosis(
-        f"{show(domain[-1])} is not registered, or is suspended: the name servers of "
+        f"{show(domain[-1])} is not registered, or is suspended. The name servers of "
         f".{show(lookup.zone_cut.name)} answer that the domain does not exist.",
         "Check the spelling. If the domain has expired or is on hold, renew it at its registrar.",
     )

@@ -26,8 +26,8 @@ def explain_wildcard_refusal(conflict: WildcardConflict, reason: str) -> Diagnos
     app.example.com. `conflict` names that host. `reason` says why the plugin cannot prevent this.
     """
     problem = (
-        f"{_describe_outage(conflict, 'would stop')} The usual workaround is to put the TXT "
-        f"record at {show(conflict.wildcard)} itself, but that is not possible here: {reason}."
+        f"{_describe_outage(conflict, 'would stop')} Normally this tool avoids that by adding the "
+        f"TXT record to the wildcard itself. It cannot do so here, because {reason}."
     )
     return explain_wildcard_failure(conflict, problem)
 

@@ -57,9 +57,9 @@ def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
         )
     if layout.is_archive_of_another_certificate(archive, cert):
         remedy = (
-            f"The directory {archive} also holds the files of another certificate. In "
-            f"{lineage.path}, set archive_dir to the directory that this certificate's symlinks "
-            "point to, or to a new directory."
+            "The archive_dir setting is probably wrong, because another certificate uses that "
+            f"directory. In {lineage.path}, set archive_dir to the directory that this "
+            "certificate's symlinks point to, or to a new directory."
         )
         yield failure("renewal", problem, remedy)
         return

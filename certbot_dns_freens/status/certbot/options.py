@@ -101,7 +101,10 @@ def check_server(lineage: Lineage) -> Iterator[Finding]:
     if is_staging_server(lineage.server) and not is_staging_server(stored):
         yield host_finding(failure("renewal", problem, remedy))
     else:
-        remedy += " If you want to use the new CA, request the certificate again from that CA."
+        remedy += (
+            " After that, if you do want to use the new CA, request the certificate again from "
+            "that CA."
+        )
         yield host_finding(warning("renewal", problem, remedy))
 
 

@@ -174,7 +174,7 @@ def test_set_copies_wildcard_addresses_of_other_type_to_new_name(host, star, kin
 
 def test_set_of_new_wildcard_keeps_parent_address_and_prints_commands_for_other_records(host, star):
     output = acme(host, "set", f"*.preview.{ZONE}", "A", NEW[0]).ends(
-        0, "If those names still need the wildcard's records"
+        0, "To keep the records that those names would lose"
     )
     assert served_addresses(f"preview.{ZONE}") == OLD
     paste(host, output)
@@ -233,7 +233,7 @@ def test_command_for_parent_name_repeats_options_and_mentions_other_type(lab, ho
 )
 def test_set_suggests_no_command_when_name_already_has_new_address(host, star, name, addresses):
     output = acme(host, "set", f"{name}.{ZONE}", "A", *addresses).ends(
-        0, f"no longer applies to b.{ZONE}, {HAS_COPY}"
+        0, f"{STAR} from applying to b.{ZONE}, {HAS_COPY}"
     )
     assert suggested_commands(output) == []
 

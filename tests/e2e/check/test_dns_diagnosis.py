@@ -133,7 +133,11 @@ def expired_domain_outside_the_account(lab):
 
 def domain_at_another_provider(lab):
     lab.account.add_zone("example.com", served=False)
-    phrases = ["The safest fix is a CNAME record", "first copy all its records", "at the registrar"]
+    phrases = [
+        "the safest fix is to move only the challenges",
+        "first copy all its records",
+        "at the registrar",
+    ]
     return Case(phrases, replace_in(lab.registrar["example.com."]), "example.com")
 
 
@@ -171,7 +175,7 @@ def parents_provider_also_serves_the_zone(lab):
         del lab.registrar[f"{ZONE}."]
         lab.registrar["example.com."] += records
 
-    return Case([f"a separate zone named {ZONE}. Delete the zone {ZONE} at that provider"], fix)
+    return Case([f"delete the separate zone {ZONE} that still exists there"], fix)
 
 
 def working_subzone_elsewhere(lab):

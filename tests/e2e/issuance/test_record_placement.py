@@ -160,7 +160,7 @@ def test_a_subzone_delegated_out_of_the_account_is_refused(lab, host, server):
         lab,
         host,
         f"_acme-challenge.sub.{ZONE}",
-        f"delegates it to other name servers with `sub.{ZONE}. NS",
+        f"delegates it to other name servers. The delegation is `sub.{ZONE}. NS",
     )
 
 

@@ -97,9 +97,9 @@ def test_reuse_key_keeps_key_or_refuses_to_order(lab, host):
         assert file(host, ".key").read_bytes() == key
     else:
         status(host, "-q").ends(
-            1, f"{WWW} has to be removed, and this version of lego needs a new key"
+            1, f"{WWW} is no longer in DOMAINS, and this version of lego cannot"
         )
-        run(lab, host).ends(1, f"{WWW} has to be removed, and this version of lego needs a new key")
+        run(lab, host).ends(1, f"{WWW} is no longer in DOMAINS, and this version of lego cannot")
         assert file(host, ".key").read_bytes() == key
         run(lab, host, "--force").ends(0)
     assert pki.names_in(file(host, ".crt")) == {ZONE}

@@ -114,7 +114,7 @@ def test_pem_that_cannot_be_written_is_reported_and_does_not_stop_renewal(lab, h
     path, first = file(host, ".pem"), file(host, ".crt").read_bytes()
     backup = path.read_bytes()
     cause = {
-        "without its key": "is not updated, because it contains no private key",
+        "without its key": "was not overwritten, because it contains no private key",
         "broken symlink": "is a broken symlink",
     }
     cause = f"{path} {cause.get(trouble, 'holds an older certificate')}"
@@ -279,7 +279,7 @@ def test_hook_that_reencrypts_a_taken_over_pfx_works_once_its_password_is_config
     export_pfx(host, "other")
     hook = reencrypting_hook(host, "other")
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2' {hook}")
-    renew(host).ends(1, NO_PASSWORD, "use the original password, not the new one")
+    renew(host).ends(1, NO_PASSWORD, "the password that the file has before the hook runs")
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2 --pfx.pass changeit' {hook}")
     assert run(lab, host).ends(0) == run(lab, host, "--force").ends(0) == ""
     assert_pfx_is_fresh(host, b"other")

@@ -246,7 +246,7 @@ def badly_served_certificates(host, nginx):
     phrases |= {f"old.{ZONE}": "an older", f"proxy.{ZONE}": "should already have been renewed"}
     return phrases | {
         f"unmanaged.{ZONE}": "has expired. certbot will not renew",
-        f"left.{ZONE}": "none of the checked config files lists it",
+        f"left.{ZONE}": "no lego config file was found for it",
     }
 
 

@@ -91,7 +91,7 @@ def served(host, *endpoints, **env):
         ([SITE], (90, -1), True, "failure", "expired on"),
         ([SITE], (90, 91), True, "failure", "not valid yet"),
         (["*.net", "example.net"], (90, 40), True, "failure", f"not for {SITE}"),
-        (["a b", "x\x1b[2J\nok"], (90, 40), True, "failure", "no domain name"),
+        (["a b", "x\x1b[2J\nok"], (90, 40), True, "failure", "lists no DNS names"),
         ([SITE], (90, 40), False, "warning", "does not trust"),
     ],
 )
