@@ -48,7 +48,7 @@ def test_certificate_of_separately_run_config_is_not_overwritten(lab, host):
 
     configure(host, ZONE, "LEGO_FLAGS='-k rsa2048'")
     for _ in range(2):
-        renew(host).ends(1, f"belongs to {app}")
+        renew(host).ends(1, f"belongs to another config file, {app}")
     assert (file(host, ".key").read_bytes(), lab.ca.orders()) == (key, 2)
     app.unlink()
     assert run(lab, host).ends(0) == ""
