@@ -251,7 +251,10 @@ class Account:
         if seconds_left <= 0:
             problem = found.problem
             if self._retry_seconds:
-                problem += f" The time limit for retries ({self._retry_seconds} s) has passed."
+                problem += (
+                    " Automatic retries have stopped at their time limit of "
+                    f"{self._retry_seconds} s."
+                )
             raise RetriesExhausted(problem, found.remedy, error.status)
         if error.retry_after > min(seconds_left + 1, MAX_RETRY_AFTER_SECONDS):
             limit = min(self._retry_seconds, MAX_RETRY_AFTER_SECONDS)

@@ -151,7 +151,7 @@ class Lookup(NamedTuple):
 class Delegation(NamedTuple):
     """The delegation of a zone, as seen in the public DNS.
 
-    `lookup` is the iterative lookup of the zone's SOA record. `foreign` lists the zone's name
+    `lookup` holds the result of querying the zone's SOA record. `foreign` lists the zone's name
     servers that do not belong to FreeNS, and can be empty.
     """
 

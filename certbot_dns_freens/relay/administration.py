@@ -163,9 +163,9 @@ def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameCh
         raise FreensError(
             f"Cannot grant {SUBTREE}{show(base)} (the domain and all its subdomains), because "
             f"{show(base)} is not in any zone of {account.describe()}.",
-            f"The prefix {SUBTREE} works only for domains that FreeNS hosts. If a domain is hosted "
-            "elsewhere and its _acme-challenge CNAME record points to FreeNS, grant that domain "
-            f"without the {SUBTREE} prefix.",
+            f"A name like {SUBTREE}example.com works only if FreeNS hosts the domain. If a domain "
+            "is hosted elsewhere and its _acme-challenge CNAME record points to FreeNS, use the "
+            "plain domain name instead.",
         )
     return []
 
@@ -267,7 +267,9 @@ def _warn_about_refusals(
         except Refusal as refusal:
             advice = refusal.detail if isinstance(refusal.detail, Diagnosis) else refusal.reason
             logger.warning(
-                "The relay will refuse challenges for %s. %s", show(chain[0].parent()), advice
+                "The relay will refuse challenges for %s, for the following reason. %s",
+                show(chain[0].parent()),
+                advice,
             )
         else:
             if chain[-1] in shared:
@@ -342,7 +344,7 @@ def _without(grant: Grant, names: Names) -> Grant:
         remedy = f"The host's granted names are: {', '.join(grant.names) or 'none'}."
         if grant.subtrees:
             remedy += (
-                f" An entry that starts with {SUBTREE} includes all subdomains. You can revoke "
+                f" An entry like {SUBTREE}example.com includes all subdomains. You can revoke "
                 "that whole entry, but not just one of its subdomains."
             )
         raise FreensError(

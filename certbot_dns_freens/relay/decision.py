@@ -305,14 +305,16 @@ def _wildcard_refusal_reason(
     # CNAME record such as `_acme-challenge.example.org CNAME x.example.com`.
     base = wildcard.parent()
     if not grant.covers(base):
-        return "this host could then get certificates for domains that are not granted to it"
+        return (
+            f"host {grant.host} could then get certificates for domains that are not granted to it"
+        )
     zone_records = snapshot.zone_records(zone)
     for target in foreign_alias_targets(grant, snapshot):
         if target.is_subdomain(base):
             missing = names_created_by(zone_records, zone.name, target)
             if target == wildcard or (missing and missing[0].parent() == base):
                 return (
-                    f"another domain has a CNAME record that points to {show(target)}, so this "
-                    "host could get a certificate for that domain without permission"
+                    f"another domain has a CNAME record that points to {show(target)}, so host "
+                    f"{grant.host} could get a certificate for that domain without permission"
                 )
     return why_unusable(zone_records, wildcard, values)

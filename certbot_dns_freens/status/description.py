@@ -16,8 +16,9 @@ from ..freens.errors import Diagnosis
 class HostFinding(Finding):
     """A problem that affects several certificates, such as a bad API key or an error in cli.ini.
 
-    The `status` command does not suggest ignoring a certificate for this kind of problem, because
-    the other certificates would still have the problem.
+    When a problem affects only one certificate, the `status` command explains how to turn off that
+    certificate's alerts. That advice is left out for a `HostFinding`, because the other
+    certificates would still have the problem.
     """
 
 

@@ -88,9 +88,9 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
             continue
         if os.path.exists(path) and not has_key(path):
             plan.obstacles[path] = (
-                f"{path} was not overwritten, because it contains no private key and might be "
-                "readable by other users. The new version would contain the private key. To "
-                "allow the new version, move or delete the file."
+                f"{path} was not overwritten, because lego would add the private key to this "
+                "file, which other users might be able to read. The file now contains no private "
+                "key. To allow the change, move or delete the file."
             )
         elif name == "pfx" and pfx_obstacle:
             plan.obstacles[path] = f"{path} cannot be written, because {pfx_obstacle}"
@@ -125,9 +125,9 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
             problem = plan.obstacles[path]
         elif is_up_to_date is False:
             problem = (
-                f"{path} holds an older certificate than {stored.file('.crt').name}. If you "
-                f"create the .{name} file yourself, add the command that creates it to "
-                "RELOAD_HOOK. If nothing uses the file, delete it."
+                f"{path} holds an older certificate than the current one in "
+                f"{stored.file('.crt').name}. If you create the .{name} file yourself, add the "
+                "command that creates it to RELOAD_HOOK. If nothing uses the file, delete it."
             )
         elif was_delivered and _was_deleted(stored, name, path):
             problem = (
@@ -140,8 +140,8 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
         ignore = f"To make lego-renew ignore .{name} files, put --{name}=false in LEGO_FLAGS."
         if name in conf.extra_formats:
             is_blocked = _is_broken_symlink(path) or path in plan.obstacles
-            when = "Or, after you have fixed the problem," if is_blocked else "Or"
-            remedy = f"{ignore} {when} renew the certificate and write a new .{name} file with:"
+            when = "After you have fixed the problem, you" if is_blocked else "You"
+            remedy = f"{ignore} {when} can renew the certificate and write a new .{name} file with:"
             yield Diagnosis(problem, remedy, (), [conf.force_command])
         else:
             flags = "--pfx and --pfx.pass PASSWORD" if name == "pfx" else "--pem"

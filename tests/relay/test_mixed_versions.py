@@ -110,5 +110,9 @@ def test_status_fails_at_once_only_if_the_relays_operator_must_act(
         lab.api.fail("*", 503)
     else:
         stopped_relay.hosts.write_text("")
-    status(host, FREENS_RETRY_TIMEOUT=0, **versions.host_env).ends(code, *phrases)
+    output = status(host, FREENS_RETRY_TIMEOUT=0, **versions.host_env).ends(code, *phrases)
+    if versions.is_relay_old:  # The host is the current release.
+        text = " ".join(output.split())
+        assert ("The relay's administrator must fix this." in text) == bool(code)
+        assert ("Try again later." in text) != bool(code)
     versions.assert_old_code_ran("certbot_dns_freens/cli/status")

@@ -45,7 +45,7 @@ def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str
         f"{lead}Choose one of three fixes. (1) If a certificate for "
         f"{show(conflict.wildcard)} would cover your domain, request that instead. "
         f"(2) Set `dns_freens_allow_hiding = yes`, and accept that {host} stops resolving for up "
-        f"to an hour at each renewal. (3) Give {host} its own DNS records:"
+        f"to an hour at each renewal. (3) Give {host} its own copies of the wildcard's records:"
     )
     return with_records(problem, remedy, conflict.copies)
 
@@ -75,11 +75,10 @@ def explain_wildcard_outage(conflict: WildcardConflict, zone: Name) -> Diagnosis
 
 
 def with_records(problem: str, remedy: str, records: Iterable[Record]) -> Diagnosis:
-    """Return a diagnosis that asks the user to add some DNS records.
+    """Return a message that asks the user to add some DNS records.
 
-    If `records` includes A or AAAA records, the diagnosis also has `freens-acme set` commands that
-    add those address records. Records of other types are listed after the commands, as shell
-    comments.
+    For A and AAAA records, the message shows `freens-acme set` commands that the user can paste
+    into a shell. Other records are only listed, because the user has to add them by hand.
     """
     lines = []
     comments = []

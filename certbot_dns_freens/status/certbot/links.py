@@ -51,15 +51,15 @@ def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
     )
     if bad_links[0].is_symlink():
         problem = (
-            f"The symlinks in {bad_links[0].parent} do not point into {archive}, which is the "
-            "certificate's archive directory. As a result, certbot requests a new certificate on "
-            "every run, but never updates the symlinks."
+            f"The symlinks in {bad_links[0].parent} do not point into the configured archive "
+            f"directory, {archive}. As a result, certbot requests a new certificate on every run, "
+            "but never updates the symlinks."
         )
     if layout.is_archive_of_another_certificate(archive, cert):
         remedy = (
-            "The archive_dir setting is probably wrong, because another certificate uses that "
-            f"directory. In {lineage.path}, set archive_dir to the directory that this "
-            "certificate's symlinks point to, or to a new directory."
+            "Another certificate uses the configured directory, so the configuration is probably "
+            f"wrong. In {lineage.path}, set archive_dir to the directory that this certificate's "
+            "symlinks point to, or to a new directory."
         )
         yield failure("renewal", problem, remedy)
         return

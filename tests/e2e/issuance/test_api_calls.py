@@ -78,7 +78,7 @@ def test_cleanup_succeeds_when_delete_response_is_lost(lab, host):
 def test_retries_back_off_and_stop_at_the_retry_timeout(lab, host):
     lab.api.fail("POST", 500)
     run = host.present(NAME, VALUE, FREENS_RETRY_TIMEOUT=12)
-    run.ends(1, "HTTP 500: injected fault", "time limit for retries (12 s)")
+    run.ends(1, "HTTP 500: injected fault", "time limit of 12 s")
     times = [request.time for request in lab.api.calls("POST")]
     pauses = [later - earlier for earlier, later in zip(times, times[1:])]
     assert 2 <= len(pauses) <= 6

@@ -172,7 +172,7 @@ def certificates_with_dns_faults(lab, host):
     faults = {
         "does not let": ['@ CAA 0 issue "other.test"'],
         "marks it as critical": ['@ CAA 128 unknown "tag"'],
-        "refuses: a parameter": [allowed("; flaw")],
+        "refuses: one of its parameters": [allowed("; flaw")],
         "allows only specific": [allowed("; accounturi=https://ca.example.net/1")],
         "is a CNAME that points to": ["www CNAME platform.example.net"],
         "loop": ["www CNAME loop.example.net"],
