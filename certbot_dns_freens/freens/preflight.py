@@ -29,8 +29,8 @@ logger = logging.getLogger(__name__)
 def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
     """Check for problems before the challenges' TXT records are created.
 
-    Raise FreensError if DNSSEC validation is certain to fail, or if a TXT record has a conflict
-    with a wildcard DNS record. For less serious problems, log a warning.
+    Raise FreensError if DNSSEC validation is certain to fail, or if a conflict between a TXT record
+    and a wildcard DNS record cannot be avoided. For less serious problems, log a warning.
 
     `values` maps the location of each planned record to its TXT values. `ttl` is the configured TTL
     for the records.

@@ -86,9 +86,9 @@ def check_local_ports(
 ) -> dict[str, PortResult]:
     """Compare the certificates on disk with the certificates that this machine's TLS ports serve.
 
-    `descriptions` lists the certificates on disk. Return a dict. Each key is the path of a
-    certificate's file. Each value holds the ports that serve that certificate, and a list of
-    problems.
+    `descriptions` lists the certificates on disk. Return a dict. Each key is the path that
+    identifies a certificate (its `source` attribute). Each value holds the ports that serve that
+    certificate, and a list of problems.
 
     The check sends each domain name as SNI, but SNI cannot be a wildcard such as *.example.com.
     `wildcard_hosts` provides real host names to send for the wildcards, such as app.example.com.
