@@ -21,6 +21,8 @@ SECRET_EXPIRED = (
 )
 MAX_UNAUTHENTICATED_LINES = 20
 SUMMARY_SECONDS = 10
+# This leaves room for a full explanation, followed by the commands that fix the problem.
+MAX_LOGGED_CHARACTERS = 4000
 
 
 class Refusal(Exception):
@@ -66,7 +68,8 @@ class Refusal(Exception):
         line = " ".join(f"{subject}: {self.reason} {self.detail}".split())
         level = logging.ERROR if self.status >= 500 else logging.WARNING
         is_unauthenticated = host == UNKNOWN_HOST or self.status == HTTPStatus.UNAUTHORIZED
-        logger.log(level, "%s", printable(line), extra={"is_unauthenticated": is_unauthenticated})
+        line = printable(line, MAX_LOGGED_CHARACTERS)
+        logger.log(level, "%s", line, extra={"is_unauthenticated": is_unauthenticated})
 
 
 def forbidden(reason: str, name: Name, detail: object = "") -> Refusal:

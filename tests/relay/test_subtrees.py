@@ -65,6 +65,8 @@ def test_name_under_an_ungranted_wildcard_works_after_the_suggested_commands(
     assert lab.api.calls("POST") == []
 
     commands = [line for line in printed.splitlines() if line.startswith("  freens-acme set")]
+    # The refusal refers to the relay's log, so the log must have the commands too.
+    assert [command.strip() in relay.process.output for command in commands[:2]] == [True, True]
     env = {"PATH": BIN, "FREENS_API_KEY": KEY}
     host.start("/bin/sh", "-ec", "\n".join(commands[:2]), env=env).ends(0)
     with visitor(app):
