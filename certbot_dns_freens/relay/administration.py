@@ -6,7 +6,6 @@ names that it is allowed to get certificates for.
 
 from __future__ import annotations
 
-import itertools
 import math
 import time
 from dataclasses import replace
@@ -208,6 +207,16 @@ def _report_granted_names(grant: Grant, names: Names) -> None:
             )
 
 
+def _names_within(grant: Grant, base: Name) -> list[str]:
+    """Return the granted names that are `base` or one of its subdomains, formatted for display.
+
+    A granted name is also included if one of its CNAME targets is under `base`.
+    """
+    chains = [chain for chain in grant.chains if any(name.is_subdomain(base) for name in chain)]
+    subtrees = [subtree for subtree in grant.subtrees if subtree.is_subdomain(base)]
+    return [*map(describe, chains), *(SUBTREE + show(subtree) for subtree in subtrees)]
+
+
 def _warn_about_overlaps(grant: Grant, other: Grant) -> None:
     for chain in grant.chains:
         for other_chain in other.chains:
@@ -222,17 +231,13 @@ def _warn_about_overlaps(grant: Grant, other: Grant) -> None:
                     show(other_chain[0].parent()),
                 )
     for outer, inner in [(grant, other), (other, grant)]:
-        inside = [describe(chain) for chain in inner.chains if any(map(outer.covers, chain))]
-        inside += [SUBTREE + show(base) for base in inner.subtrees if outer.covers(base)]
-        if inside:
-            names = ", ".join(inside)
-            used = [*itertools.chain(*inner.chains), *inner.subtrees]
-            base = next(each for each in outer.subtrees if any(n.is_subdomain(each) for n in used))
-            logger.warning(
-                f"Hosts {outer.host} and {inner.host} can both get certificates for {names}, "
-                f"because the grant of host {outer.host} covers {show(base)} and all its "
-                "subdomains."
-            )
+        for base in outer.subtrees:
+            if names := ", ".join(_names_within(inner, base)):
+                logger.warning(
+                    f"Hosts {outer.host} and {inner.host} can both get certificates for {names}, "
+                    f"because the grant of host {outer.host} covers {show(base)} and all its "
+                    "subdomains."
+                )
         # dns-01 validates example.com and *.example.com with the same TXT record.
         bases = {chain[0].parent() for chain in outer.chains}
         for domain in [*(chain[0].parent() for chain in inner.chains), *inner.subtrees]:

@@ -186,6 +186,14 @@ def test_grant_and_revoke_explain_overlaps_and_invalid_subtrees(lab, relay):
     relay.command("revoke", "web1", PR).ends(1, "can revoke that whole entry")
 
 
+def test_overlap_warning_names_the_subtree_that_covers_each_domain(lab, relay):
+    relay.grant("web2", f"a.one.{ZONE}", f"b.two.{ZONE}")
+    output = relay.grant("web3", f"**.one.{ZONE}", f"**.two.{ZONE}")
+    for domain, base in [("a.one", "one"), ("b.two", "two")]:
+        warning = f"for {domain}.{ZONE}, because the grant of host web3 covers {base}.{ZONE} and"
+        assert warning in output
+
+
 def test_subtree_of_a_parent_domain_includes_the_zone(lab, host, relay):
     relay.grant("web1", "**.example.com")
     certbot_rfc2136(relay, host, [f"app.{ZONE}"])
