@@ -82,8 +82,8 @@ def test_retries_back_off_and_stop_at_the_retry_timeout(lab, host):
     times = [request.time for request in lab.api.calls("POST")]
     pauses = [later - earlier for earlier, later in zip(times, times[1:])]
     assert 2 <= len(pauses) <= 6
-    # The last pause is cut short by the retry timeout.
-    assert all(pause >= least for pause, least in zip(pauses[:-1], [0.4, 0.8, 1.6, 3.2]))
+    # The timeout is long enough that it does not cut any of the first four pauses short.
+    assert all(pause >= least for pause, least in zip(pauses, [0.4, 0.8, 1.6, 3.2]))
 
 
 @pytest.mark.parametrize("as_date", [False, True])
