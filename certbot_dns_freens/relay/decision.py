@@ -11,7 +11,8 @@ A grant for a subtree, written as `**.preview.example.com`, includes preview.exa
 its subdomains. Even inside the subtree, the relay refuses a TXT record that would also validate an
 outside domain. Suppose that `_acme-challenge.shop.example.com` is a CNAME that points to
 `_acme-challenge.a.preview.example.com`. A TXT record at the second name would validate
-shop.example.com, so the relay refuses that record.
+shop.example.com, so the relay refuses that record. For the same reason, the relay refuses a TXT
+record at a wildcard outside the subtree, such as `*.example.com`.
 
 Nothing in this module uses the network. The caller collects the DNS data first.
 """

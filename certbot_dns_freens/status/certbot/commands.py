@@ -117,7 +117,8 @@ def recreate_symlinks_commands(links: Mapping[str, Path], archive: Path) -> list
 
     certbot expects these files to be symlinks into the directory `archive`. Use this function if
     they are regular files, or symlinks that point somewhere else.
-     The commands copy each file into `archive` with the next version number, and replace the
+
+    The commands copy each file into `archive` with the next version number, and replace the
     original with a symlink. For example, `live/site/cert.pem` becomes a symlink to
     `archive/site/cert2.pem`.
 
