@@ -117,7 +117,7 @@ class Plan:
         return duplicates
 
     def wildcard_addresses(self) -> set[str]:
-        """Return the addresses that a wildcard will give `self.name` once its records are deleted.
+        """Return the addresses that `self.name` will get from a wildcard after `freens-acme unset`.
 
         Suppose that the user deletes the only record of app.example.com. That name then resolves
         through *.example.com, so the result holds the addresses of *.example.com. If no wildcard
@@ -168,14 +168,15 @@ def make_plan(
 
 
 def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
-    """Return copies of a wildcard's A and AAAA records, for the names that would lose them.
+    """Return the A and AAAA records to copy from a wildcard, so that no name loses its address.
 
     Suppose that b.example.com gets its address from *.example.com, and that the user adds
     a.b.example.com. As soon as a record exists below b.example.com, the wildcard stops answering
     for b.example.com. So the result holds the wildcard's address records, renamed to b.example.com.
 
-    The user's new name, a.b.example.com, also gets copies, but not of the record type `kind` ("A"
-    or "AAAA"), because the user supplies those addresses.
+    The wildcard also stops answering for the new name, a.b.example.com. `kind` is the record type
+    that the user is setting for that name. If `kind` is "A", the name gets copies of the wildcard's
+    AAAA records. If `kind` is "AAAA", the name gets copies of the A records.
     """
     if aliases := [record for record in conflict.records if record.type == "CNAME"]:
         # A wildcard CNAME has no addresses to copy. The change is safe only if each affected host

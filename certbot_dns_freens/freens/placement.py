@@ -77,7 +77,8 @@ class Placement:
     def is_at_wildcard(self) -> bool:
         """Return True if the TXT record is stored at a wildcard DNS name, such as *.example.com.
 
-        The CA can find such a record, because the wildcard also answers queries for names such as
+        The plugin does this when a record at the usual name would take a site offline. The CA still
+        finds the record, because the wildcard also answers queries for names such as
         _acme-challenge.app.example.com.
         """
         return bool(self.record_name != self.name)
@@ -196,15 +197,16 @@ class Placer:
         )
 
     def _follow_wildcard_cname(self, start: Placement) -> Placement:
-        """Plan a TXT record at a CNAME target instead of at a wildcard name.
+        """Move a planned TXT record from a wildcard name to the wildcard's CNAME target, if needed.
 
-        This is needed if the wildcard, such as *.example.com, has a CNAME record.
+        In some zones, a challenge record has to be stored at a wildcard name, such as *.example.com
+        (see the module `freens.wildcards`). But if *.example.com has a CNAME record, it cannot have
+        a TXT record too. The CA follows the CNAME, so the TXT record can be stored at the CNAME's
+        target.
 
-        A name that has a CNAME record cannot have a TXT record too. `start` is the original plan,
-        and the result is the new plan.
-
-        Return `start` unchanged if the planned name has no CNAME record, or if the CNAME's target
-        does not exist in the FreeNS account.
+        `start` is the original plan, and the result is the new plan. Return `start` unchanged if
+        there is no such CNAME record, or if the CNAME's target does not exist in the FreeNS
+        account.
         """
         # If the target does not exist, the `preflight` function reports the error later.
         end = start
@@ -239,8 +241,9 @@ class Placer:
     def _listed_entries(self, name: Name, value: str) -> list[Entry]:
         """Find the TXT records that contain `value`, using only the FreeNS API.
 
-        The search covers `name` and every wildcard that could match `name`. If nothing is found and
-        one of those names is a CNAME, the search is repeated at the CNAME's target.
+        The plugin sometimes stores a challenge at a wildcard name, such as *.example.com. So the
+        search covers `name` and every wildcard that could match `name`. If nothing is found and one
+        of those names is a CNAME, the search is repeated at the CNAME's target.
         """
         names = [name]
         # The loop appends CNAME targets to `names`, and visits them too.

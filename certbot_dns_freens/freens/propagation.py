@@ -60,9 +60,12 @@ class Propagation:
         First the name servers must publish the values. Then any older answer in the CA's DNS cache
         must expire.
 
-        If those values include the values of other ACME clients, also pass `own_values` (the
-        caller's values) and `own_counts` (the caller's number of challenges at each name). These
-        arguments are used to detect other certificate orders at the same name.
+        Some callers pass every TXT value at a name to the constructor, including the values of
+        other ACME clients. Such a caller must also pass these two arguments, which are used to
+        detect other certificate orders:
+
+        - `own_values`: the TXT values that the caller itself created.
+        - `own_counts`: the number of challenges that the caller has at each name.
         """
         seconds = self.wait_for_servers(self._account.settings.propagation_timeout, own_values)
         if own_counts is None:
@@ -75,12 +78,14 @@ class Propagation:
     def wait_for_servers(
         self, timeout: int, own_values: Collection[str] | None = None
     ) -> SecondsByServer:
-        """Poll until every name server returns every TXT value, for up to `timeout` seconds.
+        """Poll until every name server returns the expected TXT values, or `timeout` expires.
 
-        Some of the TXT values might belong to another ACME client, which can delete them at any
-        time. To avoid waiting for a deleted value, pass this client's TXT values as `own_values`.
-        If a value is not in `own_values` and has been deleted from FreeNS, this method stops
-        waiting for that value.
+        Some callers expect every TXT value at a name, including the values of other ACME clients.
+        Another client can delete its value at any time, and the wait for that value would then time
+        out.
+
+        To avoid this, such a caller passes its own TXT values as `own_values`. The method then
+        checks FreeNS regularly, and stops waiting for any value that another client has deleted.
         """
         targets = list(self._targets.values())
         if not (targets and timeout):
@@ -147,9 +152,12 @@ class Propagation:
             self._account.deadline.sleep(pause)
 
     def _drop_deleted_values(self, own_values: Collection[str]) -> None:
-        """Stop waiting for other ACME clients' TXT values, if they have been deleted from FreeNS.
+        """Stop waiting for TXT values that another ACME client has deleted from FreeNS.
 
-        Keep waiting for this client's values, which are listed in `own_values`.
+        Some callers wait for every TXT value at a name, including the values of other ACME clients.
+        Once such a value is deleted, the name servers might never return it.
+
+        `own_values` lists this client's own values, which are always waited for.
         """
         # Try once with a short timeout, because the wait must not depend on the API. The next
         # progress report tries again.
@@ -218,9 +226,12 @@ def names_shared_with_other_orders(
     Suppose that the current order has one challenge at _acme-challenge.example.com, but two dns-01
     values are found there. The second value must come from another order.
 
-    `own_counts` is the number of challenges that the current order has at each name. `wanted` holds
-    the TXT values that this process waited for, and `seen` holds all the values that its DNS
-    queries returned.
+    `own_counts` is the number of challenges that the current order has at each name. To count the
+    values that exist, this function combines three sources:
+
+    - The zone's records in the FreeNS API.
+    - `wanted`: the TXT values that were expected on the name servers.
+    - `seen`: the TXT values that the name servers actually returned.
     """
     all_wanted = set().union(*wanted.values())
     found: dict[Name, set[str]] = {}

@@ -42,8 +42,9 @@ def challenge_ttl(name: Name, setting: int, *, is_fallback_name: bool = False) -
     This is normally `setting`, the TTL that the user has configured.
 
     When the plugin cannot use the usual `_acme-challenge` name, it uses a "fallback name", such as
-    *.example.com. The user's own records are at that name too, so the TTL there is always 60
-    seconds. That fixed TTL helps the clean-up code to recognize the challenge record.
+    *.example.com. The user might have their own TXT records at that name, and the clean-up code
+    must not delete those. To make its own record recognizable, the plugin always gives that record
+    a TTL of 60 seconds.
     """
     return WILDCARD_TTL if is_fallback_name or name.is_wild() else setting
 
@@ -178,9 +179,10 @@ class ZoneRecords:
     def digests(self, name: Name, *, is_fallback_name: bool = False) -> list[Record]:
         """Return the TXT records at `name` that contain dns-01 values.
 
-        Pass `is_fallback_name=True` if `name` is the target of a wildcard CNAME. The user might
-        have their own TXT records there, so only records with the plugin's fixed TTL of 60 seconds
-        are returned.
+        In some zones, the plugin cannot use the usual `_acme-challenge` name, and creates the
+        record at a "fallback name". The user might have similar TXT records of their own at that
+        name. So with `is_fallback_name=True`, only records with the plugin's fixed TTL of 60
+        seconds are returned.
         """
         # At a wildcard, and at the target of a wildcard CNAME, the plugin always uses WILDCARD_TTL.
         # A record there with another TTL belongs to the user.

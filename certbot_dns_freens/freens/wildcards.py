@@ -118,8 +118,9 @@ def choose_wildcard(conflict: WildcardConflict | None, *, allow_hiding: bool) ->
     Return None, which means "use the usual name", in these cases:
 
     - `conflict` is None, so there is no problem.
-    - An old challenge record already stops the wildcard from answering, so the CA would not find a
-      TXT record at *.example.com.
+    - An earlier run has left a record at _acme-challenge.app.example.com. That name now exists, so
+      the wildcard no longer matches the CA's query, and a TXT record at the wildcard would be
+      useless.
     - `allow_hiding` is True: the user accepts that app.example.com is offline during the challenge.
     """
     if conflict is None or conflict.is_already_offline or allow_hiding:

@@ -147,14 +147,17 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
 
 
 def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameChain]:
-    """Find where the challenge record for a made-up subdomain of `base` would be created.
+    """Return sample data for a trial challenge at a made-up subdomain of `base`.
 
-    Return a list with one CNAME chain. If `base` is example.com, the chain starts at
-    _acme-challenge.any-new-name.example.com.
+    If `base` is example.com, the trial uses the name _acme-challenge.any-new-name.example.com. The
+    result is a list with one tuple. The tuple holds that name, followed by its CNAME targets, if it
+    has any.
 
-    This is possible only if `base` is in a FreeNS zone. If FreeNS hosts only a zone below `base`,
-    such as dev.example.com, return an empty list. If FreeNS hosts nothing at or below `base`, raise
-    an error, because the relay could not create challenge records for those names.
+    If `base` is not in a FreeNS zone, no trial is possible. There are two cases:
+
+    - If FreeNS hosts a zone below `base`, such as dev.example.com, return an empty list.
+    - If FreeNS hosts no such zone, raise an error, because the relay could not create challenge
+      records for any subdomain of `base`.
     """
     if account.zone_for(base):
         return [placer.place(challenge_name(below(base, "any-new-name"))).chain]

@@ -11,8 +11,11 @@ A grant for a subtree, written as `**.preview.example.com`, includes preview.exa
 its subdomains. Even inside the subtree, the relay refuses a TXT record that would also validate an
 outside domain. Suppose that `_acme-challenge.shop.example.com` is a CNAME that points to
 `_acme-challenge.a.preview.example.com`. A TXT record at the second name would validate
-shop.example.com, so the relay refuses that record. For the same reason, the relay refuses a TXT
-record at a wildcard outside the subtree, such as `*.example.com`.
+shop.example.com, so the relay refuses that record.
+
+In some zones, a challenge record has to be stored at a wildcard name, such as `*.example.com` (see
+the module `freens.wildcards`). A record there validates every domain that the wildcard matches. So
+the relay allows that record only if the host's subtree includes the whole wildcard.
 
 Nothing in this module uses the network. The caller collects the DNS data first.
 """
@@ -299,8 +302,9 @@ def _wildcard_refusal_reason(
 
     Return None if the record is allowed, or else the reason for refusing it.
 
-    A wildcard such as *.example.com answers the `_acme-challenge` queries for many domains. The
-    client needs permission for all of those domains.
+    In some zones, a challenge record has to be stored at a wildcard name, such as *.example.com.
+    That wildcard answers the `_acme-challenge` queries for many domains, so the client needs
+    permission for all of those domains.
     """
     # A TXT record at the wildcard would also validate an unrelated domain if that domain has a
     # CNAME record such as `_acme-challenge.example.org CNAME x.example.com`.

@@ -27,10 +27,11 @@ CnameChain = tuple[Name, ...]
 class Grant:
     """The secret and the permissions of one relay client.
 
-    The main fields are:
+    The user can grant the client a single domain, or a domain with all of its subdomains. The main
+    fields are:
 
-    - `chains`: one tuple for each domain that was granted without its subdomains. The tuple holds
-      the domain's `_acme-challenge` name, and then any CNAME targets of that name.
+    - `chains`: one tuple for each single domain. The tuple holds the domain's `_acme-challenge`
+      name, and then any CNAME targets of that name.
     - `subtrees`: the domains that were granted with all of their subdomains.
     - `old_secret`: the previous secret, after the user has run the `rotate` command.
     - `overlap_ends`: the Unix time when `old_secret` expires.

@@ -123,14 +123,13 @@ class Relay:
     ) -> AccountSnapshot:
         """Fetch the DNS records that the relay needs to authorize a request.
 
-        The result always covers the zones that contain `names`.
+        The result always includes the zones that contain `names`.
 
-        `grant` lists the domains that the client is allowed to use. If it allows a domain and all
-        its subdomains, every other zone of the FreeNS account is fetched too, because a CNAME in
-        one of those zones might point to an allowed subdomain.
+        `grant` lists the domains that the client is allowed to use. If `grant` has an entry for a
+        whole tree of subdomains, the result includes every zone of the FreeNS account.
         """
         # A name in another zone, such as _acme-challenge.example.org, might be a CNAME that points
-        # to one of those subdomains. By writing a TXT record there, the client could validate
+        # to a granted subdomain. By writing a TXT record there, the client could validate
         # example.org. The relay can prevent this only if it knows about the CNAME.
         records_by_zone = account.records_by_zone(filter(None, map(account.zone_for, names)))
         if grant.subtrees:
@@ -263,11 +262,14 @@ class HostRequest:
         self._state.save()
 
     def _follow_cnames(self, name: Name) -> dict[Name, Name]:
-        """Look up where the CA will search for the requested TXT record.
+        """Look up where the CA will search for the TXT record that the client has requested.
 
-        First find the client's `_acme-challenge` names that the request is for: either `name`
-        itself, or the names that point to `name` with a CNAME. Return a dict that maps each of them
-        to the end of its CNAME chain, such as {_acme-challenge.app.example.com: acme.example.com}.
+        `name` is the DNS name in the client's request. Return a dict that maps each
+        `_acme-challenge` name for that request to the end of its CNAME chain.
+
+        For example, suppose that _acme-challenge.app.example.com is a CNAME that points to
+        acme.example.com. The client can send either of those two names. In both cases, the result
+        is {_acme-challenge.app.example.com: acme.example.com}.
 
         If a chain ends outside the FreeNS account, log a warning and skip that chain.
         """

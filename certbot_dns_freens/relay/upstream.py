@@ -36,9 +36,11 @@ class CoalescingClient(HttpClient):
 
     When a hundred relay clients renew at the same time, FreeNS receives only a few requests.
 
-    A thread never reuses a request that is already in progress. It waits for the next request and
-    shares that response with the other waiting threads, so the data is always fresh. The list of
-    zones is different: it is cached for 30 seconds.
+    Suppose that one request for a zone's records is in progress, and ten more threads ask for the
+    same records. The first response might be too old for those threads. So they wait until the
+    first request has finished, and then all ten share one new request.
+
+    The list of zones is different: it is cached for 30 seconds.
     """
 
     def __init__(self, settings: Settings) -> None:

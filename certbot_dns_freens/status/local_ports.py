@@ -137,8 +137,10 @@ def _check_served_instead(
     - `others`: the certificates that the local TLS ports serve for the same domains.
     - `serials`: the serial numbers of all certificates on disk.
 
-    A served certificate is reported if `stored` is a renewal of it. It is also reported if it is
-    overdue for renewal and matches no certificate on disk.
+    Two kinds of served certificate are reported:
+
+    1. An earlier version of `stored`. The server was not reloaded after a renewal.
+    2. A certificate that was not found on disk, and is overdue for renewal.
     """
     former_serials = {description.previous_serial}
     if others and description.archive:

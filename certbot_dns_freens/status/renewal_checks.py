@@ -121,12 +121,15 @@ def _has_no_domain_at_freens(description: CertificateDescription, placer: Placer
 
 
 def _downgrade_if_not_urgent(finding: Finding, description: CertificateDescription) -> Finding:
-    """If `finding` is a temporary problem that is not urgent, lower its severity to "notice".
+    """Lower the severity of a temporary problem to "notice", unless the problem is urgent.
 
-    A notice does not alert the user. All other findings are returned unchanged.
+    The severities "warning" and "failure" both alert the user, but "notice" does not. For a
+    temporary problem, such as a server that does not answer, the rules are:
 
-    A temporary warning is never urgent, because it means only that a check could not run. A
-    temporary failure is urgent if the next renewal is within a week.
+    - A "warning" always becomes a "notice", because it means only that a check could not run.
+    - A "failure" becomes a "notice" if the next renewal is more than a week away.
+
+    All other findings are returned unchanged.
     """
     certificate = description.certificate
     if not (finding.is_transient and certificate):

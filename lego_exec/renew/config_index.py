@@ -94,9 +94,11 @@ class ConfigIndex:
     def find_stems(self, conf: LegoConf, search_terms: Iterable[str]) -> set[str]:
         """Search LEGO_PATH for certificate files that might belong to the config file `conf`.
 
-        Return the file names without extension, such as {"app.example.com"}. The result always
-        includes the certificates that `lego-renew` obtained with `conf`. To find other certificates
-        too, pass domain names or serial numbers as `search_terms`.
+        Return the file names without extension, such as {"app.example.com"}. A certificate is
+        included in either of these cases:
+
+        - `lego-renew` obtained the certificate with `conf`.
+        - The certificate's main domain or serial number is in `search_terms`.
         """
         index = self._indexes.setdefault(conf.certificates_directory, defaultdict(set))
         if not index:

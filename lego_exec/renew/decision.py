@@ -6,7 +6,8 @@
 A refusal is serious: it is repeated on every run, and the certificate expires unless the user acts.
 For this reason, a renewal is refused only in these cases:
 
-- The renewal would remove a domain from a certificate that was not obtained with this config file.
+- The certificate came from elsewhere, such as a manual run of lego, and has a domain that the
+  config file does not list. The renewal would remove that domain.
 - The renewal would replace a private key that --reuse-key is meant to keep.
 - The renewal would replace a production certificate with a staging certificate.
 - The renewal would overwrite a certificate that belongs to another config file.

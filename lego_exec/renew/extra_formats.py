@@ -6,9 +6,9 @@ are the "extra formats". Users also create or change such files themselves, ofte
 so `lego-renew` must be careful about overwriting them. The rules are:
 
 1. --pem and --pfx in the config file turn a format on. --pem=false and --pfx=false turn it off.
-2. If the config file does not mention --pem, an existing .pem file is updated only if it holds the
-   current chain and key, as lego writes them. If the config file does not mention --pfx, no .pfx
-   file is written.
+2. If the config file does not mention --pem, an existing .pem file is updated only if lego wrote
+   it. Such a file is recognized by its content: the .crt file, followed by the .key file. If the
+   config file does not mention --pfx, no .pfx file is written.
 3. An existing file without a private key is never overwritten. That file might be world-readable,
    and the new content would include the key.
 4. If an existing .pfx file has a password that `lego-renew` does not know, the file is overwritten

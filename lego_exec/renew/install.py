@@ -160,10 +160,14 @@ def commit(stored: StoredCertificate, order: Order, certificate: Certificate) ->
 
 
 def commit_copies(stored: StoredCertificate, order: Order) -> None:
-    """Prepare copies of the current certificate's files for `install()`, without contacting the CA.
+    """Queue the current certificate for installation again, to repair an outdated copy of it.
 
-    For example, if the user has changed DOMAINS from old.example.com to new.example.com, the file
-    old.example.com.crt must get the same contents as new.example.com.crt.
+    After the user has changed the first domain in DOMAINS, `lego-renew` keeps the certificate under
+    two file names, such as new.example.com.crt and old.example.com.crt. The second file can become
+    outdated, for example if the user runs lego by hand.
+
+    This function copies the up-to-date files to a temporary directory. The `install` function then
+    writes them under both names. The CA is not contacted.
     """
     prepare_work_directory(stored, order)
     for path in (each for each in order.extra_formats.written if each.stem == stored.stem):

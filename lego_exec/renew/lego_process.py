@@ -150,11 +150,14 @@ def run_lego(conf: LegoConf, command: list[str], environ: dict[str, str], work: 
 
 
 def _read_output(lego: subprocess.Popen[bytes], log: Path, extra_seconds: float) -> Iterator[bytes]:
-    """Yield lego's output as it arrives. Raise `TimeoutError` if lego is stuck for too long.
+    """Yield lego's output as it arrives. Raise `TimeoutError` if lego stops making progress.
 
-    lego is stuck while it prints nothing new, except for messages about retries. It is not stuck
-    while it waits for its DNS script. `extra_seconds` allows lego to be stuck for longer than
-    usual.
+    Each of these counts as progress, and restarts the timeout:
+
+    - lego prints a message. Messages about retries do not count.
+    - lego is running its DNS script, `lego-freens`.
+
+    `extra_seconds` is added to the timeout.
     """
     assert lego.stdout
     last_progress = time.monotonic()

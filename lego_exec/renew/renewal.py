@@ -93,9 +93,11 @@ def _can_skip_lego(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
 def _reload(stored: StoredCertificate, config_index: ConfigIndex) -> None:
     """Run the reload hook, unless it has already succeeded for the current certificate.
 
-    If the hook moves or changes the certificate or its key, raise an error. In that case, also
-    block new orders until the certificate is due for renewal. Without this block, every run would
-    order a new certificate, and the hook would move it away again.
+    A hook must not move or change the certificate or its key. The next run of `lego-renew` would
+    find no valid certificate and would order a new one, and this would repeat on every run.
+
+    So if the hook does move or change these files, raise an error. Also save a note that stops new
+    orders until the certificate is due for renewal.
     """
     if stored.record.is_reloaded or not (stored.certificate and stored.has_pair):
         return

@@ -155,9 +155,9 @@ def read_stored(conf: LegoConf, config_index: ConfigIndex) -> StoredCertificate:
 def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]:
     """Load the certificates in LEGO_PATH that belong to this config file.
 
-    A certificate's file name comes from the DOMAINS setting. The returned list starts with the
-    certificate for the current DOMAINS. It continues with any certificates for earlier values of
-    DOMAINS.
+    lego names a certificate's files after the first domain in DOMAINS. If the user has changed that
+    domain, there can be files under both the current name and an earlier name. The returned list
+    starts with the certificate that has the current name.
 
     If there is no certificate yet, the list has one placeholder item.
     """
@@ -188,11 +188,12 @@ def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]
 def _is_under_earlier_main_domain(
     conf: LegoConf, other: _StoredFiles, current: _StoredFiles
 ) -> bool:
-    """Return True if `conf` used the certificate `other` earlier, with a different first domain.
+    """Return True if a certificate file is left over from before the user edited DOMAINS.
 
     lego names its files after the "main domain", which is the first domain in DOMAINS. Suppose that
-    the user changes that domain from old.example.com to new.example.com. `current` is now
-    new.example.com.crt, and the result is True if `other` is old.example.com.crt.
+    the user changes that domain from old.example.com to new.example.com in the config file `conf`.
+    The certificate is now stored in new.example.com.crt (the argument `current`). If the argument
+    `other` is old.example.com.crt, the result is True.
     """
     record = other.record
     if record.first == conf.stem:

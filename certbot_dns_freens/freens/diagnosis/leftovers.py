@@ -39,9 +39,10 @@ def check_leftovers(
     - `zone_records`: the records of the zone.
     - `existing`: the dns-01 TXT records that are already at the DNS name that the next challenge
       will use.
-    - `is_fallback_name`: True if that name is not the usual `_acme-challenge` name, but a wildcard
-      such as *.example.com or a wildcard's CNAME target.
     - `ttl`: the configured TTL of challenge records.
+    - `is_fallback_name`: True if the next challenge will use a fallback name, such as
+      *.example.com. The plugin does this when a record at the usual `_acme-challenge` name would
+      take a site offline.
     - `credentials`: the path of the credentials file, to show in the commands.
     """
     sweepable = zone_records.leftovers(ttl)
