@@ -47,7 +47,7 @@ def test_name_outside_the_account_stops_the_batch_before_any_write(lab):
 
 
 def test_one_rejected_record_rolls_back_the_whole_batch(lab):
-    lab.api.fail("POST", 422, chance=0.2)
+    lab.api.fail("POST", 422, name="_acme-challenge.n20")
     with solver() as freens, pytest.raises(FreensError, match="HTTP 422"):
         freens.present(many(30))
     assert lab.api.calls("DELETE")
