@@ -139,7 +139,7 @@ def make_plan(
     """
     zone = account.zone_for(name)
     if zone is None:
-        problem = f"{show(name)} is not in any zone of {account.describe()}."
+        problem = f"{show(name)} is not in {account.describe()}."
         raise FreensError(problem, "Use the full domain name, including the name of the zone.")
     if zone.granted is not None:
         raise FreensError(
@@ -184,9 +184,10 @@ def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
         for host in conflict.hosts:
             if host != conflict.name or kind != "A":
                 raise FreensError(
-                    f"Nothing was changed. A record at {show(conflict.name)} would stop the "
-                    f"wildcard `{aliases[0].entry}` from applying to {show(host)}, so that name "
-                    "would lose its addresses.",
+                    f"Nothing was changed. {show(host)} gets its addresses through the wildcard "
+                    f"CNAME record `{aliases[0].entry}`. If {show(conflict.name)} had a record of "
+                    f"its own, the wildcard would no longer apply, so {show(host)} would lose "
+                    "those addresses.",
                     f"First give {show(host)} an IPv4 address of its own, with "
                     f"`freens-acme set {show(host)} A ADDRESS`.",
                 )
@@ -206,10 +207,14 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
         yield check_delegation(plan.zone_delegation).diagnosis.problem
     if plan.conflict and (lost := _lost_records(plan, plan.conflict)):
         problem = (
-            f"After this change, the wildcard {show(plan.conflict.wildcard)} will no longer answer "
-            f"for {show(plan.conflict.hosts[0])} or for the names below it."
+            f"Once {show(plan.name)} has a record of its own, the wildcard "
+            f"{show(plan.conflict.wildcard)} will no longer answer for "
+            f"{show(plan.conflict.hosts[0])} or for the names below it."
         )
-        remedy = "To keep the records that those names would lose, add them as follows:"
+        remedy = (
+            "This command does not copy the following records from the wildcard. If you need "
+            "them, add them yourself:"
+        )
         yield str(with_records(problem, remedy, lost))
     if plan.old and not plan.wanted and not plan.wildcard_addresses():
         hosts = show(plan.name)
@@ -306,9 +311,9 @@ def _copied_addresses_note(plan: Plan, wildcard: Name, name: Name, options: Sequ
     host = show(name)
     listed = ", ".join(f"{record.type} {record.content}" for record in copies)
     note = (
-        f"Note: The new record stops the wildcard {show(wildcard)} from applying to {host}, so "
-        f"the wildcard's addresses were copied to that name ({listed}). Later changes to the "
-        f"wildcard will not affect {host}."
+        f"Note: The new record at {show(plan.name)} stops the wildcard {show(wildcard)} from "
+        f"applying to {host}, so the wildcard's addresses were copied to that name ({listed}). "
+        f"Later changes to the wildcard will not affect {host}."
     )
     same_type = {record.content for record in copies if record.type == plan.kind}
     if name == plan.name or same_type == plan.addresses:
@@ -317,7 +322,7 @@ def _copied_addresses_note(plan: Plan, wildcard: Name, name: Name, options: Sequ
     command = shlex.join(["freens-acme", "set", host, plan.kind, *addresses, *options])
     other_types = [record.type for record in copies if record.type != plan.kind]
     caveat = f" (its {other_types[0]} records will stay the same)" if other_types else ""
-    offer = f"To also point {host} to {', '.join(addresses)}{caveat}, run:"
+    offer = f"To give {host} the same {plan.kind} records as {show(plan.name)}{caveat}, run:"
     return f"{note} {offer}\n  {command}"
 
 
@@ -412,8 +417,9 @@ class AddressChange:
         if not self._plan.wildcard_copies:
             return Diagnosis(problem, RUN_AGAIN, records)
         remedy = (
-            f"{RUN_AGAIN} After that, the names in the commands below will no longer get their "
-            "addresses from a wildcard record. To keep those addresses, run:"
+            f"{RUN_AGAIN} The change also stops a wildcard record from applying to some names, "
+            "and a second run might not copy the wildcard's addresses to them. To keep those "
+            "names online, also run:"
         )
         return with_records(" ".join([problem, *records]), remedy, self._plan.wildcard_copies)
 
@@ -464,8 +470,9 @@ class AddressChange:
                     raise
                 alarm = f"{show(now.name)} NOW HAS NO {now.ip_version} ADDRESS."
                 problem = (
-                    f"{alarm} Another API client removed the address, and this command could not "
-                    f"add it back. {error.diagnosis.problem}"
+                    f"{alarm} While this command was running, another API client deleted the new "
+                    "address record. This command tried to add the record again, but failed. "
+                    f"{error.diagnosis.problem}"
                 )
                 raise FreensError(problem, error.diagnosis.remedy) from None
         if now.old:

@@ -122,11 +122,11 @@ def _present(settings: Settings, challenges: list[Challenge], earlier_names: lis
             raise
         found = error.diagnosis
         raise FreensError(
-            f"{found.problem} lego reached this name by following a CNAME record from the "
-            "_acme-challenge name.",
-            "If you did not create that record for challenges (it might be a wildcard), set "
-            "LEGO_DISABLE_CNAME_SUPPORT=true. If you did, fix the problem as follows. "
-            f"{found.remedy}",
+            f"lego asked for a TXT record at {challenges[0].name.rstrip('.')}, because it "
+            f"followed a CNAME record from the domain's _acme-challenge name. {found.problem}",
+            "If lego should not follow that CNAME (for example, because it is a wildcard "
+            "record), set LEGO_DISABLE_CNAME_SUPPORT=true. If lego should follow it, fix the DNS "
+            f"records. {found.remedy}",
             found.records,
         ) from None
 

@@ -195,16 +195,16 @@ def check_records(
             return failure("caa", f"{problem_start} refuses: {syntax_error}.", remedy, fix)
         return warning("caa", f"{problem_start} may refuse: {syntax_error}.", remedy, fix)
     if limit and account is not None and _canonical(account) not in map(_canonical, accounts):
-        problem = (
-            f"{policy} allows only specific {ca} accounts (accounturi), and the ACME account of "
-            "this certificate is not one of them."
-        )
+        restriction = f"{policy} allows only specific {ca} accounts (accounturi)"
         if not account:
             return failure(
                 "caa",
-                problem,
-                "Restore the original ACME account, or add a CAA record for the new account.",
+                f"{restriction}, but the ACME client will register a new account for this "
+                "certificate.",
+                "Restore an allowed ACME account from a backup, or add a CAA record for the new "
+                "account.",
             )
+        problem = f"{restriction}, and the ACME account of this certificate is not one of them."
         fix = [f'{owner} CAA 0 {tag} "{ca}; accounturi={account}"']
         return failure("caa", problem, f"{at_provider}, add this record:", fix)
     if limit and account is None:

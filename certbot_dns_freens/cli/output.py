@@ -50,7 +50,8 @@ class Checklist:
 
     def add(self, finding: Finding) -> None:
         diagnosis = finding.diagnosis
-        first, *rest = self._wrap(diagnosis.sentences)
+        # The advice starts on a new line, so that it is easy to find in a long message.
+        first, *rest = self._wrap(diagnosis.problem) + self._wrap(diagnosis.remedy.strip())
         lines = [f"{self._mark(finding.status)}{finding.step:12}{first}"]
         lines += [INDENT + line for line in rest]
         self.print("\n".join(lines))

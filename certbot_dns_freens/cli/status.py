@@ -170,7 +170,9 @@ def _noun_for(descriptions: list[CertificateDescription]) -> str:
     noun = "certificates" if len(descriptions) > 1 else "certificate"
     if all(each.client == "served" for each in descriptions):
         return f"{noun} served at"
-    # If a config file or directory cannot be read, its name is used as the label.
+    if all(map(_is_certbot_directory, descriptions)):
+        return "certificates in certbot's directory"
+    # If a config file cannot be read, its name is used as the label.
     if all(each.name == Path(each.source).name for each in descriptions):
         return f"{noun} configured in"
     return noun
@@ -237,7 +239,14 @@ def _title(description: CertificateDescription) -> str:
 
 
 def _label(description: CertificateDescription) -> str:
-    return description.source if description.client == "served" else description.name
+    if description.client == "served" or _is_certbot_directory(description):
+        return description.source
+    return description.name
+
+
+def _is_certbot_directory(description: CertificateDescription) -> bool:
+    """Return True if `description` stands for a whole certbot directory that could not be read."""
+    return description.client == "certbot" and description.name == Path(description.source).name
 
 
 def _as_json(report: Report) -> str:

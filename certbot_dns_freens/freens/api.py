@@ -108,19 +108,19 @@ class Account:
         return None
 
     def describe(self) -> str:
-        """Return a phrase that names the FreeNS account and lists its zones, for an error message.
+        """Return a phrase that says which FreeNS zones were searched, for an error message.
 
         The text has no final period. Use it like this:
 
-            f"example.org is not in any zone of {account.describe()}."
+            f"example.org is not in {account.describe()}."
         """
         if self.settings.zone:
             option = self.settings.option("zone")
             return (
-                f"your FreeNS account that was searched. Only the zone {show(self.settings.zone)} "
-                f"was searched, because of {option}"
+                f"the zone {show(self.settings.zone)}. The other zones of your FreeNS account "
+                f"were not searched, because {option} is set"
             )
-        return f"your FreeNS account. {_describe_zones(self.zones())}"
+        return f"any zone of your FreeNS account. {_describe_zones(self.zones())}"
 
     def zone_records(self, zone: Zone) -> ZoneRecords:
         """Return the zone's records. They are fetched from the API once and then cached."""
@@ -251,10 +251,7 @@ class Account:
         if seconds_left <= 0:
             problem = found.problem
             if self._retry_seconds:
-                problem += (
-                    " Automatic retries have stopped at their time limit of "
-                    f"{self._retry_seconds} s."
-                )
+                problem += f" The time allowed for retries ({self._retry_seconds} s) has run out."
             raise RetriesExhausted(problem, found.remedy, error.status)
         if error.retry_after > min(seconds_left + 1, MAX_RETRY_AFTER_SECONDS):
             limit = min(self._retry_seconds, MAX_RETRY_AFTER_SECONDS)

@@ -102,8 +102,9 @@ class DnsClient:
             for response, _ in responses(self.deadline, endpoint, name, kind, recursive=True):
                 if is_definite(response):
                     return response.answer
-            subject = "the root zone" if show(name) == "." else show(name)
-            raise ResolverFailed(f"the resolver gave no answer for {subject}")
+            if name == ROOT.name:
+                raise ResolverFailed("the resolver did not return the list of root name servers")
+            raise ResolverFailed(f"the resolver gave no answer for {show(name)}")
 
         return self._first_answer(
             ask, self._resolvers or self._memo.get("resolvers", _system_resolvers)

@@ -313,8 +313,8 @@ def key_remedy(settings: Settings) -> str:
     remedy = "Check that the configured API key matches the key in your FreeNS account."
     if settings.api_url != Settings.api_url:
         remedy = (
-            "If this host uses a relay, set the API key to the secret that the relay created for "
-            "this host. If not, check the API key."
+            "Check the configured API key. With a relay, the API key must be the secret that the "
+            "relay created for this host."
         )
     source = settings.key_source.removeprefix("The content of ")
     remedy += f" The API key was read from {source}."
@@ -364,4 +364,4 @@ def _web_page_error(call: str, status: int) -> WebPage:
 
 def _quote(text: str, settings: Settings) -> str:
     # Redact before truncating. A truncated API key would not be recognized, and would be printed.
-    return settings.redact(text)[:MAX_QUOTED_CHARACTERS].rstrip(".")
+    return settings.redact(text, "[hidden]")[:MAX_QUOTED_CHARACTERS].rstrip(".")

@@ -73,9 +73,9 @@ class Settings:
         """
         return self.option_names.get(name, f"the environment variable FREENS_{name.upper()}")
 
-    def redact(self, text: str) -> str:
-        """Return `text` with the API key replaced by "[key]"."""
-        return text.replace(self.api_key, "[key]")
+    def redact(self, text: str, placeholder: str = "[key]") -> str:
+        """Return `text` with the API key replaced by `placeholder`."""
+        return text.replace(self.api_key, placeholder)
 
 
 class RawValue(NamedTuple):

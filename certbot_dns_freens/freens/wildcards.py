@@ -162,14 +162,14 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
     # by the format of the value.
     if not all(map(is_digest, values)):
         return (
-            f"it adds only dns-01 values (43 base64url characters) to {show(name)}, and the given "
-            "TXT value is not one"
+            "the given TXT value is not a dns-01 value (43 base64url characters). Only dns-01 "
+            f"values are added to {show(name)}"
         )
     texts = {record.content for record in zone_records.at(name, "TXT")}.union(values)
     size = sum(len(text.encode()) + RECORD_OVERHEAD_BYTES for text in texts)
     if len(texts) > MAX_VALUES or size > MAX_RECORD_BYTES:
         return (
-            f"{show(name)} would then have {len(texts)} TXT values ({size:,} bytes), and this "
-            f"tool allows at most {MAX_VALUES} values or {MAX_RECORD_BYTES:,} bytes"
+            f"with all the challenges added, {show(name)} would have {len(texts)} TXT values "
+            f"({size:,} bytes). The limit is {MAX_VALUES} values or {MAX_RECORD_BYTES:,} bytes"
         )
     return None

@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 from .api import Account
 from .deadline import Deadline
-from .diagnosis.wildcards import describe_avoided_outage, explain_wildcard_failure
+from .diagnosis.wildcards import describe_avoided_outage, explain_failed_workaround
 from .errors import ApiError, FreensError, RetriesExhausted, counted
 from .http import MAX_CONNECTIONS
 from .names import show
@@ -78,7 +78,7 @@ class Journal:
         for name, conflict in conflicts.items():
             progress(
                 f"Using the name {show(name)} for {counted(counts[name], 'TXT record')}. "
-                f"{describe_avoided_outage(conflict)}"
+                f"{describe_avoided_outage(conflict, name)}"
             )
         if missing:
             zones = ", ".join(dict.fromkeys(show(entry.zone.name) for entry in missing))
@@ -96,11 +96,9 @@ class Journal:
                 placement.fallback_name and placement.conflict and error.status in REFUSAL_STATUSES
             ):
                 raise
-            problem = (
-                f"Cannot add a TXT record at {show(entry.name)}. {error.diagnosis.problem} "
-                f"{describe_avoided_outage(placement.conflict)}"
-            )
-            raise FreensError.of(explain_wildcard_failure(placement.conflict, problem)) from None
+            raise FreensError.of(
+                explain_failed_workaround(placement.conflict, entry.name, error.diagnosis.problem)
+            ) from None
         self._stored.add(entry)
         self._unanswered.discard(entry)
 

@@ -136,10 +136,10 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
         parse_name(show(target))
         if dns.is_wildcard_cname(source, target):
             raise FreensError(
-                f"Cannot grant the domain {show(name.parent())} to a host: {show(source)} has no "
-                "CNAME record of its own, so a wildcard CNAME record applies, which points to "
-                f"{show(target)}. A host that could write TXT records at {show(target)} could get "
-                "a certificate for every name that the wildcard matches.",
+                f"Cannot grant the domain {show(name.parent())} to a host. {show(source)} matches "
+                "a wildcard CNAME record, so the host would have to write its TXT records at the "
+                f"CNAME's target, {show(target)}. All other names under that wildcard have the "
+                "same target, so the host could get certificates for those names too.",
                 f"Add a CNAME record at {show(source)} itself, and point it at a name that no "
                 "other domain uses.",
             )
@@ -164,7 +164,7 @@ def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameCh
     if not any(zone.is_subdomain(base) for zone in account.zones()):
         raise FreensError(
             f"Cannot grant {SUBTREE}{show(base)} (the domain and all its subdomains), because "
-            f"{show(base)} is not in any zone of {account.describe()}.",
+            f"{show(base)} is not in {account.describe()}.",
             f"A name like {SUBTREE}example.com works only if FreeNS hosts the domain. If a domain "
             "is hosted elsewhere and its _acme-challenge CNAME record points to FreeNS, use the "
             "plain domain name instead.",
@@ -213,7 +213,8 @@ def _report_granted_names(grant: Grant, names: Names) -> None:
 def _names_within(grant: Grant, base: Name) -> list[str]:
     """Return the granted names that are `base` or one of its subdomains, formatted for display.
 
-    A granted name is also included if one of its CNAME targets is under `base`.
+    A granted domain is also included if its `_acme-challenge` name points to a name under `base`,
+    through one or more CNAME records.
     """
     chains = [chain for chain in grant.chains if any(name.is_subdomain(base) for name in chain)]
     subtrees = [subtree for subtree in grant.subtrees if subtree.is_subdomain(base)]
@@ -225,13 +226,14 @@ def _warn_about_overlaps(grant: Grant, other: Grant) -> None:
         for other_chain in other.chains:
             if other_chain[-1] == chain[-1] and other_chain[0] != chain[0]:
                 logger.warning(
-                    "Hosts %s and %s both write TXT records at %s, which is the challenge name "
-                    "of two domains. So each host can get certificates for both %s and %s.",
+                    "Hosts %s and %s can each get certificates for both %s and %s. Because of a "
+                    "CNAME record, the challenges of the two domains are stored at the same "
+                    "name, %s.",
                     grant.host,
                     other.host,
-                    show(chain[-1]),
                     show(chain[0].parent()),
                     show(other_chain[0].parent()),
+                    show(chain[-1]),
                 )
     for outer, inner in [(grant, other), (other, grant)]:
         for base in outer.subtrees:

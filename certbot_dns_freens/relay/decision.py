@@ -127,8 +127,9 @@ def decide(
     if reason := _wildcard_refusal_reason(wildcard, values, grant, zone, snapshot):
         # A host prints only the start of the reason, so the commands to run go to the log.
         raise forbidden(
-            f"The challenge record would stop {show(conflict.hosts[0])} from resolving. Give that "
-            "name its own address records with `freens-acme set`. See the relay's log for details.",
+            f"The challenge record would stop {show(conflict.hosts[0])} from resolving through a "
+            "wildcard. Give that name its own addresses with `freens-acme set`. See the relay's "
+            "log.",
             request.name,
             explain_wildcard_refusal(conflict, reason),
         )
@@ -285,7 +286,11 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
             "The requested name is a CNAME, and this host may not write TXT records at its target. "
             f"{GRANT_THE_NAME}"
         )
-        raise forbidden(reason, request.name, f"The name points to {show(target)}.")
+        detail = (
+            f"Here, <domain> is {show(request.name.parent())}, whose challenge name points to "
+            f"{show(target)}."
+        )
+        raise forbidden(reason, request.name, detail)
     if target in foreign_alias_targets(grant, snapshot):
         reason = (
             "Through a CNAME, the TXT record would also validate a domain that is not granted to "
@@ -311,7 +316,8 @@ def _wildcard_refusal_reason(
     base = wildcard.parent()
     if not grant.covers(base):
         return (
-            f"host {grant.host} could then get certificates for domains that are not granted to it"
+            f"such a record validates every name under {show(base)}, and the relay's client "
+            f"{grant.host} is not granted all of those names"
         )
     zone_records = snapshot.zone_records(zone)
     for target in foreign_alias_targets(grant, snapshot):
@@ -319,7 +325,8 @@ def _wildcard_refusal_reason(
             missing = names_created_by(zone_records, zone.name, target)
             if target == wildcard or (missing and missing[0].parent() == base):
                 return (
-                    f"another domain has a CNAME record that points to {show(target)}, so host "
-                    f"{grant.host} could get a certificate for that domain without permission"
+                    "such a record would also validate a domain that is not granted to the "
+                    f"relay's client {grant.host}. That domain has a CNAME record that points to "
+                    f"{show(target)}, and the wildcard answers for that name too"
                 )
     return why_unusable(zone_records, wildcard, values)

@@ -61,7 +61,7 @@ def _check_endpoint(
     now = time.time()
     if not _covers_host(served, host):
         names = ", ".join(map(show, served.names[:3]))
-        problem = f"The served certificate is for {names}, not for {host}."
+        problem = f"The served certificate is not valid for {host}. Its names include {names}."
         if not names:
             problem = f"The served certificate lists no DNS names, so it is not valid for {host}."
         remedy = (

@@ -155,8 +155,8 @@ def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
     """Build the error that says that RELOAD_HOOK moved or changed the certificate's files."""
     problem = (
         f"RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} or its private "
-        "key. If the hook does this after each renewal, every run could order a new certificate. "
-        "To prevent that, lego-renew will not replace these files until renewal is due."
+        "key. lego-renew needs these files to see that the certificate is still valid. To avoid "
+        "ordering a new certificate on every run, it will not order one until renewal is due."
     )
     remedy = (
         f"Change RELOAD_HOOK in {stored.conf.path} so that it copies the files and leaves the "

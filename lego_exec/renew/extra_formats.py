@@ -88,9 +88,9 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
             continue
         if os.path.exists(path) and not has_key(path):
             plan.obstacles[path] = (
-                f"{path} was not overwritten, because lego would add the private key to this "
-                "file, which other users might be able to read. The file now contains no private "
-                "key. To allow the change, move or delete the file."
+                f"{path} was not overwritten, because the existing file has no private key, and "
+                "might be readable by other users. The new version would contain the private "
+                "key. To let lego-renew write the new version, move or delete the existing file."
             )
         elif name == "pfx" and pfx_obstacle:
             plan.obstacles[path] = f"{path} cannot be written, because {pfx_obstacle}"
@@ -131,17 +131,17 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
             )
         elif was_delivered and _was_deleted(stored, name, path):
             problem = (
-                f"{path} is missing, although LEGO_FLAGS has --{name}. If a script moves the file "
-                "on purpose, set RELOAD_HOOK to that script, so that the file is not reported as "
-                "missing."
+                f"{path} is missing, although LEGO_FLAGS has --{name}. lego-renew accepts a "
+                "missing file only if RELOAD_HOOK is set. If your own script moves the file "
+                "after each renewal, run that script from RELOAD_HOOK."
             )
         else:
             continue
-        ignore = f"To make lego-renew ignore .{name} files, put --{name}=false in LEGO_FLAGS."
+        ignore = f"Or, to make lego-renew ignore .{name} files, put --{name}=false in LEGO_FLAGS."
         if name in conf.extra_formats:
             is_blocked = _is_broken_symlink(path) or path in plan.obstacles
-            when = "After you have fixed the problem, you" if is_blocked else "You"
-            remedy = f"{ignore} {when} can renew the certificate and write a new .{name} file with:"
+            first = "fix the problem first. Then " if is_blocked else ""
+            remedy = f"{ignore} If you want a new .{name} file, {first}renew the certificate with:"
             yield Diagnosis(problem, remedy, (), [conf.force_command])
         else:
             flags = "--pfx and --pfx.pass PASSWORD" if name == "pfx" else "--pem"
@@ -230,9 +230,10 @@ def _why_pfx_cannot_be_written(conf: LegoConf, pfx_format: str, lego_flags: Coll
     """
     if pfx_format != DEFAULT_PFX_FORMAT and pfx_format not in lego_flags:
         return (
-            f"it needs the format {pfx_format}, which the installed lego does not support. "
-            f"Install a newer lego, or put --pfx.format {DEFAULT_PFX_FORMAT} in LEGO_FLAGS. "
-            "If you need another format, convert the file with your own script in RELOAD_HOOK."
+            f"the installed lego does not support its encryption format, {pfx_format}. Install a "
+            f"newer lego, or switch to the {DEFAULT_PFX_FORMAT} format by putting --pfx.format "
+            f"{DEFAULT_PFX_FORMAT} in LEGO_FLAGS. A script in RELOAD_HOOK can then convert the "
+            "file, if necessary."
         )
     if any(ord(character) > 0xFFFF for character in conf.pfx_password):
         return (
@@ -261,8 +262,8 @@ def _missing_password(path: Path) -> Diagnosis:
     return Diagnosis(
         f"{path} will not be renewed, because no password is configured for it, and it does not "
         f'open with lego\'s default password, "{DEFAULT_PFX_PASSWORD}".',
-        "Add --pfx.pass PASSWORD to LEGO_FLAGS. If RELOAD_HOOK changes the file's password, give "
-        "the password that the file has before the hook runs.",
+        "Add --pfx.pass PASSWORD to LEGO_FLAGS. lego will encrypt the new file with that "
+        "password. If your RELOAD_HOOK opens the file, use the password that the hook expects.",
     )
 
 

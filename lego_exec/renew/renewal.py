@@ -93,11 +93,11 @@ def _can_skip_lego(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
 def _reload(stored: StoredCertificate, config_index: ConfigIndex) -> None:
     """Run the reload hook, unless it has already succeeded for the current certificate.
 
-    A hook must not move or change the certificate or its key. The next run of `lego-renew` would
-    find no valid certificate and would order a new one, and this would repeat on every run.
+    If a hook moved or changed the certificate or its key, the next run of `lego-renew` would find
+    no valid certificate, and would order a new one. This would repeat on every run.
 
-    So if the hook does move or change these files, raise an error. Also save a note that stops new
-    orders until the certificate is due for renewal.
+    To prevent that, check the files after the hook has run. If they have changed, raise an error,
+    and save a note that stops new orders until the certificate is due for renewal.
     """
     if stored.record.is_reloaded or not (stored.certificate and stored.has_pair):
         return

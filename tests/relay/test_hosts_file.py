@@ -118,7 +118,7 @@ def test_target_of_a_wildcard_cname_is_neither_granted_nor_writable(lab, stopped
     lab.account.add(ZONE, f"* CNAME www.{ZONE}")
     lab.publish()
     stopped_relay.command("grant", "web1", "shop.example.com").ends(
-        1, "so a wildcard CNAME record applies"
+        1, "matches a wildcard CNAME record"
     )
     assert f"at {NAME}," in stopped_relay.grant("web1", ZONE)
     reply = stopped_relay.start().httpreq(
@@ -131,7 +131,7 @@ def test_grant_warns_when_two_hosts_share_a_cname_target(lab, stopped_relay):
     lab.registrar["example.com."] += [f"_acme-challenge CNAME {NAME}."]
     lab.publish()
     stopped_relay.grant("web1", ZONE)
-    assert f"each host can get certificates for both example.com and {ZONE}" in stopped_relay.grant(
+    assert f"can each get certificates for both example.com and {ZONE}" in stopped_relay.grant(
         "web2", "example.com"
     )
 

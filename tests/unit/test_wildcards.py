@@ -61,8 +61,8 @@ def test_record_goes_at_the_wildcard_only_to_keep_a_host_resolving(records, text
     ("records", "count", "reason"),
     [
         (["* A 1"], 64, None),
-        (["* A 1"], 65, "would then have 65 TXT values"),
-        (["* A 1", f"* TXT {DIGEST}"], 64, "would then have 65 TXT values"),
+        (["* A 1"], 65, "would have 65 TXT values"),
+        (["* A 1", f"* TXT {DIGEST}"], 64, "would have 65 TXT values"),
         (["* A 1", *(f"* TXT {n}{'x' * 220}" for n in range(16))], 1, "3,584 bytes"),
         (["* CNAME x"], 1, "has a record of type CNAME"),
     ],
@@ -78,4 +78,4 @@ def test_all_challenges_at_a_wildcard_are_refused_if_it_is_full_or_a_cname(recor
 
 def test_value_that_is_not_a_dns_01_digest_is_refused_at_a_wildcard():
     [refusal] = wildcard_refusals({place("%.app", ["* A 1"]): ["v=spf1"]}).values()
-    assert "only dns-01 values" in refusal.problem
+    assert "the given TXT value is not a dns-01 value" in refusal.problem

@@ -45,7 +45,7 @@ def where_to_change(zone_cut: ZoneCut) -> str:
     """
     if is_registry(zone_cut.parent_name):
         return f"At the registrar of {show(zone_cut.name)}"
-    return f"In the zone {show(zone_cut.parent_name)}"
+    return f"In the parent zone {show(zone_cut.parent_name)}"
 
 
 def delegation_records(zone: Name) -> list[str]:
@@ -92,9 +92,8 @@ def check_delegation(zone_delegation: Delegation) -> Finding:
     zone_cut = zone_delegation.lookup.zone_cut
     if zone_delegation.lookup.error:
         consequence = (
-            "Certificates can still be issued. If this host also cannot reach the FreeNS name "
-            "servers, it cannot check that the TXT records are published, and waits for a fixed "
-            "time instead."
+            "As a result, the zone's delegation was not checked. Certificates can still be "
+            "issued, but issuance may take longer."
         )
         return explain_failed_lookup(zone_delegation.lookup, "delegation", consequence)
     if zone_delegation.foreign:

@@ -106,15 +106,16 @@ def _removal_advice(
     commands = []
     if kept := [each for each in for_sweep if not each.is_sweepable_challenge(ttl)]:
         sentences.append(
-            f"`sweep` does not delete a record at {show(kept[0].name)} that you might have added "
-            "yourself. Instead, it prints a separate command to delete that record."
+            f"You might have added the record at {show(kept[0].name)} yourself, so the `sweep` "
+            "command below will keep it, and will print a separate command that deletes it."
         )
     if for_sweep:
         commands.append(sweep_command(for_sweep[0].zone.name, credentials))
     if at_alias_target:
         sentences.append(
-            f"Each TXT record at {show(at_alias_target[0].name)} has its own command below. Skip "
-            "the command for any record that you added yourself and still need."
+            "Because of a CNAME record, challenges are stored at "
+            f"{show(at_alias_target[0].name)}. You might have your own TXT records there too, so "
+            "check the TXT value at the end of a command before you run it."
         )
         commands += dict.fromkeys(removal_command(each, credentials) for each in at_alias_target)
     sentences.append(

@@ -184,12 +184,13 @@ def cname_lookup_failed(lookup: Lookup, account: str, cause: FreensError) -> Una
     Two attempts have failed. `lookup` is the result of the first attempt, an iterative lookup.
     `cause` is the error from the second attempt, which used the local resolver.
 
-    `account` is a phrase for the error text, such as "your FreeNS account".
+    `account` is a phrase for the error text, such as "any zone of your FreeNS account".
     """
     found = explain_failed_lookup(lookup, "record", "").diagnosis
     return Unanswered(
-        f"Cannot look up the CNAME record of {show(lookup.name)}: {cause}. {found.problem} The "
-        f"lookup is needed because the name is not in any zone of {account}.",
+        f"{show(lookup.name)} is not in {account}. The name might be a CNAME that points to "
+        f"FreeNS, but this could not be checked: {cause}. A direct lookup at the name servers "
+        f"failed too. {found.problem.strip()}",
         found.remedy,
     )
 
@@ -207,8 +208,8 @@ def _explain_delegated_subzone(facts: MisplacedName) -> Diagnosis:
     )
     problem = (
         f"{show(name)} is not served by your FreeNS account, because the zone "
-        f"{show(ns_record.zone.name)} delegates it to other name servers. The delegation is "
-        f"`{records}`."
+        f"{show(ns_record.zone.name)} delegates {show(ns_record.name)} to a separate zone. The "
+        f"delegation is `{records}`."
     )
     if facts.lookup.error and not facts.lookup.port_53_blocked:
         problem += f" The delegation does not work: {facts.lookup.error}."
@@ -229,7 +230,7 @@ def _explain_name_outside_account(facts: MisplacedName) -> Diagnosis:
         fault = _explain_zone_not_served(facts.lookup)
     if fault and len(facts.chain) == 1:
         return fault
-    problem = fault.problem if fault else f"{show(name)} is not in any zone of {facts.account}."
+    problem = fault.problem if fault else f"{show(name)} is not in {facts.account}."
     if len(facts.chain) > 1 and facts.starts_in_account:
         return Diagnosis(
             problem, "If nothing else needs the alias, delete that CNAME record in FreeNS."

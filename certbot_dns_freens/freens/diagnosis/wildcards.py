@@ -26,8 +26,9 @@ def explain_wildcard_refusal(conflict: WildcardConflict, reason: str) -> Diagnos
     app.example.com. `conflict` names that host. `reason` says why the plugin cannot prevent this.
     """
     problem = (
-        f"{_describe_outage(conflict, 'would stop')} Normally this tool avoids that by adding the "
-        f"TXT record to the wildcard itself. It cannot do so here, because {reason}."
+        f"{_describe_outage(conflict, 'would stop')} The usual workaround is to add the TXT "
+        "record to the wildcard, which also answers the CA's query. That is not possible here, "
+        f"because {reason}."
     )
     return explain_wildcard_failure(conflict, problem)
 
@@ -42,10 +43,10 @@ def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str
     """
     host = show(conflict.hosts[-1])
     remedy = (
-        f"{lead}Choose one of three fixes. (1) If a certificate for "
-        f"{show(conflict.wildcard)} would cover your domain, request that instead. "
-        f"(2) Set `dns_freens_allow_hiding = yes`, and accept that {host} stops resolving for up "
-        f"to an hour at each renewal. (3) Give {host} its own copies of the wildcard's records:"
+        f"{lead}Choose one of three fixes. (1) If a certificate for {show(conflict.wildcard)} "
+        f"would cover your domain, request that instead. (2) If {host} may be offline for up to "
+        f"an hour at each renewal, set `dns_freens_allow_hiding = yes`. (3) Give {host} its own "
+        "copies of the wildcard's records:"
     )
     return with_records(problem, remedy, conflict.copies)
 
@@ -94,15 +95,32 @@ def with_records(problem: str, remedy: str, records: Iterable[Record]) -> Diagno
     return Diagnosis(problem, remedy, lines, commands + comments if commands else ())
 
 
-def describe_avoided_outage(conflict: WildcardConflict) -> str:
-    """Return a sentence that explains why a TXT record is not created at `_acme-challenge`.
+def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str) -> Diagnosis:
+    """Build the error for a challenge record that could not be created at a fallback name.
+
+    The fallback name, `name`, is used when a record at the usual `_acme-challenge` name would take
+    a site offline. `cause` is the error message from the FreeNS API.
+    """
+    problem = (
+        f"{_describe_outage(conflict, 'would stop')} The usual workaround is to add the TXT record "
+        f"at {show(name)}, but that failed. {cause}"
+    )
+    return explain_wildcard_failure(conflict, problem)
+
+
+def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> str:
+    """Return text that explains why a TXT record is not created at the `_acme-challenge` name.
 
     The reason is that a record there would stop a wildcard DNS record from answering for the
-    domain.
+    domain. The text also says how the CA finds the record at `fallback_name`.
     """
+    route = "through that wildcard"
+    if fallback_name != conflict.wildcard:
+        route = "by following that wildcard's CNAME record"
     return (
-        f"A record at the usual name, {show(conflict.name)}, would stop {show(conflict.hosts[0])} "
-        f"from resolving through the wildcard {show(conflict.wildcard)}."
+        f"Adding a record at the usual name, {show(conflict.name)}, would stop "
+        f"{show(conflict.hosts[0])} from resolving through the wildcard {show(conflict.wildcard)}. "
+        f"The CA will find the TXT record {route}."
     )
 
 

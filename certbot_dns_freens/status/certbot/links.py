@@ -57,9 +57,10 @@ def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
         )
     if layout.is_archive_of_another_certificate(archive, cert):
         remedy = (
-            "Another certificate uses the configured directory, so the configuration is probably "
-            f"wrong. In {lineage.path}, set archive_dir to the directory that this certificate's "
-            "symlinks point to, or to a new directory."
+            f"The directory {archive} belongs to another certificate, so archive_dir in "
+            f"{lineage.path} is probably wrong. Set archive_dir to the directory that this "
+            "certificate's symlinks point to. If there is no such directory, choose a new one, "
+            "and then run `freens-acme status` again to see the next step."
         )
         yield failure("renewal", problem, remedy)
         return

@@ -42,9 +42,9 @@ from .plugin_query import Certbot, query_certbot
 from .plugins import check_plugins
 
 RECREATE_ADVICE = (
-    "Or run the following commands, which write a temporary renewal configuration file, and then "
-    "renew the certificate and switch it to FreeNS. If your CA is not Let's Encrypt, add "
-    "--server URL to the certbot command:"
+    "Or run the commands below. They create a new renewal configuration file, and renew the "
+    "certificate through FreeNS. If your CA is not Let's Encrypt, add --server URL to the "
+    "certbot command:"
 )
 
 

@@ -58,7 +58,7 @@ def nonexistent_servers(lab):
     phrases = [
         "ns1.freens.ru, ns2.freens.ru",
         "name servers that do not exist",
-        "In the zone example.com",
+        "In the parent zone example.com",
     ]
     return Case(phrases, replace_in(lab.registrar["example.com."]))
 
@@ -162,7 +162,7 @@ def subdomain_at_another_provider(lab):
     phrases = [
         "delegated to old.example.net",
         f"First copy the records of {ZONE}",
-        "In the zone example.com",
+        "In the parent zone example.com",
     ]
     return Case(phrases, replace_in(lab.registrar["example.com."]))
 
@@ -187,13 +187,19 @@ def working_subzone_elsewhere(lab):
         lab.old_provider.serve({f"sub.{ZONE}.": elsewhere + records})
 
     return Case(
-        ["delegates it to other name servers", "add the CNAME record below"], fix, f"sub.{ZONE}"
+        [f"delegates sub.{ZONE} to a separate zone", "add the CNAME record below"],
+        fix,
+        f"sub.{ZONE}",
     )
 
 
 def ds_record_of_an_unsigned_zone(lab):
     lab.registrar["example.com."] += [f"dev {STALE_DS}"]
-    phrases = [f"{ZONE}. {STALE_DS}", "SERVFAIL", "In the zone example.com, delete the DS records"]
+    phrases = [
+        f"{ZONE}. {STALE_DS}",
+        "SERVFAIL",
+        "In the parent zone example.com, delete the DS records",
+    ]
     # The parent zone has no DS record, so resolvers may treat this zone as unsigned.
     return Case(phrases, lambda _: lab.registrar["example.com."].pop(), issuance_continues=True)
 

@@ -78,7 +78,7 @@ def test_cleanup_succeeds_when_delete_response_is_lost(lab, host):
 def test_retries_back_off_and_stop_at_the_retry_timeout(lab, host):
     lab.api.fail("POST", 500)
     run = host.present(NAME, VALUE, FREENS_RETRY_TIMEOUT=12)
-    run.ends(1, "HTTP 500: injected fault", "time limit of 12 s")
+    run.ends(1, "HTTP 500: injected fault", "retries (12 s) has run out")
     times = [request.time for request in lab.api.calls("POST")]
     pauses = [later - earlier for earlier, later in zip(times, times[1:])]
     assert 2 <= len(pauses) <= 6
@@ -155,7 +155,7 @@ def test_redirects_are_not_followed(lab, host, status):
 def test_api_error_text_is_truncated_sanitized_and_redacted(lab, host, wrap):
     text = "\x1b[2J\r\nforged\u202e" + "x" * 150 + KEY * 9
     lab.api.fail("GET", 400, body={"error": wrap(text)})
-    [line] = host.present(NAME, VALUE).ends(1, "forged", "[key]").splitlines()
+    [line] = host.present(NAME, VALUE).ends(1, "forged", "[hidden]").splitlines()
     assert line.isprintable()
     assert len(line) < 350
 

@@ -48,7 +48,7 @@ def test_failing_deletes_share_one_retry_timeout_and_are_all_reported(lab, statu
     with solver(FREENS_RETRY_TIMEOUT="2") as freens:
         freens.present(many(40))
         lab.api.fail("DELETE", status)
-        with pytest.raises(FreensError, match="time limit of 2 s") as caught:
+        with pytest.raises(FreensError, match=r"retries \(2 s\) has run out") as caught:
             freens.cleanup(many(40))
     assert all(f'{name}. TXT "{value}"' in str(caught.value) for name, value in many(40))
     assert len(lab.api.calls("DELETE")) < 40

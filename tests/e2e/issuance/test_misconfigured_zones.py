@@ -15,7 +15,7 @@ def missing_key(lab, host):
 def wrong_key(lab, host):
     host.write_secret("freens.ini", f"dns_freens_api_key = {KEY}x\n")
     return ZONE, [
-        "rejected the API key (HTTP 401: invalid API key [key])",
+        "rejected the API key (HTTP 401: invalid API key [hidden])",
         "Check that the configured API key matches the key in your FreeNS account",
     ]
 

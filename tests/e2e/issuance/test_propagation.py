@@ -120,13 +120,15 @@ def test_failed_cname_lookup_is_not_reported_as_a_missing_cname(lab, host):
     lab.registrar["example.com."] += [f"_acme-challenge CNAME _acme-challenge.main.{ZONE}."]
     lab.publish()
     run = host.present("_acme-challenge.example.com", VALUE, FREENS_RESOLVERS=network.SPARE)
-    assert "add the CNAME record" not in run.ends(1, "Cannot look up the CNAME record")
+    assert "add the CNAME record" not in run.ends(
+        1, "might be a CNAME that points to FreeNS, but this could not be checked"
+    )
     assert lab.api.calls("POST") == []
 
 
 def test_present_succeeds_when_the_resolver_is_down(lab, host):
     run = host.present(NAME, VALUE, FREENS_RESOLVERS=network.SPARE, FREENS_PROPAGATION_TIMEOUT=1)
-    run.ends(0, "the resolver gave no answer", "Waiting a fixed 1 s")
+    run.ends(0, "the resolver did not return the list of root name servers", "Waiting a fixed 1 s")
 
 
 def test_second_resolver_is_used_when_the_first_is_down(lab, host):

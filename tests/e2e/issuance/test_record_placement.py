@@ -160,7 +160,7 @@ def test_a_subzone_delegated_out_of_the_account_is_refused(lab, host, server):
         lab,
         host,
         f"_acme-challenge.sub.{ZONE}",
-        f"delegates it to other name servers. The delegation is `sub.{ZONE}. NS",
+        f"delegates sub.{ZONE} to a separate zone. The delegation is `sub.{ZONE}. NS",
     )
 
 
@@ -210,7 +210,7 @@ def test_the_zone_setting_confines_writes_to_that_zone(lab, host):
         lab,
         host,
         NAME,
-        "Only the zone other.example.com was searched",
+        "is not in the zone other.example.com. The other zones",
         FREENS_ZONE="other.example.com",
     )
     assert_refused(

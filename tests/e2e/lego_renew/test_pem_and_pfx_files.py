@@ -114,7 +114,7 @@ def test_pem_that_cannot_be_written_is_reported_and_does_not_stop_renewal(lab, h
     path, first = file(host, ".pem"), file(host, ".crt").read_bytes()
     backup = path.read_bytes()
     cause = {
-        "without its key": "was not overwritten, because lego would add the private key",
+        "without its key": "was not overwritten, because the existing file has no private key",
         "broken symlink": "is a broken symlink",
     }
     cause = f"{path} {cause.get(trouble, 'holds an older certificate')}"
@@ -156,7 +156,7 @@ def test_pfx_keeps_its_format_or_is_reported_when_lego_lacks_that_format(lab, ho
         assert subprocess.run([*opening, file(host, ".pfx")]).returncode == 0
     else:
         export = file(host, ".pfx").read_bytes()
-        run(lab, host, "--force").ends(1, "needs the format SHA256")
+        run(lab, host, "--force").ends(1, "does not support its encryption format, SHA256")
         assert (reloads(host), file(host, ".pfx").read_bytes()) == (1, export)
         configure(host, ZONE, "LEGO_FLAGS='--pfx --pfx.format RC2'")
         assert run(lab, host).ends(0) == ""
@@ -169,7 +169,11 @@ def test_pfx_keeps_its_format_or_is_reported_when_lego_lacks_that_format(lab, ho
 def test_unsupported_pfx_settings_do_not_stop_issuance_or_repeat_order(lab, host, flags):
     configure(host, ZONE, f"LEGO_FLAGS='--pfx {flags}'")
     is_made = "PBMAC1" in flags and lego_has_flag("PBMAC1")
-    phrases = [] if is_made else ["needs the format PBMAC1" if "PBMAC1" in flags else "emoji"]
+    phrases = (
+        []
+        if is_made
+        else ["does not support its encryption format, PBMAC1" if "PBMAC1" in flags else "emoji"]
+    )
     for _ in range(2):
         run(lab, host).ends(len(phrases), *phrases)
     assert (file(host, ".pfx").exists(), reloads(host), lab.ca.orders()) == (is_made, 1, 1)
@@ -266,7 +270,9 @@ def test_hook_that_reencrypts_the_pfx_keeps_working_with_the_suggested_format(la
     else:
         configure(host, ZONE, "LEGO_FLAGS=--pfx")
         os.utime(file(host, ".pfx"), (1, 1))  # Make the file older than the next certificate.
-        run(lab, host, "--force").ends(1, "needs the format SHA256", "put --pfx.format RC2 in")
+        run(lab, host, "--force").ends(
+            1, "does not support its encryption format, SHA256", "putting --pfx.format RC2 in"
+        )
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2' {hook}")
     for flags in ([], ["--force"]):
         assert run(lab, host, *flags).ends(0) == ""
@@ -279,7 +285,7 @@ def test_hook_that_reencrypts_a_taken_over_pfx_works_once_its_password_is_config
     export_pfx(host, "other")
     hook = reencrypting_hook(host, "other")
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2' {hook}")
-    renew(host).ends(1, NO_PASSWORD, "the password that the file has before the hook runs")
+    renew(host).ends(1, NO_PASSWORD, "use the password that the hook expects")
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2 --pfx.pass changeit' {hook}")
     assert run(lab, host).ends(0) == run(lab, host, "--force").ends(0) == ""
     assert_pfx_is_fresh(host, b"other")

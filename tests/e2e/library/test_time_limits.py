@@ -92,7 +92,7 @@ def test_wait_stops_retrying_the_api_at_the_propagation_timeout(lab):
     lab.api.fail("*", 503)
     with (
         solver(FREENS_PROPAGATION_TIMEOUT="3") as freens,
-        pytest.raises(FreensError, match="time limit of 3 s"),
+        pytest.raises(FreensError, match=r"retries \(3 s\) has run out"),
     ):
         freens.wait([NAME])
 

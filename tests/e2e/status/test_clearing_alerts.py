@@ -92,7 +92,7 @@ def misconfigured_lego_certificates(host):
         "default renewal window": "LEGO_FLAGS=--days=90",
         "key type differs": "LEGO_KEY_TYPE=rsa2048",
         "would replace the production certificate": "LEGO_SERVER=https://staging.example.net/dir",
-        "contains no private key": "LEGO_PEM=true",
+        "the existing file has no private key": "LEGO_PEM=true",
     }
     for number, line in enumerate(faults.values()):
         store_lego_certificate(host, f"l{number}.{ZONE}", 80, False)
@@ -117,7 +117,7 @@ def damaged_certbot_certificates(host):
         "contain different certificates": copy("etc/live/d0/cert.pem", "etc/live/d1/cert.pem"),
         "Cannot load the certificate": write("etc/live/d2/privkey.pem", "junk"),
         "is a regular file": in_place_of_link("etc/live/d3/cert.pem"),
-        "set archive_dir": edit(r"\A", "archive_dir = etc/archive/d0", "etc/renewal/d4.conf"),
+        "Set archive_dir": edit(r"\A", "archive_dir = etc/archive/d0", "etc/renewal/d4.conf"),
         "is not UTF-8": lambda root: (root / "etc/renewal/d5.conf").write_bytes(b"\xff"),
         "has no authenticator option": write("etc/renewal/d6.conf", ""),
         "other than dns-01": edit("dns-01", "http-01", "etc/renewal/d7.conf"),
@@ -217,7 +217,7 @@ def certificates_with_dns_faults(lab, host):
     pinned = zones["allows only specific"]
     store(host, f"new.{pinned}", [f"new.{pinned}"])
     write_lego_config(host, "new", f"new.{pinned}", f"LEGO_SERVER={SERVER}")
-    zones["Restore the original ACME account"] = f"new.{pinned}"
+    zones["Restore an allowed ACME account"] = f"new.{pinned}"
     return {zone: phrase for phrase, zone in zones.items()}
 
 
@@ -230,7 +230,7 @@ def badly_served_certificates(host, nginx):
     served["proxy"] = store_unknown_certificate(host, [f"proxy.{ZONE}"], (90, -1))
     served["unmanaged"] = store_certbot_certificate(host, f"unmanaged.{ZONE}", -1, False)
     sites = [("127.0.0.1:443", f"{name}.{ZONE}", *files) for name, files in served.items()]
-    endpoints = {"not for 127": (90, 80), "does not trust": (90, 80)}
+    endpoints = {"not valid for 127": (90, 80), "does not trust": (90, 80)}
     endpoints |= {"not valid yet": (90, 91), "Renewal is overdue": (90, 10)}
     phrases = {"127.0.0.1": "refused"}
     for number, (phrase, days) in enumerate(endpoints.items(), start=1):

@@ -90,7 +90,7 @@ def served(host, *endpoints, **env):
         ([SITE], (90, 20), True, "failure", "overdue"),
         ([SITE], (90, -1), True, "failure", "expired on"),
         ([SITE], (90, 91), True, "failure", "not valid yet"),
-        (["*.net", "example.net"], (90, 40), True, "failure", f"not for {SITE}"),
+        (["*.net", "example.net"], (90, 40), True, "failure", f"not valid for {SITE}"),
         (["a b", "x\x1b[2J\nok"], (90, 40), True, "failure", "lists no DNS names"),
         ([SITE], (90, 40), False, "warning", "does not trust"),
     ],
@@ -153,7 +153,9 @@ def test_status_uses_starttls_on_mail_ports(host, port):
         try:
             add(host, days=(90, 89))
             status(host, "-q").ends(0, f"On port {port}, this host still serves an older")
-            served(host, f"127.0.0.1:{port}").ends(1, f"The served certificate is for {ZONE}")
+            served(host, f"127.0.0.1:{port}").ends(
+                1, f"not valid for 127.0.0.1. Its names include {ZONE}"
+            )
             offer[0] = b"454 no"
             served(host, f"127.0.0.1:{port}").ends(1, 'refused STARTTLS with \\"454 no')
         finally:

@@ -267,10 +267,20 @@ def test_status_suggests_archive_dir_when_live_directories_are_swapped(host):
         add(host, name)
     for old, new in ["ac", "ba", "cb"]:
         (live / old).rename(live / new)
-    assert commands_in(status(host, "-q").ends(1, "set archive_dir")) == [[], []]
+    assert commands_in(status(host, "-q").ends(1, "Set archive_dir")) == [[], []]
     for name, other in ["ab", "ba"]:
         line = f"archive_dir = etc/archive/{other}"
         edit(r"\A", line, f"etc/renewal/{name}.conf")(host.directory)
+    assert status(host, "-q").ends(0) == ""
+
+
+def test_status_suggests_symlink_commands_after_archive_dir_is_set_to_a_new_directory(host):
+    for name in "ab":
+        add(host, name)
+    edit(r"\A", "archive_dir = etc/archive/a", "etc/renewal/b.conf")(host.directory)
+    status(host, "-q").ends(1, "choose a new one, and then run `freens-acme status` again")
+    edit("archive/a$", "archive/new", "etc/renewal/b.conf")(host.directory)
+    follow(host, status(host, "-q").ends(1, "To recreate the symlinks, run:"))
     assert status(host, "-q").ends(0) == ""
 
 
