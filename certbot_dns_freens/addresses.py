@@ -45,7 +45,10 @@ from .freens.writes import delete_records
 
 logger = logging.getLogger(__name__)
 
-RUN_AGAIN = "The change is incomplete. To finish it, run the same command again."
+RUN_AGAIN = (
+    "This command has skipped its remaining steps. To finish the change, run the same command "
+    "again."
+)
 LOCK_TIMEOUT_SECONDS = 900
 
 
@@ -207,7 +210,8 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
         yield check_delegation(plan.zone_delegation).diagnosis.problem
     if plan.conflict and (lost := _lost_records(plan, plan.conflict)):
         problem = (
-            f"Once {show(plan.name)} has a record of its own, the wildcard "
+            "A wildcard does not apply to a name that has a record, or that has a subdomain with "
+            f"a record. So after {show(plan.name)} is added, the wildcard "
             f"{show(plan.conflict.wildcard)} will no longer answer for "
             f"{show(plan.conflict.hosts[0])} or for the names below it."
         )

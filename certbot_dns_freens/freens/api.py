@@ -117,8 +117,8 @@ class Account:
         if self.settings.zone:
             option = self.settings.option("zone")
             return (
-                f"the zone {show(self.settings.zone)}. The other zones of your FreeNS account "
-                f"were not searched, because {option} is set"
+                f"the zone {show(self.settings.zone)}, which is the only zone that {option} "
+                "allows. If the name belongs to another of your FreeNS zones, remove that setting"
             )
         return f"any zone of your FreeNS account. {_describe_zones(self.zones())}"
 

@@ -30,6 +30,7 @@ import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from certbot_dns_freens.certificate import Certificate, try_read_certificate
 from certbot_dns_freens.files import read_bytes_or_empty, real_path
@@ -49,6 +50,13 @@ from .stored import StoredCertificate
 FORMATS = ("pem", "pfx")
 
 
+class Obstacle(NamedTuple):
+    """The reason why a .pem or .pfx file cannot be written, and how to fix that."""
+
+    problem: str
+    fix: str  # part of a sentence, such as "move or delete the existing file"
+
+
 @dataclass
 class ExtraFormatPlan:
     """Lists the .pem and .pfx files to write when the certificate is next issued.
@@ -61,7 +69,7 @@ class ExtraFormatPlan:
     requested: dict[str, str]
     written: list[Path] = field(default_factory=list)
     # The files that are requested but cannot be written, each with a message that says why.
-    obstacles: dict[Path, str] = field(default_factory=dict)
+    obstacles: dict[Path, Obstacle] = field(default_factory=dict)
     needs_order: bool = False  # True if a newly requested file needs a new certificate now.
     # The .pfx files whose password is unknown. While there are any, no .pfx file is written.
     locked: list[Path] = field(default_factory=list)
@@ -87,13 +95,14 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
         if name == "pfx" and plan.locked:
             continue
         if os.path.exists(path) and not has_key(path):
-            plan.obstacles[path] = (
-                f"{path} was not overwritten, because the existing file has no private key, and "
-                "might be readable by other users. The new version would contain the private "
-                "key. To let lego-renew write the new version, move or delete the existing file."
+            plan.obstacles[path] = Obstacle(
+                f"{path} was not overwritten, because that could expose the private key. The "
+                "existing file has no private key, so other users might be allowed to read it.",
+                "move or delete the existing file",
             )
         elif name == "pfx" and pfx_obstacle:
-            plan.obstacles[path] = f"{path} cannot be written, because {pfx_obstacle}"
+            problem = f"{path} cannot be written. {pfx_obstacle.problem}"
+            plan.obstacles[path] = Obstacle(problem, pfx_obstacle.fix)
         else:
             plan.written.append(path)
             is_new = name in plan.requested and plan.requested[name] != recorded.get(name)
@@ -119,10 +128,12 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
             continue
         is_up_to_date = holds_certificate(path, stored.certificate, conf.pfx_password)
         was_delivered = stored.record.asked.get(name) == conf.extra_formats.get(name)
+        fix = ""
         if _is_broken_symlink(path):
-            problem = f"{path} is a broken symlink. Fix or delete the symlink."
+            problem = f"{path} is a broken symlink. If nothing uses the symlink, delete it."
+            fix = "fix or delete the symlink"
         elif path in plan.obstacles and not (is_up_to_date and was_delivered):
-            problem = plan.obstacles[path]
+            problem, fix = plan.obstacles[path]
         elif is_up_to_date is False:
             problem = (
                 f"{path} holds an older certificate than the current one in "
@@ -137,16 +148,23 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
             )
         else:
             continue
-        ignore = f"Or, to make lego-renew ignore .{name} files, put --{name}=false in LEGO_FLAGS."
-        if name in conf.extra_formats:
-            is_blocked = _is_broken_symlink(path) or path in plan.obstacles
-            first = "fix the problem first. Then " if is_blocked else ""
-            remedy = f"{ignore} If you want a new .{name} file, {first}renew the certificate with:"
-            yield Diagnosis(problem, remedy, (), [conf.force_command])
-        else:
-            flags = "--pfx and --pfx.pass PASSWORD" if name == "pfx" else "--pem"
-            remedy = f"To make lego-renew update the file, add {flags} to LEGO_FLAGS. {ignore}"
-            yield Diagnosis(problem, remedy)
+        yield _with_advice(conf, name, problem, fix)
+
+
+def _with_advice(conf: LegoConf, name: str, problem: str, fix: str) -> Diagnosis:
+    """Add advice to a message about a .pem or .pfx file: how to ignore the file, or get a new one.
+
+    `name` is the format, "pem" or "pfx". `fix` is what the user must do before a new file can be
+    written, such as "fix or delete the symlink". It can be empty.
+    """
+    ignore = f"To make lego-renew ignore .{name} files, put --{name}=false in LEGO_FLAGS."
+    first = f"{fix}, and then " if fix else ""
+    if name in conf.extra_formats:
+        remedy = f"{ignore} Or, to get a new .{name} file, {first}renew the certificate with:"
+        return Diagnosis(problem, remedy, commands=[conf.force_command])
+    flags = "--pfx and --pfx.pass PASSWORD" if name == "pfx" else "--pem"
+    remedy = f"{ignore} Or, to make lego-renew update the file, {first}add {flags} to LEGO_FLAGS."
+    return Diagnosis(problem, remedy)
 
 
 def holds_certificate(path: Path, current: Certificate, password: str) -> bool | None:
@@ -222,25 +240,25 @@ def _is_broken_symlink(path: Path) -> bool:
     return os.path.islink(path) and (os.path.islink(target) or not os.path.isdir(target.parent))
 
 
-def _why_pfx_cannot_be_written(conf: LegoConf, pfx_format: str, lego_flags: Collection[str]) -> str:
-    """Return the reason why lego cannot write a .pfx file, or an empty string if it can.
+def _why_pfx_cannot_be_written(
+    conf: LegoConf, pfx_format: str, lego_flags: Collection[str]
+) -> Obstacle | None:
+    """Return the reason why lego cannot write a .pfx file, or None if it can.
 
     `pfx_format` is the encryption format that is needed, such as "SHA256". `lego_flags` lists what
     the installed lego supports.
     """
     if pfx_format != DEFAULT_PFX_FORMAT and pfx_format not in lego_flags:
-        return (
-            f"the installed lego does not support its encryption format, {pfx_format}. Install a "
-            f"newer lego, or switch to the {DEFAULT_PFX_FORMAT} format by putting --pfx.format "
-            f"{DEFAULT_PFX_FORMAT} in LEGO_FLAGS. A script in RELOAD_HOOK can then convert the "
-            "file, if necessary."
+        return Obstacle(
+            f"The installed lego does not support its encryption format, {pfx_format}.",
+            f"either install a newer lego or put --pfx.format {DEFAULT_PFX_FORMAT} in LEGO_FLAGS",
         )
     if any(ord(character) > 0xFFFF for character in conf.pfx_password):
-        return (
-            "the password contains a character that .pfx files do not support, such as an emoji. "
-            "Choose another password for --pfx.pass."
+        return Obstacle(
+            "The password contains a character that .pfx files do not support, such as an emoji.",
+            "choose another password for --pfx.pass",
         )
-    return ""
+    return None
 
 
 def _needs_password(stored: StoredCertificate, path: Path) -> bool:

@@ -42,9 +42,9 @@ from .plugin_query import Certbot, query_certbot
 from .plugins import check_plugins
 
 RECREATE_ADVICE = (
-    "Or run the commands below. They create a new renewal configuration file, and renew the "
-    "certificate through FreeNS. If your CA is not Let's Encrypt, add --server URL to the "
-    "certbot command:"
+    "Or run the commands below. They first write a placeholder file that selects the manual "
+    "authenticator. The certbot command then switches the certificate to FreeNS and renews it. "
+    "If your CA is not Let's Encrypt, add --server URL to the certbot command:"
 )
 
 

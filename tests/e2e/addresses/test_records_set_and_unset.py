@@ -115,7 +115,7 @@ def test_set_keeps_old_address_when_new_address_is_not_confirmed(lab, host, star
     if ending == "another client":
         lab.api.fail("GET", 200, body={"records": []})
         lab.account.catch_up()
-    output = run.ends(1, "To finish it, run the same command again")
+    output = run.ends(1, "To finish the change, run the same command again")
     if ending == "timeout":
         assert "timeout with the environment variable FREENS_PROPAGATION_TIMEOUT" in output
     assert writes(lab) == ["POST"]
@@ -174,7 +174,7 @@ def test_set_copies_wildcard_addresses_of_other_type_to_new_name(host, star, kin
 
 def test_set_of_new_wildcard_keeps_parent_address_and_prints_commands_for_other_records(host, star):
     output = acme(host, "set", f"*.preview.{ZONE}", "A", NEW[0]).ends(
-        0, "To keep the records that those names would lose"
+        0, "does not copy the following records from the wildcard"
     )
     assert served_addresses(f"preview.{ZONE}") == OLD
     paste(host, output)
@@ -248,7 +248,9 @@ def test_set_does_not_add_aaaa_record_when_copying_a_record_fails(lab, host, sta
 def test_commands_printed_after_set_fails_halfway_restore_every_address(lab, host, star, creates):
     name = f"a.b.{ZONE}"
     lab.api.fail("POST", 400, after=2 + creates)
-    output = acme(host, "set", name, "A", *NEW).ends(1, "To finish it, run the same command again")
+    output = acme(host, "set", name, "A", *NEW).ends(
+        1, "To finish the change, run the same command again"
+    )
     assert len(lab.api.calls("POST")) == creates + 1
     lab.api.faults.clear()
     acme(host, "set", name, "A", *NEW).ends(0)

@@ -210,7 +210,7 @@ def test_the_zone_setting_confines_writes_to_that_zone(lab, host):
         lab,
         host,
         NAME,
-        "is not in the zone other.example.com. The other zones",
+        "is not in the zone other.example.com, which is the only zone",
         FREENS_ZONE="other.example.com",
     )
     assert_refused(

@@ -114,7 +114,7 @@ def test_pem_that_cannot_be_written_is_reported_and_does_not_stop_renewal(lab, h
     path, first = file(host, ".pem"), file(host, ".crt").read_bytes()
     backup = path.read_bytes()
     cause = {
-        "without its key": "was not overwritten, because the existing file has no private key",
+        "without its key": "was not overwritten, because that could expose the private key",
         "broken symlink": "is a broken symlink",
     }
     cause = f"{path} {cause.get(trouble, 'holds an older certificate')}"
@@ -271,7 +271,7 @@ def test_hook_that_reencrypts_the_pfx_keeps_working_with_the_suggested_format(la
         configure(host, ZONE, "LEGO_FLAGS=--pfx")
         os.utime(file(host, ".pfx"), (1, 1))  # Make the file older than the next certificate.
         run(lab, host, "--force").ends(
-            1, "does not support its encryption format, SHA256", "putting --pfx.format RC2 in"
+            1, "does not support its encryption format, SHA256", "put --pfx.format RC2 in"
         )
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2' {hook}")
     for flags in ([], ["--force"]):
