@@ -45,10 +45,7 @@ from .freens.writes import delete_records
 
 logger = logging.getLogger(__name__)
 
-RUN_AGAIN = (
-    "This command has skipped its remaining steps. To finish the change, run the same command "
-    "again."
-)
+RUN_AGAIN = "To finish the change, run the same command again."
 LOCK_TIMEOUT_SECONDS = 900
 
 
@@ -188,9 +185,9 @@ def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
             if host != conflict.name or kind != "A":
                 raise FreensError(
                     f"Nothing was changed. {show(host)} gets its addresses through the wildcard "
-                    f"CNAME record `{aliases[0].entry}`. If {show(conflict.name)} had a record of "
-                    f"its own, the wildcard would no longer apply, so {show(host)} would lose "
-                    "those addresses.",
+                    f"CNAME record `{aliases[0].entry}`. Adding an {kind} record at "
+                    f"{show(conflict.name)} would stop the wildcard from applying, and would "
+                    f"leave {show(host)} without an IPv4 address.",
                     f"First give {show(host)} an IPv4 address of its own, with "
                     f"`freens-acme set {show(host)} A ADDRESS`.",
                 )
@@ -209,15 +206,17 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
     elif plan.zone_delegation and plan.zone_delegation.is_unconfirmed:
         yield check_delegation(plan.zone_delegation).diagnosis.problem
     if plan.conflict and (lost := _lost_records(plan, plan.conflict)):
+        host = show(plan.conflict.hosts[0])
+        cause = f"{host} will have its own record"
+        if plan.conflict.hosts[0] != plan.name:
+            cause = f"a wildcard does not apply to a name with a subdomain like {show(plan.name)}"
         problem = (
-            "A wildcard does not apply to a name that has a record, or that has a subdomain with "
-            f"a record. So after {show(plan.name)} is added, the wildcard "
-            f"{show(plan.conflict.wildcard)} will no longer answer for "
-            f"{show(plan.conflict.hosts[0])} or for the names below it."
+            f"After this change, the wildcard {show(plan.conflict.wildcard)} will no longer "
+            f"answer for {host} or for the names below it, because {cause}."
         )
         remedy = (
-            "This command does not copy the following records from the wildcard. If you need "
-            "them, add them yourself:"
+            "If those names still need the records that they now get from the wildcard, add the "
+            "missing copies:"
         )
         yield str(with_records(problem, remedy, lost))
     if plan.old and not plan.wanted and not plan.wildcard_addresses():
@@ -421,9 +420,8 @@ class AddressChange:
         if not self._plan.wildcard_copies:
             return Diagnosis(problem, RUN_AGAIN, records)
         remedy = (
-            f"{RUN_AGAIN} The change also stops a wildcard record from applying to some names, "
-            "and a second run might not copy the wildcard's addresses to them. To keep those "
-            "names online, also run:"
+            f"{RUN_AGAIN} After that, run the commands below. They make sure that no name loses "
+            "the addresses that it used to get from a wildcard record:"
         )
         return with_records(" ".join([problem, *records]), remedy, self._plan.wildcard_copies)
 
@@ -492,9 +490,9 @@ class AddressChange:
         )
         name = show(now.name)
         return FreensError(
-            f"Another API client is also changing {name}, and has {change}. The name {state}.",
-            "This command has stopped without removing any more of the old addresses. Make sure "
-            "that only one machine changes this name at a time.",
+            f"Another API client is also changing {name}, and has {change}, so this command has "
+            f"stopped. The name {state}.",
+            "Make sure that only one machine changes this name at a time.",
         )
 
     def _create(self, entries: list[Entry]) -> None:
@@ -546,9 +544,14 @@ class AddressChange:
                 problem, limit, lagging.servers, plan.zone, plan.zone_delegation, remedy
             ) from None
         if set(seconds.values()) == {None}:
-            raise FreensError(
+            problem = (
                 f"Cannot confirm the change to {show(plan.name)}, because none of the zone's name "
-                "servers could be queried from this machine.",
+                "servers could be queried from this machine."
+            )
+            if plan.wanted and plan.old:
+                problem += " The old addresses are removed only after the new ones are confirmed."
+            raise FreensError(
+                problem,
                 "Fix the access to those servers, or set FREENS_PROPAGATION_TIMEOUT=0 to skip "
                 "this check.",
             )

@@ -148,8 +148,9 @@ class Authenticator(common.Plugin):
             )
         if silent := [server for server, seconds in servers.items() if seconds is None]:
             return (
-                f"This host could not confirm the TXT records on {', '.join(silent)}, "
-                f"so the CA may have looked them up before they were published. {check}"
+                "This host could not confirm the TXT records on these name servers: "
+                f"{', '.join(silent)}. So the CA may have looked the records up before they were "
+                f"published. {check}"
             )
         return (
             f"The TXT records were published on {', '.join(servers)} before validation started, "

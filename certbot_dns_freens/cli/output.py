@@ -51,7 +51,8 @@ class Checklist:
     def add(self, finding: Finding) -> None:
         diagnosis = finding.diagnosis
         # The advice starts on a new line, so that it is easy to find in a long message.
-        first, *rest = self._wrap(diagnosis.problem) + self._wrap(diagnosis.remedy.strip())
+        paragraphs = [diagnosis.problem, *diagnosis.remedy_lines]
+        first, *rest = [line for paragraph in paragraphs for line in self._wrap(paragraph)]
         lines = [f"{self._mark(finding.status)}{finding.step:12}{first}"]
         lines += [INDENT + line for line in rest]
         self.print("\n".join(lines))

@@ -154,10 +154,14 @@ def _describe_affected(affected: list[tuple[CertificateDescription, Finding]]) -
     scope = f"This affects the {_noun_for(descriptions)} {names}."
     expiries = [day(_expiry(each)) for each in descriptions if each.certificate]
     if expiries and expiries[0] not in affected[0][1].diagnosis.problem:
-        subject = "The earliest" if len(descriptions) > 1 else "Its"
+        is_single = len(descriptions) == 1
+        subject = "Its expiry date" if is_single else "The earliest expiry date"
         # The problem may be about an older version that a server still uses.
-        is_stored = affected[0][1].step == "served" and descriptions[0].client != "served"
-        scope += f" {subject} expiry date{' on disk' if is_stored else ''} is {expiries[0]}."
+        if affected[0][1].step == "served" and descriptions[0].client != "served":
+            subject = (
+                "The expiry date of the version on disk" if is_single else f"{subject} on disk"
+            )
+        scope += f" {subject} is {expiries[0]}."
     return scope
 
 

@@ -118,7 +118,7 @@ class Account:
             option = self.settings.option("zone")
             return (
                 f"the zone {show(self.settings.zone)}, which is the only zone that {option} "
-                "allows. If the name belongs to another of your FreeNS zones, remove that setting"
+                "allows (to use your other FreeNS zones, remove that setting)"
             )
         return f"any zone of your FreeNS account. {_describe_zones(self.zones())}"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -37,8 +38,14 @@ class Diagnosis:
     def sentences(self) -> str:
         return f"{self.problem} {self.remedy}".strip()
 
+    @property
+    def remedy_lines(self) -> list[str]:
+        """Return the advice as lines. Each numbered item, such as "(2) ...", starts a new line."""
+        return re.split(r" (?=\(\d\) )", self.remedy.strip())
+
     def __str__(self) -> str:
-        return "\n  ".join([self.sentences, *(self.commands or self.records)])
+        text = " ".join([self.problem, "\n".join(self.remedy_lines)]).strip()
+        return "\n  ".join([text, *(self.commands or self.records)])
 
 
 class FreensError(Exception):

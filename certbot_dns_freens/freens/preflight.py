@@ -90,7 +90,9 @@ def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
         if not reason and placement.zone.granted is not None:
             reason = "the relay does not let this host write records there"
         if reason:
-            refusals[placement] = explain_wildcard_refusal(placement.conflict, reason)
+            refusals[placement] = explain_wildcard_refusal(
+                placement.conflict, fallback_name, reason
+            )
     return refusals
 
 

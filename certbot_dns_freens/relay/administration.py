@@ -165,7 +165,7 @@ def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameCh
         raise FreensError(
             f"Cannot grant {SUBTREE}{show(base)} (the domain and all its subdomains), because "
             f"{show(base)} is not in {account.describe()}.",
-            f"A name like {SUBTREE}example.com works only if FreeNS hosts the domain. If a domain "
+            f"The prefix `{SUBTREE}` works only if FreeNS hosts the domain. If a domain "
             "is hosted elsewhere and its _acme-challenge CNAME record points to FreeNS, use the "
             "plain domain name instead.",
         )
@@ -226,22 +226,17 @@ def _warn_about_overlaps(grant: Grant, other: Grant) -> None:
         for other_chain in other.chains:
             if other_chain[-1] == chain[-1] and other_chain[0] != chain[0]:
                 logger.warning(
-                    "Hosts %s and %s can each get certificates for both %s and %s. Because of a "
-                    "CNAME record, the challenges of the two domains are stored at the same "
-                    "name, %s.",
-                    grant.host,
-                    other.host,
-                    show(chain[0].parent()),
-                    show(other_chain[0].parent()),
-                    show(chain[-1]),
+                    f"Host {grant.host} is granted {show(chain[0].parent())}, and host "
+                    f"{other.host} is granted {show(other_chain[0].parent())}. Because of a CNAME "
+                    f"record, both domains have their TXT records at {show(chain[-1])}. So each "
+                    "host can also get certificates for the other host's domain."
                 )
     for outer, inner in [(grant, other), (other, grant)]:
         for base in outer.subtrees:
             if names := ", ".join(_names_within(inner, base)):
                 logger.warning(
-                    f"Hosts {outer.host} and {inner.host} can both get certificates for {names}, "
-                    f"because the grant of host {outer.host} covers {show(base)} and all its "
-                    "subdomains."
+                    f"Host {inner.host} is granted {names}. Host {outer.host} can get the same "
+                    f"certificates, because its grant covers {show(base)} and all its subdomains."
                 )
         # dns-01 validates example.com and *.example.com with the same TXT record.
         bases = {chain[0].parent() for chain in outer.chains}

@@ -131,7 +131,7 @@ def decide(
             "wildcard. Give that name its own addresses with `freens-acme set`. See the relay's "
             "log.",
             request.name,
-            explain_wildcard_refusal(conflict, reason),
+            explain_wildcard_refusal(conflict, wildcard, reason),
         )
     return Decision(name, Entry(zone, wildcard, "TXT", request.value), None)
 
@@ -287,14 +287,15 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
             f"{GRANT_THE_NAME}"
         )
         detail = (
-            f"Here, <domain> is {show(request.name.parent())}, whose challenge name points to "
-            f"{show(target)}."
+            f"The CNAME's target is {show(target)}. The full command is `freens-acme grant "
+            f"{grant.host} {show(request.name.parent())} --add`."
         )
         raise forbidden(reason, request.name, detail)
     if target in foreign_alias_targets(grant, snapshot):
         reason = (
-            "Through a CNAME, the TXT record would also validate a domain that is not granted to "
-            f"this host. {GRANT_THE_NAME}"
+            "The TXT record would also validate another domain, whose CNAME points to the same "
+            "name. To allow that, run `freens-acme grant <host> <other domain> --add` on the "
+            "relay's server."
         )
         raise forbidden(reason, request.name)
     return target
@@ -325,8 +326,8 @@ def _wildcard_refusal_reason(
             missing = names_created_by(zone_records, zone.name, target)
             if target == wildcard or (missing and missing[0].parent() == base):
                 return (
-                    "such a record would also validate a domain that is not granted to the "
-                    f"relay's client {grant.host}. That domain has a CNAME record that points to "
-                    f"{show(target)}, and the wildcard answers for that name too"
+                    f"the wildcard also matches {show(target)}, which is the CNAME target of "
+                    f"another domain. Host {grant.host} could then get a certificate for that "
+                    "other domain without permission"
                 )
     return why_unusable(zone_records, wildcard, values)

@@ -292,7 +292,7 @@ def _check_next_run(
     if has_outdated_copies(stored, order):
         problem = (
             "An outdated copy of this certificate is stored under an old file name, from before "
-            "DOMAINS was changed."
+            "DOMAINS was changed. A server might still read that file."
         )
         collector.add(
             warning("renewal", problem, "To update the copy, run:", commands=renew_commands)

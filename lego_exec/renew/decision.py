@@ -92,7 +92,7 @@ def decide(
         if obstacle:
             problem = (
                 f"No certificate was ordered. {conf.path} sets --reuse-key, but lego cannot reuse "
-                f"the private key {keys[0]}: {obstacle}."
+                f"the private key, because {obstacle}. The key's file is {keys[0]}."
             )
             raise _refusal(conf, problem, "To get a certificate with a new key")
     return Order(need, change, key_type, bool(keys) and not obstacle, extra_formats)
@@ -155,8 +155,9 @@ def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
     """Build the error that says that RELOAD_HOOK moved or changed the certificate's files."""
     problem = (
         f"RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} or its private "
-        "key. lego-renew needs these files to see that the certificate is still valid. To avoid "
-        "ordering a new certificate on every run, it will not order one until renewal is due."
+        "key. Normally lego-renew would now order a new certificate to replace the files, but "
+        "the hook could then do the same again, on every run. To prevent that loop, the files "
+        "will not be replaced until renewal is due."
     )
     remedy = (
         f"Change RELOAD_HOOK in {stored.conf.path} so that it copies the files and leaves the "

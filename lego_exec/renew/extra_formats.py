@@ -96,8 +96,9 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
             continue
         if os.path.exists(path) and not has_key(path):
             plan.obstacles[path] = Obstacle(
-                f"{path} was not overwritten, because that could expose the private key. The "
-                "existing file has no private key, so other users might be allowed to read it.",
+                f"{path} was not overwritten. The existing file has no private key, so it might "
+                "be readable by other users. lego would write the private key into that file, "
+                "and could expose the key to them.",
                 "move or delete the existing file",
             )
         elif name == "pfx" and pfx_obstacle:
@@ -142,9 +143,9 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
             )
         elif was_delivered and _was_deleted(stored, name, path):
             problem = (
-                f"{path} is missing, although LEGO_FLAGS has --{name}. lego-renew accepts a "
-                "missing file only if RELOAD_HOOK is set. If your own script moves the file "
-                "after each renewal, run that script from RELOAD_HOOK."
+                f"{path} is missing, although LEGO_FLAGS has --{name}. If your own script moves "
+                "the file on purpose, run that script from RELOAD_HOOK, which turns off this "
+                "check."
             )
         else:
             continue

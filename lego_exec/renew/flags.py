@@ -92,7 +92,8 @@ def read_flags(environ: Mapping[str, str]) -> list[Flag]:
             remedy = "Remove it. To force a renewal, run lego-renew --force."
         else:
             remedy = (
-                "Remove it. Use the settings EMAIL, DOMAINS, LEGO_PATH and LEGO_SERVER instead."
+                "Remove it. lego-renew chooses the domains, the file names, the account and the "
+                "CA from the settings DOMAINS, LEGO_PATH, EMAIL and LEGO_SERVER."
             )
         raise FreensError(problem, remedy)
     return flags

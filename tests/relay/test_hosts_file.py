@@ -131,9 +131,12 @@ def test_grant_warns_when_two_hosts_share_a_cname_target(lab, stopped_relay):
     lab.registrar["example.com."] += [f"_acme-challenge CNAME {NAME}."]
     lab.publish()
     stopped_relay.grant("web1", ZONE)
-    assert f"can each get certificates for both example.com and {ZONE}" in stopped_relay.grant(
-        "web2", "example.com"
+    warning = (
+        f"Host web2 is granted example.com, and host web1 is granted {ZONE}. Because of a CNAME "
+        f"record, both domains have their TXT records at {NAME}. So each host can also get "
+        "certificates for the other host's domain."
     )
+    assert warning in stopped_relay.grant("web2", "example.com")
 
 
 def test_grant_refuses_a_cname_that_points_to_a_wildcard(lab, stopped_relay):

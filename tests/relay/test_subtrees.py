@@ -173,8 +173,8 @@ def test_record_listing_omits_the_address_records_in_a_subtree(lab, relay):
 
 def test_grant_and_revoke_explain_overlaps_and_invalid_subtrees(lab, relay):
     overlap = (
-        "Hosts {0} and {1} can both get certificates for {2}, because the grant of host "
-        "{0} covers {3} and"
+        "Host {1} is granted {2}. Host {0} can get the same certificates, because its grant "
+        "covers {3} and"
     )
     assert overlap.format("web1", "web2", PR, PREVIEW) in relay.grant("web2", PR)
     output = relay.grant("all", f"**.{ZONE}")
@@ -190,7 +190,10 @@ def test_overlap_warning_names_the_subtree_that_covers_each_domain(lab, relay):
     relay.grant("web2", f"a.one.{ZONE}", f"b.two.{ZONE}")
     output = relay.grant("web3", f"**.one.{ZONE}", f"**.two.{ZONE}")
     for domain, base in [("a.one", "one"), ("b.two", "two")]:
-        warning = f"for {domain}.{ZONE}, because the grant of host web3 covers {base}.{ZONE} and"
+        warning = (
+            f"is granted {domain}.{ZONE}. Host web3 can get the same certificates, because its "
+            f"grant covers {base}.{ZONE} and"
+        )
         assert warning in output
 
 

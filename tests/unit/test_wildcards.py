@@ -2,7 +2,10 @@
 
 import pytest
 
-from certbot_dns_freens.freens.diagnosis.wildcards import explain_wildcard_refusal
+from certbot_dns_freens.freens.diagnosis.wildcards import (
+    describe_avoided_outage,
+    explain_wildcard_refusal,
+)
 from certbot_dns_freens.freens.preflight import preview_refusals, wildcard_refusals
 
 from .zones import DIGEST, name, place
@@ -28,7 +31,7 @@ from .zones import DIGEST, name, place
 )
 def test_suggested_records_keep_the_hosts_under_a_wildcard_resolving(records, text, fix):
     conflict = place(text, records).conflict
-    printed = explain_wildcard_refusal(conflict, "").records if conflict else []
+    printed = explain_wildcard_refusal(conflict, conflict.wildcard, "").records if conflict else []
     assert [line.replace(".z.test.", "") for line in printed] == fix
 
 
@@ -79,3 +82,29 @@ def test_all_challenges_at_a_wildcard_are_refused_if_it_is_full_or_a_cname(recor
 def test_value_that_is_not_a_dns_01_digest_is_refused_at_a_wildcard():
     [refusal] = wildcard_refusals({place("%.app", ["* A 1"]): ["v=spf1"]}).values()
     assert "the given TXT value is not a dns-01 value" in refusal.problem
+
+
+def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
+    conflict = place("%.a.b", ["* A 192.0.2.1"]).conflict
+    problem, *fixes = str(explain_wildcard_refusal(conflict, conflict.wildcard, "")).split("\n")[:4]
+    assert problem.startswith("b.z.test resolves only through the wildcard *.z.test.")
+    assert fixes[0].startswith("(1) If a certificate for *.z.test ")
+    assert fixes[1].startswith("(2) If b.z.test may be offline")
+    assert fixes[2].startswith("(3) Give b.z.test and its subdomains")
+
+
+@pytest.mark.parametrize(
+    ("fallback_name", "route", "role"),
+    [
+        ("*", "matches the wildcard *.z.test. ", "at *.z.test, but"),
+        (
+            "lb",
+            "matches the wildcard *.z.test, which is an alias (CNAME) of lb.z.test. ",
+            "at lb.z.test (the wildcard's CNAME target), but",
+        ),
+    ],
+)
+def test_messages_say_how_the_ca_finds_a_record_at_another_name(fallback_name, route, role):
+    conflict = place("%.app", ["* A 1"]).conflict
+    assert route in describe_avoided_outage(conflict, name(fallback_name))
+    assert role in explain_wildcard_refusal(conflict, name(fallback_name), "").problem

@@ -106,8 +106,9 @@ def _removal_advice(
     commands = []
     if kept := [each for each in for_sweep if not each.is_sweepable_challenge(ttl)]:
         sentences.append(
-            f"You might have added the record at {show(kept[0].name)} yourself, so the `sweep` "
-            "command below will keep it, and will print a separate command that deletes it."
+            f"The TXT record named {show(kept[0].name)} might be one that you added yourself. For "
+            "such a record, the `sweep` command below only prints a delete command, which you "
+            "can then run."
         )
     if for_sweep:
         commands.append(sweep_command(for_sweep[0].zone.name, credentials))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from dns.name import Name
 
-from ..dns_facts import FREENS_SERVERS, Delegation, Lookup, NoAddress, names_of
+from ..dns_facts import FREENS_SERVERS, Delegation, Lookup, NoAddress, ResolverFailed, names_of
 from ..errors import Diagnosis, FreensError, Misplaced, Unanswered, Undelegated
 from ..names import CHALLENGE_LABEL, ancestors, below, is_challenge_name, show
 from ..records import Record, Zone, record_line
@@ -76,7 +76,7 @@ def explain_misplaced(facts: MisplacedName) -> Misplaced:
     problem = found.problem
     if len(facts.chain) > 1:
         first, last = show(facts.chain[0]), show(facts.chain[-1])
-        problem = f"{first} is an alias (CNAME) of {last}. That target cannot be used. {problem}"
+        problem = f"{first} is an alias (CNAME) of {last}. {problem}"
     return error_class(problem, found.remedy, found.records)
 
 
@@ -187,12 +187,14 @@ def cname_lookup_failed(lookup: Lookup, account: str, cause: FreensError) -> Una
     `account` is a phrase for the error text, such as "any zone of your FreeNS account".
     """
     found = explain_failed_lookup(lookup, "record", "").diagnosis
-    return Unanswered(
+    problem = (
         f"{show(lookup.name)} is not in {account}. The name might be a CNAME that points to "
-        f"FreeNS, but this could not be checked: {cause}. A direct lookup at the name servers "
-        f"failed too. {found.problem.strip()}",
-        found.remedy,
+        f"FreeNS, but this could not be checked: {cause}."
     )
+    # If both attempts failed because of the resolver, one explanation is enough.
+    if not isinstance(lookup.error, ResolverFailed):
+        problem += f" A direct lookup at the name servers failed too. {found.problem.strip()}"
+    return Unanswered(problem, found.remedy)
 
 
 def _explain_delegated_subzone(facts: MisplacedName) -> Diagnosis:
@@ -287,7 +289,8 @@ def _suggest_alias(facts: MisplacedName) -> Diagnosis:
     )
     records.append(f"{source} CNAME {CHALLENGE_LABEL}.{domain}.{target_zone}")
     if len(steps) > 1:
-        steps = [f"({number}) {step}" for number, step in enumerate(steps, start=1)]
+        numbered = [f"({number}) {step}" for number, step in enumerate(steps, start=1)]
+        steps = ["Follow all of these steps.", *numbered]
     return Diagnosis("", " ".join(steps), [*facts.host_records, *records])
 
 

@@ -19,16 +19,18 @@ from ..wildcards import WildcardConflict
 from .leftovers import sweep_command
 
 
-def explain_wildcard_refusal(conflict: WildcardConflict, reason: str) -> Diagnosis:
+def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str) -> Diagnosis:
     """Build the error that says that a challenge record would stop a host name from resolving.
 
     For example, once _acme-challenge.app.example.com exists, *.example.com no longer answers for
-    app.example.com. `conflict` names that host. `reason` says why the plugin cannot prevent this.
+    app.example.com. `conflict` names that host.
+
+    The plugin normally avoids this by creating the record at another name, such as *.example.com.
+    `name` is that other name, and `reason` says why it cannot be used.
     """
     problem = (
-        f"{_describe_outage(conflict, 'would stop')} The usual workaround is to add the TXT "
-        "record to the wildcard, which also answers the CA's query. That is not possible here, "
-        f"because {reason}."
+        f"{_describe_outage(conflict, 'would stop')} {_describe_fallback(conflict, name)}, but "
+        f"that record cannot be added, because {reason}."
     )
     return explain_wildcard_failure(conflict, problem)
 
@@ -41,12 +43,12 @@ def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str
 
     `problem` is the error text. `lead` is optional text to print before the options.
     """
-    host = show(conflict.hosts[-1])
+    host = show(conflict.hosts[0])
     remedy = (
         f"{lead}Choose one of three fixes. (1) If a certificate for {show(conflict.wildcard)} "
         f"would cover your domain, request that instead. (2) If {host} may be offline for up to "
-        f"an hour at each renewal, set `dns_freens_allow_hiding = yes`. (3) Give {host} its own "
-        "copies of the wildcard's records:"
+        f"an hour at each renewal, set `dns_freens_allow_hiding = yes`. (3) Give {host} and its "
+        "subdomains their own copies of the wildcard's records:"
     )
     return with_records(problem, remedy, conflict.copies)
 
@@ -102,8 +104,8 @@ def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str
     a site offline. `cause` is the error message from the FreeNS API.
     """
     problem = (
-        f"{_describe_outage(conflict, 'would stop')} The usual workaround is to add the TXT record "
-        f"at {show(name)}, but that failed. {cause}"
+        f"{_describe_outage(conflict, 'would stop')} {_describe_fallback(conflict, name)}, so "
+        f"this tool tried to add the record there, but failed. {cause}"
     )
     return explain_wildcard_failure(conflict, problem)
 
@@ -114,14 +116,19 @@ def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> 
     The reason is that a record there would stop a wildcard DNS record from answering for the
     domain. The text also says how the CA finds the record at `fallback_name`.
     """
-    route = "through that wildcard"
+    route = f"{show(conflict.name)} matches the wildcard {show(conflict.wildcard)}"
     if fallback_name != conflict.wildcard:
-        route = "by following that wildcard's CNAME record"
+        route += f", which is an alias (CNAME) of {show(fallback_name)}"
     return (
-        f"Adding a record at the usual name, {show(conflict.name)}, would stop "
-        f"{show(conflict.hosts[0])} from resolving through the wildcard {show(conflict.wildcard)}. "
-        f"The CA will find the TXT record {route}."
+        f"The CA will find the record there, because {route}. Adding a record at the usual "
+        f"_acme-challenge name would stop {show(conflict.hosts[0])} from resolving through that "
+        "wildcard."
     )
+
+
+def _describe_fallback(conflict: WildcardConflict, name: Name) -> str:
+    role = "" if name == conflict.wildcard else " (the wildcard's CNAME target)"
+    return f"The CA would also accept a TXT record at {show(name)}{role}"
 
 
 def _describe_outage(conflict: WildcardConflict, verb: str) -> str:

@@ -59,8 +59,8 @@ def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
         remedy = (
             f"The directory {archive} belongs to another certificate, so archive_dir in "
             f"{lineage.path} is probably wrong. Set archive_dir to the directory that this "
-            "certificate's symlinks point to. If there is no such directory, choose a new one, "
-            "and then run `freens-acme status` again to see the next step."
+            "certificate's symlinks point to. If there is no such directory, set archive_dir to "
+            "a new directory, and then run `freens-acme status` again to see the next step."
         )
         yield failure("renewal", problem, remedy)
         return

@@ -42,9 +42,9 @@ from .plugin_query import Certbot, query_certbot
 from .plugins import check_plugins
 
 RECREATE_ADVICE = (
-    "Or run the commands below. They first write a placeholder file that selects the manual "
-    "authenticator. The certbot command then switches the certificate to FreeNS and renews it. "
-    "If your CA is not Let's Encrypt, add --server URL to the certbot command:"
+    "Or run the commands below. They create a file with temporary settings, because certbot "
+    "cannot renew without a file. certbot then renews the certificate through FreeNS, and saves "
+    "the real settings. If your CA is not Let's Encrypt, add --server URL to the certbot command:"
 )
 
 

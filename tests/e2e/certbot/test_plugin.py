@@ -203,7 +203,7 @@ def test_hint_lists_servers_that_could_not_be_queried(lab, host):
     run = host.issue(
         [ZONE], "--dns-freens-propagation-seconds=1", env={"FREENS_NAMESERVERS": "127.0.9.9"}
     )
-    run.ends(1, "could not confirm the TXT records on 127.0.9.9")
+    run.ends(1, "could not confirm the TXT records on these name servers: 127.0.9.9")
 
 
 SWITCH_TO_PLUGIN = ["renew", "-a", "dns-freens", "--force-renewal", "--no-random-sleep-on-renew"]
