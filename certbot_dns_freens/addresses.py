@@ -170,13 +170,12 @@ def make_plan(
 def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
     """Return the A and AAAA records to copy from a wildcard, so that no name loses its address.
 
-    Suppose that b.example.com gets its address from *.example.com, and that the user adds
-    a.b.example.com. As soon as a record exists below b.example.com, the wildcard stops answering
-    for b.example.com. So the result holds the wildcard's address records, renamed to b.example.com.
+    Suppose that the zone has only *.example.com, and that the user adds an A record for
+    a.b.example.com (`kind` is "A"). The wildcard then stops answering for both a.b.example.com and
+    b.example.com. The result holds:
 
-    The wildcard also stops answering for the new name, a.b.example.com. `kind` is the record type
-    that the user is setting for that name. If `kind` is "A", the name gets copies of the wildcard's
-    AAAA records. If `kind` is "AAAA", the name gets copies of the A records.
+    - For b.example.com, copies of the wildcard's A and AAAA records.
+    - For a.b.example.com, copies of only the AAAA records, because the user supplies the A record.
     """
     if aliases := [record for record in conflict.records if record.type == "CNAME"]:
         # A wildcard CNAME has no addresses to copy. The change is safe only if each affected host

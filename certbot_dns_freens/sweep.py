@@ -39,9 +39,9 @@ def sweep(
     With `delete`, the records are deleted after a delay of `grace` seconds. The delay lets a
     running validation finish.
 
-    Some records might have been added by hand, for example if their TTL is not the one that the
-    plugin uses. This function keeps those records, and prints a delete command that the user can
-    run. `credentials` is the credentials file to show in that command.
+    A record is kept if the user might have added it by hand. One sign of this is a TTL that the
+    plugin does not use. For each kept record, this function prints a delete command that the user
+    can run. `credentials` is the credentials file to show in that command.
 
     Return False if a zone could not be read.
     """

@@ -47,8 +47,9 @@ def inspect(
 
     If the domain has no CAA records, use the closest parent domain that has CAA records.
 
-    `ca_names` returns the CA's issuer domain names, such as ["letsencrypt.org"]. `account` is the
-    URL of the ACME account, if it is known. `zones` are the zones of the FreeNS account.
+    `ca_names` is a function that returns the CA's issuer domain names, such as ["letsencrypt.org"].
+    `account` is the URL of the ACME account, if it is known. `zones` are the zones of the FreeNS
+    account.
     """
     for name in ancestors(base_of(domain)):
         chain: tuple[Name, ...] = (name,)

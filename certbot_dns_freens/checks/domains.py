@@ -115,9 +115,9 @@ class Inspector:
     ) -> dict[Name, Inspection]:
         """Run the read-only checks for each domain of one certificate.
 
-        `ca_names` returns the CA's issuer domain names for the CAA check, such as
-        ["letsencrypt.org"]. `account` is the URL of the ACME account that orders the certificate,
-        if it is known.
+        `ca_names` is a function that returns the CA's issuer domain names for the CAA check, such
+        as ["letsencrypt.org"]. `account` is the URL of the ACME account that orders the
+        certificate, if it is known.
         """
 
         def place(domain: Name) -> Placement:

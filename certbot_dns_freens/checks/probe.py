@@ -64,10 +64,12 @@ def probe(account: Account, dns: DnsClient, placements: Sequence[Placement]) -> 
 def _harmless_placements(placements: Sequence[Placement]) -> Iterator[Placement]:
     """Choose a safe name for each test TXT record.
 
-    A test record normally has the same name as the real challenge record, such as
-    _acme-challenge.app.example.com. But a record at that name would stop the wildcard *.example.com
-    from answering for app.example.com (RFC 4592). If app.example.com depends on that wildcard, a
-    random name in the same zone is used for the test.
+    A test record normally has the same name as the real challenge record.
+
+    Suppose that app.example.com gets its address from the wildcard record *.example.com. A record
+    at _acme-challenge.app.example.com would make the name app.example.com exist, so the wildcard
+    would stop answering for it (RFC 4592). If the test record would cause such an outage, a random
+    name in the same zone is used for the test.
     """
     label = f"probe-{secrets.token_hex(4)}"
     for placement in placements:

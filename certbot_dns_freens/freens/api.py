@@ -117,8 +117,7 @@ class Account:
         if self.settings.zone:
             option = self.settings.option("zone")
             return (
-                f"the zone {show(self.settings.zone)}, which is the only zone that {option} "
-                "allows (to use your other FreeNS zones, remove that setting)"
+                f"the zone {show(self.settings.zone)}, which is the only zone that {option} allows"
             )
         return f"any zone of your FreeNS account. {_describe_zones(self.zones())}"
 
@@ -216,9 +215,11 @@ class Account:
     def _retry(self, attempt: Callable[[], T]) -> T:
         """Call `attempt` until it succeeds or the retry timeout expires, and return its result.
 
-        Only temporary errors are retried. Several requests can run in parallel. Under a rate limit,
-        one of them might keep failing while the others succeed. So the timeout restarts whenever
-        any of those requests succeeds.
+        Only temporary errors are retried.
+
+        Other threads can use this `Account` at the same time. Under a rate limit, one thread's
+        request might keep failing while the other threads' requests succeed. So the timeout
+        restarts whenever any thread's request succeeds.
         """
         started = time.monotonic()
         backoff = FIRST_BACKOFF_SECONDS

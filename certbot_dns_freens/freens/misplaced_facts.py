@@ -55,6 +55,7 @@ def collect_misplaced_facts(
         host_records=[] if starts_in_account else _wildcard_host_records(dns, lookups[0]),
         account=account.describe(),
         through_relay=any(each.granted is not None for each in account.zones().values()),
+        is_limited_to_one_zone=account.settings.zone is not None,
     )
 
 

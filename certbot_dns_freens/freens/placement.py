@@ -77,9 +77,10 @@ class Placement:
     def is_at_wildcard(self) -> bool:
         """Return True if the TXT record is stored at a wildcard DNS name, such as *.example.com.
 
-        The plugin does this when a record at the usual name would take a site offline. The CA still
-        finds the record, because the wildcard also answers queries for names such as
-        _acme-challenge.app.example.com.
+        Suppose that app.example.com gets its address from the wildcard record *.example.com. A
+        record at _acme-challenge.app.example.com would make the name app.example.com exist, so the
+        wildcard would stop answering for it (RFC 4592). To avoid that outage, the plugin stores the
+        TXT record at the wildcard, where the CA also finds it.
         """
         return bool(self.record_name != self.name)
 
@@ -197,16 +198,16 @@ class Placer:
         )
 
     def _follow_wildcard_cname(self, start: Placement) -> Placement:
-        """Move a planned TXT record from a wildcard name to the wildcard's CNAME target, if needed.
+        """Adjust the plan for a TXT record, if the record is planned at a wildcard that is a CNAME.
 
-        In some zones, a challenge record has to be stored at a wildcard name, such as *.example.com
-        (see the module `freens.wildcards`). But if *.example.com has a CNAME record, it cannot have
-        a TXT record too. The CA follows the CNAME, so the TXT record can be stored at the CNAME's
-        target.
+        Suppose that `start` plans a TXT record at *.example.com, and that *.example.com is a CNAME
+        that points to web.example.com. A name with a CNAME record cannot have a TXT record too. The
+        CA follows the CNAME, so the result is a plan for a TXT record at web.example.com.
 
-        `start` is the original plan, and the result is the new plan. Return `start` unchanged if
-        there is no such CNAME record, or if the CNAME's target does not exist in the FreeNS
-        account.
+        Return `start` unchanged if there is no such CNAME record, or if the CNAME's target does not
+        exist in the FreeNS account.
+
+        The module `freens.wildcards` explains why a record is planned at a wildcard.
         """
         # If the target does not exist, the `preflight` function reports the error later.
         end = start

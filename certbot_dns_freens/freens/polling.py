@@ -69,11 +69,14 @@ class Lagging(FreensError):
 
 
 class QueryQueue:
-    """The DNS queries that one IP address of a name server still has to answer correctly.
+    """A queue of DNS queries, used to wait until a name server returns newly created records.
 
-    Each correct answer removes one query from the queue. The address might be a load balancer for
-    several servers, and one of those servers might not have the new record yet. Some queries are
-    therefore repeated, to have a better chance of reaching each server.
+    There is one queue for each IP address of the server. A query is removed from the queue when its
+    answer contains the new record.
+
+    The address might be a load balancer for several servers, and one of those servers might not
+    have the new record yet. Some queries are therefore repeated, to have a better chance of
+    reaching each server.
     """
 
     def __init__(self, targets: Sequence[Target]) -> None:

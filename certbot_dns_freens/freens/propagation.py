@@ -57,12 +57,11 @@ class Propagation:
     ) -> SecondsByServer:
         """Wait until the CA can see the TXT values that were passed to the constructor.
 
-        First the name servers must publish the values. Then any older answer in the CA's DNS cache
-        must expire.
+        First the name servers must publish the values. Then, if another certificate order uses the
+        same name, the CA might have cached an older answer, and that answer must expire.
 
-        Some callers pass every TXT value at a name to the constructor, including the values of
-        other ACME clients. Such a caller must also pass these two arguments, which are used to
-        detect other certificate orders:
+        By default, all the values are taken to belong to the caller. If some might belong to other
+        ACME clients, describe the caller's share:
 
         - `own_values`: the TXT values that the caller itself created.
         - `own_counts`: the number of challenges that the caller has at each name.
@@ -78,14 +77,13 @@ class Propagation:
     def wait_for_servers(
         self, timeout: int, own_values: Collection[str] | None = None
     ) -> SecondsByServer:
-        """Poll until every name server returns the expected TXT values, or `timeout` expires.
+        """Poll until every name server returns the TXT values that were passed to the constructor.
 
-        Some callers expect every TXT value at a name, including the values of other ACME clients.
-        Another client can delete its value at any time, and the wait for that value would then time
-        out.
+        Raise an error if that takes longer than `timeout` seconds.
 
-        To avoid this, such a caller passes its own TXT values as `own_values`. The method then
-        checks FreeNS regularly, and stops waiting for any value that another client has deleted.
+        Some of those values might belong to another ACME client, which can delete them during the
+        wait. To handle that case, pass the caller's own values as `own_values`. The method then
+        stops waiting for any other value once it has been deleted from FreeNS.
         """
         targets = list(self._targets.values())
         if not (targets and timeout):
@@ -226,12 +224,12 @@ def names_shared_with_other_orders(
     Suppose that the current order has one challenge at _acme-challenge.example.com, but two dns-01
     values are found there. The second value must come from another order.
 
-    `own_counts` is the number of challenges that the current order has at each name. To count the
-    values that exist, this function combines three sources:
+    `own_counts` is the number of challenges that the current order has at each name. That number is
+    compared with the number of distinct values in these places:
 
-    - The zone's records in the FreeNS API.
-    - `wanted`: the TXT values that were expected on the name servers.
-    - `seen`: the TXT values that the name servers actually returned.
+    - The zone's records, as listed by the FreeNS API before any record was added.
+    - `wanted`: the values that the caller has added, or found, and then waited for.
+    - `seen`: the values that the name servers returned during that wait.
     """
     all_wanted = set().union(*wanted.values())
     found: dict[Name, set[str]] = {}

@@ -142,9 +142,9 @@ class Record(NamedTuple):
     def has_fallback_mark(self) -> bool:
         """Return True if this is a TXT record with a dns-01 value and a TTL of 60 seconds.
 
-        As a fallback, the plugin sometimes creates a challenge record at a name that also holds the
-        user's own records, such as *.example.com. It marks that record with a TTL of 60 seconds, so
-        that the clean-up code can recognize the record.
+        The plugin does not always create its record at an `_acme-challenge` name (see the module
+        docstring). At any other name, the clean-up code uses this TTL to tell the plugin's record
+        from the user's own TXT records.
         """
         return self.type == "TXT" and is_digest(self.content) and self.ttl == WILDCARD_TTL
 
@@ -179,10 +179,9 @@ class ZoneRecords:
     def digests(self, name: Name, *, is_fallback_name: bool = False) -> list[Record]:
         """Return the TXT records at `name` that contain dns-01 values.
 
-        In some zones, the plugin cannot use the usual `_acme-challenge` name, and creates the
-        record at a "fallback name". The user might have similar TXT records of their own at that
-        name. So with `is_fallback_name=True`, only records with the plugin's fixed TTL of 60
-        seconds are returned.
+        Pass `is_fallback_name=True` if the plugin uses `name` in place of an `_acme-challenge` name
+        (see the module docstring). The user might have similar TXT records of their own there, so
+        only records with the plugin's fixed TTL of 60 seconds are returned.
         """
         # At a wildcard, and at the target of a wildcard CNAME, the plugin always uses WILDCARD_TTL.
         # A record there with another TTL belongs to the user.

@@ -169,7 +169,7 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
     size = sum(len(text.encode()) + RECORD_OVERHEAD_BYTES for text in texts)
     if len(texts) > MAX_VALUES or size > MAX_RECORD_BYTES:
         return (
-            f"with all the challenges added, {show(name)} would have {len(texts)} TXT values "
+            f"{show(name)} would then have {len(texts)} TXT values "
             f"({size:,} bytes). The limit is {MAX_VALUES} values or {MAX_RECORD_BYTES:,} bytes"
         )
     return None

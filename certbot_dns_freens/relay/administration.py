@@ -147,13 +147,12 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
 
 
 def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameChain]:
-    """Return sample data for a trial challenge at a made-up subdomain of `base`.
+    """Choose a made-up subdomain of `base`, so that the caller can simulate a challenge for it.
 
-    If `base` is example.com, the trial uses the name _acme-challenge.any-new-name.example.com. The
-    result is a list with one tuple. The tuple holds that name, followed by its CNAME targets, if it
-    has any.
+    If `base` is example.com, the challenge name is _acme-challenge.any-new-name.example.com. Return
+    a list with one CNAME chain: that name, followed by its CNAME targets, if it has any.
 
-    If `base` is not in a FreeNS zone, no trial is possible. There are two cases:
+    If `base` is not in a FreeNS zone, there are two cases:
 
     - If FreeNS hosts a zone below `base`, such as dev.example.com, return an empty list.
     - If FreeNS hosts no such zone, raise an error, because the relay could not create challenge
@@ -211,10 +210,12 @@ def _report_granted_names(grant: Grant, names: Names) -> None:
 
 
 def _names_within(grant: Grant, base: Name) -> list[str]:
-    """Return the granted names that are `base` or one of its subdomains, formatted for display.
+    """Return the domains in `grant` that overlap with the DNS tree under `base`, as text.
 
-    A granted domain is also included if its `_acme-challenge` name points to a name under `base`,
-    through one or more CNAME records.
+    A domain is included in either of these cases:
+
+    - The domain is `base`, or a subdomain of `base`.
+    - The domain's challenge record is stored under `base`, because of a CNAME record.
     """
     chains = [chain for chain in grant.chains if any(name.is_subdomain(base) for name in chain)]
     subtrees = [subtree for subtree in grant.subtrees if subtree.is_subdomain(base)]
@@ -257,8 +258,9 @@ def _warn_about_refusals(
     Simulate a challenge for each domain, and log a warning in two cases:
 
     - The relay would refuse the challenge. The user can fix the cause before a renewal fails.
-    - Another domain's `_acme-challenge` name is a CNAME to the added domain's challenge record. The
-      relay client could then get a certificate for that other domain without permission.
+    - The relay client could also get a certificate for another domain. For example, a.example.com
+      is granted, and _acme-challenge.b.example.com is a CNAME that points to
+      _acme-challenge.a.example.com. One TXT record then validates both domains.
     """
     zones = account.all_zones() if grant.subtrees else account.zones()
     records_by_zone = account.records_by_zone(zones.values())

@@ -13,9 +13,10 @@ outside domain. Suppose that `_acme-challenge.shop.example.com` is a CNAME that 
 `_acme-challenge.a.preview.example.com`. A TXT record at the second name would validate
 shop.example.com, so the relay refuses that record.
 
-In some zones, a challenge record has to be stored at a wildcard name, such as `*.example.com` (see
-the module `freens.wildcards`). A record there validates every domain that the wildcard matches. So
-the relay allows that record only if the host's subtree includes the whole wildcard.
+If a.example.com resolves only through `*.example.com`, a record at its `_acme-challenge` name would
+stop the wildcard from answering for it (RFC 4592). The relay avoids that outage by storing the TXT
+record at `*.example.com`. But a record there validates every domain that the wildcard matches, so
+the relay does this only for a host that is granted all of those domains.
 
 Nothing in this module uses the network. The caller collects the DNS data first.
 """
@@ -217,9 +218,9 @@ def visible_records(
 
     - The TXT records that the client created.
     - The CNAME and NS records that affect the client's domains.
-    - Any wildcard DNS record that would stop applying to a host name if the client's challenge
-      record were created. If the relay refuses the challenge for that reason, the client needs the
-      wildcard record to explain why.
+    - Some wildcard records. If app.example.com resolves only through *.example.com, the relay might
+      have to refuse a challenge for app.example.com. The client needs to see the wildcard to
+      explain that refusal to the user.
     """
     zone_records = snapshot.zone_records(zone)
     shown = []
@@ -308,9 +309,9 @@ def _wildcard_refusal_reason(
 
     Return None if the record is allowed, or else the reason for refusing it.
 
-    In some zones, a challenge record has to be stored at a wildcard name, such as *.example.com.
-    That wildcard answers the `_acme-challenge` queries for many domains, so the client needs
-    permission for all of those domains.
+    A wildcard such as *.example.com answers the `_acme-challenge` queries for many domains, so one
+    TXT record there validates all of them. The client therefore needs permission for all of those
+    domains.
     """
     # A TXT record at the wildcard would also validate an unrelated domain if that domain has a
     # CNAME record such as `_acme-challenge.example.org CNAME x.example.com`.

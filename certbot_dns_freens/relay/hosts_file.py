@@ -65,8 +65,9 @@ class HostsFile:
 
     The list gives a secret and the allowed domain names for each client.
 
-    If a new version of the file has errors, the relay keeps using the last valid list. However, a
-    client is rejected if its secret does not appear in the new, invalid file.
+    If a new version of the file has errors, the relay keeps using the last valid list. The user
+    must still be able to revoke a client during that time. So a client is rejected if its secret no
+    longer appears anywhere in the file.
     """
 
     def __init__(self, path: Path, *, had_hosts: bool) -> None:

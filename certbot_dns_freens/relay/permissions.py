@@ -136,11 +136,12 @@ class Grants:
 
     @cached_property
     def names_and_parents(self) -> set[Name]:
-        """Return the challenge names of all relay clients, and the parent domains of those names.
+        """Return every DNS name whose zone a relay client might need to update.
 
-        For example, if a client is allowed to use example.com, the result includes
-        _acme-challenge.example.com, example.com and com. CNAME targets and their parent domains are
-        included too.
+        The relay uses this set to decide which SOA queries to answer. The set holds the
+        `_acme-challenge` name of each granted domain, any CNAME targets of that name, and all their
+        parent domains. For example, granting example.com adds _acme-challenge.example.com,
+        example.com and com.
         """
         names = [*map(challenge_name, self.domains), *itertools.chain(*self.aliases)]
         return {above for name in names for above in ancestors(name)}

@@ -264,14 +264,12 @@ class HostRequest:
     def _follow_cnames(self, name: Name) -> dict[Name, Name]:
         """Look up where the CA will search for the TXT record that the client has requested.
 
-        `name` is the DNS name in the client's request. Return a dict that maps each
-        `_acme-challenge` name for that request to the end of its CNAME chain.
+        Suppose that _acme-challenge.app.example.com is a CNAME that points to acme.example.com. The
+        name in the client's request, `name`, can be either of those two names. In both cases, the
+        result is {_acme-challenge.app.example.com: acme.example.com}.
 
-        For example, suppose that _acme-challenge.app.example.com is a CNAME that points to
-        acme.example.com. The client can send either of those two names. In both cases, the result
-        is {_acme-challenge.app.example.com: acme.example.com}.
-
-        If a chain ends outside the FreeNS account, log a warning and skip that chain.
+        If several of the client's domains share one CNAME target, the result has one item for each
+        domain. If a CNAME chain ends outside the FreeNS account, log a warning and skip that chain.
         """
         self._refuse_if_disconnected()
         placer = Placer(self._account, self._relay.upstream.dns(), for_relay=True)
@@ -390,8 +388,8 @@ class HostRequest:
     def _matching_records(self, change: Change) -> list[OwnedRecord]:
         """Return this client's own TXT records that match a delete request (`change`).
 
-        A record matches if it has the name in the request, or that name's CNAME target. If the
-        request has a TXT value, the value must match too.
+        The record's name must be either the requested name or the CNAME target of the requested
+        name. If the request has a TXT value, the value must match too.
         """
         names = self._names_to_match(change)
         return [

@@ -37,8 +37,9 @@ class CoalescingClient(HttpClient):
     When a hundred relay clients renew at the same time, FreeNS receives only a few requests.
 
     Suppose that one request for a zone's records is in progress, and ten more threads ask for the
-    same records. The first response might be too old for those threads. So they wait until the
-    first request has finished, and then all ten share one new request.
+    same records. That request was sent earlier, so its response might not show a record that one of
+    those threads has just added. So they wait until it has finished, and then all ten share one new
+    request.
 
     The list of zones is different: it is cached for 30 seconds.
     """

@@ -179,8 +179,8 @@ def _check_unmanaged(
     use the certificate. Skip this warning in two cases:
 
     - The certificate has already expired.
-    - This machine serves up-to-date certificates for all the same domains. `fresh_names` holds the
-      domains that have such a certificate.
+    - The certificate has been replaced: this machine serves other, up-to-date certificates for all
+      of its domains. `fresh_names` holds the domains that have an up-to-date certificate.
     """
     now = time.time()
     found = description.why_unmanaged

@@ -41,7 +41,8 @@ class Result(NamedTuple):
     def has_own_alert(self) -> bool:
         """Return True if this certificate has a problem that no other certificate shares.
 
-        In that case, the report tells the user how to turn off this certificate's alerts.
+        The report suggests ignoring a certificate only if this is True. Ignoring one certificate
+        would not clear a shared problem, such as a bad API key.
         """
         # If there is also a general failure, such as a rejected API key, return False. The user
         # should fix that failure first.

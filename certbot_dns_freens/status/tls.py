@@ -28,7 +28,8 @@ class Untrusted(FreensError):
 class CertificateFetcher:
     """Fetches certificates from TLS endpoints. Several threads can share one instance.
 
-    Cancelling `deadline` stops all connections that are in progress.
+    The constructor takes a `Deadline` object. To stop all connections that are in progress, call
+    that object's `cancel` method.
     """
 
     def __init__(self, deadline: Deadline) -> None:

@@ -7,12 +7,11 @@ so `lego-renew` must be careful about overwriting them. The rules are:
 
 1. --pem and --pfx in the config file turn a format on. --pem=false and --pfx=false turn it off.
 2. If the config file does not mention --pem, an existing .pem file is updated only if lego wrote
-   it. Such a file is recognized by its content: the .crt file, followed by the .key file. If the
-   config file does not mention --pfx, no .pfx file is written.
+   it. Such a file is recognized by its content: the .crt file, followed by the .key file.
 3. An existing file without a private key is never overwritten. That file might be world-readable,
    and the new content would include the key.
-4. If an existing .pfx file has a password that `lego-renew` does not know, the file is overwritten
-   only after the user has set --pfx.pass.
+4. A .pfx file is written only if the config file has --pfx. If the existing file has a password
+   that `lego-renew` does not know, the config file must also have --pfx.pass.
 5. A problem with one of these files never stops a renewal.
 6. When the user turns a format on or changes its settings, `lego-renew` orders one new certificate.
    It does not order one just because a .pem or .pfx file is missing or outdated.
@@ -20,7 +19,7 @@ so `lego-renew` must be careful about overwriting them. The rules are:
    or the user sets --pem=false or --pfx=false.
 
 Suppose that a hook exports app.example.com.pfx, and that the config file has no --pfx. `lego-renew`
-never writes that file (rule 2). But if the hook stops updating the file, `lego-renew` reports it
+never writes that file (rule 4). But if the hook stops updating the file, `lego-renew` reports it
 (rule 7).
 """
 
@@ -153,7 +152,9 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
 
 
 def _with_advice(conf: LegoConf, name: str, problem: str, fix: str) -> Diagnosis:
-    """Add advice to a message about a .pem or .pfx file: how to ignore the file, or get a new one.
+    """Return a message about a .pem or .pfx file, made of the text `problem` and some advice.
+
+    The advice says how to make `lego-renew` ignore the file, and how to get a new file.
 
     `name` is the format, "pem" or "pfx". `fix` is what the user must do before a new file can be
     written, such as "fix or delete the symlink". It can be empty.
@@ -171,12 +172,13 @@ def _with_advice(conf: LegoConf, name: str, problem: str, fix: str) -> Diagnosis
 def holds_certificate(path: Path, current: Certificate, password: str) -> bool | None:
     """Check whether a .pem or .pfx file contains the same certificate as the .crt file.
 
-    `current` is the certificate in the .crt file. Return True if the file at `path` has the same
-    certificate, and False if it has an older one. Return None in all other cases, for example if
-    the file is missing.
+    `current` is the certificate in the .crt file, and `path` is the .pem or .pfx file.
 
-    If `password` does not open a .pfx file, guess from the file's modification time. Return True if
-    the file was modified after `current` became valid, and False if it was not.
+    - If the file has the same certificate, return True.
+    - If the file has an older certificate, return False.
+    - If it is a .pfx file that `password` does not open, guess from its modification time. Return
+      True if the file was modified after `current` became valid, and False if it was not.
+    - In all other cases, such as a missing file, return None.
     """
     held = try_read_certificate(path) if path.suffix == ".pem" else open_pfx(path, password)
     if held and held.serial == current.serial:

@@ -160,14 +160,14 @@ def commit(stored: StoredCertificate, order: Order, certificate: Certificate) ->
 
 
 def commit_copies(stored: StoredCertificate, order: Order) -> None:
-    """Queue the current certificate for installation again, to repair an outdated copy of it.
+    """Copy the current certificate's files to the directory from which `install` reads new files.
 
-    After the user has changed the first domain in DOMAINS, `lego-renew` keeps the certificate under
-    two file names, such as new.example.com.crt and old.example.com.crt. The second file can become
-    outdated, for example if the user runs lego by hand.
+    This is the first step in repairing an outdated copy of the certificate. The CA is not
+    contacted.
 
-    This function copies the up-to-date files to a temporary directory. The `install` function then
-    writes them under both names. The CA is not contacted.
+    Such copies exist after the user has changed the first domain in DOMAINS. `lego-renew` then
+    keeps the certificate under two file names, such as new.example.com.crt and old.example.com.crt.
+    The next call to `install` writes the up-to-date files under both names.
     """
     prepare_work_directory(stored, order)
     for path in (each for each in order.extra_formats.written if each.stem == stored.stem):

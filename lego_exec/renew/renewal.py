@@ -91,13 +91,13 @@ def _can_skip_lego(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
 
 
 def _reload(stored: StoredCertificate, config_index: ConfigIndex) -> None:
-    """Run the reload hook, unless it has already succeeded for the current certificate.
+    """Run the reload hook, and then check that the certificate's files are unchanged.
 
-    If a hook moved or changed the certificate or its key, the next run of `lego-renew` would find
-    no valid certificate, and would order a new one. This would repeat on every run.
+    Do nothing if the hook has already succeeded for the current certificate.
 
-    To prevent that, check the files after the hook has run. If they have changed, raise an error,
-    and save a note that stops new orders until the certificate is due for renewal.
+    Some hooks move the certificate or its key to another directory. The next run of `lego-renew`
+    would then find no certificate and order a new one, and so would every later run. So if the
+    files have changed, this function raises an error, and blocks new orders until renewal is due.
     """
     if stored.record.is_reloaded or not (stored.certificate and stored.has_pair):
         return

@@ -188,12 +188,11 @@ def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]
 def _is_under_earlier_main_domain(
     conf: LegoConf, other: _StoredFiles, current: _StoredFiles
 ) -> bool:
-    """Return True if a certificate file is left over from before the user edited DOMAINS.
+    """Return True if the certificate file `other` dates from before the user edited DOMAINS.
 
     lego names its files after the "main domain", which is the first domain in DOMAINS. Suppose that
     the user changes that domain from old.example.com to new.example.com in the config file `conf`.
-    The certificate is now stored in new.example.com.crt (the argument `current`). If the argument
-    `other` is old.example.com.crt, the result is True.
+    `current` is then new.example.com.crt, and the result is True for old.example.com.crt.
     """
     record = other.record
     if record.first == conf.stem:

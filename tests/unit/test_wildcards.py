@@ -64,8 +64,8 @@ def test_record_goes_at_the_wildcard_only_to_keep_a_host_resolving(records, text
     ("records", "count", "reason"),
     [
         (["* A 1"], 64, None),
-        (["* A 1"], 65, "would have 65 TXT values"),
-        (["* A 1", f"* TXT {DIGEST}"], 64, "would have 65 TXT values"),
+        (["* A 1"], 65, "would then have 65 TXT values"),
+        (["* A 1", f"* TXT {DIGEST}"], 64, "would then have 65 TXT values"),
         (["* A 1", *(f"* TXT {n}{'x' * 220}" for n in range(16))], 1, "3,584 bytes"),
         (["* CNAME x"], 1, "has a record of type CNAME"),
     ],

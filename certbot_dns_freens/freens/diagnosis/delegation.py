@@ -92,7 +92,7 @@ def check_delegation(zone_delegation: Delegation) -> Finding:
     zone_cut = zone_delegation.lookup.zone_cut
     if zone_delegation.lookup.error:
         consequence = (
-            "As a result, the zone's delegation was not checked. Certificates can still be "
+            "As a result, the delegation of your zone was not checked. Certificates can still be "
             "issued, but issuance may take longer."
         )
         return explain_failed_lookup(zone_delegation.lookup, "delegation", consequence)

@@ -36,13 +36,11 @@ def check_leftovers(
 
     The warning suggests commands that delete the records.
 
-    - `zone_records`: the records of the zone.
-    - `existing`: the dns-01 TXT records that are already at the DNS name that the next challenge
-      will use.
+    - `zone_records`: all records of the zone.
+    - `existing`: the old challenge records for the one domain that is being checked.
     - `ttl`: the configured TTL of challenge records.
-    - `is_fallback_name`: True if the next challenge will use a fallback name, such as
-      *.example.com. The plugin does this when a record at the usual `_acme-challenge` name would
-      take a site offline.
+    - `is_fallback_name`: True if that domain's challenges are stored at a wildcard name or at a
+      wildcard's CNAME target. The module `freens.wildcards` explains this case.
     - `credentials`: the path of the credentials file, to show in the commands.
     """
     sweepable = zone_records.leftovers(ttl)
@@ -115,8 +113,9 @@ def _removal_advice(
     if at_alias_target:
         sentences.append(
             "Because of a CNAME record, challenges are stored at "
-            f"{show(at_alias_target[0].name)}. You might have your own TXT records there too, so "
-            "check the TXT value at the end of a command before you run it."
+            f"{show(at_alias_target[0].name)}. You might have your own TXT records there too. In "
+            "the commands below, the last argument is the TXT value to delete. Skip any value "
+            "that you still need."
         )
         commands += dict.fromkeys(removal_command(each, credentials) for each in at_alias_target)
     sentences.append(

@@ -55,6 +55,8 @@ class MisplacedName(NamedTuple):
     # A description of the account, for messages.
     account: str
     through_relay: bool
+    # True if the `zone` setting limits the search to one zone of the account.
+    is_limited_to_one_zone: bool
 
 
 def explain_misplaced(facts: MisplacedName) -> Misplaced:
@@ -237,7 +239,13 @@ def _explain_name_outside_account(facts: MisplacedName) -> Diagnosis:
         return Diagnosis(
             problem, "If nothing else needs the alias, delete that CNAME record in FreeNS."
         )
-    return Diagnosis(problem, alias.remedy, alias.records)
+    remedy = alias.remedy
+    if facts.is_limited_to_one_zone and not fault:
+        remedy = (
+            "If that setting is wrong, correct or remove it. If the setting is right, use a CNAME. "
+            f"{remedy}"
+        )
+    return Diagnosis(problem, remedy, alias.records)
 
 
 def _suggest_alias(facts: MisplacedName) -> Diagnosis:
@@ -285,12 +293,14 @@ def _suggest_alias(facts: MisplacedName) -> Diagnosis:
         )
         records = delegation_records(target_zone)
     steps.append(
-        f"At the DNS provider of {domain}, {action}, so that the CA finds the challenge at FreeNS:"
+        f"At the DNS provider of {domain}, {action}, so that the CA finds the challenge at FreeNS."
     )
     records.append(f"{source} CNAME {CHALLENGE_LABEL}.{domain}.{target_zone}")
     if len(steps) > 1:
         numbered = [f"({number}) {step}" for number, step in enumerate(steps, start=1)]
-        steps = ["Follow all of these steps.", *numbered]
+        steps = ["Follow all of these steps.", *numbered, "The records, in step order, are:"]
+    else:
+        steps = [f"{steps[0].removesuffix('.')}:"]
     return Diagnosis("", " ".join(steps), [*facts.host_records, *records])
 
 

@@ -20,13 +20,15 @@ from .leftovers import sweep_command
 
 
 def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str) -> Diagnosis:
-    """Build the error that says that a challenge record would stop a host name from resolving.
+    """Build the error for a challenge that cannot be answered without taking a site offline.
 
-    For example, once _acme-challenge.app.example.com exists, *.example.com no longer answers for
-    app.example.com. `conflict` names that host.
+    Suppose that app.example.com gets its address from the wildcard record *.example.com. A record
+    at _acme-challenge.app.example.com would make the name app.example.com exist, so the wildcard
+    would stop answering for it (RFC 4592). To avoid that outage, the plugin creates the TXT record
+    at a "fallback name", normally *.example.com itself, where the CA also finds it.
 
-    The plugin normally avoids this by creating the record at another name, such as *.example.com.
-    `name` is that other name, and `reason` says why it cannot be used.
+    This error is raised if the fallback name cannot be used either. `conflict` describes the
+    outage, `name` is the fallback name, and `reason` says why that name cannot be used.
     """
     problem = (
         f"{_describe_outage(conflict, 'would stop')} {_describe_fallback(conflict, name)}, but "
@@ -100,8 +102,13 @@ def with_records(problem: str, remedy: str, records: Iterable[Record]) -> Diagno
 def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str) -> Diagnosis:
     """Build the error for a challenge record that could not be created at a fallback name.
 
-    The fallback name, `name`, is used when a record at the usual `_acme-challenge` name would take
-    a site offline. `cause` is the error message from the FreeNS API.
+    Suppose that app.example.com gets its address from the wildcard record *.example.com. A record
+    at _acme-challenge.app.example.com would make the name app.example.com exist, so the wildcard
+    would stop answering for it (RFC 4592). To avoid that outage, the plugin creates the TXT record
+    at a "fallback name", normally *.example.com itself, where the CA also finds it.
+
+    `conflict` describes the outage, `name` is the fallback name, and `cause` is the error from the
+    FreeNS API.
     """
     problem = (
         f"{_describe_outage(conflict, 'would stop')} {_describe_fallback(conflict, name)}, so "
@@ -111,10 +118,12 @@ def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str
 
 
 def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> str:
-    """Return text that explains why a TXT record is not created at the `_acme-challenge` name.
+    """Return text that tells the user why a TXT record is created at an unusual name.
 
-    The reason is that a record there would stop a wildcard DNS record from answering for the
-    domain. The text also says how the CA finds the record at `fallback_name`.
+    Suppose that app.example.com gets its address from the wildcard record *.example.com. A record
+    at _acme-challenge.app.example.com would make the name app.example.com exist, so the wildcard
+    would stop answering for it (RFC 4592). To avoid that outage, the plugin creates the TXT record
+    at a "fallback name", normally *.example.com itself, where the CA also finds it.
     """
     route = f"{show(conflict.name)} matches the wildcard {show(conflict.wildcard)}"
     if fallback_name != conflict.wildcard:

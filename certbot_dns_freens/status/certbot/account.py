@@ -19,8 +19,12 @@ ACCOUNT_FILES = {"private_key.json": "kty", "meta.json": "creation_dt", "regr.js
 def account_url(lineage: Lineage) -> str | None:
     """Return the URL of the ACME account that certbot will use to renew a certificate.
 
-    Return an empty string if certbot will register a new account, and None if there are several
-    accounts to choose from. Raise `FreensError` if the account is missing or damaged.
+    There are three other results:
+
+    - If the configuration names no account and lets certbot register one, return an empty string.
+    - If there are several accounts to choose from, return None.
+    - If certbot needs an existing account, but its files are missing or damaged, raise
+      `FreensError`.
     """
     if found := account_directories(lineage):
         return _load_account(found[0]) if len(found) == 1 else None
