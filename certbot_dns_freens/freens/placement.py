@@ -80,7 +80,8 @@ class Placement:
         Suppose that app.example.com gets its address from the wildcard record *.example.com. A
         record at _acme-challenge.app.example.com would make the name app.example.com exist, so the
         wildcard would stop answering for it (RFC 4592). To avoid that outage, the plugin stores the
-        TXT record at the wildcard, where the CA also finds it.
+        TXT record at the wildcard. The CA still finds the record, because the wildcard answers its
+        query for the `_acme-challenge` name.
         """
         return bool(self.record_name != self.name)
 

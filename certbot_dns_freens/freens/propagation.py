@@ -103,15 +103,13 @@ class Propagation:
             raise self._timeout_error(lagging, timeout) from None
 
     def _wait_for_ca_cache(self, own_counts: Counter[Name]) -> None:
-        """Sleep until older TXT answers have expired from the CA's DNS cache.
+        """Sleep until the CA's cached DNS answers have expired, and the `min_wait` time has passed.
 
-        This is needed if another certificate order uses the same DNS name, because the CA might
-        have cached the answer for that order.
+        If another certificate order has used the same DNS name, the CA might still have the old TXT
+        records in its cache.
 
-        `own_counts` says how many dns-01 values the current order needs at each name. If a name has
-        more values than that, another order is using the name.
-
-        Also sleep until the total wait is at least as long as the `min_wait` setting.
+        To detect another order, count the dns-01 values that exist at each name. `own_counts` says
+        how many of them belong to the current order. Any extra value belongs to another order.
         """
         settings = self._account.settings
         wanted = {each: target.wanted for each, target in self._targets.items()}

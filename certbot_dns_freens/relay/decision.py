@@ -128,9 +128,9 @@ def decide(
     if reason := _wildcard_refusal_reason(wildcard, values, grant, zone, snapshot):
         # A host prints only the start of the reason, so the commands to run go to the log.
         raise forbidden(
-            f"The challenge record would stop {show(conflict.hosts[0])} from resolving through a "
-            "wildcard. Give that name its own addresses with `freens-acme set`. See the relay's "
-            "log.",
+            f"The challenge record would stop {show(conflict.hosts[0])} from resolving: a "
+            "wildcard does not apply to a name with records under it. Add its addresses with "
+            "`freens-acme set`. See the relay's log.",
             request.name,
             explain_wildcard_refusal(conflict, wildcard, reason),
         )
@@ -288,8 +288,8 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
             f"{GRANT_THE_NAME}"
         )
         detail = (
-            f"The CNAME's target is {show(target)}. The full command is `freens-acme grant "
-            f"{grant.host} {show(request.name.parent())} --add`."
+            f"Use {show(request.name.parent())} as <domain>. Granting a domain also lets the host "
+            f"write at its CNAME target, which is {show(target)}."
         )
         raise forbidden(reason, request.name, detail)
     if target in foreign_alias_targets(grant, snapshot):

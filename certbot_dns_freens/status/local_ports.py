@@ -197,9 +197,9 @@ def _check_unmanaged(
     if ports:
         problem += f" This host serves the certificate on {describe_ports(ports)}."
         remedy = (
-            "Find the service that serves this certificate. Either switch that service to "
-            "another certificate, or set up renewal for this certificate. In both cases, reload "
-            f"the service afterwards. {found.remedy}"
+            "Find the service that serves this certificate. Apply one of the following fixes, "
+            "and then reload that service. (1) Switch the service to another certificate. (2) "
+            f"{found.remedy}"
         )
         yield failure("expiry", problem, remedy, commands=found.commands)
     elif not (has_expired or is_replaced):

@@ -115,11 +115,10 @@ class LegoConf:
 
     @property
     def extra_formats(self) -> dict[str, str]:
-        """Return a dict with one item for each optional file format that the user has turned on.
+        """Map each optional file format that the user has turned on to a hash of its settings.
 
-        With --pem, the dict has the item `"pem": ""`. With --pfx, it has the item `"pfx": HASH`.
-        The hash covers the .pfx password and encryption format, so that a later run can detect a
-        change to them.
+        A later run compares the hash to detect a changed setting. For "pfx", the hash covers the
+        password and the encryption format. "pem" has no settings, so its hash is an empty string.
         """
         digests = {"pem": "", "pfx": pfx_digest(self.pfx_password, self.flag_value("--pfx.format"))}
         return {name: digest for name, digest in digests.items() if self.switch(f"--{name}")}

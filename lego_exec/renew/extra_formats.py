@@ -130,8 +130,9 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
         was_delivered = stored.record.asked.get(name) == conf.extra_formats.get(name)
         fix = ""
         if _is_broken_symlink(path):
-            problem = f"{path} is a broken symlink. If nothing uses the symlink, delete it."
-            fix = "fix or delete the symlink"
+            problem, fix = f"{path} is a broken symlink.", "fix or delete the symlink"
+            if name not in conf.extra_formats:
+                problem += " If nothing uses the symlink, delete it."
         elif path in plan.obstacles and not (is_up_to_date and was_delivered):
             problem, fix = plan.obstacles[path]
         elif is_up_to_date is False:

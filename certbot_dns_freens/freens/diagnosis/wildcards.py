@@ -25,7 +25,8 @@ def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str
     Suppose that app.example.com gets its address from the wildcard record *.example.com. A record
     at _acme-challenge.app.example.com would make the name app.example.com exist, so the wildcard
     would stop answering for it (RFC 4592). To avoid that outage, the plugin creates the TXT record
-    at a "fallback name", normally *.example.com itself, where the CA also finds it.
+    at a "fallback name", normally *.example.com itself. The CA still finds the record, because the
+    wildcard answers its query for the `_acme-challenge` name.
 
     This error is raised if the fallback name cannot be used either. `conflict` describes the
     outage, `name` is the fallback name, and `reason` says why that name cannot be used.
@@ -105,7 +106,8 @@ def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str
     Suppose that app.example.com gets its address from the wildcard record *.example.com. A record
     at _acme-challenge.app.example.com would make the name app.example.com exist, so the wildcard
     would stop answering for it (RFC 4592). To avoid that outage, the plugin creates the TXT record
-    at a "fallback name", normally *.example.com itself, where the CA also finds it.
+    at a "fallback name", normally *.example.com itself. The CA still finds the record, because the
+    wildcard answers its query for the `_acme-challenge` name.
 
     `conflict` describes the outage, `name` is the fallback name, and `cause` is the error from the
     FreeNS API.
@@ -123,7 +125,8 @@ def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> 
     Suppose that app.example.com gets its address from the wildcard record *.example.com. A record
     at _acme-challenge.app.example.com would make the name app.example.com exist, so the wildcard
     would stop answering for it (RFC 4592). To avoid that outage, the plugin creates the TXT record
-    at a "fallback name", normally *.example.com itself, where the CA also finds it.
+    at a "fallback name", normally *.example.com itself. The CA still finds the record, because the
+    wildcard answers its query for the `_acme-challenge` name.
     """
     route = f"{show(conflict.name)} matches the wildcard {show(conflict.wildcard)}"
     if fallback_name != conflict.wildcard:
