@@ -60,11 +60,13 @@ class Propagation:
         First the name servers must publish the values. Then, if another certificate order uses the
         same name, the CA might have cached an older answer, and that answer must expire.
 
-        By default, all the values are taken to belong to the caller. If some might belong to other
-        ACME clients, describe the caller's share:
+        A caller that does not know its exact values can pass every value at a name to the
+        constructor. The optional arguments are for such a caller:
 
-        - `own_values`: the TXT values that the caller itself created.
-        - `own_counts`: the number of challenges that the caller has at each name.
+        - `own_values`: the values that are certain to be its own. The wait for any other value ends
+          if that value is deleted.
+        - `own_counts`: the number of challenges that it has at each name. If a name has more values
+          than this, another order is using the name.
         """
         seconds = self.wait_for_servers(self._account.settings.propagation_timeout, own_values)
         if own_counts is None:

@@ -91,8 +91,8 @@ def decide(
         _check_safe_to_replace(stored)
         if obstacle:
             problem = (
-                f"No certificate was ordered. {conf.path} sets --reuse-key, but lego cannot reuse "
-                f"the private key, because {obstacle}. The key's file is {keys[0]}."
+                f"lego-renew will not order a certificate, because {conf.path} sets --reuse-key, "
+                f"and lego cannot reuse the private key {keys[0]}. The reason is that {obstacle}."
             )
             raise _refusal(conf, problem, "To get a certificate with a new key")
     return Order(need, change, key_type, bool(keys) and not obstacle, extra_formats)

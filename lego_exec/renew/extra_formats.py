@@ -13,8 +13,9 @@ so `lego-renew` must be careful about overwriting them. The rules are:
 4. A .pfx file is written only if the config file has --pfx. If the existing file has a password
    that `lego-renew` does not know, the config file must also have --pfx.pass.
 5. A problem with one of these files never stops a renewal.
-6. When the user turns a format on or changes its settings, `lego-renew` orders one new certificate.
-   It does not order one just because a .pem or .pfx file is missing or outdated.
+6. lego writes these files only when it obtains a certificate. So after the user has turned a format
+   on or changed its settings, `lego-renew` orders a new certificate, once. If the file later goes
+   missing or becomes outdated, that does not cause another order.
 7. A file that holds an older certificate is reported on every run, until it is updated or deleted,
    or the user sets --pem=false or --pfx=false.
 
@@ -144,8 +145,8 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
         elif was_delivered and _was_deleted(stored, name, path):
             problem = (
                 f"{path} is missing, although LEGO_FLAGS has --{name}. If your own script moves "
-                "the file on purpose, run that script from RELOAD_HOOK, which turns off this "
-                "check."
+                "the file on purpose, run that script from RELOAD_HOOK. A file that a hook might "
+                "have moved is not reported as missing."
             )
         else:
             continue

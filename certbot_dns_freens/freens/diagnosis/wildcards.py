@@ -101,16 +101,13 @@ def with_records(problem: str, remedy: str, records: Iterable[Record]) -> Diagno
 
 
 def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str) -> Diagnosis:
-    """Build the error for a challenge record that could not be created at a fallback name.
+    """Build the error for a challenge record that FreeNS did not store at a wildcard name.
 
-    Suppose that app.example.com gets its address from the wildcard record *.example.com. A record
-    at _acme-challenge.app.example.com would make the name app.example.com exist, so the wildcard
-    would stop answering for it (RFC 4592). To avoid that outage, the plugin creates the TXT record
-    at a "fallback name", normally *.example.com itself. The CA still finds the record, because the
-    wildcard answers its query for the `_acme-challenge` name.
+    The plugin uses a wildcard name, or the wildcard's CNAME target, to avoid the outage that the
+    module docstring describes.
 
-    `conflict` describes the outage, `name` is the fallback name, and `cause` is the error from the
-    FreeNS API.
+    `conflict` describes that outage. `name` is where the plugin tried to create the record, and
+    `cause` is the error from the FreeNS API.
     """
     problem = (
         f"{_describe_outage(conflict, 'would stop')} {_describe_fallback(conflict, name)}, so "
