@@ -237,8 +237,8 @@ def _check_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
         return Finding("failure", "wildcard", refusal)
     if placement.fallback_name and placement.conflict:
         text = (
-            "To avoid an outage, the TXT record will be created at "
-            f"{show(placement.fallback_name)}. "
+            f"The TXT record will be created at {show(placement.fallback_name)}, not at the usual "
+            "_acme-challenge name. "
             f"{describe_avoided_outage(placement.conflict, placement.fallback_name)}"
         )
         return ok("wildcard", text)

@@ -74,12 +74,12 @@ def _wildcard_host_records(dns: DnsClient, lookup: Lookup) -> list[str]:
     """Return the records that the user must add before adding an _acme-challenge CNAME.
 
     Suppose that example.com is not hosted at FreeNS, so the user needs a CNAME record from
-    _acme-challenge.app.example.com to a FreeNS zone. If app.example.com resolves only through
-    *.example.com, that new CNAME record would stop app.example.com from resolving (RFC 4592).
+    _acme-challenge.app.example.com to a FreeNS zone. That record makes the name app.example.com
+    exist, and a wildcard answers only for names that do not exist (RFC 4592). So if app.example.com
+    depends on *.example.com, it would stop resolving, and so would its subdomains.
 
-    The subdomains of app.example.com would stop resolving too. To prevent this, the user must copy
-    the wildcard's records to both app.example.com and *.app.example.com. The result lists those
-    copies as zone file lines.
+    To prevent this, the user must copy the wildcard's records to both app.example.com and
+    *.app.example.com. The result lists those copies as zone file lines.
     """
     if lookup.response is None or lookup.is_nxdomain:
         return []

@@ -241,11 +241,12 @@ class Placer:
                 self._account.zone_records(zone)
 
     def _listed_entries(self, name: Name, value: str) -> list[Entry]:
-        """Find the TXT records that contain `value`, using only the FreeNS API.
+        """Find the TXT records of a challenge (`name` and `value`), using only the FreeNS API.
 
-        The plugin sometimes stores a challenge at a wildcard name, such as *.example.com. So the
-        search covers `name` and every wildcard that could match `name`. If nothing is found and one
-        of those names is a CNAME, the search is repeated at the CNAME's target.
+        The record is normally stored at `name`. But it can also be stored under a wildcard DNS name
+        that matches `name` (see the module docstring), so those names are searched too. If nothing
+        is found and one of the searched names is a CNAME, the search is repeated at the CNAME's
+        target.
         """
         names = [name]
         # The loop appends CNAME targets to `names`, and visits them too.

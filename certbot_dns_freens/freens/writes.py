@@ -77,8 +77,8 @@ class Journal:
         }
         for name, conflict in conflicts.items():
             progress(
-                f"Using the name {show(name)} for {counted(counts[name], 'TXT record')}, to avoid "
-                f"an outage. {describe_avoided_outage(conflict, name)}"
+                f"Using the name {show(name)} for {counted(counts[name], 'TXT record')}, instead "
+                f"of the usual _acme-challenge name. {describe_avoided_outage(conflict, name)}"
             )
         if missing:
             zones = ", ".join(dict.fromkeys(show(entry.zone.name) for entry in missing))

@@ -318,8 +318,8 @@ def _wildcard_refusal_reason(
     base = wildcard.parent()
     if not grant.covers(base):
         return (
-            f"it would let host {grant.host} get certificates for every name under {show(base)}, "
-            "which is more than its grant allows"
+            f"a record there would let host {grant.host} get certificates for every name under "
+            f"{show(base)}, which is more than its grant allows"
         )
     zone_records = snapshot.zone_records(zone)
     for target in foreign_alias_targets(grant, snapshot):

@@ -96,11 +96,11 @@ def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
 @pytest.mark.parametrize(
     ("fallback_name", "route", "role"),
     [
-        ("*", "matches the wildcard *.z.test. ", "at *.z.test, but"),
+        ("*", "answers queries for _acme-challenge.app.z.test.", "go at *.z.test instead."),
         (
             "lb",
-            "matches the wildcard *.z.test, which is an alias (CNAME) of lb.z.test. ",
-            "at lb.z.test (the wildcard's CNAME target), but",
+            "that wildcard is an alias (CNAME) of lb.z.test.",
+            "go at lb.z.test (the wildcard's CNAME target) instead.",
         ),
     ],
 )

@@ -174,8 +174,9 @@ def extend_chain(chain: Sequence[Name], target: Name) -> tuple[Name, ...]:
         raise Misplaced(f"CNAME loop: {loop}.", "Remove one of these CNAME records.")
     if len(chain) > MAX_ALIASES:
         raise Misplaced(
-            f"{show(chain[0])} starts a chain of more than {MAX_ALIASES} CNAME records.",
-            "Point the first CNAME record directly to the last name in the chain.",
+            f"{show(chain[0])} starts a chain of more than {MAX_ALIASES} CNAME records, which is "
+            "too long.",
+            f"Point the CNAME record at {show(chain[0])} directly to the last name in the chain.",
         )
     return (*chain, target.canonicalize())
 

@@ -32,8 +32,8 @@ def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str
     outage, `name` is the fallback name, and `reason` says why that name cannot be used.
     """
     problem = (
-        f"{_describe_outage(conflict, 'would stop')} {_describe_fallback(conflict, name)}, but "
-        f"that record cannot be added, because {reason}."
+        f"{_describe_outage(conflict, 'would stop')} {_describe_fallback(conflict, name)} That is "
+        f"not possible here, because {reason}."
     )
     return explain_wildcard_failure(conflict, problem)
 
@@ -110,8 +110,8 @@ def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str
     `cause` is the error from the FreeNS API.
     """
     problem = (
-        f"{_describe_outage(conflict, 'would stop')} {_describe_fallback(conflict, name)}, so "
-        f"this tool tried to add the record there, but failed. {cause}"
+        f"{_describe_outage(conflict, 'would stop')} {_describe_fallback(conflict, name)} This "
+        f"tool tried that, but failed. {cause}"
     )
     return explain_wildcard_failure(conflict, problem)
 
@@ -125,19 +125,22 @@ def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> 
     at a "fallback name", normally *.example.com itself. The CA still finds the record, because the
     wildcard answers its query for the `_acme-challenge` name.
     """
-    route = f"{show(conflict.name)} matches the wildcard {show(conflict.wildcard)}"
+    route = f"that wildcard also answers queries for {show(conflict.name)}"
     if fallback_name != conflict.wildcard:
-        route += f", which is an alias (CNAME) of {show(fallback_name)}"
+        route = f"that wildcard is an alias (CNAME) of {show(fallback_name)}"
     return (
-        f"The CA will find the record there, because {route}. Adding a record at the usual "
-        f"_acme-challenge name would stop {show(conflict.hosts[0])} from resolving through that "
-        "wildcard."
+        f"At the usual name, a TXT record would stop {show(conflict.hosts[0])} from resolving "
+        f"through the wildcard {show(conflict.wildcard)}. The CA will still find the record, "
+        f"because {route}."
     )
 
 
 def _describe_fallback(conflict: WildcardConflict, name: Name) -> str:
     role = "" if name == conflict.wildcard else " (the wildcard's CNAME target)"
-    return f"The CA would also accept a TXT record at {show(name)}{role}"
+    return (
+        f"The wildcard also answers the CA's query, so the record could go at {show(name)}{role} "
+        "instead."
+    )
 
 
 def _describe_outage(conflict: WildcardConflict, verb: str) -> str:

@@ -89,7 +89,7 @@ def test_all_commands_use_the_final_target_of_the_wildcard_cname(lab, host, targ
         assert library.locate(AT_WWW) == place
     with visitor(WWW):
         host.command("freens-acme", "check", WWW).ends(
-            0, f"will be created at {place}.", "0 warnings"
+            0, f"will be created at {place}, not at", "0 warnings"
         )
         for value in (VALUE, OTHER):
             host.present(AT_WWW, value, FREENS_TTL=600, **NO_WAIT).ends(0)
