@@ -29,11 +29,16 @@ logger = logging.getLogger(__name__)
 def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
     """Check for problems before the challenges' TXT records are created.
 
-    Raise FreensError if DNSSEC validation is certain to fail, or if a conflict between a TXT record
-    and a wildcard DNS record cannot be avoided. For less serious problems, log a warning.
+    Raise FreensError in two cases:
 
-    `values` maps the location of each planned record to its TXT values. `ttl` is the configured TTL
-    for the records.
+    - DNSSEC validation is certain to fail.
+    - A TXT record would stop a wildcard record from answering for a host name, and there is no way
+      to avoid that outage (see the module `freens.wildcards`).
+
+    For less serious problems, log a warning.
+
+    `values` maps each planned record (its zone and name) to its TXT values. `ttl` is the configured
+    TTL for the records.
     """
     for refusal in wildcard_refusals(values).values():
         raise FreensError.of(refusal)

@@ -97,7 +97,7 @@ class UnauthenticatedLogFilter(logging.Filter):
             return self._count <= MAX_UNAUTHENTICATED_LINES
 
     def report(self) -> None:
-        """Log the number of refused requests that this filter has suppressed.
+        """Log how many messages about refused requests this filter has dropped.
 
         The number is logged at most once every ten seconds.
         """

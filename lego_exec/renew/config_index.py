@@ -63,8 +63,8 @@ class ConfigIndex:
         """Raise an error if `conf` would overwrite the certificate of another config file.
 
         Two config files conflict if they have the same LEGO_PATH and the same first domain in
-        DOMAINS. In a conflict, the config file that was used to obtain the current certificate is
-        normally accepted, and the other config file gets the error.
+        DOMAINS. Only one of them can own the certificate, and `_ownership_rank` decides which. The
+        error is raised if `conf` is not the owner.
         """
         candidates = self.by_main_domain[conf.certificates_directory, conf.stem]
         owner = min(candidates, key=_ownership_rank) if len(candidates) > 1 else conf

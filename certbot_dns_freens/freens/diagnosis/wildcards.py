@@ -39,10 +39,10 @@ def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str
 
 
 def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str = "") -> Diagnosis:
-    """Add advice to an error about a challenge record that conflicts with a wildcard DNS record.
+    """Add advice to an error about a challenge record that would take a host name offline.
 
-    The advice lists three options: give the affected host name its own DNS records, request a
-    wildcard certificate, or accept a short outage.
+    The module docstring explains how that happens. The advice lists three options: request a
+    wildcard certificate, accept a short outage, or give the host name its own DNS records.
 
     `problem` is the error text. `lead` is optional text to print before the options.
     """
