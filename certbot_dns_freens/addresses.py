@@ -206,17 +206,12 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
         yield check_delegation(plan.zone_delegation).diagnosis.problem
     if plan.conflict and (lost := _lost_records(plan, plan.conflict)):
         host = show(plan.conflict.hosts[0])
-        cause = f"{host} will have its own record"
-        if plan.conflict.hosts[0] != plan.name:
-            cause = f"a wildcard does not apply to a name with a subdomain like {show(plan.name)}"
         problem = (
-            f"After this change, the wildcard {show(plan.conflict.wildcard)} will no longer "
-            f"answer for {host} or for the names below it, because {cause}."
+            f"{host} and its subdomains currently get their records from the wildcard "
+            f"{show(plan.conflict.wildcard)}. Once {show(plan.name)} has a record, that wildcard "
+            "will no longer apply to them (RFC 4592)."
         )
-        remedy = (
-            "If those names still need the records that they now get from the wildcard, add the "
-            "missing copies:"
-        )
+        remedy = "To keep the same DNS answers for those names, add these records:"
         yield str(with_records(problem, remedy, lost))
     if plan.old and not plan.wanted and not plan.wildcard_addresses():
         hosts = show(plan.name)
@@ -303,7 +298,7 @@ def summary(plan: Plan, options: Sequence[str]) -> Iterator[str]:
 
 
 def _copied_addresses_note(plan: Plan, wildcard: Name, name: Name, options: Sequence[str]) -> str:
-    """Return a note that says that a wildcard's address records were copied to `name`.
+    """Return a note that says that a wildcard's address records are copied to `name`.
 
     The note explains that later changes to the wildcard record will not apply to `name`. It can
     also suggest a `freens-acme set` command for `name`. The command-line options in `options` are
@@ -314,8 +309,8 @@ def _copied_addresses_note(plan: Plan, wildcard: Name, name: Name, options: Sequ
     listed = ", ".join(f"{record.type} {record.content}" for record in copies)
     note = (
         f"Note: The new record at {show(plan.name)} stops the wildcard {show(wildcard)} from "
-        f"applying to {host}, so the wildcard's addresses were copied to that name ({listed}). "
-        f"Later changes to the wildcard will not affect {host}."
+        f"applying to {host}, so that name gets its own copy of the wildcard's addresses "
+        f"({listed}). Later changes to the wildcard will not affect {host}."
     )
     same_type = {record.content for record in copies if record.type == plan.kind}
     if name == plan.name or same_type == plan.addresses:

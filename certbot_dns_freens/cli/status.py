@@ -48,7 +48,8 @@ def _print_summary(report: Report, *, quiet: bool) -> None:
     """Print one line for each healthy certificate, followed by the problems that were found.
 
     A problem that several certificates share is printed once, with a list of those certificates. If
-    `quiet` is true, only warnings and failures are printed.
+    `quiet` is true, print only the problems that need attention, and leave out healthy certificates
+    and notices.
     """
 
     def is_shown(finding: Finding) -> bool:
@@ -249,7 +250,11 @@ def _label(description: CertificateDescription) -> str:
 
 
 def _is_certbot_directory(description: CertificateDescription) -> bool:
-    """Return True if `description` stands for a whole certbot directory that could not be read."""
+    """Return True if `description` is a placeholder for an unreadable certbot directory.
+
+    If a directory such as /etc/letsencrypt cannot be read, the report has one entry for the
+    directory instead of one for each certificate.
+    """
     return description.client == "certbot" and description.name == Path(description.source).name
 
 

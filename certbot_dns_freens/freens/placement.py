@@ -199,16 +199,14 @@ class Placer:
         )
 
     def _follow_wildcard_cname(self, start: Placement) -> Placement:
-        """Adjust the plan for a TXT record, if the record is planned at a wildcard that is a CNAME.
+        """If the name chosen for a TXT record is a wildcard CNAME, choose the CNAME's target.
 
-        Suppose that `start` plans a TXT record at *.example.com, and that *.example.com is a CNAME
+        Suppose that `start` puts the TXT record at *.example.com, and that *.example.com is a CNAME
         that points to web.example.com. A name with a CNAME record cannot have a TXT record too. The
-        CA follows the CNAME, so the result is a plan for a TXT record at web.example.com.
+        CA follows the CNAME, so the result puts the TXT record at web.example.com.
 
         Return `start` unchanged if there is no such CNAME record, or if the CNAME's target does not
         exist in the FreeNS account.
-
-        The module `freens.wildcards` explains why a record is planned at a wildcard.
         """
         # If the target does not exist, the `preflight` function reports the error later.
         end = start
@@ -243,10 +241,9 @@ class Placer:
     def _listed_entries(self, name: Name, value: str) -> list[Entry]:
         """Find the TXT records of a challenge (`name` and `value`), using only the FreeNS API.
 
-        The record is normally stored at `name`. But it can also be stored under a wildcard DNS name
-        that matches `name` (see the module docstring), so those names are searched too. If nothing
-        is found and one of the searched names is a CNAME, the search is repeated at the CNAME's
-        target.
+        The record is normally at `name`, but it can also be at a wildcard name, such as
+        *.example.com. So search `name`, and every wildcard that matches `name`. If nothing is found
+        and one of the searched names is a CNAME, repeat the search at the CNAME's target.
         """
         names = [name]
         # The loop appends CNAME targets to `names`, and visits them too.

@@ -32,8 +32,9 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
     Raise FreensError in two cases:
 
     - DNSSEC validation is certain to fail.
-    - A TXT record would stop a wildcard record from answering for a host name, and there is no way
-      to avoid that outage (see the module `freens.wildcards`).
+    - Creating a TXT record would stop a host name from resolving, and there is no way to avoid that
+      outage. This can happen if the host name, such as app.example.com, gets its address from a
+      wildcard record, such as *.example.com.
 
     For less serious problems, log a warning.
 

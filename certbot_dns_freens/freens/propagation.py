@@ -60,13 +60,14 @@ class Propagation:
         First the name servers must publish the values. Then, if another certificate order uses the
         same name, the CA might have cached an older answer, and that answer must expire.
 
-        A caller that does not know its exact values can pass every value at a name to the
-        constructor. The optional arguments are for such a caller:
+        Sometimes the records were created by an earlier process, so the caller knows only their
+        names. The caller then passes all TXT values at those names to the constructor, although
+        some values might belong to another order. The optional arguments are for this case:
 
-        - `own_values`: the values that are certain to be its own. The wait for any other value ends
-          if that value is deleted.
-        - `own_counts`: the number of challenges that it has at each name. If a name has more values
-          than this, another order is using the name.
+        - `own_values`: the values that are known to belong to the current order. If a value is not
+          in this list and is deleted from FreeNS, the method stops waiting for that value.
+        - `own_counts`: the number of challenges that the current order has at each name. If a name
+          has more values than this, another order is using the name.
         """
         seconds = self.wait_for_servers(self._account.settings.propagation_timeout, own_values)
         if own_counts is None:
@@ -84,8 +85,8 @@ class Propagation:
         Raise an error if that takes longer than `timeout` seconds.
 
         Some of those values might belong to another ACME client, which can delete them during the
-        wait. To handle that case, pass the caller's own values as `own_values`. The method then
-        stops waiting for any other value once it has been deleted from FreeNS.
+        wait. To handle that case, pass the caller's own values as `own_values`. If a value is not
+        in `own_values` and is deleted from FreeNS, the method stops waiting for that value.
         """
         targets = list(self._targets.values())
         if not (targets and timeout):
@@ -193,7 +194,7 @@ def timeout_remedy(settings: Settings) -> str:
 
 
 def ca_cache_seconds(ttl: int, limit: float) -> float:
-    """Return the number of seconds to wait for an answer to expire from the CA's DNS cache.
+    """Return how many seconds to wait until a DNS answer in the CA's cache has expired.
 
     `ttl` is the TTL of the answer. `limit` is the longest wait that the caller accepts.
     """
@@ -201,7 +202,7 @@ def ca_cache_seconds(ttl: int, limit: float) -> float:
 
 
 def _newest_last(values: Values) -> list[Placement]:
-    """Sort the challenges, so that the newly created TXT records come last."""
+    """Return the locations of the TXT records, with the newly created records last."""
     # Polling checks the last record of each zone most often. Only a new record can show that a name
     # server is up to date.
     listed_before = []
@@ -224,11 +225,11 @@ def names_shared_with_other_orders(
     Suppose that the current order has one challenge at _acme-challenge.example.com, but two dns-01
     values are found there. The second value must come from another order.
 
-    `own_counts` is the number of challenges that the current order has at each name. That number is
-    compared with the number of distinct values in these places:
+    A name is returned if it has more distinct values than the current order has challenges there
+    (`own_counts`). The values from these three sources are counted together:
 
     - The zone's records, as listed by the FreeNS API before any record was added.
-    - `wanted`: the values that the caller has added, or found, and then waited for.
+    - `wanted`: the values that the caller has waited for.
     - `seen`: the values that the name servers returned during that wait.
     """
     all_wanted = set().union(*wanted.values())

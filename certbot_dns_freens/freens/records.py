@@ -39,12 +39,13 @@ DEFAULT_TTL = 60
 def challenge_ttl(name: Name, setting: int, *, is_fallback_name: bool = False) -> int:
     """Return the TTL for a challenge TXT record at `name`.
 
-    This is normally `setting`, the TTL that the user has configured.
+    There are two cases:
 
-    When the plugin cannot use the usual `_acme-challenge` name, it uses a "fallback name", such as
-    *.example.com. The user might have their own TXT records at that name, and the clean-up code
-    must not delete those. To make its own record recognizable, the plugin always gives that record
-    a TTL of 60 seconds.
+    - At an `_acme-challenge` name, return `setting`, the TTL that the user has configured.
+    - At a "fallback name", return 60 seconds. A fallback name, such as *.example.com, is used when
+      a record at the `_acme-challenge` name would cause an outage. The user might have other TXT
+      records at a fallback name, so the clean-up code needs this fixed TTL to recognize challenge
+      records.
     """
     return WILDCARD_TTL if is_fallback_name or name.is_wild() else setting
 
@@ -72,8 +73,9 @@ class Zone:
     def allows(self, name: Name) -> bool:
         """Return True if the configured API key is allowed to write records at `name`.
 
-        A normal FreeNS API key can write at every name in the zone. A key for a relay server can
-        write only at the names that the relay's administrator has granted.
+        A normal FreeNS API key can write at every name in the zone. If requests go through a relay
+        (a proxy for the FreeNS API), the key comes from the relay. Such a key can write only at the
+        names that the relay's administrator has granted.
         """
         if self.granted is None or name in self.granted:
             return True
@@ -142,9 +144,9 @@ class Record(NamedTuple):
     def has_fallback_mark(self) -> bool:
         """Return True if this is a TXT record with a dns-01 value and a TTL of 60 seconds.
 
-        The plugin does not always create its record at an `_acme-challenge` name (see the module
-        docstring). At any other name, the clean-up code uses this TTL to tell the plugin's record
-        from the user's own TXT records.
+        Sometimes the plugin creates its TXT record at a name that does not start with
+        `_acme-challenge`, such as *.example.com. The plugin gives such a record a TTL of 60
+        seconds, so that the clean-up code can tell it from the user's own TXT records.
         """
         return self.type == "TXT" and is_digest(self.content) and self.ttl == WILDCARD_TTL
 
@@ -179,9 +181,10 @@ class ZoneRecords:
     def digests(self, name: Name, *, is_fallback_name: bool = False) -> list[Record]:
         """Return the TXT records at `name` that contain dns-01 values.
 
-        Pass `is_fallback_name=True` if the plugin uses `name` in place of an `_acme-challenge` name
-        (see the module docstring). The user might have similar TXT records of their own there, so
-        only records with the plugin's fixed TTL of 60 seconds are returned.
+        Pass `is_fallback_name=True` if the plugin creates its records at `name` instead of at an
+        `_acme-challenge` name, for example because `name` is *.example.com. The user might have
+        similar TXT records of their own there, so only records with the plugin's fixed TTL of 60
+        seconds are returned.
         """
         # At a wildcard, and at the target of a wildcard CNAME, the plugin always uses WILDCARD_TTL.
         # A record there with another TTL belongs to the user.

@@ -33,10 +33,11 @@ def submit(pool: ThreadPoolExecutor, action: Callable[..., R], *arguments: objec
 
 
 def run_uninterrupted(deadline: Deadline, action: Callable[..., R], *arguments: object) -> R:
-    """Call `action(*arguments)` and return its result. Delay any KeyboardInterrupt until then.
+    """Call `action(*arguments)`, and delay any KeyboardInterrupt until the call has returned.
 
-    Python handles signals only in the main thread. So when this function is called there, it runs
-    `action` in a new thread. If a signal such as Ctrl-C arrives, this function:
+    Signals interrupt only Python's main thread. If the caller is in the main thread, `action` runs
+    in a new thread, where signals cannot interrupt it. If a signal such as Ctrl-C arrives, this
+    function:
 
     1. Cancels `deadline`, to ask `action` to stop.
     2. Waits for `action` to return.

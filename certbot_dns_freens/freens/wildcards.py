@@ -110,10 +110,10 @@ def names_created_by(zone_records: ZoneRecords, zone: Name, name: Name) -> list[
 def choose_wildcard(conflict: WildcardConflict | None, *, allow_hiding: bool) -> Name | None:
     """Return the wildcard DNS name at which to store a challenge's TXT record, or None.
 
-    Creating _acme-challenge.app.example.com makes the name app.example.com exist, so *.example.com
-    no longer matches that name, and the site goes offline (RFC 4592). `conflict` describes this
-    problem. To avoid it, the TXT record is stored at *.example.com, which also matches the CA's
-    query for _acme-challenge.app.example.com.
+    Suppose that app.example.com gets its address from *.example.com. A record at
+    _acme-challenge.app.example.com would stop app.example.com from resolving (RFC 4592). The
+    argument `conflict` describes this problem. To avoid the outage, the TXT record is stored at
+    *.example.com, which also matches the CA's query for _acme-challenge.app.example.com.
 
     Return None, which means "use the usual name", in these cases:
 

@@ -147,10 +147,10 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
 
 
 def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameChain]:
-    """Choose a made-up subdomain of `base`, so that the caller can simulate a challenge for it.
+    """Return the CNAME chain for a simulated challenge on a made-up subdomain of `base`.
 
-    If `base` is example.com, the challenge name is _acme-challenge.any-new-name.example.com. Return
-    a list with one CNAME chain: that name, followed by its CNAME targets, if it has any.
+    If `base` is example.com, the chain starts at _acme-challenge.any-new-name.example.com, and
+    continues with any CNAME targets. The chain is returned as the only item of a list.
 
     If `base` is not in a FreeNS zone, there are two cases:
 
@@ -210,7 +210,7 @@ def _report_granted_names(grant: Grant, names: Names) -> None:
 
 
 def _names_within(grant: Grant, base: Name) -> list[str]:
-    """Return the domains in `grant` that overlap with the DNS tree under `base`, as text.
+    """Return, as strings, the granted domains that use a DNS name at or below `base`.
 
     A domain is included in either of these cases:
 

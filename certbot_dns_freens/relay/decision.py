@@ -13,9 +13,10 @@ outside domain. Suppose that `_acme-challenge.shop.example.com` is a CNAME that 
 `_acme-challenge.a.preview.example.com`. A TXT record at the second name would validate
 shop.example.com, so the relay refuses that record.
 
-If a.example.com resolves only through `*.example.com`, a record at its `_acme-challenge` name would
-stop the wildcard from answering for it (RFC 4592). The relay avoids that outage by storing the TXT
-record at `*.example.com`. But a record there validates every domain that the wildcard matches, so
+Wildcard DNS records are a special case. Suppose that a.example.com gets its address from
+`*.example.com`. Creating `_acme-challenge.a.example.com` would leave a.example.com without an
+address (RFC 4592). So the relay stores the TXT record at `*.example.com`, which also answers the
+CA's query. But a TXT record at the wildcard validates every domain that the wildcard matches, so
 the relay does this only for a host that is granted all of those domains.
 
 Nothing in this module uses the network. The caller collects the DNS data first.
@@ -111,7 +112,8 @@ def decide(
     Return the record to write, or raise `Refusal`.
 
     `pending` lists the TXT records that the relay has already accepted, but that the FreeNS API
-    might not show yet. The list is used to check that the DNS response will not become too large.
+    might not show yet. These records count towards the limit on the number of TXT records at one
+    name.
     """
     check_change(grant, Change(True, request.name, request.value))
     name = _granted_target(grant, request, snapshot)
@@ -175,12 +177,14 @@ def challenge_names(grant: Grant, name: Name) -> list[Name]:
 
 
 def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> set[Name]:
-    """Return the CNAME targets where a TXT record would validate a domain outside `grant`.
+    """Return the CNAME targets at which a relay client must not write TXT records.
 
-    `grant` lists the domains that a relay client is allowed to use. Suppose that shop.example.com
-    is not one of them, and that _acme-challenge.shop.example.com is a CNAME that points to
-    acme.example.com. The result then includes acme.example.com, because a TXT record there would
-    validate shop.example.com.
+    A TXT record at one of these names would validate a domain that the client is not allowed to
+    use. The argument `grant` lists the allowed domains.
+
+    Suppose that shop.example.com is not an allowed domain, and that
+    _acme-challenge.shop.example.com is a CNAME that points to acme.example.com. The result then
+    includes acme.example.com, because a TXT record there would validate shop.example.com.
 
     The search also follows wildcard CNAME records and longer CNAME chains.
     """
@@ -218,9 +222,10 @@ def visible_records(
 
     - The TXT records that the client created.
     - The CNAME and NS records that affect the client's domains.
-    - Some wildcard records. If app.example.com resolves only through *.example.com, the relay might
-      have to refuse a challenge for app.example.com. The client needs to see the wildcard to
-      explain that refusal to the user.
+    - Any wildcard record that makes the relay refuse the client's challenges. For example, if
+      app.example.com gets its address from *.example.com, a challenge record could stop
+      app.example.com from resolving. The client needs the wildcard record to explain this problem
+      to the user.
     """
     zone_records = snapshot.zone_records(zone)
     shown = []

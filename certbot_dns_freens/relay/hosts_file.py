@@ -65,9 +65,9 @@ class HostsFile:
 
     The list gives a secret and the allowed domain names for each client.
 
-    If a new version of the file has errors, the relay keeps using the last valid list. The user
-    must still be able to revoke a client during that time. So a client is rejected if its secret no
-    longer appears anywhere in the file.
+    If a new version of the file has errors, the relay keeps using the last valid list. But the
+    relay also searches the text of the broken file for each client's secret, and rejects the client
+    if the secret is gone. This lets the user revoke a client even while the file has errors.
     """
 
     def __init__(self, path: Path, *, had_hosts: bool) -> None:

@@ -136,9 +136,9 @@ class Grants:
 
     @cached_property
     def names_and_parents(self) -> set[Name]:
-        """Return every DNS name whose zone a relay client might need to update.
+        """Return the DNS names for which the relay answers this client's SOA queries.
 
-        The relay uses this set to decide which SOA queries to answer. The set holds the
+        A client sends SOA queries to find out which zone to update. The set holds the
         `_acme-challenge` name of each granted domain, any CNAME targets of that name, and all their
         parent domains. For example, granting example.com adds _acme-challenge.example.com,
         example.com and com.

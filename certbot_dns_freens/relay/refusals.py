@@ -97,7 +97,7 @@ class UnauthenticatedLogFilter(logging.Filter):
             return self._count <= MAX_UNAUTHENTICATED_LINES
 
     def report(self) -> None:
-        """Log how many messages about refused requests this filter has dropped.
+        """Log the number of log messages that this filter has dropped.
 
         The number is logged at most once every ten seconds.
         """

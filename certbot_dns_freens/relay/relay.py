@@ -262,13 +262,14 @@ class HostRequest:
         self._state.save()
 
     def _follow_cnames(self, name: Name) -> dict[Name, Name]:
-        """Look up where the CA will search for the TXT record that the client has requested.
+        """Return a dict that maps the request's `_acme-challenge` names to their CNAME targets.
 
         Suppose that _acme-challenge.app.example.com is a CNAME that points to acme.example.com. The
         name in the client's request, `name`, can be either of those two names. In both cases, the
-        result is {_acme-challenge.app.example.com: acme.example.com}.
+        result is {_acme-challenge.app.example.com: acme.example.com}. A name without a CNAME record
+        is mapped to itself.
 
-        If several of the client's domains share one CNAME target, the result has one item for each
+        If several of the client's domains share one CNAME target, the dict has one key for each
         domain. If a CNAME chain ends outside the FreeNS account, log a warning and skip that chain.
         """
         self._refuse_if_disconnected()

@@ -103,9 +103,10 @@ class State:
             self._has_changed = True
 
     def forget(self, owned: OwnedRecord) -> None:
-        """Remove a TXT record from the relay's state.
+        """Remove the entry for a TXT record from the relay's state.
 
-        Do nothing if another thread has updated the record's data since the caller read `owned`.
+        The argument `owned` is the entry, as the caller read it earlier. If another thread has
+        changed the entry since then, do nothing.
         """
         with self.lock:
             if self._records.get(owned.key) == owned:

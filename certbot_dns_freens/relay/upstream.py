@@ -36,9 +36,9 @@ class CoalescingClient(HttpClient):
 
     When a hundred relay clients renew at the same time, FreeNS receives only a few requests.
 
-    Suppose that one request for a zone's records is in progress, and ten more threads ask for the
-    same records. That request was sent earlier, so its response might not show a record that one of
-    those threads has just added. So they wait until it has finished, and then all ten share one new
+    Suppose that ten threads ask for a zone's records while a request for those records is already
+    in progress. The threads cannot use the response to that request, because it might miss a record
+    that they have just added. They wait for the request to finish, and then all ten share one new
     request.
 
     The list of zones is different: it is cached for 30 seconds.

@@ -16,9 +16,8 @@ from ..freens.errors import Diagnosis
 class HostFinding(Finding):
     """A problem that affects several certificates, such as a bad API key or an error in cli.ini.
 
-    When a problem affects only one certificate, the `status` command explains how to turn off that
-    certificate's alerts. That advice is left out for a `HostFinding`, because the other
-    certificates would still have the problem.
+    For such a problem, the `status` command does not suggest turning off a certificate's alerts.
+    The other certificates have the same problem, so the alerts would continue.
     """
 
 

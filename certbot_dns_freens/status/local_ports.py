@@ -131,9 +131,9 @@ def _check_served_instead(
     others: list[ServedCertificate],
     serials: Collection[str],
 ) -> Iterator[Finding]:
-    """Report any outdated certificate that this machine serves in place of a certificate on disk.
+    """Report local TLS ports that serve an outdated certificate instead of the current one.
 
-    - `stored`: the certificate on disk.
+    - `stored`: the current certificate, as read from certbot's or lego's files.
     - `others`: the certificates that the local TLS ports serve for the same domains.
     - `serials`: the serial numbers of all certificates on disk.
 

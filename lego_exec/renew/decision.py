@@ -121,12 +121,12 @@ def with_renewal_window(
 
 
 def has_outdated_copies(stored: StoredCertificate, order: Order) -> bool:
-    """Return True if a second copy of the certificate's files no longer matches the originals.
+    """Return True if the files under a certificate's old name differ from its current files.
 
     lego names its files after the first domain in DOMAINS. Suppose that the user changes that
     domain from old.example.com to new.example.com. lego then writes new.example.com.crt, and
-    `lego-renew` keeps a copy under the old name, old.example.com.crt. The copy is outdated if it
-    holds a different certificate, or if its private key does not match.
+    `lego-renew` copies that file to old.example.com.crt. The copy is outdated if it holds a
+    different certificate, or if its private key does not match.
 
     Return False if the certificate is about to be renewed, because the renewal replaces every copy
     anyway.

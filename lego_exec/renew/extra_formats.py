@@ -10,8 +10,9 @@ so `lego-renew` must be careful about overwriting them. The rules are:
    it. Such a file is recognized by its content: the .crt file, followed by the .key file.
 3. An existing file without a private key is never overwritten. That file might be world-readable,
    and the new content would include the key.
-4. A .pfx file is written only if the config file has --pfx. If the existing file has a password
-   that `lego-renew` does not know, the config file must also have --pfx.pass.
+4. A .pfx file is written only if the config file has --pfx. If `lego-renew` does not know the
+   password of an existing .pfx file, that file is overwritten only if --pfx.pass sets a password
+   for the new file.
 5. A problem with one of these files never stops a renewal.
 6. lego writes these files only when it obtains a certificate. So after the user has turned a format
    on or changed its settings, `lego-renew` orders a new certificate, once. If the file later goes

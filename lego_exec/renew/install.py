@@ -160,14 +160,12 @@ def commit(stored: StoredCertificate, order: Order, certificate: Certificate) ->
 
 
 def commit_copies(stored: StoredCertificate, order: Order) -> None:
-    """Copy the current certificate's files to the directory from which `install` reads new files.
+    """Copy the current certificate's files to the `ready` directory, to install them again.
 
-    This is the first step in repairing an outdated copy of the certificate. The CA is not
-    contacted.
-
-    Such copies exist after the user has changed the first domain in DOMAINS. `lego-renew` then
-    keeps the certificate under two file names, such as new.example.com.crt and old.example.com.crt.
-    The next call to `install` writes the up-to-date files under both names.
+    If the user changes the first domain in DOMAINS, `lego-renew` keeps the certificate under two
+    file names, such as new.example.com.crt and old.example.com.crt. If the two files no longer
+    match, call this function and then `install`. The `install` function reads the `ready`
+    directory, and writes the current certificate under both names. The CA is not contacted.
     """
     prepare_work_directory(stored, order)
     for path in (each for each in order.extra_formats.written if each.stem == stored.stem):

@@ -65,9 +65,10 @@ def renew(conf: LegoConf, config_index: ConfigIndex, *, force: bool) -> int:
 
 
 def _can_skip_lego(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
-    """Return True if lego does not have to run at all.
+    """Return True if `lego-renew` can finish without running lego.
 
-    lego has to run only to order a certificate, or to check the CA's renewal advice (ARI).
+    lego is needed in two cases: when a new certificate must be requested, and when the CA's renewal
+    advice (ARI) must be checked.
 
     This function has two side effects:
 
@@ -95,9 +96,10 @@ def _reload(stored: StoredCertificate, config_index: ConfigIndex) -> None:
 
     Do nothing if the hook has already succeeded for the current certificate.
 
-    Some hooks move the certificate or its key to another directory. The next run of `lego-renew`
-    would then find no certificate and order a new one, and so would every later run. So if the
-    files have changed, this function raises an error, and blocks new orders until renewal is due.
+    Some hooks move the certificate or its key to another directory. Every run of `lego-renew` would
+    then find no certificate and order a new one, which the hook would move away again. To prevent
+    this loop, the function raises an error if the files have changed, and blocks new orders until
+    renewal is due.
     """
     if stored.record.is_reloaded or not (stored.certificate and stored.has_pair):
         return

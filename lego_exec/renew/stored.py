@@ -188,11 +188,12 @@ def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]
 def _is_under_earlier_main_domain(
     conf: LegoConf, other: _StoredFiles, current: _StoredFiles
 ) -> bool:
-    """Return True if the certificate file `other` dates from before the user edited DOMAINS.
+    """Return True if the files `other` are named after a previous main domain of the certificate.
 
     lego names its files after the "main domain", which is the first domain in DOMAINS. Suppose that
-    the user changes that domain from old.example.com to new.example.com in the config file `conf`.
-    `current` is then new.example.com.crt, and the result is True for old.example.com.crt.
+    the user changes the main domain from old.example.com to new.example.com in the config file
+    `conf`. If `current` is new.example.com.crt and `other` is old.example.com.crt, the result is
+    True.
     """
     record = other.record
     if record.first == conf.stem:
@@ -258,8 +259,9 @@ def target_of(path: Path, stems: Collection[str]) -> Path:
     """Return the path to write to when installing a certificate file at `path`.
 
     If `path` is a symlink, the result is normally the target of the symlink. But if the target
-    belongs to another certbot or lego certificate, the result is the symlink itself, so that the
-    other certificate is not overwritten.
+    belongs to another certbot or lego certificate, the result is the path of the symlink. The
+    installation then replaces the symlink with a regular file, and the other certificate is not
+    changed.
 
     `stems` is used to recognize the certificate's own files. It lists their names without
     extension, such as ["app.example.com"].

@@ -96,11 +96,11 @@ def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
 @pytest.mark.parametrize(
     ("fallback_name", "route", "role"),
     [
-        ("*", "answers queries for _acme-challenge.app.z.test.", "go at *.z.test instead."),
+        ("*", "answers queries for _acme-challenge.app.z.test.", "record at *.z.test, but "),
         (
             "lb",
             "that wildcard is an alias (CNAME) of lb.z.test.",
-            "go at lb.z.test (the wildcard's CNAME target) instead.",
+            "record at lb.z.test (the wildcard's CNAME target), but ",
         ),
     ],
 )

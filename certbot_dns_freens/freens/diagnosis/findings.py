@@ -46,7 +46,10 @@ def warning(
 def notice(
     step: str, problem: str, remedy: str = "", records: Lines = (), commands: Lines = ()
 ) -> Finding:
-    """Return a low-priority warning, which `freens-acme status --quiet` does not print."""
+    """Return a notice: a minor problem that does not raise an alert.
+
+    A notice has the status "warning", but `freens-acme status --quiet` does not print it.
+    """
     return warning(step, problem, remedy, records, commands)._replace(can_wait=True)
 
 

@@ -34,13 +34,15 @@ def check_leftovers(
 ) -> Finding:
     """Return a warning if a zone contains challenge records from earlier runs.
 
-    The warning suggests commands that delete the records.
+    The `check` command calls this function once for each domain. The warning suggests commands that
+    delete the records.
 
     - `zone_records`: all records of the zone.
-    - `existing`: the old challenge records for the one domain that is being checked.
+    - `existing`: the old challenge records of the domain that is being checked.
     - `ttl`: the configured TTL of challenge records.
-    - `is_fallback_name`: True if that domain's challenges are stored at a wildcard name or at a
-      wildcard's CNAME target. The module `freens.wildcards` explains this case.
+    - `is_fallback_name`: True if the domain's TXT record is not stored at the usual
+      `_acme-challenge` name, but at a wildcard such as *.example.com, or at the wildcard's CNAME
+      target.
     - `credentials`: the path of the credentials file, to show in the commands.
     """
     sweepable = zone_records.leftovers(ttl)

@@ -20,29 +20,29 @@ from .leftovers import sweep_command
 
 
 def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str) -> Diagnosis:
-    """Build the error for a challenge that cannot be answered without taking a site offline.
+    """Build the error for a TXT record that can go neither at its usual name nor at a fallback.
 
-    Suppose that app.example.com gets its address from the wildcard record *.example.com. A record
-    at _acme-challenge.app.example.com would make the name app.example.com exist, so the wildcard
-    would stop answering for it (RFC 4592). To avoid that outage, the plugin creates the TXT record
-    at a "fallback name", normally *.example.com itself. The CA still finds the record, because the
-    wildcard answers its query for the `_acme-challenge` name.
+    Suppose that app.example.com gets its address from the wildcard record *.example.com. A TXT
+    record at _acme-challenge.app.example.com would stop app.example.com from resolving (RFC 4592).
+    So the plugin tries a "fallback name", normally *.example.com itself, which also answers the
+    CA's query.
 
-    This error is raised if the fallback name cannot be used either. `conflict` describes the
-    outage, `name` is the fallback name, and `reason` says why that name cannot be used.
+    `conflict` says which host would stop resolving, `name` is the fallback name, and `reason` says
+    why the fallback name cannot be used.
     """
     problem = (
-        f"{_describe_outage(conflict, 'would stop')} {_describe_fallback(conflict, name)} That is "
-        f"not possible here, because {reason}."
+        f"{_describe_outage(conflict, 'would stop')} {_describe_fallback(conflict, name)}, but "
+        f"{reason}."
     )
     return explain_wildcard_failure(conflict, problem)
 
 
 def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str = "") -> Diagnosis:
-    """Add advice to an error about a challenge record that would take a host name offline.
+    """Add advice to an error about a challenge record that would stop a host from resolving.
 
-    The module docstring explains how that happens. The advice lists three options: request a
-    wildcard certificate, accept a short outage, or give the host name its own DNS records.
+    The host gets its address from a wildcard DNS record, and the wildcard would no longer apply.
+    The advice lists three options: request a wildcard certificate, accept a short outage, or give
+    the host its own DNS records.
 
     `problem` is the error text. `lead` is optional text to print before the options.
     """
@@ -57,13 +57,13 @@ def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str
 
 
 def explain_wildcard_outage(conflict: WildcardConflict, zone: Name) -> Diagnosis:
-    """Return a warning about a host name that is offline, or will be, because of a challenge.
+    """Return a warning that a challenge record stops a host name from resolving.
 
     For example, once _acme-challenge.app.example.com exists, *.example.com no longer answers for
     app.example.com. The advice in the warning depends on the case:
 
-    - If an old challenge record has already taken the host offline, give the command that deletes
-      the old record.
+    - If an old challenge record has already caused the outage, give the command that deletes the
+      old record.
     - If the challenge record does not exist yet, list the DNS records that would keep the host
       online.
     """
@@ -101,17 +101,18 @@ def with_records(problem: str, remedy: str, records: Iterable[Record]) -> Diagno
 
 
 def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str) -> Diagnosis:
-    """Build the error for a challenge record that FreeNS did not store at a wildcard name.
+    """Build the error for a failed attempt to create a challenge record at a wildcard name.
 
-    The plugin uses a wildcard name, or the wildcard's CNAME target, to avoid the outage that the
-    module docstring describes.
+    The plugin uses a wildcard name, such as *.example.com, if a record at
+    _acme-challenge.app.example.com would stop app.example.com from resolving. If the wildcard is a
+    CNAME, the plugin uses the CNAME's target.
 
-    `conflict` describes that outage. `name` is where the plugin tried to create the record, and
-    `cause` is the error from the FreeNS API.
+    `conflict` says which host would stop resolving. `name` is where the plugin tried to create the
+    record, and `cause` is the error from the FreeNS API.
     """
     problem = (
-        f"{_describe_outage(conflict, 'would stop')} {_describe_fallback(conflict, name)} This "
-        f"tool tried that, but failed. {cause}"
+        f"{_describe_outage(conflict, 'would stop')} {_describe_fallback(conflict, name)}, but "
+        f"that failed. {cause}"
     )
     return explain_wildcard_failure(conflict, problem)
 
@@ -137,10 +138,7 @@ def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> 
 
 def _describe_fallback(conflict: WildcardConflict, name: Name) -> str:
     role = "" if name == conflict.wildcard else " (the wildcard's CNAME target)"
-    return (
-        f"The wildcard also answers the CA's query, so the record could go at {show(name)}{role} "
-        "instead."
-    )
+    return f"The usual workaround is to create the TXT record at {show(name)}{role}"
 
 
 def _describe_outage(conflict: WildcardConflict, verb: str) -> str:

@@ -15,7 +15,7 @@ from ...lab.world import ZONE
 from ..common import VALUE
 
 STAR, OLD, NEW = f"*.{ZONE}", ["192.0.2.1", "192.0.2.2"], ["198.51.100.1", "198.51.100.2"]
-HAS_COPY = "so the wildcard's addresses were copied to that name"
+HAS_COPY = "so that name gets its own copy of the wildcard's addresses"
 
 
 @pytest.fixture
@@ -174,7 +174,7 @@ def test_set_copies_wildcard_addresses_of_other_type_to_new_name(host, star, kin
 
 def test_set_of_new_wildcard_keeps_parent_address_and_prints_commands_for_other_records(host, star):
     output = acme(host, "set", f"*.preview.{ZONE}", "A", NEW[0]).ends(
-        0, "still need the records that they now get from the wildcard"
+        0, "To keep the same DNS answers for those names, add these records:"
     )
     assert served_addresses(f"preview.{ZONE}") == OLD
     paste(host, output)
