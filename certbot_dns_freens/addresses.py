@@ -211,7 +211,7 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
             f"{show(plan.conflict.wildcard)}. Once {show(plan.name)} has a record, that wildcard "
             "will no longer apply to them (RFC 4592)."
         )
-        remedy = "To keep the same DNS answers for those names, add these records:"
+        remedy = "To keep the same DNS answers, copy the wildcard's records to those names:"
         yield str(with_records(problem, remedy, lost))
     if plan.old and not plan.wanted and not plan.wildcard_addresses():
         hosts = show(plan.name)
@@ -308,9 +308,9 @@ def _copied_addresses_note(plan: Plan, wildcard: Name, name: Name, options: Sequ
     host = show(name)
     listed = ", ".join(f"{record.type} {record.content}" for record in copies)
     note = (
-        f"Note: The new record at {show(plan.name)} stops the wildcard {show(wildcard)} from "
-        f"applying to {host}, so that name gets its own copy of the wildcard's addresses "
-        f"({listed}). Later changes to the wildcard will not affect {host}."
+        f"Note: With a record at {show(plan.name)}, the wildcard {show(wildcard)} no longer "
+        f"applies to {host}. This command therefore copies the wildcard's addresses ({listed}) to "
+        f"{host}. Later changes to the wildcard will not affect the copy."
     )
     same_type = {record.content for record in copies if record.type == plan.kind}
     if name == plan.name or same_type == plan.addresses:
@@ -414,8 +414,8 @@ class AddressChange:
         if not self._plan.wildcard_copies:
             return Diagnosis(problem, RUN_AGAIN, records)
         remedy = (
-            f"{RUN_AGAIN} After that, run the commands below. They make sure that no name loses "
-            "the addresses that it used to get from a wildcard record:"
+            f"{RUN_AGAIN} After that, run the commands below, because some names may have lost "
+            "the addresses that they got from a wildcard record:"
         )
         return with_records(" ".join([problem, *records]), remedy, self._plan.wildcard_copies)
 

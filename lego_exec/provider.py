@@ -125,8 +125,8 @@ def _present(settings: Settings, challenges: list[Challenge], earlier_names: lis
             f"lego asked for a TXT record at {challenges[0].name.rstrip('.')}, because it "
             f"followed a CNAME record from the domain's _acme-challenge name. {found.problem}",
             "If lego should not follow that CNAME (for example, because it is a wildcard "
-            "record), set LEGO_DISABLE_CNAME_SUPPORT=true. Or, if lego is meant to follow that "
-            f"CNAME: {found.remedy}",
+            "record), set LEGO_DISABLE_CNAME_SUPPORT=true. Otherwise, apply this fix: "
+            f"{found.remedy}",
             found.records,
         ) from None
 

@@ -249,7 +249,8 @@ def _check_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
     # The message names the zone, because an alias may be in a zone at another DNS provider, whose
     # records were not checked.
     zone = show(placement.zone.name)
-    return ok("wildcard", f"The TXT record will not break DNS lookups of any name in {zone}.")
+    text = f"Adding the challenge's TXT record will not stop any name in {zone} from resolving."
+    return ok("wildcard", text)
 
 
 def _check_aliases(placement: Placement) -> Finding | None:

@@ -25,7 +25,10 @@ from ..times import day, timestamp
 from .output import Checklist, Sample, as_json, gauge
 
 NAMES_LISTED = 20
-NOT_SEEN = "was not seen on this host's web and mail ports (normal if it is used elsewhere)"
+NOT_SEEN = (
+    "The certificate was not seen on this host's web and mail ports. This is normal if you use "
+    "it elsewhere."
+)
 
 
 def run(args: Namespace) -> int:
@@ -96,16 +99,14 @@ def _print_alternatives(checklist: Checklist, report: Report) -> None:
         name = result.description.name
         if result.delete_commands:
             advice = (
-                f'Or, if nothing reads the files of the certificate "{name}" any more, delete the '
-                "certificate with:"
+                f'If no program uses the certificate "{name}" any more, you can delete it instead:'
             )
             checklist.heading(printable(advice))
             checklist.commands(result.delete_commands)
         elif result.may_be_obsolete:
             advice = (
-                f'Or, if you no longer need the certificate "{name}", remove it from your '
-                "server's configuration, and then delete it. See "
-                "docs/monitoring.md#remove-a-site."
+                f'If you no longer need the certificate "{name}", remove it from your server\'s '
+                "configuration, and then delete it. See docs/monitoring.md#remove-a-site."
             )
             checklist.heading(printable(advice))
     ignorable = [result.description.source for result in report.checked if result.has_own_alert]
@@ -128,7 +129,7 @@ def _where_seen(result: Result) -> str:
         return ""
     if result.ports:
         return f" It is served on {describe_ports(result.ports)}."
-    return f" It {NOT_SEEN}."
+    return f" {NOT_SEEN}"
 
 
 def _merge_findings(findings: list[Finding]) -> Finding:
@@ -160,7 +161,9 @@ def _describe_affected(affected: list[tuple[CertificateDescription, Finding]]) -
         # The problem may be about an older version that a server still uses.
         if affected[0][1].step == "served" and descriptions[0].client != "served":
             subject = (
-                "The expiry date of the version on disk" if is_single else f"{subject} on disk"
+                "That certificate is stored on this host, and its own expiry date"
+                if is_single
+                else "Those certificates are stored on this host, and their earliest expiry date"
             )
         scope += f" {subject} is {expiries[0]}."
     return scope
@@ -202,7 +205,7 @@ def _print_every_step(report: Report) -> None:
         for finding in result.findings:
             checklist.add(finding)
         if description.certificate and description.client != "served" and not result.ports:
-            checklist.line("-", f"{'served':12}The certificate {NOT_SEEN}.")
+            checklist.line("-", f"{'served':12}{NOT_SEEN}")
     _print_alternatives(checklist, report)
     checklist.total(report.findings)
 

@@ -123,8 +123,9 @@ class Propagation:
             waited = time.monotonic() - self._started
             self._wait_until(
                 waited + ca_cache_seconds(ttl, settings.propagation_timeout - waited),
-                f"A TXT value from another certificate request was found at {show(shared[0])}, "
-                "and the CA may have cached it. Waiting {} more for the CA's DNS cache to expire",
+                f"The DNS name {show(shared[0])} had a TXT value from another certificate "
+                "request, and the CA may still see that value instead of the new one. Waiting {} "
+                "more for the CA's DNS cache to expire",
             )
         elif names := [each.record_name for each in self._targets if each.has_shared_answer]:
             # An order for another host under the same wildcard CNAME may have just finished and

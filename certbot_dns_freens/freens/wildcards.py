@@ -157,13 +157,13 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
         # Only a wildcard is checked, because the target of a CNAME may be a zone apex with NS
         # records.
         if name.is_wild() and zone_records.at(name, kind):
-            return f"{show(name)} has a record of type {kind}, so it cannot have TXT records"
+            return f"{show(name)} has a record of type {kind}"
     # At these names, cleanup and `sweep` can tell a challenge from the user's own TXT records only
     # by the format of the value.
     if not all(map(is_digest, values)):
         return (
-            "the given TXT value is not a dns-01 value (43 base64url characters). Only dns-01 "
-            f"values are added to {show(name)}"
+            "only dns-01 values are added there. A dns-01 value has 43 base64url characters, and "
+            "the given TXT value does not"
         )
     texts = {record.content for record in zone_records.at(name, "TXT")}.union(values)
     size = sum(len(text.encode()) + RECORD_OVERHEAD_BYTES for text in texts)

@@ -77,8 +77,8 @@ class Journal:
         }
         for name, conflict in conflicts.items():
             progress(
-                f"Using the name {show(name)} for {counted(counts[name], 'TXT record')}, instead "
-                f"of the usual _acme-challenge name. {describe_avoided_outage(conflict, name)}"
+                f"Creating {counted(counts[name], 'TXT record')} at {show(name)}, not at the "
+                f"usual _acme-challenge name. {describe_avoided_outage(conflict, name)}"
             )
         if missing:
             zones = ", ".join(dict.fromkeys(show(entry.zone.name) for entry in missing))
@@ -152,8 +152,8 @@ def remove_entries(
             records += copies
         elif entry in unanswered:
             left[entry] = FreensError(
-                "Earlier, FreeNS did not answer a request to create a TXT record, and FreeNS "
-                "might still create that record after this clean-up."
+                "One record might still appear later, because FreeNS did not answer the request "
+                "to create it."
             )
         elif entry in stored:
             logger.warning(

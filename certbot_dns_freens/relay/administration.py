@@ -81,8 +81,8 @@ def grant_names(
         elif host in edit.grants and not replaces:
             raise FreensError(
                 f"{path} already has the host {host}, so nothing was changed.",
-                "Use --add to grant the host more names, or --replace to give the host a new "
-                "secret and only the names in this command.",
+                "Use --add to grant the host more names. Use --replace to replace all of its "
+                "names and create a new secret.",
             )
         else:
             grant = granted
@@ -164,9 +164,9 @@ def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameCh
         raise FreensError(
             f"Cannot grant {SUBTREE}{show(base)} (the domain and all its subdomains), because "
             f"{show(base)} is not in {account.describe()}.",
-            f"The prefix `{SUBTREE}` works only if FreeNS hosts the domain. If a domain "
-            "is hosted elsewhere and its _acme-challenge CNAME record points to FreeNS, use the "
-            "plain domain name instead.",
+            f"The prefix `{SUBTREE}` works only if FreeNS hosts the domain. If only the domain's "
+            "_acme-challenge CNAME record points to FreeNS, leave out the prefix and grant "
+            f"{show(base)}.",
         )
     return []
 
@@ -281,9 +281,9 @@ def _warn_about_refusals(
         else:
             if chain[-1] in shared:
                 logger.warning(
-                    f"Host {grant.host} can also get certificates for another domain, which you "
-                    "did not grant to it. The other domain has a CNAME record that points to "
-                    f"{show(chain[-1])}, where host {grant.host} can write TXT records."
+                    f"Host {grant.host} can write TXT records at {show(chain[-1])}, and a domain "
+                    "that you did not grant to this host has a CNAME record that points there. "
+                    f"As a result, host {grant.host} can also get certificates for that domain."
                 )
 
 

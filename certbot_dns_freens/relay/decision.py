@@ -50,8 +50,8 @@ GRANT_THE_NAME = (
     "To allow the request, run `freens-acme grant <host> <domain> --add` on the relay's server."
 )
 MOVED = (
-    "The CNAME or NS records of the requested name have changed since the name was granted. To "
-    "accept the change, run `freens-acme grant <host> <domain> --add` on the relay's server."
+    "The CNAME or NS records of this name have changed. If the change is correct, grant the "
+    "domain again: run `freens-acme grant <host> <domain> --add` on the relay's server."
 )
 
 
@@ -130,9 +130,9 @@ def decide(
     if reason := _wildcard_refusal_reason(wildcard, values, grant, zone, snapshot):
         # A host prints only the start of the reason, so the commands to run go to the log.
         raise forbidden(
-            f"The challenge record would stop {show(conflict.hosts[0])} from resolving: a "
-            "wildcard does not apply to a name with records under it. Add its addresses with "
-            "`freens-acme set`. See the relay's log.",
+            f"The challenge record would stop {show(conflict.hosts[0])} from resolving through a "
+            "wildcard record. Give that host name its own addresses with `freens-acme set`. See "
+            "the relay's log.",
             request.name,
             explain_wildcard_refusal(conflict, wildcard, reason),
         )
@@ -152,8 +152,8 @@ def check_change(grant: Grant, change: Change) -> None:
         if is_challenge_name(name):
             raise forbidden(f"{NOT_GRANTED} {GRANT_THE_NAME}", name)
         hint = (
-            "If lego or Traefik found the name by following a wildcard CNAME record, "
-            "set LEGO_DISABLE_CNAME_SUPPORT=true."
+            "lego and Traefik can request the wrong name if they follow a wildcard CNAME. To "
+            "prevent that, set LEGO_DISABLE_CNAME_SUPPORT=true on the host."
         )
         raise forbidden(f"{NOT_GRANTED} {hint}", name)
     if change.value is not None and not is_digest(change.value):
@@ -278,9 +278,8 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
     target = request.resolved_names.get(request.name)
     if not grant.covers_challenge(request.name):
         places = ", ".join(map(show, request.resolved_names.values()))
-        raise forbidden(
-            MOVED, request.name, f"The requested name now points to {places}." if places else ""
-        )
+        detail = f"The CA now looks for the TXT record at {places}." if places else ""
+        raise forbidden(MOVED, request.name, detail)
     if target is None:
         reason = (
             "The requested name does not resolve to a zone in the relay's FreeNS account. "
@@ -293,15 +292,15 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
             f"{GRANT_THE_NAME}"
         )
         detail = (
-            f"Use {show(request.name.parent())} as <domain>. Granting a domain also lets the host "
-            f"write at its CNAME target, which is {show(target)}."
+            f"In that command, <host> is {grant.host} and <domain> is "
+            f"{show(request.name.parent())}. The CNAME target is {show(target)}."
         )
         raise forbidden(reason, request.name, detail)
     if target in foreign_alias_targets(grant, snapshot):
         reason = (
-            "The TXT record would also validate another domain, whose CNAME points to the same "
-            "name. To allow that, run `freens-acme grant <host> <other domain> --add` on the "
-            "relay's server."
+            "Another domain has a CNAME to this name, so the host could also get that domain's "
+            "certificates. To allow this, run `freens-acme grant <host> <other domain> --add` on "
+            "the relay's server."
         )
         raise forbidden(reason, request.name)
     return target
@@ -332,8 +331,8 @@ def _wildcard_refusal_reason(
             missing = names_created_by(zone_records, zone.name, target)
             if target == wildcard or (missing and missing[0].parent() == base):
                 return (
-                    f"the wildcard also matches {show(target)}, which is the CNAME target of "
-                    f"another domain. Host {grant.host} could then get a certificate for that "
-                    "other domain without permission"
+                    f"a record there would let host {grant.host} get certificates for another "
+                    f"domain. That domain has a CNAME to {show(target)}, which the wildcard "
+                    "matches"
                 )
     return why_unusable(zone_records, wildcard, values)

@@ -37,7 +37,7 @@ from typing import Callable
 from ..files import replace_file, stamp
 from ..freens.errors import NEEDS_RELAY_ADMIN, FreensError, counted, os_errors
 from ..freens.names import challenge_name, parse_domain, parse_name
-from ..freens.settings import SAVE_AS_UTF8, permissions_warning, read_file
+from ..freens.settings import permissions_warning, read_file
 from ..times import timestamp
 from .permissions import SECRET_BYTES, SUBTREE, Grant, Grants, parse_host
 from .refusals import Refusal
@@ -234,7 +234,7 @@ def parse_grants(text: str, path: Path) -> dict[str, Grant]:
             "`names = ` line."
         )
         if is_parsing:
-            remedy += f" {SAVE_AS_UTF8}"
+            remedy += " If the file is in UTF-16, save it as UTF-8."
         raise InvalidHostsFile(f"Line {line} of {path} {fault}.", remedy) from None
     grants: dict[str, Grant] = {}
     secrets: set[str] = set()

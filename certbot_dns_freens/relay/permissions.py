@@ -136,7 +136,7 @@ class Grants:
 
     @cached_property
     def names_and_parents(self) -> set[Name]:
-        """Return the DNS names for which the relay answers this client's SOA queries.
+        """Return the DNS names for which the relay answers SOA queries.
 
         A client sends SOA queries to find out which zone to update. The set holds the
         `_acme-challenge` name of each granted domain, any CNAME targets of that name, and all their

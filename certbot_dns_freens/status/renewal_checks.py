@@ -140,8 +140,8 @@ def _downgrade_if_not_urgent(finding: Finding, description: CertificateDescripti
         if time.time() >= certificate.due - URGENT_BEFORE_DUE:
             return finding
         remedy += (
-            " This problem might be temporary, so it is only a warning for now. If it continues, "
-            "it becomes a failure one week before the certificate is due for renewal."
+            " This problem might be temporary, so it is only a warning for now. It will be "
+            "reported as a failure if it still exists one week before renewal is due."
         )
     return notice(finding.step, found.problem, remedy, found.records, found.commands)
 

@@ -91,8 +91,8 @@ def decide(
         _check_safe_to_replace(stored)
         if obstacle:
             problem = (
-                f"lego-renew will not order a certificate, because {conf.path} sets --reuse-key, "
-                f"and lego cannot reuse the private key {keys[0]}. The reason is that {obstacle}."
+                f"lego cannot reuse the private key {keys[0]}, because {obstacle}. The config "
+                f"file {conf.path} sets --reuse-key, so lego-renew will not order a certificate."
             )
             raise _refusal(conf, problem, "To get a certificate with a new key")
     return Order(need, change, key_type, bool(keys) and not obstacle, extra_formats)
@@ -156,9 +156,8 @@ def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
     """Build the error that says that RELOAD_HOOK moved or changed the certificate's files."""
     problem = (
         f"RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} or its private "
-        "key. Normally lego-renew would now order a new certificate to replace the files, but "
-        "the hook could then do the same again, on every run. To prevent that loop, the files "
-        "will not be replaced until renewal is due."
+        "key. lego-renew will not order a new certificate until renewal is due, because the hook "
+        "might move or change the new files too."
     )
     remedy = (
         f"Change RELOAD_HOOK in {stored.conf.path} so that it copies the files and leaves the "

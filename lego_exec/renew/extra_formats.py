@@ -97,9 +97,9 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
             continue
         if os.path.exists(path) and not has_key(path):
             plan.obstacles[path] = Obstacle(
-                f"{path} was not overwritten. The existing file has no private key, so it might "
-                "be readable by other users. lego would write the private key into that file, "
-                "and could expose the key to them.",
+                f"{path} was not overwritten, because lego would write the private key into it. "
+                "The file holds no key at present, so its permissions might not be strict enough "
+                "to protect one.",
                 "move or delete the existing file",
             )
         elif name == "pfx" and pfx_obstacle:
@@ -146,8 +146,7 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
         elif was_delivered and _was_deleted(stored, name, path):
             problem = (
                 f"{path} is missing, although LEGO_FLAGS has --{name}. If your own script moves "
-                "the file on purpose, run that script from RELOAD_HOOK. A file that a hook might "
-                "have moved is not reported as missing."
+                "the file on purpose, run that script from RELOAD_HOOK, which stops this message."
             )
         else:
             continue
@@ -261,8 +260,9 @@ def _why_pfx_cannot_be_written(
         )
     if any(ord(character) > 0xFFFF for character in conf.pfx_password):
         return Obstacle(
-            "The password contains a character that .pfx files do not support, such as an emoji.",
-            "choose another password for --pfx.pass",
+            "The password in --pfx.pass contains a character that .pfx files do not support, "
+            "such as an emoji.",
+            "choose another password",
         )
     return None
 
@@ -284,10 +284,10 @@ def _needs_password(stored: StoredCertificate, path: Path) -> bool:
 
 def _missing_password(path: Path) -> Diagnosis:
     return Diagnosis(
-        f"{path} will not be renewed, because no password is configured for it, and it does not "
-        f'open with lego\'s default password, "{DEFAULT_PFX_PASSWORD}".',
-        "Add --pfx.pass PASSWORD to LEGO_FLAGS. lego will encrypt the new file with that "
-        "password. If your RELOAD_HOOK opens the file, use the password that the hook expects.",
+        f"{path} will not be renewed, because its password is unknown. No password is configured, "
+        f'and lego\'s default password, "{DEFAULT_PFX_PASSWORD}", does not open the file.',
+        "Add --pfx.pass PASSWORD to LEGO_FLAGS. You can choose a new password, unless your "
+        "RELOAD_HOOK or another program expects the old one.",
     )
 
 

@@ -108,7 +108,7 @@ def commands_in(output):
     The first list has the commands that fix the problem. The second has those that delete the
     certificate.
     """
-    fixing, _, deleting = output.partition("Or, if nothing reads")
+    fixing, _, deleting = output.partition("If no program uses the certificate")
     return [re.findall(r"(?m)^  (\S.*)", part) for part in (fixing, deleting)]
 
 

@@ -86,8 +86,9 @@ def test_allow_hiding_applies_only_when_it_is_set_on_the_relay(lab, host, stoppe
     stopped_relay.stop()
     stopped_relay.start(FREENS_API_KEY=KEY, FREENS_CREDENTIALS="", **allowed)
     host.present(at(f"app.{ZONE}"), VALUE).ends(0)
-    assert f"web1: app.{ZONE} resolves only through the wildcard" in stopped_relay.process.output
-    assert f"A TXT record at {at('app')}.{ZONE} will stop" in stopped_relay.process.output
+    assert f"The name app.{ZONE} resolves only through the wildcard" in stopped_relay.process.output
+    warning = f"web1: The TXT record {at('app')}.{ZONE} will cause an outage"
+    assert warning in stopped_relay.process.output
 
 
 def test_relay_writes_nowhere_else_when_freens_refuses_the_wildcard_record(lab, relay):

@@ -81,26 +81,26 @@ def test_all_challenges_at_a_wildcard_are_refused_if_it_is_full_or_a_cname(recor
 
 def test_value_that_is_not_a_dns_01_digest_is_refused_at_a_wildcard():
     [refusal] = wildcard_refusals({place("%.app", ["* A 1"]): ["v=spf1"]}).values()
-    assert "the given TXT value is not a dns-01 value" in refusal.problem
+    assert "43 base64url characters, and the given TXT value does not" in refusal.problem
 
 
 def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
     conflict = place("%.a.b", ["* A 192.0.2.1"]).conflict
     problem, *fixes = str(explain_wildcard_refusal(conflict, conflict.wildcard, "")).split("\n")[:4]
-    assert problem.startswith("b.z.test resolves only through the wildcard *.z.test.")
+    assert "The name b.z.test resolves only through the wildcard *.z.test," in problem
     assert fixes[0].startswith("(1) If a certificate for *.z.test ")
-    assert fixes[1].startswith("(2) If b.z.test may be offline")
+    assert fixes[1].startswith("(2) If you can accept an outage")
     assert fixes[2].startswith("(3) Give b.z.test and its subdomains")
 
 
 @pytest.mark.parametrize(
     ("fallback_name", "route", "role"),
     [
-        ("*", "answers queries for _acme-challenge.app.z.test.", "record at *.z.test, but "),
+        ("*", "its query matches the wildcard.", "created at the wildcard itself, because "),
         (
             "lb",
-            "that wildcard is an alias (CNAME) of lb.z.test.",
-            "record at lb.z.test (the wildcard's CNAME target), but ",
+            "its query matches the wildcard, which is a CNAME to lb.z.test.",
+            "created at the wildcard's CNAME target lb.z.test, because ",
         ),
     ],
 )

@@ -106,18 +106,17 @@ def _removal_advice(
     commands = []
     if kept := [each for each in for_sweep if not each.is_sweepable_challenge(ttl)]:
         sentences.append(
-            f"The TXT record named {show(kept[0].name)} might be one that you added yourself. For "
-            "such a record, the `sweep` command below only prints a delete command, which you "
-            "can then run."
+            f"The TXT record named {show(kept[0].name)} might be one that you added yourself, so "
+            "`sweep` will not delete it, but will show you how to."
         )
     if for_sweep:
         commands.append(sweep_command(for_sweep[0].zone.name, credentials))
     if at_alias_target:
         sentences.append(
             "Because of a CNAME record, challenges are stored at "
-            f"{show(at_alias_target[0].name)}. You might have your own TXT records there too. In "
-            "the commands below, the last argument is the TXT value to delete. Skip any value "
-            "that you still need."
+            f"{show(at_alias_target[0].name)}, where you might have TXT records of your own. "
+            "Before you run a command below, check that you do not need the TXT value at the end "
+            "of that command."
         )
         commands += dict.fromkeys(removal_command(each, credentials) for each in at_alias_target)
     sentences.append(

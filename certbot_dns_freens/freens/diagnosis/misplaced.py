@@ -109,10 +109,10 @@ def explain_undelegated(
         problem = f"{name} is delegated to {servers}, not to FreeNS."
         if alias and is_registry(zone_cut.parent_name) and not lookup.error:
             remedy = (
-                "You could move the whole domain to FreeNS: first copy all its records, so that "
-                "its website and mail keep working, and then set the name servers to "
-                f"{names_of(FREENS_SERVERS)} at the registrar. But the safest fix is to move only "
-                f"the challenges, with a CNAME record. {alias.remedy}"
+                "One fix is to move the whole domain to FreeNS. To do that, first copy all its "
+                "records, so that its website and mail keep working. Then set the name servers "
+                f"to {names_of(FREENS_SERVERS)} at the registrar. A safer fix is to move only the "
+                f"challenges to FreeNS, as follows. {alias.remedy}"
             )
             return Diagnosis(problem, remedy, alias.records)
         return Diagnosis(
@@ -131,14 +131,13 @@ def explain_undelegated(
         )
     if lookup.error:
         return _explain_zone_not_served(lookup)
+    problem = f"The zone {name} is in your FreeNS account, but is not delegated to FreeNS."
     delete_copy = ""
     if lookup.found("SOA"):
-        delete_copy = (
-            f" Next, at the DNS provider of {show(zone_cut.name)}, delete the separate zone "
-            f"{name} that still exists there."
-        )
+        problem += f" The DNS provider of {show(zone_cut.name)} has a zone with the same name."
+        delete_copy = f" Next, delete the zone {name} at the other provider."
     return Diagnosis(
-        f"The zone {name} is in your FreeNS account, but is not delegated to FreeNS.",
+        problem,
         f"First copy any existing records of {name} and its subdomains to FreeNS.{delete_copy} "
         f"Then add these NS records to the zone {show(zone_cut.name)}:",
         records,
@@ -176,7 +175,8 @@ def extend_chain(chain: Sequence[Name], target: Name) -> tuple[Name, ...]:
         raise Misplaced(
             f"{show(chain[0])} starts a chain of more than {MAX_ALIASES} CNAME records, which is "
             "too long.",
-            f"Point the CNAME record at {show(chain[0])} directly to the last name in the chain.",
+            f"Change the target of the CNAME record {show(chain[0])} to the last name in the "
+            "chain.",
         )
     return (*chain, target.canonicalize())
 
@@ -299,7 +299,7 @@ def _suggest_alias(facts: MisplacedName) -> Diagnosis:
     records.append(f"{source} CNAME {CHALLENGE_LABEL}.{domain}.{target_zone}")
     if len(steps) > 1:
         numbered = [f"({number}) {step}" for number, step in enumerate(steps, start=1)]
-        steps = ["Follow all of these steps.", *numbered, "The records, in step order, are:"]
+        steps = ["Follow all of these steps.", *numbered, "These are the records for all steps:"]
     else:
         steps = [f"{steps[0].removesuffix('.')}:"]
     return Diagnosis("", " ".join(steps), [*facts.host_records, *records])

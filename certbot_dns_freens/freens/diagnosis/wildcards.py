@@ -31,8 +31,8 @@ def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str
     why the fallback name cannot be used.
     """
     problem = (
-        f"{_describe_outage(conflict, 'would stop')} {_describe_fallback(conflict, name)}, but "
-        f"{reason}."
+        f"{_describe_refused_record(conflict)} The record also cannot be created at "
+        f"{_describe_fallback(conflict, name)}, because {reason}."
     )
     return explain_wildcard_failure(conflict, problem)
 
@@ -49,7 +49,7 @@ def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str
     host = show(conflict.hosts[0])
     remedy = (
         f"{lead}Choose one of three fixes. (1) If a certificate for {show(conflict.wildcard)} "
-        f"would cover your domain, request that instead. (2) If {host} may be offline for up to "
+        "would cover your domain, request that instead. (2) If you can accept an outage of up to "
         f"an hour at each renewal, set `dns_freens_allow_hiding = yes`. (3) Give {host} and its "
         "subdomains their own copies of the wildcard's records:"
     )
@@ -76,7 +76,10 @@ def explain_wildcard_outage(conflict: WildcardConflict, zone: Name) -> Diagnosis
             "minutes, in case a validation is in progress:",
             commands=[sweep_command(zone)],
         )
-    problem = f"{_describe_outage(conflict, 'will stop')} The outage can last up to an hour."
+    problem = (
+        f"The TXT record {show(conflict.name)} will cause an outage of up to an hour. "
+        f"{_describe_outage(conflict, 'will stop')}"
+    )
     return with_records(problem, "To prevent the outage, add these records:", conflict.copies)
 
 
@@ -111,8 +114,8 @@ def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str
     record, and `cause` is the error from the FreeNS API.
     """
     problem = (
-        f"{_describe_outage(conflict, 'would stop')} {_describe_fallback(conflict, name)}, but "
-        f"that failed. {cause}"
+        f"{_describe_refused_record(conflict)} FreeNS refused to create the record at "
+        f"{_describe_fallback(conflict, name)}. {cause}"
     )
     return explain_wildcard_failure(conflict, problem)
 
@@ -126,25 +129,33 @@ def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> 
     at a "fallback name", normally *.example.com itself. The CA still finds the record, because the
     wildcard answers its query for the `_acme-challenge` name.
     """
-    route = f"that wildcard also answers queries for {show(conflict.name)}"
+    route = "the wildcard"
     if fallback_name != conflict.wildcard:
-        route = f"that wildcard is an alias (CNAME) of {show(fallback_name)}"
+        route += f", which is a CNAME to {show(fallback_name)}"
     return (
-        f"At the usual name, a TXT record would stop {show(conflict.hosts[0])} from resolving "
-        f"through the wildcard {show(conflict.wildcard)}. The CA will still find the record, "
-        f"because {route}."
+        f"This avoids an outage: {show(conflict.hosts[0])} depends on the wildcard "
+        f"{show(conflict.wildcard)}, and would stop resolving if a record were created under it. "
+        f"The CA will still find the TXT value, because its query matches {route}."
     )
 
 
 def _describe_fallback(conflict: WildcardConflict, name: Name) -> str:
-    role = "" if name == conflict.wildcard else " (the wildcard's CNAME target)"
-    return f"The usual workaround is to create the TXT record at {show(name)}{role}"
+    if name == conflict.wildcard:
+        return "the wildcard itself"
+    return f"the wildcard's CNAME target {show(name)}"
+
+
+def _describe_refused_record(conflict: WildcardConflict) -> str:
+    return (
+        f"Cannot create the TXT record {show(conflict.name)} without causing an outage. "
+        f"{_describe_outage(conflict, 'would stop')}"
+    )
 
 
 def _describe_outage(conflict: WildcardConflict, verb: str) -> str:
     host = show(conflict.hosts[0])
     return (
-        f"{host} resolves only through the wildcard {show(conflict.wildcard)}. A TXT record at "
-        f"{show(conflict.name)} {verb} {host} and its subdomains from resolving, because a "
-        "wildcard does not apply to a name that has records under it."
+        f"The name {host} resolves only through the wildcard {show(conflict.wildcard)}, and a "
+        "wildcard does not apply to a name that has records under it. So the TXT record "
+        f"{verb} {host} and its subdomains from resolving."
     )

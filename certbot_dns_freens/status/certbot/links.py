@@ -57,10 +57,10 @@ def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
         )
     if layout.is_archive_of_another_certificate(archive, cert):
         remedy = (
-            f"The directory {archive} belongs to another certificate, so archive_dir in "
-            f"{lineage.path} is probably wrong. Set archive_dir to the directory that this "
-            "certificate's symlinks point to. If there is no such directory, set archive_dir to "
-            "a new directory, and then run `freens-acme status` again to see the next step."
+            f"The archive_dir setting in {lineage.path} is probably wrong, because another "
+            f"certificate already uses {archive}. Set archive_dir to the directory that the "
+            f"symlinks in {cert.parent} point to. If that directory does not exist, choose a new "
+            "one, and then run `freens-acme status` again to see the next step."
         )
         yield failure("renewal", problem, remedy)
         return

@@ -15,7 +15,7 @@ from ...lab.world import ZONE
 from ..common import VALUE
 
 STAR, OLD, NEW = f"*.{ZONE}", ["192.0.2.1", "192.0.2.2"], ["198.51.100.1", "198.51.100.2"]
-HAS_COPY = "so that name gets its own copy of the wildcard's addresses"
+HAS_COPY = "This command therefore copies the wildcard's addresses"
 
 
 @pytest.fixture
@@ -163,7 +163,7 @@ def test_set_copies_wildcard_addresses_of_other_type_to_new_name(host, star, kin
     name = f"a.b.{ZONE}"
     other = "A" if kind == "AAAA" else "AAAA"
     acme(host, "set", name, kind, address).ends(
-        0, f"{name}, {HAS_COPY} ({other} {kept[0]}", f"'*.{name}'"
+        0, f"{name}. {HAS_COPY} ({other} {kept[0]}", f"'*.{name}'"
     )
     assert (served_addresses(name, kind), served_addresses(name, other)) == ([address], kept)
     assert (served_addresses(f"b.{ZONE}"), served_addresses(f"b.{ZONE}", "AAAA")) == (
@@ -174,7 +174,7 @@ def test_set_copies_wildcard_addresses_of_other_type_to_new_name(host, star, kin
 
 def test_set_of_new_wildcard_keeps_parent_address_and_prints_commands_for_other_records(host, star):
     output = acme(host, "set", f"*.preview.{ZONE}", "A", NEW[0]).ends(
-        0, "To keep the same DNS answers for those names, add these records:"
+        0, "To keep the same DNS answers, copy the wildcard's records to those names:"
     )
     assert served_addresses(f"preview.{ZONE}") == OLD
     paste(host, output)
@@ -201,7 +201,7 @@ def test_set_prints_command_that_points_parent_name_to_new_address(lab, host, na
     lab.account.add(ZONE, f"* A {OLD[0]}")
     lab.publish()
     parents = [f"{parent}.{ZONE}" for parent in parents]
-    output = acme(host, "set", f"{name}.{ZONE}", "A", *NEW).ends(0, f"{parents[0]}, {HAS_COPY} (A")
+    output = acme(host, "set", f"{name}.{ZONE}", "A", *NEW).ends(0, f"{parents[0]}. {HAS_COPY} (A")
     assert [served_addresses(parent) for parent in parents] == [OLD[:1]] * len(parents)
     assert suggested_commands(output) == [
         f"freens-acme set {parent} A {NEW[0]} {NEW[1]}" for parent in parents
@@ -233,7 +233,7 @@ def test_command_for_parent_name_repeats_options_and_mentions_other_type(lab, ho
 )
 def test_set_suggests_no_command_when_name_already_has_new_address(host, star, name, addresses):
     output = acme(host, "set", f"{name}.{ZONE}", "A", *addresses).ends(
-        0, f"{STAR} from applying to b.{ZONE}, {HAS_COPY}"
+        0, f"{STAR} no longer applies to b.{ZONE}. {HAS_COPY}"
     )
     assert suggested_commands(output) == []
 

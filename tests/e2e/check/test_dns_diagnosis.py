@@ -134,7 +134,7 @@ def expired_domain_outside_the_account(lab):
 def domain_at_another_provider(lab):
     lab.account.add_zone("example.com", served=False)
     phrases = [
-        "the safest fix is to move only the challenges",
+        "A safer fix is to move only the challenges",
         "first copy all its records",
         "at the registrar",
     ]
@@ -175,7 +175,9 @@ def parents_provider_also_serves_the_zone(lab):
         del lab.registrar[f"{ZONE}."]
         lab.registrar["example.com."] += records
 
-    return Case([f"delete the separate zone {ZONE} that still exists there"], fix)
+    return Case(
+        ["has a zone with the same name", f"delete the zone {ZONE} at the other provider"], fix
+    )
 
 
 def working_subzone_elsewhere(lab):

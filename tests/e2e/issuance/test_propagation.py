@@ -297,7 +297,7 @@ def test_second_host_waits_for_first_hosts_value_to_expire_from_ca_cache(lab, ho
     # This simulates the first host's validation, which fills the CA's cache.
     assert network.ask(network.RESOLVER, NAME).answer
     run = (host.issue if client == "plugin" else host.issue_by_hooks)([ZONE, f"*.{ZONE}"])
-    run.ends(0, f"another certificate request was found at {NAME}")
+    run.ends(0, f"{NAME} had a TXT value from another certificate request")
     assert lab.account.txt() == [f"{ZONE}: _acme-challenge TXT {OTHER}"]
 
 

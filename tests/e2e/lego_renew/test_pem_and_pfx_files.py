@@ -26,7 +26,7 @@ from ...lab.world import ZONE
 
 BOTH = "LEGO_FLAGS='--pem --pfx'"
 WWW = f"www.{ZONE}"
-NO_PASSWORD = ".pfx will not be renewed, because no password is configured"
+NO_PASSWORD = ".pfx will not be renewed, because its password is unknown. No password is configured"
 # Opens the .pfx file with lego's default password, and encrypts it with AES and a new password.
 REENCRYPT = """
 import os, pathlib, sys
@@ -114,7 +114,7 @@ def test_pem_that_cannot_be_written_is_reported_and_does_not_stop_renewal(lab, h
     path, first = file(host, ".pem"), file(host, ".crt").read_bytes()
     backup = path.read_bytes()
     cause = {
-        "without its key": "was not overwritten. The existing file has no private key",
+        "without its key": "was not overwritten, because lego would write the private key into it",
         "broken symlink": "is a broken symlink",
     }
     cause = f"{path} {cause.get(trouble, 'holds an older certificate')}"
@@ -285,7 +285,7 @@ def test_hook_that_reencrypts_a_taken_over_pfx_works_once_its_password_is_config
     export_pfx(host, "other")
     hook = reencrypting_hook(host, "other")
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2' {hook}")
-    renew(host).ends(1, NO_PASSWORD, "use the password that the hook expects")
+    renew(host).ends(1, NO_PASSWORD, "RELOAD_HOOK or another program expects the old one")
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2 --pfx.pass changeit' {hook}")
     assert run(lab, host).ends(0) == run(lab, host, "--force").ends(0) == ""
     assert_pfx_is_fresh(host, b"other")

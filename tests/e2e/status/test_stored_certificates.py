@@ -357,7 +357,7 @@ def test_status_fails_for_overdue_certificate_with_another_authenticator(host):
         1,
         "overdue",
         'affects the certificate "site".',
-        "delete the certificate with: rm -r etc/renewal/site.conf",
+        "you can delete it instead: rm -r etc/renewal/site.conf",
     )
 
 

@@ -22,7 +22,7 @@ from ..common import (
 
 HTTPS = "127.0.0.1:443"
 REJECTING_SITE = f"server {{ listen {HTTPS} ssl default_server; ssl_reject_handshake on; }}"
-NOT_SEEN = "not seen on this host's web and mail ports (normal if it is used elsewhere)"
+NOT_SEEN = "not seen on this host's web and mail ports. This is normal if you use it elsewhere."
 
 
 @pytest.fixture(params=["dummy certificate", "ssl_reject_handshake"])
@@ -100,7 +100,7 @@ def test_summary_says_not_seen_when_served_names_cannot_be_discovered(
     store_wildcard(host, 89)
     add(host, "other", ["example.org"], options="authenticator = webroot")
     lines = daily_check(host).ends(0).splitlines()
-    assert [line.endswith(f" It was {NOT_SEEN}.") for line in lines[:2]] == [True, True]
+    assert [line.endswith(f" The certificate was {NOT_SEEN}") for line in lines[:2]] == [True, True]
     daily_check(host, "--all").ends(0, f"- served The certificate was {NOT_SEEN}")
     assert daily_check(host, "-q").ends(0) == ""
     write_status_ini(host, f"served = app.{ZONE}\n")
