@@ -211,7 +211,7 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
             f"{show(plan.conflict.wildcard)}. Once {show(plan.name)} has a record, that wildcard "
             "will no longer apply to them (RFC 4592)."
         )
-        remedy = "To keep the same DNS answers, copy the wildcard's records to those names:"
+        remedy = "To keep their current DNS answers, you also need these records:"
         yield str(with_records(problem, remedy, lost))
     if plan.old and not plan.wanted and not plan.wildcard_addresses():
         hosts = show(plan.name)
@@ -318,8 +318,8 @@ def _copied_addresses_note(plan: Plan, wildcard: Name, name: Name, options: Sequ
     addresses = [entry.content for entry in plan.wanted]
     command = shlex.join(["freens-acme", "set", host, plan.kind, *addresses, *options])
     other_types = [record.type for record in copies if record.type != plan.kind]
-    caveat = f" (its {other_types[0]} records will stay the same)" if other_types else ""
-    offer = f"To give {host} the same {plan.kind} records as {show(plan.name)}{caveat}, run:"
+    caveat = f" (it does not change the {other_types[0]} records)" if other_types else ""
+    offer = f"If you want {host} to use the new addresses too, run this command{caveat}:"
     return f"{note} {offer}\n  {command}"
 
 
@@ -503,7 +503,8 @@ class AddressChange:
             raise FreensError(problem, error.diagnosis.remedy)
 
     def _describe(self, record: Record) -> str:
-        return f"{'a duplicate of ' if record.entry in self._plan.wanted else ''}{record.entry}"
+        prefix = "a duplicate of the record " if record.entry in self._plan.wanted else ""
+        return f"{prefix}{record.entry}"
 
     def _wait_for_servers(
         self,

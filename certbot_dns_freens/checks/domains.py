@@ -164,8 +164,8 @@ class Inspector:
             findings.append(check_delegation(zone_delegation))
         else:
             reason = (
-                "The delegation was not checked, because the name servers in the setting "
-                "dns_freens_nameservers are used instead of the NS records."
+                "The delegation was not checked, because dns_freens_nameservers is set. This "
+                "tool queries those name servers, and does not look up the NS records."
             )
             findings.append(ok("delegation", reason))
         if not (zone_delegation and zone_delegation.lookup.error):

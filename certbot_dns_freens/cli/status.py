@@ -153,18 +153,16 @@ def _describe_affected(affected: list[tuple[CertificateDescription, Finding]]) -
     names = ", ".join(f'"{_label(each)}"' for each in descriptions[:NAMES_LISTED])
     if len(descriptions) > NAMES_LISTED:
         names += f" and {len(descriptions) - NAMES_LISTED} more"
+    is_single = len(descriptions) == 1
     scope = f"This affects the {_noun_for(descriptions)} {names}."
     expiries = [day(_expiry(each)) for each in descriptions if each.certificate]
     if expiries and expiries[0] not in affected[0][1].diagnosis.problem:
-        is_single = len(descriptions) == 1
         subject = "Its expiry date" if is_single else "The earliest expiry date"
         # The problem may be about an older version that a server still uses.
         if affected[0][1].step == "served" and descriptions[0].client != "served":
-            subject = (
-                "That certificate is stored on this host, and its own expiry date"
-                if is_single
-                else "Those certificates are stored on this host, and their earliest expiry date"
-            )
+            if is_single:
+                return f"The certificate on disk is named {names}, and expires on {expiries[0]}."
+            subject += " on disk"
         scope += f" {subject} is {expiries[0]}."
     return scope
 

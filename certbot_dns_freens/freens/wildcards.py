@@ -162,14 +162,14 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
     # by the format of the value.
     if not all(map(is_digest, values)):
         return (
-            "only dns-01 values are added there. A dns-01 value has 43 base64url characters, and "
-            "the given TXT value does not"
+            "it puts only dns-01 values (43 base64url characters) there, and the given TXT value "
+            "is not one"
         )
     texts = {record.content for record in zone_records.at(name, "TXT")}.union(values)
     size = sum(len(text.encode()) + RECORD_OVERHEAD_BYTES for text in texts)
     if len(texts) > MAX_VALUES or size > MAX_RECORD_BYTES:
         return (
-            f"{show(name)} would then have {len(texts)} TXT values "
-            f"({size:,} bytes). The limit is {MAX_VALUES} values or {MAX_RECORD_BYTES:,} bytes"
+            f"{show(name)} would have {len(texts)} TXT values in total ({size:,} bytes). This "
+            f"tool allows at most {MAX_VALUES} values or {MAX_RECORD_BYTES:,} bytes at one name"
         )
     return None

@@ -136,10 +136,9 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
         parse_name(show(target))
         if dns.is_wildcard_cname(source, target):
             raise FreensError(
-                f"Cannot grant the domain {show(name.parent())} to a host. {show(source)} matches "
-                "a wildcard CNAME record, so the host would have to write its TXT records at the "
-                f"CNAME's target, {show(target)}. All other names under that wildcard have the "
-                "same target, so the host could get certificates for those names too.",
+                f"Cannot grant the domain {show(name.parent())} to a host. The name "
+                f"{show(source)} matches a wildcard CNAME record that points to {show(target)}. "
+                "Other domains share that target, so the host could get their certificates too.",
                 f"Add a CNAME record at {show(source)} itself, and point it at a name that no "
                 "other domain uses.",
             )
@@ -164,9 +163,9 @@ def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameCh
         raise FreensError(
             f"Cannot grant {SUBTREE}{show(base)} (the domain and all its subdomains), because "
             f"{show(base)} is not in {account.describe()}.",
-            f"The prefix `{SUBTREE}` works only if FreeNS hosts the domain. If only the domain's "
-            "_acme-challenge CNAME record points to FreeNS, leave out the prefix and grant "
-            f"{show(base)}.",
+            f"The prefix `{SUBTREE}` needs a domain that FreeNS hosts. If the domain is hosted "
+            f"elsewhere and has an _acme-challenge CNAME record, grant {show(base)} without the "
+            "prefix.",
         )
     return []
 
@@ -281,9 +280,10 @@ def _warn_about_refusals(
         else:
             if chain[-1] in shared:
                 logger.warning(
-                    f"Host {grant.host} can write TXT records at {show(chain[-1])}, and a domain "
-                    "that you did not grant to this host has a CNAME record that points there. "
-                    f"As a result, host {grant.host} can also get certificates for that domain."
+                    f"Host {grant.host} can also get certificates for a domain that you did not "
+                    f"grant. That domain has a CNAME record that points to {show(chain[-1])}, "
+                    "where the host can write TXT records. To prevent this, point that CNAME "
+                    "record at another name."
                 )
 
 
@@ -325,10 +325,10 @@ def revoke(path: Path, host: str, names: Names) -> None:
             edit.store(host, grant)
     except InvalidHostsFile as error:
         raise FreensError(
-            f"Nothing was revoked, so the secret for host {host} is still valid. "
-            f"{error.diagnosis.sentences}",
-            f"To revoke the secret now, delete the [{host}] section from the file in an editor. A "
-            "running relay applies that change even if the rest of the file is invalid.",
+            f"Nothing was revoked, so the secret for host {host} is still valid. To revoke the "
+            f"secret now, open {path} in an editor and delete the [{host}] section. A running "
+            "relay applies that change even if the rest of the file is invalid.",
+            f"The command failed for this reason: {error.diagnosis.sentences}",
         ) from None
     if grant is None:
         logger.info("Revoked host %s. The relay no longer accepts its secret.", host)
@@ -351,8 +351,8 @@ def _without(grant: Grant, names: Names) -> Grant:
         remedy = f"The host's granted names are: {', '.join(grant.names) or 'none'}."
         if grant.subtrees:
             remedy += (
-                f" An entry like {SUBTREE}example.com includes all subdomains. You can revoke "
-                "that whole entry, but not just one of its subdomains."
+                f" An entry that starts with {SUBTREE} includes all subdomains, and can be "
+                "revoked only as a whole."
             )
         raise FreensError(
             f"Nothing was revoked, because {unknown[0]} is not one of the names granted to host "

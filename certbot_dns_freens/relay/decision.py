@@ -46,13 +46,7 @@ from .state import OwnedRecord
 
 # A host prints only the first 200 characters of the reason for a refusal, so keep reasons short.
 NOT_GRANTED = "The requested name is not granted to this host."
-GRANT_THE_NAME = (
-    "To allow the request, run `freens-acme grant <host> <domain> --add` on the relay's server."
-)
-MOVED = (
-    "The CNAME or NS records of this name have changed. If the change is correct, grant the "
-    "domain again: run `freens-acme grant <host> <domain> --add` on the relay's server."
-)
+MOVED = "The CNAME or NS records of the domain have changed since it was granted."
 
 
 class Change(NamedTuple):
@@ -119,7 +113,7 @@ def decide(
     name = _granted_target(grant, request, snapshot)
     zone = snapshot.zone_for(name)
     if zone is None:
-        raise forbidden(MOVED, request.name)
+        raise forbidden(f"{MOVED} {_grant_advice('To accept the change', grant)}", request.name)
     zone_records = snapshot.zone_records(zone)
     conflict = find_wildcard_conflict(zone_records, zone.name, name)
     wildcard = choose_wildcard(conflict, allow_hiding=snapshot.allow_hiding)
@@ -150,10 +144,10 @@ def check_change(grant: Grant, change: Change) -> None:
         raise forbidden("Only TXT records can be changed through the relay.", name)
     if not challenge_names(grant, name):
         if is_challenge_name(name):
-            raise forbidden(f"{NOT_GRANTED} {GRANT_THE_NAME}", name)
+            raise forbidden(f"{NOT_GRANTED} {_grant_advice('To allow the request', grant)}", name)
         hint = (
-            "lego and Traefik can request the wrong name if they follow a wildcard CNAME. To "
-            "prevent that, set LEGO_DISABLE_CNAME_SUPPORT=true on the host."
+            "lego or Traefik may have followed a wildcard CNAME record to this name. If so, set "
+            "LEGO_DISABLE_CNAME_SUPPORT=true on the host."
         )
         raise forbidden(f"{NOT_GRANTED} {hint}", name)
     if change.value is not None and not is_digest(change.value):
@@ -266,6 +260,11 @@ def visible_records(
     return shown
 
 
+def _grant_advice(purpose: str, grant: Grant, domain: str = "DOMAIN") -> str:
+    """Return a sentence that starts with `purpose`, and shows how to grant a domain to the host."""
+    return f"{purpose}, run `freens-acme grant {grant.host} {domain} --add` on the relay's server."
+
+
 def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -> Name:
     """Return the name where the CA will find the requested TXT record.
 
@@ -277,9 +276,12 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
             return chain[-1]
     target = request.resolved_names.get(request.name)
     if not grant.covers_challenge(request.name):
-        places = ", ".join(map(show, request.resolved_names.values()))
-        detail = f"The CA now looks for the TXT record at {places}." if places else ""
-        raise forbidden(MOVED, request.name, detail)
+        detail = " ".join(
+            f"The domain is {show(source.parent())}, and its TXT record now belongs at {show(end)}."
+            for source, end in request.resolved_names.items()
+        )
+        advice = _grant_advice("To accept the change", grant)
+        raise forbidden(f"{MOVED} {advice}", request.name, detail)
     if target is None:
         reason = (
             "The requested name does not resolve to a zone in the relay's FreeNS account. "
@@ -289,18 +291,17 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
     if not grant.may_write(target):
         reason = (
             "The requested name is a CNAME, and this host may not write TXT records at its target. "
-            f"{GRANT_THE_NAME}"
+            f"{_grant_advice('To allow that', grant)}"
         )
         detail = (
-            f"In that command, <host> is {grant.host} and <domain> is "
-            f"{show(request.name.parent())}. The CNAME target is {show(target)}."
+            f"The domain is {show(request.name.parent())}, and the CNAME's target is "
+            f"{show(target)}."
         )
         raise forbidden(reason, request.name, detail)
     if target in foreign_alias_targets(grant, snapshot):
         reason = (
-            "Another domain has a CNAME to this name, so the host could also get that domain's "
-            "certificates. To allow this, run `freens-acme grant <host> <other domain> --add` on "
-            "the relay's server."
+            "A TXT record at this name would also validate another domain, through that domain's "
+            f"CNAME. {_grant_advice('To allow that', grant, 'OTHER_DOMAIN')}"
         )
         raise forbidden(reason, request.name)
     return target

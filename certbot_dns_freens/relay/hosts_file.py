@@ -260,7 +260,7 @@ def parse_grants(text: str, path: Path) -> dict[str, Grant]:
 
 
 def _grants_still_in(text: str, grants: Grants) -> dict[str, Grant]:
-    """Choose which client hosts keep their access while the hosts file cannot be parsed.
+    """Choose which of the relay's clients keep their access while hosts.ini cannot be parsed.
 
     `text` is the content of the invalid file, and `grants` describes the hosts that had access
     before. A host keeps its access if its secret still appears in `text`. The user can therefore

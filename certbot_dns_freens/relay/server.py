@@ -48,7 +48,7 @@ class Listener(NamedTuple):
 
 
 def open_relay(credentials: str | None, hosts_file: Path, state_file: Path) -> Relay:
-    """Load the credentials, the hosts file and the state file, and return the relay.
+    """Load the credentials, the list of clients and the state file, and return the relay.
 
     `credentials` is the path of the FreeNS credentials file. `hosts_file` lists the relay's
     clients.

@@ -107,7 +107,7 @@ def describe_expiry(served: Certificate) -> str:
 
 
 def with_typical_renewal_window(served: Certificate) -> Certificate:
-    """Return a copy of the certificate `served`, with an estimate of its renewal window.
+    """Return a copy of a certificate, with an estimate of its renewal window.
 
     The renewal window is the period before expiry in which the ACME client renews the certificate.
     Use this function when that client is unknown.

@@ -247,7 +247,7 @@ def _describe(answers: list[ServedCertificate], template: str) -> str:
     name, _, oldest = min(answers, key=_expiry)
     ports = describe_ports({answer.port for answer in answers})
     action = template.format(show(name))
-    return f"On {ports}, this host {action}. That certificate {describe_expiry(oldest)}."
+    return f"On {ports}, this host {action}. The served certificate {describe_expiry(oldest)}."
 
 
 def _expiry(answer: ServedCertificate) -> float:

@@ -91,8 +91,9 @@ def decide(
         _check_safe_to_replace(stored)
         if obstacle:
             problem = (
-                f"lego cannot reuse the private key {keys[0]}, because {obstacle}. The config "
-                f"file {conf.path} sets --reuse-key, so lego-renew will not order a certificate."
+                f"lego-renew will not order a certificate. The config file {conf.path} sets "
+                f"--reuse-key, but lego cannot reuse the private key {keys[0]}, because "
+                f"{obstacle}."
             )
             raise _refusal(conf, problem, "To get a certificate with a new key")
     return Order(need, change, key_type, bool(keys) and not obstacle, extra_formats)
@@ -156,8 +157,8 @@ def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
     """Build the error that says that RELOAD_HOOK moved or changed the certificate's files."""
     problem = (
         f"RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} or its private "
-        "key. lego-renew will not order a new certificate until renewal is due, because the hook "
-        "might move or change the new files too."
+        "key. lego-renew will not replace the files now, because the hook might move or change "
+        "the new files too. The certificate will still be renewed on the usual date."
     )
     remedy = (
         f"Change RELOAD_HOOK in {stored.conf.path} so that it copies the files and leaves the "

@@ -97,9 +97,9 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
             continue
         if os.path.exists(path) and not has_key(path):
             plan.obstacles[path] = Obstacle(
-                f"{path} was not overwritten, because lego would write the private key into it. "
-                "The file holds no key at present, so its permissions might not be strict enough "
-                "to protect one.",
+                f"{path} was not overwritten, because that could expose the private key. The new "
+                "file would contain the key. The existing file does not, so other users might "
+                "have permission to read it.",
                 "move or delete the existing file",
             )
         elif name == "pfx" and pfx_obstacle:
@@ -146,7 +146,8 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
         elif was_delivered and _was_deleted(stored, name, path):
             problem = (
                 f"{path} is missing, although LEGO_FLAGS has --{name}. If your own script moves "
-                "the file on purpose, run that script from RELOAD_HOOK, which stops this message."
+                "the file on purpose, run that script from RELOAD_HOOK. lego-renew then accepts "
+                "that the file is missing."
             )
         else:
             continue
@@ -255,7 +256,8 @@ def _why_pfx_cannot_be_written(
     """
     if pfx_format != DEFAULT_PFX_FORMAT and pfx_format not in lego_flags:
         return Obstacle(
-            f"The installed lego does not support its encryption format, {pfx_format}.",
+            f"The file's encryption format is {pfx_format}, which the installed lego does not "
+            "support.",
             f"either install a newer lego or put --pfx.format {DEFAULT_PFX_FORMAT} in LEGO_FLAGS",
         )
     if any(ord(character) > 0xFFFF for character in conf.pfx_password):

@@ -267,8 +267,8 @@ def _check_ready(ready: Path, contents: Mapping[str, list[str]], record: Issuanc
     try:
         if not (stems and record.serial):
             raise FreensError(
-                "One of the internal files stems.json and note.json in that directory is missing "
-                "or damaged."
+                "An internal file in that directory (stems.json or note.json) is missing or "
+                "damaged."
             )
         directory = ready / "certificates"
         load_key_pair(directory / f"{stems[0]}.crt", directory / f"{stems[0]}.key")

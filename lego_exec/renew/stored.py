@@ -188,7 +188,7 @@ def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]
 def _is_under_earlier_main_domain(
     conf: LegoConf, other: _StoredFiles, current: _StoredFiles
 ) -> bool:
-    """Return True if the files `other` are named after a previous main domain of the certificate.
+    """Return True if the file names in `other` come from an earlier main domain.
 
     lego names its files after the "main domain", which is the first domain in DOMAINS. Suppose that
     the user changes the main domain from old.example.com to new.example.com in the config file

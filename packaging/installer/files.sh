@@ -25,7 +25,7 @@ install_file() {
     if [ ! -e "$2" ] && [ -z "$(recorded "$2")" ]; then
         install -D -m "$3" "$1" "$2"
     elif [ ! -e "$2" ]; then
-        echo "Did not reinstall $2, because it was deleted after an earlier installation."
+        echo "Did not reinstall $2, because you seem to have deleted it on purpose."
         echo "To restore the file, run this command in $PWD:"
         echo "  install -D -m $3 $1 $2"
         return

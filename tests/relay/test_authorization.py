@@ -45,13 +45,13 @@ def test_forbidden_changes_are_refused_and_never_reach_freens(lab, relay, protoc
     attempts = {
         "not granted to this host": (True, SHOP, VALUE),
         "not granted to this host.": (True, f"_acme-challenge.www.{ZONE}", VALUE),
-        "if they follow a wildcard CNAME": (True, f"x.{NAME}", VALUE),
+        "may have followed a wildcard CNAME record": (True, f"x.{NAME}", VALUE),
         "not a dns-01 digest": (True, NAME, "v=spf1"),
         "not a dns-01 digest.": (True, NAME, f"{VALUE}x"),
         "a record that it did not create": (False, NAME, OTHER),
         "a record that it did not create.": (False, NAME, THIRD),
-        "have changed. If the change is correct": (True, f"_acme-challenge.m.{ZONE}", VALUE),
-        "have changed. If the change is correct,": (True, f"end.{ZONE}", VALUE),
+        "have changed since it was granted": (True, f"_acme-challenge.m.{ZONE}", VALUE),
+        "have changed since it was granted.": (True, f"end.{ZONE}", VALUE),
     }
     if protocol != "httpreq":  # httpreq has no field for the record type.
         attempts["Only TXT"] = (True, NAME, "192.0.2.9", "A")

@@ -124,7 +124,7 @@ def test_target_of_a_wildcard_cname_is_neither_granted_nor_writable(lab, stopped
     reply = stopped_relay.start().httpreq(
         "web1", "present", {"fqdn": f"www.{ZONE}.", "value": VALUE}
     )
-    assert (reply.status_code, "if they follow a wildcard CNAME" in reply.text) == (403, True)
+    assert (reply.status_code, "followed a wildcard CNAME record" in reply.text) == (403, True)
 
 
 def test_grant_warns_when_two_hosts_share_a_cname_target(lab, stopped_relay):

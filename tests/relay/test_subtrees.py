@@ -86,8 +86,8 @@ def test_allow_hiding_applies_only_when_it_is_set_on_the_relay(lab, host, stoppe
     stopped_relay.stop()
     stopped_relay.start(FREENS_API_KEY=KEY, FREENS_CREDENTIALS="", **allowed)
     host.present(at(f"app.{ZONE}"), VALUE).ends(0)
-    assert f"The name app.{ZONE} resolves only through the wildcard" in stopped_relay.process.output
-    warning = f"web1: The TXT record {at('app')}.{ZONE} will cause an outage"
+    assert f"They depend on the wildcard *.{ZONE}" in stopped_relay.process.output
+    warning = f"web1: The TXT record {at('app')}.{ZONE} will stop app.{ZONE} and its subdomains"
     assert warning in stopped_relay.process.output
 
 
@@ -184,7 +184,9 @@ def test_grant_and_revoke_explain_overlaps_and_invalid_subtrees(lab, relay):
     assert f"grant '**.{ZONE}'" in relay.grant("web3", f"*.{ZONE}")
     relay.command("grant", "web4", "**.example.net").ends(1, "is not in any zone")
     relay.command("grant", "web4", f"**.*.{ZONE}").ends(2, "is not a domain name")
-    relay.command("revoke", "web1", PR).ends(1, "can revoke that whole entry")
+    relay.command("revoke", "web1", PR).ends(
+        1, ". An entry that starts with **.", "revoked only as a whole"
+    )
 
 
 def test_overlap_warning_names_the_subtree_that_covers_each_domain(lab, relay):

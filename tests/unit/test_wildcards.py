@@ -64,8 +64,8 @@ def test_record_goes_at_the_wildcard_only_to_keep_a_host_resolving(records, text
     ("records", "count", "reason"),
     [
         (["* A 1"], 64, None),
-        (["* A 1"], 65, "would then have 65 TXT values"),
-        (["* A 1", f"* TXT {DIGEST}"], 64, "would then have 65 TXT values"),
+        (["* A 1"], 65, "would have 65 TXT values in total"),
+        (["* A 1", f"* TXT {DIGEST}"], 64, "would have 65 TXT values in total"),
         (["* A 1", *(f"* TXT {n}{'x' * 220}" for n in range(16))], 1, "3,584 bytes"),
         (["* CNAME x"], 1, "has a record of type CNAME"),
     ],
@@ -81,13 +81,14 @@ def test_all_challenges_at_a_wildcard_are_refused_if_it_is_full_or_a_cname(recor
 
 def test_value_that_is_not_a_dns_01_digest_is_refused_at_a_wildcard():
     [refusal] = wildcard_refusals({place("%.app", ["* A 1"]): ["v=spf1"]}).values()
-    assert "43 base64url characters, and the given TXT value does not" in refusal.problem
+    assert "(43 base64url characters) there, and the given TXT value is not one" in refusal.problem
 
 
 def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
     conflict = place("%.a.b", ["* A 192.0.2.1"]).conflict
     problem, *fixes = str(explain_wildcard_refusal(conflict, conflict.wildcard, "")).split("\n")[:4]
-    assert "The name b.z.test resolves only through the wildcard *.z.test," in problem
+    assert "would stop b.z.test and its subdomains from resolving." in problem
+    assert "They depend on the wildcard *.z.test," in problem
     assert fixes[0].startswith("(1) If a certificate for *.z.test ")
     assert fixes[1].startswith("(2) If you can accept an outage")
     assert fixes[2].startswith("(3) Give b.z.test and its subdomains")
@@ -96,11 +97,11 @@ def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
 @pytest.mark.parametrize(
     ("fallback_name", "route", "role"),
     [
-        ("*", "its query matches the wildcard.", "created at the wildcard itself, because "),
+        ("*", "its query matches the wildcard.", "creating the TXT record at *.z.test. This time"),
         (
             "lb",
             "its query matches the wildcard, which is a CNAME to lb.z.test.",
-            "created at the wildcard's CNAME target lb.z.test, because ",
+            "at lb.z.test, because the wildcard is a CNAME to that name. This time",
         ),
     ],
 )

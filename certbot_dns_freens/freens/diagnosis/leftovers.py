@@ -40,9 +40,9 @@ def check_leftovers(
     - `zone_records`: all records of the zone.
     - `existing`: the old challenge records of the domain that is being checked.
     - `ttl`: the configured TTL of challenge records.
-    - `is_fallback_name`: True if the domain's TXT record is not stored at the usual
-      `_acme-challenge` name, but at a wildcard such as *.example.com, or at the wildcard's CNAME
-      target.
+    - `is_fallback_name`: True if the domain's TXT record is stored at a "fallback name". A fallback
+      name, such as *.example.com, is used when a record at the usual `_acme-challenge` name would
+      cause an outage.
     - `credentials`: the path of the credentials file, to show in the commands.
     """
     sweepable = zone_records.leftovers(ttl)
@@ -107,16 +107,15 @@ def _removal_advice(
     if kept := [each for each in for_sweep if not each.is_sweepable_challenge(ttl)]:
         sentences.append(
             f"The TXT record named {show(kept[0].name)} might be one that you added yourself, so "
-            "`sweep` will not delete it, but will show you how to."
+            "`sweep` will print a separate command that deletes that record."
         )
     if for_sweep:
         commands.append(sweep_command(for_sweep[0].zone.name, credentials))
     if at_alias_target:
         sentences.append(
             "Because of a CNAME record, challenges are stored at "
-            f"{show(at_alias_target[0].name)}, where you might have TXT records of your own. "
-            "Before you run a command below, check that you do not need the TXT value at the end "
-            "of that command."
+            f"{show(at_alias_target[0].name)}, where you might have TXT records of your own. Each "
+            "command below deletes one TXT value, so check the value first."
         )
         commands += dict.fromkeys(removal_command(each, credentials) for each in at_alias_target)
     sentences.append(

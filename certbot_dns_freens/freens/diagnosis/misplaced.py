@@ -109,10 +109,10 @@ def explain_undelegated(
         problem = f"{name} is delegated to {servers}, not to FreeNS."
         if alias and is_registry(zone_cut.parent_name) and not lookup.error:
             remedy = (
-                "One fix is to move the whole domain to FreeNS. To do that, first copy all its "
-                "records, so that its website and mail keep working. Then set the name servers "
-                f"to {names_of(FREENS_SERVERS)} at the registrar. A safer fix is to move only the "
-                f"challenges to FreeNS, as follows. {alias.remedy}"
+                "You could move the whole domain to FreeNS, by copying all its records and then "
+                f"setting its name servers to {names_of(FREENS_SERVERS)} at the registrar. But a "
+                "missed record would break its website or mail. A safer fix is to move only the "
+                f"challenges. {alias.remedy}"
             )
             return Diagnosis(problem, remedy, alias.records)
         return Diagnosis(
@@ -134,7 +134,7 @@ def explain_undelegated(
     problem = f"The zone {name} is in your FreeNS account, but is not delegated to FreeNS."
     delete_copy = ""
     if lookup.found("SOA"):
-        problem += f" The DNS provider of {show(zone_cut.name)} has a zone with the same name."
+        problem += f" The DNS provider of {show(zone_cut.name)} also has a zone named {name}."
         delete_copy = f" Next, delete the zone {name} at the other provider."
     return Diagnosis(
         problem,
@@ -153,8 +153,8 @@ def not_granted(chain: Sequence[Name]) -> Misplaced:
     subject = " -> ".join(map(show, chain))
     return Misplaced(
         f"The relay does not let this host write TXT records at {subject}.",
-        "If the domain is new, or its CNAME record has changed, run `freens-acme grant <host> "
-        "<domain> --add` on the relay's server.",
+        "If the domain is new, or its CNAME record has changed, run `freens-acme grant HOST "
+        "DOMAIN --add` on the relay's server.",
     )
 
 
@@ -173,8 +173,8 @@ def extend_chain(chain: Sequence[Name], target: Name) -> tuple[Name, ...]:
         raise Misplaced(f"CNAME loop: {loop}.", "Remove one of these CNAME records.")
     if len(chain) > MAX_ALIASES:
         raise Misplaced(
-            f"{show(chain[0])} starts a chain of more than {MAX_ALIASES} CNAME records, which is "
-            "too long.",
+            f"The name {show(chain[0])} starts a chain of more than {MAX_ALIASES} CNAME records, "
+            "which is too long.",
             f"Change the target of the CNAME record {show(chain[0])} to the last name in the "
             "chain.",
         )
@@ -235,7 +235,7 @@ def _explain_name_outside_account(facts: MisplacedName) -> Diagnosis:
         fault = _explain_zone_not_served(facts.lookup)
     if fault and len(facts.chain) == 1:
         return fault
-    problem = fault.problem if fault else f"{show(name)} is not in {facts.account}."
+    problem = fault.problem if fault else f"The name {show(name)} is not in {facts.account}."
     if len(facts.chain) > 1 and facts.starts_in_account:
         return Diagnosis(
             problem, "If nothing else needs the alias, delete that CNAME record in FreeNS."
@@ -299,7 +299,7 @@ def _suggest_alias(facts: MisplacedName) -> Diagnosis:
     records.append(f"{source} CNAME {CHALLENGE_LABEL}.{domain}.{target_zone}")
     if len(steps) > 1:
         numbered = [f"({number}) {step}" for number, step in enumerate(steps, start=1)]
-        steps = ["Follow all of these steps.", *numbered, "These are the records for all steps:"]
+        steps = ["This takes several steps:", *numbered, "These are the records for all steps:"]
     else:
         steps = [f"{steps[0].removesuffix('.')}:"]
     return Diagnosis("", " ".join(steps), [*facts.host_records, *records])
@@ -320,7 +320,7 @@ def _explain_unregistered_domain(lookup: Lookup) -> Diagnosis | None:
         )
     domain = [name for name in ancestors(lookup.name) if not is_registry(name)] or [lookup.name]
     return Diagnosis(
-        f"{show(domain[-1])} is not registered, or is suspended. The name servers of "
+        f"The domain {show(domain[-1])} is not registered, or is suspended. The name servers of "
         f".{show(lookup.zone_cut.name)} answer that the domain does not exist.",
         "Check the spelling. If the domain has expired or is on hold, renew it at its registrar.",
     )

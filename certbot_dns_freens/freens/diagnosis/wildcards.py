@@ -31,8 +31,8 @@ def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str
     why the fallback name cannot be used.
     """
     problem = (
-        f"{_describe_refused_record(conflict)} The record also cannot be created at "
-        f"{_describe_fallback(conflict, name)}, because {reason}."
+        f"{_describe_refused_record(conflict)} {_describe_fallback(conflict, name)} This time it "
+        f"cannot, because {reason}."
     )
     return explain_wildcard_failure(conflict, problem)
 
@@ -77,8 +77,9 @@ def explain_wildcard_outage(conflict: WildcardConflict, zone: Name) -> Diagnosis
             commands=[sweep_command(zone)],
         )
     problem = (
-        f"The TXT record {show(conflict.name)} will cause an outage of up to an hour. "
-        f"{_describe_outage(conflict, 'will stop')}"
+        f"The TXT record {show(conflict.name)} will stop {show(conflict.hosts[0])} and its "
+        f"subdomains from resolving. {_describe_cause(conflict)} The outage can last up to an "
+        "hour."
     )
     return with_records(problem, "To prevent the outage, add these records:", conflict.copies)
 
@@ -114,8 +115,8 @@ def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str
     record, and `cause` is the error from the FreeNS API.
     """
     problem = (
-        f"{_describe_refused_record(conflict)} FreeNS refused to create the record at "
-        f"{_describe_fallback(conflict, name)}. {cause}"
+        f"{_describe_refused_record(conflict)} {_describe_fallback(conflict, name)} This time, "
+        f"that failed. {cause}"
     )
     return explain_wildcard_failure(conflict, problem)
 
@@ -133,29 +134,29 @@ def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> 
     if fallback_name != conflict.wildcard:
         route += f", which is a CNAME to {show(fallback_name)}"
     return (
-        f"This avoids an outage: {show(conflict.hosts[0])} depends on the wildcard "
-        f"{show(conflict.wildcard)}, and would stop resolving if a record were created under it. "
-        f"The CA will still find the TXT value, because its query matches {route}."
+        f"A record at the usual name would stop {show(conflict.hosts[0])} from resolving through "
+        f"the wildcard {show(conflict.wildcard)}. The CA will still find the TXT value, because "
+        f"its query matches {route}."
     )
 
 
 def _describe_fallback(conflict: WildcardConflict, name: Name) -> str:
-    if name == conflict.wildcard:
-        return "the wildcard itself"
-    return f"the wildcard's CNAME target {show(name)}"
+    """Return the sentence that introduces the usual way to avoid the outage."""
+    place = show(name)
+    if name != conflict.wildcard:
+        place += ", because the wildcard is a CNAME to that name"
+    return f"Normally, this tool avoids the outage by creating the TXT record at {place}."
 
 
 def _describe_refused_record(conflict: WildcardConflict) -> str:
     return (
-        f"Cannot create the TXT record {show(conflict.name)} without causing an outage. "
-        f"{_describe_outage(conflict, 'would stop')}"
+        f"Creating the TXT record {show(conflict.name)} would stop {show(conflict.hosts[0])} and "
+        f"its subdomains from resolving. {_describe_cause(conflict)}"
     )
 
 
-def _describe_outage(conflict: WildcardConflict, verb: str) -> str:
-    host = show(conflict.hosts[0])
+def _describe_cause(conflict: WildcardConflict) -> str:
     return (
-        f"The name {host} resolves only through the wildcard {show(conflict.wildcard)}, and a "
-        "wildcard does not apply to a name that has records under it. So the TXT record "
-        f"{verb} {host} and its subdomains from resolving."
+        f"They depend on the wildcard {show(conflict.wildcard)}, which applies only while no "
+        f"record exists under {show(conflict.hosts[0])}."
     )

@@ -135,7 +135,7 @@ def domain_at_another_provider(lab):
     lab.account.add_zone("example.com", served=False)
     phrases = [
         "A safer fix is to move only the challenges",
-        "first copy all its records",
+        "by copying all its records and then",
         "at the registrar",
     ]
     return Case(phrases, replace_in(lab.registrar["example.com."]), "example.com")
@@ -176,7 +176,11 @@ def parents_provider_also_serves_the_zone(lab):
         lab.registrar["example.com."] += records
 
     return Case(
-        ["has a zone with the same name", f"delete the zone {ZONE} at the other provider"], fix
+        [
+            f"FreeNS. The DNS provider of example.com also has a zone named {ZONE}.",
+            f"delete the zone {ZONE} at the other provider",
+        ],
+        fix,
     )
 
 

@@ -114,7 +114,7 @@ def test_pem_that_cannot_be_written_is_reported_and_does_not_stop_renewal(lab, h
     path, first = file(host, ".pem"), file(host, ".crt").read_bytes()
     backup = path.read_bytes()
     cause = {
-        "without its key": "was not overwritten, because lego would write the private key into it",
+        "without its key": "was not overwritten, because that could expose the private key",
         "broken symlink": "is a broken symlink",
     }
     cause = f"{path} {cause.get(trouble, 'holds an older certificate')}"
@@ -156,7 +156,9 @@ def test_pfx_keeps_its_format_or_is_reported_when_lego_lacks_that_format(lab, ho
         assert subprocess.run([*opening, file(host, ".pfx")]).returncode == 0
     else:
         export = file(host, ".pfx").read_bytes()
-        run(lab, host, "--force").ends(1, "does not support its encryption format, SHA256")
+        run(lab, host, "--force").ends(
+            1, "format is SHA256, which the installed lego does not support"
+        )
         assert (reloads(host), file(host, ".pfx").read_bytes()) == (1, export)
         configure(host, ZONE, "LEGO_FLAGS='--pfx --pfx.format RC2'")
         assert run(lab, host).ends(0) == ""
@@ -172,7 +174,7 @@ def test_unsupported_pfx_settings_do_not_stop_issuance_or_repeat_order(lab, host
     phrases = (
         []
         if is_made
-        else ["does not support its encryption format, PBMAC1" if "PBMAC1" in flags else "emoji"]
+        else ["format is PBMAC1, which the installed lego" if "PBMAC1" in flags else "emoji"]
     )
     for _ in range(2):
         run(lab, host).ends(len(phrases), *phrases)
@@ -271,7 +273,9 @@ def test_hook_that_reencrypts_the_pfx_keeps_working_with_the_suggested_format(la
         configure(host, ZONE, "LEGO_FLAGS=--pfx")
         os.utime(file(host, ".pfx"), (1, 1))  # Make the file older than the next certificate.
         run(lab, host, "--force").ends(
-            1, "does not support its encryption format, SHA256", "put --pfx.format RC2 in"
+            1,
+            "format is SHA256, which the installed lego does not support",
+            "put --pfx.format RC2 in",
         )
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2' {hook}")
     for flags in ([], ["--force"]):
