@@ -318,8 +318,8 @@ def _copied_addresses_note(plan: Plan, wildcard: Name, name: Name, options: Sequ
     addresses = [entry.content for entry in plan.wanted]
     command = shlex.join(["freens-acme", "set", host, plan.kind, *addresses, *options])
     other_types = [record.type for record in copies if record.type != plan.kind]
-    caveat = f" (it does not change the {other_types[0]} records)" if other_types else ""
-    offer = f"If you want {host} to use the new addresses too, run this command{caveat}:"
+    caveat = f" Its {other_types[0]} records will stay the same." if other_types else ""
+    offer = f"To point {host} to {', '.join(addresses)} instead, run the command below.{caveat}"
     return f"{note} {offer}\n  {command}"
 
 

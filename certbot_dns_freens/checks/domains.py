@@ -246,7 +246,7 @@ def _check_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
         return Finding(
             "warning", "wildcard", explain_wildcard_outage(placement.conflict, placement.zone.name)
         )
-    # The message names the zone, because an alias may be in a zone at another DNS provider, whose
+    # The message gives the zone, because an alias may be in a zone at another DNS provider, whose
     # records were not checked.
     zone = show(placement.zone.name)
     text = f"Adding the challenge's TXT record will not stop any name in {zone} from resolving."

@@ -161,7 +161,10 @@ def _describe_affected(affected: list[tuple[CertificateDescription, Finding]]) -
         # The problem may be about an older version that a server still uses.
         if affected[0][1].step == "served" and descriptions[0].client != "served":
             if is_single:
-                return f"The certificate on disk is named {names}, and expires on {expiries[0]}."
+                return (
+                    f"This host stores a certificate for the same domain, {names}. The stored "
+                    f"certificate expires on {expiries[0]}."
+                )
             subject += " on disk"
         scope += f" {subject} is {expiries[0]}."
     return scope

@@ -46,7 +46,7 @@ from .state import OwnedRecord
 
 # A host prints only the first 200 characters of the reason for a refusal, so keep reasons short.
 NOT_GRANTED = "The requested name is not granted to this host."
-MOVED = "The CNAME or NS records of the domain have changed since it was granted."
+MOVED = "A domain's CNAME or NS records have changed since the domain was granted to this host."
 
 
 class Change(NamedTuple):

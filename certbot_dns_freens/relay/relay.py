@@ -262,12 +262,12 @@ class HostRequest:
         self._state.save()
 
     def _follow_cnames(self, name: Name) -> dict[Name, Name]:
-        """Return a dict that maps the request's `_acme-challenge` names to their CNAME targets.
+        """Find the `_acme-challenge` names that belong to `name`, and map each one to its target.
 
-        Suppose that _acme-challenge.app.example.com is a CNAME that points to acme.example.com. The
-        name in the client's request, `name`, can be either of those two names. In both cases, the
-        result is {_acme-challenge.app.example.com: acme.example.com}. A name without a CNAME record
-        is mapped to itself.
+        A client's request contains either an `_acme-challenge` name or its CNAME target. Suppose
+        that _acme-challenge.app.example.com is a CNAME that points to acme.example.com. For both of
+        those names, the result is {_acme-challenge.app.example.com: acme.example.com}. A name
+        without a CNAME record is mapped to itself.
 
         If several of the client's domains share one CNAME target, the dict has one key for each
         domain. If a CNAME chain ends outside the FreeNS account, log a warning and skip that chain.

@@ -7,9 +7,9 @@ certificate. This often happens with a backup:
     lego.conf       DOMAINS="app.example.com www.example.com"
     lego-old.conf   DOMAINS="app.example.com"
 
-Both config files would write app.example.com.crt. `lego-renew` uses only the config file that the
-current certificate was obtained with, and prints an error for the other one. If the certificate was
-obtained with neither file, `_ownership_rank` chooses one.
+Both config files would write app.example.com.crt. `lego-renew` checks which config file produced
+the current certificate. It uses that file, and prints an error for the other file. If neither file
+produced the certificate, `_ownership_rank` decides which file is used.
 
 The user might give only one config file on the command line. To notice a conflict in that case too,
 `ConfigIndex` also reads the lego*.conf files in the same directory and in /etc/freens.

@@ -50,8 +50,12 @@ def test_forbidden_changes_are_refused_and_never_reach_freens(lab, relay, protoc
         "not a dns-01 digest.": (True, NAME, f"{VALUE}x"),
         "a record that it did not create": (False, NAME, OTHER),
         "a record that it did not create.": (False, NAME, THIRD),
-        "have changed since it was granted": (True, f"_acme-challenge.m.{ZONE}", VALUE),
-        "have changed since it was granted.": (True, f"end.{ZONE}", VALUE),
+        "changed since the domain was granted to this host": (
+            True,
+            f"_acme-challenge.m.{ZONE}",
+            VALUE,
+        ),
+        "changed since the domain was granted to this host.": (True, f"end.{ZONE}", VALUE),
     }
     if protocol != "httpreq":  # httpreq has no field for the record type.
         attempts["Only TXT"] = (True, NAME, "192.0.2.9", "A")
@@ -218,7 +222,7 @@ def test_challenge_is_refused_after_the_delegation_is_removed(lab, relay):
     lab.delegate(ZONE, [])
     lab.publish()
     reply = relay.httpreq("web1", "present", {"fqdn": NAME, "value": VALUE})
-    assert (reply.status_code, "CNAME or NS records of" in reply.text) == (403, True)
+    assert (reply.status_code, "CNAME or NS records have changed" in reply.text) == (403, True)
     assert writes(lab) == []
 
 

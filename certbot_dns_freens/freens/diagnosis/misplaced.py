@@ -187,7 +187,8 @@ def cname_lookup_failed(lookup: Lookup, account: str, cause: FreensError) -> Una
     Two attempts have failed. `lookup` is the result of the first attempt, an iterative lookup.
     `cause` is the error from the second attempt, which used the local resolver.
 
-    `account` is a phrase for the error text, such as "any zone of your FreeNS account".
+    `account` describes the zones that were searched. It completes the sentence "NAME is not in
+    ...", for example with "any zone of your FreeNS account".
     """
     found = explain_failed_lookup(lookup, "record", "").diagnosis
     problem = (
@@ -213,8 +214,9 @@ def _explain_delegated_subzone(facts: MisplacedName) -> Diagnosis:
     )
     problem = (
         f"{show(name)} is not served by your FreeNS account, because the zone "
-        f"{show(ns_record.zone.name)} delegates {show(ns_record.name)} to a separate zone. The "
-        f"delegation is `{records}`."
+        f"{show(ns_record.zone.name)} delegates {show(ns_record.name)} to a separate zone. That "
+        "zone may be at another DNS provider or in another FreeNS account. The delegation is "
+        f"`{records}`."
     )
     if facts.lookup.error and not facts.lookup.port_53_blocked:
         problem += f" The delegation does not work: {facts.lookup.error}."

@@ -21,7 +21,8 @@ def account_url(lineage: Lineage) -> str | None:
 
     There are three other results:
 
-    - If the configuration names no account and lets certbot register one, return an empty string.
+    - If no account is configured, and certbot is allowed to register a new account, return an empty
+      string.
     - If there are several accounts to choose from, return None.
     - If certbot needs an existing account, but its files are missing or damaged, raise
       `FreensError`.

@@ -111,7 +111,7 @@ class Lineage:
         return host_finding(finding) if name in self.overrides else finding
 
     def describe_option(self, name: str) -> str:
-        """Return a phrase that names a certbot option and the file where the option is set.
+        """Return a phrase that gives a certbot option and the file where the option is set.
 
         An example is "The option dry-run in /etc/letsencrypt/cli.ini". The option is spelled as in
         that file, with hyphens or with underscores.

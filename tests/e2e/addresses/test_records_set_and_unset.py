@@ -206,7 +206,7 @@ def test_set_prints_command_that_points_parent_name_to_new_address(lab, host, na
     assert suggested_commands(output) == [
         f"freens-acme set {parent} A {NEW[0]} {NEW[1]}" for parent in parents
     ]
-    assert "it does not change the" not in output
+    assert "will stay the same" not in output
     paste(host, output.partition("Note: ")[2])
     assert [served_addresses(parent) for parent in parents] == [NEW] * len(parents)
     assert (served_addresses(f"app.{parents[-1]}"), served_addresses(f"other.{ZONE}")) == (
@@ -218,7 +218,7 @@ def test_set_prints_command_that_points_parent_name_to_new_address(lab, host, na
 def test_command_for_parent_name_repeats_options_and_mentions_other_type(lab, host, star):
     credentials = host.write_secret("second account.ini", host.credentials.read_text())
     arguments = ["set", f"*.b.{ZONE}", "A", NEW[0], "--ttl=300", "--credentials", credentials]
-    output = acme(host, *arguments).ends(0, "(it does not change the AAAA records)")
+    output = acme(host, *arguments).ends(0, "Its AAAA records will stay the same.")
     [command] = suggested_commands(output)
     env = {"PATH": str(BIN), "FREENS_CREDENTIALS": "/dev/null"}
     host.start("/bin/sh", "-ec", command, env=env).ends(0, "with a TTL of 300 s")

@@ -152,7 +152,12 @@ def test_status_uses_starttls_on_mail_ports(host, port):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             add(host, days=(90, 89))
-            status(host, "-q").ends(0, f"On port {port}, this host still serves an older")
+            status(host, "-q").ends(
+                0,
+                f"On port {port}, this host still serves an older",
+                "The served certificate expires on",
+                'a certificate for the same domain, "site". The stored certificate expires on',
+            )
             served(host, f"127.0.0.1:{port}").ends(
                 1, f"not valid for 127.0.0.1. Its names include {ZONE}"
             )
