@@ -113,7 +113,7 @@ def decide(
     name = _granted_target(grant, request, snapshot)
     zone = snapshot.zone_for(name)
     if zone is None:
-        raise forbidden(f"{MOVED} {_grant_advice('To accept the change', grant)}", request.name)
+        raise forbidden(f"{MOVED} {_grant_advice('To accept the change')}", request.name)
     zone_records = snapshot.zone_records(zone)
     conflict = find_wildcard_conflict(zone_records, zone.name, name)
     wildcard = choose_wildcard(conflict, allow_hiding=snapshot.allow_hiding)
@@ -144,7 +144,7 @@ def check_change(grant: Grant, change: Change) -> None:
         raise forbidden("Only TXT records can be changed through the relay.", name)
     if not challenge_names(grant, name):
         if is_challenge_name(name):
-            raise forbidden(f"{NOT_GRANTED} {_grant_advice('To allow the request', grant)}", name)
+            raise forbidden(f"{NOT_GRANTED} {_grant_advice('To allow the request')}", name)
         hint = (
             "lego or Traefik may have followed a wildcard CNAME record to this name. If so, set "
             "LEGO_DISABLE_CNAME_SUPPORT=true on the host."
@@ -260,9 +260,10 @@ def visible_records(
     return shown
 
 
-def _grant_advice(purpose: str, grant: Grant, domain: str = "DOMAIN") -> str:
+def _grant_advice(purpose: str, domain: str = "DOMAIN") -> str:
     """Return a sentence that starts with `purpose`, and shows how to grant a domain to the host."""
-    return f"{purpose}, run `freens-acme grant {grant.host} {domain} --add` on the relay's server."
+    # A host prints only the start of a long reason. With real names, the command might be cut off.
+    return f"{purpose}, run `freens-acme grant HOST {domain} --add` on the relay's server."
 
 
 def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -> Name:
@@ -280,7 +281,7 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
             f"The domain is {show(source.parent())}, and its TXT record now belongs at {show(end)}."
             for source, end in request.resolved_names.items()
         )
-        advice = _grant_advice("To accept the change", grant)
+        advice = _grant_advice("To accept the change")
         raise forbidden(f"{MOVED} {advice}", request.name, detail)
     if target is None:
         reason = (
@@ -291,7 +292,7 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
     if not grant.may_write(target):
         reason = (
             "The requested name is a CNAME, and this host may not write TXT records at its target. "
-            f"{_grant_advice('To allow that', grant)}"
+            f"{_grant_advice('To allow that')}"
         )
         detail = (
             f"The domain is {show(request.name.parent())}, and the CNAME's target is "
@@ -301,7 +302,7 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
     if target in foreign_alias_targets(grant, snapshot):
         reason = (
             "A TXT record at this name would also validate another domain, through that domain's "
-            f"CNAME. {_grant_advice('To allow that', grant, 'OTHER_DOMAIN')}"
+            f"CNAME. {_grant_advice('To allow that', 'OTHER_DOMAIN')}"
         )
         raise forbidden(reason, request.name)
     return target

@@ -122,7 +122,7 @@ def test_grants_shows_each_hosts_activity_after_a_restart(host, relay):
     assert web1["last_challenge"].startswith("20")
     assert web1["last_refusal"]["reason"] == (
         f"{SHOP}: The requested name is not granted to this host. To allow the request, run "
-        "`freens-acme grant web1 DOMAIN --add` on the relay's server."
+        "`freens-acme grant HOST DOMAIN --add` on the relay's server."
     )
     assert [(each["name"], each["value"]) for each in web1["records"]] == [(NAME, VALUE)]
     relay.command("grants").ends(0, "live records 1", f'{NAME}. TXT "{VALUE}"')

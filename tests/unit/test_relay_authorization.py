@@ -8,6 +8,7 @@ import random
 import dns.name
 import pytest
 
+from certbot_dns_freens.freens.http import MAX_QUOTED_CHARACTERS
 from certbot_dns_freens.freens.names import ancestors, below, challenge_name, is_challenge_name
 from certbot_dns_freens.freens.records import Record, Zone, ZoneRecords
 from certbot_dns_freens.relay.decision import (
@@ -52,8 +53,8 @@ def test_name_outside_the_grant_accepts_no_change(text):
     assert not is_allowed(False, name(text), None)
 
 
-def request(grant, records_by_zone, asked, value=DIGEST, allow_hiding=False):
-    """Return the record that the relay would write, or None if it would refuse the request."""
+def record_for(grant, records_by_zone, asked, value=DIGEST, allow_hiding=False):
+    """Return the record that the relay would write, or raise `Refusal`."""
     resolved_names = {}
     for source in challenge_names(grant, asked):
         end = source
@@ -64,8 +65,13 @@ def request(grant, records_by_zone, asked, value=DIGEST, allow_hiding=False):
             end = targets[0] if targets else end
         resolved_names[source] = end
     snapshot = AccountSnapshot(ZONES, records_by_zone, [], allow_hiding)
+    return decide(grant, Request(asked, value, resolved_names), snapshot).entry
+
+
+def request(*arguments, **options):
+    """Return the record that the relay would write, or None if it would refuse the request."""
     try:
-        return decide(grant, Request(asked, value, resolved_names), snapshot).entry
+        return record_for(*arguments, **options)
     except Refusal:
         return None
 
@@ -92,6 +98,29 @@ def test_decide_chooses_the_record_name_or_refuses(here, elsewhere, asked, writt
     records_by_zone = {ZONE: zone_records(here), OTHER_ZONE: zone_records(elsewhere, OTHER_ZONE)}
     entry = request(GRANT, records_by_zone, name(asked))
     assert (entry and entry.name) == (written and name(written))
+
+
+@pytest.mark.parametrize(
+    ("records", "asked", "cause"),
+    [
+        ([], "%.shop", "is not granted"),
+        (["%.m CNAME moved"], "%.m", "records have changed"),
+        (["%.a.p CNAME www"], "%.a.p", "may not write TXT records at its target"),
+        (["%.shop CNAME %.a.p"], "%.a.p", "would also validate another domain"),
+    ],
+)
+def test_host_with_a_long_name_can_print_the_whole_grant_command(records, asked, cause):
+    grant = Grant(f"{'w' * 63}.{'x' * 63}.example.com", "secret", GRANT.chains, GRANT.subtrees)
+    records_by_zone = {ZONE: zone_records(records), OTHER_ZONE: zone_records([], OTHER_ZONE)}
+
+    def authorize():
+        check_change(grant, Change(True, name(asked), DIGEST))
+        record_for(grant, records_by_zone, name(asked))
+
+    with pytest.raises(Refusal, match=cause) as refused:
+        authorize()
+    printed = refused.value.reason[:MAX_QUOTED_CHARACTERS]
+    assert printed.endswith("DOMAIN --add` on the relay's server.")
 
 
 def test_allow_hiding_lets_the_relay_write_at_the_challenge_name():
