@@ -1,6 +1,6 @@
 """The commands `freens-acme grant`, `revoke` and `rotate`.
 
-These commands manage the client hosts that use the relay, a server that creates DNS-01 challenge
+These commands manage the client hosts that use the relay, a server that creates dns-01 challenge
 records for those hosts.
 
 - `grant` and `revoke` change the domains that a client host is allowed to validate.

@@ -1,7 +1,7 @@
 """The `freens-acme records` and `freens-acme sweep` commands.
 
 The `records` command lists the DNS records of the FreeNS account. The `sweep` command lists or
-deletes leftover DNS-01 challenge records, for example from a renewal that was interrupted.
+deletes leftover dns-01 challenge records, for example from a renewal that was interrupted.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """The `freens-acme serve` command, which runs the relay.
 
-The relay is a server that creates DNS-01 challenge records for client hosts, so that those hosts do
+The relay is a server that creates dns-01 challenge records for client hosts, so that those hosts do
 not need the FreeNS API key.
 """
 

@@ -33,7 +33,7 @@ def submit(pool: ThreadPoolExecutor, action: Callable[..., R], *arguments: objec
 
 
 def run_uninterrupted(deadline: Deadline, action: Callable[..., R], *arguments: object) -> R:
-    """Call `action(*arguments)`, and delay any KeyboardInterrupt until the call has returned.
+    """Return the result of `action(*arguments)`. Delay any KeyboardInterrupt until the call ends.
 
     Signals interrupt only Python's main thread. If the caller is in the main thread, `action` runs
     in a new thread, where signals cannot interrupt it. If a signal such as Ctrl-C arrives, this

@@ -157,7 +157,7 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
         # Only a wildcard is checked, because the target of a CNAME may be a zone apex with NS
         # records.
         if name.is_wild() and zone_records.at(name, kind):
-            return f"{show(name)} has a record of type {kind}"
+            return f"{show(name)} has a record of type {kind}, which rules out TXT records there"
     # At these names, cleanup and `sweep` can tell a challenge from the user's own TXT records only
     # by the format of the value.
     if not all(map(is_digest, values)):

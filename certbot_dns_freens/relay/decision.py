@@ -171,10 +171,10 @@ def challenge_names(grant: Grant, name: Name) -> list[Name]:
 
 
 def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> set[Name]:
-    """Return the CNAME targets at which a relay client must not write TXT records.
+    """Return the names at which a TXT record would validate a domain that was not granted.
 
-    A TXT record at one of these names would validate a domain that the client is not allowed to
-    use. The argument `grant` lists the allowed domains.
+    `grant` lists the domains that the relay client is allowed to use. The result holds the CNAME
+    targets of all other domains.
 
     Suppose that shop.example.com is not an allowed domain, and that
     _acme-challenge.shop.example.com is a CNAME that points to acme.example.com. The result then

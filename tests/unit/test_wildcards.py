@@ -67,7 +67,7 @@ def test_record_goes_at_the_wildcard_only_to_keep_a_host_resolving(records, text
         (["* A 1"], 65, "would have 65 TXT values in total"),
         (["* A 1", f"* TXT {DIGEST}"], 64, "would have 65 TXT values in total"),
         (["* A 1", *(f"* TXT {n}{'x' * 220}" for n in range(16))], 1, "3,584 bytes"),
-        (["* CNAME x"], 1, "has a record of type CNAME"),
+        (["* CNAME x"], 1, "has a record of type CNAME, which rules out TXT records there"),
     ],
 )
 def test_all_challenges_at_a_wildcard_are_refused_if_it_is_full_or_a_cname(records, count, reason):
