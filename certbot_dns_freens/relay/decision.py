@@ -45,8 +45,13 @@ from .refusals import forbidden
 from .state import OwnedRecord
 
 # A host prints only the first 200 characters of the reason for a refusal, so keep reasons short.
+# The commands have placeholders, because long names could push a command past that limit.
+RUN_GRANT = "run `freens-acme grant HOST DOMAIN --add` on the relay's server"
 NOT_GRANTED = "The requested name is not granted to this host."
-MOVED = "A domain's CNAME or NS records have changed since the domain was granted to this host."
+MOVED = (
+    "A domain's CNAME or NS records have changed since the domain was granted to this host. "
+    f"To accept the change, {RUN_GRANT}."
+)
 
 
 class Change(NamedTuple):
@@ -113,7 +118,7 @@ def decide(
     name = _granted_target(grant, request, snapshot)
     zone = snapshot.zone_for(name)
     if zone is None:
-        raise forbidden(f"{MOVED} {_grant_advice('To accept the change')}", request.name)
+        raise forbidden(MOVED, request.name)
     zone_records = snapshot.zone_records(zone)
     conflict = find_wildcard_conflict(zone_records, zone.name, name)
     wildcard = choose_wildcard(conflict, allow_hiding=snapshot.allow_hiding)
@@ -144,7 +149,7 @@ def check_change(grant: Grant, change: Change) -> None:
         raise forbidden("Only TXT records can be changed through the relay.", name)
     if not challenge_names(grant, name):
         if is_challenge_name(name):
-            raise forbidden(f"{NOT_GRANTED} {_grant_advice('To allow the request')}", name)
+            raise forbidden(f"{NOT_GRANTED} To allow the request, {RUN_GRANT}.", name)
         hint = (
             "lego or Traefik may have followed a wildcard CNAME record to this name. If so, set "
             "LEGO_DISABLE_CNAME_SUPPORT=true on the host."
@@ -260,12 +265,6 @@ def visible_records(
     return shown
 
 
-def _grant_advice(purpose: str, domain: str = "DOMAIN") -> str:
-    """Return a sentence that starts with `purpose`, and shows how to grant a domain to the host."""
-    # A host prints only the start of a long reason. With real names, the command might be cut off.
-    return f"{purpose}, run `freens-acme grant HOST {domain} --add` on the relay's server."
-
-
 def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -> Name:
     """Return the name where the CA will find the requested TXT record.
 
@@ -281,8 +280,7 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
             f"The domain is {show(source.parent())}, and its TXT record now belongs at {show(end)}."
             for source, end in request.resolved_names.items()
         )
-        advice = _grant_advice("To accept the change")
-        raise forbidden(f"{MOVED} {advice}", request.name, detail)
+        raise forbidden(MOVED, request.name, detail)
     if target is None:
         reason = (
             "The requested name does not resolve to a zone in the relay's FreeNS account. "
@@ -292,7 +290,7 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
     if not grant.may_write(target):
         reason = (
             "The requested name is a CNAME, and this host may not write TXT records at its target. "
-            f"{_grant_advice('To allow that')}"
+            f"To allow that, {RUN_GRANT}."
         )
         detail = (
             f"The domain is {show(request.name.parent())}, and the CNAME's target is "
@@ -302,7 +300,8 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
     if target in foreign_alias_targets(grant, snapshot):
         reason = (
             "A TXT record at this name would also validate another domain, through that domain's "
-            f"CNAME. {_grant_advice('To allow that', 'OTHER_DOMAIN')}"
+            "CNAME. To allow that, run `freens-acme grant HOST OTHER_DOMAIN --add` on the relay's "
+            "server."
         )
         raise forbidden(reason, request.name)
     return target

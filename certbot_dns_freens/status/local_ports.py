@@ -32,7 +32,7 @@ from ..certificate import Certificate
 from ..freens.deadline import Deadline
 from ..freens.diagnosis.findings import Finding, failure, notice, ok, warning
 from ..freens.errors import FreensError
-from ..freens.names import Endpoint, show
+from ..freens.names import Endpoint, below, show
 from ..freens.threads import results, run_each
 from .certbot.links import archived_serials
 from .connection import Unreachable
@@ -96,7 +96,7 @@ def check_local_ports(
     stored = {each: each.certificate for each in descriptions if each.certificate}
     hosts_by_wildcard = defaultdict(list)
     for host in sorted(wildcard_hosts):
-        hosts_by_wildcard[Name((b"*", *host.parent().labels))].append(host)
+        hosts_by_wildcard[below(host.parent(), "*")].append(host)
     names = [name for certificate in stored.values() for name in certificate.names]
     answers = _fetch_with_wildcard_hosts(names, hosts_by_wildcard)
     every_answer = [answer for found in answers.values() for answer in found]

@@ -30,10 +30,7 @@ def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str
     `conflict` says which host would stop resolving, `name` is the fallback name, and `reason` says
     why the fallback name cannot be used.
     """
-    problem = (
-        f"{_describe_refused_record(conflict)} {_describe_fallback(conflict, name)} This time it "
-        f"cannot, because {reason}."
-    )
+    problem = f"{_describe_workaround(conflict, name)} This time it cannot, because {reason}."
     return explain_wildcard_failure(conflict, problem)
 
 
@@ -114,10 +111,7 @@ def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str
     `conflict` says which host would stop resolving. `name` is where the plugin tried to create the
     record, and `cause` is the error from the FreeNS API.
     """
-    problem = (
-        f"{_describe_refused_record(conflict)} {_describe_fallback(conflict, name)} This time, "
-        f"that failed. {cause}"
-    )
+    problem = f"{_describe_workaround(conflict, name)} This time, that failed. {cause}"
     return explain_wildcard_failure(conflict, problem)
 
 
@@ -140,18 +134,15 @@ def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> 
     )
 
 
-def _describe_fallback(conflict: WildcardConflict, name: Name) -> str:
-    """Return the sentence that introduces the usual way to avoid the outage."""
+def _describe_workaround(conflict: WildcardConflict, name: Name) -> str:
+    """Describe the outage, and say that a TXT record at `name` normally avoids it."""
     place = show(name)
     if name != conflict.wildcard:
         place += ", because the wildcard is a CNAME to that name"
-    return f"Normally, this tool avoids the outage by creating the TXT record at {place}."
-
-
-def _describe_refused_record(conflict: WildcardConflict) -> str:
     return (
         f"Creating the TXT record {show(conflict.name)} would stop {show(conflict.hosts[0])} and "
-        f"its subdomains from resolving. {_describe_cause(conflict)}"
+        f"its subdomains from resolving. {_describe_cause(conflict)} Normally, this tool avoids "
+        f"the outage by creating the TXT record at {place}."
     )
 
 
