@@ -106,9 +106,9 @@ class Plan:
     def duplicates(self) -> list[Record]:
         """Return the duplicate address records that the caller should delete.
 
-        The zone might have several identical records for a requested address. The record with the
-        lowest id is kept, and the others are returned. With this rule, two commands that run at the
-        same time keep the same record.
+        If the zone has several identical records for a requested address, return all except the one
+        with the lowest id. Choosing by id ensures that two commands that run at the same time keep
+        the same record.
         """
         duplicates = []
         for entry in self.wanted:
@@ -170,12 +170,12 @@ def make_plan(
 def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
     """Return the A and AAAA records to copy from a wildcard, so that no name loses its address.
 
-    Suppose that the zone has only *.example.com, and that the user adds an A record for
-    a.b.example.com (`kind` is "A"). The wildcard then stops answering for both a.b.example.com and
-    b.example.com. The result holds:
+    Suppose that example.com has a wildcard record, and that the user adds a record for
+    db.lab.example.com. This makes lab.example.com exist too, so the wildcard stops answering for
+    both names (RFC 4592). Both names therefore get copies of the wildcard's addresses.
 
-    - For b.example.com, copies of the wildcard's A and AAAA records.
-    - For a.b.example.com, copies of only the AAAA records, because the user supplies the A record.
+    There is one exception. The user is setting the records of type `kind` ("A" or "AAAA") for
+    db.lab.example.com, so that type is not copied to that name.
     """
     if aliases := [record for record in conflict.records if record.type == "CNAME"]:
         # A wildcard CNAME has no addresses to copy. The change is safe only if each affected host
@@ -266,8 +266,8 @@ def _lost_records(plan: Plan, conflict: WildcardConflict) -> list[Record]:
 def summary(plan: Plan, options: Sequence[str]) -> Iterator[str]:
     """Yield the notes that `freens-acme set` and `freens-acme unset` print at the end.
 
-    Some notes suggest another `freens-acme set` command. The command-line options in `options` are
-    appended to that command.
+    Some notes suggest another `freens-acme set` command. `options` holds extra arguments to append
+    to the suggested command.
     """
     if not (plan.new or plan.old or plan.duplicates):
         addresses = ", ".join(entry.content for entry in plan.wanted)
@@ -298,11 +298,11 @@ def summary(plan: Plan, options: Sequence[str]) -> Iterator[str]:
 
 
 def _copied_addresses_note(plan: Plan, wildcard: Name, name: Name, options: Sequence[str]) -> str:
-    """Return a note that says that a wildcard's address records are copied to `name`.
+    """Return a note that tells the user that a wildcard's addresses are copied to `name`.
 
     The note explains that later changes to the wildcard record will not apply to `name`. It can
-    also suggest a `freens-acme set` command for `name`. The command-line options in `options` are
-    appended to that command.
+    also suggest a `freens-acme set` command for `name`. `options` holds extra arguments to append
+    to the suggested command.
     """
     copies = [record for record in plan.wildcard_copies if record.name == name]
     host = show(name)
@@ -403,10 +403,10 @@ class AddressChange:
             raise
 
     def _unfinished(self, problem: str, records: Sequence[str] = ()) -> Diagnosis:
-        """Return the error message for an address change that was interrupted or has failed.
+        """Return the error message for a `set` or `unset` command that did not finish.
 
-        The message shows `problem` and the DNS records in `records`. It then tells the user which
-        commands to run to finish the change.
+        The message starts with `problem`, and then tells the user which commands to run to finish
+        the change. If the original error told the user to add DNS records, pass those as `records`.
         """
         # Some changes copy addresses from a wildcard, such as from *.example.com to b.example.com.
         # A second run might skip that step, because the first run has already created

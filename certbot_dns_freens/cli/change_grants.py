@@ -1,10 +1,10 @@
 """The commands `freens-acme grant`, `revoke` and `rotate`.
 
-These commands manage the client hosts that use the relay, a server that creates dns-01 challenge
-records for those hosts.
+These commands manage the clients of the relay. The relay is a server that creates dns-01 challenge
+records for other machines.
 
-- `grant` and `revoke` change the domains that a client host is allowed to validate.
-- `rotate` replaces the secret that a client host uses to authenticate to the relay.
+- `grant` and `revoke` change the domains that a client is allowed to validate.
+- `rotate` replaces the secret that a client uses to authenticate to the relay.
 """
 
 from __future__ import annotations

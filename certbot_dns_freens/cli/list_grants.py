@@ -1,6 +1,6 @@
-"""The `freens-acme grants` command, which lists the client hosts that can use the relay.
+"""The `freens-acme grants` command, which lists the clients that can use the relay.
 
-The output shows each host's allowed domains and recent activity. It never includes a secret.
+The output shows each client's allowed domains and recent activity. It never includes a secret.
 """
 
 from __future__ import annotations
@@ -38,9 +38,9 @@ class Host(NamedTuple):
 
     @property
     def uses_old_secret(self) -> bool:
-        """Return True if the client host still uses a secret that has been replaced.
+        """Return True if the relay client still uses a secret that has been replaced.
 
-        The answer is based on the last request that the relay accepted from this host.
+        The answer is based on the last request that the relay accepted from this client.
         """
         return self.activity.secret_used not in ("", short_hash(self.grant.secret))
 

@@ -1,7 +1,7 @@
 """The `freens-acme serve` command, which runs the relay.
 
-The relay is a server that creates dns-01 challenge records for client hosts, so that those hosts do
-not need the FreeNS API key.
+The relay is a server that creates dns-01 challenge records for other machines, so that those
+machines do not need the FreeNS API key.
 """
 
 from __future__ import annotations

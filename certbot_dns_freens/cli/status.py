@@ -89,7 +89,7 @@ def _print_summary(report: Report, *, quiet: bool) -> None:
 
 
 def _print_alternatives(checklist: Checklist, report: Report) -> None:
-    """Print how to delete or ignore the certificates that have warnings or failures.
+    """Print how to delete a failing certificate, or how to turn off its alerts.
 
     This advice is printed at the end of the report, away from the shell commands that repair a
     certificate. If the repair commands and the delete commands were printed together, a user might
@@ -171,10 +171,14 @@ def _describe_affected(affected: list[tuple[CertificateDescription, Finding]]) -
 
 
 def _noun_for(descriptions: list[CertificateDescription]) -> str:
-    """Return the words that introduce a list of certificates in a message.
+    """Return the words that introduce the affected certificates in a message.
 
-    Return "certificates" if the list shows certificate names, "certificates served at" if it shows
-    servers, or "certificates configured in" if it shows files.
+    The words depend on how the certificates are identified:
+
+    - By name: "certificates", as in `certificates "shop", "mail"`.
+    - By server: "certificates served at", followed by each HOST:PORT.
+    - By config file: "certificates configured in", followed by each file's name.
+    - By directory: "certificates in certbot's directory", followed by the directory's path.
     """
     noun = "certificates" if len(descriptions) > 1 else "certificate"
     if all(each.client == "served" for each in descriptions):
@@ -254,7 +258,7 @@ def _label(description: CertificateDescription) -> str:
 
 
 def _is_certbot_directory(description: CertificateDescription) -> bool:
-    """Return True if `description` is a placeholder for an unreadable certbot directory.
+    """Return True if `description` stands for a whole certbot directory that cannot be read.
 
     If a directory such as /etc/letsencrypt cannot be read, the report has one entry for the
     directory instead of one for each certificate.

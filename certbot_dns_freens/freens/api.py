@@ -217,9 +217,9 @@ class Account:
 
         Only temporary errors are retried.
 
-        Other threads can use this `Account` at the same time. Under a rate limit, one thread's
-        request might keep failing while the other threads' requests succeed. So the timeout
-        restarts whenever any thread's request succeeds.
+        The timeout restarts whenever a request from another thread succeeds. Such a success shows
+        that the API is working, and that this thread is probably only being held back by a rate
+        limit.
         """
         started = time.monotonic()
         backoff = FIRST_BACKOFF_SECONDS

@@ -223,9 +223,9 @@ class HttpClient:
     ) -> Response:
         """Send a request and return the response, whatever its HTTP status.
 
-        By default, use a short connect timeout, to skip an unreachable IP address quickly. If that
-        is too short for a slow proxy or TLS handshake, this method calls itself again with
-        `use_full_timeout=True`.
+        The first attempt uses a short connect timeout, to skip an unreachable IP address quickly.
+        If the TCP connection is established but the proxy or TLS handshake times out, this method
+        tries once more with `use_full_timeout=True`.
         """
         seconds = self._timeout(deadline)
         connect_seconds = seconds if use_full_timeout else min(CONNECT_SECONDS, seconds / 2)

@@ -199,11 +199,13 @@ class Placer:
         )
 
     def _follow_wildcard_cname(self, start: Placement) -> Placement:
-        """If the name chosen for a TXT record is a wildcard CNAME, choose the CNAME's target.
+        """Move a planned TXT record from a wildcard CNAME to the target of that CNAME.
 
-        Suppose that `start` puts the TXT record at *.example.com, and that *.example.com is a CNAME
-        that points to web.example.com. A name with a CNAME record cannot have a TXT record too. The
-        CA follows the CNAME, so the result puts the TXT record at web.example.com.
+        `start` is the planned location of the record, and the result is the new location.
+
+        Suppose that the planned location is *.example.com, but that name is a CNAME to
+        web.example.com. A name with a CNAME record cannot have a TXT record too. The CA follows the
+        CNAME, so the new location is web.example.com.
 
         Return `start` unchanged if there is no such CNAME record, or if the CNAME's target does not
         exist in the FreeNS account.
@@ -241,9 +243,12 @@ class Placer:
     def _listed_entries(self, name: Name, value: str) -> list[Entry]:
         """Find the TXT records of a challenge (`name` and `value`), using only the FreeNS API.
 
-        The record is normally at `name`, but it can also be at a wildcard name, such as
-        *.example.com. So search `name`, and every wildcard that matches `name`. If nothing is found
-        and one of the searched names is a CNAME, repeat the search at the CNAME's target.
+        The record is normally stored at `name`, such as _acme-challenge.app.example.com. But the
+        plugin sometimes stores it under a wildcard DNS name that answers the same query, such as
+        *.example.com. So both kinds of name are searched.
+
+        If nothing is found and one of the searched names is a CNAME, the search is repeated at the
+        CNAME's target.
         """
         names = [name]
         # The loop appends CNAME targets to `names`, and visits them too.
@@ -265,9 +270,10 @@ class Placer:
         return []
 
     def _follow(self, chain: tuple[Name, ...]) -> CnameChain:
-        """Follow CNAME records, starting at the end of `chain`.
+        """Extend a partial CNAME chain until it reaches a name that has no CNAME record.
 
-        The result holds the names of `chain`, and then each CNAME target that was found.
+        `chain` lists the names that have been followed so far. Each CNAME target that is found is
+        appended to that list.
         """
         lookups = []
         while True:

@@ -112,8 +112,8 @@ class QueryQueue:
 class _Poller:
     """Polls one IP address of a name server until it returns the expected records.
 
-    `endpoint` is the IP address and port. If the server's addresses are not known yet, `endpoint`
-    is None and the poller is only a placeholder.
+    `endpoint` is the IP address and port. It is None if the server's addresses have not been looked
+    up yet. Such a poller sends no queries.
     """
 
     def __init__(self, server: Server, targets: Sequence[Target], endpoint: Endpoint | None = None):

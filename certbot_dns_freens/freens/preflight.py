@@ -132,8 +132,8 @@ def check_dnssec(dns: DnsClient, placements: Iterable[Placement]) -> list[Diagno
 def fetch_dnssec_records(dns: DnsClient, placements: Iterable[Placement]) -> list[DnssecRecords]:
     """Fetch the DS and DNSKEY records of every zone that the CA will query for these challenges.
 
-    The result leaves out the root zone, the TLDs, and any zone that an earlier lookup could not
-    reach.
+    The zones are taken from the DNS lookups that are stored in `placements`. Failed lookups are
+    skipped, and so are the root zone and the TLDs.
     """
     lookups = {id(lookup): lookup for placement in placements for lookup in placement.lookups}
     zone_cuts = {}

@@ -60,12 +60,13 @@ class Propagation:
         First the name servers must publish the values. Then, if another certificate order uses the
         same name, the CA might have cached an older answer, and that answer must expire.
 
-        Sometimes the records were created by an earlier process, so the caller knows only their
-        names. The caller then passes all TXT values at those names to the constructor, although
-        some values might belong to another order. The optional arguments are for this case:
+        By default, all the values are assumed to belong to the current order. That is not certain
+        for a hook that runs once for each challenge. The hook cannot remember its earlier values,
+        so it waits for every value that the FreeNS API lists at the challenge names. Such a caller
+        passes two more arguments:
 
-        - `own_values`: the values that are known to belong to the current order. If a value is not
-          in this list and is deleted from FreeNS, the method stops waiting for that value.
+        - `own_values`: the values that certainly belong to the current order. Any other value is no
+          longer waited for once it has been deleted from FreeNS.
         - `own_counts`: the number of challenges that the current order has at each name. If a name
           has more values than this, another order is using the name.
         """
@@ -84,9 +85,9 @@ class Propagation:
 
         Raise an error if that takes longer than `timeout` seconds.
 
-        Some of those values might belong to another ACME client, which can delete them during the
-        wait. To handle that case, pass the caller's own values as `own_values`. If a value is not
-        in `own_values` and is deleted from FreeNS, the method stops waiting for that value.
+        Some callers cannot recognize all of their own values, so they wait for every value at a
+        name. Another ACME client might delete one of those values, which would then never appear.
+        To give up on deleted values, pass `own_values`: the values to wait for in any case.
         """
         targets = list(self._targets.values())
         if not (targets and timeout):
@@ -226,12 +227,11 @@ def names_shared_with_other_orders(
     Suppose that the current order has one challenge at _acme-challenge.example.com, but two dns-01
     values are found there. The second value must come from another order.
 
-    A name is returned if it has more distinct values than the current order has challenges there
-    (`own_counts`). The values from these three sources are counted together:
+    - `wanted`: the values that the current order expects at each name.
+    - `seen`: the values that the name servers have returned for each name.
+    - `own_counts`: the number of challenges that the current order has at each name.
 
-    - The zone's records, as listed by the FreeNS API before any record was added.
-    - `wanted`: the values that the caller has waited for.
-    - `seen`: the values that the name servers returned during that wait.
+    The values that FreeNS already stored before this order began are counted too.
     """
     all_wanted = set().union(*wanted.values())
     found: dict[Name, set[str]] = {}

@@ -39,13 +39,11 @@ DEFAULT_TTL = 60
 def challenge_ttl(name: Name, setting: int, *, is_fallback_name: bool = False) -> int:
     """Return the TTL for a challenge TXT record at `name`.
 
-    There are two cases:
+    Normally, this is `setting`, the TTL that the user has configured.
 
-    - At an `_acme-challenge` name, return `setting`, the TTL that the user has configured.
-    - At a "fallback name", return 60 seconds. A fallback name, such as *.example.com, is used when
-      a record at the `_acme-challenge` name would cause an outage. The user might have other TXT
-      records at a fallback name, so the clean-up code needs this fixed TTL to recognize challenge
-      records.
+    The TTL is always 60 seconds if `name` is a wildcard DNS name, such as *.example.com, or is the
+    target of a wildcard CNAME (`is_fallback_name`). The user might have other TXT records at such a
+    name, and the fixed TTL lets the clean-up code recognize the plugin's records.
     """
     return WILDCARD_TTL if is_fallback_name or name.is_wild() else setting
 
@@ -144,17 +142,18 @@ class Record(NamedTuple):
     def has_fallback_mark(self) -> bool:
         """Return True if this is a TXT record with a dns-01 value and a TTL of 60 seconds.
 
-        Sometimes the plugin creates its TXT record at a name that does not start with
-        `_acme-challenge`, such as *.example.com. The plugin gives such a record a TTL of 60
-        seconds, so that the clean-up code can tell it from the user's own TXT records.
+        The plugin sometimes has to create its TXT record at a name where the user might have TXT
+        records too. It gives such a record this fixed TTL, so that the clean-up code can tell it
+        from the user's records.
         """
         return self.type == "TXT" and is_digest(self.content) and self.ttl == WILDCARD_TTL
 
     def is_sweepable_challenge(self, ttl_setting: int) -> bool:
         """Return True if this is a challenge record that `freens-acme sweep` is allowed to delete.
 
-        The record's TTL must be the default TTL or `ttl_setting`. A challenge record with another
-        TTL was probably created by another service, such as a CDN.
+        The record must have a TTL that this plugin uses: 60 seconds, or the configured
+        `ttl_setting`. A record with another TTL was probably created by another service, such as a
+        CDN.
         """
         return self.is_challenge and self.ttl in (DEFAULT_TTL, ttl_setting)
 
@@ -181,10 +180,12 @@ class ZoneRecords:
     def digests(self, name: Name, *, is_fallback_name: bool = False) -> list[Record]:
         """Return the TXT records at `name` that contain dns-01 values.
 
-        Pass `is_fallback_name=True` if the plugin creates its records at `name` instead of at an
-        `_acme-challenge` name, for example because `name` is *.example.com. The user might have
-        similar TXT records of their own there, so only records with the plugin's fixed TTL of 60
-        seconds are returned.
+        Two kinds of name might also have similar TXT records that belong to the user:
+
+        - A wildcard DNS name, such as *.example.com.
+        - The target of a wildcard CNAME. For such a name, pass `is_fallback_name=True`.
+
+        At those names, only records with the plugin's fixed TTL of 60 seconds are returned.
         """
         # At a wildcard, and at the target of a wildcard CNAME, the plugin always uses WILDCARD_TTL.
         # A record there with another TTL belongs to the user.

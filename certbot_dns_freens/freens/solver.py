@@ -140,14 +140,14 @@ class Solver:
     def locate(self, name: str) -> str:
         """Return the DNS name of the TXT record that `present()` would create. Change nothing.
 
-        `name` is a challenge name, such as _acme-challenge.app.example.com. The result is one of
-        these:
+        `name` is a challenge name, such as _acme-challenge.app.example.com. The result is normally
+        `name` itself. If `name` is a CNAME, the result is the end of the CNAME chain.
 
-        - `name` itself, in most cases.
-        - The end of the CNAME chain, if `name` is a CNAME.
-        - The wildcard name *.example.com, if app.example.com resolves only through that wildcard. A
-          record at `name` would stop app.example.com from resolving (RFC 4592), and the wildcard
-          also answers the CA's query for `name`.
+        The result can also be a wildcard DNS name. Suppose that app.example.com gets its address
+        from *.example.com. A wildcard does not apply to a name that has records below it (RFC
+        4592), so a record at `name` would take app.example.com offline. To avoid that, the TXT
+        record is stored at *.example.com. The CA still finds the record, because the wildcard
+        matches `name`.
         """
         parsed = parse_name(name)
         with self._operation() as account, open_dns(account) as dns:

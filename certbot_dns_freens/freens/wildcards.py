@@ -6,13 +6,15 @@ Suppose that app.example.com has no records of its own, and resolves through thi
 
 Creating a TXT record at _acme-challenge.app.example.com would stop app.example.com from resolving.
 A wildcard applies only to names that do not exist (RFC 4592), and a name exists as soon as there is
-a record anywhere under it. The `allow_hiding` setting calls this "hiding" app.example.com.
+a record anywhere under it.
 
-To avoid this, the TXT record is created at *.example.com. The CA still finds the TXT value, because
-the wildcard also matches _acme-challenge.app.example.com.
+To avoid this outage, the TXT record is created at *.example.com. The CA still finds the TXT value,
+because the wildcard also matches _acme-challenge.app.example.com.
 
 If the wildcard is a CNAME record, it cannot have a TXT record too. The CA follows the CNAME, so the
 TXT record is created at the target of the CNAME.
+
+A user who accepts the outage can turn off this workaround with the `allow_hiding` setting.
 """
 
 from __future__ import annotations
@@ -55,11 +57,11 @@ class WildcardConflict(NamedTuple):
 
     @property
     def copies(self) -> list[Record]:
-        """Return copies of the wildcard's records, which the user can add to keep a host online.
+        """Return new records that would keep the affected names online without the wildcard.
 
-        A challenge record below app.example.com stops *.example.com from answering for
-        app.example.com and its subdomains. So the copies are named app.example.com and
-        *.app.example.com.
+        The records have the same data as the wildcard's records, but different names. For example,
+        if *.example.com would stop answering for app.example.com and its subdomains, the new
+        records are named app.example.com and *.app.example.com.
         """
         names = [name for host in self.hosts for name in (host, below(host, "*"))]
         return [record._replace(name=name) for name in names for record in self.records]
@@ -110,18 +112,19 @@ def names_created_by(zone_records: ZoneRecords, zone: Name, name: Name) -> list[
 def choose_wildcard(conflict: WildcardConflict | None, *, allow_hiding: bool) -> Name | None:
     """Return the wildcard DNS name at which to store a challenge's TXT record, or None.
 
-    Suppose that app.example.com gets its address from *.example.com. A record at
-    _acme-challenge.app.example.com would stop app.example.com from resolving (RFC 4592). The
-    argument `conflict` describes this problem. To avoid the outage, the TXT record is stored at
-    *.example.com, which also matches the CA's query for _acme-challenge.app.example.com.
+    Suppose that app.example.com gets its address from *.example.com. A wildcard does not apply to a
+    name that has records below it (RFC 4592). So a record at _acme-challenge.app.example.com would
+    stop app.example.com from resolving. The argument `conflict` describes this problem.
+
+    To avoid the outage, the TXT record is stored at *.example.com. The CA still finds the record,
+    because the wildcard matches its query.
 
     Return None, which means "use the usual name", in these cases:
 
     - `conflict` is None, so there is no problem.
-    - An earlier run has left a record at _acme-challenge.app.example.com. That name now exists, so
-      the wildcard no longer matches the CA's query, and a TXT record at the wildcard would be
-      useless.
     - `allow_hiding` is True: the user accepts that app.example.com is offline during the challenge.
+    - A leftover challenge record has already caused the outage. The wildcard then no longer matches
+      the CA's query either, so a TXT record at the wildcard would be useless.
     """
     if conflict is None or conflict.is_already_offline or allow_hiding:
         return None

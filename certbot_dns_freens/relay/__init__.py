@@ -1,9 +1,11 @@
 """The relay: a server that lets other machines answer dns-01 challenges without the API key.
 
-A FreeNS API key controls the whole account, so only the relay has the key. Each machine that uses
-the relay is called a host. A host authenticates with its own secret, and may change only the
-challenge records of the domain names that the user has granted to it.
+A FreeNS API key controls the whole account, so only the relay has the key. Each client of the relay
+authenticates with its own secret. The user grants each client a list of domains, and the client can
+change only the challenge records of those domains.
 
-`web` and `rfc2136` parse the protocols, `decision` decides what a host may do, and `relay` makes
+In commands, messages and variable names, a relay client is called a "host".
+
+`web` and `rfc2136` parse the protocols, `decision` decides what a client may do, and `relay` makes
 the changes through the FreeNS API.
 """

@@ -1,7 +1,7 @@
 """The `grant`, `revoke` and `rotate` commands, which control which machines may use the relay.
 
-Each command edits the hosts file, which lists every client host with its secret and the domain
-names that it is allowed to get certificates for.
+Each command edits the hosts file. That file lists every relay client, with its secret and the
+domain names that it is allowed to get certificates for.
 """
 
 from __future__ import annotations
@@ -55,14 +55,14 @@ def grant_names(
     add: bool,
     replaces: bool,
 ) -> None:
-    """Allow a client host of the relay to get certificates for `names`.
+    """Allow the relay client `host` to get certificates for `names`.
 
     The permission is saved in the relay's list of clients, the file at `path`. There are three
     modes:
 
-    - By default, create a new host and print its secret.
-    - If `add` is true, add the names to an existing host, and keep its secret.
-    - If `replaces` is true, replace both the secret and all names of an existing host.
+    - By default, create a new client and print its secret.
+    - If `add` is true, add the names to an existing client, and keep its secret.
+    - If `replaces` is true, replace both the secret and all names of an existing client.
     """
     placer = Placer(account, dns, for_relay=True)
     sources = dict.fromkeys(map(challenge_name, names.domains))
@@ -106,8 +106,11 @@ def grant_names(
 def _merged(before: Grant, added: Grant) -> Grant:
     """Add more domains to the permissions of a relay client, and return the result.
 
-    `before` holds the client's current permissions, and `added` holds the new domains. If a domain
-    is in both, the entry from `added` is used. The client's secret does not change.
+    `before` holds the client's current permissions, and `added` holds the new domains. The client's
+    secret does not change.
+
+    Each domain is stored together with the CNAME targets of its `_acme-challenge` name. If a domain
+    is added again, its stored targets are updated.
     """
     sources = {chain[0] for chain in added.chains}
     kept = [chain for chain in before.chains if chain[0] not in sources]
@@ -146,16 +149,15 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
 
 
 def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameChain]:
-    """Return the CNAME chain for a simulated challenge on a made-up subdomain of `base`.
+    """Find out where the challenge record for a new subdomain of `base` would be stored.
 
-    If `base` is example.com, the chain starts at _acme-challenge.any-new-name.example.com, and
-    continues with any CNAME targets. The chain is returned as the only item of a list.
+    The `grant` command uses this to test a permission that covers all subdomains of `base`. It
+    cannot test every subdomain, so this function invents one, such as any-new-name.example.com.
 
-    If `base` is not in a FreeNS zone, there are two cases:
+    Return a list with one item: the CNAME chain of that subdomain's `_acme-challenge` name.
 
-    - If FreeNS hosts a zone below `base`, such as dev.example.com, return an empty list.
-    - If FreeNS hosts no such zone, raise an error, because the relay could not create challenge
-      records for any subdomain of `base`.
+    If FreeNS hosts only a part of `base`, such as dev.example.com, return an empty list. If FreeNS
+    hosts no part of `base`, raise an error, because the relay could not create any of the records.
     """
     if account.zone_for(base):
         return [placer.place(challenge_name(below(base, "any-new-name"))).chain]
@@ -209,12 +211,14 @@ def _report_granted_names(grant: Grant, names: Names) -> None:
 
 
 def _names_within(grant: Grant, base: Name) -> list[str]:
-    """Return, as strings, the granted domains that use a DNS name at or below `base`.
+    """Return the domains of a relay client (`grant`) that overlap with the domain `base`.
 
-    A domain is included in either of these cases:
+    A domain overlaps in either of these cases:
 
     - The domain is `base`, or a subdomain of `base`.
     - The domain's challenge record is stored under `base`, because of a CNAME record.
+
+    The domains are returned as strings.
     """
     chains = [chain for chain in grant.chains if any(name.is_subdomain(base) for name in chain)]
     subtrees = [subtree for subtree in grant.subtrees if subtree.is_subdomain(base)]
@@ -288,7 +292,7 @@ def _warn_about_refusals(
 
 
 def rotate(path: Path, host: str, overlap: int) -> None:
-    """Create and print a new secret for a client host of the relay.
+    """Create and print a new secret for the relay client `host`.
 
     The previous secret remains valid for `overlap` more seconds.
     """
@@ -314,9 +318,9 @@ def rotate(path: Path, host: str, overlap: int) -> None:
 
 
 def revoke(path: Path, host: str, names: Names) -> None:
-    """Withdraw a client host's permission to get certificates for `names` through the relay.
+    """Withdraw the permission of the relay client `host` to get certificates for `names`.
 
-    If `names` is empty, remove the host and its secret from the hosts file at `path`.
+    If `names` is empty, remove the client and its secret from the hosts file at `path`.
     """
     try:
         with editing(path) as edit:

@@ -1,4 +1,4 @@
-"""Delete a relay client's TXT record when it expires, or when the client loses its permission."""
+"""Delete a relay client's TXT record when it is too old, or when the client loses access."""
 
 from __future__ import annotations
 
@@ -66,9 +66,11 @@ class RecordCleaner:
         self._paused_until = 0
 
     def _review(self, account: Account) -> None:
-        """Delete the TXT records that have expired or are no longer allowed.
+        """Delete the TXT records that relay clients have left behind.
 
-        Errors are caught for each record, so a failure in one zone does not block other zones.
+        A record is deleted if it is too old, or if its client has lost the permission for the
+        domain. Errors are caught for each record, so a failure in one zone does not block other
+        zones.
         """
         owned_records = self._state.owned_records()
         keys = [

@@ -1,23 +1,22 @@
-"""The relay's authorization rules: which DNS records a client host is allowed to change and see.
+"""The relay's authorization rules: which DNS records a client is allowed to change and see.
 
-The user grants each client host a list of domains. A host must never be able to validate any other
+The user grants each client a list of domains. A client must never be able to validate any other
 domain. There are two kinds of grant.
 
-A grant for one domain, such as app.example.com, lets the host write TXT records at one name only.
+A grant for one domain, such as app.example.com, lets the client write TXT records at one name only.
 That name is normally `_acme-challenge.app.example.com`. If that name had a CNAME record when the
-user granted the domain, the host writes at the CNAME target.
+user granted the domain, the client writes at the CNAME target.
 
-A grant for a subtree, written as `**.preview.example.com`, includes preview.example.com and all of
-its subdomains. Even inside the subtree, the relay refuses a TXT record that would also validate an
-outside domain. Suppose that `_acme-challenge.shop.example.com` is a CNAME that points to
-`_acme-challenge.a.preview.example.com`. A TXT record at the second name would validate
-shop.example.com, so the relay refuses that record.
+A grant for a subtree, written as `**.example.com`, includes example.com and all of its subdomains.
+CNAME targets are an exception. Suppose that the client is not granted shop.org, and that
+`_acme-challenge.shop.org` is a CNAME to `_acme-challenge.app.example.com`. A TXT record at that
+target would validate shop.org too, so the relay refuses the record.
 
 Wildcard DNS records are a special case. Suppose that a.example.com gets its address from
 `*.example.com`. Creating `_acme-challenge.a.example.com` would leave a.example.com without an
 address (RFC 4592). So the relay stores the TXT record at `*.example.com`, which also answers the
 CA's query. But a TXT record at the wildcard validates every domain that the wildcard matches, so
-the relay does this only for a host that is granted all of those domains.
+the relay does this only for a client that is granted all of those domains.
 
 Nothing in this module uses the network. The caller collects the DNS data first.
 """
@@ -139,7 +138,7 @@ def decide(
 
 
 def check_change(grant: Grant, change: Change) -> None:
-    """Check the record type, name and value of a DNS change that a client host has requested.
+    """Check the record type, name and value of a DNS change that a relay client has requested.
 
     The type must be TXT, the name must be allowed by `grant`, and the value must be a dns-01
     digest. Raise `Refusal` if a check fails. These checks need no API request and no DNS query.
@@ -176,16 +175,15 @@ def challenge_names(grant: Grant, name: Name) -> list[Name]:
 
 
 def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> set[Name]:
-    """Return the names at which a TXT record would validate a domain that was not granted.
+    """Return the names at which a relay client's TXT record would validate someone else's domain.
 
-    `grant` lists the domains that the relay client is allowed to use. The result holds the CNAME
-    targets of all other domains.
+    `grant` lists the domains that the client is allowed to use. Suppose that shop.example.com is
+    not one of them, and that _acme-challenge.shop.example.com is a CNAME to acme.example.com. The
+    result then includes acme.example.com, because a TXT record there would validate
+    shop.example.com.
 
-    Suppose that shop.example.com is not an allowed domain, and that
-    _acme-challenge.shop.example.com is a CNAME that points to acme.example.com. The result then
-    includes acme.example.com, because a TXT record there would validate shop.example.com.
-
-    The search also follows wildcard CNAME records and longer CNAME chains.
+    The search covers the CNAME records in `snapshot`, including wildcard CNAME records and longer
+    CNAME chains.
     """
     own_sources = {chain[0] for chain in grant.chains}
 
@@ -217,14 +215,13 @@ def visible_records(
 ) -> list[Record]:
     """Return the DNS records that a relay client is allowed to see in a zone.
 
-    The client sees:
+    The client sees the TXT records that it has created, and the CNAME and NS records that affect
+    its domains.
 
-    - The TXT records that the client created.
-    - The CNAME and NS records that affect the client's domains.
-    - Any wildcard record that makes the relay refuse the client's challenges. For example, if
-      app.example.com gets its address from *.example.com, a challenge record could stop
-      app.example.com from resolving. The client needs the wildcard record to explain this problem
-      to the user.
+    In one case, the client also sees a wildcard record. Suppose that app.example.com gets its
+    address from *.example.com. The relay might have to refuse a challenge for app.example.com,
+    because the challenge record would stop the wildcard from applying (RFC 4592). The client needs
+    the wildcard record to explain that refusal to the user.
     """
     zone_records = snapshot.zone_records(zone)
     shown = []

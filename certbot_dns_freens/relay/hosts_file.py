@@ -85,7 +85,7 @@ class HostsFile:
         self.refresh()
 
     def current(self) -> Grants:
-        """Return the secret and the allowed domain names of every client host.
+        """Return the secret and the allowed domain names of every relay client.
 
         Raise `Refusal` if hosts.ini cannot be read. Also raise it if that file is empty now but had
         clients earlier, because data might have been lost.
@@ -144,7 +144,7 @@ class HostsFile:
 
 
 class HostsFileEditor:
-    """Edits one client host's section of the relay's hosts.ini.
+    """Edits one client's section of the relay's hosts.ini.
 
     Create an editor with `editing()`, which holds a lock to prevent concurrent edits.
     """
@@ -164,9 +164,10 @@ class HostsFileEditor:
     def store(
         self, host: str, grant: Grant | None, before_replace: Callable[[], None] = lambda: None
     ) -> None:
-        """Write a client host's secret and allowed domain names (`grant`) to the relay's hosts.ini.
+        """Write a relay client's secret and allowed domain names (`grant`) to hosts.ini.
 
-        If `grant` is None, remove the host from the file. All comments in the file are kept.
+        `host` is the client's name. If `grant` is None, remove the client from the file. All
+        comments in the file are kept.
 
         `before_replace` is called just before the new file replaces the old file. If that call
         raises an error, the old file stays unchanged.
@@ -217,7 +218,7 @@ def read_text(path: Path) -> str:
 def parse_grants(text: str, path: Path) -> dict[str, Grant]:
     """Parse the text of the relay's list of clients, hosts.ini.
 
-    Return a mapping from each client host's name to its secret and allowed domain names, in the
+    Return a mapping from each client's name to its secret and allowed domain names, in the
     order of the file.
     """
     parser = configparser.ConfigParser(
@@ -262,8 +263,8 @@ def parse_grants(text: str, path: Path) -> dict[str, Grant]:
 def _grants_still_in(text: str, grants: Grants) -> dict[str, Grant]:
     """Choose which of the relay's clients keep their access while hosts.ini cannot be parsed.
 
-    `text` is the content of the invalid file, and `grants` describes the hosts that had access
-    before. A host keeps its access if its secret still appears in `text`. The user can therefore
+    `text` is the content of the invalid file, and `grants` describes the clients that had access
+    before. A client keeps its access if its secret still appears in `text`. The user can therefore
     revoke a secret by deleting it, even from an invalid file.
     """
     words = set(re.findall(r"[A-Za-z0-9+/]+={0,2}", COMMENT.sub("", text)))

@@ -106,9 +106,10 @@ def parse_host(text: str) -> str:
 
 
 class Grants:
-    """Holds the secrets and allowed domain names of all client hosts of the relay.
+    """Holds the secrets and allowed domain names of all the relay's clients.
 
-    The data comes from one version of the hosts file. A host can be looked up by name or by secret.
+    The data comes from one version of the file hosts.ini. A client can be looked up by name or by
+    secret.
     """
 
     def __init__(self, by_host: dict[str, Grant]) -> None:

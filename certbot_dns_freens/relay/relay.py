@@ -123,10 +123,11 @@ class Relay:
     ) -> AccountSnapshot:
         """Fetch the DNS records that the relay needs to authorize a request.
 
-        The result always includes the zones that contain `names`.
+        `grant` holds the permissions of the client that sent the request, and `grants` holds the
+        permissions of all clients.
 
-        `grant` lists the domains that the client is allowed to use. If `grant` has an entry for a
-        whole tree of subdomains, the result includes every zone of the FreeNS account.
+        Normally, only the zones that contain `names` are fetched. If the client is allowed to use
+        all subdomains of some domain, every zone of the FreeNS account is fetched.
         """
         # A name in another zone, such as _acme-challenge.example.org, might be a CNAME that points
         # to a granted subdomain. By writing a TXT record there, the client could validate
@@ -164,11 +165,11 @@ class Relay:
 
     @contextmanager
     def _request_slot(self, host: str) -> Iterator[Account]:
-        """A context manager that limits the number of parallel requests from one client host.
+        """A context manager that limits the number of parallel requests from the client `host`.
 
-        It waits until the host is allowed to start another request, and then yields a FreeNS API
-        client. Without this limit, one busy host could use up the capacity of the FreeNS API, or
-        all of the relay's sockets.
+        It waits until the client is allowed to start another request, and then yields an `Account`
+        for calling the FreeNS API. Without this limit, one busy client could use up the capacity of
+        the FreeNS API, or all of the relay's sockets.
 
         A `FreensError` in the `with` block is converted to a `Refusal` with HTTP status 502.
         """
@@ -262,15 +263,16 @@ class HostRequest:
         self._state.save()
 
     def _follow_cnames(self, name: Name) -> dict[Name, Name]:
-        """Find the `_acme-challenge` names that belong to `name`, and map each one to its target.
+        """Return a dict of {`_acme-challenge` name: final CNAME target} for a client's request.
 
-        A client's request contains either an `_acme-challenge` name or its CNAME target. Suppose
-        that _acme-challenge.app.example.com is a CNAME that points to acme.example.com. For both of
-        those names, the result is {_acme-challenge.app.example.com: acme.example.com}. A name
-        without a CNAME record is mapped to itself.
+        `name` is the DNS name in the request. Some clients send the `_acme-challenge` name, and
+        others send its CNAME target. Both give the same result, such as:
 
-        If several of the client's domains share one CNAME target, the dict has one key for each
-        domain. If a CNAME chain ends outside the FreeNS account, log a warning and skip that chain.
+            {_acme-challenge.app.example.com: acme.example.com}
+
+        A name without a CNAME record is mapped to itself. If several of the client's domains share
+        one CNAME target, the dict has one key for each domain. If a CNAME chain ends outside the
+        FreeNS account, log a warning and skip that chain.
         """
         self._refuse_if_disconnected()
         placer = Placer(self._account, self._relay.upstream.dns(), for_relay=True)

@@ -32,7 +32,7 @@ NO_DATA = " The file is empty or contains only NUL bytes, which can happen after
 
 
 class OwnedRecord(NamedTuple):
-    """A TXT record that the relay has created, or is about to create, for a client host.
+    """A TXT record that the relay has created, or is about to create, for a client.
 
     The field names are keys in the state file, so they must not be renamed.
     """

@@ -264,9 +264,9 @@ def _fetch_with_wildcard_hosts(
 ) -> dict[Name, list[ServedCertificate]]:
     """Return the certificates that this machine's TLS ports serve for each domain name.
 
-    SNI cannot be a wildcard, so `hosts_by_wildcard` maps each wildcard (*.example.com) to real host
-    names to send instead (app.example.com). In the result, the certificates that are served for
-    those names are listed under the wildcard.
+    A wildcard such as *.example.com cannot be sent as SNI. So `hosts_by_wildcard` lists real host
+    names for each wildcard, such as app.example.com, and those host names are sent instead. The
+    certificates that come back are listed under the wildcard in the result.
     """
     hosts = {name: found[:MAX_HOSTS_PER_WILDCARD] for name, found in hosts_by_wildcard.items()}
     answers = _fetch_from_local_ports(

@@ -121,15 +121,15 @@ def _has_no_domain_at_freens(description: CertificateDescription, placer: Placer
 
 
 def _downgrade_if_not_urgent(finding: Finding, description: CertificateDescription) -> Finding:
-    """Lower the severity of a temporary problem to "notice", unless the problem is urgent.
+    """Turn a temporary problem into a "notice", which does not alert the user, unless it is urgent.
 
-    The severities "warning" and "failure" both alert the user, but "notice" does not. For a
-    temporary problem, such as a server that does not answer, the rules are:
+    An example of a temporary problem is a server that does not answer. The problem is urgent only
+    if both of these are true:
 
-    - A "warning" always becomes a "notice", because it means only that a check could not run.
-    - A "failure" becomes a "notice" if the next renewal is more than a week away.
+    - Its status is "failure". The status "warning" would mean only that a check could not run.
+    - The certificate's next renewal is at most a week away.
 
-    All other findings are returned unchanged.
+    Urgent problems and permanent problems are returned unchanged.
     """
     certificate = description.certificate
     if not (finding.is_transient and certificate):

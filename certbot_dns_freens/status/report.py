@@ -41,8 +41,8 @@ class Result(NamedTuple):
     def has_own_alert(self) -> bool:
         """Return True if this certificate has a problem that no other certificate shares.
 
-        The report suggests ignoring a certificate only if this is True. Ignoring one certificate
-        would not clear a shared problem, such as a bad API key.
+        Only then does the report explain how to turn off this certificate's alerts. With a shared
+        problem, such as a bad API key, the other certificates would keep raising the same alert.
         """
         # If there is also a general failure, such as a rejected API key, return False. The user
         # should fix that failure first.

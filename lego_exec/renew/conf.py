@@ -115,7 +115,7 @@ class LegoConf:
 
     @property
     def extra_formats(self) -> dict[str, str]:
-        """Map each optional file format that the user has turned on to a hash of its settings.
+        """Return a dict of {file format: hash of its settings} for the enabled optional formats.
 
         A later run compares the hash to detect a changed setting. For "pfx", the hash covers the
         password and the encryption format. "pem" has no settings, so its hash is an empty string.

@@ -79,10 +79,10 @@ class ConfigIndex:
             )
 
     def is_unindexed_config(self, identity: str) -> bool:
-        """Return True if the path `identity` is an existing config file that is not in this index.
+        """Return True if a config file exists, but this run of `lego-renew` has not read it.
 
-        Such a file might still be in use, for example by a separate cron job. `identity` must have
-        its symlinks resolved.
+        Such a file might still be in use, for example by a separate cron job. The argument
+        `identity` is the file's path, with all symlinks resolved.
         """
         if identity in self._confs or not os.path.isfile(identity):
             return False

@@ -102,11 +102,12 @@ def decide(
 def with_renewal_window(
     conf: LegoConf, certificate: Certificate
 ) -> tuple[Certificate, Diagnosis | None]:
-    """Apply lego's --days flag to the certificate, and return (certificate, warning).
+    """Work out when a certificate is due for renewal, according to lego's --days flag.
 
-    With --days 20, the returned certificate is due for renewal 20 days before it expires, and the
-    warning is None. If --days is so large that the certificate would always be due, the certificate
-    is returned unchanged, with a warning.
+    Return a pair: a `Certificate` object whose `window` attribute reflects the flag, and a warning
+    or None. For example, with --days 20, renewal is due 20 days before expiry.
+
+    If --days is so large that renewal would always be due, ignore the flag and return a warning.
     """
     days = conf.flag_value("--days") or ""
     if not days.isdecimal():
@@ -122,7 +123,7 @@ def with_renewal_window(
 
 
 def has_outdated_copies(stored: StoredCertificate, order: Order) -> bool:
-    """Return True if the files under a certificate's old name differ from its current files.
+    """Return True if `lego-renew` keeps extra copies of a certificate, and one is outdated.
 
     lego names its files after the first domain in DOMAINS. Suppose that the user changes that
     domain from old.example.com to new.example.com. lego then writes new.example.com.crt, and

@@ -10,9 +10,9 @@ so `lego-renew` must be careful about overwriting them. The rules are:
    it. Such a file is recognized by its content: the .crt file, followed by the .key file.
 3. An existing file without a private key is never overwritten. That file might be world-readable,
    and the new content would include the key.
-4. A .pfx file is written only if the config file has --pfx. If `lego-renew` does not know the
-   password of an existing .pfx file, that file is overwritten only if --pfx.pass sets a password
-   for the new file.
+4. A .pfx file is written only if the config file has --pfx. If the existing file has a custom
+   password, the config file must also have --pfx.pass. Without that flag, the new file would get
+   lego's default password, and a service that expects the custom password could not open it.
 5. A problem with one of these files never stops a renewal.
 6. lego writes these files only when it obtains a certificate. So after the user has turned a format
    on or changed its settings, `lego-renew` orders a new certificate, once. If the file later goes
@@ -155,12 +155,12 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
 
 
 def _with_advice(conf: LegoConf, name: str, problem: str, fix: str) -> Diagnosis:
-    """Return a message about a .pem or .pfx file, made of the text `problem` and some advice.
+    """Return a message that describes a `problem` with a .pem or .pfx file, and how to solve it.
 
-    The advice says how to make `lego-renew` ignore the file, and how to get a new file.
+    The message offers a choice: either get a new file, or make `lego-renew` ignore the file.
 
-    `name` is the format, "pem" or "pfx". `fix` is what the user must do before a new file can be
-    written, such as "fix or delete the symlink". It can be empty.
+    `name` is the format, "pem" or "pfx". If the user must do something before a new file can be
+    written, `fix` says what, such as "fix or delete the symlink".
     """
     ignore = f"To make lego-renew ignore .{name} files, put --{name}=false in LEGO_FLAGS."
     first = f"{fix}, and then " if fix else ""

@@ -160,12 +160,14 @@ def commit(stored: StoredCertificate, order: Order, certificate: Certificate) ->
 
 
 def commit_copies(stored: StoredCertificate, order: Order) -> None:
-    """Copy the current certificate's files to the `ready` directory, to install them again.
+    """Prepare to update the extra copies of a certificate, without contacting the CA.
 
     If the user changes the first domain in DOMAINS, `lego-renew` keeps the certificate under two
-    file names, such as new.example.com.crt and old.example.com.crt. If the two files no longer
-    match, call this function and then `install`. The `install` function reads the `ready`
-    directory, and writes the current certificate under both names. The CA is not contacted.
+    file names, such as new.example.com.crt and old.example.com.crt. Call this function if the two
+    files no longer match.
+
+    The function puts the current files in the directory LEGO_PATH/lego-renew/ready.
+    Afterwards, call `install`, which writes them under both names.
     """
     prepare_work_directory(stored, order)
     for path in (each for each in order.extra_formats.written if each.stem == stored.stem):

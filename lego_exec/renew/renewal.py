@@ -97,9 +97,9 @@ def _reload(stored: StoredCertificate, config_index: ConfigIndex) -> None:
     Do nothing if the hook has already succeeded for the current certificate.
 
     Some hooks move the certificate or its key to another directory. Every run of `lego-renew` would
-    then find no certificate and order a new one, which the hook would move away again. To prevent
-    this loop, the function raises an error if the files have changed, and blocks new orders until
-    renewal is due.
+    then find no certificate and order a new one, which the hook would move away again. So if the
+    files have changed, this function raises an error. It also saves the normal renewal date, and
+    later runs wait for that date even though the files are missing.
     """
     if stored.record.is_reloaded or not (stored.certificate and stored.has_pair):
         return

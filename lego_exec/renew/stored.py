@@ -156,10 +156,10 @@ def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]
     """Load the certificates in LEGO_PATH that belong to this config file.
 
     lego names a certificate's files after the first domain in DOMAINS. If the user has changed that
-    domain, there can be files under both the current name and an earlier name. The returned list
+    domain, there can be files with both the current name and a previous name. The returned list
     starts with the certificate that has the current name.
 
-    If there is no certificate yet, the list has one placeholder item.
+    If there is no certificate yet, the list has one item, whose `certificate` is None.
     """
     current = _StoredFiles(conf, conf.stem)
     serial = current.certificate.serial if current.certificate else ""
@@ -188,12 +188,11 @@ def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]
 def _is_under_earlier_main_domain(
     conf: LegoConf, other: _StoredFiles, current: _StoredFiles
 ) -> bool:
-    """Return True if the file names in `other` come from an earlier main domain.
+    """Return True if `other` is this config file's certificate, stored under a previous file name.
 
-    lego names its files after the "main domain", which is the first domain in DOMAINS. Suppose that
-    the user changes the main domain from old.example.com to new.example.com in the config file
-    `conf`. If `current` is new.example.com.crt and `other` is old.example.com.crt, the result is
-    True.
+    lego names its files after the first domain in DOMAINS. Suppose that the user changes that
+    domain from old.example.com to new.example.com in the config file `conf`. If `current` is
+    new.example.com.crt and `other` is old.example.com.crt, the result is True.
     """
     record = other.record
     if record.first == conf.stem:
@@ -258,13 +257,14 @@ def _can_take_over(conf: LegoConf, path: Path) -> bool:
 def target_of(path: Path, stems: Collection[str]) -> Path:
     """Return the path to write to when installing a certificate file at `path`.
 
-    If `path` is a symlink, the result is normally the target of the symlink. But if the target
-    belongs to another certbot or lego certificate, the result is the path of the symlink. The
-    installation then replaces the symlink with a regular file, and the other certificate is not
-    changed.
+    If `path` is a symlink, normally return its target, so that the symlink is preserved.
 
-    `stems` is used to recognize the certificate's own files. It lists their names without
-    extension, such as ["app.example.com"].
+    But the symlink might point to the file of a different certbot or lego certificate, which must
+    not be overwritten. In that case, return `path` itself, so that a regular file replaces the
+    symlink.
+
+    `stems` lists the file names of the certificate that is being installed, without extension, such
+    as ["app.example.com"].
     """
     directory = real_path(path.parent)
     targets = (directory / path.readlink(), real_path(path)) if path.is_symlink() else ()

@@ -64,14 +64,14 @@ def check_zone_signature(dnssec_records: DnssecRecords) -> Finding | None:
 
 
 def has_chain_of_trust(dnssec_records: DnssecRecords, others: Sequence[DnssecRecords]) -> bool:
-    """Return True if every parent zone of a zone has a DS record.
+    """Return True if the DNSSEC chain of trust is unbroken above a zone.
 
-    For example, for the zone a.b.example.com, the parent zones b.example.com and example.com must
-    each have a DS record. If either has none, resolvers do not validate a.b.example.com. The TLD
-    and the root are not checked.
+    For example, the zone dev.lab.example.com is below the zones lab.example.com and example.com.
+    There must be a DS record for each of those two zones. If one is missing, resolvers do not
+    validate dev.lab.example.com. The TLD and the root are assumed to be signed.
 
-    `dnssec_records` contains the DNSSEC records of the zone, and `others` contains those of its
-    parent zones.
+    `dnssec_records` contains the DNSSEC records of the zone, and `others` contains those of the
+    zones above it.
     """
     signed = {other.zone_cut.name for other in others if other.ds}
     zone_cut = dnssec_records.zone_cut.parent

@@ -40,9 +40,8 @@ def check_leftovers(
     - `zone_records`: all records of the zone.
     - `existing`: the old challenge records of the domain that is being checked.
     - `ttl`: the configured TTL of challenge records.
-    - `is_fallback_name`: True if the domain's TXT record is stored at a "fallback name". A fallback
-      name, such as *.example.com, is used when a record at the usual `_acme-challenge` name would
-      cause an outage.
+    - `is_fallback_name`: True if those records are stored at a wildcard DNS name, such as
+      *.example.com, or at its CNAME target. The warning then suggests `freens-acme sweep` for them.
     - `credentials`: the path of the credentials file, to show in the commands.
     """
     sweepable = zone_records.leftovers(ttl)

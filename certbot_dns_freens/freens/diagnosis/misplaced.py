@@ -184,11 +184,12 @@ def extend_chain(chain: Sequence[Name], target: Name) -> tuple[Name, ...]:
 def cname_lookup_failed(lookup: Lookup, account: str, cause: FreensError) -> Unanswered:
     """Build the error for an `_acme-challenge` name whose CNAME record could not be looked up.
 
-    Two attempts have failed. `lookup` is the result of the first attempt, an iterative lookup.
-    `cause` is the error from the second attempt, which used the local resolver.
+    The name is outside the user's FreeNS zones, so it can be used only if it is a CNAME. Two
+    attempts to find out have failed: an iterative lookup, and a query to the local resolver.
 
-    `account` describes the zones that were searched. It completes the sentence "NAME is not in
-    ...", for example with "any zone of your FreeNS account".
+    - `lookup`: the result of the iterative lookup.
+    - `account`: a phrase for the message, such as "any zone of your FreeNS account".
+    - `cause`: the error from the local resolver.
     """
     found = explain_failed_lookup(lookup, "record", "").diagnosis
     problem = (

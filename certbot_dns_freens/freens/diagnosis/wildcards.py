@@ -20,28 +20,32 @@ from .leftovers import sweep_command
 
 
 def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str) -> Diagnosis:
-    """Build the error for a TXT record that can go neither at its usual name nor at a fallback.
+    """Build the error for a challenge record that cannot be created without causing an outage.
 
-    Suppose that app.example.com gets its address from the wildcard record *.example.com. A TXT
-    record at _acme-challenge.app.example.com would stop app.example.com from resolving (RFC 4592).
-    So the plugin tries a "fallback name", normally *.example.com itself, which also answers the
-    CA's query.
+    Suppose that app.example.com gets its address from the wildcard record *.example.com. A wildcard
+    does not apply to a name that has records below it (RFC 4592). So a TXT record at
+    _acme-challenge.app.example.com would stop app.example.com from resolving.
 
-    `conflict` says which host would stop resolving, `name` is the fallback name, and `reason` says
-    why the fallback name cannot be used.
+    The usual workaround is to store the TXT record at *.example.com itself, which also answers the
+    CA's query. Call this function when that workaround is not possible.
+
+    - `conflict`: describes the domain that would stop resolving.
+    - `name`: where the workaround would have stored the TXT record.
+    - `reason`: why the record cannot be stored there.
     """
     problem = f"{_describe_workaround(conflict, name)} This time it cannot, because {reason}."
     return explain_wildcard_failure(conflict, problem)
 
 
 def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str = "") -> Diagnosis:
-    """Add advice to an error about a challenge record that would stop a host from resolving.
+    """Return the error text `problem`, followed by three ways to solve a wildcard conflict.
 
-    The host gets its address from a wildcard DNS record, and the wildcard would no longer apply.
-    The advice lists three options: request a wildcard certificate, accept a short outage, or give
-    the host its own DNS records.
+    A wildcard conflict arises if app.example.com gets its address from the DNS record
+    *.example.com. A wildcard does not apply to a name that has records below it (RFC 4592). So
+    creating _acme-challenge.app.example.com would stop app.example.com from resolving.
 
-    `problem` is the error text. `lead` is optional text to print before the options.
+    The user can request a wildcard certificate, accept a short outage, or give app.example.com its
+    own DNS records. `lead` is optional text to print before these three options.
     """
     host = show(conflict.hosts[0])
     remedy = (
@@ -102,14 +106,14 @@ def with_records(problem: str, remedy: str, records: Iterable[Record]) -> Diagno
 
 
 def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str) -> Diagnosis:
-    """Build the error for a failed attempt to create a challenge record at a wildcard name.
+    """Build the error for a TXT record that FreeNS failed to create at a wildcard DNS name.
 
-    The plugin uses a wildcard name, such as *.example.com, if a record at
-    _acme-challenge.app.example.com would stop app.example.com from resolving. If the wildcard is a
-    CNAME, the plugin uses the CNAME's target.
+    The plugin sometimes stores a challenge's TXT record at a name such as *.example.com, or at the
+    CNAME target of that name. The module `freens.wildcards` explains why.
 
-    `conflict` says which host would stop resolving. `name` is where the plugin tried to create the
-    record, and `cause` is the error from the FreeNS API.
+    - `conflict`: describes the domain that a normal `_acme-challenge` record would take offline.
+    - `name`: where the plugin tried to create the record.
+    - `cause`: the error from the FreeNS API.
     """
     problem = f"{_describe_workaround(conflict, name)} This time, that failed. {cause}"
     return explain_wildcard_failure(conflict, problem)

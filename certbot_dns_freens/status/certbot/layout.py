@@ -42,10 +42,14 @@ class Layout:
         return self.renewal_files.get(real_path(cert), [])
 
     def is_archive_of_another_certificate(self, archive: Path, cert: Path) -> bool:
-        """Return True if the directory `archive` belongs to another certificate, not to `cert`.
+        """Return True if a different certbot certificate already uses the directory `archive`.
 
-        In that case, new files for `cert` must not be written to `archive`, because certbot would
-        treat them as a new version of the other certificate.
+        `cert` is the path of this certificate's cert.pem, such as `live/shop/cert.pem`. For
+        example, the result is True if `archive` is `archive/blog`, and `live/blog/cert.pem` points
+        into it.
+
+        Two certificates must not share an archive directory. certbot would mistake the new files of
+        one certificate for a new version of the other.
         """
         return bool(self._certs_by_archive[real_path(archive)] - {real_path(cert)})
 

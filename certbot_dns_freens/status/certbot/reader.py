@@ -51,8 +51,8 @@ RECREATE_ADVICE = (
 def read_certbot_certificates(directory: Path) -> list[CertificateDescription]:
     """Return a description of every certificate in certbot's configuration directory.
 
-    If the directory or a cli.ini file cannot be read, return a single placeholder description that
-    reports the error.
+    If the directory or a cli.ini file cannot be read, the result has only one item, which holds the
+    error instead of a certificate.
     """
     collector = FindingCollector()
     with collector.catch_errors():
@@ -103,10 +103,11 @@ def _certificate_path(live_directory: Path) -> Path:
 def _one_lineage_per_certificate(
     lineages: dict[Path, Lineage], layout: Layout
 ) -> Iterator[Lineage]:
-    """Yield one renewal configuration file (a `Lineage`) for each certificate.
+    """Yield the renewal configuration of each certificate, skipping duplicate files.
 
-    Several files can refer to the same certificate, such as site.conf and its backup site-old.conf.
-    In that case, yield the file that gives certbot the best chance of renewing the certificate.
+    Several renewal configuration files can refer to the same certificate, such as site.conf and its
+    backup site-old.conf. In that case, only one is used. A file is preferred if its archive
+    directory matches the symlinks in `live/`, because certbot needs that to renew the certificate.
     """
 
     def rank(lineage: Lineage) -> tuple[bool, bool, bool, bool]:
