@@ -35,7 +35,7 @@ from .freens.diagnosis.misplaced import explain_undelegated
 from .freens.diagnosis.wildcards import with_records
 from .freens.dns_client import DnsClient
 from .freens.dns_facts import Delegation, Server, names_of
-from .freens.errors import Diagnosis, FreensError
+from .freens.errors import Diagnosis, FreensError, numbered
 from .freens.names import base_of, below, digest_of, show
 from .freens.polling import Lagging, Poll, Target
 from .freens.propagation import timeout_remedy
@@ -211,7 +211,7 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
             f"{show(plan.conflict.wildcard)}. Once {show(plan.name)} has a record, that wildcard "
             "will no longer apply to them (RFC 4592)."
         )
-        remedy = "To keep their current DNS answers, you also need these records:"
+        remedy = "To keep the DNS answers that would be lost, also add the following records:"
         yield str(with_records(problem, remedy, lost))
     if plan.old and not plan.wanted and not plan.wildcard_addresses():
         hosts = show(plan.name)
@@ -308,9 +308,10 @@ def _copied_addresses_note(plan: Plan, wildcard: Name, name: Name, options: Sequ
     host = show(name)
     listed = ", ".join(f"{record.type} {record.content}" for record in copies)
     note = (
-        f"Note: With a record at {show(plan.name)}, the wildcard {show(wildcard)} no longer "
-        f"applies to {host}. This command therefore copies the wildcard's addresses ({listed}) to "
-        f"{host}. Later changes to the wildcard will not affect the copy."
+        f"Note: This change also gives {host} a copy of the addresses ({listed}) that it gets "
+        f"from the wildcard {show(wildcard)}. The copy is needed because a wildcard does not apply "
+        "to a name that has records of its own, or records below it. Later changes to the "
+        "wildcard will not affect the copy."
     )
     same_type = {record.content for record in copies if record.type == plan.kind}
     if name == plan.name or same_type == plan.addresses:
@@ -318,9 +319,9 @@ def _copied_addresses_note(plan: Plan, wildcard: Name, name: Name, options: Sequ
     addresses = [entry.content for entry in plan.wanted]
     command = shlex.join(["freens-acme", "set", host, plan.kind, *addresses, *options])
     other_types = [record.type for record in copies if record.type != plan.kind]
-    caveat = f" Its {other_types[0]} records will stay the same." if other_types else ""
-    offer = f"To point {host} to {', '.join(addresses)} instead, run the command below.{caveat}"
-    return f"{note} {offer}\n  {command}"
+    caveat = f", which keeps the {other_types[0]} records" if other_types else ""
+    offer = f"If {host} should get the new {plan.kind} records too, run this command{caveat}:"
+    return f"{note}\n{offer}\n  {command}"
 
 
 def _other_records_with_old_address(plan: Plan) -> list[Record]:
@@ -413,9 +414,10 @@ class AddressChange:
         # b.example.com.
         if not self._plan.wildcard_copies:
             return Diagnosis(problem, RUN_AGAIN, records)
+        steps = numbered([RUN_AGAIN, "Then, to restore the lost addresses, run:"])
         remedy = (
-            f"{RUN_AGAIN} After that, run the commands below, because some names may have lost "
-            "the addresses that they got from a wildcard record:"
+            "The change may be partly applied, so some names may have lost the addresses that "
+            f"they got from a wildcard record. {steps}"
         )
         return with_records(" ".join([problem, *records]), remedy, self._plan.wildcard_copies)
 

@@ -23,7 +23,7 @@ def load_key_pair(chain: Path, key: Path) -> ssl.SSLContext:
     except OSError:
         raise FreensError(
             f"Cannot load the certificate {chain} with the private key {key}. The key does not "
-            "match the certificate, the key is encrypted, or one of the files is damaged."
+            "match the certificate, the key is encrypted, or the PEM data is damaged."
         ) from None
     return context
 

@@ -124,9 +124,9 @@ def _present(settings: Settings, challenges: list[Challenge], earlier_names: lis
         raise FreensError(
             f"lego asked for a TXT record at {challenges[0].name.rstrip('.')}, because it "
             f"followed a CNAME record from the domain's _acme-challenge name. {found.problem}",
-            "To stop lego from following CNAME records (for example, a wildcard CNAME), set "
-            "LEGO_DISABLE_CNAME_SUPPORT=true. If you do want lego to follow them, apply this "
-            f"fix: {found.remedy}",
+            "If that CNAME record is not meant for challenges, as with a wildcard CNAME, set "
+            "LEGO_DISABLE_CNAME_SUPPORT=true. Otherwise, the DNS records need to be fixed. "
+            f"{found.remedy}",
             found.records,
         ) from None
 

@@ -200,10 +200,10 @@ def check_records(
         if not account:
             return failure(
                 "caa",
-                f"{restriction}, but the ACME client will register a new account for this "
-                "certificate.",
-                "Restore an allowed ACME account from a backup, or add a CAA record for the new "
-                "account.",
+                f"{restriction}. No ACME account was found for this certificate, so the ACME "
+                "client will register a new account, which the policy does not allow.",
+                "Restore an allowed ACME account from a backup. Or wait until the new account has "
+                "been registered, and then add a CAA record for it.",
             )
         problem = f"{restriction}, and the ACME account of this certificate is not one of them."
         fix = [f'{owner} CAA 0 {tag} "{ca}; accounturi={account}"']

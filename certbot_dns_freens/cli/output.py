@@ -48,10 +48,11 @@ class Checklist:
         self._colour = self._live and not os.environ.get("NO_COLOR")
         self._width = max(shutil.get_terminal_size().columns, 60) - 1
 
-    def add(self, finding: Finding) -> None:
+    def add(self, finding: Finding, heading: str = "") -> None:
+        """Print the result of a check. If `heading` is given, the message starts with that line."""
         diagnosis = finding.diagnosis
         # The advice starts on a new line, so that it is easy to find in a long message.
-        paragraphs = [diagnosis.problem, *diagnosis.remedy_lines]
+        paragraphs = [printable(heading), diagnosis.problem, *diagnosis.remedy_lines]
         first, *rest = [line for paragraph in paragraphs for line in self._wrap(paragraph)]
         lines = [f"{self._mark(finding.status)}{finding.step:12}{first}"]
         lines += [INDENT + line for line in rest]
@@ -62,10 +63,6 @@ class Checklist:
         """Print commands or DNS records without wrapping, so that the user can copy them."""
         for line in lines:
             self.print(f"  {printable(line)}")
-
-    def explain(self, text: str) -> None:
-        """Print an indented paragraph of explanation below the previous result."""
-        self.print("\n".join(INDENT + line for line in self._wrap(printable(text))))
 
     def line(self, status: str, text: str) -> None:
         self.print(self._mark(status) + printable(text))

@@ -80,8 +80,8 @@ def _print_summary(report: Report, *, quiet: bool) -> None:
     for finding in general:
         checklist.add(finding)
     for affected in causes.values():
-        checklist.add(_merge_findings([finding for _, finding in affected]))
-        checklist.explain(_describe_affected(affected))
+        merged = _merge_findings([finding for _, finding in affected])
+        checklist.add(merged, heading=_describe_affected(affected))
     _print_alternatives(checklist, report)
     firsts = [affected[0][1] for affected in causes.values()]
     count = len(report.checked) + len(report.unchecked) + len(report.ignored)
@@ -145,29 +145,25 @@ def _merge_findings(findings: list[Finding]) -> Finding:
 
 
 def _describe_affected(affected: list[tuple[CertificateDescription, Finding]]) -> str:
-    """Return text such as `This affects the certificates "shop", "mail".` for one problem.
+    """Return a heading that lists the certificates that have one problem.
 
-    The certificate that expires first is listed first.
+    An example is `Certificates "shop", "mail" (earliest expiry date 2030-01-31):`. The certificate
+    that expires first is listed first.
     """
     descriptions = sorted(dict(affected), key=_expiry)
     names = ", ".join(f'"{_label(each)}"' for each in descriptions[:NAMES_LISTED])
     if len(descriptions) > NAMES_LISTED:
         names += f" and {len(descriptions) - NAMES_LISTED} more"
-    is_single = len(descriptions) == 1
-    scope = f"This affects the {_noun_for(descriptions)} {names}."
+    heading = f"{_noun_for(descriptions)} {names}"
+    finding = affected[0][1]
     expiries = [day(_expiry(each)) for each in descriptions if each.certificate]
-    if expiries and expiries[0] not in affected[0][1].diagnosis.problem:
-        subject = "Its expiry date" if is_single else "The earliest expiry date"
+    if expiries and expiries[0] not in finding.diagnosis.problem:
+        label = "expiry date" if len(descriptions) == 1 else "earliest expiry date"
         # The problem may be about an older version that a server still uses.
-        if affected[0][1].step == "served" and descriptions[0].client != "served":
-            if is_single:
-                return (
-                    f"This host stores a certificate for the same domain, {names}. The stored "
-                    f"certificate expires on {expiries[0]}."
-                )
-            subject += " on disk"
-        scope += f" {subject} is {expiries[0]}."
-    return scope
+        if finding.step == "served" and descriptions[0].client != "served":
+            label = f"stored on this host, with {label}"
+        heading += f" ({label} {expiries[0]})"
+    return f"{heading}:"
 
 
 def _noun_for(descriptions: list[CertificateDescription]) -> str:
@@ -175,16 +171,16 @@ def _noun_for(descriptions: list[CertificateDescription]) -> str:
 
     The words depend on how the certificates are identified:
 
-    - By name: "certificates", as in `certificates "shop", "mail"`.
-    - By server: "certificates served at", followed by each HOST:PORT.
-    - By config file: "certificates configured in", followed by each file's name.
-    - By directory: "certificates in certbot's directory", followed by the directory's path.
+    - By name: "Certificates", as in `Certificates "shop", "mail"`.
+    - By server: "Certificates served at", followed by each HOST:PORT.
+    - By config file: "Certificates configured in", followed by each file's name.
+    - By directory: "Certificates in certbot's directory", followed by the directory's path.
     """
-    noun = "certificates" if len(descriptions) > 1 else "certificate"
+    noun = "Certificates" if len(descriptions) > 1 else "Certificate"
     if all(each.client == "served" for each in descriptions):
         return f"{noun} served at"
     if all(map(_is_certbot_directory, descriptions)):
-        return "certificates in certbot's directory"
+        return "Certificates in certbot's directory"
     # If a config file cannot be read, its name is used as the label.
     if all(each.name == Path(each.source).name for each in descriptions):
         return f"{noun} configured in"

@@ -184,6 +184,14 @@ def printable(text: str, limit: int = MAX_LINE_CHARACTERS) -> str:
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
+def numbered(items: Iterable[str]) -> str:
+    """Return a list as text, such as "(1) First. (2) Second.", for use in the advice of a message.
+
+    When the message is printed, each item starts on a new line.
+    """
+    return " ".join(f"({number}) {item}" for number, item in enumerate(items, start=1))
+
+
 def counted(number: int, noun: str) -> str:
     """Return a number with a singular or plural noun, such as "1 record" or "2 records"."""
     return f"1 {noun}" if number == 1 else f"{number} {noun}s"

@@ -94,7 +94,7 @@ def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
         # A relay shows a wildcard record to a client only if the relay refuses to add that client's
         # TXT values to the wildcard name.
         if not reason and placement.zone.granted is not None:
-            reason = "the relay does not let this host write records there"
+            reason = "the relay does not let this host write records at that name"
         if reason:
             refusals[placement] = explain_wildcard_refusal(
                 placement.conflict, fallback_name, reason

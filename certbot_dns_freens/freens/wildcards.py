@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 from dns.name import Name
 
-from .names import ancestors, below, is_digest, show
+from .names import ancestors, below, is_digest
 from .records import Record, ZoneRecords
 
 MAX_VALUES = 64
@@ -160,19 +160,19 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
         # Only a wildcard is checked, because the target of a CNAME may be a zone apex with NS
         # records.
         if name.is_wild() and zone_records.at(name, kind):
-            return f"{show(name)} has a record of type {kind}, which rules out TXT records there"
+            return f"that name cannot have TXT records, because it has a record of type {kind}"
     # At these names, cleanup and `sweep` can tell a challenge from the user's own TXT records only
     # by the format of the value.
     if not all(map(is_digest, values)):
         return (
-            "it puts only dns-01 values (43 base64url characters) there, and the given TXT value "
-            "is not one"
+            "only dns-01 values (43 base64url characters) may be stored at that name. The "
+            "requested TXT value has a different format"
         )
     texts = {record.content for record in zone_records.at(name, "TXT")}.union(values)
     size = sum(len(text.encode()) + RECORD_OVERHEAD_BYTES for text in texts)
     if len(texts) > MAX_VALUES or size > MAX_RECORD_BYTES:
         return (
-            f"{show(name)} would have {len(texts)} TXT values in total ({size:,} bytes). This "
-            f"tool allows at most {MAX_VALUES} values or {MAX_RECORD_BYTES:,} bytes at one name"
+            f"that name would have {len(texts)} TXT values in total ({size:,} bytes). This tool "
+            f"allows at most {MAX_VALUES} values or {MAX_RECORD_BYTES:,} bytes at one name"
         )
     return None

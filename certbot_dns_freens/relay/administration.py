@@ -17,7 +17,7 @@ from dns.name import Name
 from ..console import logger, report
 from ..freens.api import Account
 from ..freens.dns_client import DnsClient
-from ..freens.errors import Diagnosis, FreensError
+from ..freens.errors import FreensError
 from ..freens.names import (
     base_of,
     below,
@@ -141,7 +141,8 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
             raise FreensError(
                 f"Cannot grant the domain {show(name.parent())} to a host. The name "
                 f"{show(source)} matches a wildcard CNAME record that points to {show(target)}. "
-                "Other domains share that target, so the host could get their certificates too.",
+                "The CA validates other domains at that target too, so a host that could write "
+                "TXT records there could get their certificates.",
                 f"Add a CNAME record at {show(source)} itself, and point it at a name that no "
                 "other domain uses.",
             )
@@ -230,17 +231,18 @@ def _warn_about_overlaps(grant: Grant, other: Grant) -> None:
         for other_chain in other.chains:
             if other_chain[-1] == chain[-1] and other_chain[0] != chain[0]:
                 logger.warning(
-                    f"Host {grant.host} is granted {show(chain[0].parent())}, and host "
-                    f"{other.host} is granted {show(other_chain[0].parent())}. Because of a CNAME "
-                    f"record, both domains have their TXT records at {show(chain[-1])}. So each "
-                    "host can also get certificates for the other host's domain."
+                    f"Hosts {grant.host} and {other.host} can get certificates for each other's "
+                    f"domains, {show(chain[0].parent())} and {show(other_chain[0].parent())}. "
+                    "Because of a CNAME record, both domains have their TXT records at "
+                    f"{show(chain[-1])}."
                 )
     for outer, inner in [(grant, other), (other, grant)]:
         for base in outer.subtrees:
             if names := ", ".join(_names_within(inner, base)):
                 logger.warning(
-                    f"Host {inner.host} is granted {names}. Host {outer.host} can get the same "
-                    f"certificates, because its grant covers {show(base)} and all its subdomains."
+                    f"Host {outer.host} can get certificates for {names}, which you granted to "
+                    f"host {inner.host}. The reason is that the grant of host {outer.host} covers "
+                    f"{show(base)} and all its subdomains."
                 )
         # dns-01 validates example.com and *.example.com with the same TXT record.
         bases = {chain[0].parent() for chain in outer.chains}
@@ -275,19 +277,18 @@ def _warn_about_refusals(
         try:
             decide(grant, Request(chain[0], placeholder_digest(0), {chain[0]: chain[-1]}), snapshot)
         except Refusal as refusal:
-            advice = refusal.detail if isinstance(refusal.detail, Diagnosis) else refusal.reason
             logger.warning(
-                "The relay will refuse challenges for %s, for the following reason. %s",
+                "The relay will refuse challenges for %s. %s",
                 show(chain[0].parent()),
-                advice,
+                refusal.log_message,
             )
         else:
-            if chain[-1] in shared:
+            if alias := shared.get(chain[-1]):
                 logger.warning(
                     f"Host {grant.host} can also get certificates for a domain that you did not "
-                    f"grant. That domain has a CNAME record that points to {show(chain[-1])}, "
-                    "where the host can write TXT records. To prevent this, point that CNAME "
-                    "record at another name."
+                    f"grant. The reason is that {show(alias)} is an alias (CNAME) of "
+                    f"{show(chain[-1])}, where the host can write TXT records. To prevent this, "
+                    "point that CNAME record at another name."
                 )
 
 
@@ -329,10 +330,10 @@ def revoke(path: Path, host: str, names: Names) -> None:
             edit.store(host, grant)
     except InvalidHostsFile as error:
         raise FreensError(
-            f"Nothing was revoked, so the secret for host {host} is still valid. To revoke the "
-            f"secret now, open {path} in an editor and delete the [{host}] section. A running "
-            "relay applies that change even if the rest of the file is invalid.",
-            f"The command failed for this reason: {error.diagnosis.sentences}",
+            f"Nothing was revoked, because the hosts file is invalid. {error.diagnosis.sentences}",
+            f"The secret for host {host} is still valid. To revoke the secret now, open {path} in "
+            f"an editor and delete the [{host}] section. A running relay applies that change even "
+            "if the rest of the file is invalid.",
         ) from None
     if grant is None:
         logger.info("Revoked host %s. The relay no longer accepts its secret.", host)

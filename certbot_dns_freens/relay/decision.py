@@ -23,6 +23,7 @@ Nothing in this module uses the network. The caller collects the DNS data first.
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -44,7 +45,8 @@ from .refusals import forbidden
 from .state import OwnedRecord
 
 # A host prints only the first 200 characters of the reason for a refusal, so keep reasons short.
-# The commands have placeholders, because long names could push a command past that limit.
+# The commands have placeholders, because long names could push a command past that limit. The
+# relay's log has no such limit, so the log messages have the real names.
 RUN_GRANT = "run `freens-acme grant HOST DOMAIN --add` on the relay's server"
 NOT_GRANTED = "The requested name is not granted to this host."
 MOVED = (
@@ -132,7 +134,7 @@ def decide(
             "wildcard record. Give that host name its own addresses with `freens-acme set`. See "
             "the relay's log.",
             request.name,
-            explain_wildcard_refusal(conflict, wildcard, reason),
+            str(explain_wildcard_refusal(conflict, wildcard, reason)),
         )
     return Decision(name, Entry(zone, wildcard, "TXT", request.value), None)
 
@@ -174,13 +176,16 @@ def challenge_names(grant: Grant, name: Name) -> list[Name]:
     return [*names, name] if grant.covers_challenge(name) else names
 
 
-def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> set[Name]:
-    """Return the names at which a relay client's TXT record would validate someone else's domain.
+def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> dict[Name, Name]:
+    """Find the names at which a relay client's TXT record would validate someone else's domain.
 
     `grant` lists the domains that the client is allowed to use. Suppose that shop.example.com is
-    not one of them, and that _acme-challenge.shop.example.com is a CNAME to acme.example.com. The
-    result then includes acme.example.com, because a TXT record there would validate
-    shop.example.com.
+    not one of them, and that _acme-challenge.shop.example.com is a CNAME to acme.example.com. A TXT
+    record at acme.example.com would then validate shop.example.com.
+
+    The result maps each such CNAME target to a name that points to it:
+
+        {acme.example.com: _acme-challenge.shop.example.com}
 
     The search covers the CNAME records in `snapshot`, including wildcard CNAME records and longer
     CNAME chains.
@@ -191,22 +196,22 @@ def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> set[Name]:
         return source not in own_sources and not grant.covers(source.parent())
 
     records_by_zone = [snapshot.zone_records(zone) for zone in snapshot.records_by_zone]
-    pending: list[Name] = []
+    pending: list[tuple[Name, Name]] = []
     for chain in snapshot.granted_aliases:
         if is_foreign(chain[0]):
-            pending += chain[1:]
+            pending += [(target, chain[0]) for target in chain[1:]]
     for zone_records in records_by_zone:
         for source, targets in zone_records.aliases.items():
             if (is_challenge_name(source) or source.is_wild()) and is_foreign(source):
-                pending += targets
-    found = set()
+                pending += [(target, source) for target in targets]
+    found: dict[Name, Name] = {}
     while pending:
-        name = pending.pop()
+        name, origin = pending.pop()
         if name not in found:
-            found.add(name)
+            found[name] = origin
             for zone_records in records_by_zone:
                 for source in [name, *zone_records.wildcards_above(name)]:
-                    pending += zone_records.aliases.get(source, [])
+                    pending += [(each, origin) for each in zone_records.aliases.get(source, [])]
     return found
 
 
@@ -273,11 +278,13 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
             return chain[-1]
     target = request.resolved_names.get(request.name)
     if not grant.covers_challenge(request.name):
-        detail = " ".join(
-            f"The domain is {show(source.parent())}, and its TXT record now belongs at {show(end)}."
+        log_message = " ".join(
+            f"The CNAME or NS records of {show(source.parent())} have changed since that domain "
+            f"was granted to the host. The CA now looks for the TXT record at {show(end)}. To "
+            f"accept the change, run `{_grant_command(grant, source.parent())}`."
             for source, end in request.resolved_names.items()
         )
-        raise forbidden(MOVED, request.name, detail)
+        raise forbidden(MOVED, request.name, log_message)
     if target is None:
         reason = (
             "The requested name does not resolve to a zone in the relay's FreeNS account. "
@@ -289,19 +296,28 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
             "The requested name is a CNAME, and this host may not write TXT records at its target. "
             f"To allow that, {RUN_GRANT}."
         )
-        detail = (
-            f"The domain is {show(request.name.parent())}, and the CNAME's target is "
-            f"{show(target)}."
+        log_message = (
+            f"The requested name is a CNAME to {show(target)}, where the host may not write TXT "
+            f"records. To allow that, run `{_grant_command(grant, request.name.parent())}`."
         )
-        raise forbidden(reason, request.name, detail)
-    if target in foreign_alias_targets(grant, snapshot):
+        raise forbidden(reason, request.name, log_message)
+    if alias := foreign_alias_targets(grant, snapshot).get(target):
         reason = (
             "A TXT record at this name would also validate another domain, through that domain's "
             "CNAME. To allow that, run `freens-acme grant HOST OTHER_DOMAIN --add` on the relay's "
             "server."
         )
-        raise forbidden(reason, request.name)
+        log_message = (
+            f"The TXT record would also validate another domain, because {show(alias)} is an "
+            f"alias (CNAME) of {show(target)}. Point that CNAME record at another name, or add the "
+            "other domain to the host's grant with `freens-acme grant --add`."
+        )
+        raise forbidden(reason, request.name, log_message)
     return target
+
+
+def _grant_command(grant: Grant, domain: Name) -> str:
+    return shlex.join(["freens-acme", "grant", grant.host, show(domain), "--add"])
 
 
 def _wildcard_refusal_reason(
@@ -320,17 +336,17 @@ def _wildcard_refusal_reason(
     base = wildcard.parent()
     if not grant.covers(base):
         return (
-            f"a record there would let host {grant.host} get certificates for every name under "
-            f"{show(base)}, which is more than its grant allows"
+            f"it would let host {grant.host} get certificates for every name under {show(base)}. "
+            "The host's grant does not allow that"
         )
     zone_records = snapshot.zone_records(zone)
-    for target in foreign_alias_targets(grant, snapshot):
+    for target, alias in foreign_alias_targets(grant, snapshot).items():
         if target.is_subdomain(base):
             missing = names_created_by(zone_records, zone.name, target)
             if target == wildcard or (missing and missing[0].parent() == base):
                 return (
-                    f"a record there would let host {grant.host} get certificates for another "
-                    f"domain. That domain has a CNAME to {show(target)}, which the wildcard "
-                    "matches"
+                    f"it would let host {grant.host} get certificates for another domain. The "
+                    f"reason is that {show(alias)} is an alias (CNAME) of {show(target)}, which "
+                    "the wildcard also matches"
                 )
     return why_unusable(zone_records, wildcard, values)

@@ -128,8 +128,8 @@ class HostsFile:
             grants = Grants(parse_grants(text, self.path))
         except InvalidHostsFile as error:
             logger.error(
-                "%s Until you fix the file, the relay uses the last valid version, with one "
-                "exception: a secret that you delete from the file stops working.",
+                "%s Until you fix the file, the relay uses the last valid version. You can still "
+                "revoke a host by deleting its secret from the invalid file.",
                 error,
             )
             self.last_read = Grants(_grants_still_in(text, self.last_read))

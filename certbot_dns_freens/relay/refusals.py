@@ -28,17 +28,18 @@ MAX_LOGGED_CHARACTERS = 4000
 class Refusal(Exception):
     """Raised when the relay refuses a request.
 
-    `reason` is logged and sent to the client. `detail` is only logged.
+    `reason` is sent to the client. If the relay's log should have more details than the client may
+    see, pass them as `log_message`, which is then logged instead of `reason`.
     """
 
     def __init__(
-        self, status: HTTPStatus, reason: str, name: Name | None = None, detail: object = ""
+        self, status: HTTPStatus, reason: str, name: Name | None = None, log_message: str = ""
     ) -> None:
         super().__init__(reason)
         self.status = status
         self.reason = reason
         self.name = name
-        self.detail = detail
+        self.log_message = log_message or reason
 
     @staticmethod
     def of(error: Exception) -> Refusal:
@@ -50,7 +51,8 @@ class Refusal(Exception):
         if isinstance(error, Refusal):
             return error
         reason = "The relay had an unexpected internal error."
-        return Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, reason, detail=type(error).__name__)
+        log_message = f"{reason} {type(error).__name__}"
+        return Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, reason, log_message=log_message)
 
     @property
     def shown_name(self) -> str:
@@ -65,15 +67,15 @@ class Refusal(Exception):
         subject = f"Refused a request from {client} at {peer}"
         if self.shown_name:
             subject += f" for the name {self.shown_name}"
-        line = " ".join(f"{subject}: {self.reason} {self.detail}".split())
+        line = " ".join(f"{subject}: {self.log_message}".split())
         level = logging.ERROR if self.status >= 500 else logging.WARNING
         is_unauthenticated = host == UNKNOWN_HOST or self.status == HTTPStatus.UNAUTHORIZED
         line = printable(line, MAX_LOGGED_CHARACTERS)
         logger.log(level, "%s", line, extra={"is_unauthenticated": is_unauthenticated})
 
 
-def forbidden(reason: str, name: Name, detail: object = "") -> Refusal:
-    return Refusal(HTTPStatus.FORBIDDEN, reason, name, detail)
+def forbidden(reason: str, name: Name, log_message: str = "") -> Refusal:
+    return Refusal(HTTPStatus.FORBIDDEN, reason, name, log_message)
 
 
 class UnauthenticatedLogFilter(logging.Filter):

@@ -197,7 +197,7 @@ class Relay:
             reason = f"{cause}. See the relay's log for details."
             if isinstance(error, ApiError) and not isinstance(error, RetriesExhausted):
                 reason += f" {NEEDS_RELAY_ADMIN}"
-            raise Refusal(HTTPStatus.BAD_GATEWAY, reason, detail=error) from None
+            raise Refusal(HTTPStatus.BAD_GATEWAY, reason, log_message=f"{cause}. {error}") from None
         finally:
             with self._changed:
                 self._in_progress -= Counter([host])
@@ -316,7 +316,9 @@ class HostRequest:
         if not state.save():
             state.forget(owned)
             reason = f"{UNWRITABLE} {NEEDS_RELAY_ADMIN}"
-            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, reason, detail=state.error)
+            raise Refusal(
+                HTTPStatus.SERVICE_UNAVAILABLE, reason, log_message=f"{reason} {state.error}"
+            )
         if conflict:
             logger.warning(
                 "Request from host %s: %s", host, explain_wildcard_outage(conflict, entry.zone.name)

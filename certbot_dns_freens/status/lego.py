@@ -30,7 +30,7 @@ from lego_exec.renew.conf import (
     stem_of,
 )
 from lego_exec.renew.config_index import ConfigIndex, stems_in
-from lego_exec.renew.decision import decide, has_outdated_copies, with_renewal_window
+from lego_exec.renew.decision import decide, outdated_copies, with_renewal_window
 from lego_exec.renew.extra_formats import check_extra_formats
 from lego_exec.renew.install import BASIC_FILES, READY
 from lego_exec.renew.lego_command import Lego
@@ -289,10 +289,10 @@ def _check_next_run(
                 commands=renew_commands,
             )
         )
-    if has_outdated_copies(stored, order):
+    if copies := outdated_copies(stored, order):
         problem = (
-            "An outdated copy of this certificate is stored under an old file name, from before "
-            "DOMAINS was changed. A server might still read that file."
+            f"The file {copies[0]} holds an outdated copy of this certificate. The certificate had "
+            "that file name before DOMAINS was changed, so a server might still read the file."
         )
         collector.add(
             warning("renewal", problem, "To update the copy, run:", commands=renew_commands)

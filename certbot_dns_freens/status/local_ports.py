@@ -160,7 +160,7 @@ def _check_served_instead(
     if overdue:
         yield failure(
             "served",
-            _describe(overdue, "serves a certificate for {} that should already have been renewed"),
+            _describe(overdue, "serves another certificate for {}, which is overdue for renewal"),
             SWITCH_ADVICE,
         )
 

@@ -91,9 +91,9 @@ def decide(
         _check_safe_to_replace(stored)
         if obstacle:
             problem = (
-                f"lego-renew will not order a certificate. The config file {conf.path} sets "
-                f"--reuse-key, but lego cannot reuse the private key {keys[0]}, because "
-                f"{obstacle}."
+                "lego-renew will not order a certificate, because lego cannot reuse the private "
+                f"key as --reuse-key requests. {obstacle} The flag is set in {conf.path}, and the "
+                f"key is {keys[0]}."
             )
             raise _refusal(conf, problem, "To get a certificate with a new key")
     return Order(need, change, key_type, bool(keys) and not obstacle, extra_formats)
@@ -122,23 +122,27 @@ def with_renewal_window(
     )
 
 
-def has_outdated_copies(stored: StoredCertificate, order: Order) -> bool:
-    """Return True if `lego-renew` keeps extra copies of a certificate, and one is outdated.
+def outdated_copies(stored: StoredCertificate, order: Order) -> list[Path]:
+    """Return the paths of any extra copies of a certificate that are outdated.
 
     lego names its files after the first domain in DOMAINS. Suppose that the user changes that
     domain from old.example.com to new.example.com. lego then writes new.example.com.crt, and
     `lego-renew` copies that file to old.example.com.crt. The copy is outdated if it holds a
     different certificate, or if its private key does not match.
 
-    Return False if the certificate is about to be renewed, because the renewal replaces every copy
-    anyway.
+    Return an empty list if the certificate is about to be renewed, because the renewal replaces
+    every copy anyway.
     """
-    return order.need is Need.ARI_CHECK and any(
-        record.serial != stored.record.serial
-        or not is_valid_key_pair(stored.conf.file(stem, ".crt"), stored.conf.file(stem, ".key"))
-        for stem, record in stored.records.items()
-        if stem != stored.stem
-    )
+    if order.need is not Need.ARI_CHECK:
+        return []
+    outdated = []
+    for stem, record in stored.records.items():
+        if stem == stored.stem:
+            continue
+        copy, key = stored.conf.file(stem, ".crt"), stored.conf.file(stem, ".key")
+        if record.serial != stored.record.serial or not is_valid_key_pair(copy, key):
+            outdated.append(copy)
+    return outdated
 
 
 def staging_replacement_error(conf: LegoConf) -> FreensError:
@@ -158,12 +162,12 @@ def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
     """Build the error that says that RELOAD_HOOK moved or changed the certificate's files."""
     problem = (
         f"RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} or its private "
-        "key. lego-renew will not replace the files now, because the hook might move or change "
-        "the new files too. The certificate will still be renewed on the usual date."
+        "key. The hook might do the same to a new certificate, so lego-renew will not order one "
+        "before the usual renewal date."
     )
     remedy = (
         f"Change RELOAD_HOOK in {stored.conf.path} so that it copies the files and leaves the "
-        "originals unchanged. Then, to get a new certificate"
+        "originals unchanged. Then, if you need a new certificate before that date"
     )
     return _refusal(stored.conf, problem, remedy)
 
@@ -248,20 +252,20 @@ def _why_key_cannot_be_reused(
     request. `lego_flags` holds the flags that the installed lego supports.
     """
     if not stored.has_pair:
-        return "the certificate for that key is missing or damaged"
+        return "The certificate for that key is missing or damaged."
     if others := [key for key in keys if not is_valid_key_pair(stored.file(".crt"), key)]:
-        return f"the renewal would overwrite a different private key, {others[0]}"
+        return f"The renewal would overwrite a different private key, {others[0]}."
     if key_type != stored.record.key_type:
-        return "--key-type asks for a different type of key"
+        return "The existing key is not of the type that --key-type requests."
     if LEGO_5_FLAG not in lego_flags and not account_directories(stored.conf):
         return (
-            "there is no ACME account yet, and lego 4 always creates a new certificate key when "
-            "it registers an account"
+            "lego 4 always creates a new certificate key when it registers an ACME account, and "
+            "there is no ACME account yet."
         )
     if (dropped := _dropped_names(stored)) and "--force-cert-domains" not in lego_flags:
         return (
-            f"{dropped[0]} is no longer in DOMAINS, and this version of lego cannot drop a domain "
-            "and keep the key"
+            "This version of lego cannot keep the key when a domain is removed, and "
+            f"{dropped[0]} is no longer in DOMAINS."
         )
     return None
 

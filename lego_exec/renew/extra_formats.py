@@ -35,7 +35,7 @@ from typing import NamedTuple
 
 from certbot_dns_freens.certificate import Certificate, try_read_certificate
 from certbot_dns_freens.files import read_bytes_or_empty, real_path
-from certbot_dns_freens.freens.errors import Diagnosis
+from certbot_dns_freens.freens.errors import Diagnosis, numbered
 
 from .conf import DEFAULT_PFX_PASSWORD, LegoConf, pfx_digest
 from .pfx import (
@@ -97,13 +97,13 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
             continue
         if os.path.exists(path) and not has_key(path):
             plan.obstacles[path] = Obstacle(
-                f"{path} was not overwritten, because that could expose the private key. The new "
-                "file would contain the key. The existing file does not, so other users might "
-                "have permission to read it.",
+                f"{path} was not overwritten, because that could expose the private key. The "
+                "existing file has no private key, so its permissions might let other users read "
+                "it. The new file would contain the key, and would keep those permissions.",
                 "move or delete the existing file",
             )
         elif name == "pfx" and pfx_obstacle:
-            problem = f"{path} cannot be written. {pfx_obstacle.problem}"
+            problem = f"lego cannot create {path}. {pfx_obstacle.problem}"
             plan.obstacles[path] = Obstacle(problem, pfx_obstacle.fix)
         else:
             plan.written.append(path)
@@ -131,45 +131,58 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
         is_up_to_date = holds_certificate(path, stored.certificate, conf.pfx_password)
         was_delivered = stored.record.asked.get(name) == conf.extra_formats.get(name)
         fix = ""
+        other_fixes = []
         if _is_broken_symlink(path):
             problem, fix = f"{path} is a broken symlink.", "fix or delete the symlink"
             if name not in conf.extra_formats:
-                problem += " If nothing uses the symlink, delete it."
+                other_fixes = ["If nothing uses the symlink, delete it."]
         elif path in plan.obstacles and not (is_up_to_date and was_delivered):
             problem, fix = plan.obstacles[path]
         elif is_up_to_date is False:
             problem = (
                 f"{path} holds an older certificate than the current one in "
-                f"{stored.file('.crt').name}. If you create the .{name} file yourself, add the "
-                "command that creates it to RELOAD_HOOK. If nothing uses the file, delete it."
+                f"{stored.file('.crt').name}."
             )
+            other_fixes = [
+                "If nothing uses the file, delete it.",
+                f"If you create the .{name} file yourself, add the command that creates it to "
+                "RELOAD_HOOK.",
+            ]
         elif was_delivered and _was_deleted(stored, name, path):
-            problem = (
-                f"{path} is missing, although LEGO_FLAGS has --{name}. If your own script moves "
-                "the file on purpose, run that script from RELOAD_HOOK. lego-renew then accepts "
-                "that the file is missing."
-            )
+            problem = f"{path} is missing, although LEGO_FLAGS has --{name}."
+            other_fixes = [
+                "If your own script moves the file on purpose, run that script from RELOAD_HOOK. "
+                "When RELOAD_HOOK is set, lego-renew assumes that the hook has moved the file."
+            ]
         else:
             continue
-        yield _with_advice(conf, name, problem, fix)
+        yield _with_advice(conf, name, problem, fix, other_fixes)
 
 
-def _with_advice(conf: LegoConf, name: str, problem: str, fix: str) -> Diagnosis:
+def _with_advice(
+    conf: LegoConf, name: str, problem: str, fix: str, other_fixes: list[str]
+) -> Diagnosis:
     """Return a message that describes a `problem` with a .pem or .pfx file, and how to solve it.
 
-    The message offers a choice: either get a new file, or make `lego-renew` ignore the file.
+    The message has a numbered list of fixes to choose from. The user can always make `lego-renew`
+    ignore the file, or ask for a new file.
 
-    `name` is the format, "pem" or "pfx". If the user must do something before a new file can be
-    written, `fix` says what, such as "fix or delete the symlink".
+    - `name`: the format, "pem" or "pfx".
+    - `fix`: what the user must do before a new file can be written, such as "fix or delete the
+      symlink". This is an empty string if nothing is needed.
+    - `other_fixes`: more choices to put at the top of the list.
     """
     ignore = f"To make lego-renew ignore .{name} files, put --{name}=false in LEGO_FLAGS."
-    first = f"{fix}, and then " if fix else ""
+    first = f"first {fix}, and then " if fix else ""
     if name in conf.extra_formats:
-        remedy = f"{ignore} Or, to get a new .{name} file, {first}renew the certificate with:"
-        return Diagnosis(problem, remedy, commands=[conf.force_command])
-    flags = "--pfx and --pfx.pass PASSWORD" if name == "pfx" else "--pem"
-    remedy = f"{ignore} Or, to make lego-renew update the file, {first}add {flags} to LEGO_FLAGS."
-    return Diagnosis(problem, remedy)
+        update = f"To get a new .{name} file, {first}renew the certificate with:"
+        commands = [conf.force_command]
+    else:
+        flags = "--pfx and --pfx.pass PASSWORD" if name == "pfx" else "--pem"
+        update = f"To make lego-renew update the file, {first}add {flags} to LEGO_FLAGS."
+        commands = []
+    remedy = f"Choose one of these fixes: {numbered([*other_fixes, ignore, update])}"
+    return Diagnosis(problem, remedy, commands=commands)
 
 
 def holds_certificate(path: Path, current: Certificate, password: str) -> bool | None:
@@ -256,9 +269,9 @@ def _why_pfx_cannot_be_written(
     """
     if pfx_format != DEFAULT_PFX_FORMAT and pfx_format not in lego_flags:
         return Obstacle(
-            f"The file's encryption format is {pfx_format}, which the installed lego does not "
-            "support.",
-            f"either install a newer lego or put --pfx.format {DEFAULT_PFX_FORMAT} in LEGO_FLAGS",
+            f"The file needs the encryption format --pfx.format {pfx_format}, which the installed "
+            "lego does not support.",
+            f"install a newer lego or put --pfx.format {DEFAULT_PFX_FORMAT} in LEGO_FLAGS",
         )
     if any(ord(character) > 0xFFFF for character in conf.pfx_password):
         return Obstacle(

@@ -278,9 +278,9 @@ def _check_ready(ready: Path, contents: Mapping[str, list[str]], record: Issuanc
             check_readable(directory / name)
     except FreensError as error:
         raise FreensError(
-            f"The new certificate in {ready} cannot be installed. {error}",
-            f"To discard that certificate, rename the directory {ready}, then run lego-renew "
-            "again.",
+            f"Cannot install the new certificate from the directory {ready}. {error}",
+            f"To discard the new certificate, rename the directory {ready} to any other name. Then "
+            "run lego-renew again.",
         ) from None
 
 

@@ -44,7 +44,7 @@ def renew(conf: LegoConf, config_index: ConfigIndex, *, force: bool) -> int:
     stored = read_stored(conf, config_index)
     order = decision.decide(stored, lego.flags, time.time(), force=force)
     stored.save_records()
-    if decision.has_outdated_copies(stored, order):
+    if decision.outdated_copies(stored, order):
         install.commit_copies(stored, order)
         install.install(conf.directory)
         stored = read_stored(conf, config_index)

@@ -84,7 +84,7 @@ print_schedule() {
         echo "Warning: cron is not running. Start cron, because $found is the job that $2."
     fi
     if [ "$found" = /etc/cron.d/certbot ]; then
-        echo "  This cron job does not call /etc/freens/notify when a renewal fails."
+        echo "  Note: this cron job does not send an alert through /etc/freens/notify when a renewal fails."
         echo "  The daily certificate check, freens-status, will alert you instead."
     fi
 }

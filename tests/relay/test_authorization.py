@@ -50,12 +50,16 @@ def test_forbidden_changes_are_refused_and_never_reach_freens(lab, relay, protoc
         "not a dns-01 digest.": (True, NAME, f"{VALUE}x"),
         "a record that it did not create": (False, NAME, OTHER),
         "a record that it did not create.": (False, NAME, THIRD),
-        "changed since the domain was granted to this host": (
+        f"of m.{ZONE} have changed since that domain was granted": (
             True,
             f"_acme-challenge.m.{ZONE}",
             VALUE,
         ),
-        "changed since the domain was granted to this host.": (True, f"end.{ZONE}", VALUE),
+        f"To accept the change, run `freens-acme grant web1 m.{ZONE} --add`.": (
+            True,
+            f"end.{ZONE}",
+            VALUE,
+        ),
     }
     if protocol != "httpreq":  # httpreq has no field for the record type.
         attempts["Only TXT"] = (True, NAME, "192.0.2.9", "A")

@@ -132,11 +132,20 @@ def test_grant_warns_when_two_hosts_share_a_cname_target(lab, stopped_relay):
     lab.publish()
     stopped_relay.grant("web1", ZONE)
     warning = (
-        f"Host web2 is granted example.com, and host web1 is granted {ZONE}. Because of a CNAME "
-        f"record, both domains have their TXT records at {NAME}. So each host can also get "
-        "certificates for the other host's domain."
+        "Hosts web2 and web1 can get certificates for each other's domains, example.com and "
+        f"{ZONE}. Because of a CNAME record, both domains have their TXT records at {NAME}."
     )
     assert warning in stopped_relay.grant("web2", "example.com")
+
+
+def test_grant_warning_names_the_ungranted_domain_that_shares_the_record(lab, stopped_relay):
+    lab.account.add(ZONE, f"_acme-challenge.shop CNAME {NAME}")
+    lab.publish()
+    warning = (
+        "Host web1 can also get certificates for a domain that you did not grant. The reason is "
+        f"that _acme-challenge.shop.{ZONE} is an alias (CNAME) of {NAME},"
+    )
+    assert warning in stopped_relay.grant("web1", ZONE)
 
 
 def test_grant_refuses_a_cname_that_points_to_a_wildcard(lab, stopped_relay):

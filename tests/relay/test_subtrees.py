@@ -174,8 +174,8 @@ def test_record_listing_omits_the_address_records_in_a_subtree(lab, relay):
 
 def test_grant_and_revoke_explain_overlaps_and_invalid_subtrees(lab, relay):
     overlap = (
-        "Host {1} is granted {2}. Host {0} can get the same certificates, because its grant "
-        "covers {3} and"
+        "Host {0} can get certificates for {2}, which you granted to host {1}. The reason is that "
+        "the grant of host {0} covers {3} and"
     )
     assert overlap.format("web1", "web2", PR, PREVIEW) in relay.grant("web2", PR)
     output = relay.grant("all", f"**.{ZONE}")
@@ -194,8 +194,8 @@ def test_overlap_warning_names_the_subtree_that_covers_each_domain(lab, relay):
     output = relay.grant("web3", f"**.one.{ZONE}", f"**.two.{ZONE}")
     for domain, base in [("a.one", "one"), ("b.two", "two")]:
         warning = (
-            f"is granted {domain}.{ZONE}. Host web3 can get the same certificates, because its "
-            f"grant covers {base}.{ZONE} and"
+            f"Host web3 can get certificates for {domain}.{ZONE}, which you granted to host web2. "
+            f"The reason is that the grant of host web3 covers {base}.{ZONE} and"
         )
         assert warning in output
 

@@ -123,6 +123,32 @@ def test_host_with_a_long_name_can_print_the_whole_grant_command(records, asked,
     assert printed.endswith("DOMAIN --add` on the relay's server.")
 
 
+@pytest.mark.parametrize(
+    ("records", "asked", "logged"),
+    [
+        (["%.m CNAME moved"], "%.m", "run `freens-acme grant web1 m.z.test --add`."),
+        (["%.a.p CNAME www"], "%.a.p", "run `freens-acme grant web1 a.p.z.test --add`."),
+        (["%.shop CNAME %.a.p"], "%.a.p", "because _acme-challenge.shop.z.test is an alias"),
+        (
+            ["%.shop CNAME hop", "hop CNAME %.a.p"],
+            "%.a.p",
+            "because _acme-challenge.shop.z.test is an alias",
+        ),
+        (
+            ["*.p A 1", "%.shop CNAME lb.p"],
+            "%.a.p",
+            "_acme-challenge.shop.z.test is an alias (CNAME) of lb.p.z.test",
+        ),
+    ],
+)
+def test_log_has_the_real_names_but_host_is_not_told_about_other_domains(records, asked, logged):
+    records_by_zone = {ZONE: zone_records(records), OTHER_ZONE: zone_records([], OTHER_ZONE)}
+    with pytest.raises(Refusal) as refused:
+        record_for(GRANT, records_by_zone, name(asked))
+    assert logged in refused.value.log_message
+    assert "shop" not in refused.value.reason
+
+
 def test_allow_hiding_lets_the_relay_write_at_the_challenge_name():
     records_by_zone = {ZONE: zone_records(["* A 1"])}
     assert request(GRANT, records_by_zone, name("%.www"), allow_hiding=True).name == name("%.www")

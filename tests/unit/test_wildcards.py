@@ -67,7 +67,7 @@ def test_record_goes_at_the_wildcard_only_to_keep_a_host_resolving(records, text
         (["* A 1"], 65, "would have 65 TXT values in total"),
         (["* A 1", f"* TXT {DIGEST}"], 64, "would have 65 TXT values in total"),
         (["* A 1", *(f"* TXT {n}{'x' * 220}" for n in range(16))], 1, "3,584 bytes"),
-        (["* CNAME x"], 1, "has a record of type CNAME, which rules out TXT records there"),
+        (["* CNAME x"], 1, "cannot have TXT records, because it has a record of type CNAME"),
     ],
 )
 def test_all_challenges_at_a_wildcard_are_refused_if_it_is_full_or_a_cname(records, count, reason):
@@ -81,7 +81,10 @@ def test_all_challenges_at_a_wildcard_are_refused_if_it_is_full_or_a_cname(recor
 
 def test_value_that_is_not_a_dns_01_digest_is_refused_at_a_wildcard():
     [refusal] = wildcard_refusals({place("%.app", ["* A 1"]): ["v=spf1"]}).values()
-    assert "(43 base64url characters) there, and the given TXT value is not one" in refusal.problem
+    assert refusal.problem.endswith(
+        "(43 base64url characters) may be stored at that name. The requested TXT value has a "
+        "different format."
+    )
 
 
 def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
@@ -97,11 +100,11 @@ def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
 @pytest.mark.parametrize(
     ("fallback_name", "route", "role"),
     [
-        ("*", "its query matches the wildcard.", "creating the TXT record at *.z.test. This time"),
+        ("*", "from the wildcard *.z.test. A record", "A TXT record at *.z.test would answer"),
         (
             "lb",
-            "its query matches the wildcard, which is a CNAME to lb.z.test.",
-            "at lb.z.test, because the wildcard is a CNAME to that name. This time",
+            "from the wildcard *.z.test, which is a CNAME to lb.z.test.",
+            "A TXT record at lb.z.test (the wildcard's CNAME target) would answer",
         ),
     ],
 )

@@ -105,8 +105,8 @@ def _removal_advice(
     commands = []
     if kept := [each for each in for_sweep if not each.is_sweepable_challenge(ttl)]:
         sentences.append(
-            f"The TXT record named {show(kept[0].name)} might be one that you added yourself, so "
-            "`sweep` will print a separate command that deletes that record."
+            f"You might have added the record at {show(kept[0].name)} yourself, so the `sweep` "
+            "command below will not delete it. Instead, `sweep` will show you how to delete it."
         )
     if for_sweep:
         commands.append(sweep_command(for_sweep[0].zone.name, credentials))
@@ -114,10 +114,8 @@ def _removal_advice(
         sentences.append(
             "Because of a CNAME record, challenges are stored at "
             f"{show(at_alias_target[0].name)}, where you might have TXT records of your own. Each "
-            "command below deletes one TXT value, so check the value first."
+            "command below deletes one TXT value. Skip any value that you added yourself."
         )
         commands += dict.fromkeys(removal_command(each, credentials) for each in at_alias_target)
-    sentences.append(
-        "If no certificate is being issued right now, delete the leftover records with:"
-    )
+    sentences.append("To clean up, wait until no certificate is being issued, and then run:")
     return " ".join(sentences), commands

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from dns.name import Name
 
 from ..dns_facts import FREENS_SERVERS, Delegation, Lookup, NoAddress, ResolverFailed, names_of
-from ..errors import Diagnosis, FreensError, Misplaced, Unanswered, Undelegated
+from ..errors import Diagnosis, FreensError, Misplaced, Unanswered, Undelegated, numbered
 from ..names import CHALLENGE_LABEL, ancestors, below, is_challenge_name, show
 from ..records import Record, Zone, record_line
 from .delegation import (
@@ -103,10 +103,10 @@ def explain_undelegated(
         return unregistered
     replace_ns = f"{where_to_change(zone_cut)}, replace the NS records of {name} with:"
     if zone_cut.name == zone.name and isinstance(lookup.error, NoAddress):
-        problem = f"{name} is delegated to name servers that do not exist: {servers}."
+        problem = f"The zone {name} is delegated to name servers that do not exist: {servers}."
         return Diagnosis(problem, replace_ns, records)
     if zone_cut.name == zone.name and zone_delegation.foreign == zone_cut.servers:
-        problem = f"{name} is delegated to {servers}, not to FreeNS."
+        problem = f"The zone {name} is delegated to {servers}, not to FreeNS."
         if alias and is_registry(zone_cut.parent_name) and not lookup.error:
             remedy = (
                 "You could move the whole domain to FreeNS, by copying all its records and then "
@@ -134,8 +134,9 @@ def explain_undelegated(
     problem = f"The zone {name} is in your FreeNS account, but is not delegated to FreeNS."
     delete_copy = ""
     if lookup.found("SOA"):
-        problem += f" The DNS provider of {show(zone_cut.name)} also has a zone named {name}."
-        delete_copy = f" Next, delete the zone {name} at the other provider."
+        provider = f"the DNS provider of {show(zone_cut.name)}"
+        problem += f" Instead, {provider} serves its own copy of the zone {name}."
+        delete_copy = f" Next, delete the copy of the zone at {provider}."
     return Diagnosis(
         problem,
         f"First copy any existing records of {name} and its subdomains to FreeNS.{delete_copy} "
@@ -193,8 +194,8 @@ def cname_lookup_failed(lookup: Lookup, account: str, cause: FreensError) -> Una
     """
     found = explain_failed_lookup(lookup, "record", "").diagnosis
     problem = (
-        f"{show(lookup.name)} is not in {account}. The name might be a CNAME that points to "
-        f"FreeNS, but this could not be checked: {cause}."
+        f"The name {show(lookup.name)} is not in {account}. The name might be a CNAME that points "
+        f"to FreeNS, but this could not be checked: {cause}."
     )
     # If both attempts failed because of the resolver, one explanation is enough.
     if not isinstance(lookup.error, ResolverFailed):
@@ -214,7 +215,7 @@ def _explain_delegated_subzone(facts: MisplacedName) -> Diagnosis:
         record_line(r.name, r.type, r.content) for r in facts.subzone_ns_records[:4]
     )
     problem = (
-        f"{show(name)} is not served by your FreeNS account, because the zone "
+        f"The name {show(name)} is not served by your FreeNS account, because the zone "
         f"{show(ns_record.zone.name)} delegates {show(ns_record.name)} to a separate zone. That "
         "zone may be at another DNS provider or in another FreeNS account. The delegation is "
         f"`{records}`."
@@ -292,20 +293,19 @@ def _suggest_alias(facts: MisplacedName) -> Diagnosis:
         steps.append(f"Add the zone {show(target_zone)} to your FreeNS account.")
     if not ready:
         steps.append(
-            f"Delegate {show(target_zone)} to FreeNS, by adding the NS records below to its "
-            "parent zone."
+            f"At the DNS provider of {show(target_zone.parent())}, add the NS records below, "
+            f"which delegate {show(target_zone)} to FreeNS."
         )
         records = delegation_records(target_zone)
     steps.append(
-        f"At the DNS provider of {domain}, {action}, so that the CA finds the challenge at FreeNS."
+        f"At the DNS provider of {domain}, {action}. It sends the CA to a name that combines your "
+        f"domain with your FreeNS zone {show(target_zone)}."
     )
     records.append(f"{source} CNAME {CHALLENGE_LABEL}.{domain}.{target_zone}")
+    remedy = steps[0]
     if len(steps) > 1:
-        numbered = [f"({number}) {step}" for number, step in enumerate(steps, start=1)]
-        steps = ["This takes several steps:", *numbered, "These are the records for all steps:"]
-    else:
-        steps = [f"{steps[0].removesuffix('.')}:"]
-    return Diagnosis("", " ".join(steps), [*facts.host_records, *records])
+        remedy = f"To let FreeNS answer the challenge, follow these steps: {numbered(steps)}"
+    return Diagnosis("", remedy, [*facts.host_records, *records])
 
 
 def _explain_unregistered_domain(lookup: Lookup) -> Diagnosis | None:

@@ -12,11 +12,13 @@ from collections.abc import Iterable
 
 from dns.name import Name
 
-from ..errors import Diagnosis
+from ..errors import Diagnosis, numbered
 from ..names import is_address, show
 from ..records import ADDRESS_TYPES, Record, record_line
 from ..wildcards import WildcardConflict
 from .leftovers import sweep_command
+
+WILDCARD_RULE = "a wildcard does not apply to a name that has records below it"
 
 
 def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str) -> Diagnosis:
@@ -33,7 +35,14 @@ def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str
     - `name`: where the workaround would have stored the TXT record.
     - `reason`: why the record cannot be stored there.
     """
-    problem = f"{_describe_workaround(conflict, name)} This time it cannot, because {reason}."
+    place = show(name)
+    if name != conflict.wildcard:
+        place += " (the wildcard's CNAME target)"
+    problem = (
+        f"Cannot create the TXT record {show(conflict.name)}, because that would "
+        f"{_describe_outage(conflict)} A TXT record at {place} would answer the CA's query too, "
+        f"but {reason}."
+    )
     return explain_wildcard_failure(conflict, problem)
 
 
@@ -48,12 +57,14 @@ def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str
     own DNS records. `lead` is optional text to print before these three options.
     """
     host = show(conflict.hosts[0])
-    remedy = (
-        f"{lead}Choose one of three fixes. (1) If a certificate for {show(conflict.wildcard)} "
-        "would cover your domain, request that instead. (2) If you can accept an outage of up to "
-        f"an hour at each renewal, set `dns_freens_allow_hiding = yes`. (3) Give {host} and its "
-        "subdomains their own copies of the wildcard's records:"
-    )
+    fixes = [
+        f"If a certificate for {show(conflict.wildcard)} would cover your domain, request that "
+        "instead.",
+        "If you can accept an outage of up to an hour at each renewal, set "
+        "`dns_freens_allow_hiding = yes`.",
+        f"Give {host} and its subdomains their own copies of the wildcard's records:",
+    ]
+    remedy = f"{lead}Choose one of these fixes: {numbered(fixes)}"
     return with_records(problem, remedy, conflict.copies)
 
 
@@ -78,9 +89,8 @@ def explain_wildcard_outage(conflict: WildcardConflict, zone: Name) -> Diagnosis
             commands=[sweep_command(zone)],
         )
     problem = (
-        f"The TXT record {show(conflict.name)} will stop {show(conflict.hosts[0])} and its "
-        f"subdomains from resolving. {_describe_cause(conflict)} The outage can last up to an "
-        "hour."
+        f"The TXT record {show(conflict.name)} will {_describe_outage(conflict)} The outage can "
+        "last up to an hour."
     )
     return with_records(problem, "To prevent the outage, add these records:", conflict.copies)
 
@@ -115,7 +125,11 @@ def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str
     - `name`: where the plugin tried to create the record.
     - `cause`: the error from the FreeNS API.
     """
-    problem = f"{_describe_workaround(conflict, name)} This time, that failed. {cause}"
+    problem = (
+        f"Cannot create a TXT record at {show(name)}. {cause} The record was meant to answer the "
+        f"CA's query for {show(conflict.name)}. A record at that name itself would "
+        f"{_describe_outage(conflict)}"
+    )
     return explain_wildcard_failure(conflict, problem)
 
 
@@ -128,30 +142,19 @@ def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> 
     at a "fallback name", normally *.example.com itself. The CA still finds the record, because the
     wildcard answers its query for the `_acme-challenge` name.
     """
-    route = "the wildcard"
+    wildcard = f"the wildcard {show(conflict.wildcard)}"
     if fallback_name != conflict.wildcard:
-        route += f", which is a CNAME to {show(fallback_name)}"
+        wildcard += f", which is a CNAME to {show(fallback_name)}"
     return (
-        f"A record at the usual name would stop {show(conflict.hosts[0])} from resolving through "
-        f"the wildcard {show(conflict.wildcard)}. The CA will still find the TXT value, because "
-        f"its query matches {route}."
+        f"The CA looks up {show(conflict.name)}, and gets its answer from {wildcard}. A record at "
+        f"the _acme-challenge name would stop {show(conflict.hosts[0])} from resolving, because "
+        f"{WILDCARD_RULE}."
     )
 
 
-def _describe_workaround(conflict: WildcardConflict, name: Name) -> str:
-    """Describe the outage, and say that a TXT record at `name` normally avoids it."""
-    place = show(name)
-    if name != conflict.wildcard:
-        place += ", because the wildcard is a CNAME to that name"
+def _describe_outage(conflict: WildcardConflict) -> str:
+    """Return text that starts "stop app.example.com and its subdomains from resolving"."""
     return (
-        f"Creating the TXT record {show(conflict.name)} would stop {show(conflict.hosts[0])} and "
-        f"its subdomains from resolving. {_describe_cause(conflict)} Normally, this tool avoids "
-        f"the outage by creating the TXT record at {place}."
-    )
-
-
-def _describe_cause(conflict: WildcardConflict) -> str:
-    return (
-        f"They depend on the wildcard {show(conflict.wildcard)}, which applies only while no "
-        f"record exists under {show(conflict.hosts[0])}."
+        f"stop {show(conflict.hosts[0])} and its subdomains from resolving. They depend on the "
+        f"wildcard {show(conflict.wildcard)}, and {WILDCARD_RULE}."
     )

@@ -28,8 +28,8 @@ def check_files(lineage: Lineage, certificate: Certificate) -> None:
     read_any_certificate(lineage.file("chain"))
     if read_any_certificate(lineage.file("fullchain")).serial != certificate.serial:
         problem = (
-            f"The files {lineage.file('fullchain')} and {lineage.file('cert')} contain different "
-            "certificates."
+            f"The first certificate in {lineage.file('fullchain')} does not match the certificate "
+            f"in {lineage.file('cert')}."
         )
         raise FreensError(problem)
 
@@ -59,8 +59,8 @@ def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
         remedy = (
             f"The archive_dir setting in {lineage.path} is probably wrong, because another "
             f"certificate already uses {archive}. Set archive_dir to the directory that the "
-            f"symlinks in {cert.parent} point to. If that directory does not exist, choose a new "
-            "one, and then run `freens-acme status` again to see the next step."
+            "symlinks point to. If they do not point to an existing directory, set archive_dir to "
+            "an unused path. Then run `freens-acme status` again to see the next step."
         )
         yield failure("renewal", problem, remedy)
         return

@@ -216,7 +216,7 @@ def _describe(lineage: Lineage, layout: Layout) -> CertificateDescription:
         description = replace(description, other_authenticator=lineage.authenticator)
         collector.add(*_check_authenticator_override(lineage))
     remedy = (
-        "Restore the damaged or missing file from a backup. Or delete the certificate, and then "
+        "Restore the certificate's files from a backup. Or delete the certificate, and then "
         "request it again."
     )
     with collector.catch_errors(remedy, may_be_obsolete=True):

@@ -151,7 +151,8 @@ def domain_at_another_provider_and_no_other_zone(lab):
 
     return case._replace(
         phrases=[
-            "Add the zone acme.example.com to your FreeNS account. (2) Delegate acme.example.com"
+            "Add the zone acme.example.com to your FreeNS account. (2) At the DNS provider of "
+            "example.com, add the NS records below, which delegate acme.example.com to FreeNS."
         ],
         fix=fix,
     )
@@ -177,8 +178,8 @@ def parents_provider_also_serves_the_zone(lab):
 
     return Case(
         [
-            f"FreeNS. The DNS provider of example.com also has a zone named {ZONE}.",
-            f"delete the zone {ZONE} at the other provider",
+            f"Instead, the DNS provider of example.com serves its own copy of the zone {ZONE}.",
+            "delete the copy of the zone at the DNS provider of example.com",
         ],
         fix,
     )

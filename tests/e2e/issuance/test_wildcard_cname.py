@@ -143,7 +143,9 @@ def test_users_records_at_the_target_are_kept_and_count_towards_the_size_limit(l
     lab.time_passes()
     host.command("freens-acme", "sweep").ends(0, "Found no challenge records")
     lab.account.add(ZONE, *(f"@ TXT {value}" for value in digests(62)))
-    host.present(AT_WWW, VALUE).ends(1, f"{ZONE} would have 65 TXT values in total")
+    host.present(AT_WWW, VALUE).ends(
+        1, f"A TXT record at {ZONE} (the wildcard's", "that name would have 65 TXT values in total"
+    )
     assert lab.api.calls("POST") == []
 
 

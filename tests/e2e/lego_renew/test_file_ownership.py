@@ -96,10 +96,9 @@ def test_reuse_key_keeps_key_or_refuses_to_order(lab, host):
         run(lab, host).ends(0)
         assert file(host, ".key").read_bytes() == key
     else:
-        status(host, "-q").ends(
-            1, f"{WWW} is no longer in DOMAINS, and this version of lego cannot"
-        )
-        run(lab, host).ends(1, f"{WWW} is no longer in DOMAINS, and this version of lego cannot")
+        cause = f"cannot keep the key when a domain is removed, and {WWW} is no longer in DOMAINS"
+        status(host, "-q").ends(1, cause)
+        run(lab, host).ends(1, cause)
         assert file(host, ".key").read_bytes() == key
         run(lab, host, "--force").ends(0)
     assert pki.names_in(file(host, ".crt")) == {ZONE}

@@ -232,7 +232,11 @@ def test_incomplete_ready_directory_is_reported_and_other_lego_path_is_renewed(
     next(ready.glob(lost)).unlink()
     first = (host.directory / "lego.conf").rename(host.directory / "first.conf")
     configure(host, f"www.{ZONE}", f"LEGO_PATH={host.directory}/other")
-    renew(host, first).ends(1, f"{ready} cannot be installed", f"rename the directory {ready}")
+    renew(host, first).ends(
+        1,
+        f"Cannot install the new certificate from the directory {ready}.",
+        f"rename the directory {ready}",
+    )
     assert served(host) == sets[0]
     assert (host.directory / f"other/certificates/www.{ZONE}.crt").exists()
     shutil.rmtree(ready)

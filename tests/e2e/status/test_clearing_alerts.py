@@ -114,7 +114,9 @@ def damaged_certbot_certificates(host):
 
     faults = {
         "has no `chain = PATH` line": edit(r"^chain.*", "", "etc/renewal/d0.conf"),
-        "contain different certificates": copy("etc/live/d0/cert.pem", "etc/live/d1/cert.pem"),
+        "fullchain.pem does not match the certificate in": copy(
+            "etc/live/d0/cert.pem", "etc/live/d1/cert.pem"
+        ),
         "Cannot load the certificate": write("etc/live/d2/privkey.pem", "junk"),
         "is a regular file": in_place_of_link("etc/live/d3/cert.pem"),
         "Set archive_dir": edit(r"\A", "archive_dir = etc/archive/d0", "etc/renewal/d4.conf"),
@@ -158,7 +160,7 @@ def damaged_lego_certificates(host):
         "open": "Other users can read",
         "staple": "refuses to issue",
         "reload": "has not succeeded since",
-        "copy": "under an old file name",
+        "copy": ".crt holds an outdated copy",
         "ready": "has not finished installing",
         "keyless": "The private key of the ACME account",
         "account": "account.json is damaged",
@@ -243,7 +245,7 @@ def badly_served_certificates(host, nginx):
     write_status_ini(host, "".join(f"served = {address}:8443\n" for address in phrases))
     store_certbot_certificate(host, f"old.{ZONE}", 89, True)
     store_lego_certificate(host, f"left.{ZONE}", 10, False)
-    phrases |= {f"old.{ZONE}": "an older", f"proxy.{ZONE}": "should already have been renewed"}
+    phrases |= {f"old.{ZONE}": "an older", f"proxy.{ZONE}": "which is overdue for renewal"}
     return phrases | {
         f"unmanaged.{ZONE}": "has expired. certbot will not renew",
         f"left.{ZONE}": "no lego config file was found for it",

@@ -156,7 +156,7 @@ def test_status_uses_starttls_on_mail_ports(host, port):
                 0,
                 f"On port {port}, this host still serves an older",
                 "The served certificate expires on",
-                'a certificate for the same domain, "site". The stored certificate expires on',
+                'Certificate "site" (stored on this host, with expiry date',
             )
             served(host, f"127.0.0.1:{port}").ends(
                 1, f"not valid for 127.0.0.1. Its names include {ZONE}"

@@ -71,7 +71,7 @@ def test_status_reports_key_or_dns_problem_once_with_its_fix(lab, host, fault):
     add(host)
     phrases = fault(lab)
     lab.publish()
-    output = status(host, "-q").ends(1, 'affects the certificate "site".', *phrases, "1 failure")
+    output = status(host, "-q").ends(1, 'Certificate "site"', *phrases, "1 failure")
     assert "\nok " not in output
 
 
@@ -333,14 +333,13 @@ def test_summary_has_one_line_per_certificate_and_groups_a_shared_problem(lab, h
     lab.api.key = "another"
     first = time.strftime("%Y-%m-%d", time.gmtime(time.time() + 75 * 86400))
     phrases = [
-        'affects the certificates "n5", "n4", "n3", "n2", "n1", "n0".',
-        f"earliest expiry date is {first}",
+        f'Certificates "n5", "n4", "n3", "n2", "n1", "n0" (earliest expiry date {first}):',
+        "Check that the configured API key",
     ]
-    phrases.append("Check that the configured API key")
     output = status(host, "-q").ends(1, *phrases)
     assert output.count("rejected") == 1
     assert len(output.splitlines()) < 14
-    assert output.index("rejected") < output.index("Check") < output.index("affects")
+    assert output.index("Certificates") < output.index("rejected") < output.index("Check")
 
 
 def test_certificate_is_overdue_despite_future_ari_retry_time(host):
@@ -356,7 +355,7 @@ def test_status_fails_for_overdue_certificate_with_another_authenticator(host):
     status(host, "-q").ends(
         1,
         "overdue",
-        'affects the certificate "site".',
+        'Certificate "site"',
         "you can delete it instead: rm -r etc/renewal/site.conf",
     )
 
@@ -380,7 +379,7 @@ def test_status_runs_when_certbot_cannot_be_imported(host):
     add(host)
     (host.directory / "certbot.py").write_text("raise ImportError")
     run = status(host, "-q", PYTHONPATH=host.directory, PATH=BIN)
-    run.ends(1, "certbot fails to start", 'affects the certificate "site".', "1 failure")
+    run.ends(1, "certbot fails to start", 'Certificate "site"', "1 failure")
 
 
 def test_summary_total_counts_certificates_that_do_not_use_freens(host):
@@ -393,7 +392,7 @@ def test_summary_total_counts_certificates_that_do_not_use_freens(host):
 def test_status_fails_for_expired_ip_address_certificate(host):
     add(host)
     add(host, "ip", [ipaddress.ip_address("192.0.2.1")], (6, -1), "authenticator = webroot")
-    status(host, "-q").ends(1, "has expired", 'affects the certificate "ip".')
+    status(host, "-q").ends(1, "has expired", 'Certificate "ip"')
 
 
 @pytest.mark.parametrize("line", ["renew-by-default = true", "force-renewal", "force-renewal=no"])

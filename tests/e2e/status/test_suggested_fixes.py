@@ -115,7 +115,7 @@ def test_suggested_command_deletes_remains_of_a_damaged_certificate(host, damage
     add(host)
     add(host, "gone", days=(90, 10))
     damage(host.directory)
-    follow(host, status(host, "-q").ends(code, 'affects the certificate "gone".'), deleting=True)
+    follow(host, status(host, "-q").ends(code, 'Certificate "gone"'), deleting=True)
     assert status(host, "-q").ends(0) == ""
     assert list(host.directory.glob("etc/*/gone*")) == []
 
@@ -145,7 +145,7 @@ def test_status_warns_about_unmanaged_certificate_from_overdue_until_expiry(
     (host.directory / "etc/live/alias").symlink_to("site")
     assert bool(status(host, "-q").ends(0)) == is_reported
     listed = (
-        'affects the certificate "restored".'
+        'Certificate "restored"'
         if is_reported
         else 'Certificate "restored" (etc/live/restored/cert.pem) has no known certbot or lego'
     )
@@ -212,7 +212,7 @@ def test_symlink_loop_does_not_stop_checks_of_other_certificates(host, link):
         (host.directory / name).unlink(missing_ok=True)
         (host.directory / name).symlink_to(host.directory / name)
     status(host, "-q", "--lego-conf=lego.conf").ends(
-        1, 'affects the certificate "late".', f'affects the certificate "www.{ZONE}".'
+        1, 'Certificate "late"', f'Certificate "www.{ZONE}"'
     )
 
 
@@ -278,7 +278,7 @@ def test_status_suggests_symlink_commands_after_archive_dir_is_set_to_a_new_dire
     for name in "ab":
         add(host, name)
     edit(r"\A", "archive_dir = etc/archive/a", "etc/renewal/b.conf")(host.directory)
-    status(host, "-q").ends(1, "choose a new one, and then run `freens-acme status` again")
+    status(host, "-q").ends(1, "to an unused path. Then run `freens-acme status` again")
     edit("archive/a$", "archive/new", "etc/renewal/b.conf")(host.directory)
     follow(host, status(host, "-q").ends(1, "To recreate the symlinks, run:"))
     assert status(host, "-q").ends(0) == ""
