@@ -170,12 +170,12 @@ def make_plan(
 def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
     """Return the A and AAAA records to copy from a wildcard, so that no name loses its address.
 
-    Suppose that example.com has a wildcard record, and that the user adds a record for
+    Suppose that example.com has a wildcard record, and that the user adds an A record for
     db.lab.example.com. This makes lab.example.com exist too, so the wildcard stops answering for
     both names (RFC 4592). Both names therefore get copies of the wildcard's addresses.
 
-    There is one exception. The user is setting the records of type `kind` ("A" or "AAAA") for
-    db.lab.example.com, so that type is not copied to that name.
+    The copies leave out the records that the user is setting. In the example, `kind` is "A", so
+    db.lab.example.com gets copies of only the AAAA records.
     """
     if aliases := [record for record in conflict.records if record.type == "CNAME"]:
         # A wildcard CNAME has no addresses to copy. The change is safe only if each affected host
@@ -208,8 +208,8 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
         host = show(plan.conflict.hosts[0])
         problem = (
             f"{host} and its subdomains currently get their records from the wildcard "
-            f"{show(plan.conflict.wildcard)}. Once {show(plan.name)} has a record, that wildcard "
-            "will no longer apply to them (RFC 4592)."
+            f"{show(plan.conflict.wildcard)}. The new record for {show(plan.name)} makes the name "
+            f"{host} exist, so that wildcard will no longer apply to them (RFC 4592)."
         )
         remedy = "To keep the DNS answers that would be lost, also add the following records:"
         yield str(with_records(problem, remedy, lost))
@@ -251,8 +251,8 @@ def _lost_records(plan: Plan, conflict: WildcardConflict) -> list[Record]:
     """Return the wildcard records that stop applying to a DNS name once it has its own address.
 
     Suppose that b.example.com has no records, so it gets the MX record of *.example.com. If the
-    user gives b.example.com an address, the wildcard stops matching that name. The result then
-    includes the MX record.
+    user gives b.example.com an address, the wildcard stops matching that name. b.example.com would
+    lose the MX record, so this function returns that record.
     """
     lost = []
     for record in conflict.copies:
@@ -308,10 +308,10 @@ def _copied_addresses_note(plan: Plan, wildcard: Name, name: Name, options: Sequ
     host = show(name)
     listed = ", ".join(f"{record.type} {record.content}" for record in copies)
     note = (
-        f"Note: This change also gives {host} a copy of the addresses ({listed}) that it gets "
-        f"from the wildcard {show(wildcard)}. The copy is needed because a wildcard does not apply "
-        "to a name that has records of its own, or records below it. Later changes to the "
-        "wildcard will not affect the copy."
+        f"Note: Adding a record for {show(plan.name)} stops the wildcard {show(wildcard)} from "
+        f"answering for {host} (RFC 4592). To keep that name resolving as before, this change "
+        f"also gives {host} a copy of the addresses from the wildcard ({listed}). Later changes "
+        "to the wildcard will not affect the copy."
     )
     same_type = {record.content for record in copies if record.type == plan.kind}
     if name == plan.name or same_type == plan.addresses:
@@ -406,18 +406,20 @@ class AddressChange:
     def _unfinished(self, problem: str, records: Sequence[str] = ()) -> Diagnosis:
         """Return the error message for a `set` or `unset` command that did not finish.
 
-        The message starts with `problem`, and then tells the user which commands to run to finish
-        the change. If the original error told the user to add DNS records, pass those as `records`.
+        `problem` says what went wrong, and `records` lists any DNS records that the user must add
+        to fix it. The message also tells the user which commands to run to finish the change.
         """
         # Some changes copy addresses from a wildcard, such as from *.example.com to b.example.com.
         # A second run might skip that step, because the first run has already created
         # b.example.com.
         if not self._plan.wildcard_copies:
             return Diagnosis(problem, RUN_AGAIN, records)
-        steps = numbered([RUN_AGAIN, "Then, to restore the lost addresses, run:"])
+        steps = numbered(
+            [RUN_AGAIN, "Then, to make sure that those names have their addresses, run:"]
+        )
         remedy = (
-            "The change may be partly applied, so some names may have lost the addresses that "
-            f"they got from a wildcard record. {steps}"
+            "The change may be partly applied. A new record can stop a wildcard from answering "
+            f"for other names, so some names may have lost their addresses. {steps}"
         )
         return with_records(" ".join([problem, *records]), remedy, self._plan.wildcard_copies)
 
@@ -450,8 +452,9 @@ class AddressChange:
     def _restore_new_records(self) -> None:
         """Check that the newly created address records still exist, and recreate any missing ones.
 
-        Another machine that is updating the same name might have deleted these records. If that
-        machine has also added a different address, raise FreensError.
+        Another machine might be changing the same DNS name at the same time, and might have deleted
+        these records. Raise FreensError if the name now has an address that this command did not
+        ask for.
         """
         now = self._reread_zone()
         if now.new:

@@ -155,9 +155,9 @@ class Authenticator(common.Plugin):
         return (
             f"The TXT records were published on {', '.join(servers)} before validation started, "
             "but the CA may have cached an earlier DNS answer.\n"
-            "- If the CA reports an incorrect TXT value, try again in a minute. The value may come "
-            "from another host's certificate request. To prevent this, set a minimum wait of 60 "
-            f"seconds with {self._used_settings.option('min_wait')}.\n"
+            "- If the CA reports an incorrect TXT value, try again in a minute. If other hosts "
+            "request certificates for the same domain, also set a minimum wait of 60 seconds "
+            f"before validation, with {self._used_settings.option('min_wait')}.\n"
             "- If the CA reports that it found no TXT record, try again in an hour.\n"
             "- For other errors, check the CAA records, DNSSEC and the zone's delegation.\n"
             f"{check}"

@@ -124,8 +124,8 @@ def _present(settings: Settings, challenges: list[Challenge], earlier_names: lis
         raise FreensError(
             f"lego asked for a TXT record at {challenges[0].name.rstrip('.')}, because it "
             f"followed a CNAME record from the domain's _acme-challenge name. {found.problem}",
-            "If that CNAME record is not meant for challenges, as with a wildcard CNAME, set "
-            "LEGO_DISABLE_CNAME_SUPPORT=true. Otherwise, the DNS records need to be fixed. "
+            "If lego should not follow CNAME records, for example because the zone has a wildcard "
+            "CNAME, set LEGO_DISABLE_CNAME_SUPPORT=true. Otherwise, fix the DNS records. "
             f"{found.remedy}",
             found.records,
         ) from None

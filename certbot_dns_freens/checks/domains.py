@@ -279,10 +279,9 @@ def _explain_server_error(
     if isinstance(error, NoAddress) and zone_cut:
         return warning(
             "server",
-            f"{show(zone_cut.name)} is also delegated to the name server {server}, "
-            "which does not exist.",
-            f"{where_to_change(zone_cut)}, remove the other NS records of {show(zone_cut.name)}, "
-            "so that only these remain:",
+            f"One of the name servers of {show(zone_cut.name)}, {server}, does not exist.",
+            f"{where_to_change(zone_cut)}, change the NS records of {show(zone_cut.name)}, so "
+            "that only these remain:",
             delegation_records(zone_cut.name),
         )
     if isinstance(error, NotAuthoritative):

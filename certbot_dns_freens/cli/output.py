@@ -49,7 +49,7 @@ class Checklist:
         self._width = max(shutil.get_terminal_size().columns, 60) - 1
 
     def add(self, finding: Finding, heading: str = "") -> None:
-        """Print the result of a check. If `heading` is given, the message starts with that line."""
+        """Print the result of a check, with an optional `heading` line above the explanation."""
         diagnosis = finding.diagnosis
         # The advice starts on a new line, so that it is easy to find in a long message.
         paragraphs = [printable(heading), diagnosis.problem, *diagnosis.remedy_lines]

@@ -112,7 +112,7 @@ def _print_alternatives(checklist: Checklist, report: Report) -> None:
     ignorable = [result.description.source for result in report.checked if result.has_own_alert]
     if ignorable and report.uses_status_ini:
         checklist.heading(
-            f"To stop all alerts for a certificate, copy its line from this list to {STATUS_INI}:"
+            f"To stop all alerts for a certificate, add its `ignore` line to {STATUS_INI}:"
         )
         for source in ignorable:  # These lines are indented further than shell commands.
             checklist.print(f"    {printable(ignore_line(source))}")
@@ -145,7 +145,7 @@ def _merge_findings(findings: list[Finding]) -> Finding:
 
 
 def _describe_affected(affected: list[tuple[CertificateDescription, Finding]]) -> str:
-    """Return a heading that lists the certificates that have one problem.
+    """Return a heading that lists the certificates that share the same problem.
 
     An example is `Certificates "shop", "mail" (earliest expiry date 2030-01-31):`. The certificate
     that expires first is listed first.

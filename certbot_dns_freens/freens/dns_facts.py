@@ -160,10 +160,9 @@ class Delegation(NamedTuple):
 
     @property
     def is_unconfirmed(self) -> bool:
-        """Return True if it is not certain that this zone is served by FreeNS alone.
+        """Return True if the zone has a name server outside FreeNS, or if the lookup failed.
 
-        Either the lookup of the zone's SOA record failed, or the zone has a name server at another
-        DNS provider.
+        In both cases, the CA might query a server that does not have the records from FreeNS.
         """
         return bool(self.lookup.error or self.foreign)
 

@@ -313,8 +313,8 @@ def key_remedy(settings: Settings) -> str:
     remedy = "Check that the configured API key matches the key in your FreeNS account."
     if settings.api_url != Settings.api_url:
         remedy = (
-            "Check the configured API key. With a relay, the API key must be the secret that the "
-            "relay created for this host."
+            "A host that uses a relay must have its relay secret configured as the API key. Check "
+            "the configured API key."
         )
     source = settings.key_source.removeprefix("The content of ")
     remedy += f" The API key was read from {source}."

@@ -62,8 +62,10 @@ def collect_misplaced_facts(
 def _alias_target_zones(account: Account, dns: DnsClient) -> dict[Name, Delegation | None]:
     """Choose a few FreeNS zones to suggest as the target of an `_acme-challenge` CNAME record.
 
-    Return a dict with the result of an NS lookup for each zone, so that the caller can prefer a
-    zone that is already delegated to FreeNS. Zones that FreeNS marks as active come first.
+    Zones with the API's `is_active` flag are chosen first.
+
+    Return a dict with the result of an NS lookup for each chosen zone. The caller uses these
+    results to find a zone that is already delegated to FreeNS.
     """
     zones = account.zones()
     names = sorted(zones, key=lambda name: (not zones[name].active, name))[:ALIAS_ZONES_TRIED]

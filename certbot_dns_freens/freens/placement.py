@@ -174,9 +174,9 @@ class Placer:
     def find(self, name: Name, value: str) -> list[Entry]:
         """Find a challenge's existing TXT records in the FreeNS account.
 
-        Search for records with this `name` and `value`. If there are none, another DNS provider
-        might host `name`, as a CNAME that points to a FreeNS zone. In that case, follow the CNAME
-        in the public DNS, and repeat the search with the CNAME's target.
+        Search for records with this `name` and `value`. If there are none, `name` might be a CNAME
+        at another DNS provider, with its target in a FreeNS zone. So follow any CNAME in the public
+        DNS, and repeat the search at the target.
         """
         entries = self._listed_entries(name, value)
         if not entries:
@@ -203,9 +203,10 @@ class Placer:
 
         `start` is the planned location of the record, and the result is the new location.
 
-        Suppose that the planned location is *.example.com, but that name is a CNAME to
-        web.example.com. A name with a CNAME record cannot have a TXT record too. The CA follows the
-        CNAME, so the new location is web.example.com.
+        In some zones, the plugin plans to store the record at *.example.com, as the module
+        `freens.wildcards` explains. Suppose that *.example.com is a CNAME to web.example.com. A
+        name with a CNAME record cannot have a TXT record too. The CA follows the CNAME, so the new
+        location is web.example.com.
 
         Return `start` unchanged if there is no such CNAME record, or if the CNAME's target does not
         exist in the FreeNS account.

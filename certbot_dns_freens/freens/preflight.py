@@ -32,9 +32,9 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
     Raise FreensError in two cases:
 
     - DNSSEC validation is certain to fail.
-    - Creating a TXT record would stop a host name from resolving, and there is no way to avoid that
-      outage. This can happen if the host name, such as app.example.com, gets its address from a
-      wildcard record, such as *.example.com.
+    - Creating a TXT record would cause an outage that cannot be avoided. For example, a record at
+      _acme-challenge.app.example.com makes the name app.example.com exist, so the wildcard record
+      *.example.com stops answering for that name (RFC 4592).
 
     For less serious problems, log a warning.
 

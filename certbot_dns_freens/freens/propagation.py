@@ -60,13 +60,11 @@ class Propagation:
         First the name servers must publish the values. Then, if another certificate order uses the
         same name, the CA might have cached an older answer, and that answer must expire.
 
-        By default, all the values are assumed to belong to the current order. That is not certain
-        for a hook that runs once for each challenge. The hook cannot remember its earlier values,
-        so it waits for every value that the FreeNS API lists at the challenge names. Such a caller
-        passes two more arguments:
+        By default, this method assumes that all the values belong to the current order. If some
+        might belong to another order, pass these arguments:
 
-        - `own_values`: the values that certainly belong to the current order. Any other value is no
-          longer waited for once it has been deleted from FreeNS.
+        - `own_values`: the values that are known to belong to the current order. The method gives
+          up on any other value that disappears from FreeNS.
         - `own_counts`: the number of challenges that the current order has at each name. If a name
           has more values than this, another order is using the name.
         """
@@ -85,9 +83,9 @@ class Propagation:
 
         Raise an error if that takes longer than `timeout` seconds.
 
-        Some callers cannot recognize all of their own values, so they wait for every value at a
-        name. Another ACME client might delete one of those values, which would then never appear.
-        To give up on deleted values, pass `own_values`: the values to wait for in any case.
+        If some of the values might belong to another ACME client, list your own values in
+        `own_values`. The other client could delete its values at any time. When that happens, this
+        method stops waiting for the deleted values.
         """
         targets = list(self._targets.values())
         if not (targets and timeout):
@@ -107,13 +105,16 @@ class Propagation:
             raise self._timeout_error(lagging, timeout) from None
 
     def _wait_for_ca_cache(self, own_counts: Counter[Name]) -> None:
-        """Sleep until the CA's cached DNS answers have expired, and the `min_wait` time has passed.
+        """Sleep until the CA's cached DNS answers have expired.
 
         If another certificate order has used the same DNS name, the CA might still have the old TXT
         records in its cache.
 
-        To detect another order, count the dns-01 values that exist at each name. `own_counts` says
-        how many of them belong to the current order. Any extra value belongs to another order.
+        This method detects another order by counting the dns-01 values at each name. `own_counts`
+        says how many of them belong to the current order. Any extra value belongs to another order.
+
+        If the user has configured a minimum wait (`min_wait`), this method also waits for that time
+        to pass.
         """
         settings = self._account.settings
         wanted = {each: target.wanted for each, target in self._targets.items()}
@@ -225,13 +226,12 @@ def names_shared_with_other_orders(
     """Return the DNS names at which another certificate order also has a TXT value.
 
     Suppose that the current order has one challenge at _acme-challenge.example.com, but two dns-01
-    values are found there. The second value must come from another order.
+    values are found there. The second value must come from another order. This function looks for
+    values both in the zone's records and in the answers of the name servers.
 
     - `wanted`: the values that the current order expects at each name.
     - `seen`: the values that the name servers have returned for each name.
     - `own_counts`: the number of challenges that the current order has at each name.
-
-    The values that FreeNS already stored before this order began are counted too.
     """
     all_wanted = set().union(*wanted.values())
     found: dict[Name, set[str]] = {}

@@ -41,9 +41,9 @@ def challenge_ttl(name: Name, setting: int, *, is_fallback_name: bool = False) -
 
     Normally, this is `setting`, the TTL that the user has configured.
 
-    The TTL is always 60 seconds if `name` is a wildcard DNS name, such as *.example.com, or is the
-    target of a wildcard CNAME (`is_fallback_name`). The user might have other TXT records at such a
-    name, and the fixed TTL lets the clean-up code recognize the plugin's records.
+    If the plugin cannot use the `_acme-challenge` name, it falls back to a wildcard DNS name or to
+    the wildcard's CNAME target (`is_fallback_name`). At such a name, the TTL is always 60 seconds.
+    This lets the clean-up code tell the plugin's TXT records from the user's own.
     """
     return WILDCARD_TTL if is_fallback_name or name.is_wild() else setting
 
@@ -142,9 +142,9 @@ class Record(NamedTuple):
     def has_fallback_mark(self) -> bool:
         """Return True if this is a TXT record with a dns-01 value and a TTL of 60 seconds.
 
-        The plugin sometimes has to create its TXT record at a name where the user might have TXT
-        records too. It gives such a record this fixed TTL, so that the clean-up code can tell it
-        from the user's records.
+        If the plugin cannot use the `_acme-challenge` name, it falls back to a name such as
+        *.example.com. The user might have TXT records there too, so the plugin marks its own
+        records with this fixed TTL.
         """
         return self.type == "TXT" and is_digest(self.content) and self.ttl == WILDCARD_TTL
 
@@ -180,12 +180,9 @@ class ZoneRecords:
     def digests(self, name: Name, *, is_fallback_name: bool = False) -> list[Record]:
         """Return the TXT records at `name` that contain dns-01 values.
 
-        Two kinds of name might also have similar TXT records that belong to the user:
-
-        - A wildcard DNS name, such as *.example.com.
-        - The target of a wildcard CNAME. For such a name, pass `is_fallback_name=True`.
-
-        At those names, only records with the plugin's fixed TTL of 60 seconds are returned.
+        If the plugin cannot use the `_acme-challenge` name, it falls back to a wildcard DNS name or
+        to the wildcard's CNAME target (`is_fallback_name`). At such a name, only records with the
+        plugin's fixed TTL of 60 seconds are returned. Any other record there belongs to the user.
         """
         # At a wildcard, and at the target of a wildcard CNAME, the plugin always uses WILDCARD_TTL.
         # A record there with another TTL belongs to the user.

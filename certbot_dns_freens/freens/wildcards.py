@@ -57,11 +57,11 @@ class WildcardConflict(NamedTuple):
 
     @property
     def copies(self) -> list[Record]:
-        """Return new records that would keep the affected names online without the wildcard.
+        """Return the records that the user can add to prevent the outage.
 
-        The records have the same data as the wildcard's records, but different names. For example,
-        if *.example.com would stop answering for app.example.com and its subdomains, the new
-        records are named app.example.com and *.app.example.com.
+        Suppose that *.example.com would stop answering for app.example.com and its subdomains. The
+        result then has records named app.example.com and *.app.example.com, with the same data as
+        the wildcard's records.
         """
         names = [name for host in self.hosts for name in (host, below(host, "*"))]
         return [record._replace(name=name) for name in names for record in self.records]
@@ -97,9 +97,11 @@ def find_wildcard_conflict(
 def names_created_by(zone_records: ZoneRecords, zone: Name, name: Name) -> list[Name]:
     """Return the names that do not exist yet, but would exist if `name` had a record.
 
-    For example, in an empty zone example.com, a record at a.b.example.com creates b.example.com and
-    a.b.example.com, in that order. Existing challenge records are ignored, because they are
-    temporary.
+    For example, in an empty zone example.com, the result for a.b.example.com is [b.example.com,
+    a.b.example.com].
+
+    A name that exists only because of a challenge record counts as not existing, because the
+    challenge record will soon be deleted.
     """
     created: list[Name] = []
     for above in ancestors(name):
@@ -165,14 +167,18 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
     # by the format of the value.
     if not all(map(is_digest, values)):
         return (
-            "only dns-01 values (43 base64url characters) may be stored at that name. The "
+            "this tool stores only dns-01 values (43 base64url characters) at that name, and the "
             "requested TXT value has a different format"
         )
     texts = {record.content for record in zone_records.at(name, "TXT")}.union(values)
     size = sum(len(text.encode()) + RECORD_OVERHEAD_BYTES for text in texts)
-    if len(texts) > MAX_VALUES or size > MAX_RECORD_BYTES:
+    if len(texts) > MAX_VALUES:
         return (
-            f"that name would have {len(texts)} TXT values in total ({size:,} bytes). This tool "
-            f"allows at most {MAX_VALUES} values or {MAX_RECORD_BYTES:,} bytes at one name"
+            f"that name would have {len(texts)} TXT values in total, and the limit is {MAX_VALUES}"
+        )
+    if size > MAX_RECORD_BYTES:
+        return (
+            f"the TXT values at that name would take {size:,} bytes in total, and the limit is "
+            f"{MAX_RECORD_BYTES:,} bytes"
         )
     return None

@@ -152,8 +152,8 @@ def remove_entries(
             records += copies
         elif entry in unanswered:
             left[entry] = FreensError(
-                "One record might still appear later, because FreeNS did not answer the request "
-                "to create it."
+                "FreeNS did not answer an earlier request to create a record. That record was not "
+                "found during clean-up, but it might still appear later."
             )
         elif entry in stored:
             logger.warning(

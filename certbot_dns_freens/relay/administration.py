@@ -28,7 +28,7 @@ from ..freens.names import (
 )
 from ..freens.placement import Placer
 from ..times import timestamp
-from .decision import AccountSnapshot, Request, decide, foreign_alias_targets
+from .decision import AccountSnapshot, Request, decide, domains_of, foreign_alias_targets
 from .hosts_file import InvalidHostsFile, editing
 from .permissions import SUBTREE, CnameChain, Grant, Grants, describe, new_secret
 from .refusals import Refusal
@@ -109,8 +109,8 @@ def _merged(before: Grant, added: Grant) -> Grant:
     `before` holds the client's current permissions, and `added` holds the new domains. The client's
     secret does not change.
 
-    Each domain is stored together with the CNAME targets of its `_acme-challenge` name. If a domain
-    is added again, its stored targets are updated.
+    The permission for a domain includes the DNS name where its TXT record belongs. That name
+    changes if the user edits a CNAME record, so adding a domain again replaces its old permission.
     """
     sources = {chain[0] for chain in added.chains}
     kept = [chain for chain in before.chains if chain[0] not in sources]
@@ -141,8 +141,8 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
             raise FreensError(
                 f"Cannot grant the domain {show(name.parent())} to a host. The name "
                 f"{show(source)} matches a wildcard CNAME record that points to {show(target)}. "
-                "The CA validates other domains at that target too, so a host that could write "
-                "TXT records there could get their certificates.",
+                "The host would have to write its TXT records at that target, and could then get "
+                "certificates for every other domain that matches the wildcard.",
                 f"Add a CNAME record at {show(source)} itself, and point it at a name that no "
                 "other domain uses.",
             )
@@ -153,12 +153,13 @@ def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameCh
     """Find out where the challenge record for a new subdomain of `base` would be stored.
 
     The `grant` command uses this to test a permission that covers all subdomains of `base`. It
-    cannot test every subdomain, so this function invents one, such as any-new-name.example.com.
+    cannot test every subdomain, so this function invents one. If `base` is example.com, the
+    invented name is any-new-name.example.com. There are three cases:
 
-    Return a list with one item: the CNAME chain of that subdomain's `_acme-challenge` name.
-
-    If FreeNS hosts only a part of `base`, such as dev.example.com, return an empty list. If FreeNS
-    hosts no part of `base`, raise an error, because the relay could not create any of the records.
+    - If FreeNS hosts example.com, return a list with one item: the CNAME chain of the invented
+      name's challenge.
+    - If FreeNS hosts only a subdomain, such as dev.example.com, return an empty list.
+    - If FreeNS hosts neither, raise an error, because the relay could not create any records.
     """
     if account.zone_for(base):
         return [placer.place(challenge_name(below(base, "any-new-name"))).chain]
@@ -182,8 +183,8 @@ def _report_replacement(before: Grant, grant: Grant) -> None:
     if lost:
         logger.warning(
             "Because of --replace, host %s can no longer get certificates for %s. To undo this, "
-            "run `freens-acme grant` with --add, which keeps the host's other names and its "
-            "secret.",
+            "run `freens-acme grant` again for those names, with --add instead of --replace. The "
+            "host then keeps its other names and its new secret.",
             grant.host,
             ", ".join(lost),
         )
@@ -212,9 +213,9 @@ def _report_granted_names(grant: Grant, names: Names) -> None:
 
 
 def _names_within(grant: Grant, base: Name) -> list[str]:
-    """Return the domains of a relay client (`grant`) that overlap with the domain `base`.
+    """Return the domains in a relay client's permissions that lie within the domain `base`.
 
-    A domain overlaps in either of these cases:
+    A domain is included in either of these cases:
 
     - The domain is `base`, or a subdomain of `base`.
     - The domain's challenge record is stored under `base`, because of a CNAME record.
@@ -240,8 +241,8 @@ def _warn_about_overlaps(grant: Grant, other: Grant) -> None:
         for base in outer.subtrees:
             if names := ", ".join(_names_within(inner, base)):
                 logger.warning(
-                    f"Host {outer.host} can get certificates for {names}, which you granted to "
-                    f"host {inner.host}. The reason is that the grant of host {outer.host} covers "
+                    f"The grants of hosts {outer.host} and {inner.host} overlap, so both hosts can "
+                    f"get certificates for {names}. The grant of host {outer.host} covers "
                     f"{show(base)} and all its subdomains."
                 )
         # dns-01 validates example.com and *.example.com with the same TXT record.
@@ -285,10 +286,10 @@ def _warn_about_refusals(
         else:
             if alias := shared.get(chain[-1]):
                 logger.warning(
-                    f"Host {grant.host} can also get certificates for a domain that you did not "
-                    f"grant. The reason is that {show(alias)} is an alias (CNAME) of "
-                    f"{show(chain[-1])}, where the host can write TXT records. To prevent this, "
-                    "point that CNAME record at another name."
+                    f"Host {grant.host} can also get certificates for {domains_of(alias)}, which "
+                    f"you did not grant. The cause is the CNAME {show(alias)} -> "
+                    f"{show(chain[-1])}, because the host can write TXT records at its target. To "
+                    "prevent this, point that CNAME at another name."
                 )
 
 

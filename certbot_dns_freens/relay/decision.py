@@ -8,15 +8,14 @@ That name is normally `_acme-challenge.app.example.com`. If that name had a CNAM
 user granted the domain, the client writes at the CNAME target.
 
 A grant for a subtree, written as `**.example.com`, includes example.com and all of its subdomains.
-CNAME targets are an exception. Suppose that the client is not granted shop.org, and that
-`_acme-challenge.shop.org` is a CNAME to `_acme-challenge.app.example.com`. A TXT record at that
-target would validate shop.org too, so the relay refuses the record.
+But it does not include a name that another domain uses for its challenges. Suppose that the client
+is not granted shop.org, and that `_acme-challenge.shop.org` is a CNAME to
+`_acme-challenge.app.example.com`. A TXT record at that target would validate shop.org too, so the
+relay refuses the record.
 
-Wildcard DNS records are a special case. Suppose that a.example.com gets its address from
-`*.example.com`. Creating `_acme-challenge.a.example.com` would leave a.example.com without an
-address (RFC 4592). So the relay stores the TXT record at `*.example.com`, which also answers the
-CA's query. But a TXT record at the wildcard validates every domain that the wildcard matches, so
-the relay does this only for a client that is granted all of those domains.
+In some zones, a TXT record has to be stored at a wildcard DNS name such as `*.example.com`, as the
+module `freens.wildcards` explains. Such a record validates every domain that the wildcard matches,
+so the relay allows it only if the client is granted all of those domains.
 
 Nothing in this module uses the network. The caller collects the DNS data first.
 """
@@ -131,7 +130,7 @@ def decide(
         # A host prints only the start of the reason, so the commands to run go to the log.
         raise forbidden(
             f"The challenge record would stop {show(conflict.hosts[0])} from resolving through a "
-            "wildcard record. Give that host name its own addresses with `freens-acme set`. See "
+            "wildcard record. Give that domain its own addresses with `freens-acme set`. See "
             "the relay's log.",
             request.name,
             str(explain_wildcard_refusal(conflict, wildcard, reason)),
@@ -215,6 +214,16 @@ def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> dict[Name,
     return found
 
 
+def domains_of(alias: Name) -> str:
+    """Return text that says which domains use a CNAME record for their challenges.
+
+    `alias` is the name of the CNAME record. For _acme-challenge.example.com, the result is
+    "example.com". For *.example.com, the result is "subdomains of example.com".
+    """
+    domain = show(alias.parent())
+    return f"subdomains of {domain}" if alias.is_wild() else domain
+
+
 def visible_records(
     grant: Grant, zone: Zone, snapshot: AccountSnapshot, owned_records: Iterable[OwnedRecord]
 ) -> list[Record]:
@@ -223,10 +232,9 @@ def visible_records(
     The client sees the TXT records that it has created, and the CNAME and NS records that affect
     its domains.
 
-    In one case, the client also sees a wildcard record. Suppose that app.example.com gets its
-    address from *.example.com. The relay might have to refuse a challenge for app.example.com,
-    because the challenge record would stop the wildcard from applying (RFC 4592). The client needs
-    the wildcard record to explain that refusal to the user.
+    If the relay would refuse a challenge to protect a wildcard record, the client also sees that
+    wildcard, so that it can explain the refusal. For example, a challenge record below
+    app.example.com makes that name exist, so *.example.com would stop answering for it (RFC 4592).
     """
     zone_records = snapshot.zone_records(zone)
     shown = []
@@ -279,7 +287,7 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
     target = request.resolved_names.get(request.name)
     if not grant.covers_challenge(request.name):
         log_message = " ".join(
-            f"The CNAME or NS records of {show(source.parent())} have changed since that domain "
+            f"The CNAME or NS records of {show(source.parent())} were changed after the domain "
             f"was granted to the host. The CA now looks for the TXT record at {show(end)}. To "
             f"accept the change, run `{_grant_command(grant, source.parent())}`."
             for source, end in request.resolved_names.items()
@@ -297,8 +305,9 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
             f"To allow that, {RUN_GRANT}."
         )
         log_message = (
-            f"The requested name is a CNAME to {show(target)}, where the host may not write TXT "
-            f"records. To allow that, run `{_grant_command(grant, request.name.parent())}`."
+            f"The requested name is a CNAME to {show(target)}, where the host is not allowed to "
+            "write TXT records. To grant the domain together with its CNAME target, run "
+            f"`{_grant_command(grant, request.name.parent())}`."
         )
         raise forbidden(reason, request.name, log_message)
     if alias := foreign_alias_targets(grant, snapshot).get(target):
@@ -308,9 +317,9 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
             "server."
         )
         log_message = (
-            f"The TXT record would also validate another domain, because {show(alias)} is an "
-            f"alias (CNAME) of {show(target)}. Point that CNAME record at another name, or add the "
-            "other domain to the host's grant with `freens-acme grant --add`."
+            f"The TXT record would also let the host get certificates for {domains_of(alias)}, "
+            f"because of the CNAME {show(alias)} -> {show(target)}. Either point that CNAME at "
+            "another name, or extend the host's grant with `freens-acme grant --add`."
         )
         raise forbidden(reason, request.name, log_message)
     return target
@@ -336,8 +345,8 @@ def _wildcard_refusal_reason(
     base = wildcard.parent()
     if not grant.covers(base):
         return (
-            f"it would let host {grant.host} get certificates for every name under {show(base)}. "
-            "The host's grant does not allow that"
+            f"it would let host {grant.host} get certificates for every name under {show(base)}, "
+            "which is more than the host's grant allows"
         )
     zone_records = snapshot.zone_records(zone)
     for target, alias in foreign_alias_targets(grant, snapshot).items():
@@ -345,8 +354,7 @@ def _wildcard_refusal_reason(
             missing = names_created_by(zone_records, zone.name, target)
             if target == wildcard or (missing and missing[0].parent() == base):
                 return (
-                    f"it would let host {grant.host} get certificates for another domain. The "
-                    f"reason is that {show(alias)} is an alias (CNAME) of {show(target)}, which "
-                    "the wildcard also matches"
+                    f"it would let host {grant.host} get certificates for {domains_of(alias)}, "
+                    f"because of the CNAME {show(alias)} -> {show(target)}"
                 )
     return why_unusable(zone_records, wildcard, values)

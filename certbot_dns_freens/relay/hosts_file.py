@@ -10,9 +10,9 @@ allowed to get certificates for:
         example.org -> _acme-challenge.app.example.com
         **.preview.example.com
 
-The line with `->` is for a domain whose `_acme-challenge` name is a CNAME. The machine can write
-its TXT records only at the CNAME target that the line gives. `**.NAME` means NAME and all of its
-subdomains.
+The line with `->` is for a domain whose `_acme-challenge` name is a CNAME. For that domain, the
+machine can write TXT records only at the CNAME target that the line gives. `**.NAME` means NAME and
+all of its subdomains.
 
 Error messages never quote a line of the file, because the line might contain a secret.
 """
@@ -128,8 +128,8 @@ class HostsFile:
             grants = Grants(parse_grants(text, self.path))
         except InvalidHostsFile as error:
             logger.error(
-                "%s Until you fix the file, the relay uses the last valid version. You can still "
-                "revoke a host by deleting its secret from the invalid file.",
+                "%s Until you fix the file, the relay uses the last valid version, and ignores "
+                "your edits. The only exception is that a deleted secret stops working.",
                 error,
             )
             self.last_read = Grants(_grants_still_in(text, self.last_read))

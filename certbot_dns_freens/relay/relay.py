@@ -244,8 +244,8 @@ class HostRequest:
     def apply(self, changes: Sequence[Change]) -> None:
         """Add and remove TXT records in the given order.
 
-        The name, type and value of every change are checked first. If one change fails that check,
-        none of the changes is made.
+        First, every change is checked against the client's permissions, and must be a TXT record
+        with a dns-01 value. If one change fails this check, none of the changes is made.
         """
         for change in changes:
             check_change(self.grant, change)
@@ -263,10 +263,11 @@ class HostRequest:
         self._state.save()
 
     def _follow_cnames(self, name: Name) -> dict[Name, Name]:
-        """Return a dict of {`_acme-challenge` name: final CNAME target} for a client's request.
+        """Find the `_acme-challenge` names for a client's request, and follow their CNAME records.
 
         `name` is the DNS name in the request. Some clients send the `_acme-challenge` name, and
-        others send its CNAME target. Both give the same result, such as:
+        others send its CNAME target. In both cases, the result maps the `_acme-challenge` name to
+        its final target:
 
             {_acme-challenge.app.example.com: acme.example.com}
 

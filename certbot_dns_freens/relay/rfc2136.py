@@ -223,7 +223,8 @@ class Exchange:
         apex = self._relay.apex_of(question.name) if is_soa else None
         if apex is None:
             reason = (
-                "The relay answers only SOA queries, and only for names that are granted to a host."
+                "The relay does not answer this DNS query. It answers only queries for the SOA "
+                "record of a name that is granted to a host."
             )
             raise Refusal(HTTPStatus.FORBIDDEN, reason, question.name)
         response.flags |= dns.flags.AA

@@ -16,8 +16,8 @@ from ..freens.errors import Diagnosis
 class HostFinding(Finding):
     """A problem that affects several certificates, such as a bad API key or an error in cli.ini.
 
-    For such a problem, the `status` command does not suggest turning off a certificate's alerts.
-    The other certificates have the same problem, so the alerts would continue.
+    The `status` report normally explains how to turn off the alerts for a failing certificate. It
+    leaves that advice out for a shared problem, because the other certificates would still alert.
     """
 
 

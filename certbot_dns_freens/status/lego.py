@@ -55,8 +55,8 @@ def read_lego_certificates(
 
     The list starts with one description for each lego config file in `config_paths`.
 
-    The rest of the list describes the certificates that have no config file in `config_paths`. This
-    function finds them in each config file's LEGO_PATH and in `other_directories`.
+    The rest of the list describes any other certificates in the same LEGO_PATH directories, or in
+    `other_directories`.
     """
     collectors = {path: FindingCollector() for path in distinct_files(config_paths)}
     confs = {}
@@ -291,8 +291,9 @@ def _check_next_run(
         )
     if copies := outdated_copies(stored, order):
         problem = (
-            f"The file {copies[0]} holds an outdated copy of this certificate. The certificate had "
-            "that file name before DOMAINS was changed, so a server might still read the file."
+            f"The file {copies[0]} holds an outdated copy of this certificate. lego names its "
+            "files after the first domain in DOMAINS, and that domain has changed. A server might "
+            "still read the file with the old name."
         )
         collector.add(
             warning("renewal", problem, "To update the copy, run:", commands=renew_commands)

@@ -51,8 +51,8 @@ RELOAD_ADVICE = (
     "hook."
 )
 SWITCH_ADVICE = (
-    "Find the service that serves this certificate. Configure that service to use a certificate "
-    "that is renewed automatically, and then reload the service."
+    "Find the service that serves the overdue certificate. Configure that service to use a "
+    "certificate that is renewed automatically, and then reload the service."
 )
 
 
@@ -140,7 +140,7 @@ def _check_served_instead(
     Two kinds of served certificate are reported:
 
     1. An earlier version of `stored`. The server was not reloaded after a renewal.
-    2. A certificate that was not found on disk, and is overdue for renewal.
+    2. A certificate that matches none of the files on disk, and is overdue for renewal.
     """
     former_serials = {description.previous_serial}
     if others and description.archive:
@@ -160,7 +160,9 @@ def _check_served_instead(
     if overdue:
         yield failure(
             "served",
-            _describe(overdue, "serves another certificate for {}, which is overdue for renewal"),
+            _describe(
+                overdue, "serves a different certificate for {}, which is overdue for renewal"
+            ),
             SWITCH_ADVICE,
         )
 
@@ -220,7 +222,7 @@ def _check_host_limit(
                 f"{count} names in the DNS zone match {show(name)}. The served certificate was "
                 f"checked for only the first {MAX_HOSTS_PER_WILDCARD} names."
             )
-            remedy = f"To check another name, add `served = NAME` to {STATUS_INI}."
+            remedy = f"To check another name, add `served = HOST` to {STATUS_INI}."
             yield notice("served", problem, remedy)
 
 

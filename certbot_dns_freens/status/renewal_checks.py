@@ -121,15 +121,15 @@ def _has_no_domain_at_freens(description: CertificateDescription, placer: Placer
 
 
 def _downgrade_if_not_urgent(finding: Finding, description: CertificateDescription) -> Finding:
-    """Turn a temporary problem into a "notice", which does not alert the user, unless it is urgent.
+    """Lower the severity of a temporary problem, so that it does not alert the user.
 
-    An example of a temporary problem is a server that does not answer. The problem is urgent only
-    if both of these are true:
+    An example of a temporary problem is a server that does not answer. The result is a "notice",
+    which the daily check does not report.
 
-    - Its status is "failure". The status "warning" would mean only that a check could not run.
-    - The certificate's next renewal is at most a week away.
+    These findings are returned unchanged:
 
-    Urgent problems and permanent problems are returned unchanged.
+    - A permanent problem.
+    - A temporary "failure", if the certificate's next renewal is at most a week away.
     """
     certificate = description.certificate
     if not (finding.is_transient and certificate):
@@ -168,8 +168,8 @@ def _check_dates(description: CertificateDescription, certificate: Certificate) 
 def _settings(renewal: RenewalSettings) -> Settings:
     """Load the FreeNS settings for a certificate's next renewal.
 
-    An API key in the certificate's credentials file takes priority over a key in this process's
-    environment. This lets the `status` command notice when the key in the file has been revoked.
+    An API key in the certificate's credentials file takes priority over an API key in the
+    environment. This lets the `status` command notice when the API key in the file stops working.
     """
     if renewal.has_credentials_file:
         inherited = {name: text for name, text in os.environ.items() if name not in KEY_VARIABLES}

@@ -41,8 +41,9 @@ class Result(NamedTuple):
     def has_own_alert(self) -> bool:
         """Return True if this certificate has a problem that no other certificate shares.
 
-        Only then does the report explain how to turn off this certificate's alerts. With a shared
-        problem, such as a bad API key, the other certificates would keep raising the same alert.
+        If so, the report explains how to turn off the alerts for this certificate. That would not
+        help with a shared problem, such as a bad API key, because the other certificates would
+        still alert.
         """
         # If there is also a general failure, such as a rejected API key, return False. The user
         # should fix that failure first.

@@ -31,8 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--force",
         action="store_true",
-        help="order a new certificate even if renewal is not due, or if a safety check of "
-        "lego-renew refused the order. If no CONFIG is given, --force applies only to the "
+        help="order a new certificate even if renewal is not due, and skip the safety "
+        "checks that can refuse an order. If no CONFIG is given, --force applies only to the "
         f"certificate that {DEFAULT_CONFIG_FILE} describes",
     )
     parser.add_argument(

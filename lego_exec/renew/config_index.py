@@ -79,7 +79,7 @@ class ConfigIndex:
             )
 
     def is_unindexed_config(self, identity: str) -> bool:
-        """Return True if a config file exists, but this run of `lego-renew` has not read it.
+        """Return True if the given config file exists, but this run has not read it.
 
         Such a file might still be in use, for example by a separate cron job. The argument
         `identity` is the file's path, with all symlinks resolved.

@@ -91,9 +91,8 @@ def decide(
         _check_safe_to_replace(stored)
         if obstacle:
             problem = (
-                "lego-renew will not order a certificate, because lego cannot reuse the private "
-                f"key as --reuse-key requests. {obstacle} The flag is set in {conf.path}, and the "
-                f"key is {keys[0]}."
+                f"lego-renew will not order a certificate. The config file {conf.path} sets "
+                f"--reuse-key, but lego cannot reuse the private key {keys[0]}. {obstacle}"
             )
             raise _refusal(conf, problem, "To get a certificate with a new key")
     return Order(need, change, key_type, bool(keys) and not obstacle, extra_formats)
@@ -104,8 +103,8 @@ def with_renewal_window(
 ) -> tuple[Certificate, Diagnosis | None]:
     """Work out when a certificate is due for renewal, according to lego's --days flag.
 
-    Return a pair: a `Certificate` object whose `window` attribute reflects the flag, and a warning
-    or None. For example, with --days 20, renewal is due 20 days before expiry.
+    Return (certificate, warning). For example, with --days 20, the returned `Certificate` object
+    has a renewal window of 20 days, and the warning is None.
 
     If --days is so large that renewal would always be due, ignore the flag and return a warning.
     """
@@ -116,19 +115,20 @@ def with_renewal_window(
     if not custom.is_always_due:
         return custom, None
     return certificate, Diagnosis(
-        f"--days {days} in {conf.path} is too large for the lifetime of this certificate, so the "
-        "certificate would be renewed on every run. The default renewal window is used instead.",
+        f"The flag --days {days} in {conf.path} asks for renewal {days} days before expiry. The "
+        "lifetime of this certificate is so short that it would be renewed on every run. The "
+        "default renewal window is used instead.",
         "Remove --days (or --renew-days) from LEGO_FLAGS.",
     )
 
 
 def outdated_copies(stored: StoredCertificate, order: Order) -> list[Path]:
-    """Return the paths of any extra copies of a certificate that are outdated.
+    """Return the paths of a certificate's outdated copies.
 
     lego names its files after the first domain in DOMAINS. Suppose that the user changes that
-    domain from old.example.com to new.example.com. lego then writes new.example.com.crt, and
-    `lego-renew` copies that file to old.example.com.crt. The copy is outdated if it holds a
-    different certificate, or if its private key does not match.
+    domain from old.example.com to new.example.com. A server might still read old.example.com.crt,
+    so `lego-renew` keeps a copy of the new certificate in that file. The copy is outdated if it
+    holds a different certificate, or if its private key does not match.
 
     Return an empty list if the certificate is about to be renewed, because the renewal replaces
     every copy anyway.
@@ -162,8 +162,8 @@ def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
     """Build the error that says that RELOAD_HOOK moved or changed the certificate's files."""
     problem = (
         f"RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} or its private "
-        "key. The hook might do the same to a new certificate, so lego-renew will not order one "
-        "before the usual renewal date."
+        "key. lego-renew would normally order a replacement now, but the hook might move or change "
+        "that one too. So lego-renew will wait until the usual renewal date."
     )
     remedy = (
         f"Change RELOAD_HOOK in {stored.conf.path} so that it copies the files and leaves the "
@@ -252,11 +252,13 @@ def _why_key_cannot_be_reused(
     request. `lego_flags` holds the flags that the installed lego supports.
     """
     if not stored.has_pair:
-        return "The certificate for that key is missing or damaged."
+        return (
+            "To reuse a key, lego needs the certificate for that key, which is missing or damaged."
+        )
     if others := [key for key in keys if not is_valid_key_pair(stored.file(".crt"), key)]:
         return f"The renewal would overwrite a different private key, {others[0]}."
     if key_type != stored.record.key_type:
-        return "The existing key is not of the type that --key-type requests."
+        return "The key has a different type than the one in --key-type."
     if LEGO_5_FLAG not in lego_flags and not account_directories(stored.conf):
         return (
             "lego 4 always creates a new certificate key when it registers an ACME account, and "

@@ -7,7 +7,7 @@ so `lego-renew` must be careful about overwriting them. The rules are:
 
 1. --pem and --pfx in the config file turn a format on. --pem=false and --pfx=false turn it off.
 2. If the config file does not mention --pem, an existing .pem file is updated only if lego wrote
-   it. Such a file is recognized by its content: the .crt file, followed by the .key file.
+   it. lego's .pem file is recognized by its content, which is the .crt and .key files joined.
 3. An existing file without a private key is never overwritten. That file might be world-readable,
    and the new content would include the key.
 4. A .pfx file is written only if the config file has --pfx. If the existing file has a custom
@@ -152,7 +152,7 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
             problem = f"{path} is missing, although LEGO_FLAGS has --{name}."
             other_fixes = [
                 "If your own script moves the file on purpose, run that script from RELOAD_HOOK. "
-                "When RELOAD_HOOK is set, lego-renew assumes that the hook has moved the file."
+                "lego-renew then stops reporting the missing file."
             ]
         else:
             continue
@@ -160,20 +160,18 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
 
 
 def _with_advice(
-    conf: LegoConf, name: str, problem: str, fix: str, other_fixes: list[str]
+    conf: LegoConf, name: str, problem: str, first_step: str, other_fixes: list[str]
 ) -> Diagnosis:
     """Return a message that describes a `problem` with a .pem or .pfx file, and how to solve it.
 
-    The message has a numbered list of fixes to choose from. The user can always make `lego-renew`
-    ignore the file, or ask for a new file.
+    The message has a numbered list of choices. The list starts with `other_fixes`. It always ends
+    with two standard choices: ignore the file, or get a new file.
 
-    - `name`: the format, "pem" or "pfx".
-    - `fix`: what the user must do before a new file can be written, such as "fix or delete the
-      symlink". This is an empty string if nothing is needed.
-    - `other_fixes`: more choices to put at the top of the list.
+    `name` is the format, "pem" or "pfx". `first_step` is anything that the user must do before a
+    new file can be written, such as "fix or delete the symlink".
     """
     ignore = f"To make lego-renew ignore .{name} files, put --{name}=false in LEGO_FLAGS."
-    first = f"first {fix}, and then " if fix else ""
+    first = f"first {first_step}, and then " if first_step else ""
     if name in conf.extra_formats:
         update = f"To get a new .{name} file, {first}renew the certificate with:"
         commands = [conf.force_command]
@@ -269,9 +267,10 @@ def _why_pfx_cannot_be_written(
     """
     if pfx_format != DEFAULT_PFX_FORMAT and pfx_format not in lego_flags:
         return Obstacle(
-            f"The file needs the encryption format --pfx.format {pfx_format}, which the installed "
-            "lego does not support.",
-            f"install a newer lego or put --pfx.format {DEFAULT_PFX_FORMAT} in LEGO_FLAGS",
+            f"The file's encryption format is {pfx_format}, which the installed lego does not "
+            "support.",
+            "install a newer lego or switch to an older format (put --pfx.format "
+            f"{DEFAULT_PFX_FORMAT} in LEGO_FLAGS)",
         )
     if any(ord(character) > 0xFFFF for character in conf.pfx_password):
         return Obstacle(

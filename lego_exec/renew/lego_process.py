@@ -2,9 +2,9 @@
 
 Since version 4.21, lego sleeps for as long as the CA's `Retry-After` header says. After a rate
 limit, this sleep can last for days, and would delay the renewal of all other certificates. To
-prevent that delay, lego is killed when it has made no progress for too long. Either of these counts
-as progress: lego prints something that is not a retry message, or lego is running the `lego-freens`
-script.
+prevent that delay, lego is killed when it has made no progress for too long. lego is making
+progress whenever it prints something other than a retry message, and while it is running the
+`lego-freens` script.
 """
 
 from __future__ import annotations

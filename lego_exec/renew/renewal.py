@@ -98,8 +98,8 @@ def _reload(stored: StoredCertificate, config_index: ConfigIndex) -> None:
 
     Some hooks move the certificate or its key to another directory. Every run of `lego-renew` would
     then find no certificate and order a new one, which the hook would move away again. So if the
-    files have changed, this function raises an error. It also saves the normal renewal date, and
-    later runs wait for that date even though the files are missing.
+    files have changed, this function raises an error, and tells later runs not to order a
+    replacement before the normal renewal date.
     """
     if stored.record.is_reloaded or not (stored.certificate and stored.has_pair):
         return

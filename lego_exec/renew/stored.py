@@ -156,8 +156,8 @@ def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]
     """Load the certificates in LEGO_PATH that belong to this config file.
 
     lego names a certificate's files after the first domain in DOMAINS. If the user has changed that
-    domain, there can be files with both the current name and a previous name. The returned list
-    starts with the certificate that has the current name.
+    domain, there can be two certificates: one with the new file name, and one with the old. The
+    returned list starts with the certificate that has the new file name.
 
     If there is no certificate yet, the list has one item, whose `certificate` is None.
     """
@@ -188,11 +188,11 @@ def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]
 def _is_under_earlier_main_domain(
     conf: LegoConf, other: _StoredFiles, current: _StoredFiles
 ) -> bool:
-    """Return True if `other` is this config file's certificate, stored under a previous file name.
+    """Return True if the files in `other` belong to the config file `conf`, but have an old name.
 
     lego names its files after the first domain in DOMAINS. Suppose that the user changes that
-    domain from old.example.com to new.example.com in the config file `conf`. If `current` is
-    new.example.com.crt and `other` is old.example.com.crt, the result is True.
+    domain from old.example.com to new.example.com. If `current` is new.example.com.crt and `other`
+    is old.example.com.crt, the result is True.
     """
     record = other.record
     if record.first == conf.stem:
@@ -248,8 +248,7 @@ def _completed_record(conf: LegoConf, files: _StoredFiles) -> IssuanceRecord:
 def _can_take_over(conf: LegoConf, path: Path) -> bool:
     """Return True if `lego-renew` can update an existing .pem or .pfx file at future renewals.
 
-    Return False if the file is missing, or if it is a .pfx file that needs a password that is not
-    in the config file.
+    Return False if the file is missing, or if it is a .pfx file with an unknown password.
     """
     return os.path.exists(path) and not has_unknown_password(conf, path)
 

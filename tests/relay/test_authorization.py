@@ -50,7 +50,7 @@ def test_forbidden_changes_are_refused_and_never_reach_freens(lab, relay, protoc
         "not a dns-01 digest.": (True, NAME, f"{VALUE}x"),
         "a record that it did not create": (False, NAME, OTHER),
         "a record that it did not create.": (False, NAME, THIRD),
-        f"of m.{ZONE} have changed since that domain was granted": (
+        f"of m.{ZONE} were changed after the domain was granted": (
             True,
             f"_acme-challenge.m.{ZONE}",
             VALUE,

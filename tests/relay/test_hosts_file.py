@@ -142,8 +142,8 @@ def test_grant_warning_names_the_ungranted_domain_that_shares_the_record(lab, st
     lab.account.add(ZONE, f"_acme-challenge.shop CNAME {NAME}")
     lab.publish()
     warning = (
-        "Host web1 can also get certificates for a domain that you did not grant. The reason is "
-        f"that _acme-challenge.shop.{ZONE} is an alias (CNAME) of {NAME},"
+        f"Host web1 can also get certificates for shop.{ZONE}, which you did not grant. The cause "
+        f"is the CNAME _acme-challenge.shop.{ZONE} -> {NAME},"
     )
     assert warning in stopped_relay.grant("web1", ZONE)
 

@@ -128,16 +128,25 @@ def test_host_with_a_long_name_can_print_the_whole_grant_command(records, asked,
     [
         (["%.m CNAME moved"], "%.m", "run `freens-acme grant web1 m.z.test --add`."),
         (["%.a.p CNAME www"], "%.a.p", "run `freens-acme grant web1 a.p.z.test --add`."),
-        (["%.shop CNAME %.a.p"], "%.a.p", "because _acme-challenge.shop.z.test is an alias"),
+        (
+            ["%.shop CNAME %.a.p"],
+            "%.a.p",
+            "for shop.z.test, because of the CNAME _acme-challenge.shop.z.test ->",
+        ),
         (
             ["%.shop CNAME hop", "hop CNAME %.a.p"],
             "%.a.p",
-            "because _acme-challenge.shop.z.test is an alias",
+            "for shop.z.test, because of the CNAME _acme-challenge.shop.z.test ->",
         ),
         (
             ["*.p A 1", "%.shop CNAME lb.p"],
             "%.a.p",
-            "_acme-challenge.shop.z.test is an alias (CNAME) of lb.p.z.test",
+            "for shop.z.test, because of the CNAME _acme-challenge.shop.z.test -> lb.p.z.test",
+        ),
+        (
+            ["*.p A 1", "*.shop CNAME lb.p"],
+            "%.a.p",
+            "for subdomains of shop.z.test, because of the CNAME *.shop.z.test -> lb.p.z.test",
         ),
     ],
 )

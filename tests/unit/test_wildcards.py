@@ -82,8 +82,8 @@ def test_all_challenges_at_a_wildcard_are_refused_if_it_is_full_or_a_cname(recor
 def test_value_that_is_not_a_dns_01_digest_is_refused_at_a_wildcard():
     [refusal] = wildcard_refusals({place("%.app", ["* A 1"]): ["v=spf1"]}).values()
     assert refusal.problem.endswith(
-        "(43 base64url characters) may be stored at that name. The requested TXT value has a "
-        "different format."
+        "(43 base64url characters) at that name, and the requested TXT value has a different "
+        "format."
     )
 
 
@@ -100,11 +100,11 @@ def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
 @pytest.mark.parametrize(
     ("fallback_name", "route", "role"),
     [
-        ("*", "from the wildcard *.z.test. A record", "A TXT record at *.z.test would answer"),
+        ("*", "through the wildcard *.z.test. A record", "a TXT record at *.z.test itself, is not"),
         (
             "lb",
-            "from the wildcard *.z.test, which is a CNAME to lb.z.test.",
-            "A TXT record at lb.z.test (the wildcard's CNAME target) would answer",
+            "through the wildcard *.z.test, which is a CNAME to lb.z.test.",
+            "a TXT record at the wildcard's CNAME target lb.z.test, is not",
         ),
     ],
 )

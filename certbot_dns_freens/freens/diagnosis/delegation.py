@@ -103,7 +103,7 @@ def check_delegation(zone_delegation: Delegation) -> Finding:
             f"{names_of(zone_delegation.foreign)}, which is not FreeNS. If the CA queries that "
             "server, it will not find the challenge.",
             f"Copy any missing records of the zone to FreeNS. {where_to_change(zone_cut)}, "
-            f"remove the other NS records of {show(zone_cut.name)}, so that only these remain:",
+            f"change the NS records of {show(zone_cut.name)}, so that only these remain:",
             delegation_records(zone_cut.name),
         )
     if len(zone_cut.servers) < len(FREENS_SERVERS):

@@ -40,8 +40,8 @@ def check_leftovers(
     - `zone_records`: all records of the zone.
     - `existing`: the old challenge records of the domain that is being checked.
     - `ttl`: the configured TTL of challenge records.
-    - `is_fallback_name`: True if those records are stored at a wildcard DNS name, such as
-      *.example.com, or at its CNAME target. The warning then suggests `freens-acme sweep` for them.
+    - `is_fallback_name`: True if the plugin cannot use the domain's `_acme-challenge` name, and
+      falls back to a wildcard DNS name or its CNAME target. See the module `freens.wildcards`.
     - `credentials`: the path of the credentials file, to show in the commands.
     """
     sweepable = zone_records.leftovers(ttl)
@@ -105,16 +105,16 @@ def _removal_advice(
     commands = []
     if kept := [each for each in for_sweep if not each.is_sweepable_challenge(ttl)]:
         sentences.append(
-            f"You might have added the record at {show(kept[0].name)} yourself, so the `sweep` "
-            "command below will not delete it. Instead, `sweep` will show you how to delete it."
+            f"The leftover record at {show(kept[0].name)} might be one that you added yourself. "
+            "For safety, `sweep` does not delete such a record, but prints a command that does."
         )
     if for_sweep:
         commands.append(sweep_command(for_sweep[0].zone.name, credentials))
     if at_alias_target:
         sentences.append(
-            "Because of a CNAME record, challenges are stored at "
-            f"{show(at_alias_target[0].name)}, where you might have TXT records of your own. Each "
-            "command below deletes one TXT value. Skip any value that you added yourself."
+            f"The records at the CNAME target {show(at_alias_target[0].name)} look like "
+            "challenges, but you might have added some of them yourself. Each command below "
+            "deletes one TXT value. Skip any value that is your own."
         )
         commands += dict.fromkeys(removal_command(each, credentials) for each in at_alias_target)
     sentences.append("To clean up, wait until no certificate is being issued, and then run:")

@@ -109,10 +109,10 @@ def explain_undelegated(
         problem = f"The zone {name} is delegated to {servers}, not to FreeNS."
         if alias and is_registry(zone_cut.parent_name) and not lookup.error:
             remedy = (
-                "You could move the whole domain to FreeNS, by copying all its records and then "
-                f"setting its name servers to {names_of(FREENS_SERVERS)} at the registrar. But a "
-                "missed record would break its website or mail. A safer fix is to move only the "
-                f"challenges. {alias.remedy}"
+                "There are two ways to fix this. The risky way is to copy all the domain's records "
+                f"to FreeNS, and set its name servers to {names_of(FREENS_SERVERS)} at the "
+                "registrar. A missed record would break the domain's website or mail. The safer "
+                f"way is to move only the challenges. {alias.remedy}"
             )
             return Diagnosis(problem, remedy, alias.records)
         return Diagnosis(
@@ -185,8 +185,9 @@ def extend_chain(chain: Sequence[Name], target: Name) -> tuple[Name, ...]:
 def cname_lookup_failed(lookup: Lookup, account: str, cause: FreensError) -> Unanswered:
     """Build the error for an `_acme-challenge` name whose CNAME record could not be looked up.
 
-    The name is outside the user's FreeNS zones, so it can be used only if it is a CNAME. Two
-    attempts to find out have failed: an iterative lookup, and a query to the local resolver.
+    The name is outside the user's FreeNS zones, so validation can work only if the name is a CNAME
+    that points into one of those zones. The CNAME was looked up twice without success: with an
+    iterative lookup, and then through the local resolver.
 
     - `lookup`: the result of the iterative lookup.
     - `account`: a phrase for the message, such as "any zone of your FreeNS account".
@@ -216,16 +217,17 @@ def _explain_delegated_subzone(facts: MisplacedName) -> Diagnosis:
     )
     problem = (
         f"The name {show(name)} is not served by your FreeNS account, because the zone "
-        f"{show(ns_record.zone.name)} delegates {show(ns_record.name)} to a separate zone. That "
-        "zone may be at another DNS provider or in another FreeNS account. The delegation is "
+        f"{show(ns_record.zone.name)} delegates {show(ns_record.name)} to a separate zone, with "
         f"`{records}`."
     )
     if facts.lookup.error and not facts.lookup.port_53_blocked:
         problem += f" The delegation does not work: {facts.lookup.error}."
-    elif not is_challenge_name(ns_record.name):
-        # Deleting the NS records would take a working subzone offline.
-        alias = _suggest_alias(facts)
-        return Diagnosis(problem, alias.remedy, alias.records)
+    else:
+        problem += " That zone may be at another DNS provider or in another FreeNS account."
+        if not is_challenge_name(ns_record.name):
+            # Deleting the NS records would take a working subzone offline.
+            alias = _suggest_alias(facts)
+            return Diagnosis(problem, alias.remedy, alias.records)
     return Diagnosis(
         problem, "If nothing else needs the delegation, delete that NS record in FreeNS."
     )
@@ -298,8 +300,8 @@ def _suggest_alias(facts: MisplacedName) -> Diagnosis:
         )
         records = delegation_records(target_zone)
     steps.append(
-        f"At the DNS provider of {domain}, {action}. It sends the CA to a name that combines your "
-        f"domain with your FreeNS zone {show(target_zone)}."
+        f"At the DNS provider of {domain}, {action}. The CA will then look for the TXT record in "
+        f"your FreeNS zone {show(target_zone)}."
     )
     records.append(f"{source} CNAME {CHALLENGE_LABEL}.{domain}.{target_zone}")
     remedy = steps[0]

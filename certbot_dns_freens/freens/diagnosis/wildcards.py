@@ -18,8 +18,6 @@ from ..records import ADDRESS_TYPES, Record, record_line
 from ..wildcards import WildcardConflict
 from .leftovers import sweep_command
 
-WILDCARD_RULE = "a wildcard does not apply to a name that has records below it"
-
 
 def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str) -> Diagnosis:
     """Build the error for a challenge record that cannot be created without causing an outage.
@@ -35,13 +33,10 @@ def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str
     - `name`: where the workaround would have stored the TXT record.
     - `reason`: why the record cannot be stored there.
     """
-    place = show(name)
-    if name != conflict.wildcard:
-        place += " (the wildcard's CNAME target)"
     problem = (
-        f"Cannot create the TXT record {show(conflict.name)}, because that would "
-        f"{_describe_outage(conflict)} A TXT record at {place} would answer the CA's query too, "
-        f"but {reason}."
+        f"Cannot create the TXT record {show(conflict.name)}. {_describe_outage(conflict)} The "
+        f"usual workaround, a TXT record at {_describe_place(conflict, name)}, is not possible "
+        f"either: {reason}."
     )
     return explain_wildcard_failure(conflict, problem)
 
@@ -89,10 +84,11 @@ def explain_wildcard_outage(conflict: WildcardConflict, zone: Name) -> Diagnosis
             commands=[sweep_command(zone)],
         )
     problem = (
-        f"The TXT record {show(conflict.name)} will {_describe_outage(conflict)} The outage can "
-        "last up to an hour."
+        f"The challenge needs the TXT record {show(conflict.name)}. "
+        f"{_describe_outage(conflict, verb='will')} The outage can last up to an hour."
     )
-    return with_records(problem, "To prevent the outage, add these records:", conflict.copies)
+    remedy = "To prevent the outage, give those names their own copies of the wildcard's records:"
+    return with_records(problem, remedy, conflict.copies)
 
 
 def with_records(problem: str, remedy: str, records: Iterable[Record]) -> Diagnosis:
@@ -118,17 +114,18 @@ def with_records(problem: str, remedy: str, records: Iterable[Record]) -> Diagno
 def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str) -> Diagnosis:
     """Build the error for a TXT record that FreeNS failed to create at a wildcard DNS name.
 
-    The plugin sometimes stores a challenge's TXT record at a name such as *.example.com, or at the
-    CNAME target of that name. The module `freens.wildcards` explains why.
+    Suppose that app.example.com gets its address from *.example.com. A record at
+    _acme-challenge.app.example.com would make the name app.example.com exist, so the wildcard would
+    stop answering for it (RFC 4592). The usual workaround is to store the TXT record at
+    *.example.com itself. Call this function if the API rejects that record.
 
-    - `conflict`: describes the domain that a normal `_acme-challenge` record would take offline.
+    - `conflict`: describes the domain that would stop resolving.
     - `name`: where the plugin tried to create the record.
     - `cause`: the error from the FreeNS API.
     """
     problem = (
-        f"Cannot create a TXT record at {show(name)}. {cause} The record was meant to answer the "
-        f"CA's query for {show(conflict.name)}. A record at that name itself would "
-        f"{_describe_outage(conflict)}"
+        f"Cannot create the TXT record {show(conflict.name)}. {_describe_outage(conflict)} The "
+        f"usual workaround, a TXT record at {_describe_place(conflict, name)}, has failed. {cause}"
     )
     return explain_wildcard_failure(conflict, problem)
 
@@ -142,19 +139,28 @@ def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> 
     at a "fallback name", normally *.example.com itself. The CA still finds the record, because the
     wildcard answers its query for the `_acme-challenge` name.
     """
+    host = show(conflict.hosts[0])
     wildcard = f"the wildcard {show(conflict.wildcard)}"
     if fallback_name != conflict.wildcard:
         wildcard += f", which is a CNAME to {show(fallback_name)}"
     return (
-        f"The CA looks up {show(conflict.name)}, and gets its answer from {wildcard}. A record at "
-        f"the _acme-challenge name would stop {show(conflict.hosts[0])} from resolving, because "
-        f"{WILDCARD_RULE}."
+        f"This avoids an outage. {host} resolves only through {wildcard}. A record at the usual "
+        f"name would stop the wildcard from answering for {host} (RFC 4592). The CA still finds "
+        "the TXT value, because the wildcard also answers the CA's query."
     )
 
 
-def _describe_outage(conflict: WildcardConflict) -> str:
-    """Return text that starts "stop app.example.com and its subdomains from resolving"."""
+def _describe_outage(conflict: WildcardConflict, verb: str = "would") -> str:
+    """Return sentences that explain why a TXT record would take a domain offline."""
+    host = show(conflict.hosts[0])
     return (
-        f"stop {show(conflict.hosts[0])} and its subdomains from resolving. They depend on the "
-        f"wildcard {show(conflict.wildcard)}, and {WILDCARD_RULE}."
+        f"That record {verb} stop {host} and its subdomains from resolving. They depend on the "
+        f"wildcard {show(conflict.wildcard)}, which stops answering for them as soon as any record "
+        f"exists below {host} (RFC 4592)."
     )
+
+
+def _describe_place(conflict: WildcardConflict, name: Name) -> str:
+    if name == conflict.wildcard:
+        return f"{show(name)} itself"
+    return f"the wildcard's CNAME target {show(name)}"

@@ -44,9 +44,8 @@ class Layout:
     def is_archive_of_another_certificate(self, archive: Path, cert: Path) -> bool:
         """Return True if a different certbot certificate already uses the directory `archive`.
 
-        `cert` is the path of this certificate's cert.pem, such as `live/shop/cert.pem`. For
-        example, the result is True if `archive` is `archive/blog`, and `live/blog/cert.pem` points
-        into it.
+        `cert` is the path of this certificate's cert.pem. The directory is in use if any other
+        cert.pem is a symlink to a file in it.
 
         Two certificates must not share an archive directory. certbot would mistake the new files of
         one certificate for a new version of the other.

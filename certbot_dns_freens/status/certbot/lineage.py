@@ -103,10 +103,10 @@ class Lineage:
         return self.overrides[name].path if name in self.overrides else self.path
 
     def mark_if_shared(self, name: str, finding: Finding) -> Finding:
-        """Mark a problem as affecting all certificates, if its cause is an option in cli.ini.
+        """Mark a check result as affecting all certificates, if an option in cli.ini caused it.
 
-        `finding` is the problem, and `name` is the certbot option that causes it. If cli.ini sets
-        that option, return a marked copy of `finding`. If not, return `finding` unchanged.
+        `name` is the certbot option that caused `finding`. If cli.ini does not set that option,
+        return `finding` unchanged.
         """
         return host_finding(finding) if name in self.overrides else finding
 

@@ -106,8 +106,8 @@ def _one_lineage_per_certificate(
     """Yield the renewal configuration of each certificate, skipping duplicate files.
 
     Several renewal configuration files can refer to the same certificate, such as site.conf and its
-    backup site-old.conf. In that case, only one is used. A file is preferred if its archive
-    directory matches the symlinks in `live/`, because certbot needs that to renew the certificate.
+    backup site-old.conf. In that case, only the best file is used. The nested function `rank` lists
+    the criteria.
     """
 
     def rank(lineage: Lineage) -> tuple[bool, bool, bool, bool]:

@@ -15,7 +15,7 @@ from ...lab.world import ZONE
 from ..common import VALUE
 
 STAR, OLD, NEW = f"*.{ZONE}", ["192.0.2.1", "192.0.2.2"], ["198.51.100.1", "198.51.100.2"]
-HAS_COPY = "a copy of the addresses"
+HAS_COPY = "a copy of the addresses from the wildcard"
 
 
 @pytest.fixture
@@ -235,7 +235,7 @@ def test_command_for_parent_name_repeats_options_and_mentions_other_type(lab, ho
 )
 def test_set_suggests_no_command_when_name_already_has_new_address(host, star, name, addresses):
     output = acme(host, "set", f"{name}.{ZONE}", "A", *addresses).ends(
-        0, f"gives b.{ZONE} {HAS_COPY}", f"that it gets from the wildcard {STAR}."
+        0, f"gives b.{ZONE} {HAS_COPY}", f"stops the wildcard {STAR} from answering for b.{ZONE}"
     )
     assert suggested_commands(output) == []
 

@@ -185,7 +185,11 @@ def _requires_auth_hints(host):
 @pytest.mark.parametrize(
     ("limit", "lag", "hint"),
     [
-        ("180", 0, "this, set a minimum wait of 60 seconds with dns_freens_min_wait in /"),
+        (
+            "180",
+            0,
+            "set a minimum wait of 60 seconds before validation, with dns_freens_min_wait in /",
+        ),
         ("0", NEVER, "timeout is 0. Raise the timeout with the certbot option --dns-freens-prop"),
     ],
 )

@@ -134,8 +134,8 @@ def expired_domain_outside_the_account(lab):
 def domain_at_another_provider(lab):
     lab.account.add_zone("example.com", served=False)
     phrases = [
-        "A safer fix is to move only the challenges",
-        "by copying all its records and then",
+        "The safer way is to move only the challenges",
+        "The risky way is to copy all the domain's records to FreeNS, and set",
         "at the registrar",
     ]
     return Case(phrases, replace_in(lab.registrar["example.com."]), "example.com")
@@ -284,7 +284,7 @@ def test_check_warns_about_one_nonexistent_name_server(lab, host):
     lab.delegate(ZONE, [FREENS[0], NONEXISTENT_SERVERS[1]])
     lab.publish()
     [found] = check(host, ZONE, 0)
-    assert "ns2.freens.ru, which does not exist" in found["message"]
+    assert "ns2.freens.ru, does not exist" in found["message"]
     host.present(f"_acme-challenge.{ZONE}", VALUE).ends(0, "has no address", "Continuing, because")
     replace_in(lab.registrar["example.com."])(found["records"])
     delete_records(lab, "TXT")

@@ -160,8 +160,8 @@ def test_a_subzone_delegated_out_of_the_account_is_refused(lab, host, server):
         lab,
         host,
         f"_acme-challenge.sub.{ZONE}",
-        f"delegates sub.{ZONE} to a separate zone. That zone may be at another DNS provider",
-        f"The delegation is `sub.{ZONE}. NS",
+        f"delegates sub.{ZONE} to a separate zone, with `sub.{ZONE}. NS",
+        "That zone may be at another DNS provider",
     )
 
 

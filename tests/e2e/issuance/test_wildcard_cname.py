@@ -144,7 +144,9 @@ def test_users_records_at_the_target_are_kept_and_count_towards_the_size_limit(l
     host.command("freens-acme", "sweep").ends(0, "Found no challenge records")
     lab.account.add(ZONE, *(f"@ TXT {value}" for value in digests(62)))
     host.present(AT_WWW, VALUE).ends(
-        1, f"A TXT record at {ZONE} (the wildcard's", "that name would have 65 TXT values in total"
+        1,
+        f"the wildcard's CNAME target {ZONE}, is not",
+        "that name would have 65 TXT values in total",
     )
     assert lab.api.calls("POST") == []
 

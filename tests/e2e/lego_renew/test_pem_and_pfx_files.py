@@ -157,7 +157,7 @@ def test_pfx_keeps_its_format_or_is_reported_when_lego_lacks_that_format(lab, ho
     else:
         export = file(host, ".pfx").read_bytes()
         run(lab, host, "--force").ends(
-            1, "format --pfx.format SHA256, which the installed lego does not support"
+            1, "format is SHA256, which the installed lego does not support"
         )
         assert (reloads(host), file(host, ".pfx").read_bytes()) == (1, export)
         configure(host, ZONE, "LEGO_FLAGS='--pfx --pfx.format RC2'")
@@ -174,7 +174,7 @@ def test_unsupported_pfx_settings_do_not_stop_issuance_or_repeat_order(lab, host
     phrases = (
         []
         if is_made
-        else ["--pfx.format PBMAC1, which the installed lego" if "PBMAC1" in flags else "emoji"]
+        else ["format is PBMAC1, which the installed lego" if "PBMAC1" in flags else "emoji"]
     )
     for _ in range(2):
         run(lab, host).ends(len(phrases), *phrases)
@@ -274,7 +274,7 @@ def test_hook_that_reencrypts_the_pfx_keeps_working_with_the_suggested_format(la
         os.utime(file(host, ".pfx"), (1, 1))  # Make the file older than the next certificate.
         run(lab, host, "--force").ends(
             1,
-            "format --pfx.format SHA256, which the installed lego does not support",
+            "format is SHA256, which the installed lego does not support",
             "put --pfx.format RC2 in",
         )
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2' {hook}")

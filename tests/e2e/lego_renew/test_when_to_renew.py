@@ -158,7 +158,7 @@ def test_days_flag_as_long_as_lifetime_is_ignored_with_warning(host, issues):
     assert issues()
     configure(host, ZONE, 'LEGO_FLAGS="--days 45"')
     age(host, 45, 44)
-    renew(host).ends(0, "warning: --days", "default renewal window")
+    renew(host).ends(0, "warning: The flag --days", "default renewal window")
     status(host, "-q").ends(0, "default renewal window")
     assert reloads(host) == 1
 

@@ -182,7 +182,7 @@ def certificates_with_dns_faults(lab, host):
         "already has 10 TXT records": [f"_acme-challenge.www TXT {each}" for each in digests(10)],
         "Check the zone in your FreeNS account": [],
         "only one name server, a.freens.ru": [],
-        "which does not exist": [],
+        "ns1.freens.ru, does not exist": [],
         "which is not FreeNS": [],
         "has a DS record": [],
         "do not serve that zone": [],
@@ -197,7 +197,7 @@ def certificates_with_dns_faults(lab, host):
     lab.registrar["example.net."] += ['platform CAA 0 issue "other.test"', "loop CNAME loop"]
     lab.account.zones[zones["Check the zone in your FreeNS account"]].active = False
     lab.delegate(zones["only one name server, a.freens.ru"], FREENS[:1])
-    lab.delegate(zones["which does not exist"], [*FREENS, "ns1.freens.ru."])
+    lab.delegate(zones["ns1.freens.ru, does not exist"], [*FREENS, "ns1.freens.ru."])
     lab.delegate(zones["which is not FreeNS"], [*FREENS, "ns.example.net."])
     lab.registrar["example.com."] += [f"{zones['has a DS record']}. DS 4242 13 2 {'ab' * 32}"]
     lab.account.zones[zones["do not serve that zone"]].served = False

@@ -129,7 +129,7 @@ def test_status_checks_endpoints_listed_in_status_ini(lab, host, nginx):
     lab.publish()
     nginx((f"{network.SPARE}:443", "_", *store_unknown_certificate(host, ["site.example.net"])))
     trust = {"SSL_CERT_FILE": host.directory / "proxy-0/authority.pem"}
-    daily_check(host, "-q").ends(1, "nothing to monitor", "`served = NAME`")
+    daily_check(host, "-q").ends(1, "nothing to monitor", "`served = HOST`")
     write_status_ini(host, "served = site.example.net\n")
     daily_check(host, **trust).ends(
         0, "ok The certificate at site.example.net:443", "0 failures, 0 warnings"
