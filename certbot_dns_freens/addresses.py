@@ -308,10 +308,10 @@ def _copied_addresses_note(plan: Plan, wildcard: Name, name: Name, options: Sequ
     host = show(name)
     listed = ", ".join(f"{record.type} {record.content}" for record in copies)
     note = (
-        f"Note: Adding a record for {show(plan.name)} stops the wildcard {show(wildcard)} from "
-        f"answering for {host} (RFC 4592). To keep that name resolving as before, this change "
-        f"also gives {host} a copy of the addresses from the wildcard ({listed}). Later changes "
-        "to the wildcard will not affect the copy."
+        f"Note: Adding an {plan.kind} record for {show(plan.name)} stops the wildcard "
+        f"{show(wildcard)} from answering for {host} (RFC 4592). So that no address is lost, this "
+        f"change also gives {host} a copy of the addresses from the wildcard ({listed}). Later "
+        "changes to the wildcard will not affect the copy."
     )
     same_type = {record.content for record in copies if record.type == plan.kind}
     if name == plan.name or same_type == plan.addresses:

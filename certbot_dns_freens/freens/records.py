@@ -41,9 +41,9 @@ def challenge_ttl(name: Name, setting: int, *, is_fallback_name: bool = False) -
 
     Normally, this is `setting`, the TTL that the user has configured.
 
-    If the plugin cannot use the `_acme-challenge` name, it falls back to a wildcard DNS name or to
-    the wildcard's CNAME target (`is_fallback_name`). At such a name, the TTL is always 60 seconds.
-    This lets the clean-up code tell the plugin's TXT records from the user's own.
+    If `is_fallback_name` is True, or if `name` is a wildcard, the TTL is always 60 seconds. The
+    user might have TXT records of their own at such a name, and the fixed TTL lets the clean-up
+    code recognize the plugin's records. The top of this module explains what a fallback name is.
     """
     return WILDCARD_TTL if is_fallback_name or name.is_wild() else setting
 
@@ -180,9 +180,9 @@ class ZoneRecords:
     def digests(self, name: Name, *, is_fallback_name: bool = False) -> list[Record]:
         """Return the TXT records at `name` that contain dns-01 values.
 
-        If the plugin cannot use the `_acme-challenge` name, it falls back to a wildcard DNS name or
-        to the wildcard's CNAME target (`is_fallback_name`). At such a name, only records with the
-        plugin's fixed TTL of 60 seconds are returned. Any other record there belongs to the user.
+        If `is_fallback_name` is True, or if `name` is a wildcard, the user might have TXT records
+        of their own at `name`. In that case, only records with the plugin's fixed TTL of 60 seconds
+        are returned. The top of this module explains what a fallback name is.
         """
         # At a wildcard, and at the target of a wildcard CNAME, the plugin always uses WILDCARD_TTL.
         # A record there with another TTL belongs to the user.

@@ -57,11 +57,10 @@ class WildcardConflict(NamedTuple):
 
     @property
     def copies(self) -> list[Record]:
-        """Return the records that the user can add to prevent the outage.
+        """Return records that the user can add, so that a domain no longer depends on a wildcard.
 
-        Suppose that *.example.com would stop answering for app.example.com and its subdomains. The
-        result then has records named app.example.com and *.app.example.com, with the same data as
-        the wildcard's records.
+        For example, if app.example.com resolves through *.example.com, the result has records named
+        app.example.com and *.app.example.com. They have the same data as the wildcard's records.
         """
         names = [name for host in self.hosts for name in (host, below(host, "*"))]
         return [record._replace(name=name) for name in names for record in self.records]

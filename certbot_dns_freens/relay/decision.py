@@ -215,10 +215,10 @@ def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> dict[Name,
 
 
 def domains_of(alias: Name) -> str:
-    """Return text that says which domains use a CNAME record for their challenges.
+    """Return the domain whose challenges go through the CNAME record at `alias`, as text.
 
-    `alias` is the name of the CNAME record. For _acme-challenge.example.com, the result is
-    "example.com". For *.example.com, the result is "subdomains of example.com".
+    For _acme-challenge.example.com, the result is "example.com". For *.example.com, the result is
+    "subdomains of example.com".
     """
     domain = show(alias.parent())
     return f"subdomains of {domain}" if alias.is_wild() else domain

@@ -14,9 +14,9 @@ so `lego-renew` must be careful about overwriting them. The rules are:
    password, the config file must also have --pfx.pass. Without that flag, the new file would get
    lego's default password, and a service that expects the custom password could not open it.
 5. A problem with one of these files never stops a renewal.
-6. lego writes these files only when it obtains a certificate. So after the user has turned a format
-   on or changed its settings, `lego-renew` orders a new certificate, once. If the file later goes
-   missing or becomes outdated, that does not cause another order.
+6. lego can create these files only together with a new certificate. So each time the user turns a
+   format on or changes its settings, `lego-renew` orders one new certificate. A missing or outdated
+   .pem or .pfx file does not cause an order.
 7. A file that holds an older certificate is reported on every run, until it is updated or deleted,
    or the user sets --pem=false or --pfx=false.
 

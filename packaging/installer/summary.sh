@@ -65,7 +65,8 @@ check_programs() {
 check_snap() {
     [ "$certbot" = snap ] && [ -n "$(certbot_renewal_files '^authenticator.*dns-freens')" ] || return 0
     echo "Warning: the certbot snap cannot renew certificates that use the dns-freens plugin."
-    echo "To see the command that switches each certificate to manual hooks, run: freens-acme status"
+    echo "Switch those certificates from the plugin to the hook script (certbot --manual-auth-hook)."
+    echo "To see the exact commands, run: freens-acme status"
     return 1
 }
 

@@ -109,10 +109,10 @@ def explain_undelegated(
         problem = f"The zone {name} is delegated to {servers}, not to FreeNS."
         if alias and is_registry(zone_cut.parent_name) and not lookup.error:
             remedy = (
-                "There are two ways to fix this. The risky way is to copy all the domain's records "
-                f"to FreeNS, and set its name servers to {names_of(FREENS_SERVERS)} at the "
-                "registrar. A missed record would break the domain's website or mail. The safer "
-                f"way is to move only the challenges. {alias.remedy}"
+                "You do not have to move the whole domain to FreeNS. That would mean copying all "
+                f"its records and setting its name servers to {names_of(FREENS_SERVERS)} at the "
+                "registrar, and a missed record would break its website or mail. A CNAME record "
+                f"for the challenge is safer. {alias.remedy}"
             )
             return Diagnosis(problem, remedy, alias.records)
         return Diagnosis(
@@ -306,7 +306,7 @@ def _suggest_alias(facts: MisplacedName) -> Diagnosis:
     records.append(f"{source} CNAME {CHALLENGE_LABEL}.{domain}.{target_zone}")
     remedy = steps[0]
     if len(steps) > 1:
-        remedy = f"To let FreeNS answer the challenge, follow these steps: {numbered(steps)}"
+        remedy = f"To set up a CNAME record that points to FreeNS: {numbered(steps)}"
     return Diagnosis("", remedy, [*facts.host_records, *records])
 
 

@@ -22,12 +22,13 @@ from .leftovers import sweep_command
 def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str) -> Diagnosis:
     """Build the error for a challenge record that cannot be created without causing an outage.
 
-    Suppose that app.example.com gets its address from the wildcard record *.example.com. A wildcard
-    does not apply to a name that has records below it (RFC 4592). So a TXT record at
-    _acme-challenge.app.example.com would stop app.example.com from resolving.
+    Suppose that app.example.com gets its address from the wildcard record *.example.com. A record
+    at _acme-challenge.app.example.com would make the name app.example.com exist, so the wildcard
+    would stop answering for it (RFC 4592).
 
-    The usual workaround is to store the TXT record at *.example.com itself, which also answers the
-    CA's query. Call this function when that workaround is not possible.
+    The usual workaround is to store the TXT record at *.example.com itself. As long as the
+    `_acme-challenge` name has no record, the wildcard answers the CA's query for that name. Call
+    this function when the workaround is not possible.
 
     - `conflict`: describes the domain that would stop resolving.
     - `name`: where the workaround would have stored the TXT record.

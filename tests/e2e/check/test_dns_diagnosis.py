@@ -134,8 +134,8 @@ def expired_domain_outside_the_account(lab):
 def domain_at_another_provider(lab):
     lab.account.add_zone("example.com", served=False)
     phrases = [
-        "The safer way is to move only the challenges",
-        "The risky way is to copy all the domain's records to FreeNS, and set",
+        "A CNAME record for the challenge is safer",
+        "copying all its records and setting its name servers",
         "at the registrar",
     ]
     return Case(phrases, replace_in(lab.registrar["example.com."]), "example.com")
