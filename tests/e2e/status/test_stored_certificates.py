@@ -71,7 +71,7 @@ def test_status_reports_key_or_dns_problem_once_with_its_fix(lab, host, fault):
     add(host)
     phrases = fault(lab)
     lab.publish()
-    output = status(host, "-q").ends(1, 'Certificate "site"', *phrases, "1 failure")
+    output = status(host, "-q").ends(1, 'Certificate "site" (expiry date', *phrases, "1 failure")
     assert "\nok " not in output
 
 
@@ -355,7 +355,7 @@ def test_status_fails_for_overdue_certificate_with_another_authenticator(host):
     status(host, "-q").ends(
         1,
         "overdue",
-        'Certificate "site"',
+        'Certificate "site" (expiry date',
         "you can delete it instead: rm -r etc/renewal/site.conf",
     )
 
@@ -379,7 +379,7 @@ def test_status_runs_when_certbot_cannot_be_imported(host):
     add(host)
     (host.directory / "certbot.py").write_text("raise ImportError")
     run = status(host, "-q", PYTHONPATH=host.directory, PATH=BIN)
-    run.ends(1, "certbot fails to start", 'Certificate "site"', "1 failure")
+    run.ends(1, "certbot fails to start", 'Certificate "site" (expiry date', "1 failure")
 
 
 def test_summary_total_counts_certificates_that_do_not_use_freens(host):
@@ -392,7 +392,7 @@ def test_summary_total_counts_certificates_that_do_not_use_freens(host):
 def test_status_fails_for_expired_ip_address_certificate(host):
     add(host)
     add(host, "ip", [ipaddress.ip_address("192.0.2.1")], (6, -1), "authenticator = webroot")
-    status(host, "-q").ends(1, "has expired", 'Certificate "ip"')
+    status(host, "-q").ends(1, "has expired", 'Certificate "ip" (expiry date')
 
 
 @pytest.mark.parametrize("line", ["renew-by-default = true", "force-renewal", "force-renewal=no"])

@@ -145,7 +145,7 @@ def test_status_warns_about_unmanaged_certificate_from_overdue_until_expiry(
     (host.directory / "etc/live/alias").symlink_to("site")
     assert bool(status(host, "-q").ends(0)) == is_reported
     listed = (
-        'Certificate "restored"'
+        'Certificate "restored" (expiry date'
         if is_reported
         else 'Certificate "restored" (etc/live/restored/cert.pem) has no known certbot or lego'
     )

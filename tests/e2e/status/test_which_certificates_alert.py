@@ -138,7 +138,7 @@ def test_status_checks_endpoints_listed_in_status_ini(lab, host, nginx):
     write_status_ini(host, "served = site.example.net, site.example.net:1\n")
     add(host)
     daily_check(host, **trust).ends(
-        1, 'Certificate served at "site.example.net:1"', "3 certificates"
+        1, 'Certificate served at "site.example.net:1":', "3 certificates"
     )
     assert daily_check(host, "-q", "--certbot-dir=etc").ends(0) == ""
 
@@ -168,7 +168,7 @@ def test_status_reports_invalid_status_ini_lines_and_still_checks_certificates(h
     phrases = [
         "line 2: unknown setting name",
         "line 3: this is not",
-        'Certificate "late"',
+        'Certificate "late" (expiry date',
     ]
     assert "hunter2" not in daily_check(host, "-q").ends(1, *phrases)
 
@@ -182,7 +182,7 @@ def test_status_evaluates_each_config_file_once_even_if_it_fails(host):
     daily_check(host, "-q").ends(
         1,
         "The shell cannot read",
-        'Certificate configured in "lego-c.conf"',
+        'Certificate configured in "lego-c.conf":',
         "1 failure, 0",
     )
     assert [path.read_text() for path in host.directory.glob("ran-*")] == ["\n"] * 3
