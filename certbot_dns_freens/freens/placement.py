@@ -273,8 +273,8 @@ class Placer:
     def _follow(self, chain: tuple[Name, ...]) -> CnameChain:
         """Extend a partial CNAME chain until it reaches a name that has no CNAME record.
 
-        `chain` lists the names that have been followed so far. Each CNAME target that is found is
-        appended to that list.
+        `chain` lists the names that have been followed so far. The result has those names, followed
+        by each CNAME target that is found.
         """
         lookups = []
         while True:

@@ -61,7 +61,8 @@ class Propagation:
         same name, the CA might have cached an older answer, and that answer must expire.
 
         By default, this method assumes that all the values belong to the current order. If some
-        might belong to another order, pass these arguments:
+        might belong to another order, pass the arguments below. This is needed when an earlier
+        process created the records, because the caller then has to wait for every value at a name.
 
         - `own_values`: the values that are known to belong to the current order. The method gives
           up on any other value that disappears from FreeNS.
@@ -227,7 +228,8 @@ def names_shared_with_other_orders(
 
     Suppose that the current order has one challenge at _acme-challenge.example.com, but two dns-01
     values are found there. The second value must come from another order. This function looks for
-    values both in the zone's records and in the answers of the name servers.
+    values in the answers of the name servers, and in the zone's records as they were before the
+    current order added any.
 
     - `wanted`: the values that the current order expects at each name.
     - `seen`: the values that the name servers have returned for each name.

@@ -233,9 +233,9 @@ def _warn_about_overlaps(grant: Grant, other: Grant) -> None:
             if other_chain[-1] == chain[-1] and other_chain[0] != chain[0]:
                 logger.warning(
                     f"Hosts {grant.host} and {other.host} can get certificates for each other's "
-                    f"domains, {show(chain[0].parent())} and {show(other_chain[0].parent())}. "
-                    "Because of a CNAME record, both domains have their TXT records at "
-                    f"{show(chain[-1])}."
+                    f"domains. Host {grant.host} is granted {show(chain[0].parent())}, and host "
+                    f"{other.host} is granted {show(other_chain[0].parent())}. Because of a CNAME "
+                    f"record, both domains have their TXT records at {show(chain[-1])}."
                 )
     for outer, inner in [(grant, other), (other, grant)]:
         for base in outer.subtrees:

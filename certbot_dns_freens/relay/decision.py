@@ -45,7 +45,7 @@ from .state import OwnedRecord
 
 # A host prints only the first 200 characters of the reason for a refusal, so keep reasons short.
 # The commands have placeholders, because long names could push a command past that limit. The
-# relay's log has no such limit, so the log messages have the real names.
+# relay's log allows much longer lines, so a `log_message` can have the real names.
 RUN_GRANT = "run `freens-acme grant HOST DOMAIN --add` on the relay's server"
 NOT_GRANTED = "The requested name is not granted to this host."
 MOVED = (

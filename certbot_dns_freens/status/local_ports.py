@@ -31,7 +31,7 @@ from dns.name import Name
 from ..certificate import Certificate
 from ..freens.deadline import Deadline
 from ..freens.diagnosis.findings import Finding, failure, notice, ok, warning
-from ..freens.errors import FreensError
+from ..freens.errors import FreensError, numbered
 from ..freens.names import Endpoint, below, show
 from ..freens.threads import results, run_each
 from .certbot.links import archived_serials
@@ -198,10 +198,10 @@ def _check_unmanaged(
     problem = f"The certificate in {subject} {state}. {found.problem}"
     if ports:
         problem += f" This host serves the certificate on {describe_ports(ports)}."
+        fixes = numbered(["Switch the service to another certificate.", found.remedy])
         remedy = (
             "Find the service that serves this certificate. Apply one of the following fixes, "
-            "and then reload that service. (1) Switch the service to another certificate. (2) "
-            f"{found.remedy}"
+            f"and then reload that service. {fixes}"
         )
         yield failure("expiry", problem, remedy, commands=found.commands)
     elif not (has_expired or is_replaced):

@@ -124,7 +124,8 @@ def _downgrade_if_not_urgent(finding: Finding, description: CertificateDescripti
     """Lower the severity of a temporary problem, so that it does not alert the user.
 
     An example of a temporary problem is a server that does not answer. The result is a "notice",
-    which the daily check does not report.
+    which the daily check does not report. A temporary "warning" means only that a check could not
+    run, so it is never urgent.
 
     These findings are returned unchanged:
 

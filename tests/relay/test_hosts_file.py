@@ -132,8 +132,9 @@ def test_grant_warns_when_two_hosts_share_a_cname_target(lab, stopped_relay):
     lab.publish()
     stopped_relay.grant("web1", ZONE)
     warning = (
-        "Hosts web2 and web1 can get certificates for each other's domains, example.com and "
-        f"{ZONE}. Because of a CNAME record, both domains have their TXT records at {NAME}."
+        "Hosts web2 and web1 can get certificates for each other's domains. Host web2 is granted "
+        f"example.com, and host web1 is granted {ZONE}. Because of a CNAME record, both domains "
+        f"have their TXT records at {NAME}."
     )
     assert warning in stopped_relay.grant("web2", "example.com")
 

@@ -34,12 +34,7 @@ def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str
     - `name`: where the workaround would have stored the TXT record.
     - `reason`: why the record cannot be stored there.
     """
-    problem = (
-        f"Cannot create the TXT record {show(conflict.name)}. {_describe_outage(conflict)} The "
-        f"usual workaround, a TXT record at {_describe_place(conflict, name)}, is not possible "
-        f"either: {reason}."
-    )
-    return explain_wildcard_failure(conflict, problem)
+    return _explain_workaround(conflict, name, f"is not possible either: {reason}.")
 
 
 def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str = "") -> Diagnosis:
@@ -121,14 +116,10 @@ def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str
     *.example.com itself. Call this function if the API rejects that record.
 
     - `conflict`: describes the domain that would stop resolving.
-    - `name`: where the plugin tried to create the record.
+    - `name`: where the plugin tried to create the record: the wildcard, or its CNAME target.
     - `cause`: the error from the FreeNS API.
     """
-    problem = (
-        f"Cannot create the TXT record {show(conflict.name)}. {_describe_outage(conflict)} The "
-        f"usual workaround, a TXT record at {_describe_place(conflict, name)}, has failed. {cause}"
-    )
-    return explain_wildcard_failure(conflict, problem)
+    return _explain_workaround(conflict, name, f"has failed. {cause}")
 
 
 def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> str:
@@ -161,7 +152,16 @@ def _describe_outage(conflict: WildcardConflict, verb: str = "would") -> str:
     )
 
 
-def _describe_place(conflict: WildcardConflict, name: Name) -> str:
-    if name == conflict.wildcard:
-        return f"{show(name)} itself"
-    return f"the wildcard's CNAME target {show(name)}"
+def _explain_workaround(conflict: WildcardConflict, name: Name, outcome: str) -> Diagnosis:
+    """Build the error for a TXT record that could not be stored at a wildcard or its CNAME target.
+
+    `name` is that wildcard or target. `outcome` completes the sentence "The usual workaround ...".
+    """
+    place = f"{show(name)} itself"
+    if name != conflict.wildcard:
+        place = f"the wildcard's CNAME target {show(name)}"
+    problem = (
+        f"Cannot create the TXT record {show(conflict.name)}. {_describe_outage(conflict)} The "
+        f"usual workaround, a TXT record at {place}, {outcome}"
+    )
+    return explain_wildcard_failure(conflict, problem)
