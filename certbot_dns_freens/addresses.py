@@ -168,14 +168,14 @@ def make_plan(
 
 
 def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
-    """Return the A and AAAA records to copy from a wildcard, so that no name loses its address.
+    """Return the A and AAAA records that `freens-acme set` must copy from a wildcard.
 
-    Suppose that example.com has a wildcard record, and that the user adds an A record for
-    db.lab.example.com. This makes lab.example.com exist too, so the wildcard stops answering for
-    both names (RFC 4592). Both names therefore get copies of the wildcard's addresses.
+    Suppose that the user adds an A record for db.lab.example.com, so `kind` is "A". The wildcard
+    *.example.com then no longer applies to that name, or to its parent lab.example.com (RFC 4592).
+    To keep their addresses, both names need copies:
 
-    The copies leave out the records that the user is setting. In the example, `kind` is "A", so
-    db.lab.example.com gets copies of only the AAAA records.
+    - lab.example.com gets the wildcard's A and AAAA records.
+    - db.lab.example.com gets only the AAAA records, because the user sets the A record.
     """
     if aliases := [record for record in conflict.records if record.type == "CNAME"]:
         # A wildcard CNAME has no addresses to copy. The change is safe only if each affected host
@@ -183,10 +183,9 @@ def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
         for host in conflict.hosts:
             if host != conflict.name or kind != "A":
                 raise FreensError(
-                    f"Nothing was changed. {show(host)} gets its addresses through the wildcard "
-                    f"CNAME record `{aliases[0].entry}`. Adding an {kind} record at "
-                    f"{show(conflict.name)} would stop the wildcard from applying, and would "
-                    f"leave {show(host)} without an IPv4 address.",
+                    f"Nothing was changed, because {show(host)} would lose its IPv4 address. That "
+                    f"address comes from the wildcard record `{aliases[0].entry}`, which would no "
+                    "longer apply after this change (RFC 4592).",
                     f"First give {show(host)} an IPv4 address of its own, with "
                     f"`freens-acme set {show(host)} A ADDRESS`.",
                 )
@@ -207,11 +206,11 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
     if plan.conflict and (lost := _lost_records(plan, plan.conflict)):
         host = show(plan.conflict.hosts[0])
         problem = (
-            f"{host} and its subdomains currently get their records from the wildcard "
-            f"{show(plan.conflict.wildcard)}. The new record for {show(plan.name)} makes the name "
-            f"{host} exist, so that wildcard will no longer apply to them (RFC 4592)."
+            f"Adding a record for {show(plan.name)} stops the wildcard "
+            f"{show(plan.conflict.wildcard)} from applying to {host} and its subdomains (RFC "
+            "4592). Some of those names will lose records that they now get from the wildcard."
         )
-        remedy = "To keep the DNS answers that would be lost, also add the following records:"
+        remedy = "To keep those records, add them to the zone:"
         yield str(with_records(problem, remedy, lost))
     if plan.old and not plan.wanted and not plan.wildcard_addresses():
         hosts = show(plan.name)
@@ -300,18 +299,17 @@ def summary(plan: Plan, options: Sequence[str]) -> Iterator[str]:
 def _copied_addresses_note(plan: Plan, wildcard: Name, name: Name, options: Sequence[str]) -> str:
     """Return a note that tells the user that a wildcard's addresses are copied to `name`.
 
-    The note explains that later changes to the wildcard record will not apply to `name`. It can
-    also suggest a `freens-acme set` command for `name`. `options` holds extra arguments to append
-    to the suggested command.
+    The note can end with a suggested `freens-acme set` command. `options` holds extra arguments for
+    that command.
     """
     copies = [record for record in plan.wildcard_copies if record.name == name]
     host = show(name)
     listed = ", ".join(f"{record.type} {record.content}" for record in copies)
     note = (
-        f"Note: Adding an {plan.kind} record for {show(plan.name)} stops the wildcard "
-        f"{show(wildcard)} from answering for {host} (RFC 4592). So that no address is lost, this "
-        f"change also gives {host} a copy of the addresses from the wildcard ({listed}). Later "
-        "changes to the wildcard will not affect the copy."
+        f"Note: {host} has been getting its addresses from the wildcard {show(wildcard)}. After "
+        "this change, the wildcard no longer applies to that name (RFC 4592). So this command also "
+        f"copies these records from the wildcard to {host}: {listed}. If you change the wildcard "
+        "later, update the copies too."
     )
     same_type = {record.content for record in copies if record.type == plan.kind}
     if name == plan.name or same_type == plan.addresses:
@@ -319,9 +317,10 @@ def _copied_addresses_note(plan: Plan, wildcard: Name, name: Name, options: Sequ
     addresses = [entry.content for entry in plan.wanted]
     command = shlex.join(["freens-acme", "set", host, plan.kind, *addresses, *options])
     other_types = [record.type for record in copies if record.type != plan.kind]
-    caveat = f", which keeps the {other_types[0]} records" if other_types else ""
-    offer = f"If {host} should get the new {plan.kind} records too, run this command{caveat}:"
-    return f"{note}\n{offer}\n  {command}"
+    offer = f"If {host} should use the new {plan.ip_version} addresses too, run"
+    if other_types:
+        offer += f" the command below. It does not change the {other_types[0]} records of {host}"
+    return f"{note}\n{offer}:\n  {command}"
 
 
 def _other_records_with_old_address(plan: Plan) -> list[Record]:
@@ -406,20 +405,18 @@ class AddressChange:
     def _unfinished(self, problem: str, records: Sequence[str] = ()) -> Diagnosis:
         """Return the error message for a `set` or `unset` command that did not finish.
 
-        `problem` says what went wrong, and `records` lists any DNS records that the user must add
-        to fix it. The message also tells the user which commands to run to finish the change.
+        The message says what went wrong (`problem`), and how to finish the change. If the user must
+        add DNS records to solve the problem, pass them as `records`.
         """
         # Some changes copy addresses from a wildcard, such as from *.example.com to b.example.com.
         # A second run might skip that step, because the first run has already created
         # b.example.com.
         if not self._plan.wildcard_copies:
             return Diagnosis(problem, RUN_AGAIN, records)
-        steps = numbered(
-            [RUN_AGAIN, "Then, to make sure that those names have their addresses, run:"]
-        )
+        steps = numbered([RUN_AGAIN, "Restore the addresses that may have been lost:"])
         remedy = (
-            "The change may be partly applied. A new record can stop a wildcard from answering "
-            f"for other names, so some names may have lost their addresses. {steps}"
+            "The change may be partly applied. Some names that depend on a wildcard record may "
+            f"have lost their addresses. Follow these steps: {steps}"
         )
         return with_records(" ".join([problem, *records]), remedy, self._plan.wildcard_copies)
 
@@ -450,11 +447,11 @@ class AddressChange:
             )
 
     def _restore_new_records(self) -> None:
-        """Check that the newly created address records still exist, and recreate any missing ones.
+        """Check that the address records that this command has just added still exist.
 
-        Another machine might be changing the same DNS name at the same time, and might have deleted
-        these records. Raise FreensError if the name now has an address that this command did not
-        ask for.
+        Another API client might be changing the same name at the same time. If that client has
+        deleted one of the records, add the record again. If that client has added a different
+        address, raise FreensError.
         """
         now = self._reread_zone()
         if now.new:
@@ -517,10 +514,11 @@ class AddressChange:
         wanted: set[str],
         is_unwanted: Callable[[str], bool] = lambda other: False,
     ) -> None:
-        """Wait until every name server returns all the `wanted` addresses.
+        """Wait until every name server returns the expected addresses.
 
-        Keep waiting while a server also returns an address for which `is_unwanted` is true.
-        `problem` is a phrase for the timeout error, such as "the new address is still missing".
+        - `problem`: text for the timeout error, such as "the new address is still missing".
+        - `wanted`: the addresses that every server must return.
+        - `is_unwanted`: a function that returns True for an address that no server may return.
         """
         plan = self._plan
         limit = self._account.settings.propagation_timeout

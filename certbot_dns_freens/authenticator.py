@@ -91,11 +91,10 @@ class Authenticator(common.Plugin):
     def prepare(self) -> None:
         """Save the path of the credentials file for future renewals.
 
-        The path is saved here and not in the `perform` method, because certbot does not call
-        `perform` if the CA reuses earlier authorizations.
+        This cannot wait until `perform`, because certbot skips that method if the domains are
+        already authorized.
 
-        The credentials are not validated here, because certbot also calls this method when it only
-        lists the plugins.
+        The credentials are not validated here, because `certbot plugins` also calls this method.
         """
         path = credentials_path(self.conf("credentials"), os.environ)
         # If the value is not a file, it may be the API key itself, which must not be saved.

@@ -36,12 +36,12 @@ def sweep(
 ) -> bool:
     """List the leftover challenge records in the zones, and optionally delete them.
 
-    With `delete`, the records are deleted after a delay of `grace` seconds. The delay lets a
-    running validation finish.
+    If `delete` is true, wait `grace` seconds so that running validations can finish, and then
+    delete the records.
 
-    A record is kept if the user might have added it by hand. One sign of this is a TTL that the
-    plugin does not use. For each kept record, this function prints a delete command that the user
-    can run. `credentials` is the credentials file to show in that command.
+    A record is not deleted if the user might have added it by hand, for example if it has an
+    unusual TTL. Instead, print a command with which the user can delete that record. `credentials`
+    is the credentials file to show in the command.
 
     Return False if a zone could not be read.
     """
@@ -50,9 +50,9 @@ def sweep(
     ambiguous = _records_at_wildcard_cname_targets(account, records)
     for record in ambiguous:
         report(
-            f"Kept {record.entry}: you might have added this record yourself, for example to "
-            "verify the domain for another service. It could also be a leftover challenge "
-            "record. If you do not need the record, delete it with:\n  "
+            f"Kept {record.entry}: it looks like a leftover challenge record, but you might have "
+            "added it yourself, for example to verify the domain for another service. If you do "
+            "not need the record, delete it with:\n  "
             f"{removal_command(record, credentials)}"
         )
     deletable = []

@@ -122,11 +122,10 @@ def _present(settings: Settings, challenges: list[Challenge], earlier_names: lis
             raise
         found = error.diagnosis
         raise FreensError(
-            f"lego asked for a TXT record at {challenges[0].name.rstrip('.')}, because it "
-            f"followed a CNAME record from the domain's _acme-challenge name. {found.problem}",
-            "If lego should not follow CNAME records, for example because the zone has a wildcard "
-            "CNAME, set LEGO_DISABLE_CNAME_SUPPORT=true. Otherwise, fix the DNS records. "
-            f"{found.remedy}",
+            "lego followed a CNAME record, and asked for a TXT record at "
+            f"{challenges[0].name.rstrip('.')}. {found.problem}",
+            "If lego followed a wildcard CNAME by mistake, set LEGO_DISABLE_CNAME_SUPPORT=true. "
+            f"Otherwise, fix the DNS records. {found.remedy}",
             found.records,
         ) from None
 

@@ -47,9 +47,9 @@ def inspect(
 
     If the domain has no CAA records, use the closest parent domain that has CAA records.
 
-    `ca_names` is a function that returns the CA's issuer domain names, such as ["letsencrypt.org"].
-    `account` is the URL of the ACME account, if it is known. `zones` are the zones of the FreeNS
-    account.
+    - `ca_names`: a function that returns the CA's names in CAA records, such as "letsencrypt.org".
+    - `account`: the URL of the ACME account, if it is known.
+    - `zones`: the zones of the FreeNS account.
     """
     for name in ancestors(base_of(domain)):
         chain: tuple[Name, ...] = (name,)
@@ -106,12 +106,12 @@ def _check_by_any_name(
 
 
 def _ends_at_third_party(chain: tuple[Name, ...], zones: Collection[Name]) -> bool:
-    """Return True if a CNAME chain ends at a name that probably belongs to someone else.
+    """Return True if a CNAME chain ends at a domain that probably belongs to someone else.
 
-    For example, return True if shop.example.com points to a hosting platform at cdn.example.net.
+    An example is a CNAME from shop.example.com to a hosting platform at cdn.example.net.
 
-    Return False if the chain ends inside the domain where it started (here, example.com), or inside
-    one of `zones`, the zones of the user's FreeNS account.
+    The user is assumed to own the domain where the chain starts (here, example.com), and all the
+    FreeNS zones in `zones`.
     """
     alias, target = chain[0], chain[-1]
     is_near = target.is_subdomain(alias.parent()) or alias.is_subdomain(target)
@@ -154,11 +154,11 @@ def check_records(
 ) -> Finding:
     """Check whether CAA records allow a CA to issue a certificate with dns-01.
 
-    `owner` is the DNS name where the records were found. `ca` is the CA's issuer domain name, such
-    as "letsencrypt.org". `wildcard` is True for a wildcard certificate.
-
-    `account` is the URL of the ACME account that will order the certificate. None means that the
-    account is unknown. An empty string means that the ACME client will register a new account.
+    - `owner`: the DNS name where the records were found.
+    - `ca`: the CA's name in CAA records, such as "letsencrypt.org".
+    - `wildcard`: True for a wildcard certificate.
+    - `account`: the URL of the ACME account. Pass None if the account is unknown, or an empty
+      string if a new account will be registered.
     """
     policy = f"The CAA policy at {show(owner)}"
     at_provider = f"At the DNS provider of {show(owner)}"
@@ -200,10 +200,10 @@ def check_records(
         if not account:
             return failure(
                 "caa",
-                f"{restriction}. No ACME account was found for this certificate, so the ACME "
-                "client will register a new account, which the policy does not allow.",
-                "Restore an allowed ACME account from a backup. Or wait until the new account has "
-                "been registered, and then add a CAA record for it.",
+                f"{restriction}. This certificate has no ACME account, so the next renewal will "
+                "register a new account, and the CA will refuse to issue.",
+                "Restore an allowed ACME account from a backup. Or let the renewal register the "
+                "new account, and then add a CAA record that allows that account.",
             )
         problem = f"{restriction}, and the ACME account of this certificate is not one of them."
         fix = [f'{owner} CAA 0 {tag} "{ca}; accounturi={account}"']

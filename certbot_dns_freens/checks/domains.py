@@ -146,8 +146,8 @@ class Inspector:
         The checks cover the CNAME chain, the delegation, the name servers and DNSSEC. They also
         look for TXT records that earlier runs left behind.
 
-        `is_refused` is True if the plugin would refuse to create the record. In that case, the
-        message "The TXT record will have the name ..." is left out of the results.
+        The results normally include the line "The TXT record will have the name ...". If the record
+        cannot be created, pass `is_refused=True` to omit that line.
         """
         zone = placement.zone
         zone_delegation = placement.zone_delegation
@@ -165,7 +165,7 @@ class Inspector:
         else:
             reason = (
                 "The delegation was not checked, because dns_freens_nameservers is set. This "
-                "tool queries those name servers, and does not look up the NS records."
+                "tool queries the name servers in that setting, and ignores the zone's NS records."
             )
             findings.append(ok("delegation", reason))
         if not (zone_delegation and zone_delegation.lookup.error):

@@ -48,11 +48,10 @@ def run(args: Namespace) -> int:
 
 
 def _print_summary(report: Report, *, quiet: bool) -> None:
-    """Print one line for each healthy certificate, followed by the problems that were found.
+    """Print one line for each healthy certificate, and then print the problems.
 
-    A problem that several certificates share is printed once, with a list of those certificates. If
-    `quiet` is true, print only the problems that need attention, and leave out healthy certificates
-    and notices.
+    If several certificates have the same problem, print that problem only once. If `quiet` is true,
+    print only the problems that need attention.
     """
 
     def is_shown(finding: Finding) -> bool:
@@ -91,9 +90,8 @@ def _print_summary(report: Report, *, quiet: bool) -> None:
 def _print_alternatives(checklist: Checklist, report: Report) -> None:
     """Print how to delete a failing certificate, or how to turn off its alerts.
 
-    This advice is printed at the end of the report, away from the shell commands that repair a
-    certificate. If the repair commands and the delete commands were printed together, a user might
-    paste them all and delete the certificate by accident.
+    Call this at the end of the report. If the delete commands were next to the repair commands, a
+    user might paste them all, and delete a certificate by accident.
     """
     for result in report.checked:
         name = result.description.name
@@ -119,11 +117,12 @@ def _print_alternatives(checklist: Checklist, report: Report) -> None:
 
 
 def _where_seen(result: Result) -> str:
-    """Return the end of a certificate's summary line, such as " It is served on port 443."
+    """Return a sentence that lists the local ports that serve a certificate.
 
-    The text lists the ports of this machine that serve the certificate. Return "" if the
-    certificate was fetched from a server that the user named with --served, because its summary
-    line already shows the host and port.
+    An example is " It is served on port 443."
+
+    If the certificate is not from a file on this machine, but from a HOST:PORT that the user asked
+    to check, return "".
     """
     if result.description.client == "served":
         return ""
@@ -254,10 +253,10 @@ def _label(description: CertificateDescription) -> str:
 
 
 def _is_certbot_directory(description: CertificateDescription) -> bool:
-    """Return True if `description` stands for a whole certbot directory that cannot be read.
+    """Return True if this report entry is for an unreadable certbot directory.
 
-    If a directory such as /etc/letsencrypt cannot be read, the report has one entry for the
-    directory instead of one for each certificate.
+    Normally, each entry describes one certificate. If /etc/letsencrypt cannot be read, there is a
+    single entry for that directory.
     """
     return description.client == "certbot" and description.name == Path(description.source).name
 

@@ -108,11 +108,9 @@ class Account:
         return None
 
     def describe(self) -> str:
-        """Return a phrase that says which FreeNS zones were searched, for an error message.
+        """Return text about the account's zones, to complete the message "NAME is not in ...".
 
-        The text has no final period. Use it like this:
-
-            f"example.org is not in {account.describe()}."
+        The text says which zones were searched. It has no final period.
         """
         if self.settings.zone:
             option = self.settings.option("zone")
@@ -217,9 +215,8 @@ class Account:
 
         Only temporary errors are retried.
 
-        The timeout restarts whenever a request from another thread succeeds. Such a success shows
-        that the API is working, and that this thread is probably only being held back by a rate
-        limit.
+        All threads share the API's rate limit, so one thread might have to wait for a long time.
+        The timeout therefore restarts whenever any thread's request succeeds.
         """
         started = time.monotonic()
         backoff = FIRST_BACKOFF_SECONDS

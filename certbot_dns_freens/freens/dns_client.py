@@ -140,8 +140,8 @@ class DnsClient:
     def is_wildcard_cname(self, name: Name, target: Name) -> bool:
         """Return True if the CNAME from `name` to `target` comes from a wildcard DNS record.
 
-        To find out, look up a random name in the same parent domain, such as x3f9a.example.com for
-        app.example.com. If the random name is also a CNAME to `target`, there is a wildcard.
+        To test this, replace the first label of `name` with a random label, and look up that new
+        name. If the new name is also a CNAME to `target`, there is a wildcard.
         """
         sibling = below(name.parent(), f"x{secrets.token_hex(6)}")
         lookup = self.lookup(sibling, "CNAME")
@@ -203,8 +203,10 @@ class DnsClient:
     ) -> Message:
         """Query one name server of `zone`, and return its answer.
 
-        If the server has several IP addresses, the first answer to arrive is used. `kind` is the
-        record type. `find` replaces the default function for looking up the server's addresses.
+        If the server has several IP addresses, the first answer to arrive is used.
+
+        - `kind`: the record type, such as "TXT".
+        - `find`: an optional function that looks up the server's IP addresses.
         """
         endpoints = self.endpoints(server, find)
         return self._first_answer(lambda endpoint: self.ask(endpoint, zone, name, kind), endpoints)
@@ -216,8 +218,9 @@ class DnsClient:
 
         Return the response, which is either an authoritative answer or a referral.
 
-        If `strict` is True, reject responses with the RA (recursion available) flag. This detects
-        routers that intercept DNS queries and mark their own answers as authoritative.
+        Some routers intercept DNS queries, and answer as if they were authoritative. Their
+        responses have the RA (recursion available) flag. Pass `strict=True` to reject responses
+        with that flag.
         """
         # The root and TLD servers never offer recursion.
         strict = strict or len(zone) <= 2

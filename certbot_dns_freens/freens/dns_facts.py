@@ -170,9 +170,13 @@ class Delegation(NamedTuple):
     def is_not_served_by_freens(self) -> bool:
         """Return True if the public DNS shows that FreeNS does not serve the zone.
 
-        There are three cases: the zone is delegated to another provider, the zone is not delegated
-        at all, or the FreeNS name servers do not know the zone. If the only sign of a problem is a
-        query that timed out, return False.
+        The result is True in these cases:
+
+        - The zone is delegated to another provider.
+        - The zone is not delegated at all.
+        - The FreeNS name servers do not know the zone.
+
+        A query that timed out proves nothing, so the result is then False.
         """
         lookup = self.lookup
         zone_cut = lookup.zone_cut

@@ -160,10 +160,10 @@ def os_errors(action: str, remedy: str = "") -> Iterator[None]:
 def read_errors(what: object, remedy: str = "") -> Iterator[None]:
     """Convert an OSError into a FreensError such as "Cannot read /tmp/x: Is a directory."
 
-    `what` names the file in the message.
+    `what` is the file to mention in the message.
 
-    A PermissionError becomes NotPermitted, which advises running the command as another user. It
-    does not advise changing the file's permissions, because the file might contain a secret key.
+    For a PermissionError, raise `NotPermitted`. Its message tells the user to run the command as
+    root. It does not suggest `chmod`, because the file might contain a secret key.
     """
     with os_errors(f"read {what}", remedy):
         try:
@@ -185,9 +185,10 @@ def printable(text: str, limit: int = MAX_LINE_CHARACTERS) -> str:
 
 
 def numbered(items: Iterable[str]) -> str:
-    """Return a list as text, such as "(1) First. (2) Second.", for use in the advice of a message.
+    """Join items into one line of text, such as "(1) First. (2) Second."
 
-    When the message is printed, each item starts on a new line.
+    Use the result as the `remedy` of an error. The code that prints the error later puts each item
+    on its own line.
     """
     return " ".join(f"({number}) {item}" for number, item in enumerate(items, start=1))
 

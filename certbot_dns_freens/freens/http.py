@@ -224,8 +224,8 @@ class HttpClient:
         """Send a request and return the response, whatever its HTTP status.
 
         The first attempt uses a short connect timeout, to skip an unreachable IP address quickly.
-        If the TCP connection is established but the proxy or TLS handshake times out, this method
-        tries once more with `use_full_timeout=True`.
+        That timeout also covers the handshakes with the proxy and the TLS server, which can be
+        slow. If a handshake times out, this method tries once more with `use_full_timeout=True`.
         """
         seconds = self._timeout(deadline)
         connect_seconds = seconds if use_full_timeout else min(CONNECT_SECONDS, seconds / 2)
@@ -313,8 +313,8 @@ def key_remedy(settings: Settings) -> str:
     remedy = "Check that the configured API key matches the key in your FreeNS account."
     if settings.api_url != Settings.api_url:
         remedy = (
-            "A host that uses a relay must have its relay secret configured as the API key. Check "
-            "the configured API key."
+            "To use a relay, set the API key to the secret that `freens-acme grant` or "
+            "`freens-acme rotate` printed for this host."
         )
     source = settings.key_source.removeprefix("The content of ")
     remedy += f" The API key was read from {source}."

@@ -29,14 +29,15 @@ def collect_misplaced_facts(
     *,
     starts_in_account: bool,
 ) -> MisplacedName:
-    """Collect the details for a `Misplaced` error message.
+    """Collect the facts for an error message about a challenge that is outside FreeNS.
 
-    That error means that the CA would look for the TXT record in a zone that does not belong to the
-    user's FreeNS account.
+    The error means that the CA would look for the TXT record in a zone that is not in the user's
+    FreeNS account.
 
-    - `chain`: the challenge name, followed by the target of each CNAME record.
+    - `chain`: the `_acme-challenge` name, followed by the target of each CNAME record.
     - `lookups`: the DNS lookups that were made to follow those CNAME records.
-    - `starts_in_account`: True if the challenge name itself is in a zone of the account.
+    - `starts_in_account`: True if the `_acme-challenge` name itself is in the account, but is a
+      CNAME to a name outside it.
     """
     name = chain[-1]
     zone = account.zone_for(name)
@@ -62,10 +63,8 @@ def collect_misplaced_facts(
 def _alias_target_zones(account: Account, dns: DnsClient) -> dict[Name, Delegation | None]:
     """Choose a few FreeNS zones to suggest as the target of an `_acme-challenge` CNAME record.
 
-    Zones with the API's `is_active` flag are chosen first.
-
-    Return a dict with the result of an NS lookup for each chosen zone. The caller uses these
-    results to find a zone that is already delegated to FreeNS.
+    Active zones are preferred. The result maps each chosen zone to its delegation, so that the
+    caller can see which zones are already delegated to FreeNS.
     """
     zones = account.zones()
     names = sorted(zones, key=lambda name: (not zones[name].active, name))[:ALIAS_ZONES_TRIED]
@@ -73,15 +72,14 @@ def _alias_target_zones(account: Account, dns: DnsClient) -> dict[Name, Delegati
 
 
 def _wildcard_host_records(dns: DnsClient, lookup: Lookup) -> list[str]:
-    """Return the records that the user must add before adding an _acme-challenge CNAME.
+    """Return the DNS records that keep a domain online when it gets an `_acme-challenge` CNAME.
 
-    Suppose that example.com is not hosted at FreeNS, so the user needs a CNAME record from
-    _acme-challenge.app.example.com to a FreeNS zone. That record makes the name app.example.com
-    exist, and a wildcard answers only for names that do not exist (RFC 4592). So if app.example.com
-    depends on *.example.com, it would stop resolving, and so would its subdomains.
+    Suppose that app.example.com resolves through the wildcard *.example.com. A wildcard does not
+    apply to a domain that has records below it (RFC 4592). So adding
+    _acme-challenge.app.example.com would stop app.example.com and its subdomains from resolving.
 
-    To prevent this, the user must copy the wildcard's records to both app.example.com and
-    *.app.example.com. The result lists those copies as zone file lines.
+    The result has copies of the wildcard's records for app.example.com and *.app.example.com, as
+    zone file lines.
     """
     if lookup.response is None or lookup.is_nxdomain:
         return []

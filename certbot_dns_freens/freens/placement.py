@@ -174,9 +174,9 @@ class Placer:
     def find(self, name: Name, value: str) -> list[Entry]:
         """Find a challenge's existing TXT records in the FreeNS account.
 
-        Search for records with this `name` and `value`. If there are none, `name` might be a CNAME
-        at another DNS provider, with its target in a FreeNS zone. So follow any CNAME in the public
-        DNS, and repeat the search at the target.
+        First search for records with this `name` and `value`. If there are none, `name` might be a
+        CNAME at another DNS provider. So look up `name` in the public DNS, and search again at any
+        CNAME target.
         """
         entries = self._listed_entries(name, value)
         if not entries:
@@ -199,14 +199,13 @@ class Placer:
         )
 
     def _follow_wildcard_cname(self, start: Placement) -> Placement:
-        """Move a planned TXT record from a wildcard CNAME to the target of that CNAME.
+        """Choose a new location for a TXT record, if its planned location is a wildcard CNAME.
 
-        `start` is the planned location of the record, and the result is the new location.
+        In some zones, the plugin plans to put the TXT value in the DNS record *.example.com, which
+        also answers the CA's `_acme-challenge` query. `start` is that plan.
 
-        In some zones, the plugin plans to store the record at *.example.com, as the module
-        `freens.wildcards` explains. Suppose that *.example.com is a CNAME to web.example.com. A
-        name with a CNAME record cannot have a TXT record too. The CA follows the CNAME, so the new
-        location is web.example.com.
+        If *.example.com is a CNAME to web.example.com, it cannot have a TXT record too. The CA
+        follows the CNAME, so this method returns web.example.com as the new location.
 
         Return `start` unchanged if there is no such CNAME record, or if the CNAME's target does not
         exist in the FreeNS account.
@@ -244,12 +243,11 @@ class Placer:
     def _listed_entries(self, name: Name, value: str) -> list[Entry]:
         """Find the TXT records of a challenge (`name` and `value`), using only the FreeNS API.
 
-        The record is normally stored at `name`, such as _acme-challenge.app.example.com. But the
-        plugin sometimes stores it under a wildcard DNS name that answers the same query, such as
-        *.example.com. So both kinds of name are searched.
+        Search in this order:
 
-        If nothing is found and one of the searched names is a CNAME, the search is repeated at the
-        CNAME's target.
+        1. At `name`, such as _acme-challenge.app.example.com, and at any wildcard that could match
+           it, such as *.example.com.
+        2. If nothing was found, at the CNAME targets of those names.
         """
         names = [name]
         # The loop appends CNAME targets to `names`, and visits them too.

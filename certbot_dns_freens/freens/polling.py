@@ -69,14 +69,12 @@ class Lagging(FreensError):
 
 
 class QueryQueue:
-    """A queue of DNS queries, used to wait until a name server returns newly created records.
+    """The DNS queries that still have to be sent to one IP address of a name server.
 
-    There is one queue for each IP address of the server. A query is removed from the queue when its
-    answer contains the new record.
+    A query stays in the queue until the server returns the expected records.
 
-    The address might be a load balancer for several servers, and one of those servers might not
-    have the new record yet. Some queries are therefore repeated, to have a better chance of
-    reaching each server.
+    Some queries are in the queue more than once, because the address might be a load balancer.
+    Repeating a query improves the chance of checking every server behind it.
     """
 
     def __init__(self, targets: Sequence[Target]) -> None:
@@ -112,8 +110,8 @@ class QueryQueue:
 class _Poller:
     """Polls one IP address of a name server until it returns the expected records.
 
-    `endpoint` is the IP address and port. It is None if the server's addresses have not been looked
-    up yet. Such a poller sends no queries.
+    `endpoint` is the IP address and port. If the address is not known yet, `endpoint` is None and
+    no queries are sent.
     """
 
     def __init__(self, server: Server, targets: Sequence[Target], endpoint: Endpoint | None = None):

@@ -29,17 +29,11 @@ logger = logging.getLogger(__name__)
 def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
     """Check for problems before the challenges' TXT records are created.
 
-    Raise FreensError in two cases:
+    Raise FreensError if DNSSEC validation is certain to fail, or if a TXT record would stop a
+    domain from resolving. For less serious problems, log a warning.
 
-    - DNSSEC validation is certain to fail.
-    - Creating a TXT record would cause an outage that cannot be avoided. For example, a record at
-      _acme-challenge.app.example.com makes the name app.example.com exist, so the wildcard record
-      *.example.com stops answering for that name (RFC 4592).
-
-    For less serious problems, log a warning.
-
-    `values` maps each planned record (its zone and name) to its TXT values. `ttl` is the configured
-    TTL for the records.
+    - `values`: the TXT values to create, grouped by record location.
+    - `ttl`: the configured TTL for the records.
     """
     for refusal in wildcard_refusals(values).values():
         raise FreensError.of(refusal)
@@ -70,12 +64,12 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
 def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
     """Return an error message for each TXT record that cannot be created at a wildcard DNS name.
 
-    The plugin sometimes stores a challenge at a name such as *.example.com, because that wildcard
-    also answers the CA's query for _acme-challenge.app.example.com. Storing the challenge there is
-    not always possible. For example, the wildcard might already have too many TXT values for one
-    DNS response.
+    In some zones, the plugin stores the challenge in the DNS record *.example.com, which also
+    answers the CA's query for _acme-challenge.app.example.com. This function checks whether that is
+    possible. For example, *.example.com might already have too many TXT values for one DNS
+    response.
 
-    `values` maps the location of each planned record to its TXT values.
+    `values` holds the TXT values to create, grouped by record location.
     """
     totals: dict[Name, set[str]] = {}
     for placement, own in values.items():
@@ -94,7 +88,7 @@ def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
         # A relay shows a wildcard record to a client only if the relay refuses to add that client's
         # TXT values to the wildcard name.
         if not reason and placement.zone.granted is not None:
-            reason = "the relay does not let this host write records at that name"
+            reason = "the relay does not let this host write records there"
         if reason:
             refusals[placement] = explain_wildcard_refusal(
                 placement.conflict, fallback_name, reason

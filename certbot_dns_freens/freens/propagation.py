@@ -57,17 +57,19 @@ class Propagation:
     ) -> SecondsByServer:
         """Wait until the CA can see the TXT values that were passed to the constructor.
 
-        First the name servers must publish the values. Then, if another certificate order uses the
-        same name, the CA might have cached an older answer, and that answer must expire.
+        There are two steps:
 
-        By default, this method assumes that all the values belong to the current order. If some
-        might belong to another order, pass the arguments below. This is needed when an earlier
-        process created the records, because the caller then has to wait for every value at a name.
+        1. Wait until the name servers publish the values.
+        2. If another certificate order uses the same DNS name, the CA might have cached that
+           order's values. Wait until that cache has expired.
 
-        - `own_values`: the values that are known to belong to the current order. The method gives
-          up on any other value that disappears from FreeNS.
-        - `own_counts`: the number of challenges that the current order has at each name. If a name
-          has more values than this, another order is using the name.
+        Some callers pass the constructor all the values that they find at a name, whichever order
+        created them. These callers should also pass:
+
+        - `own_values`: the values that certainly belong to the current order. If any other value is
+          deleted from FreeNS, the method stops waiting for that value.
+        - `own_counts`: the number of challenges that the current order has at each name. Extra
+          values at a name show that another order is using that name.
         """
         seconds = self.wait_for_servers(self._account.settings.propagation_timeout, own_values)
         if own_counts is None:
@@ -84,9 +86,9 @@ class Propagation:
 
         Raise an error if that takes longer than `timeout` seconds.
 
-        If some of the values might belong to another ACME client, list your own values in
-        `own_values`. The other client could delete its values at any time. When that happens, this
-        method stops waiting for the deleted values.
+        The constructor might have been given all the values at a name, including those of another
+        ACME client. In that case, pass this client's values as `own_values`. If the other client
+        deletes a value, the method stops waiting for that value.
         """
         targets = list(self._targets.values())
         if not (targets and timeout):
@@ -108,14 +110,11 @@ class Propagation:
     def _wait_for_ca_cache(self, own_counts: Counter[Name]) -> None:
         """Sleep until the CA's cached DNS answers have expired.
 
-        If another certificate order has used the same DNS name, the CA might still have the old TXT
-        records in its cache.
+        This is needed if another certificate order has used the same DNS name, because the CA might
+        have cached that order's TXT records. To detect other orders, the method compares the number
+        of dns-01 values at each name with `own_counts`, the number that the current order needs.
 
-        This method detects another order by counting the dns-01 values at each name. `own_counts`
-        says how many of them belong to the current order. Any extra value belongs to another order.
-
-        If the user has configured a minimum wait (`min_wait`), this method also waits for that time
-        to pass.
+        The method also waits for the user's `min_wait` setting, if it is set.
         """
         settings = self._account.settings
         wanted = {each: target.wanted for each, target in self._targets.items()}
@@ -226,12 +225,12 @@ def names_shared_with_other_orders(
 ) -> list[Name]:
     """Return the DNS names at which another certificate order also has a TXT value.
 
-    Suppose that the current order has one challenge at _acme-challenge.example.com, but two dns-01
-    values are found there. The second value must come from another order. This function looks for
-    values in the answers of the name servers, and in the zone's records as they were before the
-    current order added any.
+    Suppose that the current order has one challenge at _acme-challenge.example.com, but that name
+    has two dns-01 values. The second value must come from another order.
 
-    - `wanted`: the values that the current order expects at each name.
+    The function looks for such extra values in the FreeNS zone, and in the DNS answers in `seen`.
+
+    - `wanted`: the values that the current order is waiting for at each name.
     - `seen`: the values that the name servers have returned for each name.
     - `own_counts`: the number of challenges that the current order has at each name.
     """

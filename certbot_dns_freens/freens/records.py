@@ -41,9 +41,11 @@ def challenge_ttl(name: Name, setting: int, *, is_fallback_name: bool = False) -
 
     Normally, this is `setting`, the TTL that the user has configured.
 
-    If `is_fallback_name` is True, or if `name` is a wildcard, the TTL is always 60 seconds. The
-    user might have TXT records of their own at such a name, and the fixed TTL lets the clean-up
-    code recognize the plugin's records. The top of this module explains what a fallback name is.
+    Pass `is_fallback_name=True` if `name` is used in place of an `_acme-challenge` name, as
+    `freens.wildcards` describes. A wildcard name always counts as a fallback name.
+
+    At a fallback name, the TTL is always 60 seconds. This lets the plugin tell its records from the
+    user's own TXT records.
     """
     return WILDCARD_TTL if is_fallback_name or name.is_wild() else setting
 
@@ -71,9 +73,8 @@ class Zone:
     def allows(self, name: Name) -> bool:
         """Return True if the configured API key is allowed to write records at `name`.
 
-        A normal FreeNS API key can write at every name in the zone. If requests go through a relay
-        (a proxy for the FreeNS API), the key comes from the relay. Such a key can write only at the
-        names that the relay's administrator has granted.
+        A normal FreeNS API key can write at every name in the zone. A key for the relay (a proxy
+        for the FreeNS API) is limited to a list of names.
         """
         if self.granted is None or name in self.granted:
             return True
@@ -142,9 +143,9 @@ class Record(NamedTuple):
     def has_fallback_mark(self) -> bool:
         """Return True if this is a TXT record with a dns-01 value and a TTL of 60 seconds.
 
-        If the plugin cannot use the `_acme-challenge` name, it falls back to a name such as
-        *.example.com. The user might have TXT records there too, so the plugin marks its own
-        records with this fixed TTL.
+        In some zones, the plugin stores a challenge in the DNS record *.example.com, which also
+        answers the CA's `_acme-challenge` query. The user might have TXT records there too, so the
+        plugin marks its own records with this fixed TTL.
         """
         return self.type == "TXT" and is_digest(self.content) and self.ttl == WILDCARD_TTL
 
@@ -180,9 +181,11 @@ class ZoneRecords:
     def digests(self, name: Name, *, is_fallback_name: bool = False) -> list[Record]:
         """Return the TXT records at `name` that contain dns-01 values.
 
-        If `is_fallback_name` is True, or if `name` is a wildcard, the user might have TXT records
-        of their own at `name`. In that case, only records with the plugin's fixed TTL of 60 seconds
-        are returned. The top of this module explains what a fallback name is.
+        Pass `is_fallback_name=True` if `name` is used in place of an `_acme-challenge` name, as
+        `freens.wildcards` describes. A wildcard name always counts as a fallback name.
+
+        The user might have similar TXT records at a fallback name. To leave those out, only records
+        with the plugin's fixed TTL of 60 seconds are returned for such a name.
         """
         # At a wildcard, and at the target of a wildcard CNAME, the plugin always uses WILDCARD_TTL.
         # A record there with another TTL belongs to the user.

@@ -88,10 +88,14 @@ def load_settings(
 ) -> Settings:
     """Load the settings from a credentials file and from environment variables.
 
-    `credentials` is the path of the file, and defaults to the variable FREENS_CREDENTIALS. If there
-    is no path and the environment has no API key, /etc/freens/credentials.ini is used.
+    Environment variables override the file. They are read from `environ`, which defaults to
+    `os.environ`.
 
-    `environ` defaults to `os.environ`. Environment variables override the settings in the file.
+    The file's path is the first of these that is available:
+
+    1. The argument `credentials`.
+    2. The environment variable FREENS_CREDENTIALS.
+    3. /etc/freens/credentials.ini, unless the environment already has an API key.
 
     Raise FreensError if the API key is missing or a setting is invalid.
     """
@@ -294,11 +298,13 @@ def _endpoints(text: str, *, names: bool) -> tuple[Endpoint, ...]:
 def parse_lines(
     text: str, path: str | Path, example: str, first_number: int = 1
 ) -> Iterator[tuple[str, str, str]]:
-    """Parse INI-style text and yield (name, value, location) for each `name = value` line.
+    """Parse INI-style text, and yield (name, value, location) for each `name = value` line.
 
-    The name is in lower case, and the value keeps any quotes. The location is for error messages,
-    such as "credentials.ini, line 3". `example` is a valid line to show after a syntax error.
-    `first_number` is the line number of the first line of `text`.
+    The name is in lower case, and the value keeps any quotes. The location is text for error
+    messages, such as "credentials.ini, line 3".
+
+    - `example`: a valid line to show the user after a syntax error.
+    - `first_number`: the line number at which `text` starts.
     """
     # configparser does not keep line numbers, so put each line in a section named after its number.
     lines = enumerate(text.split("\n"), start=first_number)

@@ -140,14 +140,15 @@ class Solver:
     def locate(self, name: str) -> str:
         """Return the DNS name of the TXT record that `present()` would create. Change nothing.
 
-        `name` is a challenge name, such as _acme-challenge.app.example.com. The result is normally
-        `name` itself. If `name` is a CNAME, the result is the end of the CNAME chain.
+        `name` is a challenge name, such as _acme-challenge.app.example.com. The result is one of:
 
-        The result can also be a wildcard DNS name. Suppose that app.example.com gets its address
-        from *.example.com. A wildcard does not apply to a name that has records below it (RFC
-        4592), so a record at `name` would take app.example.com offline. To avoid that, the TXT
-        record is stored at *.example.com. The CA still finds the record, because the wildcard
-        matches `name`.
+        - `name` itself. This is the normal case.
+        - The end of the CNAME chain, if `name` is a CNAME.
+        - The wildcard *.example.com, if app.example.com gets its address from that wildcard.
+
+        The last case avoids an outage. Any record below app.example.com would stop the wildcard
+        from answering for app.example.com (RFC 4592). The CA still finds the TXT record, because
+        the wildcard also matches `name`.
         """
         parsed = parse_name(name)
         with self._operation() as account, open_dns(account) as dns:
@@ -161,8 +162,9 @@ class Solver:
         """Cancel the calls in progress, stop all threads and close all connections.
 
         This does not delete the TXT records that were created successfully. To delete them, call
-        `cleanup()`. It is safe to call any method after `close()`, because the Solver opens new
-        connections when it needs them.
+        `cleanup()`.
+
+        The Solver stays usable after `close()`. It opens new connections when it needs them.
         """
         with self._operation_ended:
             for deadline in self._operations:

@@ -94,13 +94,12 @@ def find_wildcard_conflict(
 
 
 def names_created_by(zone_records: ZoneRecords, zone: Name, name: Name) -> list[Name]:
-    """Return the names that do not exist yet, but would exist if `name` had a record.
+    """Return the DNS names that would come into existence if `name` got a record.
 
-    For example, in an empty zone example.com, the result for a.b.example.com is [b.example.com,
-    a.b.example.com].
+    A record makes its own name exist, and all its parent domains too. For example, in an empty zone
+    example.com, the result for a.b.example.com is [b.example.com, a.b.example.com].
 
-    A name that exists only because of a challenge record counts as not existing, because the
-    challenge record will soon be deleted.
+    Existing challenge records are ignored, because they will soon be deleted.
     """
     created: list[Name] = []
     for above in ancestors(name):
@@ -113,9 +112,9 @@ def names_created_by(zone_records: ZoneRecords, zone: Name, name: Name) -> list[
 def choose_wildcard(conflict: WildcardConflict | None, *, allow_hiding: bool) -> Name | None:
     """Return the wildcard DNS name at which to store a challenge's TXT record, or None.
 
-    Suppose that app.example.com gets its address from *.example.com. A wildcard does not apply to a
-    name that has records below it (RFC 4592). So a record at _acme-challenge.app.example.com would
-    stop app.example.com from resolving. The argument `conflict` describes this problem.
+    Suppose that app.example.com gets its address from *.example.com. A record at
+    _acme-challenge.app.example.com would make the name app.example.com exist, so the wildcard would
+    stop answering for it (RFC 4592). The argument `conflict` describes this problem.
 
     To avoid the outage, the TXT record is stored at *.example.com. The CA still finds the record,
     because the wildcard matches its query.
@@ -124,8 +123,8 @@ def choose_wildcard(conflict: WildcardConflict | None, *, allow_hiding: bool) ->
 
     - `conflict` is None, so there is no problem.
     - `allow_hiding` is True: the user accepts that app.example.com is offline during the challenge.
-    - A leftover challenge record has already caused the outage. The wildcard then no longer matches
-      the CA's query either, so a TXT record at the wildcard would be useless.
+    - An earlier run left a record at the usual name. While that record exists, the wildcard does
+      not match the CA's query.
     """
     if conflict is None or conflict.is_already_offline or allow_hiding:
         return None
@@ -153,31 +152,31 @@ def wildcard_cname_targets(records_by_zone: Iterable[ZoneRecords]) -> set[Name]:
 def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str]) -> str | None:
     """Return the reason why these TXT values cannot be added at `name`, or None if they can.
 
-    For example, the name might already have too many TXT records for one DNS response. This check
-    is used when the challenge record must be added at a name where the user already has other
-    records, such as a wildcard name.
+    `name` is a wildcard, or the target of a wildcard CNAME. One possible reason is that the name
+    already has too many TXT records for one DNS response.
     """
     for kind in ("CNAME", "NS"):
         # Only a wildcard is checked, because the target of a CNAME may be a zone apex with NS
         # records.
         if name.is_wild() and zone_records.at(name, kind):
-            return f"that name cannot have TXT records, because it has a record of type {kind}"
+            return f"that name has a record of type {kind}, so it cannot have TXT records"
     # At these names, cleanup and `sweep` can tell a challenge from the user's own TXT records only
     # by the format of the value.
     if not all(map(is_digest, values)):
         return (
-            "this tool stores only dns-01 values (43 base64url characters) at that name, and the "
+            "this tool writes only dns-01 digests (43 base64url characters) there, and the "
             "requested TXT value has a different format"
         )
     texts = {record.content for record in zone_records.at(name, "TXT")}.union(values)
     size = sum(len(text.encode()) + RECORD_OVERHEAD_BYTES for text in texts)
     if len(texts) > MAX_VALUES:
         return (
-            f"that name would have {len(texts)} TXT values in total, and the limit is {MAX_VALUES}"
+            f"that name would then have {len(texts)} TXT values, and this tool allows at most "
+            f"{MAX_VALUES}"
         )
     if size > MAX_RECORD_BYTES:
         return (
-            f"the TXT values at that name would take {size:,} bytes in total, and the limit is "
-            f"{MAX_RECORD_BYTES:,} bytes"
+            f"the TXT values there would then take {size:,} bytes, and this tool allows "
+            f"at most {MAX_RECORD_BYTES:,} bytes"
         )
     return None

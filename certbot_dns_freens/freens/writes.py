@@ -133,12 +133,12 @@ def remove_entries(
 
     Return the number of deleted records, and an error for each record that might still exist.
 
-    If a record is not found in FreeNS, the record is normally ignored. Two arguments change that:
+    A record that is missing from FreeNS is normally ignored. Two optional arguments change this:
 
-    - `stored` lists the records that FreeNS reported as successfully created. If one of these is
-      not found, a warning is logged.
-    - `unanswered` lists the records whose creation request got no response. If one of these is not
-      found, an error is returned, because FreeNS might still create the record.
+    - `stored`: the records that FreeNS has reported as created. If one of these is missing, log a
+      warning.
+    - `unanswered`: the records whose creation request got no response. If one of these is missing,
+      return an error, because the record might still appear.
     """
     entries = dict.fromkeys(entries)
     records_by_zone = account.records_by_zone(entry.zone for entry in entries)
@@ -152,8 +152,8 @@ def remove_entries(
             records += copies
         elif entry in unanswered:
             left[entry] = FreensError(
-                "FreeNS did not answer an earlier request to create a record. That record was not "
-                "found during clean-up, but it might still appear later."
+                "FreeNS never answered a request to create a record, and might still create that "
+                "record later."
             )
         elif entry in stored:
             logger.warning(

@@ -104,13 +104,12 @@ def grant_names(
 
 
 def _merged(before: Grant, added: Grant) -> Grant:
-    """Add more domains to the permissions of a relay client, and return the result.
+    """Combine a relay client's current permissions (`before`) with new ones (`added`).
 
-    `before` holds the client's current permissions, and `added` holds the new domains. The client's
-    secret does not change.
+    The client's secret does not change.
 
-    The permission for a domain includes the DNS name where its TXT record belongs. That name
-    changes if the user edits a CNAME record, so adding a domain again replaces its old permission.
+    Each domain is stored together with its CNAME target. If a domain is in both arguments, the
+    entry from `added` is used, because it has the current target.
     """
     sources = {chain[0] for chain in added.chains}
     kept = [chain for chain in before.chains if chain[0] not in sources]
@@ -139,27 +138,24 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
         parse_name(show(target))
         if dns.is_wildcard_cname(source, target):
             raise FreensError(
-                f"Cannot grant the domain {show(name.parent())} to a host. The name "
-                f"{show(source)} matches a wildcard CNAME record that points to {show(target)}. "
-                "The host would have to write its TXT records at that target, and could then get "
-                "certificates for every other domain that matches the wildcard.",
-                f"Add a CNAME record at {show(source)} itself, and point it at a name that no "
-                "other domain uses.",
+                f"Cannot grant the domain {show(name.parent())} to a host. A wildcard CNAME record "
+                f"sends the challenges of that domain to {show(target)}. Other domains use the "
+                "same wildcard, so the host could get certificates for those domains too.",
+                f"Add a separate CNAME record for {show(source)}, with a target that no other "
+                "domain uses.",
             )
     return chain
 
 
 def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameChain]:
-    """Find out where the challenge record for a new subdomain of `base` would be stored.
+    """Make up a subdomain of `base`, and look up where its challenge record would go.
 
-    The `grant` command uses this to test a permission that covers all subdomains of `base`. It
-    cannot test every subdomain, so this function invents one. If `base` is example.com, the
-    invented name is any-new-name.example.com. There are three cases:
+    This tests a grant that covers all subdomains of `base`. If `base` is example.com, the lookup
+    starts at _acme-challenge.any-new-name.example.com.
 
-    - If FreeNS hosts example.com, return a list with one item: the CNAME chain of the invented
-      name's challenge.
-    - If FreeNS hosts only a subdomain, such as dev.example.com, return an empty list.
-    - If FreeNS hosts neither, raise an error, because the relay could not create any records.
+    - If FreeNS hosts `base`, return a list that contains one CNAME chain.
+    - If FreeNS hosts only some subdomains of `base`, return an empty list.
+    - If FreeNS hosts no part of `base`, raise an error.
     """
     if account.zone_for(base):
         return [placer.place(challenge_name(below(base, "any-new-name"))).chain]
@@ -167,9 +163,8 @@ def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameCh
         raise FreensError(
             f"Cannot grant {SUBTREE}{show(base)} (the domain and all its subdomains), because "
             f"{show(base)} is not in {account.describe()}.",
-            f"The prefix `{SUBTREE}` needs a domain that FreeNS hosts. If the domain is hosted "
-            f"elsewhere and has an _acme-challenge CNAME record, grant {show(base)} without the "
-            "prefix.",
+            f"If {show(base)} is hosted elsewhere, and sends its challenges to FreeNS with a CNAME "
+            f"record, grant only that domain: leave out the prefix `{SUBTREE}`.",
         )
     return []
 
@@ -241,9 +236,9 @@ def _warn_about_overlaps(grant: Grant, other: Grant) -> None:
         for base in outer.subtrees:
             if names := ", ".join(_names_within(inner, base)):
                 logger.warning(
-                    f"The grants of hosts {outer.host} and {inner.host} overlap, so both hosts can "
-                    f"get certificates for {names}. The grant of host {outer.host} covers "
-                    f"{show(base)} and all its subdomains."
+                    f"Hosts {outer.host} and {inner.host} can both get certificates for {names}, "
+                    f"because the grant of host {outer.host} covers {show(base)} and all its "
+                    "subdomains."
                 )
         # dns-01 validates example.com and *.example.com with the same TXT record.
         bases = {chain[0].parent() for chain in outer.chains}
@@ -259,14 +254,13 @@ def _warn_about_overlaps(grant: Grant, other: Grant) -> None:
 def _warn_about_refusals(
     account: Account, grants: Grants, grant: Grant, chains: list[CnameChain]
 ) -> None:
-    """Warn about problems with the domains that the `grant` command has just added.
+    """Simulate a challenge for each newly granted domain, and warn about any problem.
 
-    Simulate a challenge for each domain, and log a warning in two cases:
+    Log a warning in two cases:
 
-    - The relay would refuse the challenge. The user can fix the cause before a renewal fails.
-    - The relay client could also get a certificate for another domain. For example, a.example.com
-      is granted, and _acme-challenge.b.example.com is a CNAME that points to
-      _acme-challenge.a.example.com. One TXT record then validates both domains.
+    - The relay would refuse the challenge.
+    - The TXT record would also validate a domain that was not granted. This happens if that domain
+      has a CNAME record that points to the same TXT record.
     """
     zones = account.all_zones() if grant.subtrees else account.zones()
     records_by_zone = account.records_by_zone(zones.values())
@@ -287,9 +281,9 @@ def _warn_about_refusals(
             if alias := shared.get(chain[-1]):
                 logger.warning(
                     f"Host {grant.host} can also get certificates for {domains_of(alias)}, which "
-                    f"you did not grant. The cause is the CNAME {show(alias)} -> "
-                    f"{show(chain[-1])}, because the host can write TXT records at its target. To "
-                    "prevent this, point that CNAME at another name."
+                    f"you did not grant. This is because {show(alias)} is an alias (CNAME) of "
+                    f"{show(chain[-1])}, where {grant.host} can write TXT records. To prevent "
+                    "this, point that CNAME at another name."
                 )
 
 
@@ -331,10 +325,10 @@ def revoke(path: Path, host: str, names: Names) -> None:
             edit.store(host, grant)
     except InvalidHostsFile as error:
         raise FreensError(
-            f"Nothing was revoked, because the hosts file is invalid. {error.diagnosis.sentences}",
-            f"The secret for host {host} is still valid. To revoke the secret now, open {path} in "
-            f"an editor and delete the [{host}] section. A running relay applies that change even "
-            "if the rest of the file is invalid.",
+            f"Nothing was revoked, so the secret for host {host} is still valid. The relay's "
+            f"hosts file has an error. {error.diagnosis.sentences}",
+            f"To revoke the secret now, open {path} in an editor and delete the [{host}] section. "
+            "A running relay applies that change even if the rest of the file is invalid.",
         ) from None
     if grant is None:
         logger.info("Revoked host %s. The relay no longer accepts its secret.", host)

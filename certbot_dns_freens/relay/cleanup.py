@@ -102,10 +102,10 @@ class RecordCleaner:
                     "has expired" if has_expired else "is no longer allowed by the host's grant"
                 )
                 logger.info(
-                    "Removed the record %s of host %s, because it %s",
-                    owned.line,
+                    "Removed a record of host %s, because the record %s: %s",
                     owned.host,
                     reason,
+                    owned.line,
                 )
             if has_expired:
                 self._state.forget(owned)

@@ -8,8 +8,8 @@ That name is normally `_acme-challenge.app.example.com`. If that name had a CNAM
 user granted the domain, the client writes at the CNAME target.
 
 A grant for a subtree, written as `**.example.com`, includes example.com and all of its subdomains.
-But it does not include a name that another domain uses for its challenges. Suppose that the client
-is not granted shop.org, and that `_acme-challenge.shop.org` is a CNAME to
+The relay still refuses a TXT record that would also validate a domain outside the grant. Suppose
+that the client is not granted shop.org, and that `_acme-challenge.shop.org` is a CNAME to
 `_acme-challenge.app.example.com`. A TXT record at that target would validate shop.org too, so the
 relay refuses the record.
 
@@ -129,9 +129,9 @@ def decide(
     if reason := _wildcard_refusal_reason(wildcard, values, grant, zone, snapshot):
         # A host prints only the start of the reason, so the commands to run go to the log.
         raise forbidden(
-            f"The challenge record would stop {show(conflict.hosts[0])} from resolving through a "
-            "wildcard record. Give that domain its own addresses with `freens-acme set`. See "
-            "the relay's log.",
+            f"The challenge record would stop {show(conflict.hosts[0])} from resolving. That "
+            "domain depends on a wildcard record. Give it its own addresses with `freens-acme "
+            "set`. See the relay's log.",
             request.name,
             str(explain_wildcard_refusal(conflict, wildcard, reason)),
         )
@@ -162,32 +162,31 @@ def check_change(grant: Grant, change: Change) -> None:
 
 
 def challenge_names(grant: Grant, name: Name) -> list[Name]:
-    """Find the `_acme-challenge` names that a client's request refers to.
+    """Translate the DNS name in a client's request to a list of `_acme-challenge` names.
 
-    `name` is the name in the request. Some ACME clients send _acme-challenge.app.example.com
-    itself. Others send its CNAME target, such as acme.example.com. In both cases, the result is
-    [_acme-challenge.app.example.com].
+    Suppose that _acme-challenge.app.example.com is a CNAME to acme.example.com. A client can send
+    either of the two as `name`. In both cases, the result is [_acme-challenge.app.example.com].
 
-    If several `_acme-challenge` names point to the same target, the result has several items. The
-    result includes only the names that `grant` allows the client to use.
+    If several domains share the same CNAME target, the result has one item for each domain. Domains
+    that `grant` does not allow are left out.
     """
     names = [chain[0] for chain in grant.chains_for(name)]
     return [*names, name] if grant.covers_challenge(name) else names
 
 
 def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> dict[Name, Name]:
-    """Find the names at which a relay client's TXT record would validate someone else's domain.
+    """Find the CNAME targets that are used by domains outside a relay client's grant.
 
-    `grant` lists the domains that the client is allowed to use. Suppose that shop.example.com is
-    not one of them, and that _acme-challenge.shop.example.com is a CNAME to acme.example.com. A TXT
-    record at acme.example.com would then validate shop.example.com.
+    A TXT record at such a target would let the client get a certificate for someone else's domain.
+    For example, the client is not granted shop.org, and this record exists:
 
-    The result maps each such CNAME target to a name that points to it:
+        _acme-challenge.shop.org.  CNAME  acme.example.com.
 
-        {acme.example.com: _acme-challenge.shop.example.com}
+    The result maps the target to the name of the CNAME record:
 
-    The search covers the CNAME records in `snapshot`, including wildcard CNAME records and longer
-    CNAME chains.
+        {acme.example.com: _acme-challenge.shop.org}
+
+    Wildcard CNAME records and longer CNAME chains are included too.
     """
     own_sources = {chain[0] for chain in grant.chains}
 
@@ -215,10 +214,12 @@ def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> dict[Name,
 
 
 def domains_of(alias: Name) -> str:
-    """Return the domain whose challenges go through the CNAME record at `alias`, as text.
+    """Return text that says whose challenges are redirected by the CNAME record at `alias`.
 
-    For _acme-challenge.example.com, the result is "example.com". For *.example.com, the result is
-    "subdomains of example.com".
+    For example:
+
+    - _acme-challenge.example.com gives "example.com".
+    - *.example.com gives "subdomains of example.com".
     """
     domain = show(alias.parent())
     return f"subdomains of {domain}" if alias.is_wild() else domain
@@ -229,12 +230,12 @@ def visible_records(
 ) -> list[Record]:
     """Return the DNS records that a relay client is allowed to see in a zone.
 
-    The client sees the TXT records that it has created, and the CNAME and NS records that affect
-    its domains.
+    The client sees:
 
-    If the relay would refuse a challenge to protect a wildcard record, the client also sees that
-    wildcard, so that it can explain the refusal. For example, a challenge record below
-    app.example.com makes that name exist, so *.example.com would stop answering for it (RFC 4592).
+    - The TXT records that the client has created.
+    - The CNAME and NS records that affect the client's domains.
+    - A wildcard record, if the relay would refuse the client's challenge in order to keep that
+      wildcard working. The client can then explain the problem to the user.
     """
     zone_records = snapshot.zone_records(zone)
     shown = []
@@ -318,8 +319,9 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
         )
         log_message = (
             f"The TXT record would also let the host get certificates for {domains_of(alias)}, "
-            f"because of the CNAME {show(alias)} -> {show(target)}. Either point that CNAME at "
-            "another name, or extend the host's grant with `freens-acme grant --add`."
+            f"which the host's grant does not allow. This is because {show(alias)} is an alias "
+            f"(CNAME) of {show(target)}. Either point that CNAME at another name, or extend the "
+            "grant with `freens-acme grant --add`."
         )
         raise forbidden(reason, request.name, log_message)
     return target
@@ -345,8 +347,8 @@ def _wildcard_refusal_reason(
     base = wildcard.parent()
     if not grant.covers(base):
         return (
-            f"it would let host {grant.host} get certificates for every name under {show(base)}, "
-            "which is more than the host's grant allows"
+            f"a record there would let host {grant.host} get certificates for every name under "
+            f"{show(base)}, which is more than the host's grant allows"
         )
     zone_records = snapshot.zone_records(zone)
     for target, alias in foreign_alias_targets(grant, snapshot).items():
@@ -354,7 +356,9 @@ def _wildcard_refusal_reason(
             missing = names_created_by(zone_records, zone.name, target)
             if target == wildcard or (missing and missing[0].parent() == base):
                 return (
-                    f"it would let host {grant.host} get certificates for {domains_of(alias)}, "
-                    f"because of the CNAME {show(alias)} -> {show(target)}"
+                    f"a record there would let host {grant.host} get certificates for "
+                    f"{domains_of(alias)}, which the host's grant does not allow. This is because "
+                    f"{show(alias)} is an alias (CNAME) of {show(target)}, and that name also "
+                    "resolves through the wildcard"
                 )
     return why_unusable(zone_records, wildcard, values)

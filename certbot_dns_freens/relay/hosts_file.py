@@ -65,9 +65,9 @@ class HostsFile:
 
     The list gives a secret and the allowed domain names for each client.
 
-    If a new version of the file has errors, the relay keeps using the last valid list. But the
-    relay also searches the text of the broken file for each client's secret, and rejects the client
-    if the secret is gone. This lets the user revoke a client even while the file has errors.
+    If a new version of the file has errors, the relay keeps using the last valid list, with one
+    exception. A client loses its access if its secret is missing from the new version. So the user
+    can always revoke a client by deleting its secret.
     """
 
     def __init__(self, path: Path, *, had_hosts: bool) -> None:
@@ -87,8 +87,7 @@ class HostsFile:
     def current(self) -> Grants:
         """Return the secret and the allowed domain names of every relay client.
 
-        Raise `Refusal` if hosts.ini cannot be read. Also raise it if that file is empty now but had
-        clients earlier, because data might have been lost.
+        Raise `Refusal` if hosts.ini cannot be read, or if the file has suddenly become empty.
         """
         problem = self.refresh()
         if problem in (UNREADABLE, EMPTY):
@@ -128,8 +127,9 @@ class HostsFile:
             grants = Grants(parse_grants(text, self.path))
         except InvalidHostsFile as error:
             logger.error(
-                "%s Until you fix the file, the relay uses the last valid version, and ignores "
-                "your edits. The only exception is that a deleted secret stops working.",
+                "%s Until you fix the file, the relay keeps using the last valid version. There "
+                "is one exception: if you delete a secret from the file, the relay stops accepting "
+                "that secret.",
                 error,
             )
             self.last_read = Grants(_grants_still_in(text, self.last_read))

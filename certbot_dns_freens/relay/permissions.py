@@ -27,12 +27,12 @@ CnameChain = tuple[Name, ...]
 class Grant:
     """The secret and the permissions of one relay client.
 
-    The user can grant the client a single domain, or a domain with all of its subdomains. The main
+    The user can grant a whole subtree, such as `**.example.com`, or a single domain. The main
     fields are:
 
-    - `chains`: one tuple for each single domain. The tuple holds the domain's `_acme-challenge`
-      name, and then any CNAME targets of that name.
-    - `subtrees`: the domains that were granted with all of their subdomains.
+    - `subtrees`: the base domain of each subtree, such as example.com.
+    - `chains`: one CNAME chain for each single domain. A chain starts with the domain's
+      `_acme-challenge` name, followed by any CNAME targets.
     - `old_secret`: the previous secret, after the user has run the `rotate` command.
     - `overlap_ends`: the Unix time when `old_secret` expires.
     """

@@ -64,11 +64,13 @@ class Refusal(Exception):
 
     def log(self, host: str, peer: str) -> None:
         client = "an unidentified client" if host == UNKNOWN_HOST else f"host {host}"
-        subject = f"Refused a request from {client} at {peer}"
+        is_relay_error = self.status >= 500
+        verb = "Could not complete" if is_relay_error else "Refused"
+        subject = f"{verb} a request from {client} at {peer}"
         if self.shown_name:
             subject += f" for the name {self.shown_name}"
         line = " ".join(f"{subject}: {self.log_message}".split())
-        level = logging.ERROR if self.status >= 500 else logging.WARNING
+        level = logging.ERROR if is_relay_error else logging.WARNING
         is_unauthenticated = host == UNKNOWN_HOST or self.status == HTTPStatus.UNAUTHORIZED
         line = printable(line, MAX_LOGGED_CHARACTERS)
         logger.log(level, "%s", line, extra={"is_unauthenticated": is_unauthenticated})

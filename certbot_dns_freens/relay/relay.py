@@ -123,11 +123,12 @@ class Relay:
     ) -> AccountSnapshot:
         """Fetch the DNS records that the relay needs to authorize a request.
 
-        `grant` holds the permissions of the client that sent the request, and `grants` holds the
-        permissions of all clients.
+        - `grants`: the permissions of all clients.
+        - `grant`: the permissions of the client that sent the request.
+        - `names`: the DNS names in the request.
 
-        Normally, only the zones that contain `names` are fetched. If the client is allowed to use
-        all subdomains of some domain, every zone of the FreeNS account is fetched.
+        Normally, only the zones that contain `names` are fetched. If the client has a grant that
+        includes subdomains, such as `**.example.com`, all zones are fetched.
         """
         # A name in another zone, such as _acme-challenge.example.org, might be a CNAME that points
         # to a granted subdomain. By writing a TXT record there, the client could validate
@@ -263,17 +264,16 @@ class HostRequest:
         self._state.save()
 
     def _follow_cnames(self, name: Name) -> dict[Name, Name]:
-        """Find the `_acme-challenge` names for a client's request, and follow their CNAME records.
+        """Follow the CNAME records for a client's request, and return where each chain ends.
 
-        `name` is the DNS name in the request. Some clients send the `_acme-challenge` name, and
-        others send its CNAME target. In both cases, the result maps the `_acme-challenge` name to
-        its final target:
+        Suppose that _acme-challenge.app.example.com is a CNAME to acme.example.com. The client can
+        send either of the two as `name`. In both cases, the result is:
 
             {_acme-challenge.app.example.com: acme.example.com}
 
-        A name without a CNAME record is mapped to itself. If several of the client's domains share
-        one CNAME target, the dict has one key for each domain. If a CNAME chain ends outside the
-        FreeNS account, log a warning and skip that chain.
+        If several of the client's domains share that target, the result has one key for each
+        domain. A name without a CNAME record is mapped to itself. If a chain ends outside the
+        FreeNS account, log a warning and leave that chain out.
         """
         self._refuse_if_disconnected()
         placer = Placer(self._account, self._relay.upstream.dns(), for_relay=True)

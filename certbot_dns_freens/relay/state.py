@@ -92,10 +92,10 @@ class State:
         return self._records.get((record_name, value))
 
     def track(self, owned: OwnedRecord) -> None:
-        """Add a TXT record to the relay's state, or update the data about that record.
+        """Add a TXT record to the relay's state, or update the record if it is already there.
 
-        `owned.is_confirmed` is True if FreeNS has stored the record. An update never changes that
-        flag from True to False.
+        Once a record is marked as stored in FreeNS (`is_confirmed`), an update never removes that
+        mark.
         """
         with self.lock:
             is_confirmed = owned.is_confirmed or self._records.get(owned.key, owned).is_confirmed
@@ -103,10 +103,10 @@ class State:
             self._has_changed = True
 
     def forget(self, owned: OwnedRecord) -> None:
-        """Remove the entry for a TXT record from the relay's state.
+        """Remove a TXT record from the relay's state, unless it has changed in the meantime.
 
-        The argument `owned` is the entry, as the caller read it earlier. If another thread has
-        changed the entry since then, do nothing.
+        `owned` is the record as the caller last saw it. If another thread has updated the record
+        since then, it is kept.
         """
         with self.lock:
             if self._records.get(owned.key) == owned:

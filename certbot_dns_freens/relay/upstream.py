@@ -34,14 +34,12 @@ CHECK_SECONDS = 5
 class CoalescingClient(HttpClient):
     """An API client that merges identical GET requests from concurrent threads.
 
-    When a hundred relay clients renew at the same time, FreeNS receives only a few requests.
+    If a hundred relay clients renew at the same time, FreeNS receives only a few requests.
 
-    Suppose that ten threads ask for a zone's records while a request for those records is already
-    in progress. The threads cannot use the response to that request, because it might miss a record
-    that they have just added. They wait for the request to finish, and then all ten share one new
-    request.
+    A thread never joins a request that has already been sent, because the response might be out of
+    date. Instead, all waiting threads share the next request.
 
-    The list of zones is different: it is cached for 30 seconds.
+    The list of zones rarely changes, so it is simply cached for 30 seconds.
     """
 
     def __init__(self, settings: Settings) -> None:

@@ -16,8 +16,8 @@ from ..freens.errors import Diagnosis
 class HostFinding(Finding):
     """A problem that affects several certificates, such as a bad API key or an error in cli.ini.
 
-    The `status` report normally explains how to turn off the alerts for a failing certificate. It
-    leaves that advice out for a shared problem, because the other certificates would still alert.
+    For other problems, the `status` report explains how to ignore the affected certificate. That
+    advice is left out here, because the other certificates would still raise the same alert.
     """
 
 

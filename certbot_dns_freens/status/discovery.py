@@ -89,8 +89,8 @@ def check_anything_to_monitor(descriptions: list[CertificateDescription]) -> Ite
         first = "To renew an existing certificate through FreeNS, see docs/moving-in.md."
     remedy = (
         f"{first} To monitor a certificate that another ACME client renews, add `served = HOST` "
-        f"to {STATUS_INI}, where HOST is a server that presents the certificate. To turn off this "
-        "daily check, see docs/monitoring.md#remove-a-site."
+        f"to {STATUS_INI}, where HOST is a server that presents the certificate. To turn off the "
+        "daily `status` job, see docs/monitoring.md#remove-a-site."
     )
     yield failure("search", problem, remedy)
 

@@ -84,9 +84,8 @@ def read_lego_certificates(
 def default_lego_directories() -> list[Path]:
     """Return the directories in which lego normally stores its certificates on this host.
 
-    These are /var/lib/lego, and each LEGO_PATH that is set in a config file in /etc/freens. A
-    LEGO_PATH is included even if the file's other settings are missing or invalid, because a server
-    might still use the certificates in that directory.
+    The result has /var/lib/lego, and the LEGO_PATH of each config file in /etc/freens. Config files
+    with errors are included too, because their certificates might still be in use.
     """
     directories = [DEFAULT_LEGO_PATH]
     for path in sorted(DEFAULT_CONFIG_FILE.parent.glob(CONFIG_FILE_PATTERN)):
@@ -291,12 +290,11 @@ def _check_next_run(
         )
     if copies := outdated_copies(stored, order):
         problem = (
-            f"The file {copies[0]} holds an outdated copy of this certificate. lego names its "
-            "files after the first domain in DOMAINS, and that domain has changed. A server might "
-            "still read the file with the old name."
+            "The first domain in DOMAINS has changed, so this certificate has a new file name. A "
+            f"server might still read the old file, {copies[0]}, which holds an outdated "
+            "certificate."
         )
-        collector.add(
-            warning("renewal", problem, "To update the copy, run:", commands=renew_commands)
-        )
+        remedy = "To put the current certificate into the old file too, run:"
+        collector.add(warning("renewal", problem, remedy, commands=renew_commands))
     for report in check_extra_formats(stored, order.extra_formats):
         collector.add(Finding("warning", "renewal", report))

@@ -46,9 +46,8 @@ PARALLEL_NAMES = 8
 MAX_HOSTS_PER_WILDCARD = 1000
 LISTENING = "0A"  # the TCP state LISTEN, as /proc/net/tcp shows it
 RELOAD_ADVICE = (
-    "A newer version of the certificate is stored on this host. Reload the service that still "
-    "uses the old version. To reload that service after every renewal, add it to your reload "
-    "hook."
+    "Reload the service that uses the old version, so that it loads the renewed certificate. To "
+    "do this after every renewal, add the service to your reload hook."
 )
 SWITCH_ADVICE = (
     "Find the service that serves the overdue certificate. Configure that service to use a "
@@ -86,12 +85,12 @@ def check_local_ports(
 ) -> dict[str, PortResult]:
     """Compare the certificates on disk with the certificates that this machine's TLS ports serve.
 
-    `descriptions` lists the certificates on disk. Return a dict. Each key is the path that
-    identifies a certificate (its `source` attribute). Each value holds the ports that serve that
-    certificate, and a list of problems.
+    - `descriptions`: the certificates on disk.
+    - `wildcard_hosts`: host names to send as SNI when checking a wildcard certificate, such as
+      app.example.com for *.example.com.
 
-    The check sends each domain name as SNI, but SNI cannot be a wildcard such as *.example.com.
-    `wildcard_hosts` provides real host names to send for the wildcards, such as app.example.com.
+    Return a dict with one result for each certificate, keyed by the certificate's path. A result
+    lists the ports that serve the certificate, and any problems.
     """
     stored = {each: each.certificate for each in descriptions if each.certificate}
     hosts_by_wildcard = defaultdict(list)
@@ -173,16 +172,14 @@ def _check_unmanaged(
     ports: set[int],
     fresh_names: set[Name],
 ) -> Iterator[Finding]:
-    """Report a certificate that will expire soon and has no certbot or lego configuration.
+    """Report a certificate that will expire soon, and that neither certbot nor lego renews.
 
-    If any local port serves the certificate (`ports` is not empty), yield a failure.
+    - If a local port serves the certificate (`ports` is not empty), yield a failure.
+    - If the certificate is not served, and has expired or has been replaced, yield nothing.
+    - In all other cases, yield a warning, because some other service might use the certificate.
 
-    If no local port serves it, yield a warning, because a service on an unchecked port might still
-    use the certificate. Skip this warning in two cases:
-
-    - The certificate has already expired.
-    - The certificate has been replaced: this machine serves other, up-to-date certificates for all
-      of its domains. `fresh_names` holds the domains that have an up-to-date certificate.
+    `fresh_names` holds the domains for which this machine serves an up-to-date certificate. A
+    certificate counts as replaced if all its domains are in that set.
     """
     now = time.time()
     found = description.why_unmanaged
@@ -219,8 +216,8 @@ def _check_host_limit(
         count = len(hosts_by_wildcard.get(name, ()))
         if count > MAX_HOSTS_PER_WILDCARD:
             problem = (
-                f"{count} names in the DNS zone match {show(name)}. The served certificate was "
-                f"checked for only the first {MAX_HOSTS_PER_WILDCARD} names."
+                f"The wildcard {show(name)} matches {count} names in the DNS zone. Only the first "
+                f"{MAX_HOSTS_PER_WILDCARD} were tested to see which certificate they serve."
             )
             remedy = f"To check another name, add `served = HOST` to {STATUS_INI}."
             yield notice("served", problem, remedy)
@@ -266,9 +263,9 @@ def _fetch_with_wildcard_hosts(
 ) -> dict[Name, list[ServedCertificate]]:
     """Return the certificates that this machine's TLS ports serve for each domain name.
 
-    A wildcard such as *.example.com cannot be sent as SNI. So `hosts_by_wildcard` lists real host
-    names for each wildcard, such as app.example.com, and those host names are sent instead. The
-    certificates that come back are listed under the wildcard in the result.
+    A wildcard such as *.example.com cannot be sent as SNI. To check a wildcard, this function sends
+    real host names from `hosts_by_wildcard`, such as app.example.com. The result uses the wildcard
+    as the key.
     """
     hosts = {name: found[:MAX_HOSTS_PER_WILDCARD] for name, found in hosts_by_wildcard.items()}
     answers = _fetch_from_local_ports(

@@ -51,14 +51,11 @@ def check_renewals(
     """Check that each certificate is renewed on time, and that its next renewal can succeed.
 
     The checks cover the expiry date, the FreeNS API key, and the DNS and CAA records of the
-    domains.
+    domains. Certificates that have the same FreeNS settings are checked together, to avoid repeated
+    API calls.
 
-    Certificates that have the same FreeNS settings are checked together, to avoid repeated API
-    calls.
-
-    If a certificate is not from Let's Encrypt, the CAA check needs the domain name of its CA, such
-    as "pki.goog". The user can give that name as `other_ca`. By default, the name is read from the
-    CA's ACME directory.
+    `other_ca` is used for certificates that are not from Let's Encrypt. It is the CA's name in CAA
+    records, such as "pki.goog". By default, the name is read from the CA's ACME directory.
     """
     directories = Memo()
 
@@ -121,22 +118,21 @@ def _has_no_domain_at_freens(description: CertificateDescription, placer: Placer
 
 
 def _downgrade_if_not_urgent(finding: Finding, description: CertificateDescription) -> Finding:
-    """Lower the severity of a temporary problem, so that it does not alert the user.
+    """Turn a temporary problem into a notice, which does not alert the user.
 
-    An example of a temporary problem is a server that does not answer. The result is a "notice",
-    which the daily check does not report. A temporary "warning" means only that a check could not
-    run, so it is never urgent.
+    An example of a temporary problem is a server that does not answer.
 
-    These findings are returned unchanged:
+    Return `finding` unchanged in two cases:
 
-    - A permanent problem.
-    - A temporary "failure", if the certificate's next renewal is at most a week away.
+    - The problem is permanent.
+    - The problem would make the renewal fail, and the renewal is due within a week.
     """
     certificate = description.certificate
     if not (finding.is_transient and certificate):
         return finding
     found = finding.diagnosis
     remedy = found.remedy
+    # A temporary warning means only that a check could not run, so it is never urgent.
     if finding.status == "failure":
         if time.time() >= certificate.due - URGENT_BEFORE_DUE:
             return finding

@@ -39,11 +39,10 @@ class Result(NamedTuple):
 
     @property
     def has_own_alert(self) -> bool:
-        """Return True if this certificate has a problem that no other certificate shares.
+        """Return True if this certificate has a problem of its own, such as a damaged file.
 
-        If so, the report explains how to turn off the alerts for this certificate. That would not
-        help with a shared problem, such as a bad API key, because the other certificates would
-        still alert.
+        A problem with a common cause, such as a bad API key, does not count. The report uses the
+        result to decide whether to mention the `ignore` setting for this certificate.
         """
         # If there is also a general failure, such as a rejected API key, return False. The user
         # should fix that failure first.

@@ -47,8 +47,8 @@ class StatusIni:
         An `ignore` value can be a certificate's name as shown in the status report, the path of its
         configuration file, or the HOST:PORT of a server.
 
-        If a value matches no certificate, add a notice to `self.findings`. If a value matches
-        several certificates, add a warning, and leave those certificates out of the result.
+        Each value must match exactly one certificate. A value that matches none, or several, has no
+        effect, and is reported in `self.findings`.
         """
         sources = {each.source for each in descriptions}
         sources_by_label = defaultdict(list)

@@ -115,10 +115,11 @@ class LegoConf:
 
     @property
     def extra_formats(self) -> dict[str, str]:
-        """Return a dict of {file format: hash of its settings} for the enabled optional formats.
+        """Return the optional file formats that are enabled ("pem", "pfx"), as the keys of a dict.
 
-        A later run compares the hash to detect a changed setting. For "pfx", the hash covers the
-        password and the encryption format. "pem" has no settings, so its hash is an empty string.
+        Each value is a hash of that format's settings, so that a later run can detect a change. For
+        "pfx", the settings are the password and the encryption format. "pem" has no settings, so
+        its value is an empty string.
         """
         digests = {"pem": "", "pfx": pfx_digest(self.pfx_password, self.flag_value("--pfx.format"))}
         return {name: digest for name, digest in digests.items() if self.switch(f"--{name}")}

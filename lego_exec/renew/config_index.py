@@ -79,10 +79,10 @@ class ConfigIndex:
             )
 
     def is_unindexed_config(self, identity: str) -> bool:
-        """Return True if the given config file exists, but this run has not read it.
+        """Return True if the given config file exists, but is not in this index.
 
-        Such a file might still be in use, for example by a separate cron job. The argument
-        `identity` is the file's path, with all symlinks resolved.
+        `identity` is the file's path, with all symlinks resolved. A file that is not in the index
+        might still be in use, for example by a separate cron job.
         """
         if identity in self._confs or not os.path.isfile(identity):
             return False
@@ -92,13 +92,13 @@ class ConfigIndex:
         )
 
     def find_stems(self, conf: LegoConf, search_terms: Iterable[str]) -> set[str]:
-        """Search LEGO_PATH for certificate files that might belong to the config file `conf`.
+        """Search LEGO_PATH for certificates that might belong to the config file `conf`.
 
-        Return the file names without extension, such as {"app.example.com"}. A certificate is
+        Return their file names without extension, such as {"app.example.com"}. A certificate is
         included in either of these cases:
 
         - `lego-renew` obtained the certificate with `conf`.
-        - The certificate's main domain or serial number is in `search_terms`.
+        - `search_terms` contains the certificate's first domain or its serial number.
         """
         index = self._indexes.setdefault(conf.certificates_directory, defaultdict(set))
         if not index:

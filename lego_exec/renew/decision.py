@@ -91,8 +91,8 @@ def decide(
         _check_safe_to_replace(stored)
         if obstacle:
             problem = (
-                f"lego-renew will not order a certificate. The config file {conf.path} sets "
-                f"--reuse-key, but lego cannot reuse the private key {keys[0]}. {obstacle}"
+                f"Cannot order a certificate that reuses the private key {keys[0]} (--reuse-key "
+                f"is set in {conf.path}). {obstacle}"
             )
             raise _refusal(conf, problem, "To get a certificate with a new key")
     return Order(need, change, key_type, bool(keys) and not obstacle, extra_formats)
@@ -115,9 +115,8 @@ def with_renewal_window(
     if not custom.is_always_due:
         return custom, None
     return certificate, Diagnosis(
-        f"The flag --days {days} in {conf.path} asks for renewal {days} days before expiry. The "
-        "lifetime of this certificate is so short that it would be renewed on every run. The "
-        "default renewal window is used instead.",
+        f"The flag --days {days} in {conf.path} is ignored, because it would renew this "
+        "certificate on every run. The default renewal window is used instead.",
         "Remove --days (or --renew-days) from LEGO_FLAGS.",
     )
 
@@ -125,13 +124,14 @@ def with_renewal_window(
 def outdated_copies(stored: StoredCertificate, order: Order) -> list[Path]:
     """Return the paths of a certificate's outdated copies.
 
-    lego names its files after the first domain in DOMAINS. Suppose that the user changes that
-    domain from old.example.com to new.example.com. A server might still read old.example.com.crt,
-    so `lego-renew` keeps a copy of the new certificate in that file. The copy is outdated if it
-    holds a different certificate, or if its private key does not match.
+    lego names its files after the first domain in DOMAINS. If the user changes that domain, a
+    server might still read the old file. So `lego-renew` keeps a copy of the current certificate
+    under the old file name.
 
-    Return an empty list if the certificate is about to be renewed, because the renewal replaces
-    every copy anyway.
+    A copy is outdated if it holds a different certificate, or if its private key does not match.
+
+    If the certificate is about to be renewed, return an empty list. The renewal replaces every copy
+    anyway.
     """
     if order.need is not Need.ARI_CHECK:
         return []
@@ -148,8 +148,8 @@ def outdated_copies(stored: StoredCertificate, order: Order) -> list[Path]:
 def staging_replacement_error(conf: LegoConf) -> FreensError:
     """Return the error to raise if a staging certificate would replace a production certificate."""
     problem = (
-        "A staging certificate, which browsers do not trust, would replace the production "
-        f"certificate for {conf.domains[0]}. lego-renew keeps the production certificate."
+        f"lego-renew will not replace the production certificate for {conf.domains[0]} with a "
+        "staging certificate, which browsers do not trust."
     )
     remedy = (
         f"Set LEGO_SERVER in {conf.path} to the production CA, or use a separate LEGO_PATH for "
@@ -162,8 +162,8 @@ def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
     """Build the error that says that RELOAD_HOOK moved or changed the certificate's files."""
     problem = (
         f"RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} or its private "
-        "key. lego-renew would normally order a replacement now, but the hook might move or change "
-        "that one too. So lego-renew will wait until the usual renewal date."
+        "key. Ordering a new certificate would not help, because the hook might move or change the "
+        "new files too. lego-renew will not order one until the normal renewal date."
     )
     remedy = (
         f"Change RELOAD_HOOK in {stored.conf.path} so that it copies the files and leaves the "
@@ -261,13 +261,13 @@ def _why_key_cannot_be_reused(
         return "The key has a different type than the one in --key-type."
     if LEGO_5_FLAG not in lego_flags and not account_directories(stored.conf):
         return (
-            "lego 4 always creates a new certificate key when it registers an ACME account, and "
-            "there is no ACME account yet."
+            "lego 4 has to register an ACME account first, and it then always creates a new key "
+            "for the certificate."
         )
     if (dropped := _dropped_names(stored)) and "--force-cert-domains" not in lego_flags:
         return (
-            "This version of lego cannot keep the key when a domain is removed, and "
-            f"{dropped[0]} is no longer in DOMAINS."
+            f"The domain {dropped[0]} was removed from DOMAINS, and this version of lego cannot "
+            "reuse a key when a domain is removed."
         )
     return None
 

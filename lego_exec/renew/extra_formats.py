@@ -15,8 +15,8 @@ so `lego-renew` must be careful about overwriting them. The rules are:
    lego's default password, and a service that expects the custom password could not open it.
 5. A problem with one of these files never stops a renewal.
 6. lego can create these files only together with a new certificate. So each time the user turns a
-   format on or changes its settings, `lego-renew` orders one new certificate. A missing or outdated
-   .pem or .pfx file does not cause an order.
+   format on or changes its settings, `lego-renew` orders one new certificate. If a file is deleted
+   or becomes outdated after that, no further certificate is ordered.
 7. A file that holds an older certificate is reported on every run, until it is updated or deleted,
    or the user sets --pem=false or --pfx=false.
 
@@ -55,7 +55,7 @@ class Obstacle(NamedTuple):
     """The reason why a .pem or .pfx file cannot be written, and how to fix that."""
 
     problem: str
-    fix: str  # part of a sentence, such as "move or delete the existing file"
+    fix: str  # a sentence, such as "Move or delete the existing file."
 
 
 @dataclass
@@ -100,10 +100,10 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
                 f"{path} was not overwritten, because that could expose the private key. The "
                 "existing file has no private key, so its permissions might let other users read "
                 "it. The new file would contain the key, and would keep those permissions.",
-                "move or delete the existing file",
+                "Move or delete the existing file.",
             )
         elif name == "pfx" and pfx_obstacle:
-            problem = f"lego cannot create {path}. {pfx_obstacle.problem}"
+            problem = f"Cannot create {path}, because {pfx_obstacle.problem}."
             plan.obstacles[path] = Obstacle(problem, pfx_obstacle.fix)
         else:
             plan.written.append(path)
@@ -133,7 +133,7 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
         fix = ""
         other_fixes = []
         if _is_broken_symlink(path):
-            problem, fix = f"{path} is a broken symlink.", "fix or delete the symlink"
+            problem, fix = f"{path} is a broken symlink.", "Fix or delete the symlink."
             if name not in conf.extra_formats:
                 other_fixes = ["If nothing uses the symlink, delete it."]
         elif path in plan.obstacles and not (is_up_to_date and was_delivered):
@@ -152,7 +152,7 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
             problem = f"{path} is missing, although LEGO_FLAGS has --{name}."
             other_fixes = [
                 "If your own script moves the file on purpose, run that script from RELOAD_HOOK. "
-                "lego-renew then stops reporting the missing file."
+                "When RELOAD_HOOK is set, a missing file is not reported."
             ]
         else:
             continue
@@ -162,37 +162,36 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
 def _with_advice(
     conf: LegoConf, name: str, problem: str, first_step: str, other_fixes: list[str]
 ) -> Diagnosis:
-    """Return a message that describes a `problem` with a .pem or .pfx file, and how to solve it.
+    """Return a message that describes a `problem` with a .pem or .pfx file, and lists the fixes.
 
-    The message has a numbered list of choices. The list starts with `other_fixes`. It always ends
-    with two standard choices: ignore the file, or get a new file.
+    `name` is the format, "pem" or "pfx". The fixes are listed in this order:
 
-    `name` is the format, "pem" or "pfx". `first_step` is anything that the user must do before a
-    new file can be written, such as "fix or delete the symlink".
+    1. Any fixes in `other_fixes`.
+    2. Turn the format off.
+    3. Have lego write a new file. If the user must do something before that, pass the instruction
+       as `first_step`, such as "Fix or delete the symlink."
     """
-    ignore = f"To make lego-renew ignore .{name} files, put --{name}=false in LEGO_FLAGS."
-    first = f"first {first_step}, and then " if first_step else ""
+    turn_off = f"To stop writing and checking .{name} files, put --{name}=false in LEGO_FLAGS."
     if name in conf.extra_formats:
-        update = f"To get a new .{name} file, {first}renew the certificate with:"
+        goal, action = f"get a new .{name} file", "renew the certificate with:"
         commands = [conf.force_command]
     else:
         flags = "--pfx and --pfx.pass PASSWORD" if name == "pfx" else "--pem"
-        update = f"To make lego-renew update the file, {first}add {flags} to LEGO_FLAGS."
+        goal, action = "make lego-renew update the file", f"add {flags} to LEGO_FLAGS."
         commands = []
-    remedy = f"Choose one of these fixes: {numbered([*other_fixes, ignore, update])}"
+    update = f"{first_step} Then, to {goal}, {action}" if first_step else f"To {goal}, {action}"
+    remedy = f"Choose one of these fixes: {numbered([*other_fixes, turn_off, update])}"
     return Diagnosis(problem, remedy, commands=commands)
 
 
 def holds_certificate(path: Path, current: Certificate, password: str) -> bool | None:
-    """Check whether a .pem or .pfx file contains the same certificate as the .crt file.
+    """Check whether the .pem or .pfx file at `path` contains the certificate `current`.
 
-    `current` is the certificate in the .crt file, and `path` is the .pem or .pfx file.
+    Return True if it does, False if it contains an older certificate, and None in any other case,
+    such as a missing file.
 
-    - If the file has the same certificate, return True.
-    - If the file has an older certificate, return False.
-    - If it is a .pfx file that `password` does not open, guess from its modification time. Return
-      True if the file was modified after `current` became valid, and False if it was not.
-    - In all other cases, such as a missing file, return None.
+    If `password` does not open a .pfx file, guess from the file's modification time. The file
+    counts as up to date if it was modified after `current` became valid.
     """
     held = try_read_certificate(path) if path.suffix == ".pem" else open_pfx(path, password)
     if held and held.serial == current.serial:
@@ -267,16 +266,14 @@ def _why_pfx_cannot_be_written(
     """
     if pfx_format != DEFAULT_PFX_FORMAT and pfx_format not in lego_flags:
         return Obstacle(
-            f"The file's encryption format is {pfx_format}, which the installed lego does not "
-            "support.",
-            "install a newer lego or switch to an older format (put --pfx.format "
-            f"{DEFAULT_PFX_FORMAT} in LEGO_FLAGS)",
+            f"the installed lego does not support the encryption format {pfx_format}",
+            f"Install a newer lego, or put --pfx.format {DEFAULT_PFX_FORMAT} in LEGO_FLAGS to use "
+            "an older format.",
         )
     if any(ord(character) > 0xFFFF for character in conf.pfx_password):
         return Obstacle(
-            "The password in --pfx.pass contains a character that .pfx files do not support, "
-            "such as an emoji.",
-            "choose another password",
+            "the password in --pfx.pass contains an unsupported character, such as an emoji",
+            "Choose another password.",
         )
     return None
 
@@ -298,10 +295,10 @@ def _needs_password(stored: StoredCertificate, path: Path) -> bool:
 
 def _missing_password(path: Path) -> Diagnosis:
     return Diagnosis(
-        f"{path} will not be renewed, because its password is unknown. No password is configured, "
-        f'and lego\'s default password, "{DEFAULT_PFX_PASSWORD}", does not open the file.',
-        "Add --pfx.pass PASSWORD to LEGO_FLAGS. You can choose a new password, unless your "
-        "RELOAD_HOOK or another program expects the old one.",
+        f"Cannot renew {path}, because the file has a password that lego-renew does not know.",
+        "Add --pfx.pass PASSWORD to LEGO_FLAGS. lego-renew will then write a new file with that "
+        "password. If your RELOAD_HOOK or another program expects a certain password, use that "
+        "one.",
     )
 
 

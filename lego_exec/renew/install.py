@@ -135,9 +135,10 @@ def verify(stored: StoredCertificate, order: Order) -> Certificate | None:
 
 
 def commit(stored: StoredCertificate, order: Order, certificate: Certificate) -> None:
-    """Save the details of a newly obtained certificate, and queue its files for installation.
+    """Mark a newly obtained certificate as ready to install, and save how it was issued.
 
-    The files stay in a temporary directory until the `install` function is called.
+    The files are moved to LEGO_PATH/lego-renew/ready. The `install` function later copies them from
+    there.
     """
     conf = stored.conf
     record = IssuanceRecord(
@@ -160,14 +161,13 @@ def commit(stored: StoredCertificate, order: Order, certificate: Certificate) ->
 
 
 def commit_copies(stored: StoredCertificate, order: Order) -> None:
-    """Prepare to update the extra copies of a certificate, without contacting the CA.
+    """Prepare to repair an outdated copy of a certificate, without contacting the CA.
 
-    If the user changes the first domain in DOMAINS, `lego-renew` keeps the certificate under two
-    file names, such as new.example.com.crt and old.example.com.crt. Call this function if the two
-    files no longer match.
+    lego names its files after the first domain in DOMAINS. If the user changes that domain,
+    `lego-renew` keeps a copy of the certificate under the old file name.
 
-    The function puts the current files in the directory LEGO_PATH/lego-renew/ready.
-    Afterwards, call `install`, which writes them under both names.
+    This function puts the current certificate in LEGO_PATH/lego-renew/ready. The `install` function
+    then writes it under both the new and the old file name.
     """
     prepare_work_directory(stored, order)
     for path in (each for each in order.extra_formats.written if each.stem == stored.stem):
@@ -236,13 +236,13 @@ def install(directory: Path) -> None:
 
 
 def _can_replace(path: Path) -> bool:
-    """Test whether a .pem or .pfx file can be replaced. There are three possible results:
+    """Return True if a .pem or .pfx file can be replaced.
 
-    - If the file can be replaced, return True.
-    - If a retry would not help, as with a permission error, log a warning and return False. The
-      caller can still install the .crt and .key files.
-    - If there is a temporary problem, such as a full disk, raise the `OSError`. The next run of
-      `lego-renew` will repeat the installation.
+    On a permanent error, such as a lack of permission, log a warning and return False. The caller
+    can still install the .crt and .key files.
+
+    On a temporary error, such as a full disk, raise the `OSError`. The next run of `lego-renew`
+    will repeat the installation.
     """
     # Do a trial write that leaves the content unchanged.
     try:
@@ -279,8 +279,8 @@ def _check_ready(ready: Path, contents: Mapping[str, list[str]], record: Issuanc
     except FreensError as error:
         raise FreensError(
             f"Cannot install the new certificate from the directory {ready}. {error}",
-            f"To discard the new certificate, rename the directory {ready} to any other name. Then "
-            "run lego-renew again.",
+            f"To recover, discard the new certificate: rename {ready} to any other name. Then run "
+            "lego-renew again.",
         ) from None
 
 
@@ -289,8 +289,8 @@ def _replace_all(sources: Mapping[Path, Path], default_model: Path | None) -> No
 
     `sources` is a mapping of {destination path: source path}.
 
-    A destination file that already exists keeps its owner, mode and ACL. A new file gets the owner,
-    mode and ACL of the file `default_model`.
+    An existing file keeps its owner, mode and ACL. For a new file, these are copied from the file
+    at the path `default_model`.
     """
     # Write the new contents and the backups to temporary files first. Then only the renames are
     # left, and signals are blocked during those.

@@ -1,10 +1,12 @@
 """Run lego as a subprocess with a time limit, and report its errors.
 
 Since version 4.21, lego sleeps for as long as the CA's `Retry-After` header says. After a rate
-limit, this sleep can last for days, and would delay the renewal of all other certificates. To
-prevent that delay, lego is killed when it has made no progress for too long. lego is making
-progress whenever it prints something other than a retry message, and while it is running the
-`lego-freens` script.
+limit, this sleep can last for days, and would delay the renewal of all other certificates.
+
+So lego is killed when it has made no progress for too long. Two things count as progress:
+
+- lego prints a message that is not about a retry.
+- lego is running the `lego-freens` script.
 """
 
 from __future__ import annotations

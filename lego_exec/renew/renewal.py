@@ -67,13 +67,10 @@ def renew(conf: LegoConf, config_index: ConfigIndex, *, force: bool) -> int:
 def _can_skip_lego(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
     """Return True if `lego-renew` can finish without running lego.
 
-    lego is needed in two cases: when a new certificate must be requested, and when the CA's renewal
-    advice (ARI) must be checked.
+    lego is needed to order a certificate, or to ask the CA whether to renew early (ARI).
 
-    This function has two side effects:
-
-    - It logs a warning if lego's --days flag is too large for the certificate's lifetime.
-    - If lego is skipped and standard output is a terminal, it prints the date when renewal is due.
+    If lego is skipped and the output is a terminal, print the date when renewal is due. Also log a
+    warning if the --days flag is too large for the certificate's lifetime.
     """
     if stored.certificate is None:
         return False
@@ -92,14 +89,11 @@ def _can_skip_lego(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
 
 
 def _reload(stored: StoredCertificate, config_index: ConfigIndex) -> None:
-    """Run the reload hook, and then check that the certificate's files are unchanged.
+    """Run the reload hook, unless it has already succeeded for the current certificate.
 
-    Do nothing if the hook has already succeeded for the current certificate.
-
-    Some hooks move the certificate or its key to another directory. Every run of `lego-renew` would
-    then find no certificate and order a new one, which the hook would move away again. So if the
-    files have changed, this function raises an error, and tells later runs not to order a
-    replacement before the normal renewal date.
+    Raise an error if the hook moved or changed the certificate or its key. In that case, also block
+    new orders until the normal renewal date. Without this block, every run would order a
+    replacement, and the hook would move that one too.
     """
     if stored.record.is_reloaded or not (stored.certificate and stored.has_pair):
         return

@@ -74,11 +74,11 @@ class StoredCertificate:
 
     @property
     def stems(self) -> list[str]:
-        """Return the file names, without extension, under which a new certificate is installed.
+        """Return the file names, without extension, that the next renewal will write to.
 
-        There is normally one name, the first domain in DOMAINS. If the user has changed that
-        domain, the certificate is also installed under the previous name, because a server might
-        still read the old file.
+        lego names its files after the first domain in the DOMAINS setting, so there is normally one
+        file name. If the user has changed that domain, the old file name is included too, because a
+        server might still read the old file.
         """
         return list(dict.fromkeys([self.conf.stem, self.conf.typed_stem, *self.records]))
 
@@ -155,11 +155,11 @@ def read_stored(conf: LegoConf, config_index: ConfigIndex) -> StoredCertificate:
 def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]:
     """Load the certificates in LEGO_PATH that belong to this config file.
 
-    lego names a certificate's files after the first domain in DOMAINS. If the user has changed that
-    domain, there can be two certificates: one with the new file name, and one with the old. The
-    returned list starts with the certificate that has the new file name.
+    There is normally one certificate, named after the first domain in DOMAINS. It is the first item
+    in the result. If the user has changed that domain, the result also has the certificate with the
+    old file name.
 
-    If there is no certificate yet, the list has one item, whose `certificate` is None.
+    If there is no certificate yet, return one item whose `certificate` is None.
     """
     current = _StoredFiles(conf, conf.stem)
     serial = current.certificate.serial if current.certificate else ""
@@ -188,11 +188,14 @@ def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]
 def _is_under_earlier_main_domain(
     conf: LegoConf, other: _StoredFiles, current: _StoredFiles
 ) -> bool:
-    """Return True if the files in `other` belong to the config file `conf`, but have an old name.
+    """Return True if a certificate file is left from before the user changed the main domain.
 
-    lego names its files after the first domain in DOMAINS. Suppose that the user changes that
-    domain from old.example.com to new.example.com. If `current` is new.example.com.crt and `other`
-    is old.example.com.crt, the result is True.
+    lego names its files after the main domain, the first entry in DOMAINS. For example, the result
+    is True for these arguments:
+
+    - `conf`: a config file whose main domain was old.example.com, and is now new.example.com.
+    - `other`: the file to test, old.example.com.crt.
+    - `current`: the file for the present main domain, new.example.com.crt.
     """
     record = other.record
     if record.first == conf.stem:
@@ -256,14 +259,12 @@ def _can_take_over(conf: LegoConf, path: Path) -> bool:
 def target_of(path: Path, stems: Collection[str]) -> Path:
     """Return the path to write to when installing a certificate file at `path`.
 
-    If `path` is a symlink, normally return its target, so that the symlink is preserved.
+    - If `path` is not a symlink, return `path`.
+    - If `path` is a symlink, normally return its target, so that the symlink is preserved.
+    - If the symlink points to another certificate's file, return `path`. The symlink is then
+      replaced, and the other certificate is not harmed.
 
-    But the symlink might point to the file of a different certbot or lego certificate, which must
-    not be overwritten. In that case, return `path` itself, so that a regular file replaces the
-    symlink.
-
-    `stems` lists the file names of the certificate that is being installed, without extension, such
-    as ["app.example.com"].
+    `stems` lists this certificate's own file names without extension, such as ["app.example.com"].
     """
     directory = real_path(path.parent)
     targets = (directory / path.readlink(), real_path(path)) if path.is_symlink() else ()

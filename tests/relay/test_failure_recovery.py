@@ -116,6 +116,7 @@ def test_unwritable_state_file_is_reported_and_blocks_only_new_records(lab, host
         reply = present(relay)
         await_health(relay, 503, "cannot write its state file")
         assert (reply.status_code, "state file" in reply.text) == (503, True)
+        assert "error: Could not complete a request from host web1 at " in relay.process.output
         assert "Read-only file system" in relay.process.output
         assert relay.change("httpreq", "web1", False, NAME, OTHER)
         assert lab.account.txt() == []
@@ -206,7 +207,7 @@ def test_records_expire_across_a_restart_and_other_records_are_kept(lab, stopped
     relay.start(flags=["--record-lifetime=8"])
     assert present(relay, OTHER).ok
     relay.process.await_output(
-        f'Removed the record end.{ZONE}. TXT "{VALUE}" of host web1, because it has expired'
+        f'a record of host web1, because the record has expired: end.{ZONE}. TXT "{VALUE}"'
     )
     assert len(lab.account.txt()) == 2
     wait_until(lambda: lab.account.txt() == before, "the newer record to expire")

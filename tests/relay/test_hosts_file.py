@@ -118,7 +118,7 @@ def test_target_of_a_wildcard_cname_is_neither_granted_nor_writable(lab, stopped
     lab.account.add(ZONE, f"* CNAME www.{ZONE}")
     lab.publish()
     stopped_relay.command("grant", "web1", "shop.example.com").ends(
-        1, "matches a wildcard CNAME record"
+        1, f"A wildcard CNAME record sends the challenges of that domain to www.{ZONE}."
     )
     assert f"at {NAME}," in stopped_relay.grant("web1", ZONE)
     reply = stopped_relay.start().httpreq(
@@ -143,8 +143,8 @@ def test_grant_warning_names_the_ungranted_domain_that_shares_the_record(lab, st
     lab.account.add(ZONE, f"_acme-challenge.shop CNAME {NAME}")
     lab.publish()
     warning = (
-        f"Host web1 can also get certificates for shop.{ZONE}, which you did not grant. The cause "
-        f"is the CNAME _acme-challenge.shop.{ZONE} -> {NAME},"
+        f"Host web1 can also get certificates for shop.{ZONE}, which you did not grant. This is "
+        f"because _acme-challenge.shop.{ZONE} is an alias (CNAME) of {NAME},"
     )
     assert warning in stopped_relay.grant("web1", ZONE)
 

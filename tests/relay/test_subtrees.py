@@ -86,10 +86,9 @@ def test_allow_hiding_applies_only_when_it_is_set_on_the_relay(lab, host, stoppe
     stopped_relay.stop()
     stopped_relay.start(FREENS_API_KEY=KEY, FREENS_CREDENTIALS="", **allowed)
     host.present(at(f"app.{ZONE}"), VALUE).ends(0)
-    assert f"They depend on the wildcard *.{ZONE}" in stopped_relay.process.output
+    assert f"Those names depend on the wildcard *.{ZONE}" in stopped_relay.process.output
     warning = (
-        f"web1: The challenge needs the TXT record {at('app')}.{ZONE}. That record will stop "
-        f"app.{ZONE} and its subdomains"
+        f"web1: Creating the TXT record {at('app')}.{ZONE} will stop app.{ZONE} and its subdomains"
     )
     assert warning in stopped_relay.process.output
 
@@ -177,8 +176,8 @@ def test_record_listing_omits_the_address_records_in_a_subtree(lab, relay):
 
 def test_grant_and_revoke_explain_overlaps_and_invalid_subtrees(lab, relay):
     overlap = (
-        "The grants of hosts {0} and {1} overlap, so both hosts can get certificates for {2}. The "
-        "grant of host {0} covers {3} and"
+        "Hosts {0} and {1} can both get certificates for {2}, because the grant of host {0} covers "
+        "{3} and"
     )
     assert overlap.format("web1", "web2", PR, PREVIEW) in relay.grant("web2", PR)
     output = relay.grant("all", f"**.{ZONE}")
@@ -197,8 +196,8 @@ def test_overlap_warning_names_the_subtree_that_covers_each_domain(lab, relay):
     output = relay.grant("web3", f"**.one.{ZONE}", f"**.two.{ZONE}")
     for domain, base in [("a.one", "one"), ("b.two", "two")]:
         warning = (
-            "The grants of hosts web3 and web2 overlap, so both hosts can get certificates for "
-            f"{domain}.{ZONE}. The grant of host web3 covers {base}.{ZONE} and"
+            f"Hosts web3 and web2 can both get certificates for {domain}.{ZONE}, because the grant "
+            f"of host web3 covers {base}.{ZONE} and"
         )
         assert warning in output
 

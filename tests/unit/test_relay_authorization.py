@@ -123,6 +123,13 @@ def test_host_with_a_long_name_can_print_the_whole_grant_command(records, asked,
     assert printed.endswith("DOMAIN --add` on the relay's server.")
 
 
+def explanation(domains, alias, target):
+    return (
+        f"for {domains}, which the host's grant does not allow. This is because {alias} is an "
+        f"alias (CNAME) of {target}"
+    )
+
+
 @pytest.mark.parametrize(
     ("records", "asked", "logged"),
     [
@@ -131,22 +138,22 @@ def test_host_with_a_long_name_can_print_the_whole_grant_command(records, asked,
         (
             ["%.shop CNAME %.a.p"],
             "%.a.p",
-            "for shop.z.test, because of the CNAME _acme-challenge.shop.z.test ->",
+            explanation("shop.z.test", "_acme-challenge.shop.z.test", "_acme-challenge.a.p.z.test"),
         ),
         (
             ["%.shop CNAME hop", "hop CNAME %.a.p"],
             "%.a.p",
-            "for shop.z.test, because of the CNAME _acme-challenge.shop.z.test ->",
+            explanation("shop.z.test", "_acme-challenge.shop.z.test", "_acme-challenge.a.p.z.test"),
         ),
         (
             ["*.p A 1", "%.shop CNAME lb.p"],
             "%.a.p",
-            "for shop.z.test, because of the CNAME _acme-challenge.shop.z.test -> lb.p.z.test",
+            explanation("shop.z.test", "_acme-challenge.shop.z.test", "lb.p.z.test"),
         ),
         (
             ["*.p A 1", "*.shop CNAME lb.p"],
             "%.a.p",
-            "for subdomains of shop.z.test, because of the CNAME *.shop.z.test -> lb.p.z.test",
+            explanation("subdomains of shop.z.test", "*.shop.z.test", "lb.p.z.test"),
         ),
     ],
 )

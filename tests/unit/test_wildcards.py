@@ -64,10 +64,10 @@ def test_record_goes_at_the_wildcard_only_to_keep_a_host_resolving(records, text
     ("records", "count", "reason"),
     [
         (["* A 1"], 64, None),
-        (["* A 1"], 65, "would have 65 TXT values in total"),
-        (["* A 1", f"* TXT {DIGEST}"], 64, "would have 65 TXT values in total"),
+        (["* A 1"], 65, "would then have 65 TXT values,"),
+        (["* A 1", f"* TXT {DIGEST}"], 64, "would then have 65 TXT values,"),
         (["* A 1", *(f"* TXT {n}{'x' * 220}" for n in range(16))], 1, "3,584 bytes"),
-        (["* CNAME x"], 1, "cannot have TXT records, because it has a record of type CNAME"),
+        (["* CNAME x"], 1, "has a record of type CNAME, so it cannot have TXT records"),
     ],
 )
 def test_all_challenges_at_a_wildcard_are_refused_if_it_is_full_or_a_cname(records, count, reason):
@@ -82,16 +82,15 @@ def test_all_challenges_at_a_wildcard_are_refused_if_it_is_full_or_a_cname(recor
 def test_value_that_is_not_a_dns_01_digest_is_refused_at_a_wildcard():
     [refusal] = wildcard_refusals({place("%.app", ["* A 1"]): ["v=spf1"]}).values()
     assert refusal.problem.endswith(
-        "(43 base64url characters) at that name, and the requested TXT value has a different "
-        "format."
+        "(43 base64url characters) there, and the requested TXT value has a different format."
     )
 
 
 def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
     conflict = place("%.a.b", ["* A 192.0.2.1"]).conflict
     problem, *fixes = str(explain_wildcard_refusal(conflict, conflict.wildcard, "")).split("\n")[:4]
-    assert "would stop b.z.test and its subdomains from resolving." in problem
-    assert "They depend on the wildcard *.z.test," in problem
+    assert "would stop b.z.test and its subdomains from resolving" in problem
+    assert "from resolving through the wildcard *.z.test " in problem
     assert fixes[0].startswith("(1) If a certificate for *.z.test ")
     assert fixes[1].startswith("(2) If you can accept an outage")
     assert fixes[2].startswith("(3) Give b.z.test and its subdomains")
@@ -100,11 +99,15 @@ def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
 @pytest.mark.parametrize(
     ("fallback_name", "route", "role"),
     [
-        ("*", "through the wildcard *.z.test. A record", "a TXT record at *.z.test itself, is not"),
+        (
+            "*",
+            "wildcard *.z.test (RFC 4592). That wildcard also answers the CA's query",
+            "wildcard *.z.test (RFC 4592). The second place is the wildcard itself, but",
+        ),
         (
             "lb",
-            "through the wildcard *.z.test, which is a CNAME to lb.z.test.",
-            "a TXT record at the wildcard's CNAME target lb.z.test, is not",
+            "wildcard *.z.test (RFC 4592). That wildcard is a CNAME to lb.z.test,",
+            "The second place is lb.z.test (the wildcard is a CNAME to that name), but",
         ),
     ],
 )

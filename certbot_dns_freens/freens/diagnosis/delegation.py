@@ -54,14 +54,16 @@ def delegation_records(zone: Name) -> list[str]:
 
 
 def explain_failed_lookup(lookup: Lookup, step: str, consequence: str) -> Finding:
-    """Return a check result that explains why an iterative DNS lookup got no answer.
+    """Explain why a DNS lookup got no answer, and return the explanation as a check result.
 
-    - If this machine cannot reach any name server directly, the result is a warning. The problem is
-      in the local network, so it does not affect the CA.
-    - If other name servers answer, but the servers of one zone do not, the result is a failure.
+    There are two possible causes:
 
-    `step` is the name of the check in the report, such as "caa". `consequence` is a sentence, such
-    as "Certificates can still be issued". It is added only to a warning.
+    - This machine cannot reach any name server. The result is only a warning, because the CA is
+      probably not affected. The warning ends with the sentence in `consequence`, such as "The CAA
+      records were not checked."
+    - The name servers of a particular zone do not answer. The result is a failure.
+
+    `step` is the name of the check, such as "caa".
     """
     zone_cut = lookup.zone_cut
     if lookup.port_53_blocked:
@@ -76,8 +78,9 @@ def explain_failed_lookup(lookup: Lookup, step: str, consequence: str) -> Findin
         remedy = "FreeNS may be down, or unreachable from this host. Try again later."
     else:
         remedy = (
-            "Try again later. If the problem continues, contact the operator of those servers. "
-            f"{where_to_change(zone_cut)}, check the NS records of {show(zone_cut.name)}."
+            f"Try again later. {where_to_change(zone_cut)}, check that the NS records of "
+            f"{show(zone_cut.name)} are correct. If the problem continues, contact the operator of "
+            "the name servers."
         )
     problem = (
         f"The name servers of {show(zone_cut.name)} ({names_of(zone_cut.servers[:4])}) "

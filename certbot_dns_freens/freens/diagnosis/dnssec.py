@@ -49,15 +49,14 @@ def check_zone_signature(dnssec_records: DnssecRecords) -> Finding | None:
     expiries = [each.expiration for each in keys.found("RRSIG") if each.key_tag in tags]
     if expiries and max(expiries) > time.time():
         return ok("dnssec", f"{zone} is signed with the DNSSEC key that its DS record refers to.")
-    fault = f"{zone} is not signed with the matching DNSSEC key"
+    fault = "The zone is not signed with the key that its DS record refers to"
     if expiries:
-        fault = f"the DNSSEC signature of {zone} has expired"
+        fault = "The zone's signature has expired"
     records = "; ".join(f"{zone_cut.name} DS {ds.to_text()}" for ds in usable[:4])
     return failure(
         "dnssec",
-        f'The parent zone "{show(zone_cut.parent_name)}" has a DS record for {zone}, '
-        f"but {fault}. A CA that validates DNSSEC will get SERVFAIL and refuse to issue. "
-        f"The parent zone contains `{records}`.",
+        f"DNSSEC is broken for {zone}, so a CA that validates DNSSEC will get SERVFAIL and refuse "
+        f'to issue. {fault}. The parent zone "{show(zone_cut.parent_name)}" contains `{records}`.',
         f"{where_to_change(zone_cut)}, delete the DS records of {zone}, which turns off DNSSEC. "
         f"Or ask the DNS provider to sign {zone} again, with the key that matches the DS record.",
     )

@@ -34,14 +34,13 @@ def check_leftovers(
 ) -> Finding:
     """Return a warning if a zone contains challenge records from earlier runs.
 
-    The `check` command calls this function once for each domain. The warning suggests commands that
-    delete the records.
+    The warning suggests commands that delete the records.
 
     - `zone_records`: all records of the zone.
     - `existing`: the old challenge records of the domain that is being checked.
     - `ttl`: the configured TTL of challenge records.
     - `is_fallback_name`: True if the plugin cannot use the domain's `_acme-challenge` name, and
-      falls back to a wildcard DNS name or its CNAME target. See the module `freens.wildcards`.
+      falls back to another name. The module `freens.wildcards` explains when this happens.
     - `credentials`: the path of the credentials file, to show in the commands.
     """
     sweepable = zone_records.leftovers(ttl)
@@ -105,16 +104,17 @@ def _removal_advice(
     commands = []
     if kept := [each for each in for_sweep if not each.is_sweepable_challenge(ttl)]:
         sentences.append(
-            f"The leftover record at {show(kept[0].name)} might be one that you added yourself. "
-            "For safety, `sweep` does not delete such a record, but prints a command that does."
+            f"You might have added the TXT record at {show(kept[0].name)} yourself, so deleting it "
+            "takes two steps. The `sweep` command below lists that record, and prints a second "
+            "command that deletes it."
         )
     if for_sweep:
         commands.append(sweep_command(for_sweep[0].zone.name, credentials))
     if at_alias_target:
         sentences.append(
-            f"The records at the CNAME target {show(at_alias_target[0].name)} look like "
-            "challenges, but you might have added some of them yourself. Each command below "
-            "deletes one TXT value. Skip any value that is your own."
+            f"The domain's _acme-challenge name is a CNAME to {show(at_alias_target[0].name)}. "
+            "Each `cleanup` command below deletes one TXT record at that name. Skip the command "
+            "for any record that you added yourself."
         )
         commands += dict.fromkeys(removal_command(each, credentials) for each in at_alias_target)
     sentences.append("To clean up, wait until no certificate is being issued, and then run:")

@@ -31,10 +31,10 @@ MAX_ALIASES = 10
 
 
 class MisplacedName(NamedTuple):
-    """The DNS data that is needed to explain a `Misplaced` error and suggest a fix.
+    """Facts for an error message about a challenge that is outside the user's FreeNS zones.
 
-    That error means that the CA would look for the TXT record in a zone that does not belong to the
-    user's FreeNS account.
+    The facts include the CNAME chain of the `_acme-challenge` name, and the name servers at the end
+    of that chain.
     """
 
     # The challenge name, followed by the target of each CNAME record.
@@ -89,10 +89,9 @@ def explain_undelegated(
 
     The usual fix is to change the zone's NS records.
 
-    That fix is risky if another DNS provider currently serves the zone and the zone is a
-    second-level domain, such as example.com. The domain's website and mail could stop working. For
-    such a zone, the message also suggests a safer fix: a CNAME record that sends only the
-    `_acme-challenge` queries to FreeNS. The `alias` argument describes that fix.
+    If the zone is a registered domain (example.com) that another DNS provider serves, new NS
+    records could break its website and mail. The message then recommends an `_acme-challenge` CNAME
+    record instead. `alias` holds the instructions for adding that record.
     """
     lookup = zone_delegation.lookup
     zone_cut = lookup.zone_cut
@@ -109,10 +108,11 @@ def explain_undelegated(
         problem = f"The zone {name} is delegated to {servers}, not to FreeNS."
         if alias and is_registry(zone_cut.parent_name) and not lookup.error:
             remedy = (
-                "You do not have to move the whole domain to FreeNS. That would mean copying all "
-                f"its records and setting its name servers to {names_of(FREENS_SERVERS)} at the "
-                "registrar, and a missed record would break its website or mail. A CNAME record "
-                f"for the challenge is safer. {alias.remedy}"
+                "You can keep your current DNS provider, and send only the challenges to FreeNS. "
+                "This is safer than setting the domain's name servers to "
+                f"{names_of(FREENS_SERVERS)} at the registrar. For that, you would have to copy "
+                "all of the domain's records, and a missed record would break its website or "
+                f"mail. {alias.remedy}"
             )
             return Diagnosis(problem, remedy, alias.records)
         return Diagnosis(
@@ -135,8 +135,8 @@ def explain_undelegated(
     delete_copy = ""
     if lookup.found("SOA"):
         provider = f"the DNS provider of {show(zone_cut.name)}"
-        problem += f" Instead, {provider} serves its own copy of the zone {name}."
-        delete_copy = f" Next, delete the copy of the zone at {provider}."
+        problem += f" Instead, {provider} serves its own version of the zone {name}."
+        delete_copy = f" Next, delete the zone {name} at {provider}."
     return Diagnosis(
         problem,
         f"First copy any existing records of {name} and its subdomains to FreeNS.{delete_copy} "
@@ -176,8 +176,7 @@ def extend_chain(chain: Sequence[Name], target: Name) -> tuple[Name, ...]:
         raise Misplaced(
             f"The name {show(chain[0])} starts a chain of more than {MAX_ALIASES} CNAME records, "
             "which is too long.",
-            f"Change the target of the CNAME record {show(chain[0])} to the last name in the "
-            "chain.",
+            f"Point the CNAME record {show(chain[0])} directly at the last name in the chain.",
         )
     return (*chain, target.canonicalize())
 
@@ -185,12 +184,12 @@ def extend_chain(chain: Sequence[Name], target: Name) -> tuple[Name, ...]:
 def cname_lookup_failed(lookup: Lookup, account: str, cause: FreensError) -> Unanswered:
     """Build the error for an `_acme-challenge` name whose CNAME record could not be looked up.
 
-    The name is outside the user's FreeNS zones, so validation can work only if the name is a CNAME
-    that points into one of those zones. The CNAME was looked up twice without success: with an
-    iterative lookup, and then through the local resolver.
+    The name is hosted outside FreeNS, so it needs a CNAME record that points to FreeNS. Call this
+    after two lookups of that record have failed: a direct query to the name servers, and a query
+    through the local resolver.
 
-    - `lookup`: the result of the iterative lookup.
-    - `account`: a phrase for the message, such as "any zone of your FreeNS account".
+    - `lookup`: the result of the direct query.
+    - `account`: text that describes the user's zones, such as "any zone of your FreeNS account".
     - `cause`: the error from the local resolver.
     """
     found = explain_failed_lookup(lookup, "record", "").diagnosis
@@ -216,14 +215,15 @@ def _explain_delegated_subzone(facts: MisplacedName) -> Diagnosis:
         record_line(r.name, r.type, r.content) for r in facts.subzone_ns_records[:4]
     )
     problem = (
-        f"The name {show(name)} is not served by your FreeNS account, because the zone "
-        f"{show(ns_record.zone.name)} delegates {show(ns_record.name)} to a separate zone, with "
-        f"`{records}`."
+        f"Cannot create {show(name)} in your FreeNS account, because {show(ns_record.name)} is "
+        f"delegated to other name servers: `{records}`."
     )
     if facts.lookup.error and not facts.lookup.port_53_blocked:
         problem += f" The delegation does not work: {facts.lookup.error}."
     else:
-        problem += " That zone may be at another DNS provider or in another FreeNS account."
+        problem += (
+            " The delegated zone may be at another DNS provider or in another FreeNS account."
+        )
         if not is_challenge_name(ns_record.name):
             # Deleting the NS records would take a working subzone offline.
             alias = _suggest_alias(facts)
@@ -249,8 +249,8 @@ def _explain_name_outside_account(facts: MisplacedName) -> Diagnosis:
     remedy = alias.remedy
     if facts.is_limited_to_one_zone and not fault:
         remedy = (
-            "If that setting is wrong, correct or remove it. If the setting is right, use a CNAME. "
-            f"{remedy}"
+            "If that setting is wrong, correct or remove it. Otherwise, send the challenge to the "
+            f"allowed zone with a CNAME record. {remedy}"
         )
     return Diagnosis(problem, remedy, alias.records)
 
@@ -300,13 +300,13 @@ def _suggest_alias(facts: MisplacedName) -> Diagnosis:
         )
         records = delegation_records(target_zone)
     steps.append(
-        f"At the DNS provider of {domain}, {action}. The CA will then look for the TXT record in "
-        f"your FreeNS zone {show(target_zone)}."
+        f"At the DNS provider of {domain}, {action}. Its target is a new name in your FreeNS zone "
+        f"{show(target_zone)}, where the CA will then look for the TXT record."
     )
     records.append(f"{source} CNAME {CHALLENGE_LABEL}.{domain}.{target_zone}")
     remedy = steps[0]
     if len(steps) > 1:
-        remedy = f"To set up a CNAME record that points to FreeNS: {numbered(steps)}"
+        remedy = f"Follow these steps to send the challenges to FreeNS: {numbered(steps)}"
     return Diagnosis("", remedy, [*facts.host_records, *records])
 
 

@@ -34,7 +34,7 @@ def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str
     - `name`: where the workaround would have stored the TXT record.
     - `reason`: why the record cannot be stored there.
     """
-    return _explain_workaround(conflict, name, f"is not possible either: {reason}.")
+    return _explain_workaround(conflict, name, f"{reason}.")
 
 
 def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str = "") -> Diagnosis:
@@ -73,15 +73,17 @@ def explain_wildcard_outage(conflict: WildcardConflict, zone: Name) -> Diagnosis
     if conflict.is_already_offline:
         return Diagnosis(
             f"{show(conflict.hosts[0])} no longer resolves, because a challenge record was left "
-            f"behind under that name. That record stops the wildcard {show(conflict.wildcard)} "
-            f"from applying to {show(conflict.hosts[0])}.",
+            "behind at one of its subdomains. While that record exists, the wildcard "
+            f"{show(conflict.wildcard)} does not apply to {show(conflict.hosts[0])} (RFC 4592).",
             "Delete the challenge record with the command below. The command first waits ten "
             "minutes, in case a validation is in progress:",
             commands=[sweep_command(zone)],
         )
     problem = (
-        f"The challenge needs the TXT record {show(conflict.name)}. "
-        f"{_describe_outage(conflict, verb='will')} The outage can last up to an hour."
+        f"Creating the TXT record {show(conflict.name)} will stop {show(conflict.hosts[0])} and "
+        "its subdomains from resolving for up to an hour. Those names depend on the wildcard "
+        f"{show(conflict.wildcard)}, which applies to them only while no record exists below "
+        f"{show(conflict.hosts[0])} (RFC 4592)."
     )
     remedy = "To prevent the outage, give those names their own copies of the wildcard's records:"
     return with_records(problem, remedy, conflict.copies)
@@ -112,14 +114,16 @@ def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str
 
     Suppose that app.example.com gets its address from *.example.com. A record at
     _acme-challenge.app.example.com would make the name app.example.com exist, so the wildcard would
-    stop answering for it (RFC 4592). The usual workaround is to store the TXT record at
-    *.example.com itself. Call this function if the API rejects that record.
+    stop answering for it (RFC 4592).
+
+    To avoid that outage, the plugin stores the TXT record at *.example.com, which also answers the
+    CA's query. Call this function if the API rejects that record.
 
     - `conflict`: describes the domain that would stop resolving.
     - `name`: where the plugin tried to create the record: the wildcard, or its CNAME target.
     - `cause`: the error from the FreeNS API.
     """
-    return _explain_workaround(conflict, name, f"has failed. {cause}")
+    return _explain_workaround(conflict, name, f"FreeNS rejected the record there. {cause}")
 
 
 def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> str:
@@ -131,37 +135,29 @@ def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> 
     at a "fallback name", normally *.example.com itself. The CA still finds the record, because the
     wildcard answers its query for the `_acme-challenge` name.
     """
-    host = show(conflict.hosts[0])
-    wildcard = f"the wildcard {show(conflict.wildcard)}"
+    route = "That wildcard also answers the CA's query"
     if fallback_name != conflict.wildcard:
-        wildcard += f", which is a CNAME to {show(fallback_name)}"
+        route = f"That wildcard is a CNAME to {show(fallback_name)}"
     return (
-        f"This avoids an outage. {host} resolves only through {wildcard}. A record at the usual "
-        f"name would stop the wildcard from answering for {host} (RFC 4592). The CA still finds "
-        "the TXT value, because the wildcard also answers the CA's query."
-    )
-
-
-def _describe_outage(conflict: WildcardConflict, verb: str = "would") -> str:
-    """Return sentences that explain why a TXT record would take a domain offline."""
-    host = show(conflict.hosts[0])
-    return (
-        f"That record {verb} stop {host} and its subdomains from resolving. They depend on the "
-        f"wildcard {show(conflict.wildcard)}, which stops answering for them as soon as any record "
-        f"exists below {host} (RFC 4592)."
+        f"The usual record, {show(conflict.name)}, would stop {show(conflict.hosts[0])} from "
+        f"resolving through the wildcard {show(conflict.wildcard)} (RFC 4592). {route}, so the CA "
+        "will still find the TXT record."
     )
 
 
 def _explain_workaround(conflict: WildcardConflict, name: Name, outcome: str) -> Diagnosis:
-    """Build the error for a TXT record that could not be stored at a wildcard or its CNAME target.
+    """Build the error message that `explain_wildcard_refusal` and `explain_failed_workaround` use.
 
-    `name` is that wildcard or target. `outcome` completes the sentence "The usual workaround ...".
+    `name` is the DNS name at which the TXT record could not be created. `outcome` says why, such as
+    "FreeNS rejected the record there."
     """
-    place = f"{show(name)} itself"
+    place = "the wildcard itself"
     if name != conflict.wildcard:
-        place = f"the wildcard's CNAME target {show(name)}"
+        place = f"{show(name)} (the wildcard is a CNAME to that name)"
     problem = (
-        f"Cannot create the TXT record {show(conflict.name)}. {_describe_outage(conflict)} The "
-        f"usual workaround, a TXT record at {place}, {outcome}"
+        "Cannot create the challenge's TXT record. There are two possible places for the record, "
+        f"and neither can be used. The first place is {show(conflict.name)}, but any record there "
+        f"would stop {show(conflict.hosts[0])} and its subdomains from resolving through the "
+        f"wildcard {show(conflict.wildcard)} (RFC 4592). The second place is {place}, but {outcome}"
     )
     return explain_wildcard_failure(conflict, problem)

@@ -19,13 +19,10 @@ ACCOUNT_FILES = {"private_key.json": "kty", "meta.json": "creation_dt", "regr.js
 def account_url(lineage: Lineage) -> str | None:
     """Return the URL of the ACME account that certbot will use to renew a certificate.
 
-    There are three other results:
+    Return an empty string if certbot will register a new account. Return None if there are several
+    possible accounts.
 
-    - If no account is configured, and certbot is allowed to register a new account, return an empty
-      string.
-    - If there are several accounts to choose from, return None.
-    - If certbot needs an existing account, but its files are missing or damaged, raise
-      `FreensError`.
+    Raise `FreensError` if the account's files are missing or damaged.
     """
     if found := account_directories(lineage):
         return _load_account(found[0]) if len(found) == 1 else None

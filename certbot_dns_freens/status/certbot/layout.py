@@ -44,11 +44,11 @@ class Layout:
     def is_archive_of_another_certificate(self, archive: Path, cert: Path) -> bool:
         """Return True if a different certbot certificate already uses the directory `archive`.
 
-        `cert` is the path of this certificate's cert.pem. The directory is in use if any other
-        cert.pem is a symlink to a file in it.
+        A certificate uses the directory if its cert.pem is a symlink to a file there. The
+        certificate at the path `cert` is not counted.
 
-        Two certificates must not share an archive directory. certbot would mistake the new files of
-        one certificate for a new version of the other.
+        Two certificates must not share an archive directory, because certbot would mix up their
+        files.
         """
         return bool(self._certs_by_archive[real_path(archive)] - {real_path(cert)})
 
@@ -68,13 +68,12 @@ class Layout:
         return [path for path in paths if os.path.lexists(path)]
 
     def _if_inside(self, kind: str, directory: Path) -> Path | None:
-        """Return `directory` if it is directly inside certbot's `live/` or `archive/`.
+        """Return `directory` if it is directly inside `live/` or `archive/`, or else None.
 
-        `kind` selects which of the two is meant: "live" or "archive". Return None if `directory` is
-        anywhere else.
+        `kind` says which parent is required: "live" or "archive".
 
-        A renewal configuration file can refer to any directory, even /etc. This check prevents the
-        `status` command from telling the user to delete an unrelated directory.
+        This is a safety check before the user is told to delete `directory`. The path comes from a
+        renewal configuration file, so it could be any directory, even /etc.
         """
         parent = self.directory / kind
         return parent / directory.name if real_path(directory.parent) == real_path(parent) else None

@@ -103,10 +103,10 @@ class Lineage:
         return self.overrides[name].path if name in self.overrides else self.path
 
     def mark_if_shared(self, name: str, finding: Finding) -> Finding:
-        """Mark a check result as affecting all certificates, if an option in cli.ini caused it.
+        """Mark a problem as affecting all certificates, if the problem is caused by cli.ini.
 
-        `name` is the certbot option that caused `finding`. If cli.ini does not set that option,
-        return `finding` unchanged.
+        `finding` is the problem, and `name` is the certbot option that caused it. If cli.ini does
+        not set that option, return `finding` unchanged.
         """
         return host_finding(finding) if name in self.overrides else finding
 

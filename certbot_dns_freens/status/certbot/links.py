@@ -70,7 +70,13 @@ def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
         *map(disable_renewal_file_command, others),
         *recreate_symlinks_commands(links, archive),
     ]
-    yield failure("renewal", problem, "To recreate the symlinks, run:", commands=commands)
+    remedy = "To recreate the symlinks, run:"
+    if others:
+        remedy = (
+            f"Another renewal configuration file, {others[0]}, refers to the same certificate. To "
+            "disable that file and recreate the symlinks, run:"
+        )
+    yield failure("renewal", problem, remedy, commands=commands)
 
 
 def archived_serials(archive: Path) -> list[str]:

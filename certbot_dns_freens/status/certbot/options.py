@@ -102,8 +102,8 @@ def check_server(lineage: Lineage) -> Iterator[Finding]:
         yield host_finding(failure("renewal", problem, remedy))
     else:
         remedy += (
-            " After that, if you do want to use the new CA, request the certificate again from "
-            "that CA."
+            " If you want a certificate from the new CA, request it from that CA instead of "
+            "setting the CA in cli.ini."
         )
         yield host_finding(warning("renewal", problem, remedy))
 

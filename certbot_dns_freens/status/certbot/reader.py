@@ -103,11 +103,10 @@ def _certificate_path(live_directory: Path) -> Path:
 def _one_lineage_per_certificate(
     lineages: dict[Path, Lineage], layout: Layout
 ) -> Iterator[Lineage]:
-    """Yield the renewal configuration of each certificate, skipping duplicate files.
+    """Yield one renewal configuration for each certificate.
 
-    Several renewal configuration files can refer to the same certificate, such as site.conf and its
-    backup site-old.conf. In that case, only the best file is used. The nested function `rank` lists
-    the criteria.
+    Several files can refer to the same certificate, such as site.conf and its backup site-old.conf.
+    The nested function `rank` chooses between them.
     """
 
     def rank(lineage: Lineage) -> tuple[bool, bool, bool, bool]:

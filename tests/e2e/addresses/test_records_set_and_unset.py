@@ -15,7 +15,7 @@ from ...lab.world import ZONE
 from ..common import VALUE
 
 STAR, OLD, NEW = f"*.{ZONE}", ["192.0.2.1", "192.0.2.2"], ["198.51.100.1", "198.51.100.2"]
-HAS_COPY = "a copy of the addresses from the wildcard"
+COPIES_TO = "also copies these records from the wildcard to"
 
 
 @pytest.fixture
@@ -163,7 +163,7 @@ def test_set_copies_wildcard_addresses_of_other_type_to_new_name(host, star, kin
     name = f"a.b.{ZONE}"
     other = "A" if kind == "AAAA" else "AAAA"
     acme(host, "set", name, kind, address).ends(
-        0, f"gives {name} {HAS_COPY} ({other} {kept[0]}", f"'*.{name}'"
+        0, f"{COPIES_TO} {name}: {other} {kept[0]}", f"'*.{name}'"
     )
     assert (served_addresses(name, kind), served_addresses(name, other)) == ([address], kept)
     assert (served_addresses(f"b.{ZONE}"), served_addresses(f"b.{ZONE}", "AAAA")) == (
@@ -174,7 +174,7 @@ def test_set_copies_wildcard_addresses_of_other_type_to_new_name(host, star, kin
 
 def test_set_of_new_wildcard_keeps_parent_address_and_prints_commands_for_other_records(host, star):
     output = acme(host, "set", f"*.preview.{ZONE}", "A", NEW[0]).ends(
-        0, "To keep the DNS answers that would be lost, also add the following records:"
+        0, "To keep those records, add them to the zone:"
     )
     assert served_addresses(f"preview.{ZONE}") == OLD
     paste(host, output)
@@ -201,14 +201,12 @@ def test_set_prints_command_that_points_parent_name_to_new_address(lab, host, na
     lab.account.add(ZONE, f"* A {OLD[0]}")
     lab.publish()
     parents = [f"{parent}.{ZONE}" for parent in parents]
-    output = acme(host, "set", f"{name}.{ZONE}", "A", *NEW).ends(
-        0, f"gives {parents[0]} {HAS_COPY} (A"
-    )
+    output = acme(host, "set", f"{name}.{ZONE}", "A", *NEW).ends(0, f"{COPIES_TO} {parents[0]}: A ")
     assert [served_addresses(parent) for parent in parents] == [OLD[:1]] * len(parents)
     assert suggested_commands(output) == [
         f"freens-acme set {parent} A {NEW[0]} {NEW[1]}" for parent in parents
     ]
-    assert "which keeps the" not in output
+    assert "It does not change the" not in output
     paste(host, output.partition("Note: ")[2])
     assert [served_addresses(parent) for parent in parents] == [NEW] * len(parents)
     assert (served_addresses(f"app.{parents[-1]}"), served_addresses(f"other.{ZONE}")) == (
@@ -220,7 +218,9 @@ def test_set_prints_command_that_points_parent_name_to_new_address(lab, host, na
 def test_command_for_parent_name_repeats_options_and_mentions_other_type(lab, host, star):
     credentials = host.write_secret("second account.ini", host.credentials.read_text())
     arguments = ["set", f"*.b.{ZONE}", "A", NEW[0], "--ttl=300", "--credentials", credentials]
-    output = acme(host, *arguments).ends(0, "run this command, which keeps the AAAA records:")
+    output = acme(host, *arguments).ends(
+        0, f"run the command below. It does not change the AAAA records of b.{ZONE}:"
+    )
     [command] = suggested_commands(output)
     env = {"PATH": str(BIN), "FREENS_CREDENTIALS": "/dev/null"}
     host.start("/bin/sh", "-ec", command, env=env).ends(0, "with a TTL of 300 s")
@@ -235,7 +235,10 @@ def test_command_for_parent_name_repeats_options_and_mentions_other_type(lab, ho
 )
 def test_set_suggests_no_command_when_name_already_has_new_address(host, star, name, addresses):
     output = acme(host, "set", f"{name}.{ZONE}", "A", *addresses).ends(
-        0, f"gives b.{ZONE} {HAS_COPY}", f"stops the wildcard {STAR} from answering for b.{ZONE}"
+        0,
+        f"{COPIES_TO} b.{ZONE}:",
+        f"Note: b.{ZONE} has been getting its addresses from the wildcard {STAR}.",
+        "the wildcard no longer applies to that name",
     )
     assert suggested_commands(output) == []
 

@@ -134,9 +134,9 @@ def expired_domain_outside_the_account(lab):
 def domain_at_another_provider(lab):
     lab.account.add_zone("example.com", served=False)
     phrases = [
-        "A CNAME record for the challenge is safer",
-        "copying all its records and setting its name servers",
-        "at the registrar",
+        "send only the challenges to FreeNS. This is safer than",
+        "setting the domain's name servers to a.freens.ru, b.freens.ru at the registrar",
+        "you would have to copy all of the domain's records",
     ]
     return Case(phrases, replace_in(lab.registrar["example.com."]), "example.com")
 
@@ -178,8 +178,8 @@ def parents_provider_also_serves_the_zone(lab):
 
     return Case(
         [
-            f"Instead, the DNS provider of example.com serves its own copy of the zone {ZONE}.",
-            "delete the copy of the zone at the DNS provider of example.com",
+            f"Instead, the DNS provider of example.com serves its own version of the zone {ZONE}.",
+            f"delete the zone {ZONE} at the DNS provider of example.com",
         ],
         fix,
     )
@@ -194,7 +194,7 @@ def working_subzone_elsewhere(lab):
         lab.old_provider.serve({f"sub.{ZONE}.": elsewhere + records})
 
     return Case(
-        [f"delegates sub.{ZONE} to a separate zone", "add the CNAME record below"],
+        [f"because sub.{ZONE} is delegated to other name servers", "add the CNAME record below"],
         fix,
         f"sub.{ZONE}",
     )
@@ -324,7 +324,11 @@ def test_check_fails_when_caa_queries_get_no_answer(lab, host, server, rcode):
 
 @pytest.mark.parametrize(
     ("lifetime", "signer", "fault"),
-    [(3600, 0, ""), (-60, 0, "has expired"), (3600, 1, "not signed with the matching DNSSEC key")],
+    [
+        (3600, 0, ""),
+        (-60, 0, "has expired"),
+        (3600, 1, "not signed with the key that its DS record refers to"),
+    ],
 )
 @pytest.mark.on_old_libraries
 def test_check_accepts_a_signed_zone_only_with_a_valid_signature(

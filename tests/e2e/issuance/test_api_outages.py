@@ -97,7 +97,9 @@ def test_record_that_may_be_created_after_the_rollback_is_reported(lab, host, en
         wait_until(lambda: lab.api.calls("POST"), "the create request")
         run.terminate()
     assert "Nothing to remove" not in run.ends(
-        1, "not found during clean-up, but it might still appear later", REMAINING_RECORD
+        1,
+        "never answered a request to create a record, and might still create that record later",
+        REMAINING_RECORD,
     )
     wait_until(lambda: lab.account.txt() == [STORED], "the late record")
 

@@ -160,8 +160,8 @@ def test_a_subzone_delegated_out_of_the_account_is_refused(lab, host, server):
         lab,
         host,
         f"_acme-challenge.sub.{ZONE}",
-        f"delegates sub.{ZONE} to a separate zone, with `sub.{ZONE}. NS",
-        "That zone may be at another DNS provider",
+        f"because sub.{ZONE} is delegated to other name servers: `sub.{ZONE}. NS",
+        "The delegated zone may be at another DNS provider",
     )
 
 

@@ -145,8 +145,8 @@ def test_users_records_at_the_target_are_kept_and_count_towards_the_size_limit(l
     lab.account.add(ZONE, *(f"@ TXT {value}" for value in digests(62)))
     host.present(AT_WWW, VALUE).ends(
         1,
-        f"the wildcard's CNAME target {ZONE}, is not",
-        "that name would have 65 TXT values in total",
+        f"The second place is {ZONE} (the wildcard is a CNAME to that name), but",
+        "that name would then have 65 TXT values,",
     )
     assert lab.api.calls("POST") == []
 

@@ -206,9 +206,9 @@ def test_each_suggested_fix_for_a_wildcard_cname_works(lab, host, remedy):
 
 def test_an_order_over_the_limit_is_refused_and_64_values_fit_in_an_answer(lab, host):
     domains = [f"n{number}.{ZONE}" for number in range(70)]
-    host.issue(domains).ends(1, "TXT values in total, and the limit is 64", SETTING)
+    host.issue(domains).ends(1, "TXT values, and this tool allows at most 64", SETTING)
     check = host.command("freens-acme", "check", *domains)
-    output = check.ends(1, "TXT values in total, and the limit is 64")
+    output = check.ends(1, "TXT values, and this tool allows at most 64")
     assert f'"*" in zone {ZONE}' not in " ".join(output.split())
     assert lab.api.calls("POST") == []
     challenges = list(map(Challenge, (f"_acme-challenge.{name}" for name in domains), digests(64)))

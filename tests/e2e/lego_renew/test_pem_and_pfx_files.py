@@ -26,7 +26,7 @@ from ...lab.world import ZONE
 
 BOTH = "LEGO_FLAGS='--pem --pfx'"
 WWW = f"www.{ZONE}"
-NO_PASSWORD = ".pfx will not be renewed, because its password is unknown. No password is configured"
+NO_PASSWORD = ".pfx, because the file has a password that lego-renew does not know."
 # Opens the .pfx file with lego's default password, and encrypts it with AES and a new password.
 REENCRYPT = """
 import os, pathlib, sys
@@ -157,7 +157,7 @@ def test_pfx_keeps_its_format_or_is_reported_when_lego_lacks_that_format(lab, ho
     else:
         export = file(host, ".pfx").read_bytes()
         run(lab, host, "--force").ends(
-            1, "format is SHA256, which the installed lego does not support"
+            1, "the installed lego does not support the encryption format SHA256"
         )
         assert (reloads(host), file(host, ".pfx").read_bytes()) == (1, export)
         configure(host, ZONE, "LEGO_FLAGS='--pfx --pfx.format RC2'")
@@ -174,7 +174,7 @@ def test_unsupported_pfx_settings_do_not_stop_issuance_or_repeat_order(lab, host
     phrases = (
         []
         if is_made
-        else ["format is PBMAC1, which the installed lego" if "PBMAC1" in flags else "emoji"]
+        else ["not support the encryption format PBMAC1" if "PBMAC1" in flags else "emoji"]
     )
     for _ in range(2):
         run(lab, host).ends(len(phrases), *phrases)
@@ -274,7 +274,7 @@ def test_hook_that_reencrypts_the_pfx_keeps_working_with_the_suggested_format(la
         os.utime(file(host, ".pfx"), (1, 1))  # Make the file older than the next certificate.
         run(lab, host, "--force").ends(
             1,
-            "format is SHA256, which the installed lego does not support",
+            "the installed lego does not support the encryption format SHA256",
             "put --pfx.format RC2 in",
         )
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2' {hook}")
@@ -289,7 +289,7 @@ def test_hook_that_reencrypts_a_taken_over_pfx_works_once_its_password_is_config
     export_pfx(host, "other")
     hook = reencrypting_hook(host, "other")
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2' {hook}")
-    renew(host).ends(1, NO_PASSWORD, "RELOAD_HOOK or another program expects the old one")
+    renew(host).ends(1, NO_PASSWORD, "RELOAD_HOOK or another program expects a certain password")
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2 --pfx.pass changeit' {hook}")
     assert run(lab, host).ends(0) == run(lab, host, "--force").ends(0) == ""
     assert_pfx_is_fresh(host, b"other")

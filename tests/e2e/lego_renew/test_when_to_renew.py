@@ -82,13 +82,15 @@ def test_staging_certificate_replaces_production_certificate_only_with_force(
     assert issues()
     if way == "setting":
         configure(host, ZONE, f"LEGO_SERVER={STAGING}")
-        status(host, "-q").ends(1, "would replace the production certificate")
+        status(host, "-q").ends(1, "will not replace the production certificate")
     else:
         configure(host, ZONE, "unset LEGO_SERVER", lego=wrapper(host, STAGING))
         age(host, 90, 20)
     real = host.lego_certificate.read_bytes()
     lab.time_passes()
-    renew(host).ends(1, "lego.conf: A staging certificate", "--force")
+    renew(host).ends(
+        1, "lego.conf: lego-renew will not replace the production certificate", "--force"
+    )
     assert (host.lego_certificate.read_bytes(), reloads(host)) == (real, 1)
     assert [issues("--force"), issues()] == [True, False]
     shutil.rmtree(host.directory / "lego/lego-renew")

@@ -91,7 +91,7 @@ def misconfigured_lego_certificates(host):
         "/none in RELOAD_HOOK was not found": "RELOAD_HOOK=/none",
         "default renewal window": "LEGO_FLAGS=--days=90",
         "key type differs": "LEGO_KEY_TYPE=rsa2048",
-        "would replace the production certificate": "LEGO_SERVER=https://staging.example.net/dir",
+        "will not replace the production certificate": "LEGO_SERVER=https://staging.example.net/dir",
         "that could expose the private key": "LEGO_PEM=true",
     }
     for number, line in enumerate(faults.values()):
@@ -160,7 +160,7 @@ def damaged_lego_certificates(host):
         "open": "Other users can read",
         "staple": "refuses to issue",
         "reload": "has not succeeded since",
-        "copy": ".crt holds an outdated copy",
+        "copy": ".crt, which holds an outdated certificate",
         "ready": "has not finished installing",
         "keyless": "The private key of the ACME account",
         "account": "account.json is damaged",
@@ -184,7 +184,7 @@ def certificates_with_dns_faults(lab, host):
         "only one name server, a.freens.ru": [],
         "ns1.freens.ru, does not exist": [],
         "which is not FreeNS": [],
-        "has a DS record": [],
+        "DNSSEC is broken": [],
         "do not serve that zone": [],
         "Issuance will continue without": [],
         "gave no usable answer": [],
@@ -199,7 +199,7 @@ def certificates_with_dns_faults(lab, host):
     lab.delegate(zones["only one name server, a.freens.ru"], FREENS[:1])
     lab.delegate(zones["ns1.freens.ru, does not exist"], [*FREENS, "ns1.freens.ru."])
     lab.delegate(zones["which is not FreeNS"], [*FREENS, "ns.example.net."])
-    lab.registrar["example.com."] += [f"{zones['has a DS record']}. DS 4242 13 2 {'ab' * 32}"]
+    lab.registrar["example.com."] += [f"{zones['DNSSEC is broken']}. DS 4242 13 2 {'ab' * 32}"]
     lab.account.zones[zones["do not serve that zone"]].served = False
     lab.delegate(zones["gave no usable answer"], ["old.example.net."])
     lab.delegate(zones["Issuance will continue without"], [*FREENS, "old.example.net."])
@@ -291,7 +291,7 @@ def test_ignoring_certificates_clears_all_alerts_and_healthy_certificate_renews(
     ("lines", "phrases"),
     [
         ("staging = true", {"site": "changes the CA"}),
-        ("server = https://ca.example.net/dir", {"site": "request the certificate again"}),
+        ("server = https://ca.example.net/dir", {"site": "request it from that CA"}),
         ("force-renewal = true", {"site": "on every run"}),
         ("cert-name = other", {"site": "only the certificate with that name"}),
         ("dry-run = true", {"site": "stops certbot from saving"}),

@@ -236,17 +236,23 @@ def test_two_renewal_files_for_one_live_directory_count_as_one_certificate(lab, 
 
 
 @pytest.mark.parametrize(
-    "damage",
-    [write("etc/renewal/site.conf", "["), replace_symlinks_with_files],
+    ("damage", "advice"),
+    [
+        (write("etc/renewal/site.conf", "["), "To disable the damaged file, run:"),
+        (
+            replace_symlinks_with_files,
+            "etc/renewal/site.conf, refers to the same certificate. To disable that file and",
+        ),
+    ],
     ids=["damaged", "plain files"],
 )
-def test_suggested_commands_repair_live_directory_with_two_renewal_files(host, damage):
+def test_suggested_commands_repair_live_directory_with_two_renewal_files(host, damage, advice):
     add(host, "site")
     add(host, "lab")
     link_live_directory(host, "site", "lab")
     damage(host.directory)
     served = (host.directory / "etc/live/site/privkey.pem").read_bytes()
-    output = status(host, "-q").ends(1, "1 failure")
+    output = status(host, "-q").ends(1, "1 failure", advice)
     assert commands_in(output)[True] == []
     follow(host, output)
     assert (host.directory / "etc/live/site/privkey.pem").read_bytes() == served

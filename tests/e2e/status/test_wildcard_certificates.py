@@ -117,7 +117,7 @@ def test_status_requests_at_most_1000_hosts_and_says_so(lab, host, nginx):
     )
     findings = json.loads(status(host, "--json").ends(0))["findings"]
     [limit] = [each for each in findings if each.get("can_wait")]
-    assert "1001 names in the DNS zone match" in limit["message"]
+    assert "matches 1001 names in the DNS zone" in limit["message"]
     assert "first 1000" in limit["message"]
     assert NOT_SEEN not in status(host, "--all").ends(0)
 
