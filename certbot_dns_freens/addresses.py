@@ -208,7 +208,7 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
         problem = (
             f"Adding a record for {show(plan.name)} stops the wildcard "
             f"{show(plan.conflict.wildcard)} from applying to {host} and its subdomains (RFC "
-            "4592). Some of those names will lose records that they now get from the wildcard."
+            "4592). The names listed below will lose records that they now get from the wildcard."
         )
         remedy = "To keep those records, add them to the zone:"
         yield str(with_records(problem, remedy, lost))
@@ -547,9 +547,12 @@ class AddressChange:
                 "servers could be queried from this machine."
             )
             if plan.wanted and plan.old:
-                problem += " The old addresses are removed only after the new ones are confirmed."
+                problem += (
+                    " The new addresses have been added. The old ones might still exist, because "
+                    "they are removed only after the confirmation."
+                )
             raise FreensError(
                 problem,
-                "Fix the access to those servers, or set FREENS_PROPAGATION_TIMEOUT=0 to skip "
-                "this check.",
+                "Make the name servers reachable from this machine, or set "
+                "FREENS_PROPAGATION_TIMEOUT=0 to skip this check.",
             )

@@ -176,7 +176,7 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
         )
     if size > MAX_RECORD_BYTES:
         return (
-            f"the TXT values there would then take {size:,} bytes, and this tool allows "
+            f"the TXT values there would take {size:,} bytes, and this tool allows "
             f"at most {MAX_RECORD_BYTES:,} bytes"
         )
     return None

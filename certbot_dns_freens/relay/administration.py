@@ -138,9 +138,10 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
         parse_name(show(target))
         if dns.is_wildcard_cname(source, target):
             raise FreensError(
-                f"Cannot grant the domain {show(name.parent())} to a host. A wildcard CNAME record "
-                f"sends the challenges of that domain to {show(target)}. Other domains use the "
-                "same wildcard, so the host could get certificates for those domains too.",
+                f"Cannot grant the domain {show(name.parent())} to a host. The name "
+                f"{show(source)} matches a wildcard CNAME record that points to {show(target)}. "
+                "Every domain under that wildcard is validated at the same target, so the host "
+                "could get certificates for all of them.",
                 f"Add a separate CNAME record for {show(source)}, with a target that no other "
                 "domain uses.",
             )

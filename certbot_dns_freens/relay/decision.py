@@ -289,8 +289,9 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
     if not grant.covers_challenge(request.name):
         log_message = " ".join(
             f"The CNAME or NS records of {show(source.parent())} were changed after the domain "
-            f"was granted to the host. The CA now looks for the TXT record at {show(end)}. To "
-            f"accept the change, run `{_grant_command(grant, source.parent())}`."
+            f"was granted to the host. The CA now looks for the TXT record at {show(end)}, but the "
+            "grant is for the old location. To accept the change, run "
+            f"`{_grant_command(grant, source.parent())}`."
             for source, end in request.resolved_names.items()
         )
         raise forbidden(MOVED, request.name, log_message)

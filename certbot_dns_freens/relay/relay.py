@@ -317,9 +317,8 @@ class HostRequest:
         if not state.save():
             state.forget(owned)
             reason = f"{UNWRITABLE} {NEEDS_RELAY_ADMIN}"
-            raise Refusal(
-                HTTPStatus.SERVICE_UNAVAILABLE, reason, log_message=f"{reason} {state.error}"
-            )
+            log_message = f"{UNWRITABLE} {state.error}"
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, reason, log_message=log_message)
         if conflict:
             logger.warning(
                 "Request from host %s: %s", host, explain_wildcard_outage(conflict, entry.zone.name)

@@ -264,8 +264,8 @@ def _fetch_with_wildcard_hosts(
     """Return the certificates that this machine's TLS ports serve for each domain name.
 
     A wildcard such as *.example.com cannot be sent as SNI. To check a wildcard, this function sends
-    real host names from `hosts_by_wildcard`, such as app.example.com. The result uses the wildcard
-    as the key.
+    real host names from `hosts_by_wildcard`, such as app.example.com. The certificates for
+    app.example.com are then listed under *.example.com in the result.
     """
     hosts = {name: found[:MAX_HOSTS_PER_WILDCARD] for name, found in hosts_by_wildcard.items()}
     answers = _fetch_from_local_ports(

@@ -261,8 +261,8 @@ def _why_key_cannot_be_reused(
         return "The key has a different type than the one in --key-type."
     if LEGO_5_FLAG not in lego_flags and not account_directories(stored.conf):
         return (
-            "lego 4 has to register an ACME account first, and it then always creates a new key "
-            "for the certificate."
+            "There is no ACME account yet, and lego 4 creates a new certificate key whenever it "
+            "registers an account."
         )
     if (dropped := _dropped_names(stored)) and "--force-cert-domains" not in lego_flags:
         return (

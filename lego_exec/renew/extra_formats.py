@@ -212,7 +212,11 @@ def has_key(path: Path) -> bool:
 
 
 def _each_file(stored: StoredCertificate) -> list[tuple[str, Path]]:
-    """Return (format, path) for each possible location of the certificate's .pem and .pfx files."""
+    """List the paths that the certificate's .pem and .pfx files would have, as (format, path).
+
+    The files do not have to exist. If the certificate is also stored under an old file name, the
+    list includes the paths for that name too.
+    """
     return [(name, stored.conf.file(stem, f".{name}")) for name in FORMATS for stem in stored.stems]
 
 

@@ -101,7 +101,7 @@ print_alert_channels() {
         echo "Alerts are passed to /etc/freens/notify, which shows a notice when you next log in."
     else
         echo "Alerts are passed to /etc/freens/notify, which writes a notice to /etc/motd.d."
-        echo "You will not see the notice when you log in, because this host does not use pam_motd."
+        echo "However, you will not see the notice when you log in, because this host does not use pam_motd."
     fi
     if mailer=$(command -v sendmail); then
         echo "Alerts are mailed with $mailer, to root by default. Check that this mail reaches you."

@@ -118,7 +118,7 @@ def test_target_of_a_wildcard_cname_is_neither_granted_nor_writable(lab, stopped
     lab.account.add(ZONE, f"* CNAME www.{ZONE}")
     lab.publish()
     stopped_relay.command("grant", "web1", "shop.example.com").ends(
-        1, f"A wildcard CNAME record sends the challenges of that domain to www.{ZONE}."
+        1, f"matches a wildcard CNAME record that points to www.{ZONE}."
     )
     assert f"at {NAME}," in stopped_relay.grant("web1", ZONE)
     reply = stopped_relay.start().httpreq(

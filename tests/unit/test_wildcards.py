@@ -92,7 +92,7 @@ def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
     assert "would stop b.z.test and its subdomains from resolving" in problem
     assert "from resolving through the wildcard *.z.test " in problem
     assert fixes[0].startswith("(1) If a certificate for *.z.test ")
-    assert fixes[1].startswith("(2) If you can accept an outage")
+    assert fixes[1].startswith("(2) If you can accept that b.z.test stops resolving for up to")
     assert fixes[2].startswith("(3) Give b.z.test and its subdomains")
 
 
@@ -102,12 +102,12 @@ def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
         (
             "*",
             "wildcard *.z.test (RFC 4592). That wildcard also answers the CA's query",
-            "wildcard *.z.test (RFC 4592). The second place is the wildcard itself, but",
+            "wildcard *.z.test (RFC 4592). The second place is the wildcard itself, which also",
         ),
         (
             "lb",
             "wildcard *.z.test (RFC 4592). That wildcard is a CNAME to lb.z.test,",
-            "The second place is lb.z.test (the wildcard is a CNAME to that name), but",
+            "The second place is lb.z.test, because the wildcard sends the CA there with a CNAME.",
         ),
     ],
 )

@@ -300,8 +300,8 @@ def _suggest_alias(facts: MisplacedName) -> Diagnosis:
         )
         records = delegation_records(target_zone)
     steps.append(
-        f"At the DNS provider of {domain}, {action}. Its target is a new name in your FreeNS zone "
-        f"{show(target_zone)}, where the CA will then look for the TXT record."
+        f"At the DNS provider of {domain}, {action}. The target ends with your FreeNS zone "
+        f"{show(target_zone)} on purpose, so that the CA looks for the TXT record in that zone."
     )
     records.append(f"{source} CNAME {CHALLENGE_LABEL}.{domain}.{target_zone}")
     remedy = steps[0]

@@ -20,19 +20,15 @@ from .leftovers import sweep_command
 
 
 def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str) -> Diagnosis:
-    """Build the error for a challenge record that cannot be created without causing an outage.
+    """Build the error for a challenge record that has no usable location.
 
-    Suppose that app.example.com gets its address from the wildcard record *.example.com. A record
-    at _acme-challenge.app.example.com would make the name app.example.com exist, so the wildcard
-    would stop answering for it (RFC 4592).
+    Suppose that app.example.com gets its address from the wildcard record *.example.com. The TXT
+    record has two possible locations, and the error explains why neither can be used:
 
-    The usual workaround is to store the TXT record at *.example.com itself. As long as the
-    `_acme-challenge` name has no record, the wildcard answers the CA's query for that name. Call
-    this function when the workaround is not possible.
-
-    - `conflict`: describes the domain that would stop resolving.
-    - `name`: where the workaround would have stored the TXT record.
-    - `reason`: why the record cannot be stored there.
+    1. The usual `_acme-challenge` name. Any record below app.example.com would stop the wildcard
+       from answering for app.example.com (RFC 4592). `conflict` describes this outage.
+    2. The wildcard itself, or its CNAME target. `name` is this location, and `reason` says why it
+       cannot be used.
     """
     return _explain_workaround(conflict, name, f"{reason}.")
 
@@ -51,7 +47,7 @@ def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str
     fixes = [
         f"If a certificate for {show(conflict.wildcard)} would cover your domain, request that "
         "instead.",
-        "If you can accept an outage of up to an hour at each renewal, set "
+        f"If you can accept that {host} stops resolving for up to an hour at each renewal, set "
         "`dns_freens_allow_hiding = yes`.",
         f"Give {host} and its subdomains their own copies of the wildcard's records:",
     ]
@@ -151,13 +147,14 @@ def _explain_workaround(conflict: WildcardConflict, name: Name, outcome: str) ->
     `name` is the DNS name at which the TXT record could not be created. `outcome` says why, such as
     "FreeNS rejected the record there."
     """
-    place = "the wildcard itself"
+    place = "the wildcard itself, which also answers the CA's query"
     if name != conflict.wildcard:
-        place = f"{show(name)} (the wildcard is a CNAME to that name)"
+        place = f"{show(name)}, because the wildcard sends the CA there with a CNAME"
     problem = (
         "Cannot create the challenge's TXT record. There are two possible places for the record, "
         f"and neither can be used. The first place is {show(conflict.name)}, but any record there "
         f"would stop {show(conflict.hosts[0])} and its subdomains from resolving through the "
-        f"wildcard {show(conflict.wildcard)} (RFC 4592). The second place is {place}, but {outcome}"
+        f"wildcard {show(conflict.wildcard)} (RFC 4592). The second place is {place}. However, "
+        f"{outcome}"
     )
     return explain_wildcard_failure(conflict, problem)
