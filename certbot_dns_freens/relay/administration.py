@@ -1,7 +1,7 @@
 """The `grant`, `revoke` and `rotate` commands, which control which machines may use the relay.
 
-Each command edits the hosts file. That file lists every relay client, with its secret and the
-domain names that it is allowed to get certificates for.
+Each command edits the relay's hosts.ini. That file lists every relay client, with its secret and
+the domain names that it is allowed to get certificates for.
 """
 
 from __future__ import annotations

@@ -300,9 +300,8 @@ def _needs_password(stored: StoredCertificate, path: Path) -> bool:
 def _missing_password(path: Path) -> Diagnosis:
     return Diagnosis(
         f"Cannot renew {path}, because the file has a password that lego-renew does not know.",
-        "Add --pfx.pass PASSWORD to LEGO_FLAGS. lego-renew will then write a new file with that "
-        "password. If your RELOAD_HOOK or another program expects a certain password, use that "
-        "one.",
+        "Add --pfx.pass PASSWORD to LEGO_FLAGS, to choose the password for a new file. If your "
+        "RELOAD_HOOK or another program expects a certain password, use that password.",
     )
 
 

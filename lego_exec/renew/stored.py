@@ -22,8 +22,8 @@ both files.
 2. app.example.com.crt also covers a domain that was never in DOMAINS, for example because the user
    ran lego by hand. Overwriting the certificate would lose that domain.
 
-The `freens-acme status` command checks every certificate in the directory. If a certificate is no
-longer renewed, that command reports the certificate before it expires.
+In those cases, app.example.com.crt might no longer be renewed. The `freens-acme status` command
+checks every certificate in LEGO_PATH, and reports such a certificate before it expires.
 """
 
 from __future__ import annotations

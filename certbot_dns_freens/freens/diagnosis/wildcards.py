@@ -112,8 +112,9 @@ def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str
     _acme-challenge.app.example.com would make the name app.example.com exist, so the wildcard would
     stop answering for it (RFC 4592).
 
-    To avoid that outage, the plugin stores the TXT record at *.example.com, which also answers the
-    CA's query. Call this function if the API rejects that record.
+    To avoid that outage, the plugin stores the TXT record at *.example.com. The CA finds the record
+    there, because the wildcard matches _acme-challenge.app.example.com too. Call this function if
+    the API rejects that record.
 
     - `conflict`: describes the domain that would stop resolving.
     - `name`: where the plugin tried to create the record: the wildcard, or its CNAME target.

@@ -73,8 +73,8 @@ def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
     remedy = "To recreate the symlinks, run:"
     if others:
         remedy = (
-            f"Another renewal configuration file, {others[0]}, refers to the same certificate. To "
-            "disable that file and recreate the symlinks, run:"
+            f"The certificate also has a second renewal configuration file, {others[0]}, but needs "
+            "only one. To disable the second file and recreate the symlinks, run:"
         )
     yield failure("renewal", problem, remedy, commands=commands)
 

@@ -241,7 +241,7 @@ def test_two_renewal_files_for_one_live_directory_count_as_one_certificate(lab, 
         (write("etc/renewal/site.conf", "["), "To disable the damaged file, run:"),
         (
             replace_symlinks_with_files,
-            "etc/renewal/site.conf, refers to the same certificate. To disable that file and",
+            "etc/renewal/site.conf, but needs only one. To disable the second file and",
         ),
     ],
     ids=["damaged", "plain files"],
