@@ -122,7 +122,7 @@ def _where_seen(result: Result) -> str:
     An example is " It is served on port 443."
 
     If the certificate is not from a file on this machine, but from a HOST:PORT that the user asked
-    to check, return "".
+    to check, return "". The report already shows that host and port.
     """
     if result.description.client == "served":
         return ""

@@ -29,8 +29,9 @@ logger = logging.getLogger(__name__)
 def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
     """Check for problems before the challenges' TXT records are created.
 
-    Raise FreensError if DNSSEC validation is certain to fail, or if a TXT record would stop a
-    domain from resolving. For less serious problems, log a warning.
+    Raise FreensError if DNSSEC validation is certain to fail, or if a TXT record cannot be stored
+    at the wildcard that was chosen for it. For other problems, such as an outage that the user has
+    accepted, log a warning.
 
     - `values`: the TXT values to create, grouped by record location.
     - `ttl`: the configured TTL for the records.

@@ -63,8 +63,8 @@ class Propagation:
         2. If another certificate order uses the same DNS name, the CA might have cached that
            order's values. Wait until that cache has expired.
 
-        Some callers pass the constructor all the values that they find at a name, whichever order
-        created them. These callers should also pass:
+        If an earlier process created the records, the caller has to wait for all the values at a
+        name, whichever order they belong to. Such a caller should also pass:
 
         - `own_values`: the values that certainly belong to the current order. If any other value is
           deleted from FreeNS, the method stops waiting for that value.

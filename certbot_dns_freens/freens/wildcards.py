@@ -123,8 +123,8 @@ def choose_wildcard(conflict: WildcardConflict | None, *, allow_hiding: bool) ->
 
     - `conflict` is None, so there is no problem.
     - `allow_hiding` is True: the user accepts that app.example.com is offline during the challenge.
-    - An earlier run left a record at the usual name. While that record exists, the wildcard does
-      not match the CA's query.
+    - An earlier run left a challenge record below app.example.com. While that record exists, the
+      wildcard does not match the CA's query.
     """
     if conflict is None or conflict.is_already_offline or allow_hiding:
         return None

@@ -90,8 +90,8 @@ def move_unregistered_account(conf: LegoConf, output: str) -> bool:
     lego 5 saves an account to disk before registering it with the CA. If the registration fails,
     lego 5 does not try again. Every later run then fails with the error accountDoesNotExist.
 
-    If lego's `output` contains that error, move the account to LEGO_PATH/unregistered-* and return
-    True.
+    If lego's `output` contains that error, move the account to LEGO_PATH/unregistered-*. Return
+    True if an account was moved.
     """
     if "accountDoesNotExist" not in output:
         return False

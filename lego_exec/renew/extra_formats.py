@@ -265,6 +265,8 @@ def _why_pfx_cannot_be_written(
 ) -> Obstacle | None:
     """Return the reason why lego cannot write a .pfx file, or None if it can.
 
+    The reason is worded to follow "Cannot create FILE, because".
+
     `pfx_format` is the encryption format that is needed, such as "SHA256". `lego_flags` lists what
     the installed lego supports.
     """

@@ -59,7 +59,7 @@ def explain_failed_lookup(lookup: Lookup, step: str, consequence: str) -> Findin
     There are two possible causes:
 
     - This machine cannot reach any name server. The result is only a warning, because the CA is
-      probably not affected. The warning ends with the sentence in `consequence`, such as "The CAA
+      probably not affected. The warning includes the sentence in `consequence`, such as "The CAA
       records were not checked."
     - The name servers of a particular zone do not answer. The result is a failure.
 
