@@ -117,7 +117,7 @@ class Plan:
         return duplicates
 
     def wildcard_addresses(self) -> set[str]:
-        """Return the addresses that `self.name` will get from a wildcard after `freens-acme unset`.
+        """Return the addresses that the name will resolve to after its own are deleted.
 
         Suppose that the user deletes the only record of app.example.com. That name then resolves
         through *.example.com, so the result holds the addresses of *.example.com. If no wildcard
@@ -208,9 +208,9 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
         problem = (
             f"Adding a record for {show(plan.name)} stops the wildcard "
             f"{show(plan.conflict.wildcard)} from applying to {host} and its subdomains (RFC "
-            "4592). The names listed below will lose records that they now get from the wildcard."
+            "4592). Some of those names will lose records that they now get from the wildcard."
         )
-        remedy = "To keep those records, add them to the zone:"
+        remedy = "To keep the records, add these copies to the zone:"
         yield str(with_records(problem, remedy, lost))
     if plan.old and not plan.wanted and not plan.wildcard_addresses():
         hosts = show(plan.name)
@@ -247,7 +247,7 @@ def _unroutable_kind(text: str) -> str:
 
 
 def _lost_records(plan: Plan, conflict: WildcardConflict) -> list[Record]:
-    """Return the wildcard records that stop applying to a DNS name once it has its own address.
+    """Return the records that DNS names will lose when a wildcard stops matching them.
 
     Suppose that b.example.com has no records, so it gets the MX record of *.example.com. If the
     user gives b.example.com an address, the wildcard stops matching that name. b.example.com would
@@ -297,7 +297,9 @@ def summary(plan: Plan, options: Sequence[str]) -> Iterator[str]:
 
 
 def _copied_addresses_note(plan: Plan, wildcard: Name, name: Name, options: Sequence[str]) -> str:
-    """Return a note that tells the user that a wildcard's addresses are copied to `name`.
+    """Return a note for the user, saying that this command copies a wildcard's addresses to `name`.
+
+    The copies keep `name` online, because the wildcard no longer matches it after the change.
 
     The note can end with a suggested `freens-acme set` command. `options` holds extra arguments for
     that command.
@@ -372,7 +374,7 @@ def address_lock(account: Account, name: Name, kind: str) -> Iterator[None]:
 
 
 class AddressChange:
-    """Carries out a planned address change, and prints each record that it adds or removes."""
+    """Changes the A or AAAA records of a name, and prints each record that it adds or removes."""
 
     def __init__(self, account: Account, dns: DnsClient, plan: Plan, ttl: int) -> None:
         self._account = account
@@ -414,11 +416,15 @@ class AddressChange:
         if not self._plan.wildcard_copies:
             return Diagnosis(problem, RUN_AGAIN, records)
         steps = numbered([RUN_AGAIN, "Restore the addresses that may have been lost:"])
-        remedy = (
-            "The change may be partly applied. Some names that depend on a wildcard record may "
-            f"have lost their addresses. Follow these steps: {steps}"
+        risk = (
+            "The change did not finish, so some names that depend on a wildcard record may have "
+            "lost their addresses."
         )
-        return with_records(" ".join([problem, *records]), remedy, self._plan.wildcard_copies)
+        return with_records(
+            " ".join([risk, problem, *records]),
+            f"To recover, follow these steps: {steps}",
+            self._plan.wildcard_copies,
+        )
 
     def _set(self) -> None:
         plan = self._plan
@@ -468,8 +474,8 @@ class AddressChange:
                     raise
                 alarm = f"{show(now.name)} NOW HAS NO {now.ip_version} ADDRESS."
                 problem = (
-                    f"{alarm} While this command was running, another API client deleted the new "
-                    "address record. This command tried to add the record again, but failed. "
+                    f"{alarm} This command removed the old records, and another API client then "
+                    "deleted the new record. Adding the new record again failed. "
                     f"{error.diagnosis.problem}"
                 )
                 raise FreensError(problem, error.diagnosis.remedy) from None

@@ -154,9 +154,10 @@ class Authenticator(common.Plugin):
         return (
             f"The TXT records were published on {', '.join(servers)} before validation started, "
             "but the CA may have cached an earlier DNS answer.\n"
-            "- If the CA reports an incorrect TXT value, try again in a minute. If other hosts "
-            "request certificates for the same domain, also delay each validation by 60 seconds. "
-            f"To do that, set {self._used_settings.option('min_wait')} to 60.\n"
+            "- If the CA reports an incorrect TXT value, try again in a minute.\n"
+            "- If that error keeps coming back, another host may be requesting certificates for "
+            "the same domain. To wait for the CA's cache to expire before each validation, set "
+            f"{self._used_settings.option('min_wait')} to 60.\n"
             "- If the CA reports that it found no TXT record, try again in an hour.\n"
             "- For other errors, check the CAA records, DNSSEC and the zone's delegation.\n"
             f"{check}"

@@ -1,6 +1,7 @@
 """Load a certificate together with its private key.
 
-This module is separate from `certificate`, so that the relay does not have to import cryptography.
+This code is not in certificate.py, because that module imports the `cryptography` package. The
+relay has to load its own TLS certificate, but does not need that package.
 """
 
 from __future__ import annotations

@@ -238,8 +238,7 @@ def _check_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
     if placement.fallback_name and placement.conflict:
         text = (
             f"The TXT record will be created at {show(placement.fallback_name)}, not at the usual "
-            "_acme-challenge name. "
-            f"{describe_avoided_outage(placement.conflict, placement.fallback_name)}"
+            f"_acme-challenge name. {describe_avoided_outage(placement.conflict)}"
         )
         return ok("wildcard", text)
     if placement.conflict:

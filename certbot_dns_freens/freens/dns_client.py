@@ -374,7 +374,7 @@ class DnsClient:
                 return lookup
             zone_cut = self._zone_cuts[child.name] = child
         error = NotAuthoritative(
-            f"the lookup was stopped at the limit of {MAX_REFERRALS} referrals"
+            f"the lookup needs more than the limit of {MAX_REFERRALS} referrals"
         )
         return Lookup(name, zone_cut, error=error)
 

@@ -72,14 +72,14 @@ def _alias_target_zones(account: Account, dns: DnsClient) -> dict[Name, Delegati
 
 
 def _wildcard_host_records(dns: DnsClient, lookup: Lookup) -> list[str]:
-    """Return the DNS records that keep a domain online when it gets an `_acme-challenge` CNAME.
+    """Return the DNS records that the user must add before an `_acme-challenge` CNAME record.
 
     Suppose that app.example.com resolves through the wildcard *.example.com. A wildcard does not
     apply to a domain that has records below it (RFC 4592). So adding
     _acme-challenge.app.example.com would stop app.example.com and its subdomains from resolving.
 
-    The result has copies of the wildcard's records for app.example.com and *.app.example.com, as
-    zone file lines.
+    To prevent that, app.example.com and *.app.example.com need records of their own, with the same
+    data as the wildcard. Return those records as zone file lines.
     """
     if lookup.response is None or lookup.is_nxdomain:
         return []

@@ -5,8 +5,8 @@ three names:
 
 - Normally, at that name itself.
 - If that name is a CNAME, at the end of the CNAME chain.
-- In some zones, at the wildcard *.example.com, which also answers the CA's query. The module
-  `freens.wildcards` explains when this is needed.
+- If a record at that name would take app.example.com offline, at the DNS name *.example.com. The
+  module `freens.wildcards` explains this case.
 
 The record goes into the most specific FreeNS zone that contains the chosen name.
 """
@@ -199,13 +199,12 @@ class Placer:
         )
 
     def _follow_wildcard_cname(self, start: Placement) -> Placement:
-        """Choose a new location for a TXT record, if its planned location is a wildcard CNAME.
+        """Move a planned TXT record to the CNAME target, if its planned name is a wildcard CNAME.
 
-        In some zones, the plugin plans to put the TXT value in the DNS record *.example.com, which
-        also answers the CA's `_acme-challenge` query. `start` is that plan.
-
-        If *.example.com is a CNAME to web.example.com, it cannot have a TXT record too. The CA
-        follows the CNAME, so this method returns web.example.com as the new location.
+        Suppose that `start` is a plan to create the TXT record at *.example.com, and that
+        *.example.com is a CNAME to web.example.com. A name with a CNAME record cannot have a TXT
+        record too. The CA follows the CNAME, so this method returns a plan to create the record at
+        web.example.com.
 
         Return `start` unchanged if there is no such CNAME record, or if the CNAME's target does not
         exist in the FreeNS account.

@@ -300,7 +300,8 @@ def _warn_about_silent_servers(pollers: list[_Poller], consequence: str) -> None
     reasons = {poller.server: poller.error or "no answer" for poller in pollers}
     if reasons:
         servers = ", ".join(f"{server} ({reason})" for server, reason in reasons.items())
-        logger.warning("Could not check the records on %s. %s", servers, consequence)
+        noun = "name server" if len(reasons) == 1 else "name servers"
+        logger.warning("Could not check the records on the %s %s. %s", noun, servers, consequence)
 
 
 def _text(item: Any, kind: str) -> str:

@@ -29,12 +29,16 @@ logger = logging.getLogger(__name__)
 def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
     """Check for problems before the challenges' TXT records are created.
 
-    Raise FreensError if DNSSEC validation is certain to fail, or if a TXT record cannot be stored
-    at the wildcard that was chosen for it. For other problems, such as an outage that the user has
-    accepted, log a warning.
+    Raise FreensError in two cases:
 
-    - `values`: the TXT values to create, grouped by record location.
-    - `ttl`: the configured TTL for the records.
+    - DNSSEC validation is certain to fail.
+    - A TXT record would take a website offline, and there is no safe way to avoid that.
+
+    For less serious problems, log a warning. If the user has accepted that a website goes offline
+    (the `allow_hiding` setting), that is only a warning too.
+
+    `values` holds the TXT values to create, grouped by record location. `ttl` is the configured TTL
+    for the records.
     """
     for refusal in wildcard_refusals(values).values():
         raise FreensError.of(refusal)

@@ -60,16 +60,17 @@ class Propagation:
         There are two steps:
 
         1. Wait until the name servers publish the values.
-        2. If another certificate order uses the same DNS name, the CA might have cached that
-           order's values. Wait until that cache has expired.
+        2. If another certificate request uses the same DNS name, the CA might have cached that
+           request's values. Wait until that cache has expired.
 
-        If an earlier process created the records, the caller has to wait for all the values at a
-        name, whichever order they belong to. Such a caller should also pass:
+        The two arguments are for a caller that does not know all of its own values, because an
+        earlier process created some of them. Such a caller gives the constructor every value that
+        it finds at a name, and passes:
 
-        - `own_values`: the values that certainly belong to the current order. If any other value is
-          deleted from FreeNS, the method stops waiting for that value.
-        - `own_counts`: the number of challenges that the current order has at each name. Extra
-          values at a name show that another order is using that name.
+        - `own_values`: the values that the caller does know. If any other value is deleted from
+          FreeNS, the method stops waiting for that value.
+        - `own_counts`: the number of challenges that the caller has at each name. If a name has
+          more values than that, another request is using the name.
         """
         seconds = self.wait_for_servers(self._account.settings.propagation_timeout, own_values)
         if own_counts is None:
@@ -86,9 +87,9 @@ class Propagation:
 
         Raise an error if that takes longer than `timeout` seconds.
 
-        The constructor might have been given all the values at a name, including those of another
-        ACME client. In that case, pass this client's values as `own_values`. If the other client
-        deletes a value, the method stops waiting for that value.
+        Some of the values might belong to another ACME client, which can delete them at any time.
+        To stop waiting for values that have been deleted, pass `own_values`, the values that belong
+        to this process. Those values are always waited for.
         """
         targets = list(self._targets.values())
         if not (targets and timeout):

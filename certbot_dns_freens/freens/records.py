@@ -41,11 +41,11 @@ def challenge_ttl(name: Name, setting: int, *, is_fallback_name: bool = False) -
 
     Normally, this is `setting`, the TTL that the user has configured.
 
-    Pass `is_fallback_name=True` if `name` is used in place of an `_acme-challenge` name, as
-    `freens.wildcards` describes. A wildcard name always counts as a fallback name.
+    Sometimes the record has to be created at a "fallback name" instead of at `_acme-challenge`. The
+    user might have other TXT records at that name. So that the plugin can recognize its own records
+    there, it always gives them a TTL of 60 seconds.
 
-    At a fallback name, the TTL is always 60 seconds. This lets the plugin tell its records from the
-    user's own TXT records.
+    `name` is treated as a fallback name if it is a wildcard, or if `is_fallback_name` is true.
     """
     return WILDCARD_TTL if is_fallback_name or name.is_wild() else setting
 
@@ -181,11 +181,12 @@ class ZoneRecords:
     def digests(self, name: Name, *, is_fallback_name: bool = False) -> list[Record]:
         """Return the TXT records at `name` that contain dns-01 values.
 
-        Pass `is_fallback_name=True` if `name` is used in place of an `_acme-challenge` name, as
-        `freens.wildcards` describes. A wildcard name always counts as a fallback name.
+        Sometimes the plugin has to create its records at a "fallback name" instead of at
+        `_acme-challenge`. The user's own TXT records at that name could be mistaken for dns-01
+        values. So at a fallback name, return only the records that have the plugin's fixed TTL of
+        60 seconds.
 
-        The user might have similar TXT records at a fallback name. To leave those out, only records
-        with the plugin's fixed TTL of 60 seconds are returned for such a name.
+        `name` is treated as a fallback name if it is a wildcard, or if `is_fallback_name` is true.
         """
         # At a wildcard, and at the target of a wildcard CNAME, the plugin always uses WILDCARD_TTL.
         # A record there with another TTL belongs to the user.

@@ -123,8 +123,8 @@ def choose_wildcard(conflict: WildcardConflict | None, *, allow_hiding: bool) ->
 
     - `conflict` is None, so there is no problem.
     - `allow_hiding` is True: the user accepts that app.example.com is offline during the challenge.
-    - An earlier run left a challenge record below app.example.com. While that record exists, the
-      wildcard does not match the CA's query.
+    - A leftover challenge record has already caused the outage. The wildcard then no longer matches
+      the CA's query either, so a TXT record at the wildcard would be useless.
     """
     if conflict is None or conflict.is_already_offline or allow_hiding:
         return None
@@ -152,21 +152,19 @@ def wildcard_cname_targets(records_by_zone: Iterable[ZoneRecords]) -> set[Name]:
 def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str]) -> str | None:
     """Return the reason why these TXT values cannot be added at `name`, or None if they can.
 
-    `name` is a wildcard, or the target of a wildcard CNAME. One possible reason is that the name
-    already has too many TXT records for one DNS response.
+    For example, the name might already have too many TXT records for one DNS response.
+
+    Call this function only for a wildcard name, or for the target of a wildcard CNAME record.
     """
     for kind in ("CNAME", "NS"):
         # Only a wildcard is checked, because the target of a CNAME may be a zone apex with NS
         # records.
         if name.is_wild() and zone_records.at(name, kind):
-            return f"that name has a record of type {kind}, so it cannot have TXT records"
+            return f"a wildcard of type {kind} cannot have TXT records"
     # At these names, cleanup and `sweep` can tell a challenge from the user's own TXT records only
     # by the format of the value.
     if not all(map(is_digest, values)):
-        return (
-            "this tool writes only dns-01 digests (43 base64url characters) there, and the "
-            "requested TXT value has a different format"
-        )
+        return "that is allowed only if the TXT value is a dns-01 digest (43 base64url characters)"
     texts = {record.content for record in zone_records.at(name, "TXT")}.union(values)
     size = sum(len(text.encode()) + RECORD_OVERHEAD_BYTES for text in texts)
     if len(texts) > MAX_VALUES:
@@ -176,7 +174,7 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
         )
     if size > MAX_RECORD_BYTES:
         return (
-            f"the TXT values there would take {size:,} bytes, and this tool allows "
-            f"at most {MAX_RECORD_BYTES:,} bytes"
+            f"the existing and new TXT values there would total {size:,} bytes, and the limit is "
+            f"{MAX_RECORD_BYTES:,} bytes"
         )
     return None

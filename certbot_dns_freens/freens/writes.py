@@ -78,7 +78,7 @@ class Journal:
         for name, conflict in conflicts.items():
             progress(
                 f"Creating {counted(counts[name], 'TXT record')} at {show(name)}, not at the "
-                f"usual _acme-challenge name. {describe_avoided_outage(conflict, name)}"
+                f"usual _acme-challenge name. {describe_avoided_outage(conflict)}"
             )
         if missing:
             zones = ", ".join(dict.fromkeys(show(entry.zone.name) for entry in missing))
@@ -131,14 +131,15 @@ def remove_entries(
 ) -> tuple[int, dict[Entry, FreensError]]:
     """Delete the given DNS records from FreeNS, including any duplicates.
 
-    Return the number of deleted records, and an error for each record that might still exist.
+    Return the number of deleted records, and an error for each record that could not be deleted.
 
-    A record that is missing from FreeNS is normally ignored. Two optional arguments change this:
+    If a record is not found in FreeNS, it is normally skipped. Two optional arguments list records
+    that need more care:
 
-    - `stored`: the records that FreeNS has reported as created. If one of these is missing, log a
-      warning.
-    - `unanswered`: the records whose creation request got no response. If one of these is missing,
-      return an error, because the record might still appear.
+    - `stored`: records that FreeNS has reported as created. FreeNS should list them, so log a
+      warning if one is not found.
+    - `unanswered`: records whose creation request got no response. FreeNS might process such a
+      request late, after this function has finished. So return an error if one is not found.
     """
     entries = dict.fromkeys(entries)
     records_by_zone = account.records_by_zone(entry.zone for entry in entries)

@@ -151,10 +151,11 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
 def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameChain]:
     """Make up a subdomain of `base`, and look up where its challenge record would go.
 
-    This tests a grant that covers all subdomains of `base`. If `base` is example.com, the lookup
-    starts at _acme-challenge.any-new-name.example.com.
+    Use this to test whether a relay client could get certificates for new subdomains. If `base` is
+    example.com, look up _acme-challenge.any-new-name.example.com. The outcome of the lookup is a
+    chain of names: that name, followed by any CNAME targets.
 
-    - If FreeNS hosts `base`, return a list that contains one CNAME chain.
+    - If FreeNS hosts `base`, return a list that contains this one chain.
     - If FreeNS hosts only some subdomains of `base`, return an empty list.
     - If FreeNS hosts no part of `base`, raise an error.
     """

@@ -49,8 +49,8 @@ from .state import OwnedRecord
 RUN_GRANT = "run `freens-acme grant HOST DOMAIN --add` on the relay's server"
 NOT_GRANTED = "The requested name is not granted to this host."
 MOVED = (
-    "A domain's CNAME or NS records have changed since the domain was granted to this host. "
-    f"To accept the change, {RUN_GRANT}."
+    "This domain's CNAME or NS records have changed since it was granted to this host. To grant "
+    f"the domain again, {RUN_GRANT}."
 )
 
 
@@ -129,9 +129,9 @@ def decide(
     if reason := _wildcard_refusal_reason(wildcard, values, grant, zone, snapshot):
         # A host prints only the start of the reason, so the commands to run go to the log.
         raise forbidden(
-            f"The challenge record would stop {show(conflict.hosts[0])} from resolving. That "
-            "domain depends on a wildcard record. Give it its own addresses with `freens-acme "
-            "set`. See the relay's log.",
+            f"The challenge record would stop {show(conflict.hosts[0])} from resolving through a "
+            "wildcard record. Give that domain its own addresses with `freens-acme set`. The "
+            "relay's log has details.",
             request.name,
             str(explain_wildcard_refusal(conflict, wildcard, reason)),
         )
@@ -214,9 +214,9 @@ def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> dict[Name,
 
 
 def domains_of(alias: Name) -> str:
-    """Return text that says whose challenges are redirected by the CNAME record at `alias`.
+    """Describe the domains whose challenges a CNAME record redirects, for use in a message.
 
-    For example:
+    `alias` is the name of the CNAME record. For example:
 
     - _acme-challenge.example.com gives "example.com".
     - *.example.com gives "subdomains of example.com".
@@ -234,8 +234,9 @@ def visible_records(
 
     - The TXT records that the client has created.
     - The CNAME and NS records that affect the client's domains.
-    - A wildcard record, if the relay would refuse the client's challenge in order to keep that
-      wildcard working. The client can then explain the problem to the user.
+    - Any wildcard record that is the reason for refusing the client's challenges. (A challenge
+      record can stop a wildcard from matching a domain, which takes the domain offline.) The client
+      needs the wildcard record to explain the refusal to the user.
     """
     zone_records = snapshot.zone_records(zone)
     shown = []
@@ -288,10 +289,9 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
     target = request.resolved_names.get(request.name)
     if not grant.covers_challenge(request.name):
         log_message = " ".join(
-            f"The CNAME or NS records of {show(source.parent())} were changed after the domain "
-            f"was granted to the host. The CA now looks for the TXT record at {show(end)}, but the "
-            "grant is for the old location. To accept the change, run "
-            f"`{_grant_command(grant, source.parent())}`."
+            f"The CNAME or NS records of {show(source.parent())} have changed since that domain "
+            f"was granted to the host. Its challenges now lead to {show(end)}. To grant the domain "
+            f"again, run `{_grant_command(grant, source.parent())}`."
             for source, end in request.resolved_names.items()
         )
         raise forbidden(MOVED, request.name, log_message)
@@ -308,7 +308,7 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
         )
         log_message = (
             f"The requested name is a CNAME to {show(target)}, where the host is not allowed to "
-            "write TXT records. To grant the domain together with its CNAME target, run "
+            "write TXT records. To let the host write there, run "
             f"`{_grant_command(grant, request.name.parent())}`."
         )
         raise forbidden(reason, request.name, log_message)
@@ -320,9 +320,9 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
         )
         log_message = (
             f"The TXT record would also let the host get certificates for {domains_of(alias)}, "
-            f"which the host's grant does not allow. This is because {show(alias)} is an alias "
-            f"(CNAME) of {show(target)}. Either point that CNAME at another name, or extend the "
-            "grant with `freens-acme grant --add`."
+            f"which the host's grant does not allow. The cause is the CNAME chain {show(alias)} "
+            f"-> {show(target)}. Either point that CNAME at another name, or extend the grant with "
+            "`freens-acme grant --add`."
         )
         raise forbidden(reason, request.name, log_message)
     return target
@@ -348,8 +348,8 @@ def _wildcard_refusal_reason(
     base = wildcard.parent()
     if not grant.covers(base):
         return (
-            f"a record there would let host {grant.host} get certificates for every name under "
-            f"{show(base)}, which is more than the host's grant allows"
+            f"host {grant.host} could then get certificates for every name under {show(base)}, "
+            "which its grant does not allow"
         )
     zone_records = snapshot.zone_records(zone)
     for target, alias in foreign_alias_targets(grant, snapshot).items():
@@ -357,9 +357,8 @@ def _wildcard_refusal_reason(
             missing = names_created_by(zone_records, zone.name, target)
             if target == wildcard or (missing and missing[0].parent() == base):
                 return (
-                    f"a record there would let host {grant.host} get certificates for "
-                    f"{domains_of(alias)}, which the host's grant does not allow. This is because "
-                    f"{show(alias)} is an alias (CNAME) of {show(target)}, and that name also "
-                    "resolves through the wildcard"
+                    f"host {grant.host} could then get certificates for {domains_of(alias)}, which "
+                    f"the host's grant does not allow. The cause is the CNAME chain {show(alias)} "
+                    f"-> {show(target)}"
                 )
     return why_unusable(zone_records, wildcard, values)

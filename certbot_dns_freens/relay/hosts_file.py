@@ -127,9 +127,8 @@ class HostsFile:
             grants = Grants(parse_grants(text, self.path))
         except InvalidHostsFile as error:
             logger.error(
-                "%s Until you fix the file, the relay keeps using the last valid version. There "
-                "is one exception: if you delete a secret from the file, the relay stops accepting "
-                "that secret.",
+                "%s Until you fix the file, the relay keeps using the last valid version. "
+                "Deleting a host's secret from the file still revokes that secret immediately.",
                 error,
             )
             self.last_read = Grants(_grants_still_in(text, self.last_read))
@@ -234,7 +233,7 @@ def parse_grants(text: str, path: Path) -> dict[str, Grant]:
             "Each host needs one `[HOST]` line, followed by one `secret = ` line and one "
             "`names = ` line."
         )
-        if is_parsing:
+        if "\0" in text:
             remedy += " If the file is in UTF-16, save it as UTF-8."
         raise InvalidHostsFile(f"Line {line} of {path} {fault}.", remedy) from None
     grants: dict[str, Grant] = {}

@@ -127,8 +127,8 @@ class Relay:
         - `grant`: the permissions of the client that sent the request.
         - `names`: the DNS names in the request.
 
-        Normally, only the zones that contain `names` are fetched. If the client has a grant that
-        includes subdomains, such as `**.example.com`, all zones are fetched.
+        Normally, only the zones that contain `names` are fetched. If the client is allowed to use
+        all subdomains of a domain, every zone is fetched.
         """
         # A name in another zone, such as _acme-challenge.example.org, might be a CNAME that points
         # to a granted subdomain. By writing a TXT record there, the client could validate
@@ -245,8 +245,8 @@ class HostRequest:
     def apply(self, changes: Sequence[Change]) -> None:
         """Add and remove TXT records in the given order.
 
-        First, every change is checked against the client's permissions, and must be a TXT record
-        with a dns-01 value. If one change fails this check, none of the changes is made.
+        Before making any change, check that every record is a dns-01 TXT record that the client is
+        allowed to write. If one record is not, refuse the whole request.
         """
         for change in changes:
             check_change(self.grant, change)
@@ -264,16 +264,17 @@ class HostRequest:
         self._state.save()
 
     def _follow_cnames(self, name: Name) -> dict[Name, Name]:
-        """Follow the CNAME records for a client's request, and return where each chain ends.
+        """Find the challenges that a request is for, and where the CA will look for each of them.
 
-        Suppose that _acme-challenge.app.example.com is a CNAME to acme.example.com. The client can
-        send either of the two as `name`. In both cases, the result is:
+        A relay client sends either an `_acme-challenge` name, or the CNAME target of such a name.
+        Suppose that _acme-challenge.app.example.com is a CNAME to acme.example.com. Whichever of
+        the two is passed as `name`, the result is:
 
             {_acme-challenge.app.example.com: acme.example.com}
 
-        If several of the client's domains share that target, the result has one key for each
-        domain. A name without a CNAME record is mapped to itself. If a chain ends outside the
-        FreeNS account, log a warning and leave that chain out.
+        If several of the client's `_acme-challenge` names have that target, each one is a key. A
+        name without a CNAME record is mapped to itself. If a CNAME chain ends outside the FreeNS
+        account, log a warning and leave that name out.
         """
         self._refuse_if_disconnected()
         placer = Placer(self._account, self._relay.upstream.dns(), for_relay=True)
@@ -375,7 +376,7 @@ class HostRequest:
         ):
             raise Refusal(
                 HTTPStatus.REQUEST_TIMEOUT,
-                "The client closed the connection, so the TXT record was not added.",
+                "The host had already disconnected, so the TXT record was not added.",
             )
 
     def _current_grant(self) -> Grant:

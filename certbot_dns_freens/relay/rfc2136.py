@@ -223,8 +223,8 @@ class Exchange:
         apex = self._relay.apex_of(question.name) if is_soa else None
         if apex is None:
             reason = (
-                "The relay does not answer this DNS query. It answers only queries for the SOA "
-                "record of a name that is granted to a host."
+                "This is a DNS query that the relay does not support. The relay answers only SOA "
+                "queries, and only for the names that its hosts are allowed to update."
             )
             raise Refusal(HTTPStatus.FORBIDDEN, reason, question.name)
         response.flags |= dns.flags.AA

@@ -16,8 +16,8 @@ from ..freens.errors import Diagnosis
 class HostFinding(Finding):
     """A problem that affects several certificates, such as a bad API key or an error in cli.ini.
 
-    For other problems, the `status` report explains how to ignore the affected certificate. That
-    advice is left out here, because the other certificates would still raise the same alert.
+    The `status` report does not suggest the `ignore` setting for such a problem. Ignoring one
+    certificate would not help, because the others would still raise the same alert.
     """
 
 

@@ -55,8 +55,8 @@ def read_lego_certificates(
 
     The list starts with one description for each lego config file in `config_paths`.
 
-    The rest of the list describes any other certificates in the same LEGO_PATH directories, or in
-    `other_directories`.
+    The rest of the list describes certificates that have no config file. To find them, search each
+    config file's LEGO_PATH directory, and `other_directories`.
     """
     collectors = {path: FindingCollector() for path in distinct_files(config_paths)}
     confs = {}

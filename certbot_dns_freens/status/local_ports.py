@@ -160,7 +160,7 @@ def _check_served_instead(
         yield failure(
             "served",
             _describe(
-                overdue, "serves a different certificate for {}, which is overdue for renewal"
+                overdue, "serves {} with a different certificate, which is overdue for renewal"
             ),
             SWITCH_ADVICE,
         )
@@ -172,14 +172,15 @@ def _check_unmanaged(
     ports: set[int],
     fresh_names: set[Name],
 ) -> Iterator[Finding]:
-    """Report a certificate that will expire soon, and that neither certbot nor lego renews.
+    """Report an overdue or expired certificate that neither certbot nor lego renews.
 
-    - If a local port serves the certificate (`ports` is not empty), yield a failure.
-    - If the certificate is not served, and has expired or has been replaced, yield nothing.
-    - In all other cases, yield a warning, because some other service might use the certificate.
+    The first matching rule applies:
 
-    `fresh_names` holds the domains for which this machine serves an up-to-date certificate. A
-    certificate counts as replaced if all its domains are in that set.
+    1. If a local port serves the certificate (`ports` is not empty), yield a failure.
+    2. If the certificate has already expired, yield nothing.
+    3. If this machine serves an up-to-date certificate for each of the certificate's domains, yield
+       nothing. `fresh_names` lists the domains that have such a certificate.
+    4. Otherwise, yield a warning, because some other service might use the certificate.
     """
     now = time.time()
     found = description.why_unmanaged

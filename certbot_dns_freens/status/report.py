@@ -41,8 +41,8 @@ class Result(NamedTuple):
     def has_own_alert(self) -> bool:
         """Return True if this certificate has a problem of its own, such as a damaged file.
 
-        A problem with a common cause, such as a bad API key, does not count. The report uses the
-        result to decide whether to mention the `ignore` setting for this certificate.
+        A problem that is shared by several certificates, such as a bad API key, does not count. The
+        report mentions the `ignore` setting only if this is True.
         """
         # If there is also a general failure, such as a rejected API key, return False. The user
         # should fix that failure first.

@@ -162,8 +162,8 @@ def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
     """Build the error that says that RELOAD_HOOK moved or changed the certificate's files."""
     problem = (
         f"RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} or its private "
-        "key. Ordering a new certificate would not help, because the hook might move or change the "
-        "new files too. lego-renew will not order one until the normal renewal date."
+        "key. lego-renew would normally order a replacement now, but the hook might move or change "
+        "the replacement too. So lego-renew will wait until the normal renewal date."
     )
     remedy = (
         f"Change RELOAD_HOOK in {stored.conf.path} so that it copies the files and leaves the "

@@ -97,9 +97,9 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
             continue
         if os.path.exists(path) and not has_key(path):
             plan.obstacles[path] = Obstacle(
-                f"{path} was not overwritten, because that could expose the private key. The "
-                "existing file has no private key, so its permissions might let other users read "
-                "it. The new file would contain the key, and would keep those permissions.",
+                f"{path} was not overwritten, because it contains no private key. Such a file is "
+                "often readable by other users, so writing the private key into it could expose "
+                "the key.",
                 "Move or delete the existing file.",
             )
         elif name == "pfx" and pfx_obstacle:
@@ -151,8 +151,8 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
         elif was_delivered and _was_deleted(stored, name, path):
             problem = f"{path} is missing, although LEGO_FLAGS has --{name}."
             other_fixes = [
-                "If your own script moves the file on purpose, run that script from RELOAD_HOOK. "
-                "When RELOAD_HOOK is set, a missing file is not reported."
+                "If your own script moves the file on purpose, set RELOAD_HOOK to that script. "
+                "This turns off the check for missing files."
             ]
         else:
             continue
@@ -164,18 +164,19 @@ def _with_advice(
 ) -> Diagnosis:
     """Return a message that describes a `problem` with a .pem or .pfx file, and lists the fixes.
 
-    `name` is the format, "pem" or "pfx". The fixes are listed in this order:
+    The message always offers two fixes: to turn the format off, or to have lego write a new file.
 
-    1. Any fixes in `other_fixes`.
-    2. Turn the format off.
-    3. Have lego write a new file. If the user must do something before that, pass the instruction
-       as `first_step`, such as "Fix or delete the symlink."
+    - `name`: the format, "pem" or "pfx".
+    - `first_step`: what the user must do before lego can write a new file, such as "Fix or delete
+      the symlink." It can be empty.
+    - `other_fixes`: any further fixes to offer.
     """
-    turn_off = f"To stop writing and checking .{name} files, put --{name}=false in LEGO_FLAGS."
     if name in conf.extra_formats:
+        turn_off = f"To stop writing and checking .{name} files, put --{name}=false in LEGO_FLAGS."
         goal, action = f"get a new .{name} file", "renew the certificate with:"
         commands = [conf.force_command]
     else:
+        turn_off = f"To make lego-renew ignore .{name} files, put --{name}=false in LEGO_FLAGS."
         flags = "--pfx and --pfx.pass PASSWORD" if name == "pfx" else "--pem"
         goal, action = "make lego-renew update the file", f"add {flags} to LEGO_FLAGS."
         commands = []

@@ -161,13 +161,13 @@ def commit(stored: StoredCertificate, order: Order, certificate: Certificate) ->
 
 
 def commit_copies(stored: StoredCertificate, order: Order) -> None:
-    """Prepare to repair an outdated copy of a certificate, without contacting the CA.
+    """Stage the current certificate, so that `install` can write it under all its file names.
 
     lego names its files after the first domain in DOMAINS. If the user changes that domain,
     `lego-renew` keeps a copy of the certificate under the old file name.
 
-    This function puts the current certificate in LEGO_PATH/lego-renew/ready. The `install` function
-    then writes it under both the new and the old file name.
+    Call this function if that copy no longer matches the current certificate. It puts the current
+    certificate in the staging directory, LEGO_PATH/lego-renew/ready. The CA is not contacted.
     """
     prepare_work_directory(stored, order)
     for path in (each for each in order.extra_formats.written if each.stem == stored.stem):

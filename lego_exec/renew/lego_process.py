@@ -80,12 +80,12 @@ class LegoResult:
     def may_order_again(self) -> bool:
         """Return True if lego failed, and it is safe to request the certificate again immediately.
 
-        That is safe only if lego failed within 50 seconds, and in one of these ways:
+        That is safe only if the CA cannot be working on the failed request any more:
 
-        - lego stopped before it sent the order.
-        - The CA rejected the order, for a reason other than a rate limit.
+        - lego stopped before it sent the order, or
+        - the CA rejected the order, for a reason other than a rate limit.
 
-        After a timeout it is not safe, because the CA might still issue the first certificate.
+        To limit the total run time, also return False if lego took more than 50 seconds to fail.
         """
         is_limited = (
             RATE_LIMITED in self.output or time.monotonic() > self.began + QUICK_FAILURE_SECONDS

@@ -69,8 +69,10 @@ def _can_skip_lego(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
 
     lego is needed to order a certificate, or to ask the CA whether to renew early (ARI).
 
-    If lego is skipped and the output is a terminal, print the date when renewal is due. Also log a
-    warning if the --days flag is too large for the certificate's lifetime.
+    This function also prints two messages:
+
+    - A warning, if the --days flag is too large for the certificate's lifetime.
+    - The date when renewal is due, if lego is skipped and the output is a terminal.
     """
     if stored.certificate is None:
         return False

@@ -155,9 +155,9 @@ def read_stored(conf: LegoConf, config_index: ConfigIndex) -> StoredCertificate:
 def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]:
     """Load the certificates in LEGO_PATH that belong to this config file.
 
-    There is normally one certificate, named after the first domain in DOMAINS. It is the first item
-    in the result. If the user has changed that domain, the result also has the certificate with the
-    old file name.
+    The result normally has one item: the certificate that is named after the first domain in
+    DOMAINS. If the user has changed that domain, the certificate with the old file name is added at
+    the end of the list.
 
     If there is no certificate yet, return one item whose `certificate` is None.
     """
@@ -188,14 +188,12 @@ def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]
 def _is_under_earlier_main_domain(
     conf: LegoConf, other: _StoredFiles, current: _StoredFiles
 ) -> bool:
-    """Return True if a certificate file is left from before the user changed the main domain.
+    """Return True if the certificate file `other` is named after an earlier main domain.
 
-    lego names its files after the main domain, the first entry in DOMAINS. For example, the result
-    is True for these arguments:
-
-    - `conf`: a config file whose main domain was old.example.com, and is now new.example.com.
-    - `other`: the file to test, old.example.com.crt.
-    - `current`: the file for the present main domain, new.example.com.crt.
+    lego names its files after the main domain, which is the first entry in DOMAINS. Suppose that
+    the user has changed the main domain in the config file `conf` from old.example.com to
+    new.example.com. Then `current` is new.example.com.crt, and the function returns True if `other`
+    is old.example.com.crt.
     """
     record = other.record
     if record.first == conf.stem:

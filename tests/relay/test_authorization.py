@@ -50,12 +50,12 @@ def test_forbidden_changes_are_refused_and_never_reach_freens(lab, relay, protoc
         "not a dns-01 digest.": (True, NAME, f"{VALUE}x"),
         "a record that it did not create": (False, NAME, OTHER),
         "a record that it did not create.": (False, NAME, THIRD),
-        f"of m.{ZONE} were changed after the domain was granted": (
+        f"of m.{ZONE} have changed since that domain was granted": (
             True,
             f"_acme-challenge.m.{ZONE}",
             VALUE,
         ),
-        f"To accept the change, run `freens-acme grant web1 m.{ZONE} --add`.": (
+        f"To grant the domain again, run `freens-acme grant web1 m.{ZONE} --add`.": (
             True,
             f"end.{ZONE}",
             VALUE,

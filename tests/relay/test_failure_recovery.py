@@ -247,7 +247,7 @@ def test_nothing_is_written_for_clients_that_disconnect_during_an_outage(lab, re
         time.sleep(1.5)
     lab.api.faults.clear()
     wait_until(
-        lambda: relay.process.output.count("client closed the connection") == 10, "ten refusals"
+        lambda: relay.process.output.count("host had already disconnected") == 10, "ten refusals"
     )
     assert lab.account.txt() == []
 

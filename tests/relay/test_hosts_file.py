@@ -96,6 +96,15 @@ def test_relay_does_not_start_with_an_invalid_hosts_file(stopped_relay, old, new
     )
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+def test_syntax_error_mentions_utf_16_only_for_a_utf_16_file(stopped_relay, encoding):
+    stopped_relay.grant("web1", ZONE)
+    text = stopped_relay.hosts.read_text()
+    stopped_relay.hosts.write_text(f"{text}not a setting\n", encoding=encoding)
+    output = stopped_relay.command("serve", "--http", "127.0.0.1:8080").ends(1, "invalid syntax")
+    assert ("save it as UTF-8" in output) == (encoding != "utf-8")
+
+
 @pytest.mark.parametrize(("title", "cause"), [("WEB1", "repeats"), ("web2", "the same secret")])
 def test_relay_does_not_start_with_a_duplicate_host_name_or_secret(stopped_relay, title, cause):
     stopped_relay.grant("web1", ZONE)

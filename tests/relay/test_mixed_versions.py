@@ -81,7 +81,9 @@ def test_host_reports_each_refusal(lab, host, stopped_relay, versions):
     present(SHOP).ends(1, SHOP, "freens-acme grant")
     # With this setting the host sends the request, so the refusal comes from the relay.
     run = present(f"_acme-challenge.app.{ZONE}", FREENS_ALLOW_HIDING="yes")
-    end = "The wildcard cannot be used." if versions.is_relay_old else "See the relay's log."
+    end = (
+        "The wildcard cannot be used." if versions.is_relay_old else "The relay's log has details."
+    )
     run.ends(1, "HTTP 403", "`freens-acme set`", end)
     stopped_relay.command("revoke", "web1", env=versions.relay_env).ends(0)
     assert "FreeNS rejected" not in present(NAME).ends(1, "HTTP 401", "this host's secret")

@@ -125,8 +125,8 @@ def test_host_with_a_long_name_can_print_the_whole_grant_command(records, asked,
 
 def explanation(domains, alias, target):
     return (
-        f"for {domains}, which the host's grant does not allow. This is because {alias} is an "
-        f"alias (CNAME) of {target}"
+        f"for {domains}, which the host's grant does not allow. The cause is the CNAME chain "
+        f"{alias} -> {target}"
     )
 
 

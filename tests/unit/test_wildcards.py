@@ -67,7 +67,7 @@ def test_record_goes_at_the_wildcard_only_to_keep_a_host_resolving(records, text
         (["* A 1"], 65, "would then have 65 TXT values,"),
         (["* A 1", f"* TXT {DIGEST}"], 64, "would then have 65 TXT values,"),
         (["* A 1", *(f"* TXT {n}{'x' * 220}" for n in range(16))], 1, "3,584 bytes"),
-        (["* CNAME x"], 1, "has a record of type CNAME, so it cannot have TXT records"),
+        (["* CNAME x"], 1, "a wildcard of type CNAME cannot have TXT records"),
     ],
 )
 def test_all_challenges_at_a_wildcard_are_refused_if_it_is_full_or_a_cname(records, count, reason):
@@ -82,7 +82,7 @@ def test_all_challenges_at_a_wildcard_are_refused_if_it_is_full_or_a_cname(recor
 def test_value_that_is_not_a_dns_01_digest_is_refused_at_a_wildcard():
     [refusal] = wildcard_refusals({place("%.app", ["* A 1"]): ["v=spf1"]}).values()
     assert refusal.problem.endswith(
-        "(43 base64url characters) there, and the requested TXT value has a different format."
+        "but that is allowed only if the TXT value is a dns-01 digest (43 base64url characters)."
     )
 
 
@@ -90,28 +90,23 @@ def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
     conflict = place("%.a.b", ["* A 192.0.2.1"]).conflict
     problem, *fixes = str(explain_wildcard_refusal(conflict, conflict.wildcard, "")).split("\n")[:4]
     assert "would stop b.z.test and its subdomains from resolving" in problem
-    assert "from resolving through the wildcard *.z.test " in problem
+    assert "from resolving. Those names depend on the wildcard *.z.test, " in problem
     assert fixes[0].startswith("(1) If a certificate for *.z.test ")
     assert fixes[1].startswith("(2) If you can accept that b.z.test stops resolving for up to")
     assert fixes[2].startswith("(3) Give b.z.test and its subdomains")
 
 
 @pytest.mark.parametrize(
-    ("fallback_name", "route", "role"),
-    [
-        (
-            "*",
-            "wildcard *.z.test (RFC 4592). That wildcard also answers the CA's query",
-            "wildcard *.z.test (RFC 4592). The second place is the wildcard itself, which also",
-        ),
-        (
-            "lb",
-            "wildcard *.z.test (RFC 4592). That wildcard is a CNAME to lb.z.test,",
-            "The second place is lb.z.test, because the wildcard sends the CA there with a CNAME.",
-        ),
-    ],
+    ("fallback_name", "location"),
+    [("*", "the wildcard"), ("lb", "the wildcard's CNAME target (lb.z.test)")],
 )
-def test_messages_say_how_the_ca_finds_a_record_at_another_name(fallback_name, route, role):
+def test_messages_say_why_the_record_belongs_at_another_name(fallback_name, location):
     conflict = place("%.app", ["* A 1"]).conflict
-    assert route in describe_avoided_outage(conflict, name(fallback_name))
-    assert role in explain_wildcard_refusal(conflict, name(fallback_name), "").problem
+    assert describe_avoided_outage(conflict).startswith(
+        "Validation will still work. A record at the usual name would stop app.z.test from "
+        "resolving."
+    )
+    assert explain_wildcard_refusal(conflict, name(fallback_name), "REASON").problem.endswith(
+        "wildcard *.z.test, which applies to them only while no record exists below app.z.test "
+        f"(RFC 4592). The automatic workaround is to put the TXT record on {location}, but REASON."
+    )

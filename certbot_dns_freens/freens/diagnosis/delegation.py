@@ -69,8 +69,7 @@ def explain_failed_lookup(lookup: Lookup, step: str, consequence: str) -> Findin
     if lookup.port_53_blocked:
         subject = show(zone_cut.name if len(zone_cut.name) > 1 else lookup.name)
         problem = (
-            f'This host cannot query the name servers for "{subject}": {lookup.error}. '
-            f"{consequence}"
+            f'This host cannot query the name servers of "{subject}": {lookup.error}. {consequence}'
         )
         remedy = CHECK_RESOLVER if isinstance(lookup.error, ResolverFailed) else OPEN_PORT
         return mark_transient(warning(step, problem, remedy))
@@ -96,7 +95,7 @@ def check_delegation(zone_delegation: Delegation) -> Finding:
     if zone_delegation.lookup.error:
         consequence = (
             "As a result, the delegation of your zone was not checked. Certificates can still be "
-            "issued, but issuance may take longer."
+            "issued."
         )
         return explain_failed_lookup(zone_delegation.lookup, "delegation", consequence)
     if zone_delegation.foreign:

@@ -104,17 +104,17 @@ def _removal_advice(
     commands = []
     if kept := [each for each in for_sweep if not each.is_sweepable_challenge(ttl)]:
         sentences.append(
-            f"You might have added the TXT record at {show(kept[0].name)} yourself, so deleting it "
-            "takes two steps. The `sweep` command below lists that record, and prints a second "
-            "command that deletes it."
+            f"The `sweep` command below keeps the TXT record at {show(kept[0].name)}, because you "
+            "might have added that record yourself. It prints a separate command for deleting that "
+            "record."
         )
     if for_sweep:
         commands.append(sweep_command(for_sweep[0].zone.name, credentials))
     if at_alias_target:
         sentences.append(
-            f"The domain's _acme-challenge name is a CNAME to {show(at_alias_target[0].name)}. "
-            "Each `cleanup` command below deletes one TXT record at that name. Skip the command "
-            "for any record that you added yourself."
+            f"The records at {show(at_alias_target[0].name)} (the target of an _acme-challenge "
+            "CNAME) must be deleted one by one, with the `cleanup` commands below. Skip the "
+            "command for any record that you added yourself."
         )
         commands += dict.fromkeys(removal_command(each, credentials) for each in at_alias_target)
     sentences.append("To clean up, wait until no certificate is being issued, and then run:")

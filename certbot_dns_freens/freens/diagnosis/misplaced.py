@@ -108,11 +108,10 @@ def explain_undelegated(
         problem = f"The zone {name} is delegated to {servers}, not to FreeNS."
         if alias and is_registry(zone_cut.parent_name) and not lookup.error:
             remedy = (
-                "You can keep your current DNS provider, and send only the challenges to FreeNS. "
-                "This is safer than setting the domain's name servers to "
-                f"{names_of(FREENS_SERVERS)} at the registrar. For that, you would have to copy "
-                "all of the domain's records, and a missed record would break its website or "
-                f"mail. {alias.remedy}"
+                "To move the whole domain, you would copy all of its records to FreeNS, and set "
+                f"its name servers to {names_of(FREENS_SERVERS)} at the registrar. But one missed "
+                "record could break your website or mail. It is safer to keep your current DNS "
+                f"provider, and to send only the challenges to FreeNS. {alias.remedy}"
             )
             return Diagnosis(problem, remedy, alias.records)
         return Diagnosis(
@@ -249,8 +248,8 @@ def _explain_name_outside_account(facts: MisplacedName) -> Diagnosis:
     remedy = alias.remedy
     if facts.is_limited_to_one_zone and not fault:
         remedy = (
-            "If that setting is wrong, correct or remove it. Otherwise, send the challenge to the "
-            f"allowed zone with a CNAME record. {remedy}"
+            "If that setting is wrong, correct or remove it. If the setting is right, you need a "
+            f"CNAME record. {remedy}"
         )
     return Diagnosis(problem, remedy, alias.records)
 
@@ -300,8 +299,8 @@ def _suggest_alias(facts: MisplacedName) -> Diagnosis:
         )
         records = delegation_records(target_zone)
     steps.append(
-        f"At the DNS provider of {domain}, {action}. The target ends with your FreeNS zone "
-        f"{show(target_zone)} on purpose, so that the CA looks for the TXT record in that zone."
+        f"At the DNS provider of {domain}, {action}. It points to a name inside your FreeNS "
+        f"zone {show(target_zone)}, where the TXT record will be created."
     )
     records.append(f"{source} CNAME {CHALLENGE_LABEL}.{domain}.{target_zone}")
     remedy = steps[0]

@@ -3,6 +3,8 @@
 Suppose that app.example.com gets its address from the wildcard DNS record *.example.com. If any
 subdomain of app.example.com has a record, the wildcard no longer applies to app.example.com (RFC
 4592). So creating _acme-challenge.app.example.com would leave app.example.com without an address.
+
+The plugin's workaround is to create the TXT record at *.example.com, where the CA also finds it.
 """
 
 from __future__ import annotations
@@ -18,17 +20,19 @@ from ..records import ADDRESS_TYPES, Record, record_line
 from ..wildcards import WildcardConflict
 from .leftovers import sweep_command
 
+SEE_MANUAL = "For details, see docs/zone.md#hosts-under-a-wildcard-record."
+
 
 def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str) -> Diagnosis:
-    """Build the error for a challenge record that has no usable location.
+    """Build the error for a challenge record that cannot be created without causing an outage.
 
-    Suppose that app.example.com gets its address from the wildcard record *.example.com. The TXT
-    record has two possible locations, and the error explains why neither can be used:
+    A record at _acme-challenge.app.example.com can stop the wildcard *.example.com from answering
+    for app.example.com (RFC 4592). The plugin normally avoids that outage by creating the TXT
+    record at another name. Call this function if that workaround is not possible.
 
-    1. The usual `_acme-challenge` name. Any record below app.example.com would stop the wildcard
-       from answering for app.example.com (RFC 4592). `conflict` describes this outage.
-    2. The wildcard itself, or its CNAME target. `name` is this location, and `reason` says why it
-       cannot be used.
+    - `conflict`: describes the domain that would stop resolving.
+    - `name`: the other name, normally the wildcard itself.
+    - `reason`: why the TXT record cannot be created at `name`.
     """
     return _explain_workaround(conflict, name, f"{reason}.")
 
@@ -77,9 +81,7 @@ def explain_wildcard_outage(conflict: WildcardConflict, zone: Name) -> Diagnosis
         )
     problem = (
         f"Creating the TXT record {show(conflict.name)} will stop {show(conflict.hosts[0])} and "
-        "its subdomains from resolving for up to an hour. Those names depend on the wildcard "
-        f"{show(conflict.wildcard)}, which applies to them only while no record exists below "
-        f"{show(conflict.hosts[0])} (RFC 4592)."
+        f"its subdomains from resolving for up to an hour. {_explain_cause(conflict)}"
     )
     remedy = "To prevent the outage, give those names their own copies of the wildcard's records:"
     return with_records(problem, remedy, conflict.copies)
@@ -106,56 +108,50 @@ def with_records(problem: str, remedy: str, records: Iterable[Record]) -> Diagno
 
 
 def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str) -> Diagnosis:
-    """Build the error for a TXT record that FreeNS failed to create at a wildcard DNS name.
+    """Build the error for a failed attempt to avoid a DNS outage.
 
-    Suppose that app.example.com gets its address from *.example.com. A record at
-    _acme-challenge.app.example.com would make the name app.example.com exist, so the wildcard would
-    stop answering for it (RFC 4592).
-
-    To avoid that outage, the plugin stores the TXT record at *.example.com. The CA finds the record
-    there, because the wildcard matches _acme-challenge.app.example.com too. Call this function if
-    the API rejects that record.
+    A record at _acme-challenge.app.example.com can stop the wildcard *.example.com from answering
+    for app.example.com (RFC 4592). The plugin normally avoids that outage by creating the TXT
+    record at another name. Call this function if the FreeNS API rejects the record at that name.
 
     - `conflict`: describes the domain that would stop resolving.
-    - `name`: where the plugin tried to create the record: the wildcard, or its CNAME target.
+    - `name`: the other name, normally the wildcard itself.
     - `cause`: the error from the FreeNS API.
     """
-    return _explain_workaround(conflict, name, f"FreeNS rejected the record there. {cause}")
+    return _explain_workaround(conflict, name, f"FreeNS rejected that record. {cause}")
 
 
-def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> str:
-    """Return text that tells the user why a TXT record is created at an unusual name.
+def describe_avoided_outage(conflict: WildcardConflict) -> str:
+    """Return text that tells the user why a TXT record is not created at `_acme-challenge`.
 
-    Suppose that app.example.com gets its address from the wildcard record *.example.com. A record
-    at _acme-challenge.app.example.com would make the name app.example.com exist, so the wildcard
-    would stop answering for it (RFC 4592). To avoid that outage, the plugin creates the TXT record
-    at a "fallback name", normally *.example.com itself. The CA still finds the record, because the
-    wildcard answers its query for the `_acme-challenge` name.
+    A record at that name would take a domain offline. `conflict` says which domain.
     """
-    route = "That wildcard also answers the CA's query"
-    if fallback_name != conflict.wildcard:
-        route = f"That wildcard is a CNAME to {show(fallback_name)}"
     return (
-        f"The usual record, {show(conflict.name)}, would stop {show(conflict.hosts[0])} from "
-        f"resolving through the wildcard {show(conflict.wildcard)} (RFC 4592). {route}, so the CA "
-        "will still find the TXT record."
+        "Validation will still work. A record at the usual name would stop "
+        f"{show(conflict.hosts[0])} from resolving. {SEE_MANUAL}"
+    )
+
+
+def _explain_cause(conflict: WildcardConflict) -> str:
+    """Return a sentence that says why a challenge record would take a domain offline."""
+    return (
+        f"Those names depend on the wildcard {show(conflict.wildcard)}, which applies to them only "
+        f"while no record exists below {show(conflict.hosts[0])} (RFC 4592)."
     )
 
 
 def _explain_workaround(conflict: WildcardConflict, name: Name, outcome: str) -> Diagnosis:
-    """Build the error message that `explain_wildcard_refusal` and `explain_failed_workaround` use.
+    """Build an error that says that a challenge record would take a domain offline.
 
-    `name` is the DNS name at which the TXT record could not be created. `outcome` says why, such as
-    "FreeNS rejected the record there."
+    The error also says that the workaround, a TXT record at `name`, does not work. `outcome` gives
+    the reason, such as "FreeNS rejected that record."
     """
-    place = "the wildcard itself, which also answers the CA's query"
+    place = "the wildcard"
     if name != conflict.wildcard:
-        place = f"{show(name)}, because the wildcard sends the CA there with a CNAME"
+        place = f"the wildcard's CNAME target ({show(name)})"
     problem = (
-        "Cannot create the challenge's TXT record. There are two possible places for the record, "
-        f"and neither can be used. The first place is {show(conflict.name)}, but any record there "
-        f"would stop {show(conflict.hosts[0])} and its subdomains from resolving through the "
-        f"wildcard {show(conflict.wildcard)} (RFC 4592). The second place is {place}. However, "
-        f"{outcome}"
+        f"The TXT record {show(conflict.name)} cannot be created, because it would stop "
+        f"{show(conflict.hosts[0])} and its subdomains from resolving. {_explain_cause(conflict)} "
+        f"The automatic workaround is to put the TXT record on {place}, but {outcome}"
     )
     return explain_wildcard_failure(conflict, problem)

@@ -141,8 +141,9 @@ def _describe_unreadable(
     if isinstance(error, NotPermitted):
         return replace(description, findings=(host_finding(from_error("renewal", error)),))
     if len(layout.renewal_files_of(cert)) > 1:
+        other = next(each for each in layout.renewal_files_of(cert) if each != path)
         remedy = (
-            f"Another renewal configuration file also refers to {cert.parent}, so the damaged "
+            f"The certificate has a second renewal configuration file, {other}, so the damaged "
             "file is not needed. To disable the damaged file, run:"
         )
         finding = failure("renewal", problem, remedy, commands=[disable_renewal_file_command(path)])

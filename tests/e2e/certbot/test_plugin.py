@@ -188,7 +188,7 @@ def _requires_auth_hints(host):
         (
             "180",
             0,
-            "delay each validation by 60 seconds. To do that, set dns_freens_min_wait in /",
+            "the CA's cache to expire before each validation, set dns_freens_min_wait in /",
         ),
         ("0", NEVER, "timeout is 0. Raise the timeout with the certbot option --dns-freens-prop"),
     ],

@@ -134,9 +134,9 @@ def expired_domain_outside_the_account(lab):
 def domain_at_another_provider(lab):
     lab.account.add_zone("example.com", served=False)
     phrases = [
-        "send only the challenges to FreeNS. This is safer than",
-        "setting the domain's name servers to a.freens.ru, b.freens.ru at the registrar",
-        "you would have to copy all of the domain's records",
+        "It is safer to keep your current DNS provider, and to send only the challenges to FreeNS.",
+        "set its name servers to a.freens.ru, b.freens.ru at the registrar",
+        "you would copy all of its records to FreeNS",
     ]
     return Case(phrases, replace_in(lab.registrar["example.com."]), "example.com")
 

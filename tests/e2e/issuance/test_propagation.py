@@ -202,7 +202,7 @@ def test_silent_server_is_skipped_after_ten_seconds(lab, host, down):
     lab.servers[down].stop()
     lab.account.lag[down] = NEVER
     host.present(NAME, VALUE).ends(
-        0, f"Could not check the records on {down}.freens.ru", "Continuing, because"
+        0, f"Could not check the records on the name server {down}.freens.ru", "Continuing, because"
     )
     assert time.monotonic() - lab.api.calls("POST")[0].time >= 10
 

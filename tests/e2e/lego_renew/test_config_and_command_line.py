@@ -76,7 +76,7 @@ def test_certificate_is_issued_despite_unreachable_name_server_and_chain_of_two_
     lab.publish()
     lab.network.drop(f"ip daddr {network.SERVER_B}")
     configure(host, "example.com")
-    renew(host).ends(0, "Could not check the records on b.freens.ru")
+    renew(host).ends(0, "Could not check the records on the name server b.freens.ru")
     assert pki.names_in(host.lego_certificate) == {"example.com"}
 
 

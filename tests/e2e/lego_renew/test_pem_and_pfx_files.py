@@ -56,7 +56,11 @@ def test_pfx_is_kept_after_flag_is_removed_and_is_reported_when_outdated(lab, ho
     configure(host, ZONE)
     assert (run(lab, host).ends(0), lab.ca.orders()) == ("", 1)
     os.utime(file(host, ".pfx"), (1, 1))  # Make the file older than the next certificate.
-    assert "--force" not in run(lab, host, "--force").ends(1, ".pfx holds an older certificate")
+    assert "--force" not in run(lab, host, "--force").ends(
+        1,
+        ".pfx holds an older certificate",
+        "To make lego-renew ignore .pfx files, put --pfx=false",
+    )
     assert (file(host, ".pfx").read_bytes(), reloads(host)) == (first, 2)
     assert_pem_is_current(host)
     status(host, "-q").ends(0, "holds an older certificate")
@@ -114,7 +118,7 @@ def test_pem_that_cannot_be_written_is_reported_and_does_not_stop_renewal(lab, h
     path, first = file(host, ".pem"), file(host, ".crt").read_bytes()
     backup = path.read_bytes()
     cause = {
-        "without its key": "was not overwritten, because that could expose the private key",
+        "without its key": "was not overwritten, because it contains no private key",
         "broken symlink": "is a broken symlink",
     }
     cause = f"{path} {cause.get(trouble, 'holds an older certificate')}"

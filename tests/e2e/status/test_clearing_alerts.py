@@ -92,7 +92,7 @@ def misconfigured_lego_certificates(host):
         "default renewal window": "LEGO_FLAGS=--days=90",
         "key type differs": "LEGO_KEY_TYPE=rsa2048",
         "will not replace the production certificate": "LEGO_SERVER=https://staging.example.net/dir",
-        "that could expose the private key": "LEGO_PEM=true",
+        "writing the private key into it could expose the key": "LEGO_PEM=true",
     }
     for number, line in enumerate(faults.values()):
         store_lego_certificate(host, f"l{number}.{ZONE}", 80, False)

@@ -238,7 +238,11 @@ def test_two_renewal_files_for_one_live_directory_count_as_one_certificate(lab, 
 @pytest.mark.parametrize(
     ("damage", "advice"),
     [
-        (write("etc/renewal/site.conf", "["), "To disable the damaged file, run:"),
+        (
+            write("etc/renewal/site.conf", "["),
+            "etc/renewal/lab.conf, so the damaged file is not needed. "
+            "To disable the damaged file, run:",
+        ),
         (
             replace_symlinks_with_files,
             "etc/renewal/site.conf, but needs only one. To disable the second file and",

@@ -62,7 +62,9 @@ def test_status_fails_when_proxy_serves_expired_copy_of_legos_wildcard(
         (HTTPS, f"app.{ZONE}", *store_unknown_certificate(host, [f"*.{ZONE}"], (90, -1))),
     )
     run = host.command("freens-acme", "status", "-q", "--lego-conf=lego.conf")
-    run.ends(1, f"for app.{ZONE}, which is overdue for renewal", "1 failure")
+    run.ends(
+        1, f"app.{ZONE} with a different certificate, which is overdue for renewal", "1 failure"
+    )
 
 
 def test_status_is_quiet_when_covered_hosts_have_other_valid_certificates(
