@@ -416,15 +416,11 @@ class AddressChange:
         if not self._plan.wildcard_copies:
             return Diagnosis(problem, RUN_AGAIN, records)
         steps = numbered([RUN_AGAIN, "Restore the addresses that may have been lost:"])
-        risk = (
-            "The change did not finish, so some names that depend on a wildcard record may have "
-            "lost their addresses."
+        remedy = (
+            "The change may be partly applied. Some names that depend on a wildcard record may "
+            f"have lost their addresses. Follow these steps: {steps}"
         )
-        return with_records(
-            " ".join([risk, problem, *records]),
-            f"To recover, follow these steps: {steps}",
-            self._plan.wildcard_copies,
-        )
+        return with_records(" ".join([problem, *records]), remedy, self._plan.wildcard_copies)
 
     def _set(self) -> None:
         plan = self._plan
@@ -474,8 +470,9 @@ class AddressChange:
                     raise
                 alarm = f"{show(now.name)} NOW HAS NO {now.ip_version} ADDRESS."
                 problem = (
-                    f"{alarm} This command removed the old records, and another API client then "
-                    "deleted the new record. Adding the new record again failed. "
+                    f"{alarm} This command added the new address and removed the old records. "
+                    "Another API client then deleted the new address, and this command could not "
+                    "restore it. "
                     f"{error.diagnosis.problem}"
                 )
                 raise FreensError(problem, error.diagnosis.remedy) from None
@@ -507,7 +504,7 @@ class AddressChange:
             self._progress(f"Removed {self._describe(record)}")
 
         for record, error in delete_records(self._account, records, done).items():
-            problem = f"Cannot remove the record {record.entry}. {error.diagnosis.problem}"
+            problem = f"Cannot remove the record `{record.entry}`. {error.diagnosis.problem}"
             raise FreensError(problem, error.diagnosis.remedy)
 
     def _describe(self, record: Record) -> str:

@@ -125,7 +125,7 @@ def _present(settings: Settings, challenges: list[Challenge], earlier_names: lis
             f"lego followed a CNAME record to {challenges[0].name.rstrip('.')}, but the TXT record "
             f"cannot be created there. {found.problem}",
             "If lego followed a wildcard CNAME by mistake, set LEGO_DISABLE_CNAME_SUPPORT=true. "
-            f"Otherwise, fix the DNS records as follows. {found.remedy}",
+            f"Otherwise, fix the DNS records. {found.remedy}",
             found.records,
         ) from None
 

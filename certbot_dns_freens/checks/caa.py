@@ -200,8 +200,8 @@ def check_records(
         if not account:
             return failure(
                 "caa",
-                f"{restriction}. This certificate has no ACME account, so the next renewal will "
-                "register a new account, and the CA will refuse to issue.",
+                f"{restriction}. No ACME account was found for this certificate, so the next "
+                "renewal will register a new account, and the CA will refuse to issue.",
                 "Restore an allowed ACME account from a backup. Or let the renewal register the "
                 "new account, and then add a CAA record that allows that account.",
             )

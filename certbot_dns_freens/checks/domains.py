@@ -238,7 +238,8 @@ def _check_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
     if placement.fallback_name and placement.conflict:
         text = (
             f"The TXT record will be created at {show(placement.fallback_name)}, not at the usual "
-            f"_acme-challenge name. {describe_avoided_outage(placement.conflict)}"
+            "_acme-challenge name. "
+            f"{describe_avoided_outage(placement.conflict, placement.fallback_name)}"
         )
         return ok("wildcard", text)
     if placement.conflict:
@@ -287,7 +288,7 @@ def _explain_server_error(
         problem = f"The name server {server} does not serve {show(zone)}: {error}."
         remedy = (
             f"If the problem continues, contact the operator of {server}, "
-            "or remove it from the list of name servers."
+            "or remove that server from the zone's NS records (or from dns_freens_nameservers)."
         )
         return mark_transient(failure("server", problem, remedy))
     problem = (

@@ -373,9 +373,7 @@ class DnsClient:
             if child is None:
                 return lookup
             zone_cut = self._zone_cuts[child.name] = child
-        error = NotAuthoritative(
-            f"the lookup needs more than the limit of {MAX_REFERRALS} referrals"
-        )
+        error = NotAuthoritative(f"the lookup would exceed the limit of {MAX_REFERRALS} referrals")
         return Lookup(name, zone_cut, error=error)
 
     def _ask_zone(self, zone_cut: ZoneCut, name: Name, kind: str, find: FindAddresses) -> Lookup:

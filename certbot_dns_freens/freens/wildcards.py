@@ -164,7 +164,10 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
     # At these names, cleanup and `sweep` can tell a challenge from the user's own TXT records only
     # by the format of the value.
     if not all(map(is_digest, values)):
-        return "that is allowed only if the TXT value is a dns-01 digest (43 base64url characters)"
+        return (
+            "only dns-01 digests (43 base64url characters) are allowed there, and the requested "
+            "TXT value has a different format"
+        )
     texts = {record.content for record in zone_records.at(name, "TXT")}.union(values)
     size = sum(len(text.encode()) + RECORD_OVERHEAD_BYTES for text in texts)
     if len(texts) > MAX_VALUES:

@@ -78,7 +78,7 @@ class Journal:
         for name, conflict in conflicts.items():
             progress(
                 f"Creating {counted(counts[name], 'TXT record')} at {show(name)}, not at the "
-                f"usual _acme-challenge name. {describe_avoided_outage(conflict)}"
+                f"usual _acme-challenge name. {describe_avoided_outage(conflict, name)}"
             )
         if missing:
             zones = ", ".join(dict.fromkeys(show(entry.zone.name) for entry in missing))

@@ -353,7 +353,7 @@ def _without(grant: Grant, names: Names) -> Grant:
         remedy = f"The host's granted names are: {', '.join(grant.names) or 'none'}."
         if grant.subtrees:
             remedy += (
-                f" An entry that starts with {SUBTREE} includes all subdomains, and can be "
+                f" An entry that starts with `{SUBTREE}` includes all subdomains, and can be "
                 "revoked only as a whole."
             )
         raise FreensError(

@@ -290,8 +290,8 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
     if not grant.covers_challenge(request.name):
         log_message = " ".join(
             f"The CNAME or NS records of {show(source.parent())} have changed since that domain "
-            f"was granted to the host. Its challenges now lead to {show(end)}. To grant the domain "
-            f"again, run `{_grant_command(grant, source.parent())}`."
+            f"was granted to the host. The CA now looks for the TXT record at {show(end)}. To "
+            f"grant the domain again, run `{_grant_command(grant, source.parent())}`."
             for source, end in request.resolved_names.items()
         )
         raise forbidden(MOVED, request.name, log_message)
@@ -308,7 +308,7 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
         )
         log_message = (
             f"The requested name is a CNAME to {show(target)}, where the host is not allowed to "
-            "write TXT records. To let the host write there, run "
+            "write TXT records. Granting a domain also grants its CNAME target, so run "
             f"`{_grant_command(grant, request.name.parent())}`."
         )
         raise forbidden(reason, request.name, log_message)
@@ -359,6 +359,6 @@ def _wildcard_refusal_reason(
                 return (
                     f"host {grant.host} could then get certificates for {domains_of(alias)}, which "
                     f"the host's grant does not allow. The cause is the CNAME chain {show(alias)} "
-                    f"-> {show(target)}"
+                    f"-> {show(target)}, because that last name also resolves through the wildcard"
                 )
     return why_unusable(zone_records, wildcard, values)

@@ -283,7 +283,11 @@ class HostRequest:
             try:
                 targets[source] = placer.place(source).name
             except Misplaced as error:
-                logger.warning("Request from host %s: %s", self.grant.host, error.diagnosis.problem)
+                logger.warning(
+                    "Problem with a request from host %s: %s",
+                    self.grant.host,
+                    error.diagnosis.problem,
+                )
         return targets
 
     def _add(self, request: Request) -> None:
@@ -322,7 +326,9 @@ class HostRequest:
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, reason, log_message=log_message)
         if conflict:
             logger.warning(
-                "Request from host %s: %s", host, explain_wildcard_outage(conflict, entry.zone.name)
+                "Problem with a request from host %s: %s",
+                host,
+                explain_wildcard_outage(conflict, entry.zone.name),
             )
         if not is_listed:
             # If this request fails, the record stays unconfirmed. If FreeNS stored the record

@@ -121,6 +121,9 @@ class LimitedConnection:
                 data = self._socket.recv(CHUNK_BYTES)
                 self._received_bytes += len(data)
                 if self._received_bytes > MAX_RECEIVED_BYTES:
-                    raise Unreachable(f"the server sent more than {MAX_RECEIVED_BYTES // 1024} KiB")
+                    raise Unreachable(
+                        f"the server sent more than {MAX_RECEIVED_BYTES // 1024} KiB without "
+                        "completing the TLS handshake"
+                    )
                 return data
         raise TimeoutError

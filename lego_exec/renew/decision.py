@@ -161,9 +161,9 @@ def staging_replacement_error(conf: LegoConf) -> FreensError:
 def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
     """Build the error that says that RELOAD_HOOK moved or changed the certificate's files."""
     problem = (
-        f"RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} or its private "
-        "key. lego-renew would normally order a replacement now, but the hook might move or change "
-        "the replacement too. So lego-renew will wait until the normal renewal date."
+        f"The command in RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} or "
+        "its private key. The hook might do the same to a new certificate, so lego-renew will not "
+        "order a replacement until the normal renewal date."
     )
     remedy = (
         f"Change RELOAD_HOOK in {stored.conf.path} so that it copies the files and leaves the "
@@ -258,7 +258,7 @@ def _why_key_cannot_be_reused(
     if others := [key for key in keys if not is_valid_key_pair(stored.file(".crt"), key)]:
         return f"The renewal would overwrite a different private key, {others[0]}."
     if key_type != stored.record.key_type:
-        return "The key has a different type than the one in --key-type."
+        return "The flag --key-type asks for a different type of key."
     if LEGO_5_FLAG not in lego_flags and not account_directories(stored.conf):
         return (
             "There is no ACME account yet, and lego 4 creates a new certificate key whenever it "

@@ -97,9 +97,9 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
             continue
         if os.path.exists(path) and not has_key(path):
             plan.obstacles[path] = Obstacle(
-                f"{path} was not overwritten, because it contains no private key. Such a file is "
-                "often readable by other users, so writing the private key into it could expose "
-                "the key.",
+                f"{path} was not overwritten, because that could expose the private key. The "
+                "existing file holds no key, and such files are often world-readable. "
+                "lego-renew would keep the file's permissions when it adds the key.",
                 "Move or delete the existing file.",
             )
         elif name == "pfx" and pfx_obstacle:
@@ -151,8 +151,8 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
         elif was_delivered and _was_deleted(stored, name, path):
             problem = f"{path} is missing, although LEGO_FLAGS has --{name}."
             other_fixes = [
-                "If your own script moves the file on purpose, set RELOAD_HOOK to that script. "
-                "This turns off the check for missing files."
+                "If your own script moves the file on purpose, run that script from RELOAD_HOOK. "
+                "A hook is allowed to move the file, so it is then no longer reported as missing."
             ]
         else:
             continue
@@ -303,7 +303,7 @@ def _needs_password(stored: StoredCertificate, path: Path) -> bool:
 def _missing_password(path: Path) -> Diagnosis:
     return Diagnosis(
         f"Cannot renew {path}, because the file has a password that lego-renew does not know.",
-        "Add --pfx.pass PASSWORD to LEGO_FLAGS, to choose the password for a new file. If your "
+        "To replace the file with a new one, add --pfx.pass PASSWORD to LEGO_FLAGS. If your "
         "RELOAD_HOOK or another program expects a certain password, use that password.",
     )
 

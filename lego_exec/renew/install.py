@@ -279,8 +279,8 @@ def _check_ready(ready: Path, contents: Mapping[str, list[str]], record: Issuanc
     except FreensError as error:
         raise FreensError(
             f"Cannot install the new certificate from the directory {ready}. {error}",
-            f"Rename {ready} to any other name, so that lego-renew ignores the new certificate. "
-            "Then run lego-renew again.",
+            f"To abandon that certificate and start over, rename {ready} to any other name. Then "
+            "run lego-renew again.",
         ) from None
 
 

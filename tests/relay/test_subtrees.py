@@ -187,7 +187,7 @@ def test_grant_and_revoke_explain_overlaps_and_invalid_subtrees(lab, relay):
     relay.command("grant", "web4", "**.example.net").ends(1, "is not in any zone")
     relay.command("grant", "web4", f"**.*.{ZONE}").ends(2, "is not a domain name")
     relay.command("revoke", "web1", PR).ends(
-        1, ". An entry that starts with **.", "revoked only as a whole"
+        1, ". An entry that starts with `**.`", "revoked only as a whole"
     )
 
 

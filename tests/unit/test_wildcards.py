@@ -82,7 +82,8 @@ def test_all_challenges_at_a_wildcard_are_refused_if_it_is_full_or_a_cname(recor
 def test_value_that_is_not_a_dns_01_digest_is_refused_at_a_wildcard():
     [refusal] = wildcard_refusals({place("%.app", ["* A 1"]): ["v=spf1"]}).values()
     assert refusal.problem.endswith(
-        "but that is allowed only if the TXT value is a dns-01 digest (43 base64url characters)."
+        "(43 base64url characters) are allowed there, and the requested TXT value has a different "
+        "format."
     )
 
 
@@ -97,16 +98,25 @@ def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
 
 
 @pytest.mark.parametrize(
-    ("fallback_name", "location"),
-    [("*", "the wildcard"), ("lb", "the wildcard's CNAME target (lb.z.test)")],
+    ("fallback_name", "route", "location"),
+    [
+        (
+            "*",
+            "wildcard *.z.test (RFC 4592). That wildcard also answers the CA's query",
+            "*.z.test",
+        ),
+        (
+            "lb",
+            "wildcard *.z.test (RFC 4592). That wildcard is a CNAME to lb.z.test,",
+            "lb.z.test (the wildcard's CNAME target)",
+        ),
+    ],
 )
-def test_messages_say_why_the_record_belongs_at_another_name(fallback_name, location):
+def test_messages_say_how_the_ca_finds_a_record_at_another_name(fallback_name, route, location):
     conflict = place("%.app", ["* A 1"]).conflict
-    assert describe_avoided_outage(conflict).startswith(
-        "Validation will still work. A record at the usual name would stop app.z.test from "
-        "resolving."
-    )
+    assert route in describe_avoided_outage(conflict, name(fallback_name))
     assert explain_wildcard_refusal(conflict, name(fallback_name), "REASON").problem.endswith(
         "wildcard *.z.test, which applies to them only while no record exists below app.z.test "
-        f"(RFC 4592). The automatic workaround is to put the TXT record on {location}, but REASON."
+        f"(RFC 4592). The automatic workaround would create the TXT record at {location}, but "
+        "REASON."
     )

@@ -71,7 +71,7 @@ def check_too_many_values(
         return None
     problem = (
         f"{show(existing[0].name)} already has {len(existing)} TXT records that look like ACME "
-        "challenges. A CA may reject a DNS response that is so large."
+        "challenges. A CA may reject a DNS response with so many records."
     )
     remedy, commands = _removal_advice(existing, ttl, is_fallback_name, credentials)
     return warning("crowding", problem, remedy, commands=commands)
@@ -104,17 +104,17 @@ def _removal_advice(
     commands = []
     if kept := [each for each in for_sweep if not each.is_sweepable_challenge(ttl)]:
         sentences.append(
-            f"The `sweep` command below keeps the TXT record at {show(kept[0].name)}, because you "
-            "might have added that record yourself. It prints a separate command for deleting that "
-            "record."
+            f"You might have added the TXT record at {show(kept[0].name)} yourself, so the `sweep` "
+            "command below does not delete it. Instead, `sweep` prints a second command, which "
+            "deletes the record."
         )
     if for_sweep:
         commands.append(sweep_command(for_sweep[0].zone.name, credentials))
     if at_alias_target:
         sentences.append(
-            f"The records at {show(at_alias_target[0].name)} (the target of an _acme-challenge "
-            "CNAME) must be deleted one by one, with the `cleanup` commands below. Skip the "
-            "command for any record that you added yourself."
+            "Each `cleanup` command below deletes one TXT record from "
+            f"{show(at_alias_target[0].name)}, which is the target of an _acme-challenge CNAME "
+            "record. Skip the command for any record that you added yourself."
         )
         commands += dict.fromkeys(removal_command(each, credentials) for each in at_alias_target)
     sentences.append("To clean up, wait until no certificate is being issued, and then run:")

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from dns.name import Name
 
-from ..dns_facts import FREENS_SERVERS, Delegation, Lookup, NoAddress, ResolverFailed, names_of
+from ..dns_facts import Delegation, Lookup, NoAddress, ResolverFailed, names_of
 from ..errors import Diagnosis, FreensError, Misplaced, Unanswered, Undelegated, numbered
 from ..names import CHALLENGE_LABEL, ancestors, below, is_challenge_name, show
 from ..records import Record, Zone, record_line
@@ -108,10 +108,9 @@ def explain_undelegated(
         problem = f"The zone {name} is delegated to {servers}, not to FreeNS."
         if alias and is_registry(zone_cut.parent_name) and not lookup.error:
             remedy = (
-                "To move the whole domain, you would copy all of its records to FreeNS, and set "
-                f"its name servers to {names_of(FREENS_SERVERS)} at the registrar. But one missed "
-                "record could break your website or mail. It is safer to keep your current DNS "
-                f"provider, and to send only the challenges to FreeNS. {alias.remedy}"
+                "You can keep that DNS provider, and redirect just the challenges to FreeNS. This "
+                "is safer than moving the whole domain (see docs/zone.md#move-a-whole-domain). "
+                f"{alias.remedy}"
             )
             return Diagnosis(problem, remedy, alias.records)
         return Diagnosis(

@@ -20,8 +20,6 @@ from ..records import ADDRESS_TYPES, Record, record_line
 from ..wildcards import WildcardConflict
 from .leftovers import sweep_command
 
-SEE_MANUAL = "For details, see docs/zone.md#hosts-under-a-wildcard-record."
-
 
 def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str) -> Diagnosis:
     """Build the error for a challenge record that cannot be created without causing an outage.
@@ -121,14 +119,22 @@ def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str
     return _explain_workaround(conflict, name, f"FreeNS rejected that record. {cause}")
 
 
-def describe_avoided_outage(conflict: WildcardConflict) -> str:
-    """Return text that tells the user why a TXT record is not created at `_acme-challenge`.
+def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> str:
+    """Return text that tells the user why a TXT record is created at an unusual name.
 
-    A record at that name would take a domain offline. `conflict` says which domain.
+    Suppose that app.example.com gets its address from the wildcard record *.example.com. A record
+    at _acme-challenge.app.example.com would make the name app.example.com exist, so the wildcard
+    would stop answering for it (RFC 4592). To avoid that outage, the plugin creates the TXT record
+    at a "fallback name", normally *.example.com itself. The CA still finds the record, because the
+    wildcard answers its query for the `_acme-challenge` name.
     """
+    route = "That wildcard also answers the CA's query"
+    if fallback_name != conflict.wildcard:
+        route = f"That wildcard is a CNAME to {show(fallback_name)}"
     return (
-        "Validation will still work. A record at the usual name would stop "
-        f"{show(conflict.hosts[0])} from resolving. {SEE_MANUAL}"
+        f"The usual record, {show(conflict.name)}, would stop {show(conflict.hosts[0])} from "
+        f"resolving through the wildcard {show(conflict.wildcard)} (RFC 4592). {route}, so the CA "
+        "will still find the TXT record."
     )
 
 
@@ -146,12 +152,12 @@ def _explain_workaround(conflict: WildcardConflict, name: Name, outcome: str) ->
     The error also says that the workaround, a TXT record at `name`, does not work. `outcome` gives
     the reason, such as "FreeNS rejected that record."
     """
-    place = "the wildcard"
+    place = show(name)
     if name != conflict.wildcard:
-        place = f"the wildcard's CNAME target ({show(name)})"
+        place += " (the wildcard's CNAME target)"
     problem = (
         f"The TXT record {show(conflict.name)} cannot be created, because it would stop "
         f"{show(conflict.hosts[0])} and its subdomains from resolving. {_explain_cause(conflict)} "
-        f"The automatic workaround is to put the TXT record on {place}, but {outcome}"
+        f"The automatic workaround would create the TXT record at {place}, but {outcome}"
     )
     return explain_wildcard_failure(conflict, problem)

@@ -57,10 +57,11 @@ def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
         )
     if layout.is_archive_of_another_certificate(archive, cert):
         remedy = (
-            "The archive directory is probably wrong, because another certificate already uses it. "
-            f"Set archive_dir in {lineage.path} to the directory that holds the targets of the "
-            "symlinks. If that directory no longer exists, use the path of a new directory. Then "
-            "run `freens-acme status` again to see the next step."
+            f"The archive_dir setting in {lineage.path} is probably wrong, because another "
+            f"certificate already uses {archive}. Set archive_dir to the directory that the "
+            f"symlinks in {cert.parent} point into. If that directory no longer exists, set "
+            "archive_dir to the path of a new directory. Then run `freens-acme status` again to "
+            "see the next step."
         )
         yield failure("renewal", problem, remedy)
         return

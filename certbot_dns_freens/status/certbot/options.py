@@ -102,8 +102,8 @@ def check_server(lineage: Lineage) -> Iterator[Finding]:
         yield host_finding(failure("renewal", problem, remedy))
     else:
         remedy += (
-            " If you want a certificate from the new CA, request it from that CA instead of "
-            "setting the CA in cli.ini."
+            " If you want a certificate from the new CA, request it with --server on certbot's "
+            "command line."
         )
         yield host_finding(warning("renewal", problem, remedy))
 

@@ -134,9 +134,8 @@ def expired_domain_outside_the_account(lab):
 def domain_at_another_provider(lab):
     lab.account.add_zone("example.com", served=False)
     phrases = [
-        "It is safer to keep your current DNS provider, and to send only the challenges to FreeNS.",
-        "set its name servers to a.freens.ru, b.freens.ru at the registrar",
-        "you would copy all of its records to FreeNS",
+        "You can keep that DNS provider, and redirect just the challenges to FreeNS.",
+        "This is safer than moving the whole domain (see docs/zone.md#move-a-whole-domain).",
     ]
     return Case(phrases, replace_in(lab.registrar["example.com."]), "example.com")
 

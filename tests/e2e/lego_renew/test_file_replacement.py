@@ -235,7 +235,7 @@ def test_incomplete_ready_directory_is_reported_and_other_lego_path_is_renewed(
     renew(host, first).ends(
         1,
         f"Cannot install the new certificate from the directory {ready}.",
-        f"Rename {ready} to any other name",
+        f"start over, rename {ready} to any other name",
     )
     assert served(host) == sets[0]
     assert (host.directory / f"other/certificates/www.{ZONE}.crt").exists()

@@ -118,7 +118,7 @@ def test_pem_that_cannot_be_written_is_reported_and_does_not_stop_renewal(lab, h
     path, first = file(host, ".pem"), file(host, ".crt").read_bytes()
     backup = path.read_bytes()
     cause = {
-        "without its key": "was not overwritten, because it contains no private key",
+        "without its key": "was not overwritten, because that could expose the private key",
         "broken symlink": "is a broken symlink",
     }
     cause = f"{path} {cause.get(trouble, 'holds an older certificate')}"
@@ -209,7 +209,7 @@ def test_pfx_with_its_own_password_is_kept_until_the_password_is_configured(lab,
     pfx, certificate = file(host, ".pfx").read_bytes(), file(host, ".crt").read_bytes()
 
     configure(host, ZONE, "LEGO_FLAGS=--pfx")
-    run(lab, host).ends(1, NO_PASSWORD, "Add --pfx.pass PASSWORD to LEGO_FLAGS")
+    run(lab, host).ends(1, NO_PASSWORD, "a new one, add --pfx.pass PASSWORD to LEGO_FLAGS")
     status(host, "-q").ends(0, NO_PASSWORD)
     for flags in (["--force"], ["--force"], []):
         run(lab, host, *flags).ends(1, NO_PASSWORD)

@@ -92,7 +92,7 @@ def misconfigured_lego_certificates(host):
         "default renewal window": "LEGO_FLAGS=--days=90",
         "key type differs": "LEGO_KEY_TYPE=rsa2048",
         "will not replace the production certificate": "LEGO_SERVER=https://staging.example.net/dir",
-        "writing the private key into it could expose the key": "LEGO_PEM=true",
+        "that could expose the private key": "LEGO_PEM=true",
     }
     for number, line in enumerate(faults.values()):
         store_lego_certificate(host, f"l{number}.{ZONE}", 80, False)
@@ -291,7 +291,7 @@ def test_ignoring_certificates_clears_all_alerts_and_healthy_certificate_renews(
     ("lines", "phrases"),
     [
         ("staging = true", {"site": "changes the CA"}),
-        ("server = https://ca.example.net/dir", {"site": "request it from that CA"}),
+        ("server = https://ca.example.net/dir", {"site": "request it with --server"}),
         ("force-renewal = true", {"site": "on every run"}),
         ("cert-name = other", {"site": "only the certificate with that name"}),
         ("dry-run = true", {"site": "stops certbot from saving"}),
