@@ -184,8 +184,9 @@ def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
             if host != conflict.name or kind != "A":
                 raise FreensError(
                     f"Nothing was changed, because {show(host)} would lose its IPv4 address. That "
-                    f"address comes from the wildcard record `{aliases[0].entry}`, which would no "
-                    "longer apply after this change (RFC 4592).",
+                    f"address comes from the wildcard record `{aliases[0].entry}`. Adding the "
+                    "record that you asked for would stop the wildcard from applying to "
+                    f"{show(host)} (RFC 4592).",
                     f"First give {show(host)} an IPv4 address of its own, with "
                     f"`freens-acme set {show(host)} A ADDRESS`.",
                 )
@@ -321,7 +322,7 @@ def _copied_addresses_note(plan: Plan, wildcard: Name, name: Name, options: Sequ
     other_types = [record.type for record in copies if record.type != plan.kind]
     offer = f"If {host} should use the new {plan.ip_version} addresses too, run"
     if other_types:
-        offer += f" the command below. It does not change the {other_types[0]} records of {host}"
+        offer += f" this command, which leaves its {other_types[0]} records unchanged"
     return f"{note}\n{offer}:\n  {command}"
 
 

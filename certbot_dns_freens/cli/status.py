@@ -26,7 +26,7 @@ from .output import Checklist, Sample, as_json, gauge
 
 NAMES_LISTED = 20
 NOT_SEEN = (
-    "The certificate was not seen on this host's web and mail ports. This is normal if you use "
+    "The certificate was not seen on this host's web and mail ports, which is normal if you use "
     "it elsewhere."
 )
 

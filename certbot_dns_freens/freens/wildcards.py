@@ -123,8 +123,9 @@ def choose_wildcard(conflict: WildcardConflict | None, *, allow_hiding: bool) ->
 
     - `conflict` is None, so there is no problem.
     - `allow_hiding` is True: the user accepts that app.example.com is offline during the challenge.
-    - A leftover challenge record has already caused the outage. The wildcard then no longer matches
-      the CA's query either, so a TXT record at the wildcard would be useless.
+    - `conflict.is_already_offline` is True: a leftover challenge record already makes
+      app.example.com exist. The wildcard then answers for no name under app.example.com, so the CA
+      would not find a TXT record at the wildcard.
     """
     if conflict is None or conflict.is_already_offline or allow_hiding:
         return None

@@ -188,11 +188,11 @@ def _with_advice(
 def holds_certificate(path: Path, current: Certificate, password: str) -> bool | None:
     """Check whether the .pem or .pfx file at `path` contains the certificate `current`.
 
-    Return True if it does, False if it contains an older certificate, and None in any other case,
-    such as a missing file.
+    Return True if it does, and False if it contains an older certificate. Return None if the file
+    is missing, or if its contents are something else.
 
-    If `password` does not open a .pfx file, guess from the file's modification time. The file
-    counts as up to date if it was modified after `current` became valid.
+    If `password` does not open a .pfx file, guess from the file's modification time: return True if
+    the file was modified after `current` became valid, and False if it was not.
     """
     held = try_read_certificate(path) if path.suffix == ".pem" else open_pfx(path, password)
     if held and held.serial == current.serial:

@@ -132,9 +132,10 @@ def explain_undelegated(
     problem = f"The zone {name} is in your FreeNS account, but is not delegated to FreeNS."
     delete_copy = ""
     if lookup.found("SOA"):
-        provider = f"the DNS provider of {show(zone_cut.name)}"
-        problem += f" Instead, {provider} serves its own version of the zone {name}."
-        delete_copy = f" Next, delete the zone {name} at {provider}."
+        problem += (
+            f" Instead, the DNS provider of {show(zone_cut.name)} serves its own copy of the zone."
+        )
+        delete_copy = f" Next, delete the other provider's copy of {name}."
     return Diagnosis(
         problem,
         f"First copy any existing records of {name} and its subdomains to FreeNS.{delete_copy} "

@@ -42,9 +42,9 @@ from .plugin_query import Certbot, query_certbot
 from .plugins import check_plugins
 
 RECREATE_ADVICE = (
-    "Or run the commands below. They write a minimal renewal configuration file, and then run "
-    "certbot, which renews the certificate through FreeNS and completes the file. If your CA is "
-    "not Let's Encrypt, add --server URL to the last command."
+    "Or run the commands below. They write a placeholder renewal configuration file, and then run "
+    "certbot, which renews the certificate through FreeNS and saves the real settings in that "
+    "file. If your CA is not Let's Encrypt, add --server URL to the last command."
 )
 
 

@@ -206,7 +206,7 @@ def test_set_prints_command_that_points_parent_name_to_new_address(lab, host, na
     assert suggested_commands(output) == [
         f"freens-acme set {parent} A {NEW[0]} {NEW[1]}" for parent in parents
     ]
-    assert "It does not change the" not in output
+    assert "records unchanged" not in output
     paste(host, output.partition("Note: ")[2])
     assert [served_addresses(parent) for parent in parents] == [NEW] * len(parents)
     assert (served_addresses(f"app.{parents[-1]}"), served_addresses(f"other.{ZONE}")) == (
@@ -219,7 +219,9 @@ def test_command_for_parent_name_repeats_options_and_mentions_other_type(lab, ho
     credentials = host.write_secret("second account.ini", host.credentials.read_text())
     arguments = ["set", f"*.b.{ZONE}", "A", NEW[0], "--ttl=300", "--credentials", credentials]
     output = acme(host, *arguments).ends(
-        0, f"run the command below. It does not change the AAAA records of b.{ZONE}:"
+        0,
+        f"If b.{ZONE} should use the new IPv4 addresses too, run this command, which leaves its "
+        "AAAA records unchanged:",
     )
     [command] = suggested_commands(output)
     env = {"PATH": str(BIN), "FREENS_CREDENTIALS": "/dev/null"}

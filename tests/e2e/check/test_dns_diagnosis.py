@@ -177,8 +177,8 @@ def parents_provider_also_serves_the_zone(lab):
 
     return Case(
         [
-            f"Instead, the DNS provider of example.com serves its own version of the zone {ZONE}.",
-            f"delete the zone {ZONE} at the DNS provider of example.com",
+            "Instead, the DNS provider of example.com serves its own copy of the zone.",
+            f"delete the other provider's copy of {ZONE}.",
         ],
         fix,
     )

@@ -22,7 +22,7 @@ from ..common import (
 
 HTTPS = "127.0.0.1:443"
 REJECTING_SITE = f"server {{ listen {HTTPS} ssl default_server; ssl_reject_handshake on; }}"
-NOT_SEEN = "not seen on this host's web and mail ports. This is normal if you use it elsewhere."
+NOT_SEEN = "not seen on this host's web and mail ports, which is normal if you use it elsewhere."
 
 
 @pytest.fixture(params=["dummy certificate", "ssl_reject_handshake"])
