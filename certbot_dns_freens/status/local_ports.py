@@ -179,7 +179,8 @@ def _check_unmanaged(
     1. If a local port serves the certificate (`ports` is not empty), yield a failure.
     2. If the certificate has already expired, yield nothing.
     3. If this machine serves an up-to-date certificate for each of the certificate's domains, yield
-       nothing. `fresh_names` lists the domains that have such a certificate.
+       nothing. `fresh_names` lists the domains that have such a certificate. This rule does not
+       apply if the certificate also covers an IP address.
     4. Otherwise, yield a warning, because some other service might use the certificate.
     """
     now = time.time()

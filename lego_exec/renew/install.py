@@ -167,7 +167,7 @@ def commit_copies(stored: StoredCertificate, order: Order) -> None:
     `lego-renew` keeps a copy of the certificate under the old file name.
 
     Call this function if that copy no longer matches the current certificate. It puts the current
-    certificate in the staging directory, LEGO_PATH/lego-renew/ready. The CA is not contacted.
+    certificate in the directory LEGO_PATH/lego-renew/ready. The CA is not contacted.
     """
     prepare_work_directory(stored, order)
     for path in (each for each in order.extra_formats.written if each.stem == stored.stem):

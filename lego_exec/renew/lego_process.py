@@ -85,6 +85,8 @@ class LegoResult:
         - lego stopped before it sent the order, or
         - the CA rejected the order, for a reason other than a rate limit.
 
+        It is not safe after a timeout, because the CA might still issue the certificate.
+
         To limit the total run time, also return False if lego took more than 50 seconds to fail.
         """
         is_limited = (

@@ -95,7 +95,8 @@ def check_delegation(zone_delegation: Delegation) -> Finding:
     if zone_delegation.lookup.error:
         consequence = (
             "As a result, the delegation of your zone was not checked. Certificates can still be "
-            "issued."
+            "issued. If this host cannot query the FreeNS name servers either, each certificate "
+            "request waits a fixed time for its TXT record to be published."
         )
         return explain_failed_lookup(zone_delegation.lookup, "delegation", consequence)
     if zone_delegation.foreign:
@@ -125,7 +126,7 @@ def propagation_timeout_error(
     lagging: Sequence[Server],
     zone: Zone,
     zone_delegation: Delegation | None,
-    remedy: str = "Try again later, or raise the propagation timeout.",
+    remedy: str,
 ) -> FreensError:
     """Return the error for a DNS change that did not reach all name servers within the timeout.
 
