@@ -181,8 +181,9 @@ class Authenticator(common.Plugin):
             self._keep_for_renewal(path)
         else:
             _notify(
-                "The FreeNS API key was read from an environment variable, which certbot does not "
-                "save. `certbot renew` will need the same variable."
+                "The FreeNS API key was set with the environment variable FREENS_API_KEY or "
+                "FREENS_API_KEY_FILE. certbot does not save environment variables, so set the same "
+                "variable when you run `certbot renew`."
             )
         seconds = self.conf("propagation-seconds")
         if seconds is None:
@@ -229,7 +230,8 @@ def _without_failing_domains(settings: Settings, wanted: list[Challenge]) -> lis
     This function supports certbot's `--allow-subset-of-names` option. A challenge is filtered out
     only for one of these permanent problems:
 
-    - The domain's DNS is not hosted in the FreeNS account.
+    - The CA would look for the TXT record outside the zones that FreeNS serves for the account.
+    - A relay is in use, and does not allow the record's name.
     - The domain has broken DNSSEC.
 
     Any other error is raised and stops the whole order. A temporary error must not exclude a

@@ -23,8 +23,9 @@ def load_key_pair(chain: Path, key: Path) -> ssl.SSLContext:
         context.load_cert_chain(chain, key, password="")
     except OSError:
         raise FreensError(
-            f"Cannot load the certificate {chain} with the private key {key}. The key does not "
-            "match the certificate, the key is encrypted, or the PEM data is damaged."
+            f"Cannot load the certificate {chain} with the private key {key}. Check that both "
+            "files are valid PEM files, and that the key matches the certificate. The key must not "
+            "be encrypted or too short."
         ) from None
     return context
 

@@ -1,6 +1,7 @@
 """Handle SIGINT, SIGTERM and SIGHUP so that an interrupted command leaves no TXT record behind.
 
-The effect of these signals depends on what the command is doing:
+The commands that answer a challenge are `lego-freens` and `freens-acme certbot-hook`. For them, the
+effect of these signals depends on what the command is doing:
 
 - While it adds challenge records, a signal only sets a `threading.Event`. For example, if the user
   presses Ctrl-C during `lego-freens present`, the command sees the event, removes the records that
@@ -27,7 +28,10 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def interrupt_on_stop() -> None:
-    """Make the first SIGINT, SIGTERM or SIGHUP raise `KeyboardInterrupt`, and ignore later ones."""
+    """Make the first SIGINT, SIGTERM or SIGHUP raise `KeyboardInterrupt`, and ignore later ones.
+
+    Under nohup, SIGHUP stays ignored.
+    """
     for number in STOP_SIGNALS:
         is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
         if not is_under_nohup:

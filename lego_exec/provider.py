@@ -4,10 +4,12 @@ lego starts a new process for each action, so one call knows nothing about the e
 this reason, `lego-renew` gives the script a temporary file, the challenge log. Each call appends a
 line such as `present _acme-challenge.app.example.com. VALUE` to that file.
 
-The challenge log has two uses:
+The challenge log has three uses:
 
 - The script can see that an earlier challenge used the same DNS name. The CA may have cached the
-  earlier TXT value, so the script waits for that cache to expire.
+  earlier TXT value, so the script waits longer, to give that cache time to expire.
+- The script locks the log while it runs. `lego-renew` sees the lock, and does not stop lego for
+  lack of progress during that time.
 - `lego-renew` can find and remove the records that lego did not clean up.
 """
 
@@ -110,7 +112,7 @@ def _present(settings: Settings, challenges: list[Challenge], earlier_names: lis
             # lego has already removed the earlier TXT value, so the solver cannot detect this case.
             console.say(
                 "An earlier challenge for this certificate used the same DNS name, and the CA may "
-                "have cached its TXT value. Validation will be delayed until that cache expires."
+                "have cached its TXT value. Waiting longer, to give that cache time to expire."
             )
             limit = max(DEFAULT_TTL, settings.propagation_timeout) + 1
             pause = int(ca_cache_seconds(settings.ttl, limit))
@@ -125,7 +127,7 @@ def _present(settings: Settings, challenges: list[Challenge], earlier_names: lis
             f"lego followed a CNAME record to {challenges[0].name.rstrip('.')}, but the TXT record "
             f"cannot be created there. {found.problem}",
             "If lego followed a wildcard CNAME by mistake, set LEGO_DISABLE_CNAME_SUPPORT=true. "
-            f"Otherwise, fix the DNS records. {found.remedy}",
+            f"If the CNAME record is intended, do the following instead. {found.remedy}",
             found.records,
         ) from None
 

@@ -9,7 +9,7 @@ groups:
           severity: critical
         annotations:
           summary: >-
-            A certificate on {{ $labels.instance }} has not been renewed, or its next renewal will fail.
+            The certificate check on {{ $labels.instance }} failed, so a certificate may not be renewed in time.
             Run `freens-acme status` on that host to see the cause and how to fix it.
       - alert: FreshCertificateIsNotServed
         expr: freens_findings{severity="failure", step=~"served|reload"} > 0
@@ -36,7 +36,7 @@ groups:
         annotations:
           summary: >-
             The certificate metrics of {{ $labels.instance }} have not been updated for two days.
-            Check the timer or cron job that writes them with `freens-acme status`.
+            Check the timer or cron job that runs `freens-acme status --prometheus`.
       - alert: RelayHostHasStoppedRenewing
         # Let's Encrypt certificates are valid for 90 days. That drops to 64 days for certificates
         # issued from 2027-02-10, and to 45 days from 2028-02-16. For each of these lifetimes, the
@@ -58,4 +58,4 @@ groups:
         annotations:
           summary: >-
             The relay metrics of {{ $labels.instance }} have not been updated for two days.
-            Check the timer or cron job that writes them with `freens-acme grants`.
+            Check the timer or cron job that runs `freens-acme grants --prometheus`.

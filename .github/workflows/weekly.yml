@@ -32,7 +32,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - name: Install, out of sight of the key
+      - name: Install the dependencies, without access to the API key
         run: make .venv/installed
       - name: Run the conformance suite, which skips without the secret
         run: make test-live

@@ -135,7 +135,10 @@ class Inspector:
                 step = "delegation" if isinstance(found, Undelegated) else "record"
                 return Inspection([from_error(step, found), caa_finding], None)
             findings = self._check_placement(found, is_refused=found in refusals)
-            findings += [_check_wildcard(found, refusals.get(found)), caa_finding]
+            findings += [
+                _check_wildcard(found, refusals.get(found), self._credentials),
+                caa_finding,
+            ]
             return Inspection(findings, found, found in refusals)
 
         return results(run_each(deadline, inspect, outcomes, PARALLEL_NAMES))
@@ -164,8 +167,8 @@ class Inspector:
             findings.append(check_delegation(zone_delegation))
         else:
             reason = (
-                "The delegation was not checked, because dns_freens_nameservers is set. This "
-                "tool queries the name servers in that setting, and ignores the zone's NS records."
+                "The delegation was not checked, because you have chosen the name servers to query "
+                "with dns_freens_nameservers or FREENS_NAMESERVERS."
             )
             findings.append(ok("delegation", reason))
         if not (zone_delegation and zone_delegation.lookup.error):
@@ -225,7 +228,9 @@ class Inspector:
         return list(results(findings).values())
 
 
-def _check_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
+def _check_wildcard(
+    placement: Placement, refusal: Diagnosis | None, credentials: str | None
+) -> Finding:
     """Report whether creating the challenge record would stop a host name from resolving.
 
     Suppose that app.example.com gets its address from the DNS record *.example.com. If any
@@ -243,9 +248,8 @@ def _check_wildcard(placement: Placement, refusal: Diagnosis | None) -> Finding:
         )
         return ok("wildcard", text)
     if placement.conflict:
-        return Finding(
-            "warning", "wildcard", explain_wildcard_outage(placement.conflict, placement.zone.name)
-        )
+        outage = explain_wildcard_outage(placement.conflict, placement.zone.name, credentials)
+        return Finding("warning", "wildcard", outage)
     # The message gives the zone, because an alias may be in a zone at another DNS provider, whose
     # records were not checked.
     zone = show(placement.zone.name)
@@ -288,7 +292,8 @@ def _explain_server_error(
         problem = f"The name server {server} does not serve {show(zone)}: {error}."
         remedy = (
             f"If the problem continues, contact the operator of {server}, "
-            "or remove that server from the zone's NS records (or from dns_freens_nameservers)."
+            "or remove that server from the zone's NS records. If you have set "
+            "dns_freens_nameservers or FREENS_NAMESERVERS, remove the server there instead."
         )
         return mark_transient(failure("server", problem, remedy))
     problem = (

@@ -227,8 +227,8 @@ def _relay_commands(add: AddCommand) -> None:
     grant = add(
         "grant",
         "allow a host to use the relay for the given domain names",
-        "This prints a new secret for the host. The host uses the secret in place of the API key, "
-        "and can add challenge records only for these names.",
+        "Unless you pass --add, this prints a new secret for the host. The host uses the secret in "
+        "place of the API key, and can add challenge records only for the names granted to it.",
         module="change_grants",
     )
     revoke = add(

@@ -88,7 +88,7 @@ def _print_summary(report: Report, *, quiet: bool) -> None:
 
 
 def _print_alternatives(checklist: Checklist, report: Report) -> None:
-    """Print how to delete a failing certificate, or how to turn off its alerts.
+    """Print how to delete a failing certificate, or how to make `status` skip it.
 
     Call this at the end of the report. If the delete commands were next to the repair commands, a
     user might paste them all, and delete a certificate by accident.
@@ -110,7 +110,7 @@ def _print_alternatives(checklist: Checklist, report: Report) -> None:
     ignorable = [result.description.source for result in report.checked if result.has_own_alert]
     if ignorable and report.uses_status_ini:
         checklist.heading(
-            f"To stop all alerts for a certificate, add its `ignore` line to {STATUS_INI}:"
+            f"To make `status` skip a certificate, add its `ignore` line to {STATUS_INI}:"
         )
         for source in ignorable:  # These lines are indented further than shell commands.
             checklist.print(f"    {printable(ignore_line(source))}")

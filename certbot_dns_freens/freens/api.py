@@ -82,7 +82,7 @@ class Account:
                 problem = (
                     f"{show(name)} is not a zone of your FreeNS account. {_describe_zones(zones)}."
                 )
-                remedy = "Specify a zone of the account, or omit the zone to use all zones."
+                remedy = "Specify a zone of the account, or omit the zone."
                 raise FreensError(problem, remedy)
             named[name] = zones[name]
         only_zone = self.settings.zone

@@ -176,7 +176,7 @@ class Delegation(NamedTuple):
         - The zone is not delegated at all.
         - The FreeNS name servers do not know the zone.
 
-        A query that timed out proves nothing, so the result is then False.
+        If the query timed out, only the first case can be detected.
         """
         lookup = self.lookup
         zone_cut = lookup.zone_cut

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-MAX_LINE_CHARACTERS = 1000
+# This must leave room for the longest advice, which has four steps that each contain a domain name.
+MAX_LINE_CHARACTERS = 2000
 # A relay appends this sentence to an error that retrying will not fix.
 NEEDS_RELAY_ADMIN = "The relay's administrator must fix this."
 # The relay sends that sentence to its hosts in the following form. Hosts search for the exact text,
@@ -41,7 +42,7 @@ class Diagnosis:
     @property
     def remedy_lines(self) -> list[str]:
         """Return the advice as lines. Each numbered item, such as "(2) ...", starts a new line."""
-        return re.split(r" (?=\(\d\) )", self.remedy.strip())
+        return re.split(r"(?<=[.:]) (?=\(\d\) )", self.remedy.strip())
 
     def __str__(self) -> str:
         text = " ".join([self.problem, "\n".join(self.remedy_lines)]).strip()
@@ -107,7 +108,11 @@ class Cancelled(FreensError):
 
 
 class ApiError(FreensError):
-    """An API request failed. `status` is the HTTP status code, or None if no response came."""
+    """An API request failed.
+
+    `status` is the HTTP status code of the API's error response. It is None if there was no
+    response, or if the response was unusable, such as a web page from a firewall.
+    """
 
     def __init__(self, problem: str, remedy: str, status: int | None = None) -> None:
         super().__init__(problem, remedy)
@@ -188,7 +193,7 @@ def numbered(items: Iterable[str]) -> str:
     """Join items into one line of text, such as "(1) First. (2) Second."
 
     Use the result as the `remedy` of an error. The code that prints the error later puts each item
-    on its own line.
+    on its own line. For that to work, each item must end with a period or a colon.
     """
     return " ".join(f"({number}) {item}" for number, item in enumerate(items, start=1))
 

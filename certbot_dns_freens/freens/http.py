@@ -45,8 +45,9 @@ FIRST_DELAY_SECONDS = 0.5
 MAX_DELAY_SECONDS = 2
 MIN_DELAY_SECONDS = 0.05
 MAX_ERROR_BYTES = 64 * 1024
-MAX_QUOTED_CHARACTERS = 200  # A relay's error messages are written to fit in this length.
-CHECK_URL = "Check the dns_freens_api_url setting and your proxy settings, or try again later."
+MAX_QUOTED_CHARACTERS = 200  # Keep a relay's error messages this short, or they will be cut off.
+API_URL = "the API URL (dns_freens_api_url or FREENS_API_URL)"
+CHECK_URL = f"Check your proxy settings and {API_URL}, or try again later."
 # A relay puts this in the WWW-Authenticate header when it rejects a host's secret.
 RELAY_REALM = 'realm="freens-acme"'
 # Match only whole phrases or the first word of the error text. The text may quote a record name
@@ -295,10 +296,9 @@ def check_response(method: str, path: str, response: Response, settings: Setting
     if status == 401 or (status == 403 and method == "GET"):
         raise KeyRejected(f"FreeNS rejected the API key ({detail}).", key_remedy(settings), status)
     if status == 403 and text and settings.api_url != Settings.api_url:
-        raise ApiError(problem, "", status)  # A relay's refusal already says what to do.
-    raise ApiError(
-        problem, "Check the zone in your FreeNS account and the dns_freens_api_url setting.", status
-    )
+        # This is usually a relay's refusal, so advice about the zone or URL would be misleading.
+        raise ApiError(problem, "", status)
+    raise ApiError(problem, f"Check your FreeNS zone and {API_URL}.", status)
 
 
 def _server_name(settings: Settings) -> str:
@@ -313,8 +313,9 @@ def key_remedy(settings: Settings) -> str:
     remedy = "Check that the configured API key matches the key in your FreeNS account."
     if settings.api_url != Settings.api_url:
         remedy = (
-            "To use a relay, set the API key to the secret that `freens-acme grant` or "
-            "`freens-acme rotate` printed for this host."
+            "If you use a relay, the API key must be the secret that `freens-acme grant` or "
+            "`freens-acme rotate` printed for this host. Otherwise, it must match the key in your "
+            "FreeNS account."
         )
     source = settings.key_source.removeprefix("The content of ")
     remedy += f" The API key was read from {source}."
@@ -326,8 +327,7 @@ def key_remedy(settings: Settings) -> str:
 def _connection_error(error: BaseException, settings: Settings) -> ApiError:
     """Convert an exception from a request that got no response into an ApiError."""
     check_settings = (
-        "Check the dns_freens_api_url setting and the environment variables HTTPS_PROXY and "
-        "REQUESTS_CA_BUNDLE."
+        f"Check {API_URL}. Also check the environment variables HTTPS_PROXY and REQUESTS_CA_BUNDLE."
     )
     cause = _root_cause(error)
     problem = f"Cannot reach {settings.api_url}: {_quote(str(cause), settings)}."
@@ -340,8 +340,8 @@ def _connection_error(error: BaseException, settings: Settings) -> ApiError:
     # The text of a ValueError may include the proxy URL with its password, so do not show it.
     if isinstance(error, ValueError):
         problem = (
-            f"Cannot reach {settings.api_url}, because a connection setting is invalid "
-            f"({type(error).__name__})."
+            f"The request to {settings.api_url} failed with {type(error).__name__}. A connection "
+            "setting or the server's response is invalid."
         )
         return ApiError(problem, check_settings)
     if not isinstance(error, requests.RequestException):

@@ -79,8 +79,8 @@ class QueryQueue:
 
     def __init__(self, targets: Sequence[Target]) -> None:
         self.targets = targets
-        # Records are published in the order of creation, so a server that has the newest record of
-        # a zone also has the older records. Only the newest record needs repeated queries.
+        # Records are published roughly in the order of creation. So every record is queried, but
+        # only the newest record of each zone is queried repeatedly.
         newest_of_each_zone = list({target.zone: target for target in targets}.values())
         repeats = newest_of_each_zone * (STREAK - 1)
         self.queries = [*targets, *repeats]

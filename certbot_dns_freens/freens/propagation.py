@@ -179,6 +179,8 @@ class Propagation:
         error = propagation_timeout_error(
             what, timeout, lagging.servers, placement.zone, placement.zone_delegation, remedy
         )
+        if error.diagnosis.records:  # The delegation is wrong, and these NS records fix it.
+            return error
         if placement.is_at_wildcard and placement.conflict and not target.wanted <= target.seen:
             wildcard = show(placement.record_name)
             lead = (

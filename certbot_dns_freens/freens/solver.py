@@ -145,8 +145,9 @@ class Solver:
         - `name` itself. This is the normal case.
         - The end of the CNAME chain, if `name` is a CNAME.
         - The wildcard *.example.com, if app.example.com gets its address from that wildcard.
+        - The end of that wildcard's CNAME chain, if the wildcard is a CNAME.
 
-        The last case avoids an outage. Any record below app.example.com would stop the wildcard
+        The last two avoid an outage. Any record below app.example.com would stop the wildcard
         from answering for app.example.com (RFC 4592). The CA still finds the TXT record, because
         the wildcard also matches `name`.
         """

@@ -163,7 +163,7 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
         if name.is_wild() and zone_records.at(name, kind):
             return f"a wildcard of type {kind} cannot have TXT records"
     # At these names, cleanup and `sweep` can tell a challenge from the user's own TXT records only
-    # by the format of the value.
+    # by the TTL and the format of the value.
     if not all(map(is_digest, values)):
         return (
             "only dns-01 digests (43 base64url characters) are allowed there, and the requested "

@@ -238,9 +238,9 @@ def _warn_about_overlaps(grant: Grant, other: Grant) -> None:
         for base in outer.subtrees:
             if names := ", ".join(_names_within(inner, base)):
                 logger.warning(
-                    f"Hosts {outer.host} and {inner.host} can both get certificates for {names}, "
-                    f"because the grant of host {outer.host} covers {show(base)} and all its "
-                    "subdomains."
+                    f"The grants of hosts {outer.host} and {inner.host} overlap. Host {outer.host} "
+                    f"is granted {show(base)} and all its subdomains. That includes the names "
+                    f"that host {inner.host} uses to validate {names}."
                 )
         # dns-01 validates example.com and *.example.com with the same TXT record.
         bases = {chain[0].parent() for chain in outer.chains}
@@ -285,7 +285,8 @@ def _warn_about_refusals(
                     f"Host {grant.host} can also get certificates for {domains_of(alias)}, which "
                     f"you did not grant. This is because {show(alias)} is an alias (CNAME) of "
                     f"{show(chain[-1])}, where {grant.host} can write TXT records. To prevent "
-                    "this, point that CNAME at another name."
+                    "this, point that CNAME at another name. Do the same for any other domain "
+                    "whose CNAME has that target."
                 )
 
 

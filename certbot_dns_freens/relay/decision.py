@@ -49,8 +49,8 @@ from .state import OwnedRecord
 RUN_GRANT = "run `freens-acme grant HOST DOMAIN --add` on the relay's server"
 NOT_GRANTED = "The requested name is not granted to this host."
 MOVED = (
-    "This domain's CNAME or NS records have changed since it was granted to this host. To grant "
-    f"the domain again, {RUN_GRANT}."
+    "This domain's CNAME or NS records have changed since it was granted. Check those records. "
+    f"If they are correct, {RUN_GRANT}."
 )
 
 
@@ -129,9 +129,8 @@ def decide(
     if reason := _wildcard_refusal_reason(wildcard, values, grant, zone, snapshot):
         # A host prints only the start of the reason, so the commands to run go to the log.
         raise forbidden(
-            f"The challenge record would stop {show(conflict.hosts[0])} from resolving through a "
-            "wildcard record. Give that domain its own addresses with `freens-acme set`. The "
-            "relay's log has details.",
+            f"The TXT record would stop {show(conflict.hosts[0])} from resolving. Give that name "
+            "its own addresses with `freens-acme set`. See the relay's log.",
             request.name,
             str(explain_wildcard_refusal(conflict, wildcard, reason)),
         )
@@ -314,15 +313,14 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
         raise forbidden(reason, request.name, log_message)
     if alias := foreign_alias_targets(grant, snapshot).get(target):
         reason = (
-            "A TXT record at this name would also validate another domain, through that domain's "
-            "CNAME. To allow that, run `freens-acme grant HOST OTHER_DOMAIN --add` on the relay's "
-            "server."
+            "A TXT record at this name would also validate another domain (see the relay's log). "
+            f"To accept that, {RUN_GRANT}."
         )
         log_message = (
             f"The TXT record would also let the host get certificates for {domains_of(alias)}, "
             f"which the host's grant does not allow. The cause is the CNAME chain {show(alias)} "
-            f"-> {show(target)}. Either point that CNAME at another name, or extend the grant with "
-            "`freens-acme grant --add`."
+            f"-> {show(target)}. Point that CNAME at another name. Or, to accept this risk, run "
+            f"`{_grant_command(grant, request.name.parent())}`."
         )
         raise forbidden(reason, request.name, log_message)
     return target

@@ -137,9 +137,9 @@ class Grants:
 
     @cached_property
     def names_and_parents(self) -> set[Name]:
-        """Return the DNS names for which the relay answers SOA queries.
+        """Return the granted DNS names and all their parent domains.
 
-        A client sends SOA queries to find out which zone to update. The set holds the
+        The relay uses this set to decide whether to answer a client's SOA query. The set holds the
         `_acme-challenge` name of each granted domain, any CNAME targets of that name, and all their
         parent domains. For example, granting example.com adds _acme-challenge.example.com,
         example.com and com.

@@ -146,7 +146,10 @@ class Relay:
         """Return the name of the DNS zone that contains `name`.
 
         The relay uses the result to answer the SOA query that an RFC 2136 client sends before an
-        update. Return None if none of the relay's clients uses that zone.
+        update.
+
+        If `name` is not in a FreeNS zone that one of the relay's clients uses, return the granted
+        domain that contains `name`. If there is no such domain either, return None.
         """
         name = name.canonicalize()
         grants = self.hosts.current()
@@ -179,7 +182,7 @@ class Relay:
             if self._in_progress[host] >= MAX_REQUESTS_PER_HOST:
                 reason = (
                     f"This host already has {MAX_REQUESTS_PER_HOST} requests in progress, which is "
-                    "the relay's limit. Try again later."
+                    "the relay's limit."
                 )
                 raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, reason)
             self._in_progress[host] += 1
@@ -245,8 +248,9 @@ class HostRequest:
     def apply(self, changes: Sequence[Change]) -> None:
         """Add and remove TXT records in the given order.
 
-        Before making any change, check that every record is a dns-01 TXT record that the client is
-        allowed to write. If one record is not, refuse the whole request.
+        First check the type, name and value of every record, and refuse the whole request if one of
+        them is not allowed. Other checks, such as the limit on the number of records, run as each
+        change is made. If one of those checks fails, the earlier changes are not undone.
         """
         for change in changes:
             check_change(self.grant, change)

@@ -135,7 +135,8 @@ class Upstream:
         except FreensError:
             return (
                 "The relay cannot read the records of one of the FreeNS account's zones, so it "
-                "refuses hosts that have a **.NAME grant. See the relay's log for details."
+                "refuses hosts that have a **.NAME grant. If FreeNS returned an error, the error "
+                "is in the relay's log."
             )
         return None
 

@@ -52,8 +52,7 @@ def fetch_ca_names(directory: str, deadline: Deadline) -> list[str]:
         pass
     host = urlsplit(directory).hostname
     raise FreensError(
-        f"the CA at {host} does not publish its CAA identifier (caaIdentities) in its ACME "
-        "directory",
+        f"the response from the ACME server {host} has no CAA identifier (caaIdentities)",
         CHECK_MANUALLY,
     )
 

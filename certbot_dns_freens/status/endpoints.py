@@ -46,9 +46,8 @@ def _read_endpoint(fetcher: CertificateFetcher, at: Endpoint) -> CertificateDesc
             served = fetcher.fetch(at, at.host)
     except FreensError as error:
         problem = f"Cannot check which certificate {source} serves: {error}."
-        finding = failure(
-            "served", problem, "Check that the service is running, and that this host can reach it."
-        )
+        remedy = "Check that the service is running with TLS, and that this host can reach it."
+        finding = failure("served", problem, remedy)
         return CertificateDescription("served", at.host, source, findings=(finding,))
     served = with_typical_renewal_window(served)
     findings = tuple(_check_endpoint(at.host, served, trust_error))
@@ -63,7 +62,7 @@ def _check_endpoint(
         names = ", ".join(map(show, served.names[:3]))
         problem = f"The served certificate is not valid for {host}. Its names include {names}."
         if not names:
-            problem = f"The served certificate lists no DNS names, so it is not valid for {host}."
+            problem = f"The served certificate is not valid for {host}. It lists no DNS names."
         remedy = (
             "Configure the server to use a certificate that is valid for this host name or address."
         )

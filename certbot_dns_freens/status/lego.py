@@ -119,9 +119,7 @@ def _explain_unmanaged(path: Path, certificate: Certificate) -> Diagnosis:
 
     `path` is the certificate's file. The message also tells the user how to fix the problem.
     """
-    problem = (
-        "lego-renew will not renew this certificate, because no lego config file was found for it."
-    )
+    problem = "This certificate is not renewed by any lego config file that `status` has read."
     names = sorted(map(show, certificate.names), key=lambda name: stem_of(name) != path.stem)
     if path.stem not in map(stem_of, names):  # A new config file would write to other paths.
         remedy = (
@@ -133,7 +131,7 @@ def _explain_unmanaged(path: Path, certificate: Certificate) -> Diagnosis:
     settings = f'LEGO_PATH={directory} and DOMAINS="{" ".join(names)}"'
     remedy = (
         "To renew this certificate automatically, create a config file "
-        f"/etc/freens/lego-NAME.conf with {settings}."
+        f"/etc/freens/lego-NAME.conf with {settings}. Then run lego-renew."
     )
     return Diagnosis(problem, remedy)
 
@@ -291,10 +289,10 @@ def _check_next_run(
     if copies := outdated_copies(stored, order):
         problem = (
             "The first domain in DOMAINS has changed, so this certificate has a new file name. A "
-            f"server might still read the old file, {copies[0]}, which holds an outdated "
-            "certificate."
+            f"server might still read the old file, {copies[0]}. That file or its private key is "
+            "out of date."
         )
-        remedy = "To put the current certificate into the old file too, run:"
+        remedy = "To copy the current certificate and key to the old files, run:"
         collector.add(warning("renewal", problem, remedy, commands=renew_commands))
     for report in check_extra_formats(stored, order.extra_formats):
         collector.add(Finding("warning", "renewal", report))

@@ -31,7 +31,7 @@ from dns.name import Name
 from ..certificate import Certificate
 from ..freens.deadline import Deadline
 from ..freens.diagnosis.findings import Finding, failure, notice, ok, warning
-from ..freens.errors import FreensError, numbered
+from ..freens.errors import FreensError
 from ..freens.names import Endpoint, below, show
 from ..freens.threads import results, run_each
 from .certbot.links import archived_serials
@@ -89,7 +89,7 @@ def check_local_ports(
     - `wildcard_hosts`: host names to send as SNI when checking a wildcard certificate, such as
       app.example.com for *.example.com.
 
-    Return a dict with one result for each certificate, keyed by the certificate's path. A result
+    Return a dict with one result for each certificate, keyed by its `source` field. A result
     lists the ports that serve the certificate, and any problems.
     """
     stored = {each: each.certificate for each in descriptions if each.certificate}
@@ -118,7 +118,7 @@ def check_local_ports(
         findings += _check_host_limit(certificate, hosts_by_wildcard)
         if serving and not findings:
             findings.append(
-                ok("served", f"this host serves the certificate on {describe_ports(serving)}")
+                ok("served", f"This host serves the certificate on {describe_ports(serving)}.")
             )
         port_results[description.source] = PortResult(frozenset(serving), findings)
     return port_results
@@ -197,10 +197,9 @@ def _check_unmanaged(
     problem = f"The certificate in {subject} {state}. {found.problem}"
     if ports:
         problem += f" This host serves the certificate on {describe_ports(ports)}."
-        fixes = numbered(["Switch the service to another certificate.", found.remedy])
         remedy = (
-            "Find the service that serves this certificate. Apply one of the following fixes, "
-            f"and then reload that service. {fixes}"
+            "Renew or replace the certificate, and then reload the service that uses it. "
+            f"{found.remedy}"
         )
         yield failure("expiry", problem, remedy, commands=found.commands)
     elif not (has_expired or is_replaced):

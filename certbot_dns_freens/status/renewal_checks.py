@@ -88,9 +88,10 @@ def check_renewals(
         with open_account(settings) as account, open_dns(account) as dns:
             for description, found in _check_account(account, dns, members, get_ca_names).items():
                 findings[description] += found
-                if worst(found) == "failure" and _has_no_domain_at_freens(
-                    description, Placer(account, dns)
-                ):
+                # If there is no certificate to read, there is also no way to see if it is served.
+                if not description.certificate or worst(found) != "failure":
+                    continue
+                if _has_no_domain_at_freens(description, Placer(account, dns)):
                     outcome.abandoned.add(description.source)
             outcome.wildcard_hosts.update(find_covered_hosts(account, wildcards))
     for description, found in findings.items():
@@ -122,9 +123,10 @@ def _downgrade_if_not_urgent(finding: Finding, description: CertificateDescripti
 
     An example of a temporary problem is a server that does not answer.
 
-    Return `finding` unchanged in two cases:
+    Return `finding` unchanged in these cases:
 
     - The problem is permanent.
+    - The certificate is missing or cannot be read.
     - The problem would make the renewal fail, and the renewal is due within a week.
     """
     certificate = description.certificate
@@ -147,8 +149,8 @@ def _check_dates(description: CertificateDescription, certificate: Certificate) 
     now = time.time()
     if now < certificate.overdue:
         dates = (
-            f"the certificate expires on {day(certificate.expires)}; renewal is due from "
-            f"{day(certificate.due)}"
+            f"The certificate expires on {day(certificate.expires)} (renewal is due on "
+            f"{day(certificate.due)})."
         )
         return ok("expiry", dates)
     # The text has no date or name, so that the summary groups the certificates with this problem.

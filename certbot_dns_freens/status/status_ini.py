@@ -72,7 +72,7 @@ class StatusIni:
 
 
 def ignore_line(source: str) -> str:
-    """Return the line for status.ini that turns off the alerts for one certificate.
+    """Return the line for status.ini that makes `status` skip one certificate.
 
     `source` identifies the certificate. It is either a file path or the HOST:PORT of a server.
     """

@@ -14,7 +14,8 @@ For this reason, a renewal is refused only in these cases:
 - The user's reload hook moves each new certificate out of LEGO_PATH, so every run would order
   another certificate.
 
-The user can order a certificate anyway with `lego-renew --force`.
+The user can order a certificate anyway with `lego-renew --force`. That flag does not skip the
+separate check in `config_index`, which refuses one of two config files with the same main domain.
 """
 
 from __future__ import annotations
@@ -126,7 +127,7 @@ def outdated_copies(stored: StoredCertificate, order: Order) -> list[Path]:
 
     lego names its files after the first domain in DOMAINS. If the user changes that domain, a
     server might still read the old file. So `lego-renew` keeps a copy of the current certificate
-    under the old file name.
+    under the old file name, if the old certificate has a domain that is still in DOMAINS.
 
     A copy is outdated if it holds a different certificate, or if its private key does not match.
 
@@ -211,8 +212,8 @@ def _need(
         return Need.NEW, f"The certificate's key type differs from --key-type in {conf.path}."
     if extra_formats.needs_order or record.shaping != conf.certificate_flags:
         return Need.RENEWAL, (
-            f"A flag in {conf.path} that affects the certificate's files, such as --pfx or "
-            "--preferred-chain, has changed since the certificate was issued."
+            f"The certificate's files do not match the flags in {conf.path}, such as --pfx or "
+            "--preferred-chain."
         )
     if force or now >= with_renewal_window(conf, stored.certificate)[0].due:
         return Need.RENEWAL, ""
@@ -261,8 +262,8 @@ def _why_key_cannot_be_reused(
         return "The flag --key-type asks for a different type of key."
     if LEGO_5_FLAG not in lego_flags and not account_directories(stored.conf):
         return (
-            "There is no ACME account yet, and lego 4 creates a new certificate key whenever it "
-            "registers an account."
+            "There is no ACME account for the configured EMAIL and CA. When lego 4 registers a "
+            "new account, it also creates a new key for the certificate."
         )
     if (dropped := _dropped_names(stored)) and "--force-cert-domains" not in lego_flags:
         return (
@@ -298,10 +299,11 @@ def _check_safe_to_replace(stored: StoredCertificate) -> None:
         raise _refusal(conf, problem, remedy)
     was_issued_for_conf = record.conf == conf.identity and not record.is_taken_over
     if (dropped := _dropped_names(stored)) and not was_issued_for_conf:
-        names = ", ".join(dropped)
         problem = (
             f"lego-renew will not renew {stored.file('.crt')}, because the new certificate would "
-            f"no longer cover {names}."
+            f"no longer cover {', '.join(dropped)}."
         )
-        remedy = f"Add {names} to DOMAINS in {conf.path}. Or, to renew with fewer domains"
+        remedy = (
+            f"Add each missing domain to DOMAINS in {conf.path}. Or, to renew with fewer domains"
+        )
         raise _refusal(conf, problem, remedy)

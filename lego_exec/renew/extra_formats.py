@@ -149,7 +149,7 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
                 "RELOAD_HOOK.",
             ]
         elif was_delivered and _was_deleted(stored, name, path):
-            problem = f"{path} is missing, although LEGO_FLAGS has --{name}."
+            problem = f"{path} is missing, although the config file asks for a .{name} file."
             other_fixes = [
                 "If your own script moves the file on purpose, run that script from RELOAD_HOOK. "
                 "A hook is allowed to move the file, so it is then no longer reported as missing."
@@ -274,8 +274,8 @@ def _why_pfx_cannot_be_written(
     if pfx_format != DEFAULT_PFX_FORMAT and pfx_format not in lego_flags:
         return Obstacle(
             f"the installed lego does not support the encryption format {pfx_format}",
-            f"Install a newer lego, or put --pfx.format {DEFAULT_PFX_FORMAT} in LEGO_FLAGS to use "
-            "an older format.",
+            "Install a lego that supports this format, or choose another format with "
+            f"--pfx.format in LEGO_FLAGS. Every lego supports {DEFAULT_PFX_FORMAT}.",
         )
     if any(ord(character) > 0xFFFF for character in conf.pfx_password):
         return Obstacle(
@@ -302,7 +302,8 @@ def _needs_password(stored: StoredCertificate, path: Path) -> bool:
 
 def _missing_password(path: Path) -> Diagnosis:
     return Diagnosis(
-        f"Cannot renew {path}, because the file has a password that lego-renew does not know.",
+        f"Cannot renew {path}, because lego-renew cannot open the file. The file probably has a "
+        "password that lego-renew does not know.",
         "To replace the file with a new one, add --pfx.pass PASSWORD to LEGO_FLAGS. If your "
         "RELOAD_HOOK or another program expects a certain password, use that password.",
     )

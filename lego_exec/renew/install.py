@@ -125,8 +125,7 @@ def verify(stored: StoredCertificate, order: Order) -> Certificate | None:
     for path in (work_file(stored, f".{name}") for name in order.extra_formats.formats):
         if not (has_key(path) and holds_certificate(path, certificate, stored.conf.pfx_password)):
             logger.warning(
-                "%s: lego did not create a valid %s file. Only the separate .crt and .key files "
-                "are installed.",
+                "%s: lego did not create a valid %s file, so that file was not installed.",
                 stored.conf.path,
                 path.suffix,
             )

@@ -137,7 +137,10 @@ def run_lego(conf: LegoConf, command: list[str], environ: dict[str, str], work: 
                 if console.is_terminal():
                     console.say(text, end="")
         except TimeoutError:
-            problem = "lego was stopped because it waited too long for the CA."
+            problem = (
+                "lego was stopped because it waited too long for the CA. You may have reached one "
+                "of the CA's rate limits."
+            )
             run.script_errors = f"{problem} {SLOW_CA_REMEDY}\n"
             os.killpg(lego.pid, signal.SIGKILL)
         except BaseException:

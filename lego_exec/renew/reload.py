@@ -56,8 +56,8 @@ def run_reload_hook(stored: StoredCertificate) -> None:
     if hook.returncode:
         raise FreensError(
             f"RELOAD_HOOK {outcome}, so a service may still be serving the old certificate.",
-            f"Fix RELOAD_HOOK in {conf.path}. Each run of lego-renew tries the hook again, "
-            "until the hook succeeds.",
+            f"Fix the problem that the hook reports, or correct RELOAD_HOOK in {conf.path}. "
+            "Each run of lego-renew tries the hook again, until the hook succeeds.",
         )
 
 

@@ -191,9 +191,12 @@ def _is_under_earlier_main_domain(
     """Return True if the certificate file `other` is named after an earlier main domain.
 
     lego names its files after the main domain, which is the first entry in DOMAINS. Suppose that
-    the user has changed the main domain in the config file `conf` from old.example.com to
-    new.example.com. Then `current` is new.example.com.crt, and the function returns True if `other`
-    is old.example.com.crt.
+    the user has changed DOMAINS in the config file `conf` from "a.example.com" to
+    "b.example.com a.example.com". Then `current` is b.example.com.crt, and the function returns
+    True if `other` is a.example.com.crt.
+
+    If none of the old certificate's domains is still in DOMAINS, the config file now describes an
+    unrelated certificate, and the function returns False.
     """
     record = other.record
     if record.first == conf.stem:

@@ -141,7 +141,8 @@ restore_package() {
 
 # Usage: link_command NAME
 # Creates the symlink /usr/local/bin/NAME, which points into $venv, so that timers and cron jobs can
-# find the command. Never replaces a file that the user has put there.
+# find the command. An existing file is replaced only if it is a broken symlink, or a symlink into
+# one of the installer's virtual environments.
 link_command() {
     link=/usr/local/bin/$1
     if [ "$1" = certbot ] && find_on_scheduler_path certbot >/dev/null; then

@@ -24,7 +24,8 @@ print_next_steps() {
 }
 
 # Prints which timer or cron job renews the certificates, and where alerts are sent.
-# Fails if the certificates of certbot or lego would not be renewed.
+# Fails if certbot or lego is in use but has no timer or cron job, or if check_programs or
+# check_snap fails. If cron is not running, only prints a warning.
 print_summary() {
     status=0
     case $certbot in
@@ -95,7 +96,7 @@ print_alert_channels() {
     if [ ! -x /etc/freens/notify ]; then
         echo "Warning: /etc/freens/notify is missing or is not executable, so alerts can be sent only by mail."
     elif is_edited /etc/freens/notify; then
-        echo "Alerts are passed to your edited version of /etc/freens/notify."
+        echo "Alerts are passed to your existing /etc/freens/notify, which differs from the version in this release."
         return
     elif grep -qs '^session.*pam_motd' /etc/pam.d/*; then
         echo "Alerts are passed to /etc/freens/notify, which shows a notice when you next log in."

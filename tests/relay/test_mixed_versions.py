@@ -82,7 +82,9 @@ def test_host_reports_each_refusal(lab, host, stopped_relay, versions):
     # With this setting the host sends the request, so the refusal comes from the relay.
     run = present(f"_acme-challenge.app.{ZONE}", FREENS_ALLOW_HIDING="yes")
     end = (
-        "The wildcard cannot be used." if versions.is_relay_old else "The relay's log has details."
+        "The wildcard cannot be used."
+        if versions.is_relay_old
+        else "`freens-acme set`. See the relay's log."
     )
     run.ends(1, "HTTP 403", "`freens-acme set`", end)
     stopped_relay.command("revoke", "web1", env=versions.relay_env).ends(0)

@@ -81,7 +81,7 @@ def test_allow_hiding_applies_only_when_it_is_set_on_the_relay(lab, host, stoppe
     allowed = {"FREENS_ALLOW_HIDING": "yes"}
     stopped_relay.start(FREENS_API_KEY=KEY).credentials("web1")
     host.present(at(f"app.{ZONE}"), VALUE, **allowed).ends(
-        1, f"The challenge record would stop app.{ZONE} from resolving"
+        1, f"The TXT record would stop app.{ZONE} from resolving"
     )
     stopped_relay.stop()
     stopped_relay.start(FREENS_API_KEY=KEY, FREENS_CREDENTIALS="", **allowed)
@@ -128,7 +128,7 @@ def test_no_host_may_write_at_the_target_of_a_wildcard_cname(lab, host, relay, g
     output = relay.grant("web2", granted)
     assert f"at a.{ZONE}," not in output
     reply = relay.httpreq("web2", "present", {"fqdn": at(app), "value": VALUE})
-    assert f"The challenge record would stop {app} from resolving" in reply.text
+    assert f"The TXT record would stop {app} from resolving" in reply.text
     assert not relay.change("rfc2136", "web2", True, f"a.{ZONE}", VALUE)
     relay.credentials("web2")
     host.present(at(app), VALUE).ends(1, f"would stop {app}")
@@ -176,8 +176,8 @@ def test_record_listing_omits_the_address_records_in_a_subtree(lab, relay):
 
 def test_grant_and_revoke_explain_overlaps_and_invalid_subtrees(lab, relay):
     overlap = (
-        "Hosts {0} and {1} can both get certificates for {2}, because the grant of host {0} covers "
-        "{3} and"
+        "The grants of hosts {0} and {1} overlap. Host {0} is granted {3} and all its subdomains. "
+        "That includes the names that host {1} uses to validate {2}."
     )
     assert overlap.format("web1", "web2", PR, PREVIEW) in relay.grant("web2", PR)
     output = relay.grant("all", f"**.{ZONE}")
@@ -196,8 +196,8 @@ def test_overlap_warning_names_the_subtree_that_covers_each_domain(lab, relay):
     output = relay.grant("web3", f"**.one.{ZONE}", f"**.two.{ZONE}")
     for domain, base in [("a.one", "one"), ("b.two", "two")]:
         warning = (
-            f"Hosts web3 and web2 can both get certificates for {domain}.{ZONE}, because the grant "
-            f"of host web3 covers {base}.{ZONE} and"
+            f"Host web3 is granted {base}.{ZONE} and all its subdomains. That includes the names "
+            f"that host web2 uses to validate {domain}.{ZONE}."
         )
         assert warning in output
 

@@ -107,7 +107,7 @@ def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
         ),
         (
             "lb",
-            "wildcard *.z.test (RFC 4592). That wildcard is a CNAME to lb.z.test,",
+            "wildcard *.z.test (RFC 4592). That wildcard is an alias (CNAME) of lb.z.test,",
             "lb.z.test (the wildcard's CNAME target)",
         ),
     ],

@@ -21,7 +21,10 @@ from ..records import Zone
 from .findings import Finding, failure, mark_transient, ok, warning
 
 INACTIVE = "FreeNS reports that the zone is inactive (is_active is false)."
-CHECK_RESOLVER = "Check this host's DNS resolver, or the dns_freens_resolvers setting."
+CHECK_RESOLVER = (
+    "Check this host's DNS resolver. If you have set dns_freens_resolvers or FREENS_RESOLVERS, "
+    "check that setting."
+)
 OPEN_PORT = (
     "A firewall or router may be blocking or intercepting DNS queries from this host. "
     "Allow outgoing UDP and TCP traffic to port 53."
@@ -94,8 +97,8 @@ def check_delegation(zone_delegation: Delegation) -> Finding:
     zone_cut = zone_delegation.lookup.zone_cut
     if zone_delegation.lookup.error:
         consequence = (
-            "As a result, the delegation of your zone was not checked. Certificates can still be "
-            "issued. If this host cannot query the FreeNS name servers either, each certificate "
+            "As a result, the delegation of your zone was not checked. This does not block "
+            "certificate requests. If this host cannot query the FreeNS name servers either, each "
             "request waits a fixed time for its TXT record to be published."
         )
         return explain_failed_lookup(zone_delegation.lookup, "delegation", consequence)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from dns.name import Name
 
 from ..dns_facts import Delegation, Lookup, NoAddress, ResolverFailed, names_of
-from ..errors import Diagnosis, FreensError, Misplaced, Unanswered, Undelegated, numbered
+from ..errors import Diagnosis, FreensError, Misplaced, Unanswered, Undelegated, counted, numbered
 from ..names import CHALLENGE_LABEL, ancestors, below, is_challenge_name, show
 from ..records import Record, Zone, record_line
 from .delegation import (
@@ -286,9 +286,9 @@ def _suggest_alias(facts: MisplacedName) -> Diagnosis:
     target_zone = candidates[0] if candidates else below(source.parent(), "acme")
     if facts.host_records:
         steps.append(
-            f"Add the first records below, which give {domain} its own addresses. Without them, "
-            "it would stop resolving when you add the CNAME record, because it depends on a "
-            "wildcard."
+            f"At the DNS provider of {domain}, add the first "
+            f"{counted(len(facts.host_records), 'record')} below. {domain} depends on a wildcard "
+            "record, and would otherwise stop resolving when you add the CNAME record."
         )
     if not (ready or unused):
         steps.append(f"Add the zone {show(target_zone)} to your FreeNS account.")

@@ -47,24 +47,25 @@ def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str
     """
     host = show(conflict.hosts[0])
     fixes = [
-        f"If a certificate for {show(conflict.wildcard)} would cover your domain, request that "
-        "instead.",
+        f"If a certificate for {show(conflict.wildcard)} covers your domain, request that instead.",
         f"If you can accept that {host} stops resolving for up to an hour at each renewal, set "
-        "`dns_freens_allow_hiding = yes`.",
+        "`dns_freens_allow_hiding = yes` in the credentials file.",
         f"Give {host} and its subdomains their own copies of the wildcard's records:",
     ]
     remedy = f"{lead}Choose one of these fixes: {numbered(fixes)}"
     return with_records(problem, remedy, conflict.copies)
 
 
-def explain_wildcard_outage(conflict: WildcardConflict, zone: Name) -> Diagnosis:
+def explain_wildcard_outage(
+    conflict: WildcardConflict, zone: Name, credentials: str | None = None
+) -> Diagnosis:
     """Return a warning that a challenge record stops a host name from resolving.
 
     For example, once _acme-challenge.app.example.com exists, *.example.com no longer answers for
     app.example.com. The advice in the warning depends on the case:
 
     - If an old challenge record has already caused the outage, give the command that deletes the
-      old record.
+      old record. `credentials` is the credentials file for that command, if the user gave one.
     - If the challenge record does not exist yet, list the DNS records that would keep the host
       online.
     """
@@ -75,7 +76,7 @@ def explain_wildcard_outage(conflict: WildcardConflict, zone: Name) -> Diagnosis
             f"{show(conflict.wildcard)} does not apply to {show(conflict.hosts[0])} (RFC 4592).",
             "Delete the challenge record with the command below. The command first waits ten "
             "minutes, in case a validation is in progress:",
-            commands=[sweep_command(zone)],
+            commands=[sweep_command(zone, credentials)],
         )
     problem = (
         f"Creating the TXT record {show(conflict.name)} will stop {show(conflict.hosts[0])} and "
@@ -110,13 +111,13 @@ def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str
 
     A record at _acme-challenge.app.example.com can stop the wildcard *.example.com from answering
     for app.example.com (RFC 4592). The plugin normally avoids that outage by creating the TXT
-    record at another name. Call this function if the FreeNS API rejects the record at that name.
+    record at another name. Call this function if the API request for that record fails.
 
     - `conflict`: describes the domain that would stop resolving.
     - `name`: the other name, normally the wildcard itself.
     - `cause`: the error from the FreeNS API.
     """
-    return _explain_workaround(conflict, name, f"FreeNS rejected that record. {cause}")
+    return _explain_workaround(conflict, name, f"that request failed. {cause}")
 
 
 def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> str:
@@ -130,7 +131,7 @@ def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> 
     """
     route = "That wildcard also answers the CA's query"
     if fallback_name != conflict.wildcard:
-        route = f"That wildcard is a CNAME to {show(fallback_name)}"
+        route = f"That wildcard is an alias (CNAME) of {show(fallback_name)}"
     return (
         f"The usual record, {show(conflict.name)}, would stop {show(conflict.hosts[0])} from "
         f"resolving through the wildcard {show(conflict.wildcard)} (RFC 4592). {route}, so the CA "
@@ -150,7 +151,7 @@ def _explain_workaround(conflict: WildcardConflict, name: Name, outcome: str) ->
     """Build an error that says that a challenge record would take a domain offline.
 
     The error also says that the workaround, a TXT record at `name`, does not work. `outcome` gives
-    the reason, such as "FreeNS rejected that record."
+    the reason, such as "that request failed."
     """
     place = show(name)
     if name != conflict.wildcard:

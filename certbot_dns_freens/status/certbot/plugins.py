@@ -51,7 +51,7 @@ def check_plugins(lineage: Lineage, certbot: Certbot) -> Iterator[Finding]:
     elif None in (certbot.has_plugin(authenticator), certbot.has_plugin(installer)):
         problem = (
             f"Cannot check that {certbot.program} has the plugins that the certificate needs, "
-            "because certbot did not return a list of its plugins."
+            "because certbot was not found or did not list its plugins."
         )
         command = shlex.join([certbot.program, "plugins"])
         yield notice("renewal", problem, "To list the plugins yourself, run:", commands=[command])

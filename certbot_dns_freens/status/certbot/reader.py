@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -143,8 +144,8 @@ def _describe_unreadable(
     if len(layout.renewal_files_of(cert)) > 1:
         other = next(each for each in layout.renewal_files_of(cert) if each != path)
         remedy = (
-            f"The certificate has a second renewal configuration file, {other}, so the damaged "
-            "file is not needed. To disable the damaged file, run:"
+            f"The certificate has a second renewal configuration file, {other}. If that file has "
+            "the correct settings, disable the damaged file with:"
         )
         finding = failure("renewal", problem, remedy, commands=[disable_renewal_file_command(path)])
         return replace(description, findings=(finding,))
@@ -155,7 +156,7 @@ def _describe_unreadable(
         description,
         certificate=try_read_certificate(cert),
         findings=(Finding("failure", "renewal", found),),
-        delete_commands=(delete_command(layout, cert, layout.directory / "archive" / path.stem),),
+        delete_commands=_delete_commands(layout, cert, layout.directory / "archive" / path.stem),
         may_be_obsolete=True,
     )
 
@@ -183,7 +184,7 @@ def _describe_unmanaged(
             str(path),
             certificate,
             why_unmanaged=_explain_lost_renewal_file(problem, remedy, path, layout, certbot),
-            delete_commands=(delete_command(layout, path, layout.directory / "archive" / name),),
+            delete_commands=_delete_commands(layout, path, layout.directory / "archive" / name),
         )
 
 
@@ -194,10 +195,23 @@ def _explain_lost_renewal_file(
 
     If the file can be recreated safely, the message includes the shell commands that do so.
     """
-    commands = recreate_renewal_file_commands(layout, cert, certbot)
-    return Diagnosis(
-        problem, f"{remedy} {RECREATE_ADVICE}" if commands else remedy, commands=commands
-    )
+    # The commands are optional. An unreadable file must not stop the checks of other certificates.
+    with suppress(FreensError, OSError):
+        if commands := recreate_renewal_file_commands(layout, cert, certbot):
+            return Diagnosis(problem, f"{remedy} {RECREATE_ADVICE}", commands=commands)
+    return Diagnosis(problem, remedy)
+
+
+def _delete_commands(layout: Layout, cert: Path, archive: Path) -> tuple[str, ...]:
+    """Return the shell commands that delete a certificate.
+
+    If a directory in `live/` cannot be read, return no commands. That directory might use the same
+    archive directory, so it would not be safe to delete anything.
+    """
+    try:
+        return (delete_command(layout, cert, archive),)
+    except OSError:
+        return ()
 
 
 def _describe(lineage: Lineage, layout: Layout) -> CertificateDescription:
@@ -209,14 +223,14 @@ def _describe(lineage: Lineage, layout: Layout) -> CertificateDescription:
         str(lineage.path),
         renew_command=renew_command(lineage.directory, name),
         archive=real_path(cert).parent,
-        delete_commands=(delete_command(layout, cert, lineage.archive),),
+        delete_commands=_delete_commands(layout, cert, lineage.archive),
     )
     collector = FindingCollector()
     if not _uses_freens(lineage.authenticator, lineage.option("manual_auth_hook")):
         description = replace(description, other_authenticator=lineage.authenticator)
         collector.add(*_check_authenticator_override(lineage))
     remedy = (
-        "Restore the certificate's files from a backup. Or delete the certificate, and then "
+        "Restore the missing or damaged file from a backup. Or delete the certificate, and then "
         "request it again."
     )
     with collector.catch_errors(remedy, may_be_obsolete=True):

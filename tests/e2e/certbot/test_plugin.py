@@ -62,7 +62,7 @@ def test_certbot_follows_a_cname_from_the_registrars_zone(lab, host):
 
 def test_certbot_works_with_the_api_key_in_the_environment(lab, host):
     run = host.certonly(APEX_AND_WILDCARD, "-n", "-a", "dns-freens", env={"FREENS_API_KEY": KEY})
-    run.ends(0, "`certbot renew` will need the same variable")
+    run.ends(0, "FREENS_API_KEY", "set the same variable when you run `certbot renew`")
     lab.time_passes()
     host.renew().ends(1, "No FreeNS API key")
     host.renew(env={"FREENS_API_KEY": KEY}).ends(0)

@@ -146,7 +146,7 @@ def test_full_disk_at_any_step_leaves_matching_files(host, sets):
         ("rm $new.key; exit 1", "lego failed"),
         (
             "cp lego/certificates/*.key lego/certificates/*.pem ${new%/*}",
-            "The key does not match the certificate",
+            "and that the key matches the certificate",
         ),
         ("cp server.pem $new.crt; cp server.pem $new.key", f"does not cover the domain {ZONE}"),
         ("cp lego/certificates/* $LEGO_PATH/certificates", "did not write a new certificate"),

@@ -26,7 +26,10 @@ from ...lab.world import ZONE
 
 BOTH = "LEGO_FLAGS='--pem --pfx'"
 WWW = f"www.{ZONE}"
-NO_PASSWORD = ".pfx, because the file has a password that lego-renew does not know."
+NO_PASSWORD = (
+    ".pfx, because lego-renew cannot open the file. The file probably has a password that "
+    "lego-renew does not know."
+)
 # Opens the .pfx file with lego's default password, and encrypts it with AES and a new password.
 REENCRYPT = """
 import os, pathlib, sys
@@ -279,7 +282,7 @@ def test_hook_that_reencrypts_the_pfx_keeps_working_with_the_suggested_format(la
         run(lab, host, "--force").ends(
             1,
             "the installed lego does not support the encryption format SHA256",
-            "put --pfx.format RC2 in",
+            "with --pfx.format in LEGO_FLAGS. Every lego supports RC2.",
         )
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2' {hook}")
     for flags in ([], ["--force"]):

@@ -157,7 +157,7 @@ SANDBOXED = "echo 'cannot create /var/log/x: Read-only file system' >&2; exit 1"
     [
         ("certbot", "/bin/sh\necho Traceback >&2; exit 1", 1, "certbot fails to start"),
         ("certbot", "/python/that/has/gone", 1, "certbot fails to start"),
-        ("certbot", f"/bin/sh\n{SANDBOXED}", 0, "did not return a list of its plugins"),
+        ("certbot", f"/bin/sh\n{SANDBOXED}", 0, "or did not list its plugins"),
         ("snap", "/bin/sh\nexit 1", 1, "cannot load the plugin"),
     ],
     ids=["traceback", "no Python", "sandbox", "snap"],
@@ -179,4 +179,4 @@ def test_status_does_not_fail_when_certbot_times_out(host):
     env = install_certbot(host)
     (host.directory / "etc/cli.ini").write_text("max-log-backups = 0\n")
     (host.directory / "bin/certbot").write_text('#!/bin/sh\n[ "$1" != plugins ] || exec sleep 99\n')
-    status(host, **env).ends(0, "did not return a list of its plugins", "0 failures")
+    status(host, **env).ends(0, "or did not list its plugins", "0 failures")

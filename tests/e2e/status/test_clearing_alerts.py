@@ -131,7 +131,7 @@ def damaged_certbot_certificates(host):
     (host.directory / "etc/live/alias").symlink_to("d0")
     (host.directory / "etc/renewal/alias.conf").write_text("[")
     phrases = {f"d{number}": phrase for number, phrase in enumerate(faults)}
-    return phrases | {"alias": "To disable the damaged file"}
+    return phrases | {"alias": "disable the damaged file with"}
 
 
 def damaged_lego_certificates(host):
@@ -160,7 +160,7 @@ def damaged_lego_certificates(host):
         "open": "Other users can read",
         "staple": "refuses to issue",
         "reload": "has not succeeded since",
-        "copy": ".crt, which holds an outdated certificate",
+        "copy": ".crt. That file or its private key is out of date",
         "ready": "has not finished installing",
         "keyless": "The private key of the ACME account",
         "account": "account.json is damaged",
@@ -248,7 +248,7 @@ def badly_served_certificates(host, nginx):
     phrases |= {f"old.{ZONE}": "an older", f"proxy.{ZONE}": "which is overdue for renewal"}
     return phrases | {
         f"unmanaged.{ZONE}": "has expired. certbot will not renew",
-        f"left.{ZONE}": "no lego config file was found for it",
+        f"left.{ZONE}": "is not renewed by any lego config file",
     }
 
 

@@ -27,7 +27,7 @@ def live(host, name="site"):
 def test_status_warns_after_renewal_until_nginx_is_reloaded(lab, host, nginx):
     host.issue([f"*.{ZONE}"]).ends(0)
     server = nginx(("127.0.0.1:443", f"*.{ZONE}", *live(host, "lab")))
-    status(host, "--all").ends(0, "this host serves the certificate on port 443", "0 warnings")
+    status(host, "--all").ends(0, "This host serves the certificate on port 443.", "0 warnings")
     lab.time_passes()
     host.renew().ends(0)
     status(host, "-q").ends(0, "still serves an older certificate", "reload hook", "1 warning")

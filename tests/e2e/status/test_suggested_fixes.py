@@ -240,8 +240,8 @@ def test_two_renewal_files_for_one_live_directory_count_as_one_certificate(lab, 
     [
         (
             write("etc/renewal/site.conf", "["),
-            "etc/renewal/lab.conf, so the damaged file is not needed. "
-            "To disable the damaged file, run:",
+            "etc/renewal/lab.conf. If that file has the correct settings, "
+            "disable the damaged file with:",
         ),
         (
             replace_symlinks_with_files,
