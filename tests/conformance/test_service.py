@@ -69,7 +69,7 @@ def test_record_below_wildcard_is_served_and_its_effect_on_parent_is_reported(se
     report("Does a record below a name stop the wildcard from answering for that name?", hidden)
 
 
-def test_wildcard_txt_value_answers_for_challenge_name_and_host_still_resolves(service):
+def test_challenge_under_wildcard_is_served_and_use_of_wildcard_is_reported(service):
     assert service.create(f"*.{service.label}", "user text").ok
     service.await_values(service.name("app"), {"user text"})
     challenge = Challenge(service.name("_acme-challenge.app"), secrets.token_urlsafe(32))

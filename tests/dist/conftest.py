@@ -181,7 +181,8 @@ class Machine:
 
     def follow_login_line(self, job, status):
         """Run the command that the login alert for a job suggests, and return its output."""
-        command = re.search(f"{job} needs attention.*: (freens-report .*)", self.log_in())[1]
+        pattern = rf"{job} needs attention\. As root, run: (freens-report .*)"
+        command = re.search(pattern, self.log_in())[1]
         return " ".join(self.shell(command.strip(), status).split())
 
 

@@ -317,8 +317,8 @@ def test_haproxy_serves_the_renewed_certificate_and_a_failed_reload_is_reported(
     assert "reload" not in machine.shell("freens-acme status -q")
 
 
-def test_alert_is_cleared_by_a_fix_by_ignoring_or_by_removing_the_site(lab, boot):
-    """Finally uninstall the project, and check that the API key is no longer on the disk."""
+def test_alert_is_cleared_by_a_fix_by_ignoring_or_by_uninstalling(lab, boot):
+    """Removing the last site causes a new alert. The last step also deletes the API key."""
     machine = with_certificate(boot(is_installed=True))
     machine.follow("README.md", "Serve it")
     lab.api.key = f"{KEY}2"
@@ -370,7 +370,7 @@ def test_certbot_and_lego_move_to_a_ca_that_requires_eab(lab, boot, tmp_path):
     other.stop()
 
 
-def test_single_file_renews_by_timer_and_cron_and_keeps_file_owners(lab, boot, tmp_path):
+def test_single_file_renews_under_systemd_and_cron_and_keeps_file_owners(lab, boot, tmp_path):
     machine = boot()
     machine.follow(INSTALL, "Single file", "Store the key")
     machine.shell("! python3 -c 'import requests' 2>/dev/null")

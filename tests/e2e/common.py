@@ -17,6 +17,8 @@ NAME = f"_acme-challenge.{ZONE}"
 VALUE = "LoqXcYV8q5ONbJQxbmR7SCTNo3tiAXDfowyjxAjEuX0"
 OTHER = "-" + "b" * 42
 STORED = f"{ZONE}: _acme-challenge TXT {VALUE}"
+# Every message about waiting for the CA's DNS cache has these words.
+CACHE_WAIT = "the CA may"
 NO_WAIT = {"FREENS_PROPAGATION_TIMEOUT": "0"}
 APEX_AND_WILDCARD = [ZONE, f"*.{ZONE}"]
 

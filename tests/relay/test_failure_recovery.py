@@ -299,7 +299,7 @@ def test_cleanup_works_for_a_name_granted_with_two_cname_targets(lab, stopped_re
     assert (len(lab.api.calls("POST")), lab.account.txt()) == (1, [])
 
 
-def test_serve_accepts_each_listener_option_twice(stopped_relay):
+def test_serve_accepts_the_dns_and_http_options_twice(stopped_relay):
     stopped_relay.grant("web1", ZONE)
     stopped_relay.start(flags=["--dns=127.0.0.1:5301", "--http=127.0.0.1:8081"])
     for address, port in [("127.0.0.1", 5301), (network.RELAY, DNS_PORT)]:

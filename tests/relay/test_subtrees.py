@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ..e2e.common import VALUE, digests, hook, names_written, plugin
+from ..e2e.common import CACHE_WAIT, VALUE, digests, hook, names_written, plugin
 from ..lab import network
 from ..lab.account import NEVER
 from ..lab.api import KEY, NO_RETRY_SOON
@@ -39,7 +39,9 @@ def test_new_subdomains_get_certificates_and_keep_resolving(lab, host, relay, cl
         if client in (plugin, hook):
             relay.credentials("web1")
             output = client(host, domains)
-            assert ("will stop" in output, "may have cached" in output) == (False, False)
+            assert "will stop" not in output
+            assert "no longer resolves" not in output
+            assert CACHE_WAIT not in output
         else:
             client(relay, host, domains)
     assert (names_written(lab), lab.account.txt()) == (["*.preview"] * 2, [])
@@ -61,7 +63,7 @@ def test_name_under_an_ungranted_wildcard_works_after_the_suggested_commands(
     reply = relay.httpreq("web2", "present", {"fqdn": at(app), "value": VALUE})
     assert (reply.status_code, "freens-acme set" in reply.text) == (403, True)
     relay.credentials("web2")
-    host.command("freens-acme", "check", "--no-probe", app).ends(1, f"would stop {app}")
+    host.command("freens-acme", "check", "--no-probe", app).ends(1, f"because it would stop {app}")
     assert lab.api.calls("POST") == []
 
     commands = [line for line in printed.splitlines() if line.startswith("  freens-acme set")]
@@ -70,7 +72,9 @@ def test_name_under_an_ungranted_wildcard_works_after_the_suggested_commands(
     env = {"PATH": BIN, "FREENS_API_KEY": KEY}
     host.start("/bin/sh", "-ec", "\n".join(commands[:2]), env=env).ends(0)
     with visitor(app):
-        assert "from resolving" not in plugin(host, [app])
+        output = plugin(host, [app])
+    assert "from resolving" not in output
+    assert "no longer resolves" not in output
     assert lab.account.txt() == []
 
 
@@ -114,7 +118,7 @@ def test_cname_from_another_zone_blocks_writing_at_the_wildcard(lab, host, relay
     relay.start()
     assert not relay.change("httpreq", "web1", True, at(PR), VALUE)
     relay.credentials("web1")
-    host.command("freens-acme", "check", "--no-probe", PR).ends(1, f"would stop {PR}")
+    host.command("freens-acme", "check", "--no-probe", PR).ends(1, f"because it would stop {PR}")
     lab.account.add(ZONE, f"lb.preview A {ADDRESS}")
     assert relay.change("httpreq", "web1", True, at(PR), VALUE)
     assert names_written(lab) == ["*.preview"]
@@ -131,7 +135,7 @@ def test_no_host_may_write_at_the_target_of_a_wildcard_cname(lab, host, relay, g
     assert f"The TXT record would stop {app} from resolving" in reply.text
     assert not relay.change("rfc2136", "web2", True, f"a.{ZONE}", VALUE)
     relay.credentials("web2")
-    host.present(at(app), VALUE).ends(1, f"would stop {app}")
+    host.present(at(app), VALUE).ends(1, f"because it would stop {app}")
     assert lab.api.calls("POST") == []
 
 

@@ -48,6 +48,9 @@ def test_credentials_file_sets_each_setting(load):
         dns_freens_ttl = 86400
         dns_freens_propagation_timeout = 0
         dns_freens_http_timeout = 5
+        dns_freens_min_wait = 7
+        dns_freens_retry_timeout = 9
+        dns_freens_allow_hiding = yes
         dns_freens_nameservers = A.freens.ru., 192.0.2.1:5353,[2001:db8::1]:54
         dns_freens_resolvers = 2001:db8::2, 192.0.2.2
         """
@@ -55,6 +58,7 @@ def test_credentials_file_sets_each_setting(load):
     assert (settings.api_key, str(settings.zone)) == (KEY, "dev.example.com.")
     assert settings.api_url == "https://api.example.net:8443/v1"
     assert (settings.ttl, settings.propagation_timeout, settings.http_timeout) == (86400, 0, 5)
+    assert (settings.min_wait, settings.retry_timeout, settings.allow_hiding) == (7, 9, True)
     assert settings.nameservers == (("a.freens.ru", 53), ("192.0.2.1", 5353), ("2001:db8::1", 54))
     assert settings.resolvers == (Endpoint("2001:db8::2"), Endpoint("192.0.2.2"))
 

@@ -82,8 +82,8 @@ def test_all_challenges_at_a_wildcard_are_refused_if_it_is_full_or_a_cname(recor
 def test_value_that_is_not_a_dns_01_digest_is_refused_at_a_wildcard():
     [refusal] = wildcard_refusals({place("%.app", ["* A 1"]): ["v=spf1"]}).values()
     assert refusal.problem.endswith(
-        "(43 base64url characters) are allowed there, and the requested TXT value has a different "
-        "format."
+        "only dns-01 digests (43 base64url characters) are allowed there, and the requested TXT "
+        "value has a different format."
     )
 
 

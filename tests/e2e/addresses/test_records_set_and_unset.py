@@ -293,6 +293,7 @@ def test_set_commands_in_wildcard_error_are_safe_to_paste_and_fix_the_error(lab,
     for each in (f"app.{ZONE}", f"below.app.{ZONE}"):
         assert (served_addresses(each), served_addresses(each, "AAAA")) == (OLD, ["2001:db8::1"])
     assert "warning" not in host.present(name, VALUE).ends(0)
+    assert f"{ZONE}: _acme-challenge.app TXT {VALUE}" in lab.account.txt()
 
 
 def stored(lab):

@@ -183,20 +183,24 @@ def _requires_auth_hints(host):
 
 @pytest.mark.usefixtures("_requires_auth_hints")
 @pytest.mark.parametrize(
-    ("limit", "lag", "hint"),
+    ("limit", "lag", "hints"),
     [
         (
             "180",
             0,
-            "the CA's cache to expire before each validation, set dns_freens_min_wait in /",
+            [
+                "incorrect TXT value, try again in a minute",
+                "the CA's cache to expire before each validation, set dns_freens_min_wait in /",
+            ],
         ),
-        ("0", NEVER, "timeout is 0. Raise the timeout with the certbot option --dns-freens-prop"),
+        ("0", NEVER, ["timeout is 0. Raise the timeout with the certbot option --dns-freens-prop"]),
     ],
 )
-def test_hint_after_failed_validation_depends_on_the_propagation_wait(lab, host, limit, lag, hint):
+def test_hint_after_failed_validation_depends_on_the_propagation_wait(lab, host, limit, lag, hints):
     network.ask(network.RESOLVER, NAME)  # This makes the CA's resolver cache a negative answer.
     lab.account.lag.update(a=lag, b=lag)
-    host.issue([ZONE], "--dns-freens-propagation-seconds", limit).ends(1, hint, "freens-acme check")
+    run = host.issue([ZONE], "--dns-freens-propagation-seconds", limit)
+    run.ends(1, *hints, "freens-acme check")
     assert lab.account.txt() == []
 
 

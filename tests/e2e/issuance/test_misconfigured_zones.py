@@ -17,6 +17,7 @@ def wrong_key(lab, host):
     return ZONE, [
         "rejected the API key (HTTP 401: invalid API key [hidden])",
         "Check that the configured API key matches the key in your FreeNS account",
+        "freens.ini, line 1: dns_freens_api_key",
     ]
 
 

@@ -106,7 +106,7 @@ def test_all_commands_use_the_final_target_of_the_wildcard_cname(lab, host, targ
     assert lab.account.contents() == before
 
 
-def test_sweep_keeps_records_at_the_target_and_each_printed_command_deletes_one(lab, host):
+def test_sweep_keeps_records_at_the_target_and_a_printed_command_deletes_only_one(lab, host):
     # The user's own token has exactly the same format as a challenge.
     point_wildcard(lab, ZONE, f"@ TXT {VALUE}")
     before = lab.account.contents()

@@ -15,7 +15,18 @@ from ...lab.account import NEVER
 from ...lab.daemons import Pebble
 from ...lab.visitors import ADDRESS, SERVERS, addresses, visitor
 from ...lab.world import ZONE
-from ..common import NO_WAIT, OTHER, VALUE, digests, hook, lego, names_written, plugin, solver
+from ..common import (
+    CACHE_WAIT,
+    NO_WAIT,
+    OTHER,
+    VALUE,
+    digests,
+    hook,
+    lego,
+    names_written,
+    plugin,
+    solver,
+)
 
 APP, SHOP = f"app.{ZONE}", f"shop.{ZONE}"
 AT_APP, AT_SHOP = f"_acme-challenge.{APP}", f"_acme-challenge.{SHOP}"
@@ -34,14 +45,15 @@ def test_hosts_under_a_wildcard_keep_resolving_during_issuance(lab, host, client
     with visitor(*hosts, f"below.{APP}", f"b.{ZONE}"):
         output = client(host, hosts)
     assert "will stop" not in output
-    assert "may have cached" not in output
+    assert "no longer resolves" not in output
+    assert CACHE_WAIT not in output
     assert (names_written(lab), lab.account.txt()) == (["*"] * 3, [])
 
 
 @pytest.mark.parametrize("client", [plugin, hook])
 def test_one_certificate_can_cover_a_host_its_wildcard_and_the_apex(lab, host, client):
     with visitor(APP):
-        assert "may have cached" not in client(host, [APP, f"*.{APP}", ZONE])
+        assert CACHE_WAIT not in client(host, [APP, f"*.{APP}", ZONE])
     assert sorted(names_written(lab)) == ["*", "*", "_acme-challenge"]
     assert lab.account.txt() == []
 
@@ -52,7 +64,7 @@ def test_renewing_one_certificate_does_not_delay_the_next(lab, host):
     lab.time_passes()
     lab.account.lag.update(a=5, b=5)
     run = host.certbot("renew", "--force-renewal", "--no-random-sleep-on-renew")
-    assert "may have cached" not in run.ends(0)
+    assert CACHE_WAIT not in run.ends(0)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +105,7 @@ def test_users_txt_records_at_the_wildcard_cause_no_wait_and_are_never_swept(lab
         lab.account.create(zone, name="*", type="TXT", content=text, ttl=3600)
     lab.time_passes()
     user_records = lab.account.txt()
-    assert "may have cached" not in host.present(AT_APP, VALUE, FREENS_TTL=600).ends(0)
+    assert CACHE_WAIT not in host.present(AT_APP, VALUE, FREENS_TTL=600).ends(0)
     host.command("freens-acme", "check", "--no-probe", APP).ends(0, "contains 1 challenge record,")
     host.command("freens-acme", "sweep", "--delete", "--grace=0").ends(0, f"Deleted *.{ZONE}.")
     assert lab.account.txt() == user_records
@@ -103,7 +115,7 @@ def test_present_waits_when_the_wildcard_has_a_value_from_another_run(lab, host)
     lab.account.add(ZONE, f"* TXT {OTHER}")
     lab.publish()
     host.present(AT_APP, VALUE, FREENS_PROPAGATION_TIMEOUT=8).ends(
-        0, "from another certificate request"
+        0, "from another certificate request", CACHE_WAIT
     )
 
 
@@ -201,7 +213,9 @@ def test_each_suggested_fix_for_a_wildcard_cname_works(lab, host, remedy):
             record.name = record.name.removesuffix(f".{ZONE}.")
     name = f"_acme-challenge.{ZONE}" if remedy == "wildcard certificate" else AT_APP
     env = {"FREENS_ALLOW_HIDING": "yes"} if remedy == "setting" else {}
-    assert ("will stop" in host.present(name, VALUE, **env).ends(0)) == (remedy == "setting")
+    output = host.present(name, VALUE, **env).ends(0)
+    assert ("will stop" in output) == (remedy == "setting")
+    assert "no longer resolves" not in output
 
 
 def test_an_order_over_the_limit_is_refused_and_64_values_fit_in_an_answer(lab, host):
@@ -241,7 +255,7 @@ def test_servers_that_cache_whole_answers_only_delay_the_next_certificate(lab, h
     lab.account.lag.update(a=0.5, b=0.5)
     with visitor(APP, SHOP):
         for name in (APP, SHOP):
-            assert "may have cached" not in host.issue([name], "--cert-name", name).ends(0)
+            assert CACHE_WAIT not in host.issue([name], "--cert-name", name).ends(0)
     assert names_written(lab) == ["*", "*"]
 
 

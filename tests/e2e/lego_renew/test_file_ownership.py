@@ -107,9 +107,8 @@ def test_reuse_key_keeps_key_or_refuses_to_order(lab, host):
 @pytest.mark.parametrize("line", ["unset LEGO_PATH", "LEGO_PATH='~/x'", "LEGO_PATH=/proc/x"])
 def test_status_creates_no_directory_when_it_runs_lego_help(host, line):
     configure(host, ZONE, f"LEGO_FLAGS=--reuse-key\n{line}")
-    assert "does not support the flag" not in status(host, "-q", HOME=host.directory).ends(
-        1, "No such file"
-    )
+    output = status(host, "-q", HOME=host.directory).ends(1, "No such file")
+    assert "does not support the flag" not in " ".join(output.split())
     assert [path for path in host.directory.iterdir() if path.is_dir()] == []
 
 

@@ -89,7 +89,10 @@ def test_staging_certificate_replaces_production_certificate_only_with_force(
     real = host.lego_certificate.read_bytes()
     lab.time_passes()
     renew(host).ends(
-        1, "lego.conf: lego-renew will not replace the production certificate", "--force"
+        1,
+        "lego.conf: lego-renew will not replace the production certificate",
+        f"for {ZONE} with a staging certificate",
+        "--force",
     )
     assert (host.lego_certificate.read_bytes(), reloads(host)) == (real, 1)
     assert [issues("--force"), issues()] == [True, False]

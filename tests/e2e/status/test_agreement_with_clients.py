@@ -1,6 +1,6 @@
-"""`status` fails exactly when the real client fails to renew.
+"""Compare `status` with the real clients when a certificate's files are damaged.
 
-Each test issues a certificate, damages its files in one way, and runs both `status` and the client.
+Most tests issue a certificate, damage its files in one way, and run both `status` and the client.
 """
 
 import os
@@ -169,7 +169,7 @@ def test_status_fails_exactly_when_certbot_hooks_cannot_renew(lab, host, kind):
     ],
     ids=["deploy hook", "post hook", "installer", "autorenew", "window", "key", "fullchain"],
 )
-def test_status_reports_problems_that_do_not_stop_a_forced_renewal(lab, host, damage, code, phrase):
+def test_status_reports_bad_hooks_options_and_key_files(lab, host, damage, code, phrase):
     issue_once(lab, host, by_plugin)
     option("pre_hook = true && cd /")(host.directory)
     damage(host.directory)
@@ -185,7 +185,7 @@ LEGO_DAMAGE = {
     "issuance record damaged": (write("lego/lego-renew/*.json", "\0\0\0"), None),
     "account": (write(f"{LEGO_ACCOUNT}/account.json", "{"), "account.json is damaged"),
     "account key": (write(f"{LEGO_ACCOUNT}/**/*.key", "junk"), ".key is damaged"),
-    "account key gone": (remove(f"{LEGO_ACCOUNT}/**/*.key"), "The private key of the ACME account"),
+    "account key gone": (remove(f"{LEGO_ACCOUNT}/**/*.key"), "/lab@example.com is missing"),
     "lego gone": (setting("LEGO=/none"), "Cannot run /none"),
     "script gone": (setting("EXEC_PATH=/none"), "script /none was not found or is not executable"),
     "conf": (setting("LEGO_FLAGS=$UNSET"), "The shell cannot read"),

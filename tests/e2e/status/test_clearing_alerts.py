@@ -162,7 +162,7 @@ def damaged_lego_certificates(host):
         "reload": "has not succeeded since",
         "copy": ".crt. That file or its private key is out of date",
         "ready": "has not finished installing",
-        "keyless": "The private key of the ACME account",
+        "keyless": "/keyless is missing",
         "account": "account.json is damaged",
     }
     return {names[label]: phrase for label, phrase in phrases.items()}
@@ -256,7 +256,8 @@ def assert_ignoring_clears_alerts(host, phrases, *, has_hint, **env):
     """Check that exactly the expected certificates have alerts, and that ignoring them clears all.
 
     `phrases` maps each certificate's name to text that its alerts must contain. `has_hint` says
-    whether `status` must suggest an `ignore` line.
+    whether `status` must suggest an `ignore` line. Notices count as alerts here, although
+    `status -q` does not print them.
     """
     report = daily_check(host, "--json", **env)
     report.wait()
@@ -266,6 +267,7 @@ def assert_ignoring_clears_alerts(host, phrases, *, has_hint, **env):
             alerts[each["name"]] = f"{alerts.get(each['name'])} {each['message']} {each['fix']}"
     assert alerts.keys() == phrases.keys()
     assert {name: text for name, text in alerts.items() if phrases[name] not in text} == {}
+    assert "do not serve" not in alerts.get("z8.example.com", "")  # That zone is only inactive.
     assert ("ignore = " in daily_check(host, "-q", **env).ends(report.returncode)) == has_hint
     ini = host.directory / "freens/status.ini"
     served = ini.read_text() if ini.exists() else ""
@@ -334,6 +336,7 @@ def test_suggested_commands_delete_lego_staging_certificate(host):
     conf = write_lego_config(host, "trial", ZONE, "LEGO_SERVER=https://staging.example.net/dir")
     store(host, ZONE, [ZONE])
     file(host, ".json").write_text('{"certUrl": "https://staging.example.net/1"}')
-    follow(host, daily_check(host, "-q").ends(0, "Browsers do not trust"), deleting=True)
+    output = daily_check(host, "-q").ends(0, "Browsers do not trust", f"ignore = {conf}")
+    follow(host, output, deleting=True)
     assert (conf.exists(), list(host.directory.glob("lego/certificates/*"))) == (False, [])
     assert daily_check(host, "-q").ends(0) == ""

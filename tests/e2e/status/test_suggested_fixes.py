@@ -197,7 +197,7 @@ def test_status_reports_duplicate_config_file_and_suggested_command_disables_it(
     configure(host, ZONE)
     store(host, ZONE, [ZONE])
     output = lego_status(host, "-q", "--lego-conf", copy).ends(1, "lego-renew skips")
-    assert "lego-renew" not in " ".join(commands_in(output)[False])
+    assert output.count("lego-renew") == 1  # Running lego-renew would not help, so is not advised.
     follow(host, output)
     assert (copy.exists(), lego_status(host, "-q").ends(0)) == (False, "")
 
@@ -306,7 +306,7 @@ def test_suggested_command_replaces_staging_certificate_from_production_ca(lab, 
     assert (status(host, "-q", **env).ends(0), lab.ca.orders()) == ("", 2)
 
 
-def test_status_as_root_accepts_hook_with_any_execute_bit(host):
+def test_status_as_root_accepts_hook_with_only_the_group_execute_bit(host):
     hook = host.write_secret("hook", "#!/bin/sh\n")
     hook.chmod(0o654)  # The lab has only one user, so remove the owner's execute bit.
     add(host, options=f"authenticator = dns-freens\nrenew_hook = {hook}")
@@ -317,7 +317,8 @@ def test_status_as_root_accepts_hook_with_any_execute_bit(host):
 
 def test_status_links_to_moving_in_when_no_certificate_uses_freens(host):
     add(host, options="authenticator = webroot")
-    assert "--certbot-dir" not in status(host).ends(1, "docs/moving-in.md")
+    output = status(host).ends(1, "docs/moving-in.md")
+    assert "Request a certificate" not in " ".join(output.split())
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,8 @@ CERTBOT_ROWS = {
     "CAA": (forbid_the_ca, "does not let letsencrypt.org"),
     "renewal file lost": (
         lose_the_renewal_file,
-        "live/lab is overdue for renewal. certbot will not renew this certificate",
+        "live/lab is overdue for renewal. certbot will not renew this certificate, because it has "
+        "no renewal configuration file",
     ),
     "renewal directory lost": (
         in_host_directory(remove("etc/renewal")),
@@ -129,7 +130,7 @@ def change_main_domain(lab, host):
     configure(host, f"www.{ZONE} {ZONE}")
 
 
-def export_pfx_with_another_password(lab, host):
+def export_pfx_with_openssl(lab, host):
     configure(host, ZONE, "LEGO_FLAGS='--pfx --pfx.format=RC2'")
     export_pfx(host, "changeit")
 
@@ -147,7 +148,7 @@ def move_to_other_names(lab, host):
 REUSE_KEY = setting("LEGO_FLAGS=--reuse-key")
 LEGO_ROWS = {
     "healthy": (in_host_directory(both()), RENEWED),
-    ".pfx with another password": (export_pfx_with_another_password, RENEWED),
+    ".pfx exported with openssl": (export_pfx_with_openssl, RENEWED),
     "files from another config file": (change_main_domain, f"/{ZONE}.crt is overdue"),
     "no .json": (in_host_directory(both(REUSE_KEY, remove("lego/c*/*.json"))), RENEWED),
     "lego 5's flag": (in_host_directory(setting("LEGO_FLAGS='--renew-days 25'")), RENEWED),
