@@ -253,6 +253,16 @@ def test_cname_never_lets_a_host_validate_a_name_outside_its_grant(
     assert lab.account.txt() == []
 
 
+@pytest.mark.parametrize("alias", [at("www"), "*.www"])
+def test_logged_grant_command_allows_a_name_that_another_domain_points_to(lab, relay, alias):
+    lab.account.add(ZONE, f"{alias} CNAME {at(PR)}", f"pr-1.preview A {ADDRESS}")
+    lab.publish()
+    assert not relay.change("httpreq", "web1", True, at(PR), VALUE)
+    relay.process.await_output(f"to accept this risk, run `freens-acme grant web1 {PR} --add`")
+    relay.command("grant", "web1", PR, "--add").ends(0, "can also get certificates for")
+    assert relay.change("httpreq", "web1", True, at(PR), VALUE)
+
+
 def test_random_requests_never_validate_a_name_outside_the_grant(lab, relay):
     """Check each result by querying the lab's authoritative name server, as a CA would."""
     lab.registrar["example.com."] += [f"_acme-challenge CNAME {at('far.lab')}.{ZONE}."]

@@ -31,3 +31,14 @@ def test_failed_post_raises_the_matching_error_type(status, body, error_type):
     with pytest.raises(errors.ApiError) as caught:
         check_response("POST", "/", Response(status, {}, content), SETTINGS)
     assert caught.type is error_type
+
+
+@pytest.mark.parametrize(
+    ("remedy", "lines"),
+    [
+        ("Choose one: (1) First. (2) Second.", ["Choose one:", "(1) First.", "(2) Second."]),
+        ("Correct /etc/key (1) copy.ini.", ["Correct /etc/key (1) copy.ini."]),
+    ],
+)
+def test_advice_is_split_at_numbered_items_but_not_inside_a_file_name(remedy, lines):
+    assert errors.Diagnosis("Problem.", remedy).remedy_lines == lines

@@ -374,3 +374,15 @@ def test_check_suggests_only_the_alias_for_a_host_with_its_own_address(lab, host
     lab.registrar["example.com."] += ["* A 192.0.2.7", "shop A 192.0.2.7"]
     lab.publish()
     assert len(check(host, "shop.example.com", 1)[0]["records"]) == 1
+
+
+def test_longest_alias_advice_is_not_cut_off_for_a_long_domain_name(lab, host):
+    """The advice has all four steps, because there is a wildcard and no delegated FreeNS zone."""
+    domain = f"{'a' * 50}.{'b' * 50}.example.com"
+    lab.registrar["example.com."] += ["* A 192.0.2.7"]
+    lab.account.zones.clear()
+    lab.publish()
+    fix = check(host, domain, 1)[0]["fix"]
+    assert f"(1) At the DNS provider of {domain}, add the first 4 records below." in fix
+    assert "(4) " in fix
+    assert fix.endswith("where the TXT record will be created.")

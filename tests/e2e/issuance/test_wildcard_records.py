@@ -14,7 +14,7 @@ from ...lab import network
 from ...lab.account import NEVER
 from ...lab.daemons import Pebble
 from ...lab.visitors import ADDRESS, SERVERS, addresses, visitor
-from ...lab.world import ZONE
+from ...lab.world import FREENS, ZONE
 from ..common import (
     CACHE_WAIT,
     NO_WAIT,
@@ -117,6 +117,14 @@ def test_present_waits_when_the_wildcard_has_a_value_from_another_run(lab, host)
     host.present(AT_APP, VALUE, FREENS_PROPAGATION_TIMEOUT=8).ends(
         0, "from another certificate request", CACHE_WAIT
     )
+
+
+def test_timeout_at_a_wildcard_in_a_mixed_delegation_lists_the_ns_records(lab, host):
+    lab.move_to_old_provider(ZONE, also=FREENS)
+    lab.account.lag.update(a=NEVER, b=NEVER)
+    lab.publish()
+    run = host.present(AT_APP, VALUE, FREENS_PROPAGATION_TIMEOUT=2)
+    run.ends(1, f"so that only these remain: {ZONE}. NS a.freens.ru. {ZONE}. NS b.freens.ru.")
 
 
 def make_the_wildcard_a_cname(lab):
@@ -265,6 +273,10 @@ def test_leftover_that_takes_a_host_offline_is_reported_and_sweep_fixes_it(lab, 
     phrases = [f"{APP} no longer resolves", f"freens-acme sweep --delete {ZONE}"]
     host.issue([APP], "-q").ends(0, *phrases)
     host.command("freens-acme", "status", "-q", "--certbot-dir=etc").ends(0, *phrases)
+    check = ["freens-acme", "check", "--no-probe", "--credentials", host.credentials, APP]
+    output = host.command(*check).ends(0, *phrases)
+    sweeps = {line.strip() for line in output.splitlines() if "freens-acme sweep" in line}
+    assert sweeps == {f"freens-acme sweep --delete {ZONE} --credentials {host.credentials}"}
     host.command("freens-acme", "sweep", "--delete", ZONE, "--grace=0").ends(0)
     lab.time_passes()
     assert addresses(network.RESOLVER, APP) == [ADDRESS]

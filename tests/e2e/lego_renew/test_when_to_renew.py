@@ -21,6 +21,7 @@ from ...lab.lego_renew import (
     renew,
     run_lego_manually,
     status,
+    store,
     wrapper,
 )
 from ...lab.world import ZONE
@@ -293,3 +294,9 @@ def test_early_renewal_requested_by_ca_is_made_and_its_failure_is_reported(lab, 
     renew(host).ends(1, "urn:ietf:params:acme:error", "lego failed")
     key.write_bytes(good)
     assert [issues(), issues(), reloads(host)] == [True, False, reloaded + 1]
+
+
+def test_refusal_to_drop_many_domains_explains_the_force_command(host):
+    store(host, ZONE, [ZONE, *(f"customer{number}.{ZONE}" for number in range(99))])
+    configure(host, ZONE)
+    renew(host).ends(1, "Or, to renew with fewer domains, run: lego-renew --force lego.conf")

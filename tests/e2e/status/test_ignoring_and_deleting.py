@@ -14,6 +14,7 @@ from ..common import (
     status,
     store_certbot_certificate,
     store_lego_certificate,
+    write_lego_config,
     write_status_ini,
 )
 
@@ -109,6 +110,12 @@ def test_status_does_not_suggest_deleting_a_certificate_that_is_still_needed(lab
     else:
         add(host, names=[ABANDONED_ZONE, ZONE])
     assert commands_in(status(host, "-q").ends(1))[True] == []
+
+
+def test_status_does_not_suggest_deleting_a_certificate_that_was_never_issued(host):
+    write_lego_config(host, "typo", "typo.example.com")
+    output = daily_check(host, "-q").ends(1, "is not in any zone")
+    assert commands_in(output)[True] == []
 
 
 def test_served_certificate_of_abandoned_domain_gets_advice_but_no_delete_command(host, nginx):

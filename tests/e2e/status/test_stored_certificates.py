@@ -126,6 +126,23 @@ def test_status_reports_damaged_file_and_checks_other_certificates(host, file, c
     )
 
 
+def test_unreadable_chain_of_unmanaged_certificate_does_not_stop_other_checks(host):
+    """OpenSSL loads a "TRUSTED CERTIFICATE" file, but the cryptography package does not."""
+    add(host, "copy").unlink()
+    fullchain = host.directory / "etc/live/copy/fullchain.pem"
+    fullchain.write_text(fullchain.read_text().replace(" CERTIFICATE", " TRUSTED CERTIFICATE"))
+    add(host)
+    status(host).ends(0, 'ok Certificate "site"', "2 certificates: 0 failures")
+
+
+def test_unreadable_directory_in_live_does_not_stop_other_checks(host):
+    add(host)
+    link = host.directory / "etc/live/unreadable"
+    link.symlink_to("a" * 300)  # This name is too long for the file system.
+    status(host).ends(0, 'ok Certificate "site"', "1 certificate: 0 failures")
+    link.unlink()  # The search for leaked secrets, which runs after each test, cannot read it.
+
+
 def test_status_fails_when_there_is_nothing_to_monitor(host):
     status(host, "-q").ends(1, "Cannot read etc/renewal")
     add(host, options="authenticator = webroot")
