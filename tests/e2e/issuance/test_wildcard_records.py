@@ -123,8 +123,9 @@ def test_timeout_at_a_wildcard_in_a_mixed_delegation_lists_the_ns_records(lab, h
     lab.move_to_old_provider(ZONE, also=FREENS)
     lab.account.lag.update(a=NEVER, b=NEVER)
     lab.publish()
-    run = host.present(AT_APP, VALUE, FREENS_PROPAGATION_TIMEOUT=2)
-    run.ends(1, f"so that only these remain: {ZONE}. NS a.freens.ru. {ZONE}. NS b.freens.ru.")
+    output = host.present(AT_APP, VALUE, FREENS_PROPAGATION_TIMEOUT=2).ends(1)
+    error = output.partition("error: After 2 s")[2]  # An earlier warning lists the records too.
+    assert f"only these remain:\n  {ZONE}. NS a.freens.ru.\n  {ZONE}. NS b.freens.ru." in error
 
 
 def make_the_wildcard_a_cname(lab):
@@ -205,7 +206,7 @@ def test_every_client_fails_when_the_wildcard_is_a_cname_out_of_the_account(lab,
     make_the_wildcard_a_cname(lab)
     run = getattr(host, client)(APP if client == "lego" else [APP])
     run.ends(
-        1, f"would stop {APP}", f"*.{ZONE} would cover", SETTING, f"{APP}. CNAME lb.example.net."
+        1, f"would stop {APP}", f"*.{ZONE} covers your domain", SETTING, f"{APP}. CNAME lb.example.net."
     )
     assert lab.api.calls("POST") == []
 
