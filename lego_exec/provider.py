@@ -127,7 +127,7 @@ def _present(settings: Settings, challenges: list[Challenge], earlier_names: lis
             f"lego followed a CNAME record to {challenges[0].name.rstrip('.')}, but the TXT record "
             f"cannot be created there. {found.problem}",
             "If lego followed a wildcard CNAME by mistake, set LEGO_DISABLE_CNAME_SUPPORT=true. "
-            f"If the CNAME record is intended, do the following instead. {found.remedy}",
+            f"Otherwise: {found.remedy}",
             found.records,
         ) from None
 

@@ -313,9 +313,8 @@ def key_remedy(settings: Settings) -> str:
     remedy = "Check that the configured API key matches the key in your FreeNS account."
     if settings.api_url != Settings.api_url:
         remedy = (
-            "If you use a relay, the API key must be the secret that `freens-acme grant` or "
-            "`freens-acme rotate` printed for this host. Otherwise, it must match the key in your "
-            "FreeNS account."
+            "For a relay, the API key must be the secret that `freens-acme grant` or `freens-acme "
+            "rotate` printed for this host. For FreeNS itself, it must be your account's API key."
         )
     source = settings.key_source.removeprefix("The content of ")
     remedy += f" The API key was read from {source}."

@@ -239,8 +239,8 @@ def _warn_about_overlaps(grant: Grant, other: Grant) -> None:
             if names := ", ".join(_names_within(inner, base)):
                 logger.warning(
                     f"The grants of hosts {outer.host} and {inner.host} overlap. Host {outer.host} "
-                    f"is granted {show(base)} and all its subdomains. That includes the names "
-                    f"that host {inner.host} uses to validate {names}."
+                    f"is granted {show(base)} and all its subdomains. Host {inner.host} is "
+                    f"granted {names}."
                 )
         # dns-01 validates example.com and *.example.com with the same TXT record.
         bases = {chain[0].parent() for chain in outer.chains}
@@ -285,8 +285,8 @@ def _warn_about_refusals(
                     f"Host {grant.host} can also get certificates for {domains_of(alias)}, which "
                     f"you did not grant. This is because {show(alias)} is an alias (CNAME) of "
                     f"{show(chain[-1])}, where {grant.host} can write TXT records. To prevent "
-                    "this, point that CNAME at another name. Do the same for any other domain "
-                    "whose CNAME has that target."
+                    "this, change the target of that CNAME record, and of any other CNAME record "
+                    "that has the same target."
                 )
 
 

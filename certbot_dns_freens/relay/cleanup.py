@@ -102,7 +102,7 @@ class RecordCleaner:
                     "has expired" if has_expired else "is no longer allowed by the host's grant"
                 )
                 logger.info(
-                    "Removed a record of host %s, because the record %s: %s",
+                    "Removed a record that host %s had created, because the record %s: %s",
                     owned.host,
                     reason,
                     owned.line,

@@ -129,8 +129,9 @@ def decide(
     if reason := _wildcard_refusal_reason(wildcard, values, grant, zone, snapshot):
         # A host prints only the start of the reason, so the commands to run go to the log.
         raise forbidden(
-            f"The TXT record would stop {show(conflict.hosts[0])} from resolving. Give that name "
-            "its own addresses with `freens-acme set`. See the relay's log.",
+            f"The TXT record would stop {show(conflict.hosts[0])} from resolving through a "
+            "wildcard. Give that name its own addresses with `freens-acme set`. See the relay's "
+            "log.",
             request.name,
             str(explain_wildcard_refusal(conflict, wildcard, reason)),
         )
@@ -307,7 +308,7 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
         )
         log_message = (
             f"The requested name is a CNAME to {show(target)}, where the host is not allowed to "
-            "write TXT records. Granting a domain also grants its CNAME target, so run "
+            "write TXT records. To add that CNAME target to the host's grant, run "
             f"`{_grant_command(grant, request.name.parent())}`."
         )
         raise forbidden(reason, request.name, log_message)
@@ -319,7 +320,8 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
         log_message = (
             f"The TXT record would also let the host get certificates for {domains_of(alias)}, "
             f"which the host's grant does not allow. The cause is the CNAME chain {show(alias)} "
-            f"-> {show(target)}. Point that CNAME at another name. Or, to accept this risk, run "
+            f"-> {show(target)}. Point that CNAME at another name. Or, to accept this risk, "
+            "grant the requested domain explicitly with "
             f"`{_grant_command(grant, request.name.parent())}`."
         )
         raise forbidden(reason, request.name, log_message)

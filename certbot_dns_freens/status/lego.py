@@ -119,7 +119,10 @@ def _explain_unmanaged(path: Path, certificate: Certificate) -> Diagnosis:
 
     `path` is the certificate's file. The message also tells the user how to fix the problem.
     """
-    problem = "This certificate is not renewed by any lego config file that `status` has read."
+    problem = (
+        "It may never be renewed, because none of the lego config files that were checked is for "
+        "this certificate."
+    )
     names = sorted(map(show, certificate.names), key=lambda name: stem_of(name) != path.stem)
     if path.stem not in map(stem_of, names):  # A new config file would write to other paths.
         remedy = (
@@ -288,9 +291,9 @@ def _check_next_run(
         )
     if copies := outdated_copies(stored, order):
         problem = (
-            "The first domain in DOMAINS has changed, so this certificate has a new file name. A "
-            f"server might still read the old file, {copies[0]}. That file or its private key is "
-            "out of date."
+            "The first domain in DOMAINS has changed, so this certificate has new file names. A "
+            f"server might still read the old files. The old file {copies[0]} or its private key "
+            "is out of date."
         )
         remedy = "To copy the current certificate and key to the old files, run:"
         collector.add(warning("renewal", problem, remedy, commands=renew_commands))

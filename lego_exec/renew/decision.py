@@ -127,7 +127,7 @@ def outdated_copies(stored: StoredCertificate, order: Order) -> list[Path]:
 
     lego names its files after the first domain in DOMAINS. If the user changes that domain, a
     server might still read the old file. So `lego-renew` keeps a copy of the current certificate
-    under the old file name, if the old certificate has a domain that is still in DOMAINS.
+    under the old file name, unless the user replaced all the domains at once.
 
     A copy is outdated if it holds a different certificate, or if its private key does not match.
 
@@ -254,16 +254,17 @@ def _why_key_cannot_be_reused(
     """
     if not stored.has_pair:
         return (
-            "To reuse a key, lego needs the certificate for that key, which is missing or damaged."
+            "lego can reuse a key only together with its certificate, but the certificate is "
+            "missing or damaged."
         )
     if others := [key for key in keys if not is_valid_key_pair(stored.file(".crt"), key)]:
         return f"The renewal would overwrite a different private key, {others[0]}."
     if key_type != stored.record.key_type:
-        return "The flag --key-type asks for a different type of key."
+        return "That key does not have the type that --key-type asks for."
     if LEGO_5_FLAG not in lego_flags and not account_directories(stored.conf):
         return (
-            "There is no ACME account for the configured EMAIL and CA. When lego 4 registers a "
-            "new account, it also creates a new key for the certificate."
+            "lego 4 cannot reuse a key when it registers a new ACME account. It has to register "
+            "one, because no account exists for the configured EMAIL and CA."
         )
     if (dropped := _dropped_names(stored)) and "--force-cert-domains" not in lego_flags:
         return (

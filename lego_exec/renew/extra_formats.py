@@ -97,9 +97,9 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
             continue
         if os.path.exists(path) and not has_key(path):
             plan.obstacles[path] = Obstacle(
-                f"{path} was not overwritten, because that could expose the private key. The "
-                "existing file holds no key, and such files are often world-readable. "
-                "lego-renew would keep the file's permissions when it adds the key.",
+                f"{path} was not overwritten, because the new contents would include the private "
+                "key. The existing file has no private key, so its permissions might let other "
+                "users read it.",
                 "Move or delete the existing file.",
             )
         elif name == "pfx" and pfx_obstacle:
@@ -152,7 +152,7 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
             problem = f"{path} is missing, although the config file asks for a .{name} file."
             other_fixes = [
                 "If your own script moves the file on purpose, run that script from RELOAD_HOOK. "
-                "A hook is allowed to move the file, so it is then no longer reported as missing."
+                "A missing file is not reported when RELOAD_HOOK is set."
             ]
         else:
             continue

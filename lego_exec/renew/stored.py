@@ -195,7 +195,7 @@ def _is_under_earlier_main_domain(
     "b.example.com a.example.com". Then `current` is b.example.com.crt, and the function returns
     True if `other` is a.example.com.crt.
 
-    If none of the old certificate's domains is still in DOMAINS, the config file now describes an
+    If the user has replaced all the domains in DOMAINS at once, the config file now describes an
     unrelated certificate, and the function returns False.
     """
     record = other.record

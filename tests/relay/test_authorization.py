@@ -75,8 +75,8 @@ def test_forbidden_changes_are_refused_and_never_reach_freens(lab, relay, protoc
     relay.command("revoke", "web2").ends(0)
     assert relay.change(protocol, "web2", True, SHOP, VALUE) is False
     relay.process.await_output(
-        "Removed a record of host web2, because the record is no longer allowed by the host's "
-        f'grant: {NAME}. TXT "{OTHER}"'
+        "Removed a record that host web2 had created, because the record is no longer allowed by "
+        f'the host\'s grant: {NAME}. TXT "{OTHER}"'
     )
     assert [request.method for request in writes(lab)] == ["DELETE"]
 

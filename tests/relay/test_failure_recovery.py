@@ -207,7 +207,8 @@ def test_records_expire_across_a_restart_and_other_records_are_kept(lab, stopped
     relay.start(flags=["--record-lifetime=8"])
     assert present(relay, OTHER).ok
     relay.process.await_output(
-        f'Removed a record of host web1, because the record has expired: end.{ZONE}. TXT "{VALUE}"'
+        "Removed a record that host web1 had created, because the record has expired: "
+        f'end.{ZONE}. TXT "{VALUE}"'
     )
     assert len(lab.account.txt()) == 2
     wait_until(lambda: lab.account.txt() == before, "the newer record to expire")

@@ -90,7 +90,7 @@ def test_allow_hiding_applies_only_when_it_is_set_on_the_relay(lab, host, stoppe
     stopped_relay.stop()
     stopped_relay.start(FREENS_API_KEY=KEY, FREENS_CREDENTIALS="", **allowed)
     host.present(at(f"app.{ZONE}"), VALUE).ends(0)
-    assert f"Those names depend on the wildcard *.{ZONE}" in stopped_relay.process.output
+    assert f"Those names resolve through the wildcard *.{ZONE}" in stopped_relay.process.output
     warning = (
         f"web1: Creating the TXT record {at('app')}.{ZONE} will stop app.{ZONE} and its subdomains"
     )
@@ -181,7 +181,7 @@ def test_record_listing_omits_the_address_records_in_a_subtree(lab, relay):
 def test_grant_and_revoke_explain_overlaps_and_invalid_subtrees(lab, relay):
     overlap = (
         "The grants of hosts {0} and {1} overlap. Host {0} is granted {3} and all its subdomains. "
-        "That includes the names that host {1} uses to validate {2}."
+        "Host {1} is granted {2}."
     )
     assert overlap.format("web1", "web2", PR, PREVIEW) in relay.grant("web2", PR)
     output = relay.grant("all", f"**.{ZONE}")
@@ -200,8 +200,8 @@ def test_overlap_warning_names_the_subtree_that_covers_each_domain(lab, relay):
     output = relay.grant("web3", f"**.one.{ZONE}", f"**.two.{ZONE}")
     for domain, base in [("a.one", "one"), ("b.two", "two")]:
         warning = (
-            f"Host web3 is granted {base}.{ZONE} and all its subdomains. That includes the names "
-            f"that host web2 uses to validate {domain}.{ZONE}."
+            f"Host web3 is granted {base}.{ZONE} and all its subdomains. "
+            f"Host web2 is granted {domain}.{ZONE}."
         )
         assert warning in output
 
@@ -258,7 +258,7 @@ def test_logged_grant_command_allows_a_name_that_another_domain_points_to(lab, r
     lab.account.add(ZONE, f"{alias} CNAME {at(PR)}", f"pr-1.preview A {ADDRESS}")
     lab.publish()
     assert not relay.change("httpreq", "web1", True, at(PR), VALUE)
-    relay.process.await_output(f"to accept this risk, run `freens-acme grant web1 {PR} --add`")
+    relay.process.await_output(f"domain explicitly with `freens-acme grant web1 {PR} --add`")
     relay.command("grant", "web1", PR, "--add").ends(0, "can also get certificates for")
     assert relay.change("httpreq", "web1", True, at(PR), VALUE)
 

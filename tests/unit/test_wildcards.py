@@ -91,9 +91,9 @@ def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
     conflict = place("%.a.b", ["* A 192.0.2.1"]).conflict
     problem, *fixes = str(explain_wildcard_refusal(conflict, conflict.wildcard, "")).split("\n")[:4]
     assert "would stop b.z.test and its subdomains from resolving" in problem
-    assert "from resolving. Those names depend on the wildcard *.z.test, " in problem
+    assert "from resolving. Those names resolve through the wildcard *.z.test. " in problem
     assert fixes[0].startswith("(1) If a certificate for *.z.test ")
-    assert fixes[1].startswith("(2) If you can accept that b.z.test stops resolving for up to")
+    assert fixes[1].startswith("(2) To accept an outage of b.z.test for up to")
     assert fixes[2].startswith("(3) Give b.z.test and its subdomains")
 
 
@@ -107,7 +107,8 @@ def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
         ),
         (
             "lb",
-            "wildcard *.z.test (RFC 4592). That wildcard is an alias (CNAME) of lb.z.test,",
+            "wildcard *.z.test (RFC 4592). That wildcard is a CNAME that sends the CA's query to "
+            "lb.z.test,",
             "lb.z.test (the wildcard's CNAME target)",
         ),
     ],
@@ -116,7 +117,7 @@ def test_messages_say_how_the_ca_finds_a_record_at_another_name(fallback_name, r
     conflict = place("%.app", ["* A 1"]).conflict
     assert route in describe_avoided_outage(conflict, name(fallback_name))
     assert explain_wildcard_refusal(conflict, name(fallback_name), "REASON").problem.endswith(
-        "wildcard *.z.test, which applies to them only while no record exists below app.z.test "
-        f"(RFC 4592). The automatic workaround would create the TXT record at {location}, but "
+        "wildcard *.z.test. A wildcard stops matching a name once a record is added below that "
+        f"name (RFC 4592). This tool normally creates the TXT record at {location} instead, but "
         "REASON."
     )

@@ -299,8 +299,8 @@ def _suggest_alias(facts: MisplacedName) -> Diagnosis:
         )
         records = delegation_records(target_zone)
     steps.append(
-        f"At the DNS provider of {domain}, {action}. It points to a name inside your FreeNS "
-        f"zone {show(target_zone)}, where the TXT record will be created."
+        f"At the DNS provider of {domain}, {action}. The new record points to a name inside your "
+        f"FreeNS zone {show(target_zone)}, where the TXT record will be created."
     )
     records.append(f"{source} CNAME {CHALLENGE_LABEL}.{domain}.{target_zone}")
     remedy = steps[0]

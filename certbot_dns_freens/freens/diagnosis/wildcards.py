@@ -48,8 +48,8 @@ def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str
     host = show(conflict.hosts[0])
     fixes = [
         f"If a certificate for {show(conflict.wildcard)} covers your domain, request that instead.",
-        f"If you can accept that {host} stops resolving for up to an hour at each renewal, set "
-        "`dns_freens_allow_hiding = yes` in the credentials file.",
+        f"To accept an outage of {host} for up to an hour at each renewal, set "
+        "`dns_freens_allow_hiding = yes` in the file with your FreeNS API key.",
         f"Give {host} and its subdomains their own copies of the wildcard's records:",
     ]
     remedy = f"{lead}Choose one of these fixes: {numbered(fixes)}"
@@ -131,7 +131,7 @@ def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> 
     """
     route = "That wildcard also answers the CA's query"
     if fallback_name != conflict.wildcard:
-        route = f"That wildcard is an alias (CNAME) of {show(fallback_name)}"
+        route = f"That wildcard is a CNAME that sends the CA's query to {show(fallback_name)}"
     return (
         f"The usual record, {show(conflict.name)}, would stop {show(conflict.hosts[0])} from "
         f"resolving through the wildcard {show(conflict.wildcard)} (RFC 4592). {route}, so the CA "
@@ -142,8 +142,8 @@ def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> 
 def _explain_cause(conflict: WildcardConflict) -> str:
     """Return a sentence that says why a challenge record would take a domain offline."""
     return (
-        f"Those names depend on the wildcard {show(conflict.wildcard)}, which applies to them only "
-        f"while no record exists below {show(conflict.hosts[0])} (RFC 4592)."
+        f"Those names resolve through the wildcard {show(conflict.wildcard)}. A wildcard stops "
+        "matching a name once a record is added below that name (RFC 4592)."
     )
 
 
@@ -159,6 +159,6 @@ def _explain_workaround(conflict: WildcardConflict, name: Name, outcome: str) ->
     problem = (
         f"The TXT record {show(conflict.name)} cannot be created, because it would stop "
         f"{show(conflict.hosts[0])} and its subdomains from resolving. {_explain_cause(conflict)} "
-        f"The automatic workaround would create the TXT record at {place}, but {outcome}"
+        f"This tool normally creates the TXT record at {place} instead, but {outcome}"
     )
     return explain_wildcard_failure(conflict, problem)

@@ -84,7 +84,13 @@ class Layout:
 
         For example, if `live/site/cert.pem` is a symlink to `archive/site/cert1.pem`, the result
         maps `archive/site` to a set that contains `live/site`.
+
+        Raise `PermissionError` if a directory in `live/` cannot be read.
         """
+        # `glob` silently skips such a directory, so an archive that it uses would seem unused.
+        for each in self.directory.glob("live/*"):
+            if each.is_dir() and not os.access(each, os.R_OK | os.X_OK):
+                raise PermissionError(each)
         directories = defaultdict(set)
         for link in self.directory.glob("live/*/*.pem"):
             directories[real_path(link).parent].add(real_path(link.parent))

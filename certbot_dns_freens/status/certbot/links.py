@@ -59,9 +59,9 @@ def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
         remedy = (
             f"The archive_dir setting in {lineage.path} is probably wrong, because another "
             f"certificate already uses {archive}. Set archive_dir to the directory that the "
-            f"symlinks in {cert.parent} point into. If there is no such directory, or there are no "
-            "symlinks, set archive_dir to the path of a new directory. Then run `freens-acme "
-            "status` again to see the next step."
+            f"symlinks in {cert.parent} point into. If you cannot find such a directory, set "
+            "archive_dir to the path of a new directory. Then run `freens-acme status` again to "
+            "see the next step."
         )
         yield failure("renewal", problem, remedy)
         return

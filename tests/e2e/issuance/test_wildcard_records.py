@@ -206,7 +206,11 @@ def test_every_client_fails_when_the_wildcard_is_a_cname_out_of_the_account(lab,
     make_the_wildcard_a_cname(lab)
     run = getattr(host, client)(APP if client == "lego" else [APP])
     run.ends(
-        1, f"would stop {APP}", f"*.{ZONE} covers your domain", SETTING, f"{APP}. CNAME lb.example.net."
+        1,
+        f"would stop {APP}",
+        f"*.{ZONE} covers your domain",
+        SETTING,
+        f"{APP}. CNAME lb.example.net.",
     )
     assert lab.api.calls("POST") == []
 

@@ -92,7 +92,7 @@ def misconfigured_lego_certificates(host):
         "default renewal window": "LEGO_FLAGS=--days=90",
         "key type differs": "LEGO_KEY_TYPE=rsa2048",
         "will not replace the production certificate": "LEGO_SERVER=https://staging.example.net/dir",
-        "that could expose the private key": "LEGO_PEM=true",
+        "the new contents would include the private key": "LEGO_PEM=true",
     }
     for number, line in enumerate(faults.values()):
         store_lego_certificate(host, f"l{number}.{ZONE}", 80, False)
@@ -160,7 +160,7 @@ def damaged_lego_certificates(host):
         "open": "Other users can read",
         "staple": "refuses to issue",
         "reload": "has not succeeded since",
-        "copy": ".crt. That file or its private key is out of date",
+        "copy": ".crt or its private key is out of date",
         "ready": "has not finished installing",
         "keyless": "/keyless is missing",
         "account": "account.json is damaged",
@@ -248,7 +248,7 @@ def badly_served_certificates(host, nginx):
     phrases |= {f"old.{ZONE}": "an older", f"proxy.{ZONE}": "which is overdue for renewal"}
     return phrases | {
         f"unmanaged.{ZONE}": "has expired. certbot will not renew",
-        f"left.{ZONE}": "is not renewed by any lego config file",
+        f"left.{ZONE}": "none of the lego config files that were checked is for this",
     }
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from ...lab import network
 from ...lab.certbot_directory import add
+from ...lab.host import BIN
 from ...lab.lego_renew import store
 from ...lab.stored import (
     commands_in,
@@ -122,6 +123,19 @@ def test_overdue_backup_raises_no_alert_while_renewed_certificate_is_served(host
     live = host.directory / "etc/live/site"
     nginx(("127.0.0.1:443", "_", live / "fullchain.pem", live / "privkey.pem"))
     assert daily_check(host, "-q").ends(0) == ""
+
+
+@pytest.mark.parametrize("mode", [0o000, 0o444, 0o111])
+def test_status_does_not_suggest_deleting_an_archive_that_an_unreadable_copy_uses(host, mode):
+    add(host)
+    add(host, "old", days=(90, 10)).unlink()
+    live = host.directory / "etc/live"
+    shutil.copytree(live / "old", live / "private", symlinks=True)
+    (live / "private").chmod(mode)
+    unprivileged = ["/usr/bin/setpriv", "--bounding-set=-dac_override,-dac_read_search"]
+    flags = ["-q", "--certbot-dir=etc", "--credentials", host.credentials]
+    run = host.start(*unprivileged, BIN / "freens-acme", "status", *flags)
+    assert "archive/old" not in " ".join(commands_in(run.ends(0, "live/old is overdue"))[True])
 
 
 def test_status_checks_endpoints_listed_in_status_ini(lab, host, nginx):
