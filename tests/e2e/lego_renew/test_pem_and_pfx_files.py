@@ -121,7 +121,9 @@ def test_pem_that_cannot_be_written_is_reported_and_does_not_stop_renewal(lab, h
     path, first = file(host, ".pem"), file(host, ".crt").read_bytes()
     backup = path.read_bytes()
     cause = {
-        "without its key": "overwritten, because the new contents would include the private key",
+        "without its key": (
+            "was not overwritten, because the new contents would include the private key"
+        ),
         "broken symlink": "is a broken symlink",
     }
     cause = f"{path} {cause.get(trouble, 'holds an older certificate')}"
