@@ -471,9 +471,9 @@ class AddressChange:
                     raise
                 alarm = f"{show(now.name)} NOW HAS NO {now.ip_version} ADDRESS."
                 problem = (
-                    f"{alarm} This command removed the old records, which left only the new "
-                    "address. Another API client then deleted that address, and this command could "
-                    "not restore it. "
+                    f"{alarm} This command added the new address and removed the old records. "
+                    "Another API client then deleted the new address, and this command could not "
+                    "add it again. "
                     f"{error.diagnosis.problem}"
                 )
                 raise FreensError(problem, error.diagnosis.remedy) from None

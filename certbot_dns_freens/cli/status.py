@@ -121,8 +121,8 @@ def _where_seen(result: Result) -> str:
 
     An example is " It is served on port 443."
 
-    If the certificate is not from a file on this machine, but from a HOST:PORT that the user asked
-    to check, return "". The report already shows that host and port.
+    Return "" for a certificate that was fetched from a HOST:PORT that the user asked to check. The
+    report already shows that host and port.
     """
     if result.description.client == "served":
         return ""

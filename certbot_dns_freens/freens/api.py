@@ -108,9 +108,10 @@ class Account:
         return None
 
     def describe(self) -> str:
-        """Return text about the account's zones, to complete the message "NAME is not in ...".
+        """Describe the zones that were searched, for the message "NAME is not in ...".
 
-        The text says which zones were searched. It has no final period.
+        An example is "any zone of your FreeNS account. The account has only this zone:
+        example.com". The text has no final period.
         """
         if self.settings.zone:
             option = self.settings.option("zone")
@@ -215,8 +216,8 @@ class Account:
 
         Only temporary errors are retried.
 
-        All threads share the API's rate limit, so one thread might have to wait for a long time.
-        The timeout therefore restarts whenever any thread's request succeeds.
+        The timeout restarts whenever a request in any thread succeeds. That success shows that the
+        API works, and that this thread is only waiting for its share of the API's rate limit.
         """
         started = time.monotonic()
         backoff = FIRST_BACKOFF_SECONDS

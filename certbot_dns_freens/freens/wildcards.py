@@ -151,11 +151,10 @@ def wildcard_cname_targets(records_by_zone: Iterable[ZoneRecords]) -> set[Name]:
 
 
 def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str]) -> str | None:
-    """Return the reason why these TXT values cannot be added at `name`, or None if they can.
+    """Return the reason why TXT values cannot be added at a DNS wildcard, or None if they can.
 
-    For example, the name might already have too many TXT records for one DNS response.
-
-    Call this function only for a wildcard name, or for the target of a wildcard CNAME record.
+    `name` is a wildcard such as *.example.com, or the target of a wildcard CNAME record. One
+    possible reason is that `name` would have too many TXT records for one DNS response.
     """
     for kind in ("CNAME", "NS"):
         # Only a wildcard is checked, because the target of a CNAME may be a zone apex with NS

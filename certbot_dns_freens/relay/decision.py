@@ -175,7 +175,7 @@ def challenge_names(grant: Grant, name: Name) -> list[Name]:
 
 
 def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> dict[Name, Name]:
-    """Find the CNAME targets that are used by domains outside a relay client's grant.
+    """Find the CNAME targets of the domains that a relay client is not allowed to validate.
 
     A TXT record at such a target would let the client get a certificate for someone else's domain.
     For example, the client is not granted shop.org, and this record exists:

@@ -163,8 +163,8 @@ def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
     """Build the error that says that RELOAD_HOOK moved or changed the certificate's files."""
     problem = (
         f"The command in RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} or "
-        "its private key. The hook might do the same to a new certificate, so lego-renew will not "
-        "order a replacement until the normal renewal date."
+        "its private key. To stay within the CA's rate limits, lego-renew will not order a new "
+        "certificate until the normal renewal date."
     )
     remedy = (
         f"Change RELOAD_HOOK in {stored.conf.path} so that it copies the files and leaves the "

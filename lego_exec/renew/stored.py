@@ -188,7 +188,7 @@ def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]
 def _is_under_earlier_main_domain(
     conf: LegoConf, other: _StoredFiles, current: _StoredFiles
 ) -> bool:
-    """Return True if the certificate file `other` is named after an earlier main domain.
+    """Return True if the certificate file `other` is named after a former main domain.
 
     lego names its files after the main domain, which is the first entry in DOMAINS. Suppose that
     the user has changed DOMAINS in the config file `conf` from "a.example.com" to
