@@ -285,8 +285,8 @@ def _warn_about_refusals(
                     f"Host {grant.host} can also get certificates for {domains_of(alias)}, which "
                     f"you did not grant. This is because {show(alias)} is an alias (CNAME) of "
                     f"{show(chain[-1])}, where {grant.host} can write TXT records. To prevent "
-                    "this, change the target of that CNAME record, and of any other CNAME record "
-                    "that has the same target."
+                    "this, change the target of that CNAME record. Other domains that you did not "
+                    "grant may have the same CNAME target, so check those too."
                 )
 
 

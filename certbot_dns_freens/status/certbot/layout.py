@@ -56,13 +56,14 @@ class Layout:
         """Return the paths to remove in order to delete the certificate `cert`.
 
         Normally, these are `renewal/NAME.conf`, `live/NAME/` and `archive/NAME/`. If another
-        certificate uses the files in `archive/NAME/`, that directory is left out.
+        certificate might use the files in `archive/NAME/`, that directory is left out.
         """
         renewal_files = self.renewal_files_of(cert)
         named = [cert.parent, *(self._certs[path].parent for path in renewal_files)]
         real = set(map(real_path, named))
         directories = [self._if_inside("live", each) for each in [*named, *sorted(real)]]
-        if self._live_directories_by_archive[real_path(archive)] <= real:
+        by_archive = self._live_directories_by_archive
+        if by_archive is not None and by_archive[real_path(archive)] <= real:
             directories.append(self._if_inside("archive", archive))
         paths = dict.fromkeys([*renewal_files, *filter(None, directories)])
         return [path for path in paths if os.path.lexists(path)]
@@ -79,21 +80,24 @@ class Layout:
         return parent / directory.name if real_path(directory.parent) == real_path(parent) else None
 
     @functools.cached_property
-    def _live_directories_by_archive(self) -> dict[Path, set[Path]]:
+    def _live_directories_by_archive(self) -> dict[Path, set[Path]] | None:
         """Map each archive directory to the `live/` directories that use its files.
 
         For example, if `live/site/cert.pem` is a symlink to `archive/site/cert1.pem`, the result
         maps `archive/site` to a set that contains `live/site`.
 
-        Raise `PermissionError` if a directory in `live/` cannot be read.
+        Return None if a directory in `live/` cannot be read, because it might use any archive.
         """
-        # `glob` silently skips such a directory, so an archive that it uses would seem unused.
-        for each in self.directory.glob("live/*"):
-            if each.is_dir() and not os.access(each, os.R_OK | os.X_OK):
-                raise PermissionError(each)
         directories = defaultdict(set)
-        for link in self.directory.glob("live/*/*.pem"):
-            directories[real_path(link).parent].add(real_path(link.parent))
+        try:
+            # The second `glob` would silently skip a directory that this user may not read.
+            for each in self.directory.glob("live/*"):
+                if each.is_dir() and not os.access(each, os.R_OK | os.X_OK):
+                    return None
+            for link in self.directory.glob("live/*/*.pem"):
+                directories[real_path(link).parent].add(real_path(link.parent))
+        except OSError:
+            return None
         return directories
 
 

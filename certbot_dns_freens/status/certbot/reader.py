@@ -156,7 +156,7 @@ def _describe_unreadable(
         description,
         certificate=try_read_certificate(cert),
         findings=(Finding("failure", "renewal", found),),
-        delete_commands=_delete_commands(layout, cert, layout.directory / "archive" / path.stem),
+        delete_commands=(delete_command(layout, cert, layout.directory / "archive" / path.stem),),
         may_be_obsolete=True,
     )
 
@@ -184,7 +184,7 @@ def _describe_unmanaged(
             str(path),
             certificate,
             why_unmanaged=_explain_lost_renewal_file(problem, remedy, path, layout, certbot),
-            delete_commands=_delete_commands(layout, path, layout.directory / "archive" / name),
+            delete_commands=(delete_command(layout, path, layout.directory / "archive" / name),),
         )
 
 
@@ -202,18 +202,6 @@ def _explain_lost_renewal_file(
     return Diagnosis(problem, remedy)
 
 
-def _delete_commands(layout: Layout, cert: Path, archive: Path) -> tuple[str, ...]:
-    """Return the shell commands that delete a certificate.
-
-    If a directory in `live/` cannot be read, return no commands. That directory might use the same
-    archive directory, so it would not be safe to delete anything.
-    """
-    try:
-        return (delete_command(layout, cert, archive),)
-    except OSError:
-        return ()
-
-
 def _describe(lineage: Lineage, layout: Layout) -> CertificateDescription:
     """Check one certbot certificate, and return its description with any problems found."""
     name, cert = lineage.path.stem, lineage.file("cert")
@@ -223,7 +211,7 @@ def _describe(lineage: Lineage, layout: Layout) -> CertificateDescription:
         str(lineage.path),
         renew_command=renew_command(lineage.directory, name),
         archive=real_path(cert).parent,
-        delete_commands=_delete_commands(layout, cert, lineage.archive),
+        delete_commands=(delete_command(layout, cert, lineage.archive),),
     )
     collector = FindingCollector()
     if not _uses_freens(lineage.authenticator, lineage.option("manual_auth_hook")):
