@@ -21,6 +21,8 @@ STORED = f"{ZONE}: _acme-challenge TXT {VALUE}"
 CACHE_WAIT = "the CA may"
 NO_WAIT = {"FREENS_PROPAGATION_TIMEOUT": "0"}
 APEX_AND_WILDCARD = [ZONE, f"*.{ZONE}"]
+# The lab's only user is root. This command prefix makes file permissions apply to root too.
+UNPRIVILEGED = ["/usr/bin/setpriv", "--bounding-set=-dac_override,-dac_read_search"]
 
 
 def solver(progress=lambda line: None, **env):

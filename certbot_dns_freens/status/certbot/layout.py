@@ -90,7 +90,7 @@ class Layout:
         """
         directories = defaultdict(set)
         try:
-            # The second `glob` would silently skip a directory that this user may not read.
+            # Check the permissions first, because `glob` silently skips an unreadable directory.
             for each in self.directory.glob("live/*"):
                 if each.is_dir() and not os.access(each, os.R_OK | os.X_OK):
                     return None

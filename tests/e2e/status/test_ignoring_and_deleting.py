@@ -10,6 +10,7 @@ from ...lab.stored import commands_in, follow
 from ...lab.world import ZONE
 from ..common import (
     DAILY_CHECK,
+    UNPRIVILEGED,
     daily_check,
     status,
     store_certbot_certificate,
@@ -75,8 +76,7 @@ def test_status_does_not_suggest_ignore_for_a_rejected_api_key(lab, host, days_l
 def test_status_does_not_suggest_ignore_when_the_user_forgot_sudo(host, private):
     add(host)
     (host.directory / private).chmod(0)
-    unprivileged = ["/usr/bin/setpriv", "--bounding-set=-dac_override,-dac_read_search"]
-    run = host.start(*unprivileged, BIN / "python", "-c", DAILY_CHECK, BIN / "freens-acme", "-q")
+    run = host.start(*UNPRIVILEGED, BIN / "python", "-c", DAILY_CHECK, BIN / "freens-acme", "-q")
     assert "ignore" not in run.ends(1, "Permission denied").replace(str(host.directory), "")
 
 

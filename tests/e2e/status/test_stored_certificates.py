@@ -19,7 +19,7 @@ from ...lab.api import KEY
 from ...lab.certbot_directory import ACCOUNT_URL, add
 from ...lab.host import BIN
 from ...lab.world import ZONE
-from ..common import APEX_AND_WILDCARD, challenge_questions, status
+from ..common import APEX_AND_WILDCARD, UNPRIVILEGED, challenge_questions, status
 
 
 @pytest.mark.smoke
@@ -127,7 +127,7 @@ def test_status_reports_damaged_file_and_checks_other_certificates(host, file, c
 
 
 def test_unreadable_chain_of_unmanaged_certificate_does_not_stop_other_checks(host):
-    """OpenSSL loads a "TRUSTED CERTIFICATE" file, but the cryptography package does not."""
+    """OpenSSL loads a "TRUSTED CERTIFICATE" file, but `status` cannot parse it."""
     add(host, "copy").unlink()
     fullchain = host.directory / "etc/live/copy/fullchain.pem"
     fullchain.write_text(fullchain.read_text().replace(" CERTIFICATE", " TRUSTED CERTIFICATE"))
@@ -289,8 +289,7 @@ def test_status_reports_each_credentials_file_that_has_the_revoked_key(lab, host
 def test_status_reports_unreadable_file_as_permission_error(host, name):
     add(host)
     (host.directory / "etc/archive/site" / name).chmod(0)
-    unprivileged = ["/usr/bin/setpriv", "--bounding-set=-dac_override,-dac_read_search"]
-    run = host.start(*unprivileged, BIN / "freens-acme", "status", "--certbot-dir=etc")
+    run = host.start(*UNPRIVILEGED, BIN / "freens-acme", "status", "--certbot-dir=etc")
     run.ends(1, "Permission denied")
     (host.directory / "etc/archive/site" / name).chmod(0o600)
 

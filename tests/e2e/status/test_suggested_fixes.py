@@ -22,7 +22,7 @@ from ...lab.stored import (
     issue_once,
 )
 from ...lab.world import ZONE
-from ..common import status
+from ..common import UNPRIVILEGED, status
 from ..damage import (
     CONF,
     both,
@@ -340,9 +340,8 @@ def test_permission_error_advises_running_as_root(lab, host, private, command):
         configure(host, ZONE)
     add(host)
     next(host.directory.glob(private)).chmod(0)
-    unprivileged = ["/usr/bin/setpriv", "--bounding-set=-dac_override,-dac_read_search"]
     arguments = [*command.split(), "--json", f"--credentials={host.credentials}"]
-    report = json.loads(host.start(*unprivileged, BIN / "freens-acme", *arguments).ends(1))
+    report = json.loads(host.start(*UNPRIVILEGED, BIN / "freens-acme", *arguments).ends(1))
     fixes = {each["fix"] for each in report["findings"] if each["status"] != "ok"}
     assert fixes == {"Run the command as root, or as another user who has read permission."}
 

@@ -16,6 +16,7 @@ from ...lab.stored import (
 )
 from ...lab.world import ZONE
 from ..common import (
+    UNPRIVILEGED,
     daily_check,
     status,
     store_certbot_certificate,
@@ -132,9 +133,8 @@ def test_status_does_not_suggest_deleting_an_archive_that_an_unreadable_copy_use
     live = host.directory / "etc/live"
     shutil.copytree(live / "old", live / "private", symlinks=True)
     (live / "private").chmod(mode)
-    unprivileged = ["/usr/bin/setpriv", "--bounding-set=-dac_override,-dac_read_search"]
     flags = ["-q", "--certbot-dir=etc", "--credentials", host.credentials]
-    run = host.start(*unprivileged, BIN / "freens-acme", "status", *flags)
+    run = host.start(*UNPRIVILEGED, BIN / "freens-acme", "status", *flags)
     assert "archive/old" not in " ".join(commands_in(run.ends(0, "live/old is overdue"))[True])
 
 
