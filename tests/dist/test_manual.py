@@ -467,8 +467,10 @@ def test_relay_recipes_let_each_client_get_a_certificate(lab, boot):
     )
     validations = lab.ca.validations() - before
     assert (validations >= 6, lab.account.txt()) == (True, [])
-    machine.follow(RELAY, "Watch it")
+    machine.follow(RELAY, "Watch it", "Prometheus metrics")
     assert "last challenge  20" in machine.shell("freens-acme grants")
+    metrics = machine.root / "var/lib/prometheus/node-exporter/freens-relay.prom"
+    assert 'freens_relay_host_records{host="web1"} 0' in metrics.read_text()
     machine.follow(RELAY, "Revoke a host")
     assert "HTTP 401" in machine.shell(f"freens-acme check {ZONE}", status=1)
     log = machine.shell("systemctl stop freens-relay && journalctl -u freens-relay -o cat")
