@@ -37,23 +37,27 @@ jobs:
 
   certbots:
     runs-on: ubuntu-24.04
+    # Debian 12, with the version of Python that tests/compat.py uses for this certbot.
+    container:
+      image: python:${{ matrix.python }}-bookworm
+      options: --privileged
     timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { certbot: "1.12.0", python: "3.9" }
+          - { certbot: "1.21.0", python: "3.10" }
+          - { certbot: "2.1.0", python: "3.11" }
+          - { certbot: "2.9.0", python: "3.12" }
+          - { certbot: "newest", python: "3.13" }
     steps:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
           fetch-depth: 0 # the tests run earlier releases
-      - uses: actions/setup-python@v6
-        with:
-          python-version: |
-            3.9
-            3.10
-            3.11
-            3.12
-            3.13
-      - name: Allow the lab its user namespace
-        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-      - run: make compat ONLY="certbot-1.12.0 certbot-1.21.0 certbot-2.1.0 certbot-2.9.0 certbot-newest --full"
+      - run: git config --global --add safe.directory "$PWD"
+      - run: make compat ONLY="certbot-${{ matrix.certbot }} --full"
 
   image:
     runs-on: ubuntu-24.04

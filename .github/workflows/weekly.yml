@@ -11,17 +11,17 @@ permissions:
 jobs:
   newest-certbot:
     runs-on: ubuntu-24.04
+    # The lab's programs are Debian's. The container is privileged, for the lab's namespaces.
+    container:
+      image: python:3.13-bookworm
+      options: --privileged
     timeout-minutes: 20
     steps:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
           fetch-depth: 0 # the tests run earlier releases
-      - uses: actions/setup-python@v6
-        with:
-          python-version: "3.13"
-      - name: Allow the lab its user namespace
-        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - run: git config --global --add safe.directory "$PWD"
       - run: make compat ONLY="certbot-newest --full"
 
   live:
