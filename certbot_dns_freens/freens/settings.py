@@ -131,8 +131,11 @@ def load_settings(
     _check_key_is_not_path_or_line(raw["api_key"])
     values = {name: parse_setting(name, value) for name, value in raw.items()}
     # Fall back on the process environment for the proxy and the CA bundle, so that a caller that
-    # passes only an API key in `environ` can still reach the API.
-    transport = {**os.environ, **environ}
+    # passes only an API key in `environ` can still reach the API. The process's `https_proxy` must
+    # not override the caller's `HTTPS_PROXY`.
+    given = set(map(str.lower, environ))
+    transport = {name: text for name, text in os.environ.items() if name.lower() not in given}
+    transport.update(environ)
     for warning in filter(None, map(permissions_warning, files)):
         logger.warning("%s", warning)
     return Settings(

@@ -235,6 +235,16 @@ def test_proxy_and_ca_bundle_default_to_the_process_environment(load, monkeypatc
     assert "a:b" not in repr(settings)
 
 
+@pytest.mark.parametrize(
+    ("given", "proxy"), [({"HTTPS_PROXY": "http://b:1"}, "http://b:1"), ({"NO_PROXY": "*"}, "")]
+)
+def test_given_proxy_settings_override_lower_case_process_variables(
+    load, monkeypatch, given, proxy
+):
+    monkeypatch.setattr(os, "environ", {"https_proxy": "http://a:1", "no_proxy": "localhost"})
+    assert load(**given).proxy == proxy
+
+
 @pytest.mark.parametrize(("text", "is_allowed"), [("yes", True), ("True", True), ("NO", False)])
 def test_allow_hiding_is_off_unless_enabled(load, text, is_allowed):
     assert not load().allow_hiding
