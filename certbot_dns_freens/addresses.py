@@ -117,7 +117,7 @@ class Plan:
         return duplicates
 
     def wildcard_addresses(self) -> set[str]:
-        """Return the addresses that the name will resolve to after its own are deleted.
+        """Return the addresses that a wildcard will give `self.name` after `freens-acme unset`.
 
         Suppose that the user deletes the only record of app.example.com. That name then resolves
         through *.example.com, so the result holds the addresses of *.example.com. If no wildcard
@@ -209,9 +209,9 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
         problem = (
             f"Adding a record for {show(plan.name)} stops the wildcard "
             f"{show(plan.conflict.wildcard)} from applying to {host} and its subdomains (RFC "
-            "4592). Some of those names will lose records that they now get from the wildcard."
+            "4592). The names listed below will lose records that they now get from the wildcard."
         )
-        remedy = "To keep the records, add these copies to the zone:"
+        remedy = "To keep those records, add these copies to the zone:"
         yield str(with_records(problem, remedy, lost))
     if plan.old and not plan.wanted and not plan.wildcard_addresses():
         hosts = show(plan.name)
@@ -248,7 +248,7 @@ def _unroutable_kind(text: str) -> str:
 
 
 def _lost_records(plan: Plan, conflict: WildcardConflict) -> list[Record]:
-    """Return the records that DNS names will lose when a wildcard stops matching them.
+    """Return the wildcard's records that will no longer apply to some domains after the change.
 
     Suppose that b.example.com has no records, so it gets the MX record of *.example.com. If the
     user gives b.example.com an address, the wildcard stops matching that name. b.example.com would
@@ -298,9 +298,11 @@ def summary(plan: Plan, options: Sequence[str]) -> Iterator[str]:
 
 
 def _copied_addresses_note(plan: Plan, wildcard: Name, name: Name, options: Sequence[str]) -> str:
-    """Return a note for the user, saying that this command copies a wildcard's addresses to `name`.
+    """Return a note that tells the user why `freens-acme set` has copied some address records.
 
-    The copies keep `name` online, because the wildcard no longer matches it after the change.
+    Suppose that the user adds the first record at or below `name`. From then on, `wildcard` no
+    longer matches `name` (RFC 4592). To keep `name` online, the command copies the wildcard's
+    addresses to it.
 
     The note can end with a suggested `freens-acme set` command. `options` holds extra arguments for
     that command.
@@ -416,12 +418,14 @@ class AddressChange:
         # b.example.com.
         if not self._plan.wildcard_copies:
             return Diagnosis(problem, RUN_AGAIN, records)
-        steps = numbered([RUN_AGAIN, "Restore the addresses that may have been lost:"])
-        remedy = (
-            "The change may be partly applied. Some names that depend on a wildcard record may "
-            f"have lost their addresses. Follow these steps: {steps}"
+        alarm = (
+            "The change did not finish, so names that depend on a wildcard record may have lost "
+            "their addresses."
         )
-        return with_records(" ".join([problem, *records]), remedy, self._plan.wildcard_copies)
+        steps = numbered([RUN_AGAIN, "To restore the addresses that may have been lost, run:"])
+        remedy = f"Follow both of these steps: {steps}"
+        text = " ".join([alarm, problem, *records])
+        return with_records(text, remedy, self._plan.wildcard_copies)
 
     def _set(self) -> None:
         plan = self._plan
@@ -471,9 +475,8 @@ class AddressChange:
                     raise
                 alarm = f"{show(now.name)} NOW HAS NO {now.ip_version} ADDRESS."
                 problem = (
-                    f"{alarm} This command added the new address and removed the old records. "
-                    "Another API client then deleted the new address, and this command could not "
-                    "add it again. "
+                    f"{alarm} This command had changed the address to {lost}, but another API "
+                    f"client then deleted {lost}. This command could not add it again. "
                     f"{error.diagnosis.problem}"
                 )
                 raise FreensError(problem, error.diagnosis.remedy) from None

@@ -8,8 +8,8 @@ The challenge log has three uses:
 
 - The script can see that an earlier challenge used the same DNS name. The CA may have cached the
   earlier TXT value, so the script waits longer, to give that cache time to expire.
-- The script locks the log while it runs. `lego-renew` sees the lock, and does not stop lego for
-  lack of progress during that time.
+- `lego-renew` stops lego if lego seems to hang. The script locks the log while it works, so that
+  a long wait for the name servers is not mistaken for a hang.
 - `lego-renew` can find and remove the records that lego did not clean up.
 """
 
@@ -126,8 +126,9 @@ def _present(settings: Settings, challenges: list[Challenge], earlier_names: lis
         raise FreensError(
             f"lego followed a CNAME record to {challenges[0].name.rstrip('.')}, but the TXT record "
             f"cannot be created there. {found.problem}",
-            "If lego followed a wildcard CNAME by mistake, set LEGO_DISABLE_CNAME_SUPPORT=true. "
-            f"Otherwise: {found.remedy}",
+            "If lego should not have followed the CNAME record, set "
+            "LEGO_DISABLE_CNAME_SUPPORT=true. Otherwise, fix the problem as follows. "
+            f"{found.remedy}",
             found.records,
         ) from None
 

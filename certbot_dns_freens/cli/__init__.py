@@ -150,7 +150,7 @@ def _certificate_commands(add: AddCommand) -> None:
         "status",
         "check that certificates will be renewed, and that servers use the renewed certificates",
         "By default, this checks all the certificates that certbot and lego store on this machine. "
-        "If you pass --certbot-dir, --lego-conf or --served, only what you list is checked.",
+        "If you pass --certbot-dir, --lego-conf or --served, the default places are not searched.",
     )
     text = "certbot's configuration directory (default: /etc/letsencrypt)"
     _option(status, "--certbot-dir DIR", Path, text)
@@ -185,7 +185,7 @@ def _record_commands(add: AddCommand) -> None:
         "list the DNS records in your FreeNS account",
         "The table shows the name, TTL, type and content of each record.",
     )
-    text = "a DNS zone to look in (default: all zones in the account)"
+    text = "a DNS zone to look in (default: the dns_freens_zone setting, or all zones)"
     for each in (sweep, records):
         each.add_argument("zones", metavar="ZONE", nargs="*", type=_name, help=text)
     text = "delete the leftover challenge records, after the delay that --grace sets"
@@ -288,7 +288,10 @@ def _relay_commands(add: AddCommand) -> None:
         _option(each, "--state FILE", Path, text)
     text = "delete a challenge record after this time if the host has not removed it"
     _option(serve, "--record-lifetime SECONDS", _seconds(1, 30 * DAY), text, default=7200)
-    text = "listen on this address for HTTPS requests (the FreeNS API, and lego's httpreq protocol)"
+    text = (
+        "listen on this address for HTTPS requests; the relay offers a FreeNS-compatible API, and "
+        "lego's httpreq protocol"
+    )
     _option(serve, "--https ADDR:PORT", _listener, text, **REPEATED)
     text = "like --https but without TLS, for use behind a reverse proxy; loopback addresses only"
     _option(serve, "--http ADDR:PORT", _listener, text, **REPEATED)

@@ -108,10 +108,12 @@ class Account:
         return None
 
     def describe(self) -> str:
-        """Describe the zones that were searched, for the message "NAME is not in ...".
+        """Return the end of the error message "NAME is not in ...", without a final period.
 
-        An example is "any zone of your FreeNS account. The account has only this zone:
-        example.com". The text has no final period.
+        The text says which zones were searched. For example, the complete message can be:
+
+            example.org is not in any zone of your FreeNS account. The account has only this zone:
+            example.com.
         """
         if self.settings.zone:
             option = self.settings.option("zone")

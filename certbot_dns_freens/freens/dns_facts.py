@@ -176,7 +176,8 @@ class Delegation(NamedTuple):
         - The zone is not delegated at all.
         - The FreeNS name servers do not know the zone.
 
-        If the query timed out, only the first case can be detected.
+        If the zone's own name servers did not answer, the result is True only if the parent zone
+        delegates the zone to another provider.
         """
         lookup = self.lookup
         zone_cut = lookup.zone_cut

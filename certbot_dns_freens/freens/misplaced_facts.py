@@ -72,7 +72,7 @@ def _alias_target_zones(account: Account, dns: DnsClient) -> dict[Name, Delegati
 
 
 def _wildcard_host_records(dns: DnsClient, lookup: Lookup) -> list[str]:
-    """Return the DNS records that the user must add before an `_acme-challenge` CNAME record.
+    """Return the DNS records that keep a domain online when its `_acme-challenge` CNAME is added.
 
     Suppose that app.example.com resolves through the wildcard *.example.com. A wildcard does not
     apply to a domain that has records below it (RFC 4592). So adding

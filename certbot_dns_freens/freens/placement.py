@@ -1,12 +1,11 @@
 """Choose the zone and the name for a challenge's TXT record.
 
-The CA looks up a name such as _acme-challenge.app.example.com. The TXT record is created at one of
-three names:
+The CA looks up a name such as _acme-challenge.app.example.com, and the TXT record is normally
+created at that name. There are two exceptions:
 
-- Normally, at that name itself.
-- If that name is a CNAME, at the end of the CNAME chain.
-- If a record at that name would take app.example.com offline, at the DNS name *.example.com. The
-  module `freens.wildcards` explains this case.
+- If the `_acme-challenge` name is a CNAME, the record is created at the end of the CNAME chain.
+- If app.example.com gets its address from the wildcard DNS record *.example.com, the TXT record is
+  created at *.example.com. The module `freens.wildcards` explains why.
 
 The record goes into the most specific FreeNS zone that contains the chosen name.
 """
@@ -199,7 +198,7 @@ class Placer:
         )
 
     def _follow_wildcard_cname(self, start: Placement) -> Placement:
-        """Move a planned TXT record to the CNAME target, if its planned name is a wildcard CNAME.
+        """Choose another location for a TXT record that would collide with a wildcard CNAME.
 
         Suppose that `start` is a plan to create the TXT record at *.example.com, and that
         *.example.com is a CNAME to web.example.com. A name with a CNAME record cannot have a TXT
@@ -240,13 +239,11 @@ class Placer:
                 self._account.zone_records(zone)
 
     def _listed_entries(self, name: Name, value: str) -> list[Entry]:
-        """Find the TXT records of a challenge (`name` and `value`), using only the FreeNS API.
+        """Find the TXT records that have a challenge's `value`, using only the FreeNS API.
 
-        Search in this order:
-
-        1. At `name`, such as _acme-challenge.app.example.com, and at any wildcard that could match
-           it, such as *.example.com.
-        2. If nothing was found, at the CNAME targets of those names.
+        First search at `name`, such as _acme-challenge.app.example.com, and at any wildcard that
+        could match `name`, such as *.example.com. If nothing is found, follow any CNAME records at
+        `name` and at the wildcards, and search again.
         """
         names = [name]
         # The loop appends CNAME targets to `names`, and visits them too.

@@ -299,7 +299,7 @@ def _raise_if_lagging(pollers: list[_Poller]) -> None:
 def _warn_about_silent_servers(pollers: list[_Poller], consequence: str) -> None:
     reasons = {poller.server: poller.error or "no answer" for poller in pollers}
     if reasons:
-        servers = ", ".join(f"{server} ({reason})" for server, reason in reasons.items())
+        servers = " and ".join(f"{server} ({reason})" for server, reason in reasons.items())
         noun = "name server" if len(reasons) == 1 else "name servers"
         logger.warning("Could not check the records on the %s %s. %s", noun, servers, consequence)
 

@@ -32,10 +32,11 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
     Raise FreensError in two cases:
 
     - DNSSEC validation is certain to fail.
-    - A TXT record would take a website offline, and there is no safe way to avoid that.
+    - A new TXT record would stop a wildcard DNS record from matching a domain (RFC 4592), so the
+      domain would go offline. If the user has accepted such outages with the `allow_hiding`
+      setting, log a warning instead.
 
-    For less serious problems, log a warning. If the user has accepted that a website goes offline
-    (the `allow_hiding` setting), that is only a warning too.
+    For less serious problems, log a warning.
 
     `values` holds the TXT values to create, grouped by record location. `ttl` is the configured TTL
     for the records.
@@ -67,12 +68,12 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
 
 
 def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
-    """Return an error message for each TXT record that cannot be created at a wildcard DNS name.
+    """Check the TXT records that must be created at a wildcard, and return any errors.
 
-    In some zones, the plugin stores the challenge in the DNS record *.example.com, which also
-    answers the CA's query for _acme-challenge.app.example.com. This function checks whether that is
-    possible. For example, *.example.com might already have too many TXT values for one DNS
-    response.
+    If app.example.com gets its address from the DNS record *.example.com, the plugin creates the
+    challenge's TXT record with the name *.example.com too. The module `freens.wildcards` explains
+    why. This is not always possible. For example, *.example.com might already have too many TXT
+    values for one DNS response.
 
     `values` holds the TXT values to create, grouped by record location.
     """

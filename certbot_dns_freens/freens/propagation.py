@@ -63,13 +63,13 @@ class Propagation:
         2. If another certificate request uses the same DNS name, the CA might have cached that
            request's values. Wait until that cache has expired.
 
-        The two arguments are for a caller that does not know all of its own values, because an
-        earlier process created some of them. Such a caller gives the constructor every value that
-        it finds at a name, and passes:
+        Only callers such as certbot's manual hook need the two arguments. That hook runs once for
+        each challenge, so its last run knows only one TXT value. It therefore waits for all the
+        values that it finds in FreeNS, even though some might belong to another request.
 
-        - `own_values`: the values that the caller does know. If any other value is deleted from
-          FreeNS, the method stops waiting for that value.
-        - `own_counts`: the number of challenges that the caller has at each name. If a name has
+        - `own_values`: the values that certainly belong to this request. The method stops waiting
+          for any other value as soon as that value is deleted from FreeNS.
+        - `own_counts`: the number of challenges that this request has at each name. If a name has
           more values than that, another request is using the name.
         """
         seconds = self.wait_for_servers(self._account.settings.propagation_timeout, own_values)
@@ -88,8 +88,8 @@ class Propagation:
         Raise an error if that takes longer than `timeout` seconds.
 
         Some of the values might belong to another ACME client, which can delete them at any time.
-        To stop waiting for values that have been deleted, pass `own_values`, the values that belong
-        to this process. Those values are always waited for.
+        In that case, pass this process's values as `own_values`. The method then stops waiting for
+        any other value as soon as it is deleted.
         """
         targets = list(self._targets.values())
         if not (targets and timeout):
@@ -112,10 +112,12 @@ class Propagation:
         """Sleep until the CA's cached DNS answers have expired.
 
         This is needed if another certificate order has used the same DNS name, because the CA might
-        have cached that order's TXT records. To detect other orders, the method compares the number
-        of dns-01 values at each name with `own_counts`, the number that the current order needs.
+        have cached that order's TXT records.
 
-        The method also waits for the user's `min_wait` setting, if it is set.
+        `own_counts` gives the number of challenges that the current order has at each name. If a
+        name has more dns-01 values than that, the extra values belong to another order.
+
+        If the user has set `min_wait`, the total wait is at least that many seconds.
         """
         settings = self._account.settings
         wanted = {each: target.wanted for each, target in self._targets.items()}
@@ -233,7 +235,8 @@ def names_shared_with_other_orders(
 
     The function looks for such extra values in the FreeNS zone, and in the DNS answers in `seen`.
 
-    - `wanted`: the values that the current order is waiting for at each name.
+    - `wanted`: the values that the current order is waiting for at each name. These can include
+      another order's values.
     - `seen`: the values that the name servers have returned for each name.
     - `own_counts`: the number of challenges that the current order has at each name.
     """

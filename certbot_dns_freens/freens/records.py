@@ -7,8 +7,8 @@ The CA still finds the record, because the wildcard answers the query for
 _acme-challenge.app.example.com. The module `freens.wildcards` explains when a fallback name is
 needed.
 
-The user might have unrelated TXT records at a fallback name. To recognize its own records there,
-the plugin always gives them the same TTL, WILDCARD_TTL.
+The user might have unrelated TXT records at a fallback name. The plugin marks its own records
+there with a fixed TTL, WILDCARD_TTL, so that it can recognize them later.
 """
 
 from __future__ import annotations
@@ -41,11 +41,11 @@ def challenge_ttl(name: Name, setting: int, *, is_fallback_name: bool = False) -
 
     Normally, this is `setting`, the TTL that the user has configured.
 
-    Sometimes the record has to be created at a "fallback name" instead of at `_acme-challenge`. The
-    user might have other TXT records at that name. So that the plugin can recognize its own records
-    there, it always gives them a TTL of 60 seconds.
+    If `name` is a wildcard such as *.example.com, the TTL is always 60 seconds. This fixed TTL lets
+    the plugin tell its own records from any TXT records that the user has at the wildcard.
 
-    `name` is treated as a fallback name if it is a wildcard, or if `is_fallback_name` is true.
+    To apply the same rule to another name, such as the target of a wildcard CNAME, set
+    `is_fallback_name`.
     """
     return WILDCARD_TTL if is_fallback_name or name.is_wild() else setting
 
@@ -181,12 +181,12 @@ class ZoneRecords:
     def digests(self, name: Name, *, is_fallback_name: bool = False) -> list[Record]:
         """Return the TXT records at `name` that contain dns-01 values.
 
-        Sometimes the plugin has to create its records at a "fallback name" instead of at
-        `_acme-challenge`. The user's own TXT records at that name could be mistaken for dns-01
-        values. So at a fallback name, return only the records that have the plugin's fixed TTL of
-        60 seconds.
+        If `name` is a wildcard such as *.example.com, the user might have TXT records there that
+        look like dns-01 values. So for a wildcard, return only the records that have the plugin's
+        fixed TTL of 60 seconds.
 
-        `name` is treated as a fallback name if it is a wildcard, or if `is_fallback_name` is true.
+        To apply the same rule to another name, such as the target of a wildcard CNAME, set
+        `is_fallback_name`.
         """
         # At a wildcard, and at the target of a wildcard CNAME, the plugin always uses WILDCARD_TTL.
         # A record there with another TTL belongs to the user.

@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 from dns.name import Name
 
-from .names import ancestors, below, is_digest
+from .names import ancestors, below, is_digest, show
 from .records import Record, ZoneRecords
 
 MAX_VALUES = 64
@@ -160,24 +160,24 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
         # Only a wildcard is checked, because the target of a CNAME may be a zone apex with NS
         # records.
         if name.is_wild() and zone_records.at(name, kind):
-            return f"a wildcard of type {kind} cannot have TXT records"
+            return f"your wildcard is of type {kind}, so it cannot have TXT records too"
     # At these names, cleanup and `sweep` can tell a challenge from the user's own TXT records only
     # by the TTL and the format of the value.
     if not all(map(is_digest, values)):
         return (
-            "only dns-01 digests (43 base64url characters) are allowed there, and the requested "
-            "TXT value has a different format"
+            "the requested TXT value is not a dns-01 digest (43 base64url characters), and this "
+            "tool writes only digests there"
         )
     texts = {record.content for record in zone_records.at(name, "TXT")}.union(values)
     size = sum(len(text.encode()) + RECORD_OVERHEAD_BYTES for text in texts)
     if len(texts) > MAX_VALUES:
         return (
-            f"that name would then have {len(texts)} TXT values, and this tool allows at most "
+            f"{show(name)} would then have {len(texts)} TXT values, and this tool allows at most "
             f"{MAX_VALUES}"
         )
     if size > MAX_RECORD_BYTES:
         return (
-            f"the existing and new TXT values there would total {size:,} bytes, and the limit is "
-            f"{MAX_RECORD_BYTES:,} bytes"
+            f"the existing and new TXT values there would total {size:,} bytes, and this tool "
+            f"allows at most {MAX_RECORD_BYTES:,} bytes"
         )
     return None

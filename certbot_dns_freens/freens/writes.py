@@ -153,8 +153,8 @@ def remove_entries(
             records += copies
         elif entry in unanswered:
             left[entry] = FreensError(
-                "FreeNS never answered a request to create a record, and might still create that "
-                "record later."
+                "An earlier request to create a record got no response, so FreeNS might still "
+                "create that record later."
             )
         elif entry in stored:
             logger.warning(

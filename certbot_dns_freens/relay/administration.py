@@ -139,9 +139,9 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
         if dns.is_wildcard_cname(source, target):
             raise FreensError(
                 f"Cannot grant the domain {show(name.parent())} to a host. The name "
-                f"{show(source)} matches a wildcard CNAME record that points to {show(target)}. "
-                "Every domain under that wildcard is validated at the same target, so the host "
-                "could get certificates for all of them.",
+                f"{show(source)} gets its CNAME record from a wildcard, which points to "
+                f"{show(target)}. Other domains use the same wildcard. A host that could write TXT "
+                f"records at {show(target)} could get certificates for all of those domains.",
                 f"Add a separate CNAME record for {show(source)}, with a target that no other "
                 "domain uses.",
             )
@@ -166,7 +166,7 @@ def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameCh
             f"Cannot grant {SUBTREE}{show(base)} (the domain and all its subdomains), because "
             f"{show(base)} is not in {account.describe()}.",
             f"If {show(base)} is hosted elsewhere, and sends its challenges to FreeNS with a CNAME "
-            f"record, grant only that domain: leave out the prefix `{SUBTREE}`.",
+            f"record, grant {show(base)} without the prefix `{SUBTREE}`.",
         )
     return []
 
@@ -203,9 +203,9 @@ def _report_granted_names(grant: Grant, names: Names) -> None:
         if domain.is_wild() and not grant.covers(domain):
             base = domain.parent()
             logger.info(
-                f"Granting {show(domain)} allows certificates for {show(domain)} and {show(base)}, "
-                f"but not for individual subdomains such as www.{show(base)}. To allow all "
-                f"subdomains, grant '{SUBTREE}{show(base)}'."
+                f"Granting {show(domain)} lets the host request only the names {show(domain)} and "
+                f"{show(base)}. To also let the host request a name such as www.{show(base)}, "
+                f"grant '{SUBTREE}{show(base)}', with two asterisks."
             )
 
 
@@ -274,10 +274,11 @@ def _warn_about_refusals(
         try:
             decide(grant, Request(chain[0], placeholder_digest(0), {chain[0]: chain[-1]}), snapshot)
         except Refusal as refusal:
+            domain = show(chain[0].parent())
+            if chain not in grant.chains:
+                domain = f"new subdomains, such as {domain}"
             logger.warning(
-                "The relay will refuse challenges for %s. %s",
-                show(chain[0].parent()),
-                refusal.log_message,
+                "The relay will refuse challenges for %s. %s", domain, refusal.log_message
             )
         else:
             if alias := shared.get(chain[-1]):

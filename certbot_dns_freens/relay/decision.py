@@ -9,9 +9,12 @@ user granted the domain, the client writes at the CNAME target.
 
 A grant for a subtree, written as `**.example.com`, includes example.com and all of its subdomains.
 The relay still refuses a TXT record that would also validate a domain outside the grant. Suppose
-that the client is not granted shop.org, and that `_acme-challenge.shop.org` is a CNAME to
-`_acme-challenge.app.example.com`. A TXT record at that target would validate shop.org too, so the
-relay refuses the record.
+that someone else's domain, shop.org, has this record:
+
+    _acme-challenge.shop.org.  CNAME  _acme-challenge.app.example.com.
+
+The CNAME's target is inside the client's subtree, but a TXT record there would validate shop.org
+too. So the relay refuses that TXT record.
 
 In some zones, a TXT record has to be stored at a wildcard DNS name such as `*.example.com`, as the
 module `freens.wildcards` explains. Such a record validates every domain that the wildcard matches,
@@ -129,9 +132,8 @@ def decide(
     if reason := _wildcard_refusal_reason(wildcard, values, grant, zone, snapshot):
         # A host prints only the start of the reason, so the commands to run go to the log.
         raise forbidden(
-            f"The TXT record would stop {show(conflict.hosts[0])} from resolving through a "
-            "wildcard. Give that name its own addresses with `freens-acme set`. See the relay's "
-            "log.",
+            f"{show(conflict.hosts[0])} depends on a DNS wildcard, and would stop resolving if the "
+            "TXT record were added. To fix this with `freens-acme set`, see the relay's log.",
             request.name,
             str(explain_wildcard_refusal(conflict, wildcard, reason)),
         )
@@ -151,8 +153,8 @@ def check_change(grant: Grant, change: Change) -> None:
         if is_challenge_name(name):
             raise forbidden(f"{NOT_GRANTED} To allow the request, {RUN_GRANT}.", name)
         hint = (
-            "lego or Traefik may have followed a wildcard CNAME record to this name. If so, set "
-            "LEGO_DISABLE_CNAME_SUPPORT=true on the host."
+            "If the host runs lego or Traefik, set LEGO_DISABLE_CNAME_SUPPORT=true there, so that "
+            "it does not follow a wildcard CNAME to the wrong name."
         )
         raise forbidden(f"{NOT_GRANTED} {hint}", name)
     if change.value is not None and not is_digest(change.value):
@@ -175,9 +177,10 @@ def challenge_names(grant: Grant, name: Name) -> list[Name]:
 
 
 def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> dict[Name, Name]:
-    """Find the CNAME targets of the domains that a relay client is not allowed to validate.
+    """Find the names where a relay client could validate a domain that it was not granted.
 
-    A TXT record at such a target would let the client get a certificate for someone else's domain.
+    These names are the targets of other domains' `_acme-challenge` CNAME records.
+
     For example, the client is not granted shop.org, and this record exists:
 
         _acme-challenge.shop.org.  CNAME  acme.example.com.
@@ -214,7 +217,7 @@ def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> dict[Name,
 
 
 def domains_of(alias: Name) -> str:
-    """Describe the domains whose challenges a CNAME record redirects, for use in a message.
+    """Return text that says which domains use a CNAME record for their challenges.
 
     `alias` is the name of the CNAME record. For example:
 
@@ -234,9 +237,11 @@ def visible_records(
 
     - The TXT records that the client has created.
     - The CNAME and NS records that affect the client's domains.
-    - Any wildcard record that is the reason for refusing the client's challenges. (A challenge
-      record can stop a wildcard from matching a domain, which takes the domain offline.) The client
-      needs the wildcard record to explain the refusal to the user.
+    - Some wildcard DNS records, such as *.example.com.
+
+    A challenge record can stop a wildcard from matching a domain, which takes the domain offline.
+    If the relay would refuse a challenge for that reason, it shows the wildcard record, so that the
+    client can explain the problem to the user.
     """
     zone_records = snapshot.zone_records(zone)
     shown = []
@@ -289,9 +294,9 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
     target = request.resolved_names.get(request.name)
     if not grant.covers_challenge(request.name):
         log_message = " ".join(
-            f"The CNAME or NS records of {show(source.parent())} have changed since that domain "
-            f"was granted to the host. The CA now looks for the TXT record at {show(end)}. To "
-            f"grant the domain again, run `{_grant_command(grant, source.parent())}`."
+            f"The CA now looks for the TXT record of {show(source.parent())} at {show(end)}, "
+            "because a CNAME or NS record has changed. The host's grant still has the old "
+            f"location. To update the grant, run `{_grant_command(grant, source.parent())}`."
             for source, end in request.resolved_names.items()
         )
         raise forbidden(MOVED, request.name, log_message)
@@ -308,8 +313,9 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
         )
         log_message = (
             f"The requested name is a CNAME to {show(target)}, where the host is not allowed to "
-            "write TXT records. To add that CNAME target to the host's grant, run "
-            f"`{_grant_command(grant, request.name.parent())}`."
+            "write TXT records. To allow this, grant the domain with "
+            f"`{_grant_command(grant, request.name.parent())}`. That command follows the CNAME, "
+            "and adds the target to the host's grant."
         )
         raise forbidden(reason, request.name, log_message)
     if alias := foreign_alias_targets(grant, snapshot).get(target):
@@ -318,10 +324,10 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
             f"To accept that, {RUN_GRANT}."
         )
         log_message = (
-            f"The TXT record would also let the host get certificates for {domains_of(alias)}, "
-            f"which the host's grant does not allow. The cause is the CNAME chain {show(alias)} "
-            f"-> {show(target)}. Point that CNAME at another name. Or, to accept this risk, "
-            "grant the requested domain explicitly with "
+            f"The TXT record would also validate {domains_of(alias)}, which the host's grant does "
+            f"not include. This is because {show(alias)} is an alias (CNAME) of {show(target)}. To "
+            "fix this, point that CNAME at another name. The relay makes this check only for "
+            "subtree grants, so to accept the risk instead, run "
             f"`{_grant_command(grant, request.name.parent())}`."
         )
         raise forbidden(reason, request.name, log_message)
@@ -348,8 +354,8 @@ def _wildcard_refusal_reason(
     base = wildcard.parent()
     if not grant.covers(base):
         return (
-            f"host {grant.host} could then get certificates for every name under {show(base)}, "
-            "which its grant does not allow"
+            f"that record would validate every name under {show(base)}, and host {grant.host} is "
+            "not granted all of those names"
         )
     zone_records = snapshot.zone_records(zone)
     for target, alias in foreign_alias_targets(grant, snapshot).items():
@@ -357,8 +363,8 @@ def _wildcard_refusal_reason(
             missing = names_created_by(zone_records, zone.name, target)
             if target == wildcard or (missing and missing[0].parent() == base):
                 return (
-                    f"host {grant.host} could then get certificates for {domains_of(alias)}, which "
-                    f"the host's grant does not allow. The cause is the CNAME chain {show(alias)} "
-                    f"-> {show(target)}, because that last name also resolves through the wildcard"
+                    f"that record would also validate {domains_of(alias)}, which the host's grant "
+                    f"does not include. This is because {show(alias)} is an alias (CNAME) of "
+                    f"{show(target)}, which matches {show(wildcard)}"
                 )
     return why_unusable(zone_records, wildcard, values)

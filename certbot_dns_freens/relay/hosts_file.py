@@ -128,7 +128,7 @@ class HostsFile:
         except InvalidHostsFile as error:
             logger.error(
                 "%s Until you fix the file, the relay keeps using the last valid version. "
-                "Only one kind of edit takes effect before then: deleting a secret revokes it.",
+                "You can still revoke a secret by deleting it from the file.",
                 error,
             )
             self.last_read = Grants(_grants_still_in(text, self.last_read))

@@ -31,8 +31,8 @@ class Grant:
     fields are:
 
     - `subtrees`: the base domain of each subtree, such as example.com.
-    - `chains`: one CNAME chain for each single domain. A chain starts with the domain's
-      `_acme-challenge` name, followed by any CNAME targets.
+    - `chains`: one CNAME chain for each domain that was granted individually. A chain starts with
+      the domain's `_acme-challenge` name, followed by any CNAME targets.
     - `old_secret`: the previous secret, after the user has run the `rotate` command.
     - `overlap_ends`: the Unix time when `old_secret` expires.
     """
@@ -137,12 +137,12 @@ class Grants:
 
     @cached_property
     def names_and_parents(self) -> set[Name]:
-        """Return the granted DNS names and all their parent domains.
+        """Return the `_acme-challenge` names of all granted domains, and all their parent domains.
 
-        The relay uses this set to decide whether to answer a client's SOA query. The set holds the
-        `_acme-challenge` name of each granted domain, any CNAME targets of that name, and all their
-        parent domains. For example, granting example.com adds _acme-challenge.example.com,
-        example.com and com.
+        For example, granting example.com adds _acme-challenge.example.com, example.com and com. If
+        an `_acme-challenge` name is a CNAME, its targets and their parent domains are included too.
+
+        The relay uses this set to decide whether to answer a client's SOA query.
         """
         names = [*map(challenge_name, self.domains), *itertools.chain(*self.aliases)]
         return {above for name in names for above in ancestors(name)}

@@ -143,13 +143,14 @@ class Relay:
         )
 
     def apex_of(self, name: Name) -> Name | None:
-        """Return the name of the DNS zone that contains `name`.
+        """Return the zone name that the relay gives in answer to an SOA query for `name`.
 
-        The relay uses the result to answer the SOA query that an RFC 2136 client sends before an
-        update.
+        An RFC 2136 client sends such a query before an update, to find out which zone to update.
 
-        If `name` is not in a FreeNS zone that one of the relay's clients uses, return the granted
-        domain that contains `name`. If there is no such domain either, return None.
+        - Normally, return the FreeNS zone that contains `name`.
+        - A relay client can also be granted a domain that is hosted at another DNS provider. If
+          `name` is in such a domain, return that domain.
+        - If no relay client uses the zone or the domain, return None.
         """
         name = name.canonicalize()
         grants = self.hosts.current()
@@ -268,17 +269,17 @@ class HostRequest:
         self._state.save()
 
     def _follow_cnames(self, name: Name) -> dict[Name, Name]:
-        """Find the challenges that a request is for, and where the CA will look for each of them.
+        """Return a dict that maps `_acme-challenge` names to the names where their TXT records go.
 
-        A relay client sends either an `_acme-challenge` name, or the CNAME target of such a name.
-        Suppose that _acme-challenge.app.example.com is a CNAME to acme.example.com. Whichever of
-        the two is passed as `name`, the result is:
+        `name` comes from a relay client's request. The client can send either an `_acme-challenge`
+        name, or the CNAME target of such a name. Suppose that _acme-challenge.app.example.com is a
+        CNAME to acme.example.com. Whichever of the two the client sends, the result is:
 
             {_acme-challenge.app.example.com: acme.example.com}
 
-        If several of the client's `_acme-challenge` names have that target, each one is a key. A
-        name without a CNAME record is mapped to itself. If a CNAME chain ends outside the FreeNS
-        account, log a warning and leave that name out.
+        If several of the client's domains use the same CNAME target, the dict has an entry for each
+        domain. A name without a CNAME record is mapped to itself. If a CNAME chain ends outside the
+        FreeNS account, log a warning and leave that name out.
         """
         self._refuse_if_disconnected()
         placer = Placer(self._account, self._relay.upstream.dns(), for_relay=True)

@@ -224,7 +224,7 @@ class Exchange:
         if apex is None:
             reason = (
                 "This is a DNS query that the relay does not support. The relay answers only SOA "
-                "queries, and only for the names that its hosts are allowed to update."
+                "queries, and only for names that have been granted with `freens-acme grant`."
             )
             raise Refusal(HTTPStatus.FORBIDDEN, reason, question.name)
         response.flags |= dns.flags.AA

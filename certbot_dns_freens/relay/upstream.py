@@ -36,8 +36,8 @@ class CoalescingClient(HttpClient):
 
     If a hundred relay clients renew at the same time, FreeNS receives only a few requests.
 
-    A thread never joins a request that has already been sent, because the response might miss a
-    record that the thread has just added. Instead, all waiting threads share the next request.
+    A request that has already been sent is never shared, because its response might miss a record
+    that a thread has just added. Instead, all waiting threads share the next request.
 
     The list of zones rarely changes, so it is simply cached for 30 seconds.
     """

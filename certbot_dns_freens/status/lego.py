@@ -55,8 +55,9 @@ def read_lego_certificates(
 
     The list starts with one description for each lego config file in `config_paths`.
 
-    The rest of the list describes certificates that have no config file. To find them, search each
-    config file's LEGO_PATH directory, and `other_directories`.
+    The function then searches lego's data directories for leftover certificates that have no config
+    file, and adds those to the list. It searches every LEGO_PATH that the config files mention, and
+    `other_directories`.
     """
     collectors = {path: FindingCollector() for path in distinct_files(config_paths)}
     confs = {}
@@ -84,8 +85,9 @@ def read_lego_certificates(
 def default_lego_directories() -> list[Path]:
     """Return the directories in which lego normally stores its certificates on this host.
 
-    The result has /var/lib/lego, and the LEGO_PATH of each config file in /etc/freens. Config files
-    with errors are included too, because their certificates might still be in use.
+    The result has /var/lib/lego, and the LEGO_PATH of each config file in /etc/freens. A LEGO_PATH
+    is included even if other settings in its config file are invalid, because the certificates in
+    that directory might still be in use.
     """
     directories = [DEFAULT_LEGO_PATH]
     for path in sorted(DEFAULT_CONFIG_FILE.parent.glob(CONFIG_FILE_PATTERN)):
@@ -119,10 +121,7 @@ def _explain_unmanaged(path: Path, certificate: Certificate) -> Diagnosis:
 
     `path` is the certificate's file. The message also tells the user how to fix the problem.
     """
-    problem = (
-        "It may never be renewed, because none of the lego config files that were checked is for "
-        "this certificate."
-    )
+    problem = "No lego config file was found for this certificate, so it might never be renewed."
     names = sorted(map(show, certificate.names), key=lambda name: stem_of(name) != path.stem)
     if path.stem not in map(stem_of, names):  # A new config file would write to other paths.
         remedy = (
@@ -291,11 +290,11 @@ def _check_next_run(
         )
     if copies := outdated_copies(stored, order):
         problem = (
-            "The first domain in DOMAINS has changed, so this certificate has new file names. A "
-            f"server might still read the old files. The old file {copies[0]} or its private key "
-            "is out of date."
+            "The first domain in DOMAINS has changed, so this certificate has new file names. "
+            "lego-renew keeps a copy under the old file names, for servers that still read them. "
+            f"That copy ({copies[0]} and its private key) is out of date."
         )
-        remedy = "To copy the current certificate and key to the old files, run:"
+        remedy = "To update the copy, run:"
         collector.add(warning("renewal", problem, remedy, commands=renew_commands))
     for report in check_extra_formats(stored, order.extra_formats):
         collector.add(Finding("warning", "renewal", report))

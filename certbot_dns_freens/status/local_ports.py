@@ -50,8 +50,8 @@ RELOAD_ADVICE = (
     "do this after every renewal, add the service to your reload hook."
 )
 SWITCH_ADVICE = (
-    "Find the service that serves the overdue certificate. Configure that service to use a "
-    "certificate that is renewed automatically, and then reload the service."
+    "Find the service that listens on that port. Configure the service to use a certificate that "
+    "is renewed automatically, and then reload the service."
 )
 
 
@@ -157,13 +157,10 @@ def _check_served_instead(
         make_finding = failure if time.time() >= oldest.overdue else warning
         yield make_finding("served", problem, RELOAD_ADVICE)
     if overdue:
-        yield failure(
-            "served",
-            _describe(
-                overdue, "serves {} with a different certificate, which is overdue for renewal"
-            ),
-            SWITCH_ADVICE,
+        problem = _describe(
+            overdue, "serves {} with a different certificate, which was not renewed in time"
         )
+        yield failure("served", problem, SWITCH_ADVICE)
 
 
 def _check_unmanaged(
@@ -172,16 +169,18 @@ def _check_unmanaged(
     ports: set[int],
     fresh_names: set[Name],
 ) -> Iterator[Finding]:
-    """Report an overdue or expired certificate that neither certbot nor lego renews.
+    """Check a certificate that neither certbot nor lego renews.
 
-    The first matching rule applies:
+    If the certificate is overdue for renewal or has expired, the first matching rule applies:
 
     1. If a local port serves the certificate (`ports` is not empty), yield a failure.
-    2. If the certificate has already expired, yield nothing.
-    3. If this machine serves an up-to-date certificate for each of the certificate's domains, yield
-       nothing. `fresh_names` lists the domains that have such a certificate. This rule does not
-       apply if the certificate also covers an IP address.
+    2. If the certificate has already expired, assume that it is unused, and yield nothing.
+    3. If the certificate has been replaced, yield nothing.
     4. Otherwise, yield a warning, because some other service might use the certificate.
+
+    `fresh_names` lists the domains for which this machine serves an up-to-date certificate.
+    `certificate` counts as replaced if all its domains are in that list, and it has no IP
+    addresses.
     """
     now = time.time()
     found = description.why_unmanaged
@@ -217,8 +216,9 @@ def _check_host_limit(
         count = len(hosts_by_wildcard.get(name, ()))
         if count > MAX_HOSTS_PER_WILDCARD:
             problem = (
-                f"The wildcard {show(name)} matches {count} names in the DNS zone. Only the first "
-                f"{MAX_HOSTS_PER_WILDCARD} were tested to see which certificate they serve."
+                f"The certificate's wildcard name {show(name)} covers {count} names in the DNS "
+                f"zone. Only the first {MAX_HOSTS_PER_WILDCARD} were tested to see which "
+                "certificate they serve."
             )
             remedy = f"To check another name, add `served = HOST` to {STATUS_INI}."
             yield notice("served", problem, remedy)
@@ -316,9 +316,8 @@ def _fetch_from_local_ports(names: Iterable[Name]) -> dict[Name, list[ServedCert
 def _listeners_on_specific_addresses() -> Iterator[Endpoint]:
     """Yield the local web and mail servers that are bound to a single non-loopback IP address.
 
-    Each result is an address and a port, such as 192.0.2.1:443. Servers that listen on a loopback
-    address, on 0.0.0.0 or on :: are skipped, because the caller already reaches them through
-    127.0.0.1 and ::1.
+    Each result is an address and a port, such as 192.0.2.1:443. Servers that listen on 0.0.0.0 or
+    on :: are skipped, because the caller already reaches them through 127.0.0.1 and ::1.
     """
     for table in ("tcp", "tcp6"):
         with suppress(OSError):

@@ -41,8 +41,10 @@ class Result(NamedTuple):
     def has_own_alert(self) -> bool:
         """Return True if this certificate has a problem of its own, such as a damaged file.
 
-        A problem that is shared by several certificates, such as a bad API key, does not count. The
-        report mentions the `ignore` setting only if this is True.
+        A problem that is shared by several certificates, such as a bad API key, does not count.
+
+        If the result is True, the report tells the user how to exclude this certificate from future
+        checks.
         """
         # If there is also a general failure, such as a rejected API key, return False. The user
         # should fix that failure first.

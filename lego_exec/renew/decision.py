@@ -14,8 +14,8 @@ For this reason, a renewal is refused only in these cases:
 - The user's reload hook moves each new certificate out of LEGO_PATH, so every run would order
   another certificate.
 
-The user can order a certificate anyway with `lego-renew --force`. That flag does not skip the
-separate check in `config_index`, which refuses one of two config files with the same main domain.
+The user can order a certificate anyway with `lego-renew --force`. That flag does not help if two
+config files would write the same certificate files, which the module `config_index` checks.
 """
 
 from __future__ import annotations
@@ -127,7 +127,7 @@ def outdated_copies(stored: StoredCertificate, order: Order) -> list[Path]:
 
     lego names its files after the first domain in DOMAINS. If the user changes that domain, a
     server might still read the old file. So `lego-renew` keeps a copy of the current certificate
-    under the old file name, unless the user replaced all the domains at once.
+    under the old file name.
 
     A copy is outdated if it holds a different certificate, or if its private key does not match.
 
@@ -163,8 +163,8 @@ def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
     """Build the error that says that RELOAD_HOOK moved or changed the certificate's files."""
     problem = (
         f"The command in RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} or "
-        "its private key. To stay within the CA's rate limits, lego-renew will not order a new "
-        "certificate until the normal renewal date."
+        "its private key. Ordering a replacement on every run would exceed the CA's rate limits, "
+        "so lego-renew will not order a new certificate until the normal renewal date."
     )
     remedy = (
         f"Change RELOAD_HOOK in {stored.conf.path} so that it copies the files and leaves the "
@@ -263,8 +263,8 @@ def _why_key_cannot_be_reused(
         return "That key does not have the type that --key-type asks for."
     if LEGO_5_FLAG not in lego_flags and not account_directories(stored.conf):
         return (
-            "lego 4 cannot reuse a key when it registers a new ACME account. It has to register "
-            "one, because no account exists for the configured EMAIL and CA."
+            "No ACME account exists yet for the configured EMAIL and CA, and lego 4 cannot reuse a "
+            "key when it registers a new ACME account."
         )
     if (dropped := _dropped_names(stored)) and "--force-cert-domains" not in lego_flags:
         return (

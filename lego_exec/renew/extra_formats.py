@@ -15,8 +15,8 @@ so `lego-renew` must be careful about overwriting them. The rules are:
    lego's default password, and a service that expects the custom password could not open it.
 5. A problem with one of these files never stops a renewal.
 6. lego can create these files only together with a new certificate. So each time the user turns a
-   format on or changes its settings, `lego-renew` orders one new certificate. If a file is deleted
-   or becomes outdated after that, no further certificate is ordered.
+   format on or changes its settings, `lego-renew` orders one new certificate. It does not order an
+   extra certificate just to restore a file that is later deleted or becomes outdated.
 7. A file that holds an older certificate is reported on every run, until it is updated or deleted,
    or the user sets --pem=false or --pfx=false.
 
@@ -97,9 +97,9 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
             continue
         if os.path.exists(path) and not has_key(path):
             plan.obstacles[path] = Obstacle(
-                f"{path} was not overwritten, because the new contents would include the private "
-                "key. The existing file has no private key, so its permissions might let other "
-                "users read it.",
+                f"{path} was not overwritten, because that could reveal the private key to other "
+                "users. The new contents would include the key. The existing file has no private "
+                "key, so you might have left it readable by others.",
                 "Move or delete the existing file.",
             )
         elif name == "pfx" and pfx_obstacle:
@@ -151,8 +151,8 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
         elif was_delivered and _was_deleted(stored, name, path):
             problem = f"{path} is missing, although the config file asks for a .{name} file."
             other_fixes = [
-                "If your own script moves the file on purpose, run that script from RELOAD_HOOK. "
-                "A missing file is not reported when RELOAD_HOOK is set."
+                "If your own script moves the file on purpose, you can stop this report by running "
+                "that script from RELOAD_HOOK."
             ]
         else:
             continue
@@ -215,8 +215,10 @@ def has_key(path: Path) -> bool:
 def _each_file(stored: StoredCertificate) -> list[tuple[str, Path]]:
     """List the paths that the certificate's .pem and .pfx files would have, as (format, path).
 
-    The files do not have to exist. If the certificate is also stored under an old file name, the
-    list includes the paths for that name too.
+    The files do not have to exist.
+
+    lego names the files after the first domain in DOMAINS. If the user has changed that domain, the
+    list has the paths for both the new and the old domain.
     """
     return [(name, stored.conf.file(stem, f".{name}")) for name in FORMATS for stem in stored.stems]
 
@@ -304,8 +306,9 @@ def _missing_password(path: Path) -> Diagnosis:
     return Diagnosis(
         f"Cannot renew {path}, because lego-renew cannot open the file. The file probably has a "
         "password that lego-renew does not know.",
-        "To replace the file with a new one, add --pfx.pass PASSWORD to LEGO_FLAGS. If your "
-        "RELOAD_HOOK or another program expects a certain password, use that password.",
+        "Add --pfx.pass PASSWORD to LEGO_FLAGS, and lego-renew will write a new file with that "
+        "password. You can choose any password, unless your RELOAD_HOOK or another program "
+        "expects a certain one.",
     )
 
 

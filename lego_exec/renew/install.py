@@ -160,13 +160,15 @@ def commit(stored: StoredCertificate, order: Order, certificate: Certificate) ->
 
 
 def commit_copies(stored: StoredCertificate, order: Order) -> None:
-    """Stage the current certificate, so that `install` can write it under all its file names.
+    """Prepare to update the copy of a certificate that is kept under an old file name.
 
-    lego names its files after the first domain in DOMAINS. If the user changes that domain,
-    `lego-renew` keeps a copy of the certificate under the old file name.
+    lego names its files after the first domain in DOMAINS. If the user changes that domain, a
+    server might still read the old files. So `lego-renew` keeps a copy of the current certificate
+    under the old file name.
 
-    Call this function if that copy no longer matches the current certificate. It puts the current
-    certificate in the directory LEGO_PATH/lego-renew/ready. The CA is not contacted.
+    Call this function if the copy is out of date. The function puts the current certificate in the
+    directory LEGO_PATH/lego-renew/ready, and `install` later writes the copy. The CA is not
+    contacted.
     """
     prepare_work_directory(stored, order)
     for path in (each for each in order.extra_formats.written if each.stem == stored.stem):

@@ -81,9 +81,9 @@ class Lego:
         return [name for name in passed if not spelling(name, self.flags)]
 
     def can_check_ari(self, certificate: Certificate) -> bool:
-        """Return True if lego can use ARI (ACME Renewal Information) for this certificate.
+        """Return True if lego can ask the CA whether this certificate should be renewed early.
 
-        With ARI, lego renews the certificate early only if the CA recommends an early renewal.
+        lego asks with the protocol ARI (ACME Renewal Information).
         """
         if self._is_version_5:
             return True

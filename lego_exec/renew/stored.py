@@ -155,9 +155,9 @@ def read_stored(conf: LegoConf, config_index: ConfigIndex) -> StoredCertificate:
 def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]:
     """Load the certificates in LEGO_PATH that belong to this config file.
 
-    The result normally has one item: the certificate that is named after the first domain in
-    DOMAINS. If the user has changed that domain, the certificate with the old file name is added at
-    the end of the list.
+    lego names a certificate's files after the first domain in DOMAINS, so the result normally has
+    one item. If the user has changed the first domain, files can exist under both the new and the
+    old name. The item for the new name then comes first.
 
     If there is no certificate yet, return one item whose `certificate` is None.
     """

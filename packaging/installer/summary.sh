@@ -86,8 +86,8 @@ print_schedule() {
         echo "Warning: cron is not running. Start cron, because $found is the job that $2."
     fi
     if [ "$found" = /etc/cron.d/certbot ]; then
-        echo "  Note: this cron job does not send an alert through /etc/freens/notify when a renewal fails."
-        echo "  The daily certificate check, freens-status, will alert you instead."
+        echo "  Note: if a renewal by this cron job fails, you are not alerted at once."
+        echo "  The alert comes later, from the daily certificate check."
     fi
 }
 

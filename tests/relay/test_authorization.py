@@ -45,17 +45,17 @@ def test_forbidden_changes_are_refused_and_never_reach_freens(lab, relay, protoc
     attempts = {
         "not granted to this host": (True, SHOP, VALUE),
         "not granted to this host.": (True, f"_acme-challenge.www.{ZONE}", VALUE),
-        "may have followed a wildcard CNAME record": (True, f"x.{NAME}", VALUE),
+        "does not follow a wildcard CNAME": (True, f"x.{NAME}", VALUE),
         "not a dns-01 digest": (True, NAME, "v=spf1"),
         "not a dns-01 digest.": (True, NAME, f"{VALUE}x"),
         "a record that it did not create": (False, NAME, OTHER),
         "a record that it did not create.": (False, NAME, THIRD),
-        f"of m.{ZONE} have changed since that domain was granted": (
+        f"of m.{ZONE} at {SHOP}, because a CNAME or NS record has changed": (
             True,
             f"_acme-challenge.m.{ZONE}",
             VALUE,
         ),
-        f"To grant the domain again, run `freens-acme grant web1 m.{ZONE} --add`.": (
+        f"To update the grant, run `freens-acme grant web1 m.{ZONE} --add`.": (
             True,
             f"end.{ZONE}",
             VALUE,

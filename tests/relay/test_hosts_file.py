@@ -127,13 +127,13 @@ def test_target_of_a_wildcard_cname_is_neither_granted_nor_writable(lab, stopped
     lab.account.add(ZONE, f"* CNAME www.{ZONE}")
     lab.publish()
     stopped_relay.command("grant", "web1", "shop.example.com").ends(
-        1, f"matches a wildcard CNAME record that points to www.{ZONE}."
+        1, f"gets its CNAME record from a wildcard, which points to www.{ZONE}."
     )
     assert f"at {NAME}," in stopped_relay.grant("web1", ZONE)
     reply = stopped_relay.start().httpreq(
         "web1", "present", {"fqdn": f"www.{ZONE}.", "value": VALUE}
     )
-    assert (reply.status_code, "followed a wildcard CNAME record" in reply.text) == (403, True)
+    assert (reply.status_code, "does not follow a wildcard CNAME" in reply.text) == (403, True)
 
 
 def test_grant_warns_when_two_hosts_share_a_cname_target(lab, stopped_relay):

@@ -125,8 +125,8 @@ def test_host_with_a_long_name_can_print_the_whole_grant_command(records, asked,
 
 def explanation(domains, alias, target):
     return (
-        f"for {domains}, which the host's grant does not allow. The cause is the CNAME chain "
-        f"{alias} -> {target}"
+        f"would also validate {domains}, which the host's grant does not include. This is because "
+        f"{alias} is an alias (CNAME) of {target}"
     )
 
 
@@ -134,7 +134,7 @@ def explanation(domains, alias, target):
     ("records", "asked", "logged"),
     [
         (["%.m CNAME moved"], "%.m", "run `freens-acme grant web1 m.z.test --add`."),
-        (["%.a.p CNAME www"], "%.a.p", "run `freens-acme grant web1 a.p.z.test --add`."),
+        (["%.a.p CNAME www"], "%.a.p", "with `freens-acme grant web1 a.p.z.test --add`."),
         (
             ["%.shop CNAME %.a.p"],
             "%.a.p",

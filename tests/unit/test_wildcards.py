@@ -67,7 +67,7 @@ def test_record_goes_at_the_wildcard_only_to_keep_a_host_resolving(records, text
         (["* A 1"], 65, "would then have 65 TXT values,"),
         (["* A 1", f"* TXT {DIGEST}"], 64, "would then have 65 TXT values,"),
         (["* A 1", *(f"* TXT {n}{'x' * 220}" for n in range(16))], 1, "3,584 bytes"),
-        (["* CNAME x"], 1, "a wildcard of type CNAME cannot have TXT records"),
+        (["* CNAME x"], 1, "your wildcard is of type CNAME, so it cannot have TXT records"),
     ],
 )
 def test_all_challenges_at_a_wildcard_are_refused_if_it_is_full_or_a_cname(records, count, reason):
@@ -82,42 +82,44 @@ def test_all_challenges_at_a_wildcard_are_refused_if_it_is_full_or_a_cname(recor
 def test_value_that_is_not_a_dns_01_digest_is_refused_at_a_wildcard():
     [refusal] = wildcard_refusals({place("%.app", ["* A 1"]): ["v=spf1"]}).values()
     assert refusal.problem.endswith(
-        "only dns-01 digests (43 base64url characters) are allowed there, and the requested TXT "
-        "value has a different format."
+        "the requested TXT value is not a dns-01 digest (43 base64url characters), and this tool "
+        "writes only digests there."
     )
 
 
-def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
+def test_refusal_prints_each_reason_and_fix_on_its_own_line_and_names_one_host():
     conflict = place("%.a.b", ["* A 192.0.2.1"]).conflict
-    problem, *fixes = str(explain_wildcard_refusal(conflict, conflict.wildcard, "")).split("\n")[:4]
-    assert "would stop b.z.test and its subdomains from resolving" in problem
-    assert "from resolving. Those names resolve through the wildcard *.z.test. " in problem
-    assert fixes[0].startswith("(1) If a certificate for *.z.test ")
+    lines = str(explain_wildcard_refusal(conflict, conflict.wildcard, "REASON")).split("\n")
+    heading, outage, workaround, choose, *fixes = lines
+    assert heading == "Cannot create the TXT record _acme-challenge.a.b.z.test, for two reasons:"
+    assert outage.startswith("(a) The record would stop b.z.test and its subdomains from resolving")
+    assert "from resolving. Those names resolve through the wildcard *.z.test. " in outage
+    assert workaround.startswith("(b) ")
+    assert choose == "Choose one of these fixes:"
+    assert fixes[0].startswith("(1) Request a wildcard certificate for *.z.test ")
     assert fixes[1].startswith("(2) To accept an outage of b.z.test for up to")
     assert fixes[2].startswith("(3) Give b.z.test and its subdomains")
 
 
 @pytest.mark.parametrize(
-    ("fallback_name", "route", "location"),
+    ("fallback_name", "answer", "location"),
     [
-        (
-            "*",
-            "wildcard *.z.test (RFC 4592). That wildcard also answers the CA's query",
-            "*.z.test",
-        ),
+        ("*", "the wildcard's TXT record", "the wildcard itself, *.z.test"),
         (
             "lb",
-            "wildcard *.z.test (RFC 4592). That wildcard is a CNAME that sends the CA's query to "
-            "lb.z.test,",
-            "lb.z.test (the wildcard's CNAME target)",
+            "the wildcard's CNAME record, which points to lb.z.test",
+            "the target of your wildcard CNAME record, lb.z.test",
         ),
     ],
 )
-def test_messages_say_how_the_ca_finds_a_record_at_another_name(fallback_name, route, location):
+def test_messages_say_how_the_ca_finds_a_record_at_another_name(fallback_name, answer, location):
     conflict = place("%.app", ["* A 1"]).conflict
-    assert route in describe_avoided_outage(conflict, name(fallback_name))
+    assert describe_avoided_outage(conflict, name(fallback_name)).endswith(
+        "wildcard *.z.test (RFC 4592). Validation still works: when the CA looks up "
+        f"_acme-challenge.app.z.test, it gets {answer}."
+    )
     assert explain_wildcard_refusal(conflict, name(fallback_name), "REASON").problem.endswith(
         "wildcard *.z.test. A wildcard stops matching a name once a record is added below that "
-        f"name (RFC 4592). This tool normally creates the TXT record at {location} instead, but "
-        "REASON."
+        "name (RFC 4592). (b) The usual workaround does not work here. The CA would also find the "
+        f"TXT record at {location}. However, REASON."
     )

@@ -80,14 +80,13 @@ def explain_failed_lookup(lookup: Lookup, step: str, consequence: str) -> Findin
         remedy = "FreeNS may be down, or unreachable from this host. Try again later."
     else:
         remedy = (
-            f"Try again later. {where_to_change(zone_cut)}, check that the NS records of "
-            f"{show(zone_cut.name)} are correct. If the problem continues, contact the operator of "
-            "the name servers."
+            f"{where_to_change(zone_cut)}, check that the NS records of {show(zone_cut.name)} are "
+            "correct. If they are, try again later, or contact the operator of the name servers."
         )
     problem = (
         f"The name servers of {show(zone_cut.name)} ({names_of(zone_cut.servers[:4])}) "
-        f'do not answer, although those of the parent zone "{show(zone_cut.parent_name)}" do. '
-        "Validation will fail if the CA cannot reach them either."
+        "do not answer. Validation will fail if the CA cannot reach them either. This host can "
+        f'reach the name servers of the parent zone "{show(zone_cut.parent_name)}".'
     )
     return mark_transient(failure(step, problem, remedy))
 
@@ -98,8 +97,7 @@ def check_delegation(zone_delegation: Delegation) -> Finding:
     if zone_delegation.lookup.error:
         consequence = (
             "As a result, the delegation of your zone was not checked. This does not block "
-            "certificate requests. If this host cannot query the FreeNS name servers either, each "
-            "request waits a fixed time for its TXT record to be published."
+            "certificate requests, but they may take longer."
         )
         return explain_failed_lookup(zone_delegation.lookup, "delegation", consequence)
     if zone_delegation.foreign:

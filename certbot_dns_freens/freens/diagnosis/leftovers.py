@@ -104,17 +104,16 @@ def _removal_advice(
     commands = []
     if kept := [each for each in for_sweep if not each.is_sweepable_challenge(ttl)]:
         sentences.append(
-            f"You might have added the TXT record at {show(kept[0].name)} yourself, so the `sweep` "
-            "command below does not delete it. Instead, `sweep` prints a second command, which "
-            "deletes the record."
+            f"One record is at {show(kept[0].name)}, and you might have added it yourself. For "
+            "such a record, the `sweep` command below only shows how to delete it."
         )
     if for_sweep:
         commands.append(sweep_command(for_sweep[0].zone.name, credentials))
     if at_alias_target:
         sentences.append(
-            "Each `cleanup` command below deletes one TXT record from "
-            f"{show(at_alias_target[0].name)}, which is the target of an _acme-challenge CNAME "
-            "record. Skip the command for any record that you added yourself."
+            "There is one `cleanup` command below for each record at "
+            f"{show(at_alias_target[0].name)}. If you added one of those records yourself, skip "
+            "its command."
         )
         commands += dict.fromkeys(removal_command(each, credentials) for each in at_alias_target)
     sentences.append("To clean up, wait until no certificate is being issued, and then run:")

@@ -25,11 +25,11 @@ def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str
     """Build the error for a challenge record that cannot be created without causing an outage.
 
     A record at _acme-challenge.app.example.com can stop the wildcard *.example.com from answering
-    for app.example.com (RFC 4592). The plugin normally avoids that outage by creating the TXT
-    record at another name. Call this function if that workaround is not possible.
+    for app.example.com (RFC 4592). The usual workaround is to create the TXT record at
+    *.example.com instead. Call this function if the workaround is not possible.
 
     - `conflict`: describes the domain that would stop resolving.
-    - `name`: the other name, normally the wildcard itself.
+    - `name`: where the workaround would create the TXT record.
     - `reason`: why the TXT record cannot be created at `name`.
     """
     return _explain_workaround(conflict, name, f"{reason}.")
@@ -47,7 +47,8 @@ def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str
     """
     host = show(conflict.hosts[0])
     fixes = [
-        f"If a certificate for {show(conflict.wildcard)} covers your domain, request that instead.",
+        f"Request a wildcard certificate for {show(conflict.wildcard)} instead, if it would cover "
+        "your domain.",
         f"To accept an outage of {host} for up to an hour at each renewal, set "
         "`dns_freens_allow_hiding = yes` in the file with your FreeNS API key.",
         f"Give {host} and its subdomains their own copies of the wildcard's records:",
@@ -107,17 +108,16 @@ def with_records(problem: str, remedy: str, records: Iterable[Record]) -> Diagno
 
 
 def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str) -> Diagnosis:
-    """Build the error for a failed attempt to avoid a DNS outage.
+    """Build the error for a TXT record that FreeNS failed to create at a wildcard DNS name.
 
-    A record at _acme-challenge.app.example.com can stop the wildcard *.example.com from answering
-    for app.example.com (RFC 4592). The plugin normally avoids that outage by creating the TXT
-    record at another name. Call this function if the API request for that record fails.
+    The module docstring explains why the plugin sometimes creates a challenge's TXT record at a
+    name such as *.example.com.
 
-    - `conflict`: describes the domain that would stop resolving.
-    - `name`: the other name, normally the wildcard itself.
+    - `conflict`: describes the domain that depends on the wildcard.
+    - `name`: where the plugin tried to create the TXT record.
     - `cause`: the error from the FreeNS API.
     """
-    return _explain_workaround(conflict, name, f"that request failed. {cause}")
+    return _explain_workaround(conflict, name, f"adding that record failed. {cause}")
 
 
 def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> str:
@@ -129,13 +129,13 @@ def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> 
     at a "fallback name", normally *.example.com itself. The CA still finds the record, because the
     wildcard answers its query for the `_acme-challenge` name.
     """
-    route = "That wildcard also answers the CA's query"
+    answer = "the wildcard's TXT record"
     if fallback_name != conflict.wildcard:
-        route = f"That wildcard is a CNAME that sends the CA's query to {show(fallback_name)}"
+        answer = f"the wildcard's CNAME record, which points to {show(fallback_name)}"
     return (
-        f"The usual record, {show(conflict.name)}, would stop {show(conflict.hosts[0])} from "
-        f"resolving through the wildcard {show(conflict.wildcard)} (RFC 4592). {route}, so the CA "
-        "will still find the TXT record."
+        f"This keeps {show(conflict.hosts[0])} resolving through the wildcard "
+        f"{show(conflict.wildcard)} (RFC 4592). Validation still works: when the CA looks up "
+        f"{show(conflict.name)}, it gets {answer}."
     )
 
 
@@ -148,17 +148,20 @@ def _explain_cause(conflict: WildcardConflict) -> str:
 
 
 def _explain_workaround(conflict: WildcardConflict, name: Name, outcome: str) -> Diagnosis:
-    """Build an error that says that a challenge record would take a domain offline.
+    """Build an error that gives two reasons why a challenge's TXT record cannot be created.
 
-    The error also says that the workaround, a TXT record at `name`, does not work. `outcome` gives
-    the reason, such as "that request failed."
+    1. A record at the `_acme-challenge` name would take a domain offline.
+    2. The record cannot be created at `name` either. `name` is normally a wildcard, such as
+       *.example.com, and `outcome` says what is wrong with it.
     """
-    place = show(name)
+    place = f"the wildcard itself, {show(name)}"
     if name != conflict.wildcard:
-        place += " (the wildcard's CNAME target)"
+        place = f"the target of your wildcard CNAME record, {show(name)}"
     problem = (
-        f"The TXT record {show(conflict.name)} cannot be created, because it would stop "
-        f"{show(conflict.hosts[0])} and its subdomains from resolving. {_explain_cause(conflict)} "
-        f"This tool normally creates the TXT record at {place} instead, but {outcome}"
+        f"Cannot create the TXT record {show(conflict.name)}, for two reasons: "
+        f"(a) The record would stop {show(conflict.hosts[0])} and its subdomains from resolving. "
+        f"{_explain_cause(conflict)} "
+        "(b) The usual workaround does not work here. The CA would also find the TXT record at "
+        f"{place}. However, {outcome}"
     )
     return explain_wildcard_failure(conflict, problem)

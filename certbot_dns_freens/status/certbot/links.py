@@ -57,11 +57,10 @@ def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
         )
     if layout.is_archive_of_another_certificate(archive, cert):
         remedy = (
-            f"The archive_dir setting in {lineage.path} is probably wrong, because another "
-            f"certificate already uses {archive}. Set archive_dir to the directory that the "
-            f"symlinks in {cert.parent} point into. If you cannot find such a directory, set "
-            "archive_dir to the path of a new directory. Then run `freens-acme status` again to "
-            "see the next step."
+            f"The directory {archive} belongs to another certificate, so the archive_dir setting "
+            f"in {lineage.path} is probably wrong. Set archive_dir to the directory that the "
+            "symlinks point into. If that directory does not exist, choose the path of a new "
+            "directory. Then run `freens-acme status` again to see the next step."
         )
         yield failure("renewal", problem, remedy)
         return
@@ -73,8 +72,8 @@ def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
     remedy = "To recreate the symlinks, run:"
     if others:
         remedy = (
-            f"The certificate also has a second renewal configuration file, {others[0]}, but needs "
-            "only one. To disable the second file and recreate the symlinks, run:"
+            "To recreate the symlinks, run the commands below. The first command disables "
+            f"{others[0]}, which is a duplicate renewal configuration file for this certificate."
         )
     yield failure("renewal", problem, remedy, commands=commands)
 

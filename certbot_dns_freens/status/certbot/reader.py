@@ -43,9 +43,9 @@ from .plugin_query import Certbot, query_certbot
 from .plugins import check_plugins
 
 RECREATE_ADVICE = (
-    "Or run the commands below. They write a placeholder renewal configuration file, and then run "
-    "certbot, which renews the certificate through FreeNS and saves the real settings in that "
-    "file. If your CA is not Let's Encrypt, add --server URL to the last command."
+    "Or run the commands below, which create a new renewal configuration file and renew the "
+    "certificate through FreeNS. If your CA is not Let's Encrypt, add --server URL to the last "
+    "command."
 )
 
 
@@ -144,8 +144,8 @@ def _describe_unreadable(
     if len(layout.renewal_files_of(cert)) > 1:
         other = next(each for each in layout.renewal_files_of(cert) if each != path)
         remedy = (
-            f"The certificate has a second renewal configuration file, {other}. If that file has "
-            "the correct settings, disable the damaged file with:"
+            f"Another renewal configuration file, {other}, refers to the same certificate. If "
+            f"{other.name} has the correct settings, disable {path.name} with:"
         )
         finding = failure("renewal", problem, remedy, commands=[disable_renewal_file_command(path)])
         return replace(description, findings=(finding,))

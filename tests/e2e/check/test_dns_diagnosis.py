@@ -94,13 +94,19 @@ def old_ns_record_behind_an_alias(lab):
 
 def freens_does_not_answer(lab):
     lab.network.drop(f"ip daddr {{ {network.SERVER_A}, {network.SERVER_B} }}")
-    phrases = ["(a.freens.ru, b.freens.ru) do not answer", 'the parent zone "example.com" do.']
+    phrases = [
+        "(a.freens.ru, b.freens.ru) do not answer",
+        'can reach the name servers of the parent zone "example.com".',
+    ]
     return Case(phrases, lambda _: lab.network.reset(), issuance_continues=True)
 
 
 def parent_zone_does_not_answer(lab):
     lab.network.drop(f"ip daddr {network.REGISTRAR}")
-    phrases = ["servers of example.com (ns.example.net) do not answer", 'the parent zone "com" do.']
+    phrases = [
+        "servers of example.com (ns.example.net) do not answer",
+        'can reach the name servers of the parent zone "com".',
+    ]
     return Case(phrases, lambda _: lab.network.reset(), issuance_continues=True)
 
 

@@ -98,7 +98,7 @@ def test_record_that_may_be_created_after_the_rollback_is_reported(lab, host, en
         run.terminate()
     assert "Nothing to remove" not in run.ends(
         1,
-        "never answered a request to create a record, and might still create that record later",
+        "to create a record got no response, so FreeNS might still create that record later",
         REMAINING_RECORD,
     )
     wait_until(lambda: lab.account.txt() == [STORED], "the late record")

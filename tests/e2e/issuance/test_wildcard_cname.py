@@ -145,8 +145,8 @@ def test_users_records_at_the_target_are_kept_and_count_towards_the_size_limit(l
     lab.account.add(ZONE, *(f"@ TXT {value}" for value in digests(62)))
     host.present(AT_WWW, VALUE).ends(
         1,
-        f"normally creates the TXT record at {ZONE} (the wildcard's CNAME target) instead, but",
-        "that name would then have 65 TXT values,",
+        f"also find the TXT record at the target of your wildcard CNAME record, {ZONE}.",
+        f"However, {ZONE} would then have 65 TXT values,",
     )
     assert lab.api.calls("POST") == []
 

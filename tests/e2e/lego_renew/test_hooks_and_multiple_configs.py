@@ -90,8 +90,8 @@ def test_files_of_earlier_main_domain_are_updated_without_order_after_manual_leg
     run_lego_manually(host, "-d", ZONE, "--pem", first=WWW)
     status(host, "-q").ends(
         0,
-        f"/certificates/{ZONE}.crt or its private key is out of date",
-        "To copy the current certificate and key to the old files, run: lego-renew lego.conf",
+        f"/certificates/{ZONE}.crt and its private key) is out of date",
+        "To update the copy, run: lego-renew lego.conf",
     )
     assert renew(host).ends(0) == status(host, "-q").ends(0) == ""
     for extension in (".crt", ".key", ".pem"):

@@ -92,7 +92,7 @@ def misconfigured_lego_certificates(host):
         "default renewal window": "LEGO_FLAGS=--days=90",
         "key type differs": "LEGO_KEY_TYPE=rsa2048",
         "will not replace the production certificate": "LEGO_SERVER=https://staging.example.net/dir",
-        "the new contents would include the private key": "LEGO_PEM=true",
+        "that could reveal the private key": "LEGO_PEM=true",
     }
     for number, line in enumerate(faults.values()):
         store_lego_certificate(host, f"l{number}.{ZONE}", 80, False)
@@ -131,7 +131,7 @@ def damaged_certbot_certificates(host):
     (host.directory / "etc/live/alias").symlink_to("d0")
     (host.directory / "etc/renewal/alias.conf").write_text("[")
     phrases = {f"d{number}": phrase for number, phrase in enumerate(faults)}
-    return phrases | {"alias": "disable the damaged file with"}
+    return phrases | {"alias": "disable alias.conf with"}
 
 
 def damaged_lego_certificates(host):
@@ -160,7 +160,7 @@ def damaged_lego_certificates(host):
         "open": "Other users can read",
         "staple": "refuses to issue",
         "reload": "has not succeeded since",
-        "copy": ".crt or its private key is out of date",
+        "copy": ".crt and its private key) is out of date",
         "ready": "has not finished installing",
         "keyless": "/keyless is missing",
         "account": "account.json is damaged",
@@ -245,10 +245,10 @@ def badly_served_certificates(host, nginx):
     write_status_ini(host, "".join(f"served = {address}:8443\n" for address in phrases))
     store_certbot_certificate(host, f"old.{ZONE}", 89, True)
     store_lego_certificate(host, f"left.{ZONE}", 10, False)
-    phrases |= {f"old.{ZONE}": "an older", f"proxy.{ZONE}": "which is overdue for renewal"}
+    phrases |= {f"old.{ZONE}": "an older", f"proxy.{ZONE}": "which was not renewed in time"}
     return phrases | {
         f"unmanaged.{ZONE}": "has expired. certbot will not renew",
-        f"left.{ZONE}": "none of the lego config files that were checked is for this",
+        f"left.{ZONE}": "No lego config file was found for this certificate",
     }
 
 

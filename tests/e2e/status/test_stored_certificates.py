@@ -215,7 +215,7 @@ def one_server_has_lost_the_zone(lab):
 
 def both_servers_are_down(lab):
     lab.network.drop(f"ip daddr {{ {network.SERVER_A}, {network.SERVER_B} }}")
-    return "do not answer, although"
+    return "do not answer. Validation will fail"
 
 
 def port_53_is_blocked(lab):

@@ -240,12 +240,12 @@ def test_two_renewal_files_for_one_live_directory_count_as_one_certificate(lab, 
     [
         (
             write("etc/renewal/site.conf", "["),
-            "etc/renewal/lab.conf. If that file has the correct settings, "
-            "disable the damaged file with:",
+            "etc/renewal/lab.conf, refers to the same certificate. If lab.conf has the correct "
+            "settings, disable site.conf with:",
         ),
         (
             replace_symlinks_with_files,
-            "etc/renewal/site.conf, but needs only one. To disable the second file and",
+            "disables etc/renewal/site.conf, which is a duplicate renewal configuration file",
         ),
     ],
     ids=["damaged", "plain files"],

@@ -63,7 +63,7 @@ def test_status_fails_when_proxy_serves_expired_copy_of_legos_wildcard(
     )
     run = host.command("freens-acme", "status", "-q", "--lego-conf=lego.conf")
     run.ends(
-        1, f"app.{ZONE} with a different certificate, which is overdue for renewal", "1 failure"
+        1, f"app.{ZONE} with a different certificate, which was not renewed in time", "1 failure"
     )
 
 
@@ -119,7 +119,7 @@ def test_status_requests_at_most_1000_hosts_and_says_so(lab, host, nginx):
     )
     findings = json.loads(status(host, "--json").ends(0))["findings"]
     [limit] = [each for each in findings if each.get("can_wait")]
-    assert "matches 1001 names in the DNS zone" in limit["message"]
+    assert "covers 1001 names in the DNS zone" in limit["message"]
     assert "first 1000" in limit["message"]
     assert NOT_SEEN not in status(host, "--all").ends(0)
 
