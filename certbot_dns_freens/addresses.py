@@ -117,7 +117,7 @@ class Plan:
         return duplicates
 
     def wildcard_addresses(self) -> set[str]:
-        """Return the addresses that a wildcard will give `self.name` after `freens-acme unset`.
+        """Return the addresses that a domain will get from a wildcard if its records are deleted.
 
         Suppose that the user deletes the only record of app.example.com. That name then resolves
         through *.example.com, so the result holds the addresses of *.example.com. If no wildcard
@@ -209,9 +209,9 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
         problem = (
             f"Adding a record for {show(plan.name)} stops the wildcard "
             f"{show(plan.conflict.wildcard)} from applying to {host} and its subdomains (RFC "
-            "4592). The names listed below will lose records that they now get from the wildcard."
+            "4592)."
         )
-        remedy = "To keep those records, add these copies to the zone:"
+        remedy = "To keep the wildcard's records for those names, add these copies to the zone:"
         yield str(with_records(problem, remedy, lost))
     if plan.old and not plan.wanted and not plan.wildcard_addresses():
         hosts = show(plan.name)
@@ -300,9 +300,9 @@ def summary(plan: Plan, options: Sequence[str]) -> Iterator[str]:
 def _copied_addresses_note(plan: Plan, wildcard: Name, name: Name, options: Sequence[str]) -> str:
     """Return a note that tells the user why `freens-acme set` has copied some address records.
 
-    Suppose that the user adds the first record at or below `name`. From then on, `wildcard` no
-    longer matches `name` (RFC 4592). To keep `name` online, the command copies the wildcard's
-    addresses to it.
+    Suppose that app.example.com (`name`) has no records, and resolves through *.example.com
+    (`wildcard`). Once the user adds a record for app.example.com or a subdomain, the wildcard no
+    longer matches (RFC 4592). So the command copies the wildcard's addresses to app.example.com.
 
     The note can end with a suggested `freens-acme set` command. `options` holds extra arguments for
     that command.
@@ -422,8 +422,8 @@ class AddressChange:
             "The change did not finish, so names that depend on a wildcard record may have lost "
             "their addresses."
         )
-        steps = numbered([RUN_AGAIN, "To restore the addresses that may have been lost, run:"])
-        remedy = f"Follow both of these steps: {steps}"
+        steps = numbered([RUN_AGAIN, "Then restore the addresses that may have been lost:"])
+        remedy = f"Follow these steps in order: {steps}"
         text = " ".join([alarm, problem, *records])
         return with_records(text, remedy, self._plan.wildcard_copies)
 
@@ -475,8 +475,8 @@ class AddressChange:
                     raise
                 alarm = f"{show(now.name)} NOW HAS NO {now.ip_version} ADDRESS."
                 problem = (
-                    f"{alarm} This command had changed the address to {lost}, but another API "
-                    f"client then deleted {lost}. This command could not add it again. "
+                    f"{alarm} Another API client has deleted the new address, {lost}, and this "
+                    "command could not add it again. "
                     f"{error.diagnosis.problem}"
                 )
                 raise FreensError(problem, error.diagnosis.remedy) from None

@@ -126,9 +126,8 @@ def _present(settings: Settings, challenges: list[Challenge], earlier_names: lis
         raise FreensError(
             f"lego followed a CNAME record to {challenges[0].name.rstrip('.')}, but the TXT record "
             f"cannot be created there. {found.problem}",
-            "If lego should not have followed the CNAME record, set "
-            "LEGO_DISABLE_CNAME_SUPPORT=true. Otherwise, fix the problem as follows. "
-            f"{found.remedy}",
+            "First try setting LEGO_DISABLE_CNAME_SUPPORT=true, so that lego does not follow CNAME "
+            f"records. If you still get an error, follow this advice: {found.remedy}",
             found.records,
         ) from None
 

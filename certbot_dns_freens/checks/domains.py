@@ -167,8 +167,8 @@ class Inspector:
             findings.append(check_delegation(zone_delegation))
         else:
             reason = (
-                "The delegation was not checked, because you have chosen the name servers to query "
-                "with dns_freens_nameservers or FREENS_NAMESERVERS."
+                "The delegation was not checked, because you have set dns_freens_nameservers or "
+                "FREENS_NAMESERVERS. That setting lists the name servers to query."
             )
             findings.append(ok("delegation", reason))
         if not (zone_delegation and zone_delegation.lookup.error):

@@ -108,12 +108,10 @@ class Account:
         return None
 
     def describe(self) -> str:
-        """Return the end of the error message "NAME is not in ...", without a final period.
+        """Describe the zones that were searched, for an error message.
 
-        The text says which zones were searched. For example, the complete message can be:
-
-            example.org is not in any zone of your FreeNS account. The account has only this zone:
-            example.com.
+        The text completes the sentence "NAME is not in ...". It usually starts with "any zone of
+        your FreeNS account", and goes on to list the account's zones. It has no final period.
         """
         if self.settings.zone:
             option = self.settings.option("zone")

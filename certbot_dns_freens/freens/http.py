@@ -225,8 +225,8 @@ class HttpClient:
         """Send a request and return the response, whatever its HTTP status.
 
         The first attempt uses a short connect timeout, to skip an unreachable IP address quickly.
-        That timeout also covers the handshakes with the proxy and the TLS server, which can be
-        slow. If a handshake times out, this method tries once more with `use_full_timeout=True`.
+        However, that timeout can be too short for a slow TLS or proxy handshake. If a handshake
+        times out, this method tries once more with `use_full_timeout=True`.
         """
         seconds = self._timeout(deadline)
         connect_seconds = seconds if use_full_timeout else min(CONNECT_SECONDS, seconds / 2)

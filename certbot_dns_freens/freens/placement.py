@@ -200,10 +200,10 @@ class Placer:
     def _follow_wildcard_cname(self, start: Placement) -> Placement:
         """Choose another location for a TXT record that would collide with a wildcard CNAME.
 
-        Suppose that `start` is a plan to create the TXT record at *.example.com, and that
-        *.example.com is a CNAME to web.example.com. A name with a CNAME record cannot have a TXT
-        record too. The CA follows the CNAME, so this method returns a plan to create the record at
-        web.example.com.
+        To avoid an outage, the plugin sometimes creates the TXT record at a wildcard DNS name such
+        as *.example.com. That is impossible if *.example.com is a CNAME, because a name with a
+        CNAME record cannot have a TXT record too. The CA follows the CNAME, so this method changes
+        the plan in `start` to use the CNAME's target.
 
         Return `start` unchanged if there is no such CNAME record, or if the CNAME's target does not
         exist in the FreeNS account.

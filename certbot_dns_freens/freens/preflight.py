@@ -70,10 +70,12 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
 def wildcard_refusals(values: Values) -> dict[Placement, Diagnosis]:
     """Check the TXT records that must be created at a wildcard, and return any errors.
 
-    If app.example.com gets its address from the DNS record *.example.com, the plugin creates the
-    challenge's TXT record with the name *.example.com too. The module `freens.wildcards` explains
-    why. This is not always possible. For example, *.example.com might already have too many TXT
-    values for one DNS response.
+    Suppose that app.example.com gets its address from the DNS record *.example.com. A record at
+    _acme-challenge.app.example.com would stop that wildcard from matching (RFC 4592). So the plugin
+    creates the TXT record at *.example.com instead.
+
+    This is not always possible. For example, *.example.com might already have too many TXT values
+    for one DNS response.
 
     `values` holds the TXT values to create, grouped by record location.
     """

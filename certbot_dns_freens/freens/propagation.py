@@ -63,13 +63,13 @@ class Propagation:
         2. If another certificate request uses the same DNS name, the CA might have cached that
            request's values. Wait until that cache has expired.
 
-        Only callers such as certbot's manual hook need the two arguments. That hook runs once for
-        each challenge, so its last run knows only one TXT value. It therefore waits for all the
-        values that it finds in FreeNS, even though some might belong to another request.
+        Normally, all the values belong to the caller's request, and no arguments are needed. But
+        certbot's manual hook does not know all of its values, so it passes every value that it
+        finds in FreeNS. Such a caller also gives these arguments:
 
-        - `own_values`: the values that certainly belong to this request. The method stops waiting
-          for any other value as soon as that value is deleted from FreeNS.
-        - `own_counts`: the number of challenges that this request has at each name. If a name has
+        - `own_values`: the values that certainly belong to the caller. If any other value is
+          deleted from FreeNS during the wait, that value is dropped from the wait.
+        - `own_counts`: the number of challenges that the caller has at each name. If a name has
           more values than that, another request is using the name.
         """
         seconds = self.wait_for_servers(self._account.settings.propagation_timeout, own_values)
@@ -88,8 +88,8 @@ class Propagation:
         Raise an error if that takes longer than `timeout` seconds.
 
         Some of the values might belong to another ACME client, which can delete them at any time.
-        In that case, pass this process's values as `own_values`. The method then stops waiting for
-        any other value as soon as it is deleted.
+        To allow for this, pass this process's values as `own_values`. If one of the other values is
+        deleted from FreeNS during the wait, that value is no longer required.
         """
         targets = list(self._targets.values())
         if not (targets and timeout):
@@ -235,8 +235,7 @@ def names_shared_with_other_orders(
 
     The function looks for such extra values in the FreeNS zone, and in the DNS answers in `seen`.
 
-    - `wanted`: the values that the current order is waiting for at each name. These can include
-      another order's values.
+    - `wanted`: the values that the plugin has been waiting for at each name.
     - `seen`: the values that the name servers have returned for each name.
     - `own_counts`: the number of challenges that the current order has at each name.
     """

@@ -44,8 +44,7 @@ def challenge_ttl(name: Name, setting: int, *, is_fallback_name: bool = False) -
     If `name` is a wildcard such as *.example.com, the TTL is always 60 seconds. This fixed TTL lets
     the plugin tell its own records from any TXT records that the user has at the wildcard.
 
-    To apply the same rule to another name, such as the target of a wildcard CNAME, set
-    `is_fallback_name`.
+    If `is_fallback_name` is true, `name` is treated like a wildcard.
     """
     return WILDCARD_TTL if is_fallback_name or name.is_wild() else setting
 
@@ -71,10 +70,10 @@ class Zone:
     subtrees: tuple[Name, ...] = field(default=(), compare=False)
 
     def allows(self, name: Name) -> bool:
-        """Return True if the configured API key is allowed to write records at `name`.
+        """Return True if this program is allowed to write records at `name`.
 
-        A normal FreeNS API key can write at every name in the zone. A key for the relay (a proxy
-        for the FreeNS API) is limited to a list of names.
+        With a FreeNS API key, every name in the zone is allowed. If the requests go through the
+        relay (a proxy for the FreeNS API), only the names that the relay has granted are allowed.
         """
         if self.granted is None or name in self.granted:
             return True
@@ -143,9 +142,8 @@ class Record(NamedTuple):
     def has_fallback_mark(self) -> bool:
         """Return True if this is a TXT record with a dns-01 value and a TTL of 60 seconds.
 
-        In some zones, the plugin stores a challenge in the DNS record *.example.com, which also
-        answers the CA's `_acme-challenge` query. The user might have TXT records there too, so the
-        plugin marks its own records with this fixed TTL.
+        The plugin sometimes has to create a challenge record at a "fallback name", where the user
+        might have TXT records too. The plugin marks its own records there with this fixed TTL.
         """
         return self.type == "TXT" and is_digest(self.content) and self.ttl == WILDCARD_TTL
 
@@ -185,8 +183,7 @@ class ZoneRecords:
         look like dns-01 values. So for a wildcard, return only the records that have the plugin's
         fixed TTL of 60 seconds.
 
-        To apply the same rule to another name, such as the target of a wildcard CNAME, set
-        `is_fallback_name`.
+        If `is_fallback_name` is true, `name` is treated like a wildcard.
         """
         # At a wildcard, and at the target of a wildcard CNAME, the plugin always uses WILDCARD_TTL.
         # A record there with another TTL belongs to the user.

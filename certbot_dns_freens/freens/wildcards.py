@@ -123,9 +123,8 @@ def choose_wildcard(conflict: WildcardConflict | None, *, allow_hiding: bool) ->
 
     - `conflict` is None, so there is no problem.
     - `allow_hiding` is True: the user accepts that app.example.com is offline during the challenge.
-    - `conflict.is_already_offline` is True: a leftover challenge record already makes
-      app.example.com exist. The wildcard then answers for no name under app.example.com, so the CA
-      would not find a TXT record at the wildcard.
+    - `conflict.is_already_offline` is True: a leftover challenge record has already stopped the
+      wildcard from answering. The CA would therefore not find a TXT record at the wildcard.
     """
     if conflict is None or conflict.is_already_offline or allow_hiding:
         return None
@@ -165,8 +164,8 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
     # by the TTL and the format of the value.
     if not all(map(is_digest, values)):
         return (
-            "the requested TXT value is not a dns-01 digest (43 base64url characters), and this "
-            "tool writes only digests there"
+            "this tool writes only dns-01 digests (43 base64url characters) there, and the TXT "
+            "value that was passed to it has another format"
         )
     texts = {record.content for record in zone_records.at(name, "TXT")}.union(values)
     size = sum(len(text.encode()) + RECORD_OVERHEAD_BYTES for text in texts)

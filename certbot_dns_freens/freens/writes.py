@@ -138,8 +138,8 @@ def remove_entries(
 
     - `stored`: records that FreeNS has reported as created. FreeNS should list them, so log a
       warning if one is not found.
-    - `unanswered`: records whose creation request got no response. FreeNS might process such a
-      request late, after this function has finished. So return an error if one is not found.
+    - `unanswered`: records whose creation request got no response. If such a record is not found,
+      FreeNS might still create it later, and it would be left behind. So return an error for it.
     """
     entries = dict.fromkeys(entries)
     records_by_zone = account.records_by_zone(entry.zone for entry in entries)

@@ -108,8 +108,8 @@ def _merged(before: Grant, added: Grant) -> Grant:
 
     The client's secret does not change.
 
-    Each domain is stored together with its CNAME target. If a domain is in both arguments, the
-    entry from `added` is used, because it has the current target.
+    If a domain is in both arguments, the entry from `added` is used. That entry is more recent, so
+    it reflects any change to the domain's `_acme-challenge` CNAME record.
     """
     sources = {chain[0] for chain in added.chains}
     kept = [chain for chain in before.chains if chain[0] not in sources]
@@ -128,8 +128,8 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
         if target.is_wild():
             raise FreensError(
                 f"Cannot grant the domain {show(name.parent())} to a host: the CNAME record at "
-                f"{show(source)} points to the wildcard {show(target)}. A host that could write "
-                "TXT records at the wildcard could get a certificate for every name that the "
+                f"{show(source)} points to the wildcard {show(target)}. The grant would let the "
+                "host write TXT records there, and so get a certificate for every name that the "
                 "wildcard matches.",
                 "Point the CNAME record at a name that is not a wildcard and that no other "
                 "domain uses.",
@@ -138,10 +138,9 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
         parse_name(show(target))
         if dns.is_wildcard_cname(source, target):
             raise FreensError(
-                f"Cannot grant the domain {show(name.parent())} to a host. The name "
-                f"{show(source)} gets its CNAME record from a wildcard, which points to "
-                f"{show(target)}. Other domains use the same wildcard. A host that could write TXT "
-                f"records at {show(target)} could get certificates for all of those domains.",
+                f"Cannot grant the domain {show(name.parent())} to a host, because the host could "
+                "then get certificates for other domains too. A wildcard CNAME record sends the "
+                f"challenges of all those domains to the same name, {show(target)}.",
                 f"Add a separate CNAME record for {show(source)}, with a target that no other "
                 "domain uses.",
             )
@@ -152,11 +151,11 @@ def _sample_chains(placer: Placer, account: Account, base: Name) -> list[CnameCh
     """Make up a subdomain of `base`, and look up where its challenge record would go.
 
     Use this to test whether a relay client could get certificates for new subdomains. If `base` is
-    example.com, look up _acme-challenge.any-new-name.example.com. The outcome of the lookup is a
-    chain of names: that name, followed by any CNAME targets.
+    example.com, look up _acme-challenge.any-new-name.example.com.
 
-    - If FreeNS hosts `base`, return a list that contains this one chain.
-    - If FreeNS hosts only some subdomains of `base`, return an empty list.
+    - If FreeNS hosts `base`, return a list with one item: the CNAME chain of the made-up name.
+    - If FreeNS hosts only some subdomains of `base`, there is nothing to test. Return an empty
+      list.
     - If FreeNS hosts no part of `base`, raise an error.
     """
     if account.zone_for(base):
@@ -278,7 +277,9 @@ def _warn_about_refusals(
             if chain not in grant.chains:
                 domain = f"new subdomains, such as {domain}"
             logger.warning(
-                "The relay will refuse challenges for %s. %s", domain, refusal.log_message
+                "The relay will refuse challenges for %s, with this error: %s",
+                domain,
+                refusal.log_message,
             )
         else:
             if alias := shared.get(chain[-1]):

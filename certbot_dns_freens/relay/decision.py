@@ -130,10 +130,11 @@ def decide(
 
     values = [request.value, *(owned.value for owned in pending if owned.record_name == wildcard)]
     if reason := _wildcard_refusal_reason(wildcard, values, grant, zone, snapshot):
-        # A host prints only the start of the reason, so the commands to run go to the log.
+        # A host prints only the start of the reason, so the full explanation goes to the log.
         raise forbidden(
             f"{show(conflict.hosts[0])} depends on a DNS wildcard, and would stop resolving if the "
-            "TXT record were added. To fix this with `freens-acme set`, see the relay's log.",
+            "TXT record were added. Give it its own addresses with `freens-acme set` on the "
+            "relay's server.",
             request.name,
             str(explain_wildcard_refusal(conflict, wildcard, reason)),
         )
@@ -177,7 +178,7 @@ def challenge_names(grant: Grant, name: Name) -> list[Name]:
 
 
 def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> dict[Name, Name]:
-    """Find the names where a relay client could validate a domain that it was not granted.
+    """Find the DNS names where a relay client's TXT record would validate someone else's domain.
 
     These names are the targets of other domains' `_acme-challenge` CNAME records.
 
@@ -217,7 +218,7 @@ def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> dict[Name,
 
 
 def domains_of(alias: Name) -> str:
-    """Return text that says which domains use a CNAME record for their challenges.
+    """Return text that says which domains a given CNAME record applies to.
 
     `alias` is the name of the CNAME record. For example:
 
@@ -237,11 +238,11 @@ def visible_records(
 
     - The TXT records that the client has created.
     - The CNAME and NS records that affect the client's domains.
-    - Some wildcard DNS records, such as *.example.com.
+    - A wildcard DNS record, if the relay would refuse the client's challenges because of that
+      wildcard. The client needs the record to explain the refusal to the user.
 
-    A challenge record can stop a wildcard from matching a domain, which takes the domain offline.
-    If the relay would refuse a challenge for that reason, it shows the wildcard record, so that the
-    client can explain the problem to the user.
+    For example, the relay can refuse _acme-challenge.app.example.com because that record would stop
+    *.example.com from answering for app.example.com (RFC 4592).
     """
     zone_records = snapshot.zone_records(zone)
     shown = []
@@ -326,8 +327,8 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
         log_message = (
             f"The TXT record would also validate {domains_of(alias)}, which the host's grant does "
             f"not include. This is because {show(alias)} is an alias (CNAME) of {show(target)}. To "
-            "fix this, point that CNAME at another name. The relay makes this check only for "
-            "subtree grants, so to accept the risk instead, run "
+            "fix this, point that CNAME at another name. To accept the risk instead, turn off this "
+            "check for the requested domain with "
             f"`{_grant_command(grant, request.name.parent())}`."
         )
         raise forbidden(reason, request.name, log_message)

@@ -147,10 +147,10 @@ class Relay:
 
         An RFC 2136 client sends such a query before an update, to find out which zone to update.
 
-        - Normally, return the FreeNS zone that contains `name`.
-        - A relay client can also be granted a domain that is hosted at another DNS provider. If
-          `name` is in such a domain, return that domain.
-        - If no relay client uses the zone or the domain, return None.
+        Normally, the result is the FreeNS zone that contains `name`. If `name` is in a granted
+        domain that is hosted at another DNS provider, the result is that domain.
+
+        If `name` has nothing to do with any client's grant, return None.
         """
         name = name.canonicalize()
         grants = self.hosts.current()
@@ -269,11 +269,10 @@ class HostRequest:
         self._state.save()
 
     def _follow_cnames(self, name: Name) -> dict[Name, Name]:
-        """Return a dict that maps `_acme-challenge` names to the names where their TXT records go.
+        """Look up where the TXT record for a relay client's request must be created.
 
-        `name` comes from a relay client's request. The client can send either an `_acme-challenge`
-        name, or the CNAME target of such a name. Suppose that _acme-challenge.app.example.com is a
-        CNAME to acme.example.com. Whichever of the two the client sends, the result is:
+        Return a dict. Suppose that _acme-challenge.app.example.com is a CNAME to acme.example.com.
+        The client can send either of the two as `name`. In both cases, the result is:
 
             {_acme-challenge.app.example.com: acme.example.com}
 

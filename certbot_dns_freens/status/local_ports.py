@@ -158,7 +158,9 @@ def _check_served_instead(
         yield make_finding("served", problem, RELOAD_ADVICE)
     if overdue:
         problem = _describe(
-            overdue, "serves {} with a different certificate, which was not renewed in time"
+            overdue,
+            "does not use this certificate for {}. It serves a different certificate, which was "
+            "not renewed in time",
         )
         yield failure("served", problem, SWITCH_ADVICE)
 
@@ -175,12 +177,11 @@ def _check_unmanaged(
 
     1. If a local port serves the certificate (`ports` is not empty), yield a failure.
     2. If the certificate has already expired, assume that it is unused, and yield nothing.
-    3. If the certificate has been replaced, yield nothing.
+    3. If this machine serves all its domains with newer certificates, yield nothing. `fresh_names`
+       lists the domains that are served with an up-to-date certificate.
     4. Otherwise, yield a warning, because some other service might use the certificate.
 
-    `fresh_names` lists the domains for which this machine serves an up-to-date certificate.
-    `certificate` counts as replaced if all its domains are in that list, and it has no IP
-    addresses.
+    Rule 3 is skipped for a certificate that has an IP address among its subject alternative names.
     """
     now = time.time()
     found = description.why_unmanaged
@@ -208,9 +209,11 @@ def _check_unmanaged(
 def _check_host_limit(
     certificate: Certificate, hosts_by_wildcard: Mapping[Name, list[Name]]
 ) -> Iterator[Finding]:
-    """Yield a notice if a wildcard such as *.example.com covers too many host names to check.
+    """Yield a notice if the user's zones have too many host names to check.
 
-    The `status` command checks at most `MAX_HOSTS_PER_WILDCARD` host names for each wildcard.
+    For a wildcard certificate, `status` tests each host name in the FreeNS zones that the wildcard
+    covers. `hosts_by_wildcard` lists those host names. At most `MAX_HOSTS_PER_WILDCARD` are tested
+    for each wildcard.
     """
     for name in certificate.names:
         count = len(hosts_by_wildcard.get(name, ()))

@@ -14,8 +14,10 @@ For this reason, a renewal is refused only in these cases:
 - The user's reload hook moves each new certificate out of LEGO_PATH, so every run would order
   another certificate.
 
-The user can order a certificate anyway with `lego-renew --force`. That flag does not help if two
-config files would write the same certificate files, which the module `config_index` checks.
+The user can order a certificate anyway with `lego-renew --force`.
+
+The module `config_index` makes a separate check for duplicate config files. --force does not skip
+that check.
 """
 
 from __future__ import annotations
@@ -102,10 +104,10 @@ def decide(
 def with_renewal_window(
     conf: LegoConf, certificate: Certificate
 ) -> tuple[Certificate, Diagnosis | None]:
-    """Work out when a certificate is due for renewal, according to lego's --days flag.
+    """Apply lego's --days flag to a `Certificate` object, and return (certificate, warning).
 
-    Return (certificate, warning). For example, with --days 20, the returned `Certificate` object
-    has a renewal window of 20 days, and the warning is None.
+    For example, with --days 20, the returned object is due for renewal 20 days before it expires,
+    and the warning is None.
 
     If --days is so large that renewal would always be due, ignore the flag and return a warning.
     """
@@ -163,8 +165,9 @@ def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
     """Build the error that says that RELOAD_HOOK moved or changed the certificate's files."""
     problem = (
         f"The command in RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} or "
-        "its private key. Ordering a replacement on every run would exceed the CA's rate limits, "
-        "so lego-renew will not order a new certificate until the normal renewal date."
+        "its private key. Normally, lego-renew would now get a new certificate. But the hook could "
+        "do the same again on every run, so lego-renew will not order a new certificate until the "
+        "normal renewal date."
     )
     remedy = (
         f"Change RELOAD_HOOK in {stored.conf.path} so that it copies the files and leaves the "
@@ -264,7 +267,7 @@ def _why_key_cannot_be_reused(
     if LEGO_5_FLAG not in lego_flags and not account_directories(stored.conf):
         return (
             "No ACME account exists yet for the configured EMAIL and CA, and lego 4 cannot reuse a "
-            "key when it registers a new ACME account."
+            "certificate's key when it registers a new ACME account."
         )
     if (dropped := _dropped_names(stored)) and "--force-cert-domains" not in lego_flags:
         return (

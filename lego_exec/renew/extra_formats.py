@@ -98,8 +98,8 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
         if os.path.exists(path) and not has_key(path):
             plan.obstacles[path] = Obstacle(
                 f"{path} was not overwritten, because that could reveal the private key to other "
-                "users. The new contents would include the key. The existing file has no private "
-                "key, so you might have left it readable by others.",
+                "users. The new file would contain the key, but would keep the old file's "
+                "permissions. Those might be too open, since the old file contains no key.",
                 "Move or delete the existing file.",
             )
         elif name == "pfx" and pfx_obstacle:
@@ -151,8 +151,9 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
         elif was_delivered and _was_deleted(stored, name, path):
             problem = f"{path} is missing, although the config file asks for a .{name} file."
             other_fixes = [
-                "If your own script moves the file on purpose, you can stop this report by running "
-                "that script from RELOAD_HOOK."
+                "If your own script moves the file on purpose, run that script from RELOAD_HOOK. "
+                "lego-renew then knows that the file can be moved, and does not report it as "
+                "missing."
             ]
         else:
             continue
@@ -306,9 +307,9 @@ def _missing_password(path: Path) -> Diagnosis:
     return Diagnosis(
         f"Cannot renew {path}, because lego-renew cannot open the file. The file probably has a "
         "password that lego-renew does not know.",
-        "Add --pfx.pass PASSWORD to LEGO_FLAGS, and lego-renew will write a new file with that "
-        "password. You can choose any password, unless your RELOAD_HOOK or another program "
-        "expects a certain one.",
+        "To have the file replaced, choose a password for the new file, and add --pfx.pass "
+        "PASSWORD to LEGO_FLAGS. If your RELOAD_HOOK or another program expects a certain "
+        "password, choose that one.",
     )
 
 

@@ -127,7 +127,8 @@ def test_target_of_a_wildcard_cname_is_neither_granted_nor_writable(lab, stopped
     lab.account.add(ZONE, f"* CNAME www.{ZONE}")
     lab.publish()
     stopped_relay.command("grant", "web1", "shop.example.com").ends(
-        1, f"gets its CNAME record from a wildcard, which points to www.{ZONE}."
+        1,
+        f"CNAME record sends the challenges of all those domains to the same name, www.{ZONE}.",
     )
     assert f"at {NAME}," in stopped_relay.grant("web1", ZONE)
     reply = stopped_relay.start().httpreq(

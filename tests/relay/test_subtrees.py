@@ -258,7 +258,7 @@ def test_logged_grant_command_allows_a_name_that_another_domain_points_to(lab, r
     lab.account.add(ZONE, f"{alias} CNAME {at(PR)}", f"pr-1.preview A {ADDRESS}")
     lab.publish()
     assert not relay.change("httpreq", "web1", True, at(PR), VALUE)
-    relay.process.await_output(f"the risk instead, run `freens-acme grant web1 {PR} --add`")
+    relay.process.await_output(f"the requested domain with `freens-acme grant web1 {PR} --add`")
     relay.command("grant", "web1", PR, "--add").ends(0, "can also get certificates for")
     assert relay.change("httpreq", "web1", True, at(PR), VALUE)
 

@@ -82,8 +82,8 @@ def test_all_challenges_at_a_wildcard_are_refused_if_it_is_full_or_a_cname(recor
 def test_value_that_is_not_a_dns_01_digest_is_refused_at_a_wildcard():
     [refusal] = wildcard_refusals({place("%.app", ["* A 1"]): ["v=spf1"]}).values()
     assert refusal.problem.endswith(
-        "the requested TXT value is not a dns-01 digest (43 base64url characters), and this tool "
-        "writes only digests there."
+        "this tool writes only dns-01 digests (43 base64url characters) there, and the TXT value "
+        "that was passed to it has another format."
     )
 
 
@@ -102,24 +102,27 @@ def test_refusal_prints_each_reason_and_fix_on_its_own_line_and_names_one_host()
 
 
 @pytest.mark.parametrize(
-    ("fallback_name", "answer", "location"),
+    ("fallback_name", "route", "location"),
     [
-        ("*", "the wildcard's TXT record", "the wildcard itself, *.z.test"),
+        (
+            "*",
+            "When the CA looks up _acme-challenge.app.z.test, it gets the wildcard's TXT record",
+            "the wildcard itself, *.z.test, where the CA also finds it",
+        ),
         (
             "lb",
-            "the wildcard's CNAME record, which points to lb.z.test",
-            "the target of your wildcard CNAME record, lb.z.test",
+            "The wildcard is a CNAME to lb.z.test, and the CA follows that CNAME",
+            "lb.z.test, because the wildcard is a CNAME to that name",
         ),
     ],
 )
-def test_messages_say_how_the_ca_finds_a_record_at_another_name(fallback_name, answer, location):
+def test_messages_say_how_the_ca_finds_a_record_at_another_name(fallback_name, route, location):
     conflict = place("%.app", ["* A 1"]).conflict
     assert describe_avoided_outage(conflict, name(fallback_name)).endswith(
-        "wildcard *.z.test (RFC 4592). Validation still works: when the CA looks up "
-        f"_acme-challenge.app.z.test, it gets {answer}."
+        f"wildcard *.z.test (RFC 4592). {route}, so validation still works."
     )
     assert explain_wildcard_refusal(conflict, name(fallback_name), "REASON").problem.endswith(
         "wildcard *.z.test. A wildcard stops matching a name once a record is added below that "
-        "name (RFC 4592). (b) The usual workaround does not work here. The CA would also find the "
-        f"TXT record at {location}. However, REASON."
+        "name (RFC 4592). (b) To avoid that outage, this tool normally moves the TXT record to "
+        f"{location}. That is not possible here, because REASON."
     )

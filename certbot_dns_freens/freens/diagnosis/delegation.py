@@ -85,8 +85,9 @@ def explain_failed_lookup(lookup: Lookup, step: str, consequence: str) -> Findin
         )
     problem = (
         f"The name servers of {show(zone_cut.name)} ({names_of(zone_cut.servers[:4])}) "
-        "do not answer. Validation will fail if the CA cannot reach them either. This host can "
-        f'reach the name servers of the parent zone "{show(zone_cut.parent_name)}".'
+        "do not answer. Validation will fail if the CA cannot reach them either. This host's own "
+        "network seems to work, because the name servers of the parent zone "
+        f'"{show(zone_cut.parent_name)}" did answer.'
     )
     return mark_transient(failure(step, problem, remedy))
 
@@ -97,7 +98,7 @@ def check_delegation(zone_delegation: Delegation) -> Finding:
     if zone_delegation.lookup.error:
         consequence = (
             "As a result, the delegation of your zone was not checked. This does not block "
-            "certificate requests, but they may take longer."
+            "certificate requests."
         )
         return explain_failed_lookup(zone_delegation.lookup, "delegation", consequence)
     if zone_delegation.foreign:

@@ -100,21 +100,23 @@ def _removal_advice(
     # `sweep` also reports the records at the target of a wildcard CNAME.
     for_sweep = [each for each in records if each.is_challenge or is_fallback_name]
     at_alias_target = [each for each in records if not (each.is_challenge or is_fallback_name)]
-    sentences = []
+    notes = []
     commands = []
     if kept := [each for each in for_sweep if not each.is_sweepable_challenge(ttl)]:
-        sentences.append(
-            f"One record is at {show(kept[0].name)}, and you might have added it yourself. For "
-            "such a record, the `sweep` command below only shows how to delete it."
+        notes.append(
+            f"You might have added the TXT record at {show(kept[0].name)} yourself, so `sweep` "
+            "leaves that record to you, and prints the command that deletes it."
         )
     if for_sweep:
         commands.append(sweep_command(for_sweep[0].zone.name, credentials))
     if at_alias_target:
-        sentences.append(
-            "There is one `cleanup` command below for each record at "
-            f"{show(at_alias_target[0].name)}. If you added one of those records yourself, skip "
-            "its command."
+        notes.append(
+            "Each `cleanup` command deletes one record from your CNAME target, "
+            f"{show(at_alias_target[0].name)}. Skip the command for any record that you added "
+            "yourself."
         )
         commands += dict.fromkeys(removal_command(each, credentials) for each in at_alias_target)
-    sentences.append("To clean up, wait until no certificate is being issued, and then run:")
-    return " ".join(sentences), commands
+    advice = "To clean up, wait until no certificate is being issued, and then run"
+    if notes:
+        return " ".join([f"{advice} the following.", *notes]), commands
+    return f"{advice}:", commands

@@ -117,7 +117,7 @@ def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str
     - `name`: where the plugin tried to create the TXT record.
     - `cause`: the error from the FreeNS API.
     """
-    return _explain_workaround(conflict, name, f"adding that record failed. {cause}")
+    return _explain_workaround(conflict, name, f"the API request failed. {cause}")
 
 
 def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> str:
@@ -129,13 +129,12 @@ def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> 
     at a "fallback name", normally *.example.com itself. The CA still finds the record, because the
     wildcard answers its query for the `_acme-challenge` name.
     """
-    answer = "the wildcard's TXT record"
+    route = f"When the CA looks up {show(conflict.name)}, it gets the wildcard's TXT record"
     if fallback_name != conflict.wildcard:
-        answer = f"the wildcard's CNAME record, which points to {show(fallback_name)}"
+        route = f"The wildcard is a CNAME to {show(fallback_name)}, and the CA follows that CNAME"
     return (
-        f"This keeps {show(conflict.hosts[0])} resolving through the wildcard "
-        f"{show(conflict.wildcard)} (RFC 4592). Validation still works: when the CA looks up "
-        f"{show(conflict.name)}, it gets {answer}."
+        f"A record at the usual name would stop {show(conflict.hosts[0])} from resolving through "
+        f"the wildcard {show(conflict.wildcard)} (RFC 4592). {route}, so validation still works."
     )
 
 
@@ -147,21 +146,23 @@ def _explain_cause(conflict: WildcardConflict) -> str:
     )
 
 
-def _explain_workaround(conflict: WildcardConflict, name: Name, outcome: str) -> Diagnosis:
-    """Build an error that gives two reasons why a challenge's TXT record cannot be created.
+def _explain_workaround(conflict: WildcardConflict, name: Name, reason: str) -> Diagnosis:
+    """Build the error for a challenge whose TXT record cannot be created anywhere.
 
-    1. A record at the `_acme-challenge` name would take a domain offline.
-    2. The record cannot be created at `name` either. `name` is normally a wildcard, such as
-       *.example.com, and `outcome` says what is wrong with it.
+    A record at the `_acme-challenge` name would take a domain offline. The workaround is to create
+    the record at a wildcard such as *.example.com, but that is not possible either.
+
+    - `name`: where the workaround would create the TXT record.
+    - `reason`: why the workaround is not possible.
     """
-    place = f"the wildcard itself, {show(name)}"
+    place = f"the wildcard itself, {show(name)}, where the CA also finds it"
     if name != conflict.wildcard:
-        place = f"the target of your wildcard CNAME record, {show(name)}"
+        place = f"{show(name)}, because the wildcard is a CNAME to that name"
     problem = (
         f"Cannot create the TXT record {show(conflict.name)}, for two reasons: "
         f"(a) The record would stop {show(conflict.hosts[0])} and its subdomains from resolving. "
         f"{_explain_cause(conflict)} "
-        "(b) The usual workaround does not work here. The CA would also find the TXT record at "
-        f"{place}. However, {outcome}"
+        f"(b) To avoid that outage, this tool normally moves the TXT record to {place}. That is "
+        f"not possible here, because {reason}"
     )
     return explain_wildcard_failure(conflict, problem)

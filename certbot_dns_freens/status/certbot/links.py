@@ -59,8 +59,8 @@ def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
         remedy = (
             f"The directory {archive} belongs to another certificate, so the archive_dir setting "
             f"in {lineage.path} is probably wrong. Set archive_dir to the directory that the "
-            "symlinks point into. If that directory does not exist, choose the path of a new "
-            "directory. Then run `freens-acme status` again to see the next step."
+            "symlinks point into. If you are not sure, set archive_dir to a new, unused path. Then "
+            "run `freens-acme status` again to see the next step."
         )
         yield failure("renewal", problem, remedy)
         return

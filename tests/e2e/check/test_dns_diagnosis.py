@@ -96,7 +96,7 @@ def freens_does_not_answer(lab):
     lab.network.drop(f"ip daddr {{ {network.SERVER_A}, {network.SERVER_B} }}")
     phrases = [
         "(a.freens.ru, b.freens.ru) do not answer",
-        'can reach the name servers of the parent zone "example.com".',
+        'the parent zone "example.com" did answer.',
     ]
     return Case(phrases, lambda _: lab.network.reset(), issuance_continues=True)
 
@@ -105,7 +105,7 @@ def parent_zone_does_not_answer(lab):
     lab.network.drop(f"ip daddr {network.REGISTRAR}")
     phrases = [
         "servers of example.com (ns.example.net) do not answer",
-        'can reach the name servers of the parent zone "com".',
+        'the parent zone "com" did answer.',
     ]
     return Case(phrases, lambda _: lab.network.reset(), issuance_continues=True)
 

@@ -41,7 +41,7 @@ def test_error_suggests_disabling_cname_support_when_lego_follows_wildcard_cname
     lab.account.add(ZONE, "* CNAME lb.example.net")
     lab.publish()
     run = host.lego(ZONE, env={"LEGO_DISABLE_CNAME_SUPPORT": "false"})
-    run.ends(1, "lb.example.net", "set LEGO_DISABLE_CNAME_SUPPORT=true")
+    run.ends(1, "lb.example.net", "setting LEGO_DISABLE_CNAME_SUPPORT=true")
     assert lab.ca.validations() == 0
     lab.time_passes()
     host.lego(ZONE).ends(0)

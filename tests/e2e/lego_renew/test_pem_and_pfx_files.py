@@ -214,7 +214,7 @@ def test_pfx_with_its_own_password_is_kept_until_the_password_is_configured(lab,
     pfx, certificate = file(host, ".pfx").read_bytes(), file(host, ".crt").read_bytes()
 
     configure(host, ZONE, "LEGO_FLAGS=--pfx")
-    run(lab, host).ends(1, NO_PASSWORD, "Add --pfx.pass PASSWORD to LEGO_FLAGS, and lego-renew")
+    run(lab, host).ends(1, NO_PASSWORD, "new file, and add --pfx.pass PASSWORD to LEGO_FLAGS")
     status(host, "-q").ends(0, NO_PASSWORD)
     for flags in (["--force"], ["--force"], []):
         run(lab, host, *flags).ends(1, NO_PASSWORD)
@@ -298,7 +298,7 @@ def test_hook_that_reencrypts_a_taken_over_pfx_works_once_its_password_is_config
     export_pfx(host, "other")
     hook = reencrypting_hook(host, "other")
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2' {hook}")
-    renew(host).ends(1, NO_PASSWORD, "RELOAD_HOOK or another program expects a certain one")
+    renew(host).ends(1, NO_PASSWORD, "RELOAD_HOOK or another program expects a certain password")
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2 --pfx.pass changeit' {hook}")
     assert run(lab, host).ends(0) == run(lab, host, "--force").ends(0) == ""
     assert_pfx_is_fresh(host, b"other")

@@ -288,7 +288,7 @@ def test_status_suggests_symlink_commands_after_archive_dir_is_set_to_a_new_dire
     for name in "ab":
         add(host, name)
     edit(r"\A", "archive_dir = etc/archive/a", "etc/renewal/b.conf")(host.directory)
-    status(host, "-q").ends(1, "of a new directory. Then run `freens-acme status` again")
+    status(host, "-q").ends(1, "a new, unused path. Then run `freens-acme status` again")
     edit("archive/a$", "archive/new", "etc/renewal/b.conf")(host.directory)
     follow(host, status(host, "-q").ends(1, "To recreate the symlinks, run:"))
     assert status(host, "-q").ends(0) == ""
