@@ -209,9 +209,9 @@ def warnings_for(plan: Plan, asked_ttl: int | None) -> Iterator[str]:
         problem = (
             f"Adding a record for {show(plan.name)} stops the wildcard "
             f"{show(plan.conflict.wildcard)} from applying to {host} and its subdomains (RFC "
-            "4592)."
+            "4592). Some of those names will lose records that they now get from the wildcard."
         )
-        remedy = "To keep the wildcard's records for those names, add these copies to the zone:"
+        remedy = "To keep the records, add these copies to the zone:"
         yield str(with_records(problem, remedy, lost))
     if plan.old and not plan.wanted and not plan.wildcard_addresses():
         hosts = show(plan.name)

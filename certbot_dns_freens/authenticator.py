@@ -148,16 +148,17 @@ class Authenticator(common.Plugin):
         if silent := [server for server, seconds in servers.items() if seconds is None]:
             return (
                 "This host could not confirm the TXT records on these name servers: "
-                f"{', '.join(silent)}. So the CA may have looked the records up before they were "
-                f"published. {check}"
+                f"{', '.join(silent)}. Validation went ahead anyway, possibly before the records "
+                f"were published. {check}"
             )
         return (
             f"The TXT records were published on {', '.join(servers)} before validation started, "
             "but the CA may have cached an earlier DNS answer.\n"
             "- If the CA reports an incorrect TXT value, try again in a minute.\n"
             "- If that error keeps coming back, another host may be requesting certificates for "
-            "the same domain, and the CA may have cached that host's TXT value. To wait 60 seconds "
-            f"for the cache to expire, set {self._used_settings.option('min_wait')} to 60.\n"
+            "the same domain, and the CA may have cached that host's TXT value. To make the plugin "
+            "wait for that cache to expire before each validation, set "
+            f"{self._used_settings.option('min_wait')} to 60.\n"
             "- If the CA reports that it found no TXT record, try again in an hour.\n"
             "- For other errors, check the CAA records, DNSSEC and the zone's delegation.\n"
             f"{check}"

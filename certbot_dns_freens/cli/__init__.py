@@ -150,7 +150,8 @@ def _certificate_commands(add: AddCommand) -> None:
         "status",
         "check that certificates will be renewed, and that servers use the renewed certificates",
         "By default, this checks all the certificates that certbot and lego store on this machine. "
-        "If you pass --certbot-dir, --lego-conf or --served, the default places are not searched.",
+        "If you pass --certbot-dir, --lego-conf or --served, the default places are not searched, "
+        "and status.ini is not read.",
     )
     text = "certbot's configuration directory (default: /etc/letsencrypt)"
     _option(status, "--certbot-dir DIR", Path, text)

@@ -52,7 +52,7 @@ class Checklist:
         """Print the result of a check, with an optional `heading` line above the explanation."""
         diagnosis = finding.diagnosis
         # The advice starts on a new line, so that it is easy to find in a long message.
-        paragraphs = [printable(heading), *diagnosis.problem_lines, *diagnosis.remedy_lines]
+        paragraphs = [printable(heading), diagnosis.problem, *diagnosis.remedy_lines]
         first, *rest = [line for paragraph in paragraphs for line in self._wrap(paragraph)]
         lines = [f"{self._mark(finding.status)}{finding.step:12}{first}"]
         lines += [INDENT + line for line in rest]

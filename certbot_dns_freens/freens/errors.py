@@ -40,17 +40,12 @@ class Diagnosis:
         return f"{self.problem} {self.remedy}".strip()
 
     @property
-    def problem_lines(self) -> list[str]:
-        return _split_at_items(self.problem)
-
-    @property
     def remedy_lines(self) -> list[str]:
-        return _split_at_items(self.remedy)
+        """Return the advice as lines. Each numbered item, such as "(2) ...", starts a new line."""
+        return re.split(r"(?<=[.:]) (?=\(\d\) )", self.remedy.strip())
 
     def __str__(self) -> str:
-        # The advice must not look like a part of the last item in a list of problems.
-        separator = "\n" if len(self.problem_lines) > 1 else " "
-        text = separator.join(["\n".join(self.problem_lines), "\n".join(self.remedy_lines)]).strip()
+        text = " ".join([self.problem, "\n".join(self.remedy_lines)]).strip()
         return "\n  ".join([text, *(self.commands or self.records)])
 
 
@@ -201,11 +196,6 @@ def numbered(items: Iterable[str]) -> str:
     on its own line. For that to work, each item must end with a period or a colon.
     """
     return " ".join(f"({number}) {item}" for number, item in enumerate(items, start=1))
-
-
-def _split_at_items(text: str) -> list[str]:
-    """Split text into lines. Each list item, such as "(2) ..." or "(b) ...", starts a new line."""
-    return re.split(r"(?<=[.:]) (?=\([\da-z]\) )", text.strip())
 
 
 def counted(number: int, noun: str) -> str:

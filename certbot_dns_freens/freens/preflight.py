@@ -32,9 +32,9 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
     Raise FreensError in two cases:
 
     - DNSSEC validation is certain to fail.
-    - A new TXT record would stop a wildcard DNS record from matching a domain (RFC 4592), so the
-      domain would go offline. If the user has accepted such outages with the `allow_hiding`
-      setting, log a warning instead.
+    - A new TXT record would stop a wildcard DNS record from matching a domain (RFC 4592), and there
+      is no safe way to avoid that outage. If the user has accepted such outages with the
+      `allow_hiding` setting, log a warning instead.
 
     For less serious problems, log a warning.
 

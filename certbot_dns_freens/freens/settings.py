@@ -133,8 +133,8 @@ def load_settings(
     # Fall back on the process environment for the proxy and the CA bundle, so that a caller that
     # passes only an API key in `environ` can still reach the API. The process's `https_proxy` must
     # not override the caller's `HTTPS_PROXY`.
-    given = set(map(str.lower, environ))
-    transport = {name: text for name, text in os.environ.items() if name.lower() not in given}
+    overridden = {name.lower() for name in environ if name.endswith("_PROXY")}
+    transport = {name: text for name, text in os.environ.items() if name not in overridden}
     transport.update(environ)
     for warning in filter(None, map(permissions_warning, files)):
         logger.warning("%s", warning)

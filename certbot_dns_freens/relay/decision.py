@@ -132,9 +132,8 @@ def decide(
     if reason := _wildcard_refusal_reason(wildcard, values, grant, zone, snapshot):
         # A host prints only the start of the reason, so the full explanation goes to the log.
         raise forbidden(
-            f"{show(conflict.hosts[0])} depends on a DNS wildcard, and would stop resolving if the "
-            "TXT record were added. Give it its own addresses with `freens-acme set` on the "
-            "relay's server.",
+            f"{show(conflict.hosts[0])} depends on a DNS wildcard, so the TXT record would stop it "
+            "from resolving. See the relay's log for the `freens-acme set` commands.",
             request.name,
             str(explain_wildcard_refusal(conflict, wildcard, reason)),
         )
@@ -296,8 +295,9 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
     if not grant.covers_challenge(request.name):
         log_message = " ".join(
             f"The CA now looks for the TXT record of {show(source.parent())} at {show(end)}, "
-            "because a CNAME or NS record has changed. The host's grant still has the old "
-            f"location. To update the grant, run `{_grant_command(grant, source.parent())}`."
+            "because a CNAME or NS record has changed. The host may write only at the name that "
+            "was in use when you granted the domain. "
+            f"To update the grant, run `{_grant_command(grant, source.parent())}`."
             for source, end in request.resolved_names.items()
         )
         raise forbidden(MOVED, request.name, log_message)
@@ -314,9 +314,8 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
         )
         log_message = (
             f"The requested name is a CNAME to {show(target)}, where the host is not allowed to "
-            "write TXT records. To allow this, grant the domain with "
-            f"`{_grant_command(grant, request.name.parent())}`. That command follows the CNAME, "
-            "and adds the target to the host's grant."
+            "write TXT records. The `grant` command follows CNAME records, so to allow the "
+            f"request, run `{_grant_command(grant, request.name.parent())}`."
         )
         raise forbidden(reason, request.name, log_message)
     if alias := foreign_alias_targets(grant, snapshot).get(target):

@@ -128,7 +128,7 @@ class HostsFile:
         except InvalidHostsFile as error:
             logger.error(
                 "%s Until you fix the file, the relay keeps using the last valid version. "
-                "You can still revoke a secret by deleting it from the file.",
+                "There is one exception: if you delete a secret from the file, it stops working.",
                 error,
             )
             self.last_read = Grants(_grants_still_in(text, self.last_read))

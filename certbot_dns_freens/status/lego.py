@@ -121,7 +121,10 @@ def _explain_unmanaged(path: Path, certificate: Certificate) -> Diagnosis:
 
     `path` is the certificate's file. The message also tells the user how to fix the problem.
     """
-    problem = "No lego config file was found for this certificate, so it might never be renewed."
+    problem = (
+        "This certificate might never be renewed. It does not belong to any of the lego config "
+        "files that were checked."
+    )
     names = sorted(map(show, certificate.names), key=lambda name: stem_of(name) != path.stem)
     if path.stem not in map(stem_of, names):  # A new config file would write to other paths.
         remedy = (

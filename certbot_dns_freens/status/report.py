@@ -43,8 +43,7 @@ class Result(NamedTuple):
 
         A problem that is shared by several certificates, such as a bad API key, does not count.
 
-        If the result is True, the report tells the user how to exclude this certificate from future
-        checks.
+        The report suggests excluding a certificate from future checks only if the result is True.
         """
         # If there is also a general failure, such as a rejected API key, return False. The user
         # should fix that failure first.

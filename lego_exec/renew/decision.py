@@ -129,7 +129,7 @@ def outdated_copies(stored: StoredCertificate, order: Order) -> list[Path]:
 
     lego names its files after the first domain in DOMAINS. If the user changes that domain, a
     server might still read the old file. So `lego-renew` keeps a copy of the current certificate
-    under the old file name.
+    under the old file name. (The module `stored` decides which old files count as copies.)
 
     A copy is outdated if it holds a different certificate, or if its private key does not match.
 
@@ -165,9 +165,9 @@ def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
     """Build the error that says that RELOAD_HOOK moved or changed the certificate's files."""
     problem = (
         f"The command in RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} or "
-        "its private key. Normally, lego-renew would now get a new certificate. But the hook could "
-        "do the same again on every run, so lego-renew will not order a new certificate until the "
-        "normal renewal date."
+        "its private key. If the hook does that to every new certificate, replacing them would use "
+        "up the CA's rate limit. So lego-renew will not order a new certificate until the normal "
+        "renewal date."
     )
     remedy = (
         f"Change RELOAD_HOOK in {stored.conf.path} so that it copies the files and leaves the "

@@ -152,8 +152,7 @@ def check_extra_formats(stored: StoredCertificate, plan: ExtraFormatPlan) -> Ite
             problem = f"{path} is missing, although the config file asks for a .{name} file."
             other_fixes = [
                 "If your own script moves the file on purpose, run that script from RELOAD_HOOK. "
-                "lego-renew then knows that the file can be moved, and does not report it as "
-                "missing."
+                "When RELOAD_HOOK is set, lego-renew does not report a missing file."
             ]
         else:
             continue
@@ -218,8 +217,8 @@ def _each_file(stored: StoredCertificate) -> list[tuple[str, Path]]:
 
     The files do not have to exist.
 
-    lego names the files after the first domain in DOMAINS. If the user has changed that domain, the
-    list has the paths for both the new and the old domain.
+    If the user changes the first domain in DOMAINS, `lego-renew` normally keeps a copy of the
+    certificate under the old file name. The list includes the paths for such copies too.
     """
     return [(name, stored.conf.file(stem, f".{name}")) for name in FORMATS for stem in stored.stems]
 

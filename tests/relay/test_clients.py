@@ -88,9 +88,7 @@ def test_check_and_status_work_with_only_the_hosts_secret(lab, host, relay):
     relay.grant("web1", ZONE, f"www.{ZONE}", f"app.{ZONE}")
     plugin(relay, host, [ZONE])
     host.command("freens-acme", "check", ZONE, f"www.{ZONE}").ends(0, "removed again", "0 warnings")
-    host.command("freens-acme", "check", f"app.{ZONE}").ends(
-        1, f"(a) The record would stop app.{ZONE}"
-    )
+    host.command("freens-acme", "check", f"app.{ZONE}").ends(1, f"because it would stop app.{ZONE}")
     host.command("freens-acme", "check", f"shop.{ZONE}").ends(
         1, "its CNAME record has changed, run `freens-acme grant HOST DOMAIN --add`"
     )

@@ -63,7 +63,7 @@ def test_name_under_an_ungranted_wildcard_works_after_the_suggested_commands(
     reply = relay.httpreq("web2", "present", {"fqdn": at(app), "value": VALUE})
     assert (reply.status_code, "freens-acme set" in reply.text) == (403, True)
     relay.credentials("web2")
-    host.command("freens-acme", "check", "--no-probe", app).ends(1, f"The record would stop {app}")
+    host.command("freens-acme", "check", "--no-probe", app).ends(1, f"because it would stop {app}")
     assert lab.api.calls("POST") == []
 
     commands = [line for line in printed.splitlines() if line.startswith("  freens-acme set")]
@@ -85,7 +85,7 @@ def test_allow_hiding_applies_only_when_it_is_set_on_the_relay(lab, host, stoppe
     allowed = {"FREENS_ALLOW_HIDING": "yes"}
     stopped_relay.start(FREENS_API_KEY=KEY).credentials("web1")
     host.present(at(f"app.{ZONE}"), VALUE, **allowed).ends(
-        1, f"app.{ZONE} depends on a DNS wildcard, and would stop resolving"
+        1, f"app.{ZONE} depends on a DNS wildcard, so the TXT record would stop it"
     )
     stopped_relay.stop()
     stopped_relay.start(FREENS_API_KEY=KEY, FREENS_CREDENTIALS="", **allowed)
@@ -118,7 +118,7 @@ def test_cname_from_another_zone_blocks_writing_at_the_wildcard(lab, host, relay
     relay.start()
     assert not relay.change("httpreq", "web1", True, at(PR), VALUE)
     relay.credentials("web1")
-    host.command("freens-acme", "check", "--no-probe", PR).ends(1, f"The record would stop {PR}")
+    host.command("freens-acme", "check", "--no-probe", PR).ends(1, f"because it would stop {PR}")
     lab.account.add(ZONE, f"lb.preview A {ADDRESS}")
     assert relay.change("httpreq", "web1", True, at(PR), VALUE)
     assert names_written(lab) == ["*.preview"]
@@ -132,10 +132,10 @@ def test_no_host_may_write_at_the_target_of_a_wildcard_cname(lab, host, relay, g
     output = relay.grant("web2", granted)
     assert f"at a.{ZONE}," not in output
     reply = relay.httpreq("web2", "present", {"fqdn": at(app), "value": VALUE})
-    assert f"{app} depends on a DNS wildcard, and would stop resolving" in reply.text
+    assert f"{app} depends on a DNS wildcard, so the TXT record would stop it" in reply.text
     assert not relay.change("rfc2136", "web2", True, f"a.{ZONE}", VALUE)
     relay.credentials("web2")
-    host.present(at(app), VALUE).ends(1, f"The record would stop {app}")
+    host.present(at(app), VALUE).ends(1, f"because it would stop {app}")
     assert lab.api.calls("POST") == []
 
 

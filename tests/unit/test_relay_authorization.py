@@ -134,7 +134,7 @@ def explanation(domains, alias, target):
     ("records", "asked", "logged"),
     [
         (["%.m CNAME moved"], "%.m", "run `freens-acme grant web1 m.z.test --add`."),
-        (["%.a.p CNAME www"], "%.a.p", "with `freens-acme grant web1 a.p.z.test --add`."),
+        (["%.a.p CNAME www"], "%.a.p", "run `freens-acme grant web1 a.p.z.test --add`."),
         (
             ["%.shop CNAME %.a.p"],
             "%.a.p",

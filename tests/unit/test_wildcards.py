@@ -87,15 +87,11 @@ def test_value_that_is_not_a_dns_01_digest_is_refused_at_a_wildcard():
     )
 
 
-def test_refusal_prints_each_reason_and_fix_on_its_own_line_and_names_one_host():
+def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
     conflict = place("%.a.b", ["* A 192.0.2.1"]).conflict
-    lines = str(explain_wildcard_refusal(conflict, conflict.wildcard, "REASON")).split("\n")
-    heading, outage, workaround, choose, *fixes = lines
-    assert heading == "Cannot create the TXT record _acme-challenge.a.b.z.test, for two reasons:"
-    assert outage.startswith("(a) The record would stop b.z.test and its subdomains from resolving")
-    assert "from resolving. Those names resolve through the wildcard *.z.test. " in outage
-    assert workaround.startswith("(b) ")
-    assert choose == "Choose one of these fixes:"
+    problem, *fixes = str(explain_wildcard_refusal(conflict, conflict.wildcard, "")).split("\n")[:4]
+    assert "would stop b.z.test and its subdomains from resolving" in problem
+    assert "from resolving. Those names resolve through the wildcard *.z.test. " in problem
     assert fixes[0].startswith("(1) Request a wildcard certificate for *.z.test ")
     assert fixes[1].startswith("(2) To accept an outage of b.z.test for up to")
     assert fixes[2].startswith("(3) Give b.z.test and its subdomains")
@@ -106,13 +102,13 @@ def test_refusal_prints_each_reason_and_fix_on_its_own_line_and_names_one_host()
     [
         (
             "*",
-            "When the CA looks up _acme-challenge.app.z.test, it gets the wildcard's TXT record",
+            "The CA's query for the usual name gets the wildcard's TXT record",
             "the wildcard itself, *.z.test, where the CA also finds it",
         ),
         (
             "lb",
-            "The wildcard is a CNAME to lb.z.test, and the CA follows that CNAME",
-            "lb.z.test, because the wildcard is a CNAME to that name",
+            "That wildcard is a CNAME, which leads the CA's query to lb.z.test",
+            "lb.z.test, since the wildcard is a CNAME that leads there",
         ),
     ],
 )
@@ -123,6 +119,6 @@ def test_messages_say_how_the_ca_finds_a_record_at_another_name(fallback_name, r
     )
     assert explain_wildcard_refusal(conflict, name(fallback_name), "REASON").problem.endswith(
         "wildcard *.z.test. A wildcard stops matching a name once a record is added below that "
-        "name (RFC 4592). (b) To avoid that outage, this tool normally moves the TXT record to "
+        "name (RFC 4592). To avoid that outage, this tool normally moves the TXT record to "
         f"{location}. That is not possible here, because REASON."
     )

@@ -129,12 +129,13 @@ def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> 
     at a "fallback name", normally *.example.com itself. The CA still finds the record, because the
     wildcard answers its query for the `_acme-challenge` name.
     """
-    route = f"When the CA looks up {show(conflict.name)}, it gets the wildcard's TXT record"
+    route = "The CA's query for the usual name gets the wildcard's TXT record"
     if fallback_name != conflict.wildcard:
-        route = f"The wildcard is a CNAME to {show(fallback_name)}, and the CA follows that CNAME"
+        route = f"That wildcard is a CNAME, which leads the CA's query to {show(fallback_name)}"
     return (
-        f"A record at the usual name would stop {show(conflict.hosts[0])} from resolving through "
-        f"the wildcard {show(conflict.wildcard)} (RFC 4592). {route}, so validation still works."
+        f"A record at {show(conflict.name)} would stop {show(conflict.hosts[0])} from resolving "
+        f"through the wildcard {show(conflict.wildcard)} (RFC 4592). {route}, so validation still "
+        "works."
     )
 
 
@@ -157,12 +158,11 @@ def _explain_workaround(conflict: WildcardConflict, name: Name, reason: str) -> 
     """
     place = f"the wildcard itself, {show(name)}, where the CA also finds it"
     if name != conflict.wildcard:
-        place = f"{show(name)}, because the wildcard is a CNAME to that name"
+        place = f"{show(name)}, since the wildcard is a CNAME that leads there"
     problem = (
-        f"Cannot create the TXT record {show(conflict.name)}, for two reasons: "
-        f"(a) The record would stop {show(conflict.hosts[0])} and its subdomains from resolving. "
-        f"{_explain_cause(conflict)} "
-        f"(b) To avoid that outage, this tool normally moves the TXT record to {place}. That is "
-        f"not possible here, because {reason}"
+        f"Cannot create the TXT record {show(conflict.name)}, because it would stop "
+        f"{show(conflict.hosts[0])} and its subdomains from resolving. {_explain_cause(conflict)} "
+        f"To avoid that outage, this tool normally moves the TXT record to {place}. That is not "
+        f"possible here, because {reason}"
     )
     return explain_wildcard_failure(conflict, problem)

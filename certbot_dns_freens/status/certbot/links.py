@@ -57,10 +57,10 @@ def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
         )
     if layout.is_archive_of_another_certificate(archive, cert):
         remedy = (
-            f"The directory {archive} belongs to another certificate, so the archive_dir setting "
-            f"in {lineage.path} is probably wrong. Set archive_dir to the directory that the "
-            "symlinks point into. If you are not sure, set archive_dir to a new, unused path. Then "
-            "run `freens-acme status` again to see the next step."
+            f"Another certificate also uses {archive}, so the archive_dir setting in "
+            f"{lineage.path} is probably wrong. Set archive_dir to the directory that the symlinks "
+            f"in {cert.parent} point into. If there are no symlinks, or you are not sure, use a "
+            "new, unused path. Then run `freens-acme status` again to see the next step."
         )
         yield failure("renewal", problem, remedy)
         return

@@ -174,7 +174,7 @@ def test_set_copies_wildcard_addresses_of_other_type_to_new_name(host, star, kin
 
 def test_set_of_new_wildcard_keeps_parent_address_and_prints_commands_for_other_records(host, star):
     output = acme(host, "set", f"*.preview.{ZONE}", "A", NEW[0]).ends(
-        0, "To keep the wildcard's records for those names, add these copies to the zone:"
+        0, "To keep the records, add these copies to the zone:"
     )
     assert served_addresses(f"preview.{ZONE}") == OLD
     paste(host, output)

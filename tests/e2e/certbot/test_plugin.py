@@ -190,7 +190,7 @@ def _requires_auth_hints(host):
             0,
             [
                 "incorrect TXT value, try again in a minute",
-                "wait 60 seconds for the cache to expire, set dns_freens_min_wait in /",
+                "cache to expire before each validation, set dns_freens_min_wait in /",
             ],
         ),
         ("0", NEVER, ["timeout is 0. Raise the timeout with the certbot option --dns-freens-prop"]),

@@ -248,7 +248,7 @@ def badly_served_certificates(host, nginx):
     phrases |= {f"old.{ZONE}": "an older", f"proxy.{ZONE}": "which was not renewed in time"}
     return phrases | {
         f"unmanaged.{ZONE}": "has expired. certbot will not renew",
-        f"left.{ZONE}": "No lego config file was found for this certificate",
+        f"left.{ZONE}": "does not belong to any of the lego config files that were checked",
     }
 
 
