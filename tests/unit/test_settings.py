@@ -3,7 +3,7 @@ import string
 import traceback
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from certbot_dns_freens.freens import FreensError, load_settings
@@ -187,6 +187,8 @@ def test_world_readable_file_causes_a_warning(load, caplog, mode, warns):
 
 @given(key=st.text(sorted(set(string.printable) - set(string.whitespace + '"')), min_size=1))
 def test_any_quoted_api_key_is_read_unchanged(load, key):
+    # The path of an existing file, such as "/", is refused on purpose.
+    assume(not ("/" in key and os.path.exists(os.path.expanduser(key))))
     assert load(f'dns_freens_api_key = "{key}"').api_key == key
 
 
