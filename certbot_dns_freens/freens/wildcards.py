@@ -176,7 +176,7 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
         )
     if size > MAX_RECORD_BYTES:
         return (
-            f"the existing and new TXT values there would total {size:,} bytes, and this tool "
-            f"allows at most {MAX_RECORD_BYTES:,} bytes"
+            f"the existing and new TXT values there would total {size:,} bytes, and the limit is "
+            f"{MAX_RECORD_BYTES:,} bytes"
         )
     return None

@@ -238,13 +238,13 @@ def test_proxy_and_ca_bundle_default_to_the_process_environment(load, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("given", "proxy"), [({"HTTPS_PROXY": "http://b:1"}, "http://b:1"), ({"NO_PROXY": "*"}, "")]
+    ("environ", "proxy"), [({"HTTPS_PROXY": "http://b:1"}, "http://b:1"), ({"NO_PROXY": "*"}, "")]
 )
 def test_given_proxy_settings_override_lower_case_process_variables(
-    load, monkeypatch, given, proxy
+    load, monkeypatch, environ, proxy
 ):
     monkeypatch.setattr(os, "environ", {"https_proxy": "http://a:1", "no_proxy": "localhost"})
-    assert load(**given).proxy == proxy
+    assert load(**environ).proxy == proxy
 
 
 @pytest.mark.parametrize(("text", "is_allowed"), [("yes", True), ("True", True), ("NO", False)])

@@ -92,7 +92,7 @@ def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
     problem, *fixes = str(explain_wildcard_refusal(conflict, conflict.wildcard, "")).split("\n")[:4]
     assert "would stop b.z.test and its subdomains from resolving" in problem
     assert "from resolving. Those names resolve through the wildcard *.z.test. " in problem
-    assert fixes[0].startswith("(1) Request a wildcard certificate for *.z.test ")
+    assert fixes[0].startswith("(1) If a certificate for *.z.test ")
     assert fixes[1].startswith("(2) To accept an outage of b.z.test for up to")
     assert fixes[2].startswith("(3) Give b.z.test and its subdomains")
 
@@ -103,12 +103,12 @@ def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
         (
             "*",
             "The CA's query for the usual name gets the wildcard's TXT record",
-            "the wildcard itself, *.z.test, where the CA also finds it",
+            "*.z.test",
         ),
         (
             "lb",
             "That wildcard is a CNAME, which leads the CA's query to lb.z.test",
-            "lb.z.test, since the wildcard is a CNAME that leads there",
+            "lb.z.test (where the wildcard's CNAME leads)",
         ),
     ],
 )
@@ -119,6 +119,6 @@ def test_messages_say_how_the_ca_finds_a_record_at_another_name(fallback_name, r
     )
     assert explain_wildcard_refusal(conflict, name(fallback_name), "REASON").problem.endswith(
         "wildcard *.z.test. A wildcard stops matching a name once a record is added below that "
-        "name (RFC 4592). To avoid that outage, this tool normally moves the TXT record to "
-        f"{location}. That is not possible here, because REASON."
+        f"name (RFC 4592). This tool normally creates the TXT record at {location} instead, but "
+        "REASON."
     )

@@ -47,8 +47,7 @@ def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str
     """
     host = show(conflict.hosts[0])
     fixes = [
-        f"Request a wildcard certificate for {show(conflict.wildcard)} instead, if it would cover "
-        "your domain.",
+        f"If a certificate for {show(conflict.wildcard)} covers your domain, request that instead.",
         f"To accept an outage of {host} for up to an hour at each renewal, set "
         "`dns_freens_allow_hiding = yes` in the file with your FreeNS API key.",
         f"Give {host} and its subdomains their own copies of the wildcard's records:",
@@ -156,13 +155,12 @@ def _explain_workaround(conflict: WildcardConflict, name: Name, reason: str) -> 
     - `name`: where the workaround would create the TXT record.
     - `reason`: why the workaround is not possible.
     """
-    place = f"the wildcard itself, {show(name)}, where the CA also finds it"
+    place = show(name)
     if name != conflict.wildcard:
-        place = f"{show(name)}, since the wildcard is a CNAME that leads there"
+        place += " (where the wildcard's CNAME leads)"
     problem = (
         f"Cannot create the TXT record {show(conflict.name)}, because it would stop "
         f"{show(conflict.hosts[0])} and its subdomains from resolving. {_explain_cause(conflict)} "
-        f"To avoid that outage, this tool normally moves the TXT record to {place}. That is not "
-        f"possible here, because {reason}"
+        f"This tool normally creates the TXT record at {place} instead, but {reason}"
     )
     return explain_wildcard_failure(conflict, problem)

@@ -305,7 +305,7 @@ def test_huge_record_is_truncated_in_error_message(lab, host):
     lab.api.fail("GET", 200, path="/records", body={"records": [huge]})
     output = host.present(f"_acme-challenge.app.{ZONE}", VALUE, **NO_WAIT).ends(1, "would stop app")
     assert [len(line) < 350 for line in output.splitlines() if "xxx" in line] == [True, True]
-    assert len(output) < 1700
+    assert len(output) < 1500
 
 
 @pytest.mark.parametrize("way", ["flag", "variable", "certbot"])

@@ -145,8 +145,8 @@ def test_users_records_at_the_target_are_kept_and_count_towards_the_size_limit(l
     lab.account.add(ZONE, *(f"@ TXT {value}" for value in digests(62)))
     host.present(AT_WWW, VALUE).ends(
         1,
-        f"moves the TXT record to {ZONE}, since the wildcard is a CNAME that leads there.",
-        f"because {ZONE} would then have 65 TXT values,",
+        f"creates the TXT record at {ZONE} (where the wildcard's CNAME leads) instead,",
+        f"but {ZONE} would then have 65 TXT values,",
     )
     assert lab.api.calls("POST") == []
 

@@ -208,7 +208,7 @@ def test_every_client_fails_when_the_wildcard_is_a_cname_out_of_the_account(lab,
     run.ends(
         1,
         f"would stop {APP}",
-        f"*.{ZONE} instead, if it would cover your domain",
+        f"*.{ZONE} covers your domain",
         SETTING,
         f"{APP}. CNAME lb.example.net.",
     )
