@@ -170,12 +170,17 @@ def make_plan(
 def _addresses_to_copy(conflict: WildcardConflict, kind: str) -> list[Record]:
     """Return the A and AAAA records that `freens-acme set` must copy from a wildcard.
 
-    Suppose that the user adds an A record for db.lab.example.com, so `kind` is "A". The wildcard
-    *.example.com then no longer applies to that name, or to its parent lab.example.com (RFC 4592).
-    To keep their addresses, both names need copies:
+    A wildcard such as *.example.com matches only names that do not exist (RFC 4592). Adding a
+    record makes its own name and all parent names exist. Each of those new names needs a copy of
+    the wildcard's addresses.
 
-    - lab.example.com gets the wildcard's A and AAAA records.
-    - db.lab.example.com gets only the AAAA records, because the user sets the A record.
+    For example, in a zone that has only the wildcard, the user sets the A record of
+    db.lab.example.com:
+
+    - lab.example.com gets copies of the wildcard's A and AAAA records.
+    - db.lab.example.com gets copies of the AAAA records only, because the user sets the A record.
+
+    `kind` is the record type that the user sets, "A" or "AAAA".
     """
     if aliases := [record for record in conflict.records if record.type == "CNAME"]:
         # A wildcard CNAME has no addresses to copy. The change is safe only if each affected host
@@ -248,7 +253,7 @@ def _unroutable_kind(text: str) -> str:
 
 
 def _lost_records(plan: Plan, conflict: WildcardConflict) -> list[Record]:
-    """Return the wildcard's records that will no longer apply to some domains after the change.
+    """Return the wildcard records that will be lost when `freens-acme set` adds a new name.
 
     Suppose that b.example.com has no records, so it gets the MX record of *.example.com. If the
     user gives b.example.com an address, the wildcard stops matching that name. b.example.com would
@@ -301,8 +306,9 @@ def _copied_addresses_note(plan: Plan, wildcard: Name, name: Name, options: Sequ
     """Return a note that tells the user why `freens-acme set` has copied some address records.
 
     Suppose that app.example.com (`name`) has no records, and resolves through *.example.com
-    (`wildcard`). Once the user adds a record for app.example.com or a subdomain, the wildcard no
-    longer matches (RFC 4592). So the command copies the wildcard's addresses to app.example.com.
+    (`wildcard`). When the user adds db.app.example.com, the wildcard stops matching app.example.com
+    (RFC 4592). To keep app.example.com online, the command gives it a copy of the wildcard's
+    addresses.
 
     The note can end with a suggested `freens-acme set` command. `options` holds extra arguments for
     that command.
@@ -454,11 +460,10 @@ class AddressChange:
             )
 
     def _restore_new_records(self) -> None:
-        """Check that the address records that this command has just added still exist.
+        """Check that no other API client has interfered with the newly added address records.
 
-        Another API client might be changing the same name at the same time. If that client has
-        deleted one of the records, add the record again. If that client has added a different
-        address, raise FreensError.
+        If another client has deleted one of the new records, add the record again. If another
+        client has added a different address to the same name, raise FreensError.
         """
         now = self._reread_zone()
         if now.new:
@@ -555,8 +560,8 @@ class AddressChange:
             )
             if plan.wanted and plan.old:
                 problem += (
-                    " The new addresses have been added. The old ones might still exist, because "
-                    "they are removed only after the confirmation."
+                    " The new addresses have been added in FreeNS, but the old addresses might "
+                    "still be there too."
                 )
             raise FreensError(
                 problem,

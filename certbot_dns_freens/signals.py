@@ -3,10 +3,10 @@
 The commands that answer a challenge are `lego-freens` and `freens-acme certbot-hook`. For them, the
 effect of these signals depends on what the command is doing:
 
-- While it adds challenge records, a signal only sets a `threading.Event`. For example, if the user
-  presses Ctrl-C during `lego-freens present`, the command sees the event, removes the records that
-  it has added, and exits.
-- While it removes challenge records, all three signals are ignored.
+- While it adds challenge records and waits for the name servers, a signal only sets a
+  `threading.Event`. For example, if the user presses Ctrl-C during `lego-freens present`, the
+  command sees the event, removes the records that it has added, and exits.
+- After that wait, and while the command removes records, all three signals are ignored.
 - At any other time, the first signal raises `KeyboardInterrupt`, and later signals are ignored.
 """
 

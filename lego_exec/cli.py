@@ -38,12 +38,14 @@ environment variables:
       The credentials file, which contains dns_freens_api_key = KEY.
       The default is /etc/freens/credentials.ini.
   LEGO_DISABLE_CNAME_SUPPORT=true
+      Stops lego from asking your resolver for a CNAME record. The
+      resolver could cache the answer that the name does not exist.
   LEGO_DNS_PROPAGATION_DISABLE_RNS=true
-      These two stop lego from looking up the TXT record through your
-      resolver, which could cache the answer that the record is missing.
+      Stops lego from asking your resolver (recursive name server) for
+      the TXT record, for the same reason.
   LEGO_DNS_PROPAGATION_DISABLE_ANS=true
-      For lego 5. Turns off lego's own propagation check, because this
-      script already waits for the name servers.
+      For lego 5. Stops lego from waiting for the authoritative name
+      servers, because this script already waits for them.
   FREENS_DEBUG=1
       Optional. Has the same effect as --verbose."""
 

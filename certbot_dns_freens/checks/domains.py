@@ -291,9 +291,9 @@ def _explain_server_error(
     if isinstance(error, NotAuthoritative):
         problem = f"The name server {server} does not serve {show(zone)}: {error}."
         remedy = (
-            f"If the problem continues, contact the operator of {server}, "
-            "or remove that server from the zone's NS records. If you have set "
-            "dns_freens_nameservers or FREENS_NAMESERVERS, remove the server there instead."
+            f"If the problem continues, contact the operator of {server}, or remove that server "
+            "from the zone's NS records. If the server is listed in the setting "
+            "dns_freens_nameservers or FREENS_NAMESERVERS, remove it from that setting."
         )
         return mark_transient(failure("server", problem, remedy))
     problem = (

@@ -151,15 +151,15 @@ def _certificate_commands(add: AddCommand) -> None:
         "check that certificates will be renewed, and that servers use the renewed certificates",
         "By default, this checks all the certificates that certbot and lego store on this machine. "
         "If you pass --certbot-dir, --lego-conf or --served, the default places are not searched, "
-        "and status.ini is not read.",
+        "and /etc/freens/status.ini is not read.",
     )
     text = "certbot's configuration directory (default: /etc/letsencrypt)"
     _option(status, "--certbot-dir DIR", Path, text)
     text = "a config file of lego-renew; may be repeated (default: /etc/freens/lego*.conf)"
     _option(status, "--lego-conf FILE", Path, text, **REPEATED)
     text = (
-        "the domain name that identifies your CA in CAA records, if the CA is not Let's Encrypt "
-        "(default: read from the CA's ACME directory)"
+        "the domain name that identifies your CA in CAA records; by default, this is detected "
+        "automatically; ignored for certificates from Let's Encrypt"
     )
     _option(status, "--ca DOMAIN", _ca, text)
     text = (

@@ -86,7 +86,7 @@ def _as_text(host: Host) -> str:
     activity = host.activity
     refusal = "none"
     if activity.refused_at:
-        refusal = f"{timestamp(activity.refused_at)}, {activity.refusal}"
+        refusal = f"{timestamp(activity.refused_at)}, reason: {activity.refusal}"
     rows = [
         ("names", ", ".join(host.grant.names) or "none"),
         ("last challenge", _optional_timestamp(activity.challenged_at) or "none"),

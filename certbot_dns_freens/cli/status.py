@@ -51,7 +51,7 @@ def _print_summary(report: Report, *, quiet: bool) -> None:
     """Print one line for each healthy certificate, and then print the problems.
 
     If several certificates have the same problem, print that problem only once. If `quiet` is true,
-    print only the problems that need attention.
+    leave out the healthy certificates and the minor notices.
     """
 
     def is_shown(finding: Finding) -> bool:
@@ -117,12 +117,12 @@ def _print_alternatives(checklist: Checklist, report: Report) -> None:
 
 
 def _where_seen(result: Result) -> str:
-    """Return a sentence that lists the local ports that serve a certificate.
+    """Return a sentence that says which local ports serve a certificate.
 
     An example is " It is served on port 443."
 
-    Return "" for a certificate that was fetched from a HOST:PORT that the user asked to check. The
-    report already shows that host and port.
+    Return an empty string for a certificate from a server in --served or status.ini, because the
+    report already shows that server's host and port.
     """
     if result.description.client == "served":
         return ""

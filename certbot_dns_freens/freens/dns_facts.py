@@ -176,8 +176,7 @@ class Delegation(NamedTuple):
         - The zone is not delegated at all.
         - The FreeNS name servers do not know the zone.
 
-        If the zone's own name servers did not answer, the result is True only if the parent zone
-        delegates the zone to another provider.
+        A timeout alone is not enough for a True result, because it might be a network problem.
         """
         lookup = self.lookup
         zone_cut = lookup.zone_cut

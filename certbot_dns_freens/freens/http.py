@@ -313,8 +313,9 @@ def key_remedy(settings: Settings) -> str:
     remedy = "Check that the configured API key matches the key in your FreeNS account."
     if settings.api_url != Settings.api_url:
         remedy = (
-            "For a relay, the API key must be the secret that `freens-acme grant` or `freens-acme "
-            "rotate` printed for this host. For FreeNS itself, it must be your account's API key."
+            "If you use a relay, set the API key to the secret that `freens-acme grant` or "
+            "`freens-acme rotate` printed for this host. If you use FreeNS directly, copy the "
+            "key from your FreeNS account."
         )
     source = settings.key_source.removeprefix("The content of ")
     remedy += f" The API key was read from {source}."

@@ -4,8 +4,9 @@ The CA looks up a name such as _acme-challenge.app.example.com, and the TXT reco
 created at that name. There are two exceptions:
 
 - If the `_acme-challenge` name is a CNAME, the record is created at the end of the CNAME chain.
-- If app.example.com gets its address from the wildcard DNS record *.example.com, the TXT record is
-  created at *.example.com. The module `freens.wildcards` explains why.
+- If app.example.com gets its address from the wildcard DNS record *.example.com, a record at the
+  usual name would stop app.example.com from resolving (RFC 4592). So the TXT record is created at
+  *.example.com itself. The wildcard then answers the CA's query.
 
 The record goes into the most specific FreeNS zone that contains the chosen name.
 """
@@ -173,9 +174,9 @@ class Placer:
     def find(self, name: Name, value: str) -> list[Entry]:
         """Find a challenge's existing TXT records in the FreeNS account.
 
-        First search for records with this `name` and `value`. If there are none, `name` might be a
-        CNAME at another DNS provider. So look up `name` in the public DNS, and search again at any
-        CNAME target.
+        First search the account for records with this `name` and `value`. If there are none, `name`
+        might be a CNAME at another DNS provider. So look up the CNAME's target in the public DNS,
+        and search the account for records with the target's name.
         """
         entries = self._listed_entries(name, value)
         if not entries:
@@ -198,15 +199,14 @@ class Placer:
         )
 
     def _follow_wildcard_cname(self, start: Placement) -> Placement:
-        """Choose another location for a TXT record that would collide with a wildcard CNAME.
+        """Move a planned TXT record from a wildcard CNAME to the target of that CNAME.
 
-        To avoid an outage, the plugin sometimes creates the TXT record at a wildcard DNS name such
-        as *.example.com. That is impossible if *.example.com is a CNAME, because a name with a
-        CNAME record cannot have a TXT record too. The CA follows the CNAME, so this method changes
-        the plan in `start` to use the CNAME's target.
+        `start` is the planned location of the record. It can be a DNS wildcard such as
+        *.example.com. If that wildcard is a CNAME, it cannot have a TXT record too. The CA follows
+        the CNAME, so return a new `Placement` at the CNAME's target.
 
-        Return `start` unchanged if there is no such CNAME record, or if the CNAME's target does not
-        exist in the FreeNS account.
+        Return `start` if there is no such CNAME record, or if the CNAME's target does not exist in
+        the FreeNS account.
         """
         # If the target does not exist, the `preflight` function reports the error later.
         end = start

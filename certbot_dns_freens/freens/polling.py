@@ -138,9 +138,10 @@ class _Poller:
                 deadline.sleep(POLL_SECONDS / 4 if time.monotonic() < quick_until else POLL_SECONDS)
 
     def _ask(self, dns: DnsClient, target: Target) -> bool | None:
-        """Query the server once, and return True if the answer is what `target` expects.
+        """Send one query to this poller's name server, and check the answer.
 
-        Return False if the answer is outdated, or None if the server does not answer.
+        `target` gives the name to query and the expected records. Return True if the answer is as
+        expected, False if it is not, and None if the server does not answer.
         """
         assert self.endpoint
         # If the iterative lookup failed on this host, a caching resolver may be intercepting the
@@ -274,7 +275,7 @@ class Poll:
             unfinished += busy
             if not busy and server not in self._seconds:
                 self._seconds[server] = self._elapsed
-                self._progress(f"{server} is ready after {self._elapsed:.1f} s")
+                self._progress(f"Name server {server} is up to date after {self._elapsed:.1f} s")
         return unfinished
 
     def _is_each_target_confirmed(self) -> bool:

@@ -32,9 +32,9 @@ def preflight(dns: DnsClient, values: Values, ttl: int) -> None:
     Raise FreensError in two cases:
 
     - DNSSEC validation is certain to fail.
-    - A new TXT record would stop a wildcard DNS record from matching a domain (RFC 4592), and there
-      is no safe way to avoid that outage. If the user has accepted such outages with the
-      `allow_hiding` setting, log a warning instead.
+    - A TXT record cannot be created without taking a domain offline. This can happen if the domain
+      gets its address from a wildcard DNS record (RFC 4592). With the `allow_hiding` setting, this
+      case is only a warning.
 
     For less serious problems, log a warning.
 

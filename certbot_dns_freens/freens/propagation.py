@@ -55,22 +55,20 @@ class Propagation:
     def wait(
         self, own_values: Collection[str] | None = None, own_counts: Counter[Name] | None = None
     ) -> SecondsByServer:
-        """Wait until the CA can see the TXT values that were passed to the constructor.
+        """Wait until the CA can see the challenges' TXT values.
 
         There are two steps:
 
         1. Wait until the name servers publish the values.
-        2. If another certificate request uses the same DNS name, the CA might have cached that
-           request's values. Wait until that cache has expired.
+        2. If another certificate order uses the same DNS name, the CA might have cached that
+           order's values. Wait until that cache has expired.
 
-        Normally, all the values belong to the caller's request, and no arguments are needed. But
-        certbot's manual hook does not know all of its values, so it passes every value that it
-        finds in FreeNS. Such a caller also gives these arguments:
+        The optional arguments are for a caller that also waits for the values of other ACME
+        clients:
 
-        - `own_values`: the values that certainly belong to the caller. If any other value is
-          deleted from FreeNS during the wait, that value is dropped from the wait.
+        - `own_values`: the values that certainly belong to the caller. See `wait_for_servers`.
         - `own_counts`: the number of challenges that the caller has at each name. If a name has
-          more values than that, another request is using the name.
+          more values than that, another order is using the name.
         """
         seconds = self.wait_for_servers(self._account.settings.propagation_timeout, own_values)
         if own_counts is None:
@@ -83,13 +81,13 @@ class Propagation:
     def wait_for_servers(
         self, timeout: int, own_values: Collection[str] | None = None
     ) -> SecondsByServer:
-        """Poll until every name server returns the TXT values that were passed to the constructor.
+        """Poll until every name server returns the expected TXT values.
 
         Raise an error if that takes longer than `timeout` seconds.
 
-        Some of the values might belong to another ACME client, which can delete them at any time.
-        To allow for this, pass this process's values as `own_values`. If one of the other values is
-        deleted from FreeNS during the wait, that value is no longer required.
+        Some callers wait for all the TXT values at a name, including those of other ACME clients.
+        Such a caller lists its own values in `own_values`. If another client deletes its value from
+        FreeNS, this method then stops waiting for that value.
         """
         targets = list(self._targets.values())
         if not (targets and timeout):

@@ -2,13 +2,13 @@
 
 A challenge record is a TXT record, normally with a name like _acme-challenge.app.example.com.
 
-In some zones, the plugin uses a "fallback name" for the record, such as the wildcard *.example.com.
-The CA still finds the record, because the wildcard answers the query for
-_acme-challenge.app.example.com. The module `freens.wildcards` explains when a fallback name is
-needed.
+If app.example.com gets its address from the DNS wildcard *.example.com, a record with that name
+would stop app.example.com from resolving (RFC 4592). The plugin then creates the TXT record at
+*.example.com itself, or at the wildcard's target if the wildcard is a CNAME. The code calls this a
+"fallback name". The CA still finds the record, because the wildcard answers its query.
 
-The user might have unrelated TXT records at a fallback name. The plugin marks its own records
-there with a fixed TTL, WILDCARD_TTL, so that it can recognize them later.
+The user might have unrelated TXT records at a fallback name. The plugin gives its own records there
+a fixed TTL, WILDCARD_TTL, so that it can recognize them later.
 """
 
 from __future__ import annotations
@@ -41,10 +41,9 @@ def challenge_ttl(name: Name, setting: int, *, is_fallback_name: bool = False) -
 
     Normally, this is `setting`, the TTL that the user has configured.
 
-    If `name` is a wildcard such as *.example.com, the TTL is always 60 seconds. This fixed TTL lets
-    the plugin tell its own records from any TXT records that the user has at the wildcard.
-
-    If `is_fallback_name` is true, `name` is treated like a wildcard.
+    The TTL is always 60 seconds if `name` is a DNS wildcard such as *.example.com, or is the target
+    of a wildcard CNAME (`is_fallback_name`). The user might have TXT records at those names too,
+    and the fixed TTL lets the plugin recognize its own.
     """
     return WILDCARD_TTL if is_fallback_name or name.is_wild() else setting
 
@@ -142,8 +141,9 @@ class Record(NamedTuple):
     def has_fallback_mark(self) -> bool:
         """Return True if this is a TXT record with a dns-01 value and a TTL of 60 seconds.
 
-        The plugin sometimes has to create a challenge record at a "fallback name", where the user
-        might have TXT records too. The plugin marks its own records there with this fixed TTL.
+        The plugin sometimes creates a challenge record at a DNS wildcard such as *.example.com,
+        where the user might have TXT records too. The plugin recognizes its own records there by
+        this TTL.
         """
         return self.type == "TXT" and is_digest(self.content) and self.ttl == WILDCARD_TTL
 
@@ -179,11 +179,9 @@ class ZoneRecords:
     def digests(self, name: Name, *, is_fallback_name: bool = False) -> list[Record]:
         """Return the TXT records at `name` that contain dns-01 values.
 
-        If `name` is a wildcard such as *.example.com, the user might have TXT records there that
-        look like dns-01 values. So for a wildcard, return only the records that have the plugin's
-        fixed TTL of 60 seconds.
-
-        If `is_fallback_name` is true, `name` is treated like a wildcard.
+        `name` might be a DNS wildcard such as *.example.com, or the target of a wildcard CNAME
+        (`is_fallback_name`). At those names, the user might have TXT records that only look like
+        dns-01 values. So return only the records that have the plugin's fixed TTL of 60 seconds.
         """
         # At a wildcard, and at the target of a wildcard CNAME, the plugin always uses WILDCARD_TTL.
         # A record there with another TTL belongs to the user.

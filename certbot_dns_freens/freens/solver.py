@@ -140,16 +140,13 @@ class Solver:
     def locate(self, name: str) -> str:
         """Return the DNS name of the TXT record that `present()` would create. Change nothing.
 
-        `name` is a challenge name, such as _acme-challenge.app.example.com. The result is one of:
+        `name` is a challenge name, such as _acme-challenge.app.example.com. The result is normally
+        `name` itself. If `name` is a CNAME, the result is the end of the CNAME chain.
 
-        - `name` itself. This is the normal case.
-        - The end of the CNAME chain, if `name` is a CNAME.
-        - The wildcard *.example.com, if app.example.com gets its address from that wildcard.
-        - The end of that wildcard's CNAME chain, if the wildcard is a CNAME.
-
-        The last two avoid an outage. Any record below app.example.com would stop the wildcard
-        from answering for app.example.com (RFC 4592). The CA still finds the TXT record, because
-        the wildcard also matches `name`.
+        There is one special case. If app.example.com gets its address from the DNS wildcard
+        *.example.com, a record at `name` would stop app.example.com from resolving (RFC 4592). The
+        result is then *.example.com, or the end of its CNAME chain if the wildcard is a CNAME. The
+        CA still finds the TXT record, because the wildcard answers its query for `name`.
         """
         parsed = parse_name(name)
         with self._operation() as account, open_dns(account) as dns:

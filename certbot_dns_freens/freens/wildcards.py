@@ -123,8 +123,8 @@ def choose_wildcard(conflict: WildcardConflict | None, *, allow_hiding: bool) ->
 
     - `conflict` is None, so there is no problem.
     - `allow_hiding` is True: the user accepts that app.example.com is offline during the challenge.
-    - `conflict.is_already_offline` is True: a leftover challenge record has already stopped the
-      wildcard from answering. The CA would therefore not find a TXT record at the wildcard.
+    - A leftover challenge record has already caused the outage. The wildcard then no longer matches
+      the CA's query either, so a TXT record at the wildcard would be useless.
     """
     if conflict is None or conflict.is_already_offline or allow_hiding:
         return None
@@ -164,8 +164,8 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
     # by the TTL and the format of the value.
     if not all(map(is_digest, values)):
         return (
-            "this tool writes only dns-01 digests (43 base64url characters) there, and the TXT "
-            "value that was passed to it has another format"
+            "this tool writes only dns-01 digests (43 base64url characters) at that name, and "
+            "the given TXT value has another format"
         )
     texts = {record.content for record in zone_records.at(name, "TXT")}.union(values)
     size = sum(len(text.encode()) + RECORD_OVERHEAD_BYTES for text in texts)
@@ -176,7 +176,7 @@ def why_unusable(zone_records: ZoneRecords, name: Name, values: Collection[str])
         )
     if size > MAX_RECORD_BYTES:
         return (
-            f"the existing and new TXT values there would total {size:,} bytes, and the limit is "
+            f"the TXT values at {show(name)} would then total {size:,} bytes, and the limit is "
             f"{MAX_RECORD_BYTES:,} bytes"
         )
     return None

@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 from .api import Account
 from .deadline import Deadline
-from .diagnosis.wildcards import describe_avoided_outage, explain_failed_workaround
+from .diagnosis.wildcards import describe_avoided_outage, explain_wildcard_refusal
 from .errors import ApiError, FreensError, RetriesExhausted, counted
 from .http import MAX_CONNECTIONS
 from .names import show
@@ -96,8 +96,9 @@ class Journal:
                 placement.fallback_name and placement.conflict and error.status in REFUSAL_STATUSES
             ):
                 raise
+            reason = f"the API request failed. {error.diagnosis.problem.removesuffix('.')}"
             raise FreensError.of(
-                explain_failed_workaround(placement.conflict, entry.name, error.diagnosis.problem)
+                explain_wildcard_refusal(placement.conflict, entry.name, reason)
             ) from None
         self._stored.add(entry)
         self._unanswered.discard(entry)
@@ -133,13 +134,12 @@ def remove_entries(
 
     Return the number of deleted records, and an error for each record that could not be deleted.
 
-    If a record is not found in FreeNS, it is normally skipped. Two optional arguments list records
-    that need more care:
+    A record that is not found in FreeNS is normally skipped. Two optional arguments change this:
 
-    - `stored`: records that FreeNS has reported as created. FreeNS should list them, so log a
-      warning if one is not found.
-    - `unanswered`: records whose creation request got no response. If such a record is not found,
-      FreeNS might still create it later, and it would be left behind. So return an error for it.
+    - `stored` lists the records that FreeNS has reported as created. If one of them is not found,
+      the function logs a warning.
+    - `unanswered` lists the records whose creation request got no response. If one of them is not
+      found, the function returns an error for it, because FreeNS might still create it later.
     """
     entries = dict.fromkeys(entries)
     records_by_zone = account.records_by_zone(entry.zone for entry in entries)

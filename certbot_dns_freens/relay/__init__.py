@@ -6,6 +6,9 @@ change only the challenge records of those domains.
 
 In commands, messages and variable names, a relay client is called a "host".
 
-`web` and `rfc2136` parse the protocols, `decision` decides what a client may do, and `relay` makes
-the changes through the FreeNS API.
+The main modules are:
+
+- `web.py` and `rfc2136.py`, which parse HTTP requests and DNS updates.
+- `decision.py`, which decides what a client may do.
+- `relay.py`, which makes the changes through the FreeNS API.
 """

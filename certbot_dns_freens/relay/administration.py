@@ -108,8 +108,8 @@ def _merged(before: Grant, added: Grant) -> Grant:
 
     The client's secret does not change.
 
-    If a domain is in both arguments, the entry from `added` is used. That entry is more recent, so
-    it reflects any change to the domain's `_acme-challenge` CNAME record.
+    The permission for a domain includes the target of the domain's `_acme-challenge` CNAME record,
+    if there is one. If a domain is in both arguments, the newer target from `added` is used.
     """
     sources = {chain[0] for chain in added.chains}
     kept = [chain for chain in before.chains if chain[0] not in sources]
@@ -120,17 +120,18 @@ def _merged(before: Grant, added: Grant) -> Grant:
 def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
     """Follow CNAME records from an `_acme-challenge` name, and return every name in the chain.
 
-    Raise an error if the chain includes a wildcard name, such as *.example.com. A wildcard answers
-    the queries for many domains, so one TXT record would prove control of all those domains.
+    Raise an error if the chain uses a wildcard DNS record. With `*.example.com CNAME
+    web.example.com`, for example, the challenges of many domains all end at web.example.com. A
+    relay client that can write there could get a certificate for any of them.
     """
     chain = placer.place(name).chain
     for source, target in zip(chain, chain[1:]):
         if target.is_wild():
             raise FreensError(
-                f"Cannot grant the domain {show(name.parent())} to a host: the CNAME record at "
-                f"{show(source)} points to the wildcard {show(target)}. The grant would let the "
-                "host write TXT records there, and so get a certificate for every name that the "
-                "wildcard matches.",
+                f"Cannot grant the domain {show(name.parent())} to a host, because the CNAME "
+                f"record at {show(source)} points to the wildcard {show(target)}. If the host "
+                "could write TXT records at the wildcard, it could get a certificate for every "
+                "name that the wildcard matches.",
                 "Point the CNAME record at a name that is not a wildcard and that no other "
                 "domain uses.",
             )
@@ -138,9 +139,10 @@ def _follow_cnames(placer: Placer, dns: DnsClient, name: Name) -> CnameChain:
         parse_name(show(target))
         if dns.is_wildcard_cname(source, target):
             raise FreensError(
-                f"Cannot grant the domain {show(name.parent())} to a host, because the host could "
-                "then get certificates for other domains too. A wildcard CNAME record sends the "
-                f"challenges of all those domains to the same name, {show(target)}.",
+                f"Cannot grant the domain {show(name.parent())} to a host, because {show(source)} "
+                "matches a wildcard CNAME record. That record sends the challenges of many "
+                f"domains to {show(target)}, so the host could get certificates for all of those "
+                "domains.",
                 f"Add a separate CNAME record for {show(source)}, with a target that no other "
                 "domain uses.",
             )
@@ -202,21 +204,21 @@ def _report_granted_names(grant: Grant, names: Names) -> None:
         if domain.is_wild() and not grant.covers(domain):
             base = domain.parent()
             logger.info(
-                f"Granting {show(domain)} lets the host request only the names {show(domain)} and "
-                f"{show(base)}. To also let the host request a name such as www.{show(base)}, "
-                f"grant '{SUBTREE}{show(base)}', with two asterisks."
+                f"The grant {show(domain)} allows a wildcard certificate, and a certificate for "
+                f"{show(base)} itself. It does not allow separate certificates for subdomains, "
+                f"such as www.{show(base)}. To allow those too, grant '{SUBTREE}{show(base)}', "
+                "with two asterisks."
             )
 
 
 def _names_within(grant: Grant, base: Name) -> list[str]:
-    """Return the domains in a relay client's permissions that lie within the domain `base`.
+    """Return those of a relay client's domains that fall under `base`, as strings.
 
-    A domain is included in either of these cases:
+    A domain falls under `base` through its own name, or through its CNAME target. For example, if
+    `base` is example.com, the result can include:
 
-    - The domain is `base`, or a subdomain of `base`.
-    - The domain's challenge record is stored under `base`, because of a CNAME record.
-
-    The domains are returned as strings.
+    - app.example.com, because it is a subdomain of `base`.
+    - shop.org, if _acme-challenge.shop.org is a CNAME to acme.example.com.
     """
     chains = [chain for chain in grant.chains if any(name.is_subdomain(base) for name in chain)]
     subtrees = [subtree for subtree in grant.subtrees if subtree.is_subdomain(base)]
@@ -260,8 +262,8 @@ def _warn_about_refusals(
     Log a warning in two cases:
 
     - The relay would refuse the challenge.
-    - The TXT record would also validate a domain that was not granted. This happens if that domain
-      has a CNAME record that points to the same TXT record.
+    - The client could also get a certificate for a domain that was not granted. This happens if the
+      `_acme-challenge` names of both domains lead to the same DNS name.
     """
     zones = account.all_zones() if grant.subtrees else account.zones()
     records_by_zone = account.records_by_zone(zones.values())
@@ -287,8 +289,8 @@ def _warn_about_refusals(
                     f"Host {grant.host} can also get certificates for {domains_of(alias)}, which "
                     f"you did not grant. This is because {show(alias)} is an alias (CNAME) of "
                     f"{show(chain[-1])}, where {grant.host} can write TXT records. To prevent "
-                    "this, change the target of that CNAME record. Other domains that you did not "
-                    "grant may have the same CNAME target, so check those too."
+                    "this, change the target of that CNAME record. Also check whether any other "
+                    "CNAME record has the same target."
                 )
 
 

@@ -16,9 +16,9 @@ that someone else's domain, shop.org, has this record:
 The CNAME's target is inside the client's subtree, but a TXT record there would validate shop.org
 too. So the relay refuses that TXT record.
 
-In some zones, a TXT record has to be stored at a wildcard DNS name such as `*.example.com`, as the
-module `freens.wildcards` explains. Such a record validates every domain that the wildcard matches,
-so the relay allows it only if the client is granted all of those domains.
+If a domain gets its address from a DNS wildcard, its TXT record is stored at the wildcard itself,
+to avoid an outage (see `freens.wildcards`). The wildcard then returns that TXT record for every
+domain that it matches, so the relay allows the record only if the client is granted all of them.
 
 Nothing in this module uses the network. The caller collects the DNS data first.
 """
@@ -52,8 +52,8 @@ from .state import OwnedRecord
 RUN_GRANT = "run `freens-acme grant HOST DOMAIN --add` on the relay's server"
 NOT_GRANTED = "The requested name is not granted to this host."
 MOVED = (
-    "This domain's CNAME or NS records have changed since it was granted. Check those records. "
-    f"If they are correct, {RUN_GRANT}."
+    "The CNAME or NS records for this name changed after the host was granted access. If that "
+    f"change is correct, {RUN_GRANT}."
 )
 
 
@@ -132,8 +132,9 @@ def decide(
     if reason := _wildcard_refusal_reason(wildcard, values, grant, zone, snapshot):
         # A host prints only the start of the reason, so the full explanation goes to the log.
         raise forbidden(
-            f"{show(conflict.hosts[0])} depends on a DNS wildcard, so the TXT record would stop it "
-            "from resolving. See the relay's log for the `freens-acme set` commands.",
+            "The TXT record would stop the DNS wildcard from resolving "
+            f"{show(conflict.hosts[0])}. The relay's log explains how to fix this with "
+            "`freens-acme set`.",
             request.name,
             str(explain_wildcard_refusal(conflict, wildcard, reason)),
         )
@@ -153,8 +154,8 @@ def check_change(grant: Grant, change: Change) -> None:
         if is_challenge_name(name):
             raise forbidden(f"{NOT_GRANTED} To allow the request, {RUN_GRANT}.", name)
         hint = (
-            "If the host runs lego or Traefik, set LEGO_DISABLE_CNAME_SUPPORT=true there, so that "
-            "it does not follow a wildcard CNAME to the wrong name."
+            "The host's ACME client may have followed a wildcard CNAME to this name. If the "
+            "client is lego or Traefik, set LEGO_DISABLE_CNAME_SUPPORT=true for it."
         )
         raise forbidden(f"{NOT_GRANTED} {hint}", name)
     if change.value is not None and not is_digest(change.value):
@@ -179,13 +180,12 @@ def challenge_names(grant: Grant, name: Name) -> list[Name]:
 def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> dict[Name, Name]:
     """Find the DNS names where a relay client's TXT record would validate someone else's domain.
 
-    These names are the targets of other domains' `_acme-challenge` CNAME records.
-
-    For example, the client is not granted shop.org, and this record exists:
+    Suppose that shop.org does not belong to the client, and has this record:
 
         _acme-challenge.shop.org.  CNAME  acme.example.com.
 
-    The result maps the target to the name of the CNAME record:
+    If the client could write a TXT record at acme.example.com, it could get a certificate for
+    shop.org. The result maps each such target to the name of the CNAME record:
 
         {acme.example.com: _acme-challenge.shop.org}
 
@@ -217,12 +217,12 @@ def foreign_alias_targets(grant: Grant, snapshot: AccountSnapshot) -> dict[Name,
 
 
 def domains_of(alias: Name) -> str:
-    """Return text that says which domains a given CNAME record applies to.
+    """Return text that says which domains have their challenges redirected by a CNAME record.
 
     `alias` is the name of the CNAME record. For example:
 
-    - _acme-challenge.example.com gives "example.com".
-    - *.example.com gives "subdomains of example.com".
+    - A CNAME record at _acme-challenge.example.com gives "example.com".
+    - A CNAME record at *.example.com gives "subdomains of example.com".
     """
     domain = show(alias.parent())
     return f"subdomains of {domain}" if alias.is_wild() else domain
@@ -237,11 +237,11 @@ def visible_records(
 
     - The TXT records that the client has created.
     - The CNAME and NS records that affect the client's domains.
-    - A wildcard DNS record, if the relay would refuse the client's challenges because of that
-      wildcard. The client needs the record to explain the refusal to the user.
+    - Some wildcard DNS records, as explained below.
 
-    For example, the relay can refuse _acme-challenge.app.example.com because that record would stop
-    *.example.com from answering for app.example.com (RFC 4592).
+    If app.example.com gets its address from *.example.com, creating _acme-challenge.app.example.com
+    would stop app.example.com from resolving (RFC 4592). When the relay would refuse a challenge
+    for this reason, it shows the wildcard, so that the client can explain the problem to the user.
     """
     zone_records = snapshot.zone_records(zone)
     shown = []
@@ -294,10 +294,9 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
     target = request.resolved_names.get(request.name)
     if not grant.covers_challenge(request.name):
         log_message = " ".join(
-            f"The CA now looks for the TXT record of {show(source.parent())} at {show(end)}, "
-            "because a CNAME or NS record has changed. The host may write only at the name that "
-            "was in use when you granted the domain. "
-            f"To update the grant, run `{_grant_command(grant, source.parent())}`."
+            f"A CNAME or NS record has changed since you granted {show(source.parent())} to this "
+            f"host. The CA now looks for the TXT record at {show(end)}, where the grant does not "
+            f"allow it. If the change is correct, run `{_grant_command(grant, source.parent())}`."
             for source, end in request.resolved_names.items()
         )
         raise forbidden(MOVED, request.name, log_message)
@@ -314,8 +313,8 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
         )
         log_message = (
             f"The requested name is a CNAME to {show(target)}, where the host is not allowed to "
-            "write TXT records. The `grant` command follows CNAME records, so to allow the "
-            f"request, run `{_grant_command(grant, request.name.parent())}`."
+            "write TXT records. To allow the host to write at the CNAME's target, run "
+            f"`{_grant_command(grant, request.name.parent())}`."
         )
         raise forbidden(reason, request.name, log_message)
     if alias := foreign_alias_targets(grant, snapshot).get(target):
@@ -325,9 +324,9 @@ def _granted_target(grant: Grant, request: Request, snapshot: AccountSnapshot) -
         )
         log_message = (
             f"The TXT record would also validate {domains_of(alias)}, which the host's grant does "
-            f"not include. This is because {show(alias)} is an alias (CNAME) of {show(target)}. To "
-            "fix this, point that CNAME at another name. To accept the risk instead, turn off this "
-            "check for the requested domain with "
+            f"not include. This is because {show(alias)} is an alias (CNAME) of {show(target)}. "
+            "To fix this, point that CNAME at another name. To accept the risk instead, turn off "
+            "this check for the requested domain with "
             f"`{_grant_command(grant, request.name.parent())}`."
         )
         raise forbidden(reason, request.name, log_message)

@@ -87,7 +87,8 @@ class HostsFile:
     def current(self) -> Grants:
         """Return the secret and the allowed domain names of every relay client.
 
-        Raise `Refusal` if hosts.ini cannot be read, or if the file has suddenly become empty.
+        Raise `Refusal` if hosts.ini cannot be read, or if the file used to list clients but is now
+        empty.
         """
         problem = self.refresh()
         if problem in (UNREADABLE, EMPTY):
@@ -128,7 +129,7 @@ class HostsFile:
         except InvalidHostsFile as error:
             logger.error(
                 "%s Until you fix the file, the relay keeps using the last valid version. "
-                "There is one exception: if you delete a secret from the file, it stops working.",
+                "However, the relay stops accepting any secret that is no longer in the file.",
                 error,
             )
             self.last_read = Grants(_grants_still_in(text, self.last_read))

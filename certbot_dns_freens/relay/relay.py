@@ -269,10 +269,10 @@ class HostRequest:
         self._state.save()
 
     def _follow_cnames(self, name: Name) -> dict[Name, Name]:
-        """Look up where the TXT record for a relay client's request must be created.
+        """Map each `_acme-challenge` name in a relay client's request to its final CNAME target.
 
-        Return a dict. Suppose that _acme-challenge.app.example.com is a CNAME to acme.example.com.
-        The client can send either of the two as `name`. In both cases, the result is:
+        Suppose that _acme-challenge.app.example.com is a CNAME to acme.example.com. The client can
+        send the `_acme-challenge` name or the target as `name`. In both cases, the result is:
 
             {_acme-challenge.app.example.com: acme.example.com}
 

@@ -45,7 +45,7 @@ def _read_endpoint(fetcher: CertificateFetcher, at: Endpoint) -> CertificateDesc
             trust_error = error
             served = fetcher.fetch(at, at.host)
     except FreensError as error:
-        problem = f"Cannot check which certificate {source} serves: {error}."
+        problem = f"Cannot fetch the certificate from {source}: {error}."
         remedy = "Check that the service is running with TLS, and that this host can reach it."
         finding = failure("served", problem, remedy)
         return CertificateDescription("served", at.host, source, findings=(finding,))

@@ -159,8 +159,7 @@ def _check_served_instead(
     if overdue:
         problem = _describe(
             overdue,
-            "does not use this certificate for {}. It serves a different certificate, which was "
-            "not renewed in time",
+            "serves a different certificate for {}, and that certificate was not renewed in time",
         )
         yield failure("served", problem, SWITCH_ADVICE)
 
@@ -177,11 +176,10 @@ def _check_unmanaged(
 
     1. If a local port serves the certificate (`ports` is not empty), yield a failure.
     2. If the certificate has already expired, assume that it is unused, and yield nothing.
-    3. If this machine serves all its domains with newer certificates, yield nothing. `fresh_names`
-       lists the domains that are served with an up-to-date certificate.
+    3. If the certificate has been replaced, yield nothing. It counts as replaced if it contains no
+       IP address, and all its domains are in `fresh_names`. That set holds the domains for which
+       this machine serves an up-to-date certificate.
     4. Otherwise, yield a warning, because some other service might use the certificate.
-
-    Rule 3 is skipped for a certificate that has an IP address among its subject alternative names.
     """
     now = time.time()
     found = description.why_unmanaged
@@ -198,8 +196,8 @@ def _check_unmanaged(
     if ports:
         problem += f" This host serves the certificate on {describe_ports(ports)}."
         remedy = (
-            "Renew or replace the certificate, and then reload the service that uses it. "
-            f"{found.remedy}"
+            f"{found.remedy} After you have renewed or replaced the certificate, reload the "
+            "service that uses it."
         )
         yield failure("expiry", problem, remedy, commands=found.commands)
     elif not (has_expired or is_replaced):
@@ -209,11 +207,10 @@ def _check_unmanaged(
 def _check_host_limit(
     certificate: Certificate, hosts_by_wildcard: Mapping[Name, list[Name]]
 ) -> Iterator[Finding]:
-    """Yield a notice if the user's zones have too many host names to check.
+    """Yield a notice if a wildcard certificate covers too many host names to check them all.
 
-    For a wildcard certificate, `status` tests each host name in the FreeNS zones that the wildcard
-    covers. `hosts_by_wildcard` lists those host names. At most `MAX_HOSTS_PER_WILDCARD` are tested
-    for each wildcard.
+    `hosts_by_wildcard` maps each wildcard, such as *.example.com, to the matching host names in
+    FreeNS. `status` checks at most `MAX_HOSTS_PER_WILDCARD` of them.
     """
     for name in certificate.names:
         count = len(hosts_by_wildcard.get(name, ()))

@@ -119,15 +119,14 @@ def _has_no_domain_at_freens(description: CertificateDescription, placer: Placer
 
 
 def _downgrade_if_not_urgent(finding: Finding, description: CertificateDescription) -> Finding:
-    """Turn a temporary problem into a notice, which does not alert the user.
+    """Turn a temporary problem into a notice, unless the problem is urgent.
 
-    An example of a temporary problem is a server that does not answer.
+    A notice does not alert the user. An example of a temporary problem is a server that does not
+    answer. A problem is urgent if it would make the renewal fail, and the renewal is due within a
+    week.
 
-    Return `finding` unchanged in these cases:
-
-    - The problem is permanent.
-    - The certificate is missing or cannot be read.
-    - The problem would make the renewal fail, and the renewal is due within a week.
+    Return `finding` unchanged if the problem is urgent or permanent, or if the certificate cannot
+    be read.
     """
     certificate = description.certificate
     if not (finding.is_transient and certificate):

@@ -94,10 +94,12 @@ def decide(
         _check_safe_to_replace(stored)
         if obstacle:
             problem = (
-                f"Cannot order a certificate that reuses the private key {keys[0]} (--reuse-key "
-                f"is set in {conf.path}). {obstacle}"
+                "lego-renew will not renew the certificate, because --reuse-key is set in "
+                f"{conf.path} and the private key {keys[0]} cannot be reused. {obstacle}"
             )
-            raise _refusal(conf, problem, "To get a certificate with a new key")
+            raise _refusal(
+                conf, problem, "To ignore --reuse-key once and get a certificate with a new key"
+            )
     return Order(need, change, key_type, bool(keys) and not obstacle, extra_formats)
 
 
@@ -164,10 +166,9 @@ def staging_replacement_error(conf: LegoConf) -> FreensError:
 def hook_moved_files_error(stored: StoredCertificate) -> FreensError:
     """Build the error that says that RELOAD_HOOK moved or changed the certificate's files."""
     problem = (
-        f"The command in RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} or "
-        "its private key. If the hook does that to every new certificate, replacing them would use "
-        "up the CA's rate limit. So lego-renew will not order a new certificate until the normal "
-        "renewal date."
+        f"The command in RELOAD_HOOK has moved or changed the certificate {stored.file('.crt')} "
+        "or its private key. lego-renew will not order a new certificate until the normal "
+        "renewal date, because ordering one on every run would use up the CA's rate limit."
     )
     remedy = (
         f"Change RELOAD_HOOK in {stored.conf.path} so that it copies the files and leaves the "
@@ -257,8 +258,8 @@ def _why_key_cannot_be_reused(
     """
     if not stored.has_pair:
         return (
-            "lego can reuse a key only together with its certificate, but the certificate is "
-            "missing or damaged."
+            "lego needs the existing certificate in order to reuse the key, and that certificate "
+            "is missing or damaged."
         )
     if others := [key for key in keys if not is_valid_key_pair(stored.file(".crt"), key)]:
         return f"The renewal would overwrite a different private key, {others[0]}."
@@ -266,13 +267,13 @@ def _why_key_cannot_be_reused(
         return "That key does not have the type that --key-type asks for."
     if LEGO_5_FLAG not in lego_flags and not account_directories(stored.conf):
         return (
-            "No ACME account exists yet for the configured EMAIL and CA, and lego 4 cannot reuse a "
-            "certificate's key when it registers a new ACME account."
+            "lego 4 can reuse a key only with an existing ACME account, and there is no account "
+            "yet for the configured EMAIL and CA."
         )
     if (dropped := _dropped_names(stored)) and "--force-cert-domains" not in lego_flags:
         return (
-            f"The domain {dropped[0]} was removed from DOMAINS, and this version of lego cannot "
-            "reuse a key when a domain is removed."
+            f"This version of lego can reuse a key only if no domain is removed, but {dropped[0]} "
+            "was removed from DOMAINS."
         )
     return None
 
@@ -293,8 +294,8 @@ def _check_safe_to_replace(stored: StoredCertificate) -> None:
     if stored.conflicting_config:
         problem = (
             f"lego-renew will not renew {stored.file('.crt')}, because the certificate belongs to "
-            f"another config file, {stored.conflicting_config}. Both config files have the same "
-            "first domain in DOMAINS."
+            f"another config file, {stored.conflicting_config}. The two config files would write "
+            "the same certificate file, because their DOMAINS start with the same domain."
         )
         remedy = (
             f"If you no longer use {stored.conflicting_config}, delete that config file. Or, to "

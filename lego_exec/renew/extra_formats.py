@@ -15,8 +15,8 @@ so `lego-renew` must be careful about overwriting them. The rules are:
    lego's default password, and a service that expects the custom password could not open it.
 5. A problem with one of these files never stops a renewal.
 6. lego can create these files only together with a new certificate. So each time the user turns a
-   format on or changes its settings, `lego-renew` orders one new certificate. It does not order an
-   extra certificate just to restore a file that is later deleted or becomes outdated.
+   format on or changes its settings, `lego-renew` orders one new certificate. A deleted or outdated
+   file does not cause an order.
 7. A file that holds an older certificate is reported on every run, until it is updated or deleted,
    or the user sets --pem=false or --pfx=false.
 
@@ -98,8 +98,8 @@ def plan_extra_formats(stored: StoredCertificate, lego_flags: Collection[str]) -
         if os.path.exists(path) and not has_key(path):
             plan.obstacles[path] = Obstacle(
                 f"{path} was not overwritten, because that could reveal the private key to other "
-                "users. The new file would contain the key, but would keep the old file's "
-                "permissions. Those might be too open, since the old file contains no key.",
+                "users. The file contains no key now, so its permissions might allow anyone to "
+                "read it. Overwriting the file would add the key and keep those permissions.",
                 "Move or delete the existing file.",
             )
         elif name == "pfx" and pfx_obstacle:
@@ -172,7 +172,10 @@ def _with_advice(
     - `other_fixes`: any further fixes to offer.
     """
     if name in conf.extra_formats:
-        turn_off = f"To stop writing and checking .{name} files, put --{name}=false in LEGO_FLAGS."
+        turn_off = (
+            f"To stop lego-renew from writing and checking .{name} files, put --{name}=false in "
+            "LEGO_FLAGS."
+        )
         goal, action = f"get a new .{name} file", "renew the certificate with:"
         commands = [conf.force_command]
     else:
@@ -217,8 +220,8 @@ def _each_file(stored: StoredCertificate) -> list[tuple[str, Path]]:
 
     The files do not have to exist.
 
-    If the user changes the first domain in DOMAINS, `lego-renew` normally keeps a copy of the
-    certificate under the old file name. The list includes the paths for such copies too.
+    lego names its files after the first domain in DOMAINS. If the user has changed that domain, the
+    list can have paths for both the old and the new domain.
     """
     return [(name, stored.conf.file(stem, f".{name}")) for name in FORMATS for stem in stored.stems]
 
@@ -275,9 +278,9 @@ def _why_pfx_cannot_be_written(
     """
     if pfx_format != DEFAULT_PFX_FORMAT and pfx_format not in lego_flags:
         return Obstacle(
-            f"the installed lego does not support the encryption format {pfx_format}",
-            "Install a lego that supports this format, or choose another format with "
-            f"--pfx.format in LEGO_FLAGS. Every lego supports {DEFAULT_PFX_FORMAT}.",
+            f"the installed lego does not support the .pfx format {pfx_format}",
+            "Install a version of lego that supports this format, or choose another format with "
+            f"--pfx.format in LEGO_FLAGS (all versions support {DEFAULT_PFX_FORMAT}).",
         )
     if any(ord(character) > 0xFFFF for character in conf.pfx_password):
         return Obstacle(

@@ -195,8 +195,11 @@ class Lego:
 def _known_flags(lego: str, environ: frozenset[tuple[str, str]], *action: str) -> set[str]:
     """Run `lego --help` to find out which features the installed lego supports.
 
-    Return the flags, variable names and .pfx formats that the help text mentions, such as {"--pem",
-    "$LEGO_PFX", "SHA256"}.
+    Return a set that contains the following words from the help text:
+
+    - Flags, such as "--pem".
+    - Environment variables, such as "$LEGO_PFX".
+    - Values for the --pfx.format flag, such as "SHA256".
 
     `environ` is the environment for the lego process. `action` is an optional subcommand: with
     "run", the command is `lego run --help`.

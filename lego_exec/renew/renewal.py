@@ -93,9 +93,11 @@ def _can_skip_lego(stored: StoredCertificate, lego: Lego, order: Order) -> bool:
 def _reload(stored: StoredCertificate, config_index: ConfigIndex) -> None:
     """Run the reload hook, unless it has already succeeded for the current certificate.
 
-    Raise an error if the hook moved or changed the certificate or its key. In that case, also block
-    new orders until the normal renewal date. Without this block, every run would order a
-    replacement, and the hook would move that one too.
+    A badly written hook might move the certificate or its key instead of copying them. The next run
+    would find no certificate and order a new one, and so would every later run.
+
+    So if the hook has moved or changed those files, raise an error, and prevent new orders until
+    the normal renewal date.
     """
     if stored.record.is_reloaded or not (stored.certificate and stored.has_pair):
         return

@@ -77,8 +77,8 @@ class StoredCertificate:
         """Return the file names, without extension, that the next renewal will write to.
 
         lego names its files after the first domain in the DOMAINS setting, so there is normally one
-        file name. If the user has changed that domain, the old file name is included too, because a
-        server might still read the old file.
+        file name. If the user has changed that domain, a server might still read the old file. The
+        renewal then writes to both the old and the new file name.
         """
         return list(dict.fromkeys([self.conf.stem, self.conf.typed_stem, *self.records]))
 
@@ -188,15 +188,14 @@ def _find_files(conf: LegoConf, config_index: ConfigIndex) -> list[_StoredFiles]
 def _is_under_earlier_main_domain(
     conf: LegoConf, other: _StoredFiles, current: _StoredFiles
 ) -> bool:
-    """Return True if the certificate file `other` is named after a former main domain.
+    """Return True if `other` is this config file's own certificate, under an old file name.
 
-    lego names its files after the main domain, which is the first entry in DOMAINS. Suppose that
-    the user has changed DOMAINS in the config file `conf` from "a.example.com" to
-    "b.example.com a.example.com". Then `current` is b.example.com.crt, and the function returns
-    True if `other` is a.example.com.crt.
+    lego names its files after the first domain in DOMAINS. Suppose that the user has changed
+    DOMAINS in the config file `conf` from "a.example.com" to "b.example.com a.example.com". Then
+    `current` is b.example.com.crt, and the function returns True if `other` is a.example.com.crt.
 
-    If the user has replaced all the domains in DOMAINS at once, the config file now describes an
-    unrelated certificate, and the function returns False.
+    If the old and the new DOMAINS have no domain in common, they describe two unrelated
+    certificates, and the function returns False.
     """
     record = other.record
     if record.first == conf.stem:

@@ -25,7 +25,7 @@ CHECK = f"freens-acme check {ZONE} '*.{ZONE}'"
 def normalize(text):
     """Remove what depends on the date and on timing, including where the lines are wrapped."""
     text = re.sub(DURATION, "DURATION", re.sub(DATE, "DATE", text))
-    text = re.sub(r"[ab]\.freens\.ru (is ready|served it)", r"SERVER \1", text)
+    text = re.sub(r"[ab]\.freens\.ru (is up to date|served it)", r"SERVER \1", text)
     return " ".join(text.split())
 
 

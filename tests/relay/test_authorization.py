@@ -45,17 +45,18 @@ def test_forbidden_changes_are_refused_and_never_reach_freens(lab, relay, protoc
     attempts = {
         "not granted to this host": (True, SHOP, VALUE),
         "not granted to this host.": (True, f"_acme-challenge.www.{ZONE}", VALUE),
-        "does not follow a wildcard CNAME": (True, f"x.{NAME}", VALUE),
+        "may have followed a wildcard CNAME": (True, f"x.{NAME}", VALUE),
         "not a dns-01 digest": (True, NAME, "v=spf1"),
         "not a dns-01 digest.": (True, NAME, f"{VALUE}x"),
         "a record that it did not create": (False, NAME, OTHER),
         "a record that it did not create.": (False, NAME, THIRD),
-        f"of m.{ZONE} at {SHOP}, because a CNAME or NS record has changed": (
+        f"A CNAME or NS record has changed since you granted m.{ZONE} to this host. The CA now "
+        f"looks for the TXT record at {SHOP},": (
             True,
             f"_acme-challenge.m.{ZONE}",
             VALUE,
         ),
-        f"To update the grant, run `freens-acme grant web1 m.{ZONE} --add`.": (
+        f"If the change is correct, run `freens-acme grant web1 m.{ZONE} --add`.": (
             True,
             f"end.{ZONE}",
             VALUE,
@@ -227,7 +228,10 @@ def test_challenge_is_refused_after_the_delegation_is_removed(lab, relay):
     lab.delegate(ZONE, [])
     lab.publish()
     reply = relay.httpreq("web1", "present", {"fqdn": NAME, "value": VALUE})
-    assert (reply.status_code, "CNAME or NS records have changed" in reply.text) == (403, True)
+    assert (reply.status_code, "CNAME or NS records for this name changed" in reply.text) == (
+        403,
+        True,
+    )
     assert writes(lab) == []
 
 

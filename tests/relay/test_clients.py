@@ -90,7 +90,7 @@ def test_check_and_status_work_with_only_the_hosts_secret(lab, host, relay):
     host.command("freens-acme", "check", ZONE, f"www.{ZONE}").ends(0, "removed again", "0 warnings")
     host.command("freens-acme", "check", f"app.{ZONE}").ends(1, f"because it would stop app.{ZONE}")
     host.command("freens-acme", "check", f"shop.{ZONE}").ends(
-        1, "its CNAME record has changed, run `freens-acme grant HOST DOMAIN --add`"
+        1, "changed its _acme-challenge CNAME record, run `freens-acme grant HOST DOMAIN --add`"
     )
     host.command("freens-acme", "set", ZONE, "A", "192.0.2.9").ends(
         1, "cannot be changed through a relay"
@@ -98,7 +98,7 @@ def test_check_and_status_work_with_only_the_hosts_secret(lab, host, relay):
     status = [BIN / "freens-acme", "status", "-q", "--certbot-dir=etc"]
     assert host.start(*status).ends(0) == ""
     lab.account.add(ZONE, f"_acme-challenge CNAME elsewhere.{ZONE}")
-    host.start(*status).ends(1, "its CNAME record has changed")
+    host.start(*status).ends(1, "changed its _acme-challenge CNAME record")
     relay.command("revoke", "web1").ends(0)
     assert "FreeNS rejected" not in host.start(*status).ends(
         1, "The relay refused this host's secret"

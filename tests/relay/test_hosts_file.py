@@ -128,13 +128,13 @@ def test_target_of_a_wildcard_cname_is_neither_granted_nor_writable(lab, stopped
     lab.publish()
     stopped_relay.command("grant", "web1", "shop.example.com").ends(
         1,
-        f"CNAME record sends the challenges of all those domains to the same name, www.{ZONE}.",
+        f"CNAME record. That record sends the challenges of many domains to www.{ZONE}, so",
     )
     assert f"at {NAME}," in stopped_relay.grant("web1", ZONE)
     reply = stopped_relay.start().httpreq(
         "web1", "present", {"fqdn": f"www.{ZONE}.", "value": VALUE}
     )
-    assert (reply.status_code, "does not follow a wildcard CNAME" in reply.text) == (403, True)
+    assert (reply.status_code, "may have followed a wildcard CNAME" in reply.text) == (403, True)
 
 
 def test_grant_warns_when_two_hosts_share_a_cname_target(lab, stopped_relay):

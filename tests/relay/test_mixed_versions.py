@@ -84,7 +84,7 @@ def test_host_reports_each_refusal(lab, host, stopped_relay, versions):
     end = (
         "The wildcard cannot be used."
         if versions.is_relay_old
-        else "See the relay's log for the `freens-acme set` commands."
+        else "The relay's log explains how to fix this with `freens-acme set`."
     )
     run.ends(1, "HTTP 403", "`freens-acme set`", end)
     stopped_relay.command("revoke", "web1", env=versions.relay_env).ends(0)

@@ -85,7 +85,7 @@ def test_allow_hiding_applies_only_when_it_is_set_on_the_relay(lab, host, stoppe
     allowed = {"FREENS_ALLOW_HIDING": "yes"}
     stopped_relay.start(FREENS_API_KEY=KEY).credentials("web1")
     host.present(at(f"app.{ZONE}"), VALUE, **allowed).ends(
-        1, f"app.{ZONE} depends on a DNS wildcard, so the TXT record would stop it"
+        1, f"The TXT record would stop the DNS wildcard from resolving app.{ZONE}."
     )
     stopped_relay.stop()
     stopped_relay.start(FREENS_API_KEY=KEY, FREENS_CREDENTIALS="", **allowed)
@@ -132,7 +132,7 @@ def test_no_host_may_write_at_the_target_of_a_wildcard_cname(lab, host, relay, g
     output = relay.grant("web2", granted)
     assert f"at a.{ZONE}," not in output
     reply = relay.httpreq("web2", "present", {"fqdn": at(app), "value": VALUE})
-    assert f"{app} depends on a DNS wildcard, so the TXT record would stop it" in reply.text
+    assert f"The TXT record would stop the DNS wildcard from resolving {app}." in reply.text
     assert not relay.change("rfc2136", "web2", True, f"a.{ZONE}", VALUE)
     relay.credentials("web2")
     host.present(at(app), VALUE).ends(1, f"because it would stop {app}")

@@ -51,7 +51,7 @@ ACTIONS += [
 ]
 HOOKS = ["", 'rm -f "$LEGO_CERT_PEM_PATH" "$LEGO_CERT_PFX_PATH"']
 ADDED = "added.test"
-EXPECTED_REFUSALS = "would no longer cover|that reuses the private key|has the same main domain"
+EXPECTED_REFUSALS = "would no longer cover|cannot be reused|has the same main domain"
 PEM, PKCS8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
 
 

@@ -104,7 +104,7 @@ def test_decide_chooses_the_record_name_or_refuses(here, elsewhere, asked, writt
     ("records", "asked", "cause"),
     [
         ([], "%.shop", "is not granted"),
-        (["%.m CNAME moved"], "%.m", "records have changed"),
+        (["%.m CNAME moved"], "%.m", "records for this name changed"),
         (["%.a.p CNAME www"], "%.a.p", "may not write TXT records at its target"),
         (["%.shop CNAME %.a.p"], "%.a.p", "would also validate another domain"),
     ],

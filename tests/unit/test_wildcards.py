@@ -82,8 +82,8 @@ def test_all_challenges_at_a_wildcard_are_refused_if_it_is_full_or_a_cname(recor
 def test_value_that_is_not_a_dns_01_digest_is_refused_at_a_wildcard():
     [refusal] = wildcard_refusals({place("%.app", ["* A 1"]): ["v=spf1"]}).values()
     assert refusal.problem.endswith(
-        "this tool writes only dns-01 digests (43 base64url characters) there, and the TXT value "
-        "that was passed to it has another format."
+        "this tool writes only dns-01 digests (43 base64url characters) at that name, and the "
+        "given TXT value has another format."
     )
 
 
@@ -107,7 +107,7 @@ def test_refusal_prints_each_fix_on_its_own_line_and_names_one_host():
         ),
         (
             "lb",
-            "That wildcard is a CNAME, which leads the CA's query to lb.z.test",
+            "The CA will follow the wildcard's CNAME record to lb.z.test",
             "lb.z.test (where the wildcard's CNAME leads)",
         ),
     ],

@@ -97,8 +97,8 @@ def check_delegation(zone_delegation: Delegation) -> Finding:
     zone_cut = zone_delegation.lookup.zone_cut
     if zone_delegation.lookup.error:
         consequence = (
-            "As a result, the delegation of your zone was not checked. This does not block "
-            "certificate requests."
+            "As a result, the delegation of your zone was not checked. You can still request "
+            "certificates."
         )
         return explain_failed_lookup(zone_delegation.lookup, "delegation", consequence)
     if zone_delegation.foreign:

@@ -39,8 +39,8 @@ def check_leftovers(
     - `zone_records`: all records of the zone.
     - `existing`: the old challenge records of the domain that is being checked.
     - `ttl`: the configured TTL of challenge records.
-    - `is_fallback_name`: True if the plugin cannot use the domain's `_acme-challenge` name, and
-      falls back to another name. The module `freens.wildcards` explains when this happens.
+    - `is_fallback_name`: True if the `existing` records are at a DNS wildcard such as
+      *.example.com, or at the target of a wildcard CNAME.
     - `credentials`: the path of the credentials file, to show in the commands.
     """
     sweepable = zone_records.leftovers(ttl)
@@ -104,19 +104,18 @@ def _removal_advice(
     commands = []
     if kept := [each for each in for_sweep if not each.is_sweepable_challenge(ttl)]:
         notes.append(
-            f"You might have added the TXT record at {show(kept[0].name)} yourself, so `sweep` "
-            "leaves that record to you, and prints the command that deletes it."
+            f"`sweep` will not delete the TXT record at {show(kept[0].name)}, because you might "
+            "have added that record yourself. It prints a separate command for deleting the "
+            "record."
         )
     if for_sweep:
         commands.append(sweep_command(for_sweep[0].zone.name, credentials))
     if at_alias_target:
         notes.append(
-            "Each `cleanup` command deletes one record from your CNAME target, "
-            f"{show(at_alias_target[0].name)}. Skip the command for any record that you added "
-            "yourself."
+            f"Your _acme-challenge CNAME points to {show(at_alias_target[0].name)}, which might "
+            "also have TXT records of your own. Run a `cleanup` command below only if you did "
+            "not add its TXT value yourself."
         )
         commands += dict.fromkeys(removal_command(each, credentials) for each in at_alias_target)
-    advice = "To clean up, wait until no certificate is being issued, and then run"
-    if notes:
-        return " ".join([f"{advice} the following.", *notes]), commands
-    return f"{advice}:", commands
+    advice = "To clean up, wait until no certificate is being issued, and then run:"
+    return " ".join([*notes, advice]), commands

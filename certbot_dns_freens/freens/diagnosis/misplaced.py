@@ -153,8 +153,8 @@ def not_granted(chain: Sequence[Name]) -> Misplaced:
     subject = " -> ".join(map(show, chain))
     return Misplaced(
         f"The relay does not let this host write TXT records at {subject}.",
-        "If the domain is new, or its CNAME record has changed, run `freens-acme grant HOST "
-        "DOMAIN --add` on the relay's server.",
+        "If you have added the domain recently, or changed its _acme-challenge CNAME record, run "
+        "`freens-acme grant HOST DOMAIN --add` on the relay's server.",
     )
 
 
@@ -214,8 +214,8 @@ def _explain_delegated_subzone(facts: MisplacedName) -> Diagnosis:
         record_line(r.name, r.type, r.content) for r in facts.subzone_ns_records[:4]
     )
     problem = (
-        f"Cannot create {show(name)} in your FreeNS account, because {show(ns_record.name)} is "
-        f"delegated to other name servers: `{records}`."
+        f"Cannot create {show(name)} in your FreeNS account, because the name is delegated to "
+        f"other name servers by `{records}`."
     )
     if facts.lookup.error and not facts.lookup.port_53_blocked:
         problem += f" The delegation does not work: {facts.lookup.error}."

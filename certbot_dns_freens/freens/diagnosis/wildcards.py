@@ -32,7 +32,15 @@ def explain_wildcard_refusal(conflict: WildcardConflict, name: Name, reason: str
     - `name`: where the workaround would create the TXT record.
     - `reason`: why the TXT record cannot be created at `name`.
     """
-    return _explain_workaround(conflict, name, f"{reason}.")
+    place = show(name)
+    if name != conflict.wildcard:
+        place += " (where the wildcard's CNAME leads)"
+    problem = (
+        f"Cannot create the TXT record {show(conflict.name)}, because it would stop "
+        f"{show(conflict.hosts[0])} and its subdomains from resolving. {_explain_cause(conflict)} "
+        f"This tool normally creates the TXT record at {place} instead, but {reason}."
+    )
+    return explain_wildcard_failure(conflict, problem)
 
 
 def explain_wildcard_failure(conflict: WildcardConflict, problem: str, lead: str = "") -> Diagnosis:
@@ -71,9 +79,9 @@ def explain_wildcard_outage(
     """
     if conflict.is_already_offline:
         return Diagnosis(
-            f"{show(conflict.hosts[0])} no longer resolves, because a challenge record was left "
-            "behind at one of its subdomains. While that record exists, the wildcard "
-            f"{show(conflict.wildcard)} does not apply to {show(conflict.hosts[0])} (RFC 4592).",
+            f"{show(conflict.hosts[0])} no longer resolves. The name depends on the wildcard "
+            f"{show(conflict.wildcard)}, but a leftover challenge record below the name stops the "
+            "wildcard from matching (RFC 4592).",
             "Delete the challenge record with the command below. The command first waits ten "
             "minutes, in case a validation is in progress:",
             commands=[sweep_command(zone, credentials)],
@@ -106,19 +114,6 @@ def with_records(problem: str, remedy: str, records: Iterable[Record]) -> Diagno
     return Diagnosis(problem, remedy, lines, commands + comments if commands else ())
 
 
-def explain_failed_workaround(conflict: WildcardConflict, name: Name, cause: str) -> Diagnosis:
-    """Build the error for a TXT record that FreeNS failed to create at a wildcard DNS name.
-
-    The module docstring explains why the plugin sometimes creates a challenge's TXT record at a
-    name such as *.example.com.
-
-    - `conflict`: describes the domain that depends on the wildcard.
-    - `name`: where the plugin tried to create the TXT record.
-    - `cause`: the error from the FreeNS API.
-    """
-    return _explain_workaround(conflict, name, f"the API request failed. {cause}")
-
-
 def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> str:
     """Return text that tells the user why a TXT record is created at an unusual name.
 
@@ -130,7 +125,7 @@ def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> 
     """
     route = "The CA's query for the usual name gets the wildcard's TXT record"
     if fallback_name != conflict.wildcard:
-        route = f"That wildcard is a CNAME, which leads the CA's query to {show(fallback_name)}"
+        route = f"The CA will follow the wildcard's CNAME record to {show(fallback_name)}"
     return (
         f"A record at {show(conflict.name)} would stop {show(conflict.hosts[0])} from resolving "
         f"through the wildcard {show(conflict.wildcard)} (RFC 4592). {route}, so validation still "
@@ -144,23 +139,3 @@ def _explain_cause(conflict: WildcardConflict) -> str:
         f"Those names resolve through the wildcard {show(conflict.wildcard)}. A wildcard stops "
         "matching a name once a record is added below that name (RFC 4592)."
     )
-
-
-def _explain_workaround(conflict: WildcardConflict, name: Name, reason: str) -> Diagnosis:
-    """Build the error for a challenge whose TXT record cannot be created anywhere.
-
-    A record at the `_acme-challenge` name would take a domain offline. The workaround is to create
-    the record at a wildcard such as *.example.com, but that is not possible either.
-
-    - `name`: where the workaround would create the TXT record.
-    - `reason`: why the workaround is not possible.
-    """
-    place = show(name)
-    if name != conflict.wildcard:
-        place += " (where the wildcard's CNAME leads)"
-    problem = (
-        f"Cannot create the TXT record {show(conflict.name)}, because it would stop "
-        f"{show(conflict.hosts[0])} and its subdomains from resolving. {_explain_cause(conflict)} "
-        f"This tool normally creates the TXT record at {place} instead, but {reason}"
-    )
-    return explain_wildcard_failure(conflict, problem)

@@ -104,7 +104,7 @@ class Layout:
 def is_symlink_into(link: Path, directory: Path) -> bool:
     """Return True if `link` is a symlink whose target is in `directory`.
 
-    Only the first symlink is followed.
+    If the target is itself a symlink, it is not followed.
     """
     try:
         return (link.parent / link.readlink()).parent.samefile(directory)

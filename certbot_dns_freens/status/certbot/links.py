@@ -58,9 +58,10 @@ def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
     if layout.is_archive_of_another_certificate(archive, cert):
         remedy = (
             f"Another certificate also uses {archive}, so the archive_dir setting in "
-            f"{lineage.path} is probably wrong. Set archive_dir to the directory that the symlinks "
-            f"in {cert.parent} point into. If there are no symlinks, or you are not sure, use a "
-            "new, unused path. Then run `freens-acme status` again to see the next step."
+            f"{lineage.path} is probably wrong. Set archive_dir to the directory that the "
+            f"symlinks in {cert.parent} point into. If you cannot tell which directory that is, "
+            "set archive_dir to a new, unused path. Then run `freens-acme status` again to see "
+            "the next step."
         )
         yield failure("renewal", problem, remedy)
         return
@@ -72,8 +73,8 @@ def check_links(lineage: Lineage, layout: Layout) -> Iterator[Finding]:
     remedy = "To recreate the symlinks, run:"
     if others:
         remedy = (
-            "To recreate the symlinks, run the commands below. The first command disables "
-            f"{others[0]}, which is a duplicate renewal configuration file for this certificate."
+            f"This certificate also has a duplicate renewal configuration file, {others[0]}. To "
+            "disable the duplicate and recreate the symlinks, run:"
         )
     yield failure("renewal", problem, remedy, commands=commands)
 

@@ -43,9 +43,9 @@ from .plugin_query import Certbot, query_certbot
 from .plugins import check_plugins
 
 RECREATE_ADVICE = (
-    "Or run the commands below. The `printf` command writes a placeholder renewal configuration "
-    "file. The last command renews the certificate through FreeNS, and saves the real settings in "
-    "that file. If your CA is not Let's Encrypt, add --server URL to the last command."
+    "Or run the commands below, which recreate the file and renew the certificate through "
+    "FreeNS. The new file is incomplete until the last command succeeds. If your CA is not Let's "
+    "Encrypt, add --server URL to the last command."
 )
 
 

@@ -109,7 +109,7 @@ def test_set_keeps_old_address_when_new_address_is_not_confirmed(lab, host, star
     limit = 2 if ending in ("timeout", "silence") else 60
     run = acme(host, "set", STAR, "A", NEW[0], FREENS_PROPAGATION_TIMEOUT=limit)
     if limit == 60:
-        run.await_output("a.freens.ru is ready")
+        run.await_output("a.freens.ru is up to date")
     if ending == "signal":
         run.send_signal(signal.SIGTERM)
     if ending == "another client":

@@ -59,7 +59,7 @@ def test_auth_hook_stops_waiting_for_txt_value_that_another_host_removes(lab, ho
     run = last_auth_hook(host, FREENS_PROPAGATION_TIMEOUT=30)
     run.await_output("for 2 records")
     host.cleanup(NAME, OTHER).ends(0)
-    run.ends(0, "b.freens.ru is ready")
+    run.ends(0, "b.freens.ru is up to date")
     assert lab.account.txt() == [STORED]
 
 
@@ -82,4 +82,4 @@ def test_last_auth_hook_waits_for_other_domains_even_when_it_fails(lab, host):
     lab.account.lag["b"] = 3
     host.present(f"_acme-challenge.www.{ZONE}", OTHER, FREENS_PROPAGATION_TIMEOUT=0).ends(0)
     lab.api.fail("POST", 400)
-    last_auth_hook(host, f"www.{ZONE},{ZONE}").ends(1, "b.freens.ru is ready", "HTTP 400")
+    last_auth_hook(host, f"www.{ZONE},{ZONE}").ends(1, "b.freens.ru is up to date", "HTTP 400")

@@ -167,7 +167,7 @@ def test_failed_cleanup_keeps_the_certificate_and_is_reported_even_when_quiet(la
 def test_a_signal_during_the_wait_removes_the_records(lab, host, number):
     lab.account.lag["b"] = NEVER
     run = host.issue(APEX_AND_WILDCARD)
-    run.await_output("a.freens.ru is ready")
+    run.await_output("a.freens.ru is up to date")
     assert len(lab.account.txt()) == 2
     run.send_signal(number)
     assert run.wait(30) != 0

@@ -199,7 +199,7 @@ def working_subzone_elsewhere(lab):
         lab.old_provider.serve({f"sub.{ZONE}.": elsewhere + records})
 
     return Case(
-        [f"because sub.{ZONE} is delegated to other name servers", "add the CNAME record below"],
+        [f"is delegated to other name servers by `sub.{ZONE}. NS", "add the CNAME record below"],
         fix,
         f"sub.{ZONE}",
     )
@@ -279,7 +279,7 @@ def test_check_and_issuance_report_the_cause_and_the_suggested_fix_works(lab, ho
     case.fix(found["records"])
     lab.publish()
     assert check(host, case.domain, 0) == []
-    host.present(name, VALUE).ends(0, "b.freens.ru is ready")
+    host.present(name, VALUE).ends(0, "b.freens.ru is up to date")
     # Query the resolver that the CA uses.
     answer = network.ask(network.RESOLVER, name).answer
     assert answer[-1][0].strings == (VALUE.encode(),)
@@ -302,7 +302,7 @@ def test_resolver_that_filters_some_names_does_not_change_the_result(lab, host, 
     lab.network.deny(lambda name: name == denied)
     lab.delegate(ZONE, [FREENS[0]])
     lab.publish()
-    host.present(f"_acme-challenge.{ZONE}", VALUE).ends(0, "a.freens.ru is ready")
+    host.present(f"_acme-challenge.{ZONE}", VALUE).ends(0, "a.freens.ru is up to date")
     lab.delegate(ZONE, [])
     lab.publish()
     assert "is not delegated" in check(host, ZONE, 1)[0]["message"]

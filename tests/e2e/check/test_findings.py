@@ -243,7 +243,7 @@ def test_check_in_a_terminal_shows_colour_and_progress_and_cleans_up_on_ctrl_c(l
     os.close(terminal)
     shown = b""
     with suppress(OSError):
-        while b"a.freens.ru is ready" not in shown:
+        while b"a.freens.ru is up to date" not in shown:
             shown += os.read(screen, 4096)
     assert len(lab.account.txt()) == 1
     run.send_signal(signal.SIGINT)

@@ -228,7 +228,7 @@ def test_present_and_cleanup_work_in_a_zone_with_ten_thousand_records(lab, host)
     lab.account.add(ZONE, *(f"host{number} A 192.0.2.1" for number in range(10_000)))
     lab.publish()
     before = lab.account.contents()
-    host.present(NAME, VALUE).ends(0, "b.freens.ru is ready")
+    host.present(NAME, VALUE).ends(0, "b.freens.ru is up to date")
     host.cleanup(NAME, VALUE).ends(0, "Removed 1")
     assert lab.account.contents() == before
 

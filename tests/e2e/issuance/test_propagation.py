@@ -24,7 +24,7 @@ BOTH_SERVERS = f"ip daddr {{ {network.SERVER_A}, {network.SERVER_B} }}"
 
 def assert_waits_for_slower_server(lab, host, **env):
     lab.account.lag["b"] = 3
-    output = host.present(NAME, VALUE, **env).ends(0, "b.freens.ru is ready")
+    output = host.present(NAME, VALUE, **env).ends(0, "b.freens.ru is up to date")
     assert lab.served("a", NAME) == lab.served("b", NAME) == {VALUE}
     assert "warning" not in output
     assert challenge_questions(lab) == []
@@ -225,7 +225,9 @@ def test_non_authoritative_answer_does_not_confirm_the_record(lab, host):
 
     lab.network.respond(network.SPARE, answer_without_authority)
     env = {"FREENS_NAMESERVERS": network.SPARE, "FREENS_PROPAGATION_TIMEOUT": 2}
-    assert "is ready" not in host.present(NAME, VALUE, **env).ends(0, "gave a non-authoritative")
+    assert "is up to date" not in host.present(NAME, VALUE, **env).ends(
+        0, "gave a non-authoritative"
+    )
 
 
 @pytest.mark.on_old_libraries
@@ -236,7 +238,7 @@ def test_wait_handles_ninety_old_values_that_do_not_fit_in_udp(lab, host):
     lab.publish()
     lab.account.lag["b"] = 1
     run = host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=12)
-    run.ends(0, "b.freens.ru is ready", "already has 90 TXT records", f"sweep --delete {ZONE}")
+    run.ends(0, "b.freens.ru is up to date", "already has 90 TXT records", f"sweep --delete {ZONE}")
     assert lab.served("b", NAME) == old | {VALUE}
     host.cleanup(NAME, VALUE).ends(0)
     assert len(lab.account.txt()) == 90
@@ -308,7 +310,7 @@ def test_deleted_value_on_a_slow_server_extends_the_wait_up_to_the_timeout(lab, 
     lab.account.lag["b"] = NEVER
     lab.account.delete(lab.account.zones[ZONE].records()[-1])
     run = host.present(NAME, VALUE, FREENS_PROPAGATION_TIMEOUT=15)
-    run.await_output("a.freens.ru is ready")
+    run.await_output("a.freens.ru is up to date")
     lab.account.catch_up()
     run.ends(0, "TXT value from another certificate request")
     assert time.monotonic() - lab.api.calls("POST")[0].time >= 15

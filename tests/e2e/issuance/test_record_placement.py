@@ -13,7 +13,7 @@ from ..common import NAME, NO_WAIT, STORED, VALUE, challenge_questions, names_wr
 
 def present_and_clean_up(lab, host, name, expected, **env):
     """Assert that a challenge is created at `expected` ("ZONE: NAME"), and then removed."""
-    output = host.present(name, VALUE, **env).ends(0, "a.freens.ru is ready")
+    output = host.present(name, VALUE, **env).ends(0, "a.freens.ru is up to date")
     assert lab.account.txt() == [f"{expected} TXT {VALUE}"]
     host.cleanup(name, VALUE, **env).ends(0)
     assert lab.account.txt() == []
@@ -160,7 +160,7 @@ def test_a_subzone_delegated_out_of_the_account_is_refused(lab, host, server):
         lab,
         host,
         f"_acme-challenge.sub.{ZONE}",
-        f"because sub.{ZONE} is delegated to other name servers: `sub.{ZONE}. NS",
+        f"because the name is delegated to other name servers by `sub.{ZONE}. NS",
         "The delegated zone may be at another DNS provider",
     )
 
@@ -182,7 +182,7 @@ def test_name_server_with_a_freens_ip_address_counts_as_freens(lab, host):
     lab.delegate(ZONE, ["ns1.example.com.", "ns2.example.net."])
     lab.publish()
     output = host.present(NAME, VALUE).ends(
-        0, "ns1.example.com is ready", "ns2.example.net is ready"
+        0, "ns1.example.com is up to date", "ns2.example.net is up to date"
     )
     assert "warning" not in output
 
@@ -226,7 +226,7 @@ def test_the_nameservers_setting_replaces_the_delegation(lab, host):
     lab.delegate(ZONE, [])
     lab.publish()
     run = host.present(NAME, VALUE, FREENS_NAMESERVERS=f"a.freens.ru, {network.SERVER_B}:5353")
-    run.ends(0, "a.freens.ru is ready", f"{network.SERVER_B}:5353 is ready")
+    run.ends(0, "a.freens.ru is up to date", f"{network.SERVER_B}:5353 is up to date")
     assert lab.account.txt() == [STORED]
 
 

@@ -62,7 +62,12 @@ def interrupt(lab, run, trigger_text, seconds, number):
 def test_signal_at_random_moments_leaves_no_unreported_record(lab, host, caller):
     rng = random.Random(1)
     lab.api.latency = 0.02
-    for trigger_text in ["Adding", "Waiting", "a.freens.ru is ready", "b.freens.ru is ready"] * 5:
+    for trigger_text in [
+        "Adding",
+        "Waiting",
+        "a.freens.ru is up to date",
+        "b.freens.ru is up to date",
+    ] * 5:
         number = rng.choice([signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
         interrupt(lab, start(host, caller), trigger_text, rng.uniform(0, 0.08), number)
     assert lab.api.calls("DELETE")

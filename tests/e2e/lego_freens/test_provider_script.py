@@ -18,7 +18,7 @@ from ..common import NAME, OTHER, STORED, VALUE, challenge_questions, names_writ
 @pytest.mark.parametrize("mode", [pytest.param("", marks=pytest.mark.smoke), "RAW"])
 def test_lego_issues_and_renews_a_wildcard(lab, host, mode):
     lab.account.lag.update(a=0.2, b=1.5)
-    host.lego(f"*.{ZONE}", env={"EXEC_MODE": mode}).ends(0, "b.freens.ru is ready")
+    host.lego(f"*.{ZONE}", env={"EXEC_MODE": mode}).ends(0, "b.freens.ru is up to date")
     assert pki.names_in(host.lego_certificate) == {f"*.{ZONE}"}
     first = host.lego_certificate.read_bytes()
     lab.time_passes()
@@ -83,7 +83,7 @@ def test_present_removes_record_on_signal_during_propagation_wait(lab, host, num
     lab.account.add(ZONE, f"_acme-challenge TXT {VALUE}")
     lab.account.lag["b"] = NEVER
     run = host.present(NAME, OTHER)
-    run.await_output("a.freens.ru is ready")
+    run.await_output("a.freens.ru is up to date")
     lab.api.latency = 0.3
     run.send_signal(number)
     wait_until(lambda: lab.api.calls("DELETE"), "the clean-up")

@@ -82,12 +82,12 @@ def test_reuse_key_keeps_key_or_refuses_to_order(lab, host):
     assert pki.names_in(file(host, ".crt")) == {ZONE, WWW}
 
     configure(host, f"{WWW} {ZONE}", f"{reuse} LEGO_KEY_TYPE=rsa2048")
-    run(lab, host).ends(1, "Cannot order a certificate that reuses the private key", "--force")
+    run(lab, host).ends(1, "--reuse-key is set in", "cannot be reused", "--force")
     configure(host, f"{WWW} {ZONE}", f"{reuse} EMAIL=other@example.com")
     if is_lego_5():  # lego 5 can register a new account during a renewal.
         assert run(lab, host).ends(0) == ""
     else:
-        run(lab, host).ends(1, "Cannot order a certificate that reuses the private key", "--force")
+        run(lab, host).ends(1, "--reuse-key is set in", "cannot be reused", "--force")
     assert lab.ca.orders() == 2 + is_lego_5()
     assert file(host, ".key").read_bytes() == key
 
@@ -96,7 +96,7 @@ def test_reuse_key_keeps_key_or_refuses_to_order(lab, host):
         run(lab, host).ends(0)
         assert file(host, ".key").read_bytes() == key
     else:
-        cause = f"{WWW} was removed from DOMAINS, and this version of lego cannot reuse a key"
+        cause = f"can reuse a key only if no domain is removed, but {WWW} was removed from DOMAINS"
         status(host, "-q").ends(1, cause)
         run(lab, host).ends(1, cause)
         assert file(host, ".key").read_bytes() == key

@@ -166,7 +166,7 @@ def test_pfx_keeps_its_format_or_is_reported_when_lego_lacks_that_format(lab, ho
     else:
         export = file(host, ".pfx").read_bytes()
         run(lab, host, "--force").ends(
-            1, "the installed lego does not support the encryption format SHA256"
+            1, "the installed lego does not support the .pfx format SHA256"
         )
         assert (reloads(host), file(host, ".pfx").read_bytes()) == (1, export)
         configure(host, ZONE, "LEGO_FLAGS='--pfx --pfx.format RC2'")
@@ -181,9 +181,7 @@ def test_unsupported_pfx_settings_do_not_stop_issuance_or_repeat_order(lab, host
     configure(host, ZONE, f"LEGO_FLAGS='--pfx {flags}'")
     is_made = "PBMAC1" in flags and lego_has_flag("PBMAC1")
     phrases = (
-        []
-        if is_made
-        else ["not support the encryption format PBMAC1" if "PBMAC1" in flags else "emoji"]
+        [] if is_made else ["not support the .pfx format PBMAC1" if "PBMAC1" in flags else "emoji"]
     )
     for _ in range(2):
         run(lab, host).ends(len(phrases), *phrases)
@@ -283,8 +281,8 @@ def test_hook_that_reencrypts_the_pfx_keeps_working_with_the_suggested_format(la
         os.utime(file(host, ".pfx"), (1, 1))  # Make the file older than the next certificate.
         run(lab, host, "--force").ends(
             1,
-            "the installed lego does not support the encryption format SHA256",
-            "with --pfx.format in LEGO_FLAGS. Every lego supports RC2.",
+            "the installed lego does not support the .pfx format SHA256",
+            "with --pfx.format in LEGO_FLAGS (all versions support RC2).",
         )
     configure(host, ZONE, f"LEGO_FLAGS='--pfx --pfx.format RC2' {hook}")
     for flags in ([], ["--force"]):

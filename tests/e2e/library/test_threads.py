@@ -101,7 +101,7 @@ def test_rollback_keeps_the_record_of_a_concurrent_call_for_the_same_challenge(l
     lines, cancel = [], threading.Event()
     with solver(progress=lines.append) as freens:
         first = pool.submit(freens.present, PAIR, cancel=cancel)
-        wait_until(lambda: any("a.freens.ru is ready" in line for line in lines), "the wait")
+        wait_until(lambda: any("a.freens.ru is up to date" in line for line in lines), "the wait")
         second = pool.submit(freens.present, PAIR, wait=False)
         # Give the second call time to find the existing record and rely on it.
         futures.wait([second], timeout=2)
@@ -167,7 +167,7 @@ def test_repeated_calls_do_not_leak_objects(lab):
         assert objects_after(challenges[:10]) + 20 > objects_after(challenges[10:])
 
 
-@pytest.mark.parametrize("line", ["Adding", "retrying", "is ready"])
+@pytest.mark.parametrize("line", ["Adding", "retrying", "is up to date"])
 def test_present_rolls_back_when_the_progress_callback_exits(lab, line):
     def progress(text):
         if line in text:

@@ -222,7 +222,7 @@ def test_status_fails_exactly_when_lego_renew_cannot_renew(lab, host, kind):
         (
             write(f"lego/certificates/{ZONE}.crt", "junk"),
             1,
-            "with its certificate, but the certificate is missing or damaged",
+            "to reuse the key, and that certificate is missing or damaged",
         ),
         (write(f"{LEGO_ACCOUNT}/account.json", "{"), 1, "account.json is damaged"),
     ],

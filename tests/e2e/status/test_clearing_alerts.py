@@ -245,7 +245,7 @@ def badly_served_certificates(host, nginx):
     write_status_ini(host, "".join(f"served = {address}:8443\n" for address in phrases))
     store_certbot_certificate(host, f"old.{ZONE}", 89, True)
     store_lego_certificate(host, f"left.{ZONE}", 10, False)
-    phrases |= {f"old.{ZONE}": "an older", f"proxy.{ZONE}": "which was not renewed in time"}
+    phrases |= {f"old.{ZONE}": "an older", f"proxy.{ZONE}": "certificate was not renewed in time"}
     return phrases | {
         f"unmanaged.{ZONE}": "has expired. certbot will not renew",
         f"left.{ZONE}": "does not belong to any of the lego config files that were checked",

@@ -245,7 +245,7 @@ def test_two_renewal_files_for_one_live_directory_count_as_one_certificate(lab, 
         ),
         (
             replace_symlinks_with_files,
-            "disables etc/renewal/site.conf, which is a duplicate renewal configuration file",
+            "duplicate renewal configuration file, etc/renewal/site.conf. To disable the duplicate",
         ),
     ],
     ids=["damaged", "plain files"],

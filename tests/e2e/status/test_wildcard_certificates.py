@@ -64,7 +64,7 @@ def test_status_fails_when_proxy_serves_expired_copy_of_legos_wildcard(
     run = host.command("freens-acme", "status", "-q", "--lego-conf=lego.conf")
     run.ends(
         1,
-        f"app.{ZONE}. It serves a different certificate, which was not renewed in time",
+        f"different certificate for app.{ZONE}, and that certificate was not renewed in time",
         "1 failure",
     )
 
