@@ -262,8 +262,8 @@ def _warn_about_refusals(
     Log a warning in two cases:
 
     - The relay would refuse the challenge.
-    - The client could also get a certificate for a domain that was not granted. This happens if the
-      `_acme-challenge` names of both domains lead to the same DNS name.
+    - The client could also get a certificate for a domain that was not granted. This happens if a
+      CNAME record sends that domain's challenges to a name where the client can write.
     """
     zones = account.all_zones() if grant.subtrees else account.zones()
     records_by_zone = account.records_by_zone(zones.values())
@@ -289,8 +289,8 @@ def _warn_about_refusals(
                     f"Host {grant.host} can also get certificates for {domains_of(alias)}, which "
                     f"you did not grant. This is because {show(alias)} is an alias (CNAME) of "
                     f"{show(chain[-1])}, where {grant.host} can write TXT records. To prevent "
-                    "this, change the target of that CNAME record. Also check whether any other "
-                    "CNAME record has the same target."
+                    "this, change the target of that CNAME record. Other domains that you did not "
+                    "grant may have the same CNAME target, so check those too."
                 )
 
 

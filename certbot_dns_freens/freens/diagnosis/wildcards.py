@@ -134,7 +134,7 @@ def describe_avoided_outage(conflict: WildcardConflict, fallback_name: Name) -> 
 
 
 def _explain_cause(conflict: WildcardConflict) -> str:
-    """Return a sentence that says why a challenge record would take a domain offline."""
+    """Return text that says why a challenge record would take a domain offline."""
     return (
         f"Those names resolve through the wildcard {show(conflict.wildcard)}. A wildcard stops "
         "matching a name once a record is added below that name (RFC 4592)."

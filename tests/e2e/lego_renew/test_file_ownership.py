@@ -81,13 +81,14 @@ def test_reuse_key_keeps_key_or_refuses_to_order(lab, host):
     assert run(lab, host).ends(0) == ""
     assert pki.names_in(file(host, ".crt")) == {ZONE, WWW}
 
+    refusal = ["will not renew the certificate, because --reuse-key", "cannot be reused", "--force"]
     configure(host, f"{WWW} {ZONE}", f"{reuse} LEGO_KEY_TYPE=rsa2048")
-    run(lab, host).ends(1, "--reuse-key is set in", "cannot be reused", "--force")
+    run(lab, host).ends(1, *refusal)
     configure(host, f"{WWW} {ZONE}", f"{reuse} EMAIL=other@example.com")
     if is_lego_5():  # lego 5 can register a new account during a renewal.
         assert run(lab, host).ends(0) == ""
     else:
-        run(lab, host).ends(1, "--reuse-key is set in", "cannot be reused", "--force")
+        run(lab, host).ends(1, *refusal)
     assert lab.ca.orders() == 2 + is_lego_5()
     assert file(host, ".key").read_bytes() == key
 
